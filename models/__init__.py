@@ -1,0 +1,1 @@
+"""The built-in networks: plain Flax, one self-contained file each."""
