@@ -1,0 +1,3 @@
+from jaxprof.cli import main
+
+main()

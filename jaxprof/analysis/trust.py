@@ -1,0 +1,69 @@
+"""Marks the rows whose times should not be taken at face value, and says what to do."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from jaxprof.errors import first_few
+from jaxprof.results.profile import Case, Notice, Row
+
+# An interquartile range of a tenth of the median is where PyTorch's benchmark tool warns too.
+NOISY_SPREAD = 0.10
+# Below twice the cost of an empty call, more than half of a time is the call and not the layer.
+FLOOR_FACTOR = 2.0
+# A noisy row smaller than this is marked, but nobody would act on it, so it raises no warning.
+NOTABLE_SHARE = 0.01
+FEWEST_SAMPLES = 5
+
+
+def assess(case: Case) -> Case:
+    floor = case.dispatch_floor.median_ms
+    marked = replace(case, rows=[_marked(row, floor) for row in case.rows])
+    return replace(marked, warnings=[*case.warnings, *_noise(marked), *_floor(marked)])
+
+
+def _marked(row: Row, floor_ms: float | None) -> Row:
+    if row.alone_ms is None:
+        return row
+    spread = row.alone.spread
+    per_call = row.alone_ms / (row.calls or 1)
+    return replace(
+        row,
+        noisy=None if spread is None else spread >= NOISY_SPREAD,
+        on_floor=None if floor_ms is None else per_call < FLOOR_FACTOR * floor_ms,
+    )
+
+
+def _noise(case: Case) -> Iterator[Notice]:
+    samples = case.whole_model.samples or 0
+    if 0 < samples < FEWEST_SAMPLES:
+        yield Notice(
+            "few-samples",
+            f"Each layer has only {samples} of the {FEWEST_SAMPLES} samples needed to judge noise.",
+            "Raise --runs, or leave it out to sample until the medians are steady.",
+        )
+        return
+
+    least_ms = NOTABLE_SHARE * (case.layers_ms or 0)
+    rows = [r for r in case.rows if r.noisy and not r.on_floor and (r.alone_ms or 0) >= least_ms]
+    rows.sort(key=lambda row: -(row.alone.iqr_ms or 0))
+    noisy = [f"{row.layer} ({row.alone.spread:.0%})" for row in rows]
+    if (case.whole_model.spread or 0) >= NOISY_SPREAD:
+        noisy.insert(0, f"the whole model ({case.whole_model.spread:.0%})")
+    if noisy:
+        yield Notice(
+            "noisy",
+            f"Times varied by {NOISY_SPREAD:.0%} or more for {first_few(noisy)}.",
+            f"Close other programs, and take more samples with --runs {max(100, 4 * samples)}.",
+        )
+
+
+def _floor(case: Case) -> Iterator[Notice]:
+    rows = [row for row in case.rows if row.on_floor]
+    if rows and case.dispatch_floor.median_ms:
+        yield Notice(
+            "dispatch-floor",
+            f"The dispatch floor hides the cost of {first_few([row.layer for row in rows])}: "
+            f"any call takes {case.dispatch_floor.median_ms * 1000:.1f} µs here, "
+            "and that is most of their time.",
+            "Read those times as upper limits. To rank them, raise --batch or --size.",
+        )

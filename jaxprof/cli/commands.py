@@ -1,0 +1,195 @@
+"""The commands. JAX is imported only inside those that need it."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxprof.analysis.views import View
+from jaxprof.cli import options
+from jaxprof.cli.output import Output
+from jaxprof.reports.messages import progress_bar, say
+from jaxprof.results.store import DEFAULT_LOGDIR, RunStore
+from jaxprof.runner.request import Request
+from jaxprof.sources.notation import parse_settings
+from jaxprof.version import __version__
+
+app = typer.Typer(
+    help="The per-layer profiler for JAX and Flax: which layer of your model costs what.",
+    epilog="Start with: jaxprof layers squeezenet",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_LOGDIR = Path(DEFAULT_LOGDIR)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"jaxprof {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command(
+    epilog="jaxprof layers squeezenet --device gpu --sort time --top 10\n\n"
+    "jaxprof layers net.py:Net --input 8x224x224x3 --call-arg train=False"
+)
+def layers(
+    model: options.Model,
+    inputs: options.Inputs = None,
+    batch: options.Batch = None,
+    size: options.Size = None,
+    dtype: options.Dtype = None,
+    weights: options.Weights = None,
+    args: options.Args = None,
+    call_args: options.CallArgs = None,
+    method: options.Method = None,
+    devices: options.Devices = None,
+    runs: options.Runs = None,
+    warmup: options.Warmup = None,
+    sort: options.Sort = options.SortKey.order,
+    top: options.Top = None,
+    depth: options.Depth = None,
+    format: options.OutputFormat = None,
+    file: options.OutputFile = None,
+    logdir: options.Logdir = _LOGDIR,
+    no_save: options.NoSave = False,
+) -> None:
+    """Time each layer and the whole model, print the table, and save the run."""
+    view, output = View(sort, top, depth), Output(format, file)
+    request = Request(
+        model,
+        input_texts=inputs or (),
+        devices=devices or ["auto"],
+        batch=batch,
+        size=size,
+        dtype=dtype,
+        weights=weights,
+        args=parse_settings(args or (), "--arg"),
+        call_args=parse_settings(call_args or (), "--call-arg"),
+        method=method,
+        runs=runs,
+        warmup=warmup,
+        command=["jaxprof", *sys.argv[1:]],
+    )
+    try:
+        # What the model prints must not end up among the results.
+        with redirect_stdout(sys.stderr), progress_bar() as progress:
+            from jaxprof.runner.run import run
+
+            outcome = run(request, None if no_save else RunStore(logdir), progress)
+    except KeyboardInterrupt:
+        say("interrupted", "Nothing had been measured yet.")
+        raise
+    output.show_profile(outcome.profile, view)
+    if isinstance(outcome.failure, KeyboardInterrupt):
+        saved = f" and is saved as {outcome.profile.id}" if outcome.profile.id else ""
+        say("interrupted", f"The run is partial{saved}.")
+    if outcome.failure:
+        raise outcome.failure
+
+
+@app.command(epilog="jaxprof summary resnet50 --depth 1")
+def summary(
+    model: options.Model,
+    inputs: options.Inputs = None,
+    batch: options.Batch = None,
+    size: options.Size = None,
+    dtype: options.Dtype = None,
+    weights: options.Weights = None,
+    args: options.Args = None,
+    call_args: options.CallArgs = None,
+    method: options.Method = None,
+    sort: options.Sort = options.SortKey.order,
+    top: options.Top = None,
+    depth: options.Depth = None,
+    format: options.OutputFormat = None,
+    file: options.OutputFile = None,
+) -> None:
+    """List the layers with their shapes, parameters, FLOPs and bytes, without running them."""
+    view, output = View(sort, top, depth), Output(format, file)
+    request = Request(
+        model,
+        input_texts=inputs or (),
+        batch=batch,
+        size=size,
+        dtype=dtype,
+        weights=weights,
+        args=parse_settings(args or (), "--arg"),
+        call_args=parse_settings(call_args or (), "--call-arg"),
+        method=method,
+        command=["jaxprof", *sys.argv[1:]],
+    )
+    with redirect_stdout(sys.stderr):
+        from jaxprof.runner.run import summarise
+
+        profile = summarise(request)
+    output.show_profile(profile, view)
+
+
+@app.command(epilog="jaxprof show --depth 1 --sort time")
+def show(
+    run: Annotated[
+        str,
+        typer.Argument(metavar="[RUN]", help="An ID or its start, a run's folder, or a JSON file."),
+    ] = "latest",
+    sort: options.Sort = options.SortKey.order,
+    top: options.Top = None,
+    depth: options.Depth = None,
+    format: options.OutputFormat = None,
+    file: options.OutputFile = None,
+    logdir: options.Logdir = _LOGDIR,
+) -> None:
+    """Print a saved run again; the latest by default."""
+    Output(format, file).show_profile(RunStore(logdir).load(run), View(sort, top, depth))
+
+
+@app.command()
+def runs(
+    format: options.OutputFormat = None,
+    file: options.OutputFile = None,
+    logdir: options.Logdir = _LOGDIR,
+) -> None:
+    """List the saved runs, newest first."""
+    from jaxprof.cli.listings import list_runs
+
+    list_runs(RunStore(logdir), Output(format, file))
+
+
+@app.command()
+def models(format: options.OutputFormat = None, file: options.OutputFile = None) -> None:
+    """List the built-in networks."""
+    from jaxprof.cli.listings import list_models
+
+    list_models(Output(format, file))
+
+
+@app.command(epilog="jaxprof doctor gpu")
+def doctor(
+    device: Annotated[
+        str | None, typer.Argument(metavar="[DEVICE]", help="Fail unless this device works.")
+    ] = None,
+    format: options.OutputFormat = None,
+    file: options.OutputFile = None,
+    logdir: options.Logdir = _LOGDIR,
+) -> None:
+    """Check what works here, and say how to mend what does not."""
+    from jaxprof.cli.doctor import examine
+
+    examine(device, RunStore(logdir), Output(format, file))

@@ -1,0 +1,82 @@
+"""The tables of `models` and `runs`."""
+
+from datetime import datetime
+
+from jaxprof.cli.output import Output
+from jaxprof.errors import RequestError
+from jaxprof.reports import units
+from jaxprof.reports.messages import say
+from jaxprof.reports.sheet import Column, Sheet
+from jaxprof.results.profile import Case, Profile
+from jaxprof.results.store import RunStore
+from jaxprof.sources.catalog import BUILT_INS
+
+_MODEL_COLUMNS = ("name", "framework", "input", "params", "description")
+_RUN_COLUMNS = (
+    *("id", "created", "model", "case", "device", "batch", "size", "dtype", "model_ms", "partial"),
+)
+
+
+def list_models(output: Output) -> None:
+    networks = BUILT_INS.values()
+    inputs = [
+        f"{units.shape(network.input_shape)}:{network.input_dtype}".removesuffix(":float32")
+        for network in networks
+    ]
+    columns = [
+        Column("Name", list(BUILT_INS)),
+        Column("Written in", [network.framework for network in networks], hide_rank=1),
+        Column("Input", inputs),
+        Column("Parameters", [f"{network.parameters:,}" for network in networks], numeric=True),
+        Column("Network", [network.description for network in networks], wraps=True),
+    ]
+    values = [
+        (name, network.framework, shape, network.parameters, network.description)
+        for (name, network), shape in zip(BUILT_INS.items(), inputs, strict=True)
+    ]
+    records = [dict(zip(_MODEL_COLUMNS, row, strict=True)) for row in values]
+    output.show_listing(Sheet(columns), _MODEL_COLUMNS, records)
+
+
+def list_runs(store: RunStore, output: Output) -> None:
+    """Newest first, with a line for each case. A damaged run is reported and passed over."""
+    cases: list[tuple[str, Profile, int, Case]] = []
+    for run_id in reversed(store.ids()):
+        try:
+            profile = store.read(run_id)
+        except RequestError as error:
+            say("warning", error.cause)
+        else:
+            cases += [(run_id, profile, index, case) for index, case in enumerate(profile.cases)]
+
+    models = [profile.model + " (partial)" * profile.partial for _, profile, _, _ in cases]
+    columns = [
+        Column("ID", [run_id for run_id, *_ in cases]),
+        Column(
+            "Started", [_local_time(profile.created) for _, profile, _, _ in cases], hide_rank=1
+        ),
+        Column("Model", models, wraps=True),
+        Column("Device", [case.device or units.UNKNOWN for *_, case in cases]),
+        Column("Batch", [str(case.batch or units.UNKNOWN) for *_, case in cases], numeric=True),
+        Column("Size", [case.size or "-" for *_, case in cases], hide_rank=3),
+        Column("Dtype", [case.dtype or units.UNKNOWN for *_, case in cases], hide_rank=4),
+        Column("Time", [units.duration(case.model_ms) for *_, case in cases], numeric=True),
+    ]
+    records = [
+        {
+            **{"id": run_id, "created": profile.created, "model": profile.model, "case": index},
+            **{name: getattr(case, name) for name in _RUN_COLUMNS[4:-1]},
+            "partial": profile.partial,
+        }
+        for run_id, profile, index, case in cases
+    ]
+    output.show_listing(Sheet(columns), _RUN_COLUMNS, records)
+    if not cases:
+        say("note", f"There are no runs in {store.logdir}.", "Try `jaxprof layers squeezenet`.")
+
+
+def _local_time(created: str | None) -> str:
+    try:
+        return f"{datetime.fromisoformat(created or '').astimezone():%Y-%m-%d %H:%M}"
+    except ValueError:
+        return units.UNKNOWN

@@ -1,0 +1,131 @@
+"""The arguments that commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+class Format(StrEnum):
+    table = "table"
+    csv = "csv"
+    json = "json"
+    md = "md"
+
+
+class SortKey(StrEnum):
+    order = "order"
+    time = "time"
+    flops = "flops"
+    params = "params"
+
+
+def _option(panel: str, *names: str, metavar: str | None = None, help: str) -> object:
+    return Option(*names, metavar=metavar, help=help, rich_help_panel=panel, show_default=False)
+
+
+Model = Annotated[
+    str,
+    Argument(
+        metavar="MODEL",
+        help="A built-in network, file.py:name or package.module:name.",
+        show_default=False,
+    ),
+]
+Inputs = Annotated[
+    list[str] | None,
+    _option(
+        "Model",
+        "--input",
+        metavar="SHAPE",
+        help="1x224x224x3, 1x128:int32 or FILE.npy. One for each positional input.",
+    ),
+]
+Batch = Annotated[
+    str | None, _option("Model", "--batch", metavar="N", help="Resize axis 0 of the inputs.")
+]
+Size = Annotated[
+    str | None,
+    _option("Model", "--size", metavar="N|HxW", help="Resize an image or a sequence."),
+]
+Dtype = Annotated[
+    str | None,
+    _option("Model", "--dtype", metavar="DTYPE", help="Cast weights and inputs, as to bfloat16."),
+]
+Weights = Annotated[
+    str | None,
+    _option(
+        "Model",
+        "--weights",
+        metavar="PATH",
+        help="An Orbax checkpoint, or a .msgpack, .safetensors or .npz file.",
+    ),
+]
+Args = Annotated[
+    list[str] | None,
+    _option("Model", "--arg", metavar="K=V", help="An argument for the constructor or factory."),
+]
+CallArgs = Annotated[
+    list[str] | None,
+    _option("Model", "--call-arg", metavar="K=V", help="An argument for the call: train=False."),
+]
+Method = Annotated[
+    str | None,
+    _option("Model", "--method", metavar="NAME", help="Call this method, and not __call__."),
+]
+
+Devices = Annotated[
+    list[str] | None,
+    _option(
+        "Measuring",
+        "--device",
+        metavar="DEVICE",
+        help="auto (the default), cpu, gpu, gpu:N or tpu.",
+    ),
+]
+Runs = Annotated[
+    int | None,
+    _option(
+        "Measuring",
+        "--runs",
+        metavar="N",
+        help="Samples of each layer. By default, until the medians are steady or time is up.",
+    ),
+]
+Warmup = Annotated[
+    int | None,
+    _option(
+        "Measuring", "--warmup", metavar="N", help="Untimed calls before each burst of samples."
+    ),
+]
+
+Sort = Annotated[
+    SortKey,
+    _option("Output", "--sort", metavar="KEY", help="order (the default), time, flops or params."),
+]
+Top = Annotated[
+    int | None, _option("Output", "--top", metavar="N", help="Show only the N costliest rows.")
+]
+Depth = Annotated[
+    int | None,
+    _option("Output", "--depth", metavar="N", help="Roll rows up to blocks N levels deep."),
+]
+OutputFormat = Annotated[
+    Format | None,
+    _option(
+        "Output",
+        "--format",
+        metavar="FORMAT",
+        help="table, csv, json or md. By default, the file's extension, or else table.",
+    ),
+]
+OutputFile = Annotated[
+    Path | None,
+    _option("Output", "--output", "-o", metavar="FILE", help="Write here, not to standard output."),
+]
+Logdir = Annotated[
+    Path,
+    _option("Output", "--logdir", metavar="DIR", help="Where runs are kept; traces by default."),
+]
+NoSave = Annotated[bool, _option("Output", "--no-save", help="Do not save the run.")]

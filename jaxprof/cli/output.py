@@ -1,0 +1,70 @@
+"""Where a command's result goes."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from jaxprof.analysis.views import View
+from jaxprof.cli.options import Format
+from jaxprof.errors import RequestError, RunError
+from jaxprof.reports.messages import say, screen_of, show_warnings
+from jaxprof.reports.render import render_listing, render_profile
+from jaxprof.reports.sheet import Sheet
+from jaxprof.reports.terminal import Screen
+from jaxprof.results.profile import Profile
+
+
+class Output:
+    """Checks the file when it is made, so that a bad path is found before any measuring."""
+
+    def __init__(self, format: Format | None, file: Path | None) -> None:
+        self._file = file.expanduser() if file and str(file) != "-" else None
+        extension = self._file.suffix[1:].lower() if self._file else ""
+        self._format = format or Format.__members__.get(extension, Format.table)
+        if self._file:
+            _check_writable(self._file)
+
+    def show_profile(self, profile: Profile, view: View) -> None:
+        self._write(render_profile(profile, self._format, view, self._screen()))
+        if self._format == Format.json and view != View():
+            say("note", "JSON always holds the whole run.", "Use CSV for --sort, --top or --depth.")
+        show_warnings(profile)
+
+    def show_listing(
+        self, sheet: Sheet, columns: Sequence[str], records: Sequence[Mapping[str, object]]
+    ) -> None:
+        self._write(render_listing(sheet, columns, records, self._format, self._screen()))
+
+    def _screen(self) -> Screen:
+        return Screen() if self._file else screen_of(sys.stdout)
+
+    def _write(self, text: str) -> None:
+        try:
+            if self._file:
+                self._file.write_text(text, encoding="utf-8")
+            else:
+                encoding = sys.stdout.encoding or "utf-8"
+                sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+                sys.stdout.flush()
+        except BrokenPipeError:  # `| head` has all that it wants.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except OSError as error:
+            raise RunError(
+                f"Could not write {self._file or 'the output'}: {error.strerror}.",
+                "If the run was saved, `jaxprof show` prints it again.",
+            ) from error
+
+
+def _check_writable(file: Path) -> None:
+    try:
+        if not file.exists():
+            tempfile.TemporaryFile(dir=file.parent).close()
+        elif not file.is_fifo():
+            file.open("a").close()
+    except OSError as error:
+        raise RequestError(
+            f"Cannot write {file}: {error.strerror}.",
+            "Give -o a file in a folder that exists and that you can write to.",
+        ) from error

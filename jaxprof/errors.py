@@ -1,0 +1,41 @@
+"""Failures that jaxprof expects. Each names its cause and its fix, and has an exit code."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class JaxprofError(Exception):
+    """Something that jaxprof was asked to do could not be done."""
+
+    exit_code = 3
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(f"{cause}\n{fix}" if fix else cause)
+        self.cause = cause
+        self.fix = fix
+
+
+class RequestError(JaxprofError):
+    """The request cannot be met as given: bad input, a missing device or a missing package."""
+
+    exit_code = 2
+
+
+class RunError(JaxprofError):
+    """A valid request failed while it ran."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the nearest known word, or nothing if none is near."""
+    by_lowercase = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(word.lower(), by_lowercase, n=1, cutoff=0.55)
+    return f"Did you mean '{by_lowercase[nearest[0]]}'? " if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
+
+
+def first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -1,0 +1,129 @@
+"""A layer's FLOPs, bytes, parameters and dtype, from shapes alone. See docs/method.md."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+
+import jax.numpy as jnp
+
+from jaxprof.graph import internals, primitives
+from jaxprof.graph.layers import Layer, Piece
+from jaxprof.graph.ops import Flattener, Op, Value, nested_ops, primitive_ops
+
+_FREE = primitives.LIGHT_MOVES | primitives.HEAVY_MOVES | primitives.RANDOM
+
+
+def flops(ops: Sequence[Op]) -> int | None:
+    """Floating-point operations of one call, or None if any part's are unknown."""
+    products: set[Value] = set()
+    total = 0
+    for op in primitive_ops(ops):
+        reads_product = not products.isdisjoint(op.inputs)
+        if op.primitive in primitives.CONTRACTIONS or (
+            reads_product and op.primitive in primitives.VIEWS
+        ):
+            products.update(op.outputs)
+        elif op.primitive == "add" and reads_product and any(v.weights for v in op.inputs):
+            continue  # A bias.
+        count = _op_flops(op)
+        if count is None:
+            return None
+        total += count
+    return total
+
+
+def _op_flops(op: Op) -> int | None:
+    name, settings = op.primitive, op.equation.params
+    if name in _FREE:
+        return 0
+    if name == "dot_general":
+        (contracted, _), _ = settings["dimension_numbers"]
+        return 2 * op.outputs[0].size * math.prod(op.inputs[0].shape[axis] for axis in contracted)
+    if name == "conv_general_dilated":
+        return _convolution_flops(op)
+    if name == "scan" and op.body:
+        each = flops(op.body.ops)
+        return None if each is None else each * int(settings["length"])
+    if name == "cond":
+        branches = internals.inner_programs(op.equation)
+        counts = {flops(Flattener().flatten(branch, op.inputs[1:]).ops) for branch in branches}
+        return counts.pop() if len(counts) == 1 else None
+
+    if name in primitives.ELEMENTWISE:
+        elements = op.outputs[0].size
+    elif name in primitives.REDUCTIONS | primitives.CUMULATIVE:
+        elements = op.inputs[0].size
+    elif name in primitives.WINDOWS:
+        elements = op.outputs[0].size * math.prod(settings["window_dimensions"])
+    elif name in primitives.SCATTER_UPDATES:
+        elements = op.inputs[2].size
+    else:
+        return None
+    return elements if any(map(_is_float, op.inputs)) else 0
+
+
+def _convolution_flops(op: Op) -> int:
+    (image, kernel), (result,) = op.inputs, op.outputs
+    image_axes, _, result_axes = op.equation.params["dimension_numbers"]
+    dilations = op.equation.params["lhs_dilation"]
+    positions = result.shape[result_axes[0]]
+    for source, target, dilation in zip(image_axes[2:], result_axes[2:], dilations, strict=True):
+        # A transposed convolution applies its kernel once for each input, not for each output.
+        inputs, outputs = image.shape[source], result.shape[target]
+        positions *= min(inputs, outputs) if dilation > 1 else outputs
+    return 2 * positions * kernel.size
+
+
+def bytes_moved(piece: Piece) -> int:
+    """Inputs, weights and outputs. An array that is only looked up in counts as what is read."""
+    readers: dict[Value, list[Op]] = defaultdict(list)
+    for op in piece.primitive_ops:
+        for value in dict.fromkeys(op.inputs):
+            readers[value].append(op)
+
+    def elements_read(value: Value) -> int:
+        count = 0
+        for op in readers[value]:
+            if op.primitive in primitives.LOOKUPS and op.inputs[0] is value:
+                count += op.outputs[0].size
+            elif op.primitive == "convert_element_type":
+                count += elements_read(op.outputs[0])
+            else:
+                return value.size
+        return min(count, value.size) or value.size
+
+    read = sum(v.nbytes * elements_read(v) // v.size for v in piece.inputs if v.size)
+    return read + sum(value.nbytes for value in piece.outputs)
+
+
+def compute_dtype(piece: Piece) -> str | None:
+    """The dtype of the layer's largest matmul or convolution, or else of its largest output."""
+    contractions = [op for op in nested_ops(piece.ops) if op.primitive in primitives.CONTRACTIONS]
+    if contractions:
+        operands = max(contractions, key=lambda op: _op_flops(op) or 0).inputs
+        return str(max((value.aval.dtype for value in operands), key=lambda d: d.itemsize))
+    largest = max(piece.outputs, key=lambda value: value.size, default=None)
+    return str(largest.aval.dtype) if largest else None
+
+
+def parameters_by_layer(layers: Sequence[Layer], parameters: Collection[Value]) -> dict[Layer, int]:
+    """Gives each parameter to the first layer that computes with it, so that it counts once."""
+    unclaimed = set(parameters)
+    counts = dict.fromkeys(layers, 0)
+    for count_views in (False, True):
+        for layer in layers:
+            claimed = unclaimed.intersection(_weights_read(layer.piece, count_views))
+            counts[layer] += sum(weight.size for weight in claimed)
+            unclaimed -= claimed
+    return counts
+
+
+def _weights_read(piece: Piece, count_views: bool) -> Iterator[Value]:
+    for op in nested_ops(piece.ops):
+        if count_views or not (op.body or op.primitive in primitives.VIEWS):
+            for value in op.inputs:
+                yield from value.weights
+
+
+def _is_float(value: Value) -> bool:
+    return bool(jnp.issubdtype(value.aval.dtype, jnp.inexact))

@@ -1,0 +1,145 @@
+"""Cuts a traced model into layers. Every operation lands in exactly one of them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+
+from jaxprof.errors import RequestError
+from jaxprof.graph import internals, naming
+from jaxprof.graph.internals import Program
+from jaxprof.graph.layers import Block, Layer, LayerGraph, Loop, Piece, Step
+from jaxprof.graph.marks import ModulePath
+from jaxprof.graph.ops import Body, Flattener, Frames, Op, Value, nested_ops
+
+
+def cut(program: Program, weight_count: int) -> LayerGraph:
+    """Makes the layer graph of a program whose first `weight_count` arguments are weights."""
+    avals = [variable.aval for variable in program.variables[len(program.constants) :]]
+    inputs = [*map(Value.weight, avals[:weight_count]), *map(Value, avals[weight_count:])]
+    flattener = Flattener()
+    body = flattener.flatten(program, inputs)
+    (whole,) = _pieces([body.ops], body.outputs)
+    return LayerGraph(_Cutter(body).block(body, calls=1), whole, flattener.constants)
+
+
+class _Cutter:
+    def __init__(self, model: Body) -> None:
+        self._namer = naming.Namer()
+        outermost = (
+            next((f.call for f in op.frames if f.call), None) for op in nested_ops(model.ops)
+        )
+        roots = {call.module_type.__name__ for call in outermost if call and not call.path}
+        self._has_several_roots = len(roots) > 1
+
+    def block(self, body: Body, calls: int) -> Block:
+        groups = list(_groups(body.ops))
+        steps = [self._step(piece, calls) for piece in _pieces(groups, body.outputs)]
+        return Block(body.inputs, steps, body.outputs)
+
+    def _step(self, piece: Piece, calls: int) -> Step:
+        first = piece.ops[0]
+        frames, is_layer = _home(first)
+        if not is_layer and first.body and _has_layers_in_loop(first):
+            return Loop(piece, self.block(first.body, calls * first.equation.params["length"]))
+
+        path = self._path(frames)
+        kind = naming.kind_of(piece.ops, frames[-1].call if is_layer else None)
+        operation = None if is_layer else naming.operation_name(piece.ops)
+        if not path and not operation:  # The model is a single layer.
+            operation = kind
+        name, occurrence = self._namer.name(path, operation)
+        if not all(internals.is_array_type(v.aval) for v in (*piece.inputs, *piece.outputs)):
+            raise RequestError(
+                f"Layer '{name}' shares a mutable array reference with another layer, "
+                "so it cannot run alone.",
+                "Pass state as plain arrays, or put the layers that share it in one named scope.",
+            )
+        return Layer(piece, path, operation, occurrence, name, kind, calls)
+
+    def _path(self, frames: Frames) -> ModulePath:
+        """A module's path comes from its model's root; a scope extends the path around it."""
+        root: ModulePath = ()
+        path: ModulePath = ()
+        inside_module = False
+        for frame in frames:
+            if frame.call is None:
+                path += tuple(filter(None, frame.name.split("/")))
+                continue
+            if not frame.call.path:
+                # A second model, applied inside the first or beside it, goes by its class.
+                named = inside_module or self._has_several_roots
+                root = (*path, frame.call.module_type.__name__) if named else path
+            path = root + frame.call.path
+            inside_module = True
+        return path
+
+
+def _home(op: Op) -> tuple[Frames, bool]:
+    """The frames down to the layer that holds `op`; or its parent's, and False, if none does."""
+    for depth, frame in enumerate(op.frames, start=1):
+        if frame.call and frame.call.is_leaf:
+            return op.frames[:depth], True
+    innermost = op.frames[-1] if op.frames else None
+    return op.frames, bool(innermost and not innermost.call and not innermost.has_inner_frames)
+
+
+def _has_layers_in_loop(op: Op) -> bool:
+    if op.primitive != "scan" or op.body is None or op.equation.params["length"] == 0:
+        return False
+    return any(inner.is_heavy or inner.frames != op.frames for inner in nested_ops(op.body.ops))
+
+
+def _groups(ops: Sequence[Op]) -> Iterator[list[Op]]:
+    for (_, is_layer), members in groupby(ops, key=_home):
+        if is_layer:
+            yield list(members)
+        else:
+            yield from _split_parents_work(members)
+
+
+def _split_parents_work(ops: Iterable[Op]) -> Iterator[list[Op]]:
+    """One group for each heavy operation, and one for each run of light ones."""
+    light: list[Op] = []
+    for unit in _units(ops):
+        if not any(op.is_heavy for op in unit):
+            light += unit
+            continue
+        # In `x @ w.T` the transpose is how the matmul reads its weights, not a layer.
+        while light and unit[-1].primitive != "scan" and _prepares_weights(light[-1], unit):
+            unit.insert(0, light.pop())
+        if light:
+            yield light
+        yield unit
+        light = []
+    if light:
+        yield light
+
+
+def _units(ops: Iterable[Op]) -> Iterator[list[Op]]:
+    """Keeps one call into JAX together, such as an average pool's sum and its division."""
+    for place, members in groupby(ops, key=lambda op: op.site.place):
+        call = list(members)
+        heavy = [op for op in call if op.is_heavy]
+        is_pool = all(op.site.functions[:1] == ("avg_pool",) for op in call)
+        is_one_operation = len(heavy) == 1 and heavy[0].primitive != "scan"
+        if place and (is_one_operation or (is_pool and len(heavy) == 2)):
+            yield call
+        else:
+            yield from ([op] for op in call)
+
+
+def _prepares_weights(op: Op, readers: list[Op]) -> bool:
+    read = {value for reader in readers for value in reader.inputs}
+    return all(value.weights and value in read for value in op.outputs) and bool(op.outputs)
+
+
+def _pieces(groups: list[list[Op]], results: list[Value]) -> list[Piece]:
+    """Works out what each group of operations takes from outside, and what it must hand on."""
+    needed = set(results)
+    pieces = []
+    for ops in reversed(groups):
+        made = dict.fromkeys(value for op in ops for value in op.outputs)
+        read = dict.fromkeys(value for op in ops for value in op.inputs if value.literal is None)
+        inputs = [value for value in read if value not in made]
+        pieces.append(Piece(ops, inputs, [value for value in made if value in needed]))
+        needed.update(inputs)
+    return pieces[::-1]

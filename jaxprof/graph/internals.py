@@ -1,0 +1,151 @@
+"""Everything that depends on how a JAX release lays out its jaxprs. Checked on 0.10 and 0.12."""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType
+from typing import Any, TypeAlias
+
+import jax
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+Equation: TypeAlias = Any
+Aval: TypeAlias = Any
+
+_JAX_FOLDER = str(Path(jax.__file__).parent / "_src")
+_ARRAY_LIBRARY = tuple(
+    str(Path(_JAX_FOLDER, part))
+    for part in ("numpy", "nn", "image", "scipy", "random", "prng", "lax", "ops", "third_party")
+)
+_FLAX_POOLING = str(Path("flax", "linen", "pooling.py"))
+
+# Primitives that call one jaxpr once, with their own operands.
+_CALLS = frozenset(
+    {"jit", "closed_call", "call", "remat2", "remat", "custom_jvp_call", "custom_vjp_call"}
+)
+
+# JAX caches the traces of jitted functions. A new value of this context, which is part of the
+# cache's key, keeps unmarked traces out of ours and our marks out of the user's.
+_trace_identity = jax.make_user_context(0)
+_trace_numbers = itertools.count(1)
+
+
+@dataclass(frozen=True)
+class Program:
+    """A jaxpr, whether or not this JAX wraps it in a `ClosedJaxpr`."""
+
+    constants: Sequence[Any]
+    variables: Sequence[Any]  # of the constants, then of the arguments
+    equations: Sequence[Equation]
+    results: Sequence[Any]
+    function_name: str
+    is_library: bool  # written in jax.numpy, jax.nn or their like, and not by the user
+
+
+def as_program(jaxpr: Any, constants: Sequence[Any] | None = None) -> Program:
+    inner = getattr(jaxpr, "jaxpr", jaxpr)
+    return Program(
+        getattr(jaxpr, "consts", ()) if constants is None else constants,
+        [*inner.constvars, *inner.invars],
+        inner.eqns,
+        inner.outvars,
+        inner.debug_info.func_name,
+        (inner.debug_info.func_filename or "").startswith(_ARRAY_LIBRARY),
+    )
+
+
+def trace(function: Callable[..., Any], *arguments: Any) -> Program:
+    """Traces afresh, and drops the equations that XLA would drop because nothing reads them."""
+    with _trace_identity(next(_trace_numbers)):
+        closed = jax.make_jaxpr(function)(*arguments)
+    used = [True] * len(closed.jaxpr.outvars)
+    live, _ = partial_eval.dce_jaxpr(closed.jaxpr, used, instantiate=True)
+    return as_program(live, closed.consts)
+
+
+def is_literal(atom: Any) -> bool:
+    return isinstance(atom, core.Literal)
+
+
+def is_array_type(aval: Aval) -> bool:
+    """False for references and tokens, which cannot be passed from one program to the next."""
+    return isinstance(aval, jax.core.ShapedArray)
+
+
+def _jaxprs_in(parameter: Any) -> list[Any]:
+    candidates = parameter if isinstance(parameter, tuple) else (parameter,)
+    return [item for item in candidates if isinstance(item, (core.Jaxpr, core.ClosedJaxpr))]
+
+
+def inner_programs(equation: Equation) -> list[Program]:
+    return [as_program(jaxpr) for value in equation.params.values() for jaxpr in _jaxprs_in(value)]
+
+
+def called_program(equation: Equation) -> Program | None:
+    """The body of a `jit`, `remat`, `custom_jvp` or `custom_vjp`."""
+    return inner_programs(equation)[0] if equation.primitive.name in _CALLS else None
+
+
+def nested_equations(equation: Equation) -> Iterator[Equation]:
+    """The equation and all those inside it."""
+    yield equation
+    for program in inner_programs(equation):
+        for inner in program.equations:
+            yield from nested_equations(inner)
+
+
+def scan_layout(equation: Equation) -> tuple[int, int]:
+    """How many of a scan's operands are constant, and how many after those are carried."""
+    if "num_consts" in equation.params:
+        return equation.params["num_consts"], equation.params["num_carry"]
+    constant, carried, _ = equation.params["ft_in"].update(equation.invars).unpack()
+    return len(list(constant)), len(list(carried))
+
+
+def bind(equation: Equation, operands: Sequence[Any]) -> list[Any]:
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        result = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return list(result) if primitive.multiple_results else [result]
+
+
+def settings_key(equation: Equation, program_key: Callable[[Program], Hashable]) -> Hashable:
+    """Equal for two equations that compute the same function of equally typed operands."""
+    settings: list[Hashable] = [equation.primitive, equation.ctx]
+    for name, value in sorted(equation.params.items()):
+        if jaxprs := _jaxprs_in(value):
+            settings.append((name, *(program_key(as_program(jaxpr)) for jaxpr in jaxprs)))
+        else:
+            settings.append((name, value if isinstance(value, Hashable) else id(value)))
+    return tuple(settings)
+
+
+def scopes(equation: Equation) -> list[Any]:
+    """The named scopes around an equation, outermost first, relative to its own jaxpr.
+
+    Each has a `name`. Each entry into a scope makes a new object, so identity tells them apart.
+    """
+    stack = equation.source_info.name_stack.stack
+    return [entry for entry in stack if type(entry).__name__ == "Scope"]
+
+
+@dataclass(frozen=True)
+class CallSite:
+    """The call from the user's code into JAX that made an equation."""
+
+    place: tuple[CodeType, int] | None
+    functions: tuple[str, ...]  # JAX's functions that the call went through, outermost first
+
+
+def call_site(equation: Equation) -> CallSite:
+    traceback = equation.source_info.traceback
+    functions: list[str] = []
+    for code, instruction in zip(*(traceback.raw_frames() if traceback else ()), strict=True):
+        file = code.co_filename
+        if not file.startswith(_JAX_FOLDER) and not file.endswith(("contextlib.py", _FLAX_POOLING)):
+            return CallSite((code, instruction), tuple(reversed(functions)))
+        if file.startswith(_ARRAY_LIBRARY) or file.endswith(_FLAX_POOLING):
+            functions.append(code.co_name)
+    return CallSite(None, ())

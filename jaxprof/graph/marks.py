@@ -1,0 +1,58 @@
+"""Marks that module calls leave in a jaxpr while a model is traced."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import jax
+
+ModulePath = tuple[str, ...]
+
+_numbers = itertools.count()
+
+
+class ModuleCall(str):
+    """One call of a module. It is a string so that it can ride in JAX's name stack."""
+
+    path: ModulePath
+    module_type: type
+    method: str
+    calls_modules: bool
+
+    @property
+    def is_framework_layer(self) -> bool:
+        return self.module_type.__module__.startswith(("flax.", "equinox."))
+
+    @property
+    def is_leaf(self) -> bool:
+        """A user's top module is never a leaf, or the table would have a single row."""
+        return not self.calls_modules and (bool(self.path) or self.is_framework_layer)
+
+
+_current: ContextVar[ModuleCall | None] = ContextVar("module_call", default=None)
+
+
+def current_path() -> ModulePath:
+    call = _current.get()
+    return call.path if call else ()
+
+
+@contextmanager
+def module_call(path: ModulePath, module_type: type, method: str) -> Iterator[None]:
+    """Marks the equations traced inside as the work of the module at `path`."""
+    caller = _current.get()
+    if caller and caller.path == path and caller.module_type.__name__ == module_type.__name__:
+        yield  # A module's helper method is part of the call that it helps.
+        return
+
+    call = ModuleCall(f"{module_type.__name__}@{next(_numbers)}")
+    call.path, call.module_type, call.method, call.calls_modules = path, module_type, method, False
+    if caller:
+        caller.calls_modules = True
+    token = _current.set(call)
+    try:
+        with jax.named_scope(call):
+            yield
+    finally:
+        _current.reset(token)

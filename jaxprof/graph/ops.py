@@ -1,0 +1,197 @@
+"""A jaxpr as a flat list of operations, each with the scopes and module calls around it."""
+
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxprof.graph import internals, primitives
+from jaxprof.graph.internals import Aval, CallSite, Equation, Program
+from jaxprof.graph.marks import ModuleCall
+
+
+@dataclass(eq=False)
+class Value:
+    """An array that flows between operations."""
+
+    aval: Aval
+    # The weights that this value is, or is a view of. Empty for an activation.
+    weights: frozenset["Value"] = frozenset()
+    # A scalar that is compiled into the code, and not passed to it.
+    literal: Any = None
+
+    @classmethod
+    def weight(cls, aval: Aval) -> "Value":
+        value = cls(aval)
+        value.weights = frozenset({value})
+        return value
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(getattr(self.aval, "shape", ()))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * int(self.aval.dtype.itemsize) if hasattr(self.aval, "dtype") else 0
+
+
+@dataclass(eq=False)
+class Frame:
+    """One entry into a named scope or a module."""
+
+    name: str
+    has_inner_frames: bool = False
+
+    @property
+    def call(self) -> ModuleCall | None:
+        return self.name if isinstance(self.name, ModuleCall) else None
+
+
+Frames = tuple[Frame, ...]
+
+
+@dataclass(eq=False)
+class Op:
+    equation: Equation
+    inputs: list[Value]
+    outputs: list[Value]
+    frames: Frames
+    # What a call or a scan runs. A call's body reads the call's own input values.
+    body: "Body | None" = None
+
+    @property
+    def primitive(self) -> str:
+        return str(self.equation.primitive.name)
+
+    @cached_property
+    def callee(self) -> Program | None:
+        return internals.called_program(self.equation)
+
+    @cached_property
+    def site(self) -> CallSite:
+        return internals.call_site(self.equation)
+
+    @cached_property
+    def is_heavy(self) -> bool:
+        if self.callee and self.body:
+            return any(op.is_heavy for op in self.body.ops)
+        return self.primitive not in primitives.LIGHT
+
+
+@dataclass
+class Body:
+    inputs: list[Value]
+    ops: list[Op]
+    outputs: list[Value]
+
+
+def primitive_ops(ops: Iterable[Op]) -> Iterator[Op]:
+    """The operations with every call replaced by its body. Loops stay whole."""
+    for op in ops:
+        if op.callee and op.body:
+            yield from primitive_ops(op.body.ops)
+        else:
+            yield op
+
+
+def nested_ops(ops: Iterable[Op]) -> Iterator[Op]:
+    """The operations and all those inside their calls and scans."""
+    for op in ops:
+        yield op
+        if op.body:
+            yield from nested_ops(op.body.ops)
+
+
+@dataclass
+class Flattener:
+    """Turns programs into `Body`s, and collects the arrays that they close over."""
+
+    constants: dict[Value, Any] = field(default_factory=dict)
+    _constant_by_id: dict[int, Value] = field(default_factory=dict)
+
+    def flatten(self, program: Program, inputs: Sequence[Value], outer: Frames = ()) -> Body:
+        count = len(program.constants)
+        constants = map(self._constant, program.constants, program.variables[:count])
+        values = dict(zip(program.variables, [*constants, *inputs], strict=True))
+        frame_by_scope: dict[Hashable, Frame] = {}
+
+        def read(atom: Any) -> Value:
+            if not internals.is_literal(atom):
+                return values[atom]
+            if np.ndim(atom.val):
+                return self._constant(atom.val, atom)
+            return Value(atom.aval, literal=atom.val)
+
+        ops: list[Op] = []
+        for equation in program.equations:
+            frames = _frames_of(equation, outer, frame_by_scope)
+            op = self._op(equation, [read(atom) for atom in equation.invars], frames)
+            if op.callee and op.body and self._must_open(op.callee, op.body, frames):
+                ops += op.body.ops
+                values.update(zip(equation.outvars, op.body.outputs, strict=True))
+            else:
+                ops.append(op)
+                values.update(zip(equation.outvars, op.outputs, strict=True))
+        return Body(list(inputs), ops, [read(atom) for atom in program.results])
+
+    def _constant(self, array: Any, atom: Any) -> Value:
+        if id(array) not in self._constant_by_id:
+            value = self._constant_by_id[id(array)] = Value.weight(atom.aval)
+            self.constants[value] = array
+        return self._constant_by_id[id(array)]
+
+    def _op(self, equation: Equation, inputs: list[Value], frames: Frames) -> Op:
+        op = Op(equation, inputs, [Value(var.aval) for var in equation.outvars], frames)
+        if op.callee:
+            op.body = self.flatten(op.callee, inputs, frames)
+            for output, result in zip(op.outputs, op.body.outputs, strict=True):
+                output.weights = result.weights
+        elif op.primitive == "scan":
+            (program,) = internals.inner_programs(equation)
+            variables = program.variables[len(program.constants) :]
+            pairs = zip(variables, inputs, strict=True)
+            op.body = self.flatten(program, [Value(v.aval, x.weights) for v, x in pairs], frames)
+        elif op.primitive in primitives.VIEWS and len(inputs) == 1:
+            for output in op.outputs:
+                output.weights = inputs[0].weights
+        return op
+
+    def _must_open(self, callee: Program, body: Body, frames: Frames) -> bool:
+        """Whether a call gives way to its body. A call that is one layer's work stays whole."""
+        inner = list(nested_ops(body.ops))
+        read = {value for op in inner for value in op.inputs}.difference(body.inputs)
+        if not callee.is_library and any(value in self.constants for value in read):
+            return True  # Weights that it closes over must become arguments.
+        if any(frame.call and frame.call.is_leaf for frame in frames):
+            return False
+        has_layers = any(len(op.frames) > len(frames) for op in inner)
+        return has_layers or (not callee.is_library and any(op.is_heavy for op in body.ops))
+
+
+def _frames_of(equation: Equation, outer: Frames, known: dict[Hashable, Frame]) -> Frames:
+    scopes = internals.scopes(equation)
+    if scopes and _is_einsum_scope(scopes[-1].name, equation):
+        scopes.pop()
+    frames = outer
+    for scope in scopes:
+        if scope.name.startswith("eqx."):  # Equinox names the class, which the mark does better.
+            continue
+        if frames:
+            frames[-1].has_inner_frames = True
+        # Two calls of one cached function share their scopes, but not what is around them.
+        key = (frames[-1] if frames else None, id(scope))
+        frames = (*frames, known.setdefault(key, Frame(scope.name)))
+    return frames
+
+
+def _is_einsum_scope(name: str, equation: Equation) -> bool:
+    if isinstance(name, ModuleCall):
+        return False
+    return "->" in name or ("," in name and "einsum" in internals.call_site(equation).functions)

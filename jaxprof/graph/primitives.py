@@ -1,0 +1,62 @@
+"""What sort of work each of JAX's primitives does."""
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+CONTRACTIONS = _names("dot_general conv_general_dilated")
+
+# They change how an array is viewed or stored, and not what it holds.
+VIEWS = _names("""
+    broadcast_in_dim convert_element_type copy device_put expand_dims name reshape reshard
+    sharding_constraint slice split squeeze stop_gradient transpose unstack
+""")
+
+# They read only the part of their first operand that they return.
+LOOKUPS = _names("dynamic_slice gather slice")
+
+LIGHT_MOVES = VIEWS | _names("""
+    bitcast_convert_type complex debug_callback debug_print dynamic_slice dynamic_update_slice
+    empty empty2 imag iota optimization_barrier pad real reduce_precision rev select_n tile
+""")
+
+HEAVY_MOVES = _names("concatenate gather scatter stack")
+
+# Integer work, so no floating-point operations.
+RANDOM = _names("""
+    random_bits random_clone random_fold_in random_seed random_split random_unwrap random_wrap
+    rng_bit_generator threefry2x32
+""")
+
+LOGIC = _names("""
+    and clz eq eq_to ge gt is_finite le le_to lt lt_to ne not or population_count shift_left
+    shift_right_arithmetic shift_right_logical xor
+""")
+
+ARITHMETIC = _names("""
+    abs add add_any ceil clamp conj div floor integer_pow max min mul neg nextafter rem round sign
+    square sub
+""")
+
+TRANSCENDENTAL = _names("""
+    acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt cos cosh digamma erf erf_inv
+    erfc exp exp2 expm1 igamma igammac lgamma log log1p log2 logistic polygamma pow rsqrt sin sinh
+    sqrt tan tanh zeta
+""")
+
+REDUCTIONS = _names("""
+    argmax argmin reduce reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum
+    reduce_xor
+""")
+
+CUMULATIVE = _names("cumlogsumexp cummax cummin cumprod cumsum")
+
+WINDOWS = _names("reduce_window reduce_window_max reduce_window_min reduce_window_sum")
+
+SCATTER_UPDATES = _names("scatter-add scatter-max scatter-min scatter-mul scatter-sub")
+
+ELEMENTWISE = LOGIC | ARITHMETIC | TRANSCENDENTAL
+
+# Every other primitive is heavy, those that are not listed here included, and gets its own row.
+LIGHT = LIGHT_MOVES | RANDOM | ELEMENTWISE | REDUCTIONS

@@ -1,0 +1,1 @@
+"""A run as text: for a terminal, a spreadsheet, Markdown or a notebook."""

@@ -1,0 +1,70 @@
+"""What goes to standard error: progress, warnings and errors."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from jaxprof.reports.sheet import printable
+from jaxprof.reports.terminal import Screen
+from jaxprof.results.profile import Profile
+
+_REDRAW_S = 0.1
+_LABEL_STYLES = {"error": "1;31", "warning": "1;33"}
+
+
+def screen_of(stream: TextIO) -> Screen:
+    is_terminal = stream.isatty()
+    columns = os.environ.get("COLUMNS", "")
+    width = int(columns) if columns.isdecimal() else 0
+    if is_terminal and not width:
+        width = os.get_terminal_size(stream.fileno()).columns or 80
+    plain = bool(os.environ.get("NO_COLOR")) or os.environ.get("TERM") == "dumb"
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return Screen(width or None, is_terminal and not plain, "utf" in encoding.lower())
+
+
+def say(label: str, message: str, advice: str = "") -> None:
+    screen = screen_of(sys.stderr)
+    first, *details = message.split("\n")
+    lines = screen.wrap(printable(f"{label}: {first}"), "  ")
+    lines[0] = screen.paint(label, _LABEL_STYLES.get(label, "1")) + lines[0].removeprefix(label)
+    lines += map(printable, details)
+    if advice:
+        lines += screen.wrap(f"  {printable(advice.strip())}", "  ")
+    text = "\n".join(lines)
+    print(text if screen.unicode else text.replace("µ", "u"), file=sys.stderr)
+
+
+def show_warnings(profile: Profile) -> None:
+    for index, case in enumerate(profile.cases):
+        which = f"Case {index}: " if len(profile.cases) > 1 else ""
+        for warning in case.warnings:
+            say("warning", which + printable(warning.message), warning.advice)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, float], None]]:
+    """Draws only on a terminal, and only when it is called: a thread would disturb the timing."""
+    if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
+        yield lambda stage, done: None
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn()
+    console = Console(file=sys.stderr)
+    with Progress(*columns, console=console, auto_refresh=False, transient=True) as bar:
+        task = bar.add_task("Starting", total=1.0)
+        drawn_stage, drawn_at = "", 0.0
+
+        def update(stage: str, done: float) -> None:
+            nonlocal drawn_stage, drawn_at
+            if stage != drawn_stage or time.monotonic() - drawn_at > _REDRAW_S:
+                bar.update(task, description=stage, completed=done, refresh=True)
+                drawn_stage, drawn_at = stage, time.monotonic()
+
+        yield update

@@ -1,0 +1,50 @@
+"""Chooses the renderer for a format."""
+
+import json
+from collections.abc import Mapping, Sequence
+
+from jaxprof.analysis.views import View
+from jaxprof.errors import RequestError
+from jaxprof.reports.csv_format import profile_csv, records_csv
+from jaxprof.reports.layer_sheet import layer_sheet
+from jaxprof.reports.markup import render_html, render_markdown
+from jaxprof.reports.sheet import Sheet
+from jaxprof.reports.terminal import Screen, render_terminal
+from jaxprof.results.json_format import to_json
+from jaxprof.results.profile import Profile
+
+_WIDE = Screen()
+
+
+def render_profile(profile: Profile, format: str, view: View, screen: Screen = _WIDE) -> str:
+    if format == "json":  # Always whole, so that it can be opened as a run.
+        return to_json(profile)
+    if format == "csv":
+        return profile_csv(profile, view)
+    sheets = [(layer_sheet(profile, case, view), case.warnings) for case in profile.cases]
+    if format == "html":
+        return "\n".join(render_html(sheet, warnings) for sheet, warnings in sheets)
+    return "\n".join(_render_sheet(sheet, format, screen) for sheet, _ in sheets)
+
+
+def render_listing(
+    sheet: Sheet,
+    columns: Sequence[str],
+    records: Sequence[Mapping[str, object]],
+    format: str,
+    screen: Screen,
+) -> str:
+    """A list such as the saved runs: `sheet` is for people, and `records` are for programs."""
+    if format == "json":
+        return json.dumps(records, indent=2) + "\n"
+    return (
+        records_csv(columns, records) if format == "csv" else _render_sheet(sheet, format, screen)
+    )
+
+
+def _render_sheet(sheet: Sheet, format: str, screen: Screen) -> str:
+    if format == "table":
+        return render_terminal(sheet, screen)
+    if format == "md":
+        return render_markdown(sheet)
+    raise RequestError(f"Unknown format '{format}'.", "Choose table, csv, json, md or html.")

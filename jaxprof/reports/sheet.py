@@ -1,0 +1,40 @@
+"""A table with its surrounding text, before it is laid out for any one medium."""
+
+import unicodedata
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    cells: list[str]
+    numeric: bool = False
+    # In a narrow terminal, columns with a rank are hidden, lowest first.
+    hide_rank: int | None = None
+    wraps: bool = False
+    # A character after each cell, kept out of the alignment of its digits.
+    marks: list[str] | None = None
+
+    def marked_cells(self) -> list[str]:
+        marks = self.marks or [""] * len(self.cells)
+        return [cell + mark for cell, mark in zip(self.cells, marks, strict=True)]
+
+
+@dataclass(frozen=True)
+class Sheet:
+    columns: list[Column]
+    title: str = ""
+    header: list[list[str]] = field(default_factory=list)  # lines of short facts
+    bars: list[float | None] | None = None  # for each row, a part of the longest bar
+    totals: list[tuple[str, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a name cannot move the cursor or break a row."""
+    if text.isprintable():
+        return text
+    return "".join(
+        ascii(char)[1:-1] if unicodedata.category(char) in ("Cc", "Cf", "Cs", "Zl", "Zp") else char
+        for char in text
+    )

@@ -1,0 +1,168 @@
+"""Lays a sheet out for a terminal of a given width. Text is wrapped or hidden, never cut."""
+
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+
+from rich.cells import cell_len, chop_cells
+
+from jaxprof.reports.sheet import Column, Sheet, printable
+
+_SHORTEST_BAR, _LONGEST_BAR = 5, 30
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+_INDENT = "  "
+# Columns up to this rank are hidden before a name is wrapped. Names then wrap down to this width
+# before any other column goes.
+_LAST_MINOR_RANK = 2
+_COMFORTABLE_WRAP = 22
+_NARROWEST_WRAP = 8
+_BOLD, _DIM, _CYAN, _YELLOW = "1", "2", "36", "33"
+
+
+@dataclass(frozen=True)
+class Screen:
+    width: int | None = None  # None for a file or a pipe, which has room for everything
+    colour: bool = False
+    unicode: bool = True
+
+    def paint(self, text: str, style: str) -> str:
+        return f"\x1b[{style}m{text}\x1b[0m" if self.colour and text.strip() else text
+
+    def wrap(self, text: str, indent: str = "") -> list[str]:
+        if self.width is None:
+            return [text]
+        # Paths and flags stay whole, so that they can be copied.
+        return textwrap.wrap(
+            text,
+            self.width,
+            subsequent_indent=indent,
+            break_on_hyphens=False,
+            break_long_words=False,
+        )
+
+
+def render_terminal(sheet: Sheet, screen: Screen) -> str:
+    columns = [replace(c, cells=[printable(cell) for cell in c.cells]) for c in sheet.columns]
+    layout = _fit(columns, sheet.bars is not None, screen.width)
+    rule = screen.paint(("─" if screen.unicode else "-") * layout.width, _DIM)
+
+    lines = list(_header(sheet, screen))
+    titles = layout.line([(column.title, "") for column in layout.columns], screen)
+    lines += [screen.paint(titles.rstrip(), _BOLD), rule, *_body(sheet, layout, screen)]
+    if sheet.totals:
+        lines.append(rule)
+        label_width = max(len(label) for label, _ in sheet.totals) + 2
+        for label, text in sheet.totals:
+            lines += screen.wrap(label.ljust(label_width) + text, _INDENT)
+
+    notes = list(sheet.notes)
+    if hidden := [column.title for column in columns if column not in layout.columns]:
+        notes.append(
+            f"Not shown at this width: {', '.join(hidden)}. --format csv has every column."
+        )
+    if notes:
+        lines.append("")
+        lines += [screen.paint(line, _DIM) for note in notes for line in screen.wrap(note, _INDENT)]
+    text = "".join(f"{line.rstrip()}\n" for line in lines)
+    return text if screen.unicode else text.replace("µ", "u")
+
+
+@dataclass(frozen=True)
+class _Layout:
+    columns: list[Column]
+    widths: list[int]
+    gap: int
+    bar: int
+
+    @property
+    def width(self) -> int:
+        marks = sum(any(column.marks or ()) for column in self.columns)
+        gaps = self.gap * (len(self.columns) - 1 + bool(self.bar))
+        return sum(self.widths) + marks + gaps + self.bar
+
+    def line(self, cells: Sequence[tuple[str, str]], screen: Screen) -> str:
+        parts = []
+        for column, width, (text, mark) in zip(self.columns, self.widths, cells, strict=True):
+            padding = " " * (width - cell_len(text))
+            part = padding + text if column.numeric else text + padding
+            parts.append(
+                part + screen.paint(mark or " ", _YELLOW) if any(column.marks or ()) else part
+            )
+        return (" " * self.gap).join(parts)
+
+
+def _fit(columns: list[Column], has_bars: bool, width: int | None) -> _Layout:
+    natural = {c.title: max(map(cell_len, [c.title, *c.cells])) for c in columns}
+    while True:
+        widths = [natural[column.title] for column in columns]
+        tight = _Layout(columns, widths, 1, _SHORTEST_BAR * has_bars)
+        if width is None:
+            return replace(tight, gap=2, bar=_LONGEST_BAR * has_bars)
+        if tight.width <= width:
+            layout = next(c for c in (replace(tight, gap=2), tight) if c.width <= width)
+            return replace(
+                layout, bar=min(layout.bar + width - layout.width, _LONGEST_BAR) * has_bars
+            )
+
+        hideable = [column for column in columns if column.hide_rank]
+        victim = min(hideable, key=lambda column: column.hide_rank or 0, default=None)
+        if victim is None or (victim.hide_rank or 0) > _LAST_MINOR_RANK:
+            at = next((index for index, column in enumerate(columns) if column.wraps), 0)
+            room = widths[at] - (tight.width - width)
+            if victim is None or room >= _COMFORTABLE_WRAP:
+                widths[at] = min(max(room, _NARROWEST_WRAP), widths[at])
+                return tight
+        columns = [column for column in columns if column is not victim]
+
+
+def _header(sheet: Sheet, screen: Screen) -> Iterator[str]:
+    separator = " · " if screen.unicode else " | "
+    title = printable(sheet.title)
+    for number, facts in enumerate(sheet.header):
+        has_title = number == 0 and bool(title)
+        line, length = (screen.paint(title, _BOLD), cell_len(title)) if has_title else ("", 0)
+        for fact in map(printable, facts):
+            if length and screen.width and length + len(separator) + cell_len(fact) > screen.width:
+                yield line
+                line, length = "", 0
+            addition = separator + fact if length else fact
+            line, length = line + addition, length + cell_len(addition)
+        yield line
+    if sheet.header:
+        yield ""
+
+
+def _body(sheet: Sheet, layout: _Layout, screen: Screen) -> Iterator[str]:
+    for index in range(len(layout.columns[0].cells)):
+        cells = [
+            _wrapped(column.cells[index], width)
+            for column, width in zip(layout.columns, layout.widths, strict=True)
+        ]
+        marks = [column.marks[index] if column.marks else "" for column in layout.columns]
+        bar = _bar(sheet.bars[index] or 0, layout.bar, screen) if sheet.bars else ""
+        for texts in zip_longest(*cells, fillvalue=""):
+            yield layout.line(list(zip(texts, marks, strict=True)), screen) + " " * layout.gap + bar
+            marks, bar = [""] * len(marks), ""
+
+
+def _wrapped(text: str, width: int) -> list[str]:
+    """Breaks after a slash or a space where it can. Every character is kept."""
+    if cell_len(text) <= width:
+        return [text]
+    indent = "" if " " in text else _INDENT
+    lines = [""]
+    for part in re.split(r"(?<=[/ ])", text):
+        for piece in chop_cells(part, width - len(indent)):
+            if lines[-1] and cell_len((lines[-1] + piece).rstrip()) > width:
+                lines.append(indent)
+            lines[-1] += piece
+    return [line.rstrip() for line in lines]
+
+
+def _bar(fraction: float, width: int, screen: Screen) -> str:
+    if not screen.unicode:
+        return screen.paint("#" * round(fraction * width), _CYAN)
+    full, part = divmod(round(fraction * width * 8), 8)
+    return screen.paint("█" * full + _EIGHTHS[part].strip(), _CYAN)

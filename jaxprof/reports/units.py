@@ -1,0 +1,59 @@
+"""Numbers as people read them."""
+
+import math
+from collections.abc import Sequence
+
+UNKNOWN = "?"
+
+
+def _significant(value: float, digits: int) -> str:
+    decimals = digits - 1 - math.floor(math.log10(value)) if value else 0
+    return f"{value:.{max(decimals, 0)}f}"
+
+
+def _scaled(value: float, units: Sequence[str], digits: int) -> str:
+    value = float(f"{value:.{digits}g}")  # First, so that 999.7 moves up to the next unit.
+    step = 0
+    while value >= 1000 and step < len(units) - 1:
+        value, step = value / 1000, step + 1
+    return _significant(value, digits) + units[step]
+
+
+def duration(milliseconds: float | None, digits: int = 3) -> str:
+    if milliseconds is None:
+        return UNKNOWN
+    return _scaled(milliseconds * 1000, (" µs", " ms", " s"), digits)
+
+
+def count(number: int | None) -> str:
+    if number is None:
+        return UNKNOWN
+    return str(number) if number < 1000 else _scaled(number, ("", "k", "M", "G", "T", "P"), 3)
+
+
+def byte_count(number: int | None) -> str:
+    if number is None:
+        return UNKNOWN
+    return (
+        f"{number} B" if number < 1000 else _scaled(number, (" B", " kB", " MB", " GB", " TB"), 3)
+    )
+
+
+def rate(per_second: float) -> str:
+    return f"{per_second:,.0f}" if per_second >= 100 else _significant(per_second, 3)
+
+
+def percent(fraction: float | None, decimals: int = 1) -> str:
+    return UNKNOWN if fraction is None else f"{fraction:.{decimals}%}"
+
+
+def shape(dimensions: Sequence[int]) -> str:
+    return "x".join(map(str, dimensions)) or "scalar"
+
+
+def shapes(all_shapes: Sequence[Sequence[int]]) -> str:
+    """The largest shape, and how many others there are."""
+    if not all_shapes:
+        return "-"
+    others = len(all_shapes) - 1
+    return shape(max(all_shapes, key=math.prod)) + (f" +{others}" if others else "")

@@ -1,0 +1,47 @@
+"""Facts about this machine and its packages, which a run needs to be repeated."""
+
+import os
+import platform
+import re
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from jaxprof.version import __version__
+
+# Settings in the environment that change what XLA compiles or how it runs.
+_VARIABLES = ("XLA_FLAGS", "JAX_DEFAULT_MATMUL_PRECISION", "JAX_ENABLE_X64", "CUDA_VISIBLE_DEVICES")
+
+
+def cpu_name() -> str:
+    try:
+        found = re.search(r"^model name\s*:\s*(.+)$", Path("/proc/cpuinfo").read_text(), re.M)
+    except OSError:
+        found = None
+    return found[1].strip() if found else platform.processor() or platform.machine()
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def machine_facts() -> dict[str, str]:
+    facts = {"os": platform.platform(), "cpu": cpu_name(), "cores": str(usable_cores())}
+    return facts | {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+
+
+def installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def versions_in_use() -> dict[str, str]:
+    imported = [
+        name for name in ("jax", "jaxlib", "flax", "equinox", "numpy") if name in sys.modules
+    ]
+    versions = {name: str(sys.modules[name].__version__) for name in imported}
+    return {"jaxprof": __version__, "python": platform.python_version(), **versions}

@@ -1,0 +1,132 @@
+"""A run: its cases, and their rows. Every back end makes these, and every report reads them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from jaxprof.results.timing import Timing
+
+UNUSED_ROW = "(unused)"
+
+_Number = TypeVar("_Number", int, float)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One layer. Times, FLOPs and bytes are totals over its calls. None is unknown."""
+
+    index: int
+    layer: str
+    kind: str
+    path: list[str] = field(default_factory=list)
+    operation: str | None = None
+    occurrence: int = 1
+    direction: str = "forward"
+    calls: int | None = 1
+    input_shapes: list[list[int]] = field(default_factory=list)
+    output_shapes: list[list[int]] = field(default_factory=list)
+    compute_dtype: str | None = None
+    params: int | None = None
+    flops: int | None = None
+    bytes: int | None = None
+    alone: Timing = field(default_factory=Timing)
+    noisy: bool | None = None
+    on_floor: bool | None = None
+
+    @property
+    def alone_ms(self) -> float | None:
+        """The median time of the layer run by itself."""
+        return self.alone.median_ms
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A warning about a case, with what to do about it."""
+
+    code: str
+    message: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class Case:
+    """The model on one device, at one batch, size and dtype."""
+
+    rows: list[Row] = field(repr=False)
+    device: str | None = None
+    device_name: str | None = None
+    location: str | None = None  # where it ran
+    runtime: str | None = None  # what ran it
+    batch: int | None = None
+    size: str | None = None
+    dtype: str | None = None
+    threads: int | None = None
+    quantize: str | None = None
+    framework: str | None = None
+    mode: str | None = None
+    weights: str | None = None
+    inputs: list[str] = field(default_factory=list)
+    whole_model: Timing = field(default_factory=Timing, repr=False)
+    dispatch_floor: Timing = field(default_factory=Timing, repr=False)
+    calibration: Timing = field(default_factory=Timing, repr=False)
+    # The largest difference between the layers run in order and the whole model, as a fraction
+    # of the largest output.
+    output_error: float | None = None
+    warnings: list[Notice] = field(default_factory=list)
+
+    @property
+    def model_ms(self) -> float | None:
+        """The median time of the whole model."""
+        return self.whole_model.median_ms
+
+    @property
+    def layers_ms(self) -> float | None:
+        """The sum of the layers' medians, if every layer has one."""
+        return total(row.alone_ms for row in self.rows if row.layer != UNUSED_ROW)
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """One run. It prints as its table, and renders as one in a notebook."""
+
+    model: str
+    cases: list[Case]
+    id: str | None = None  # None if it was not saved
+    created: str | None = None
+    partial: bool = False  # it was interrupted, or a later case failed
+    command: list[str] | None = None
+    settings: dict[str, str] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    machine: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def rows(self) -> list[Row]:
+        """The rows of every case, in order."""
+        return [row for case in self.cases for row in case.rows]
+
+    def render(
+        self,
+        format: str = "table",
+        *,
+        sort: str = "order",
+        top: int | None = None,
+        depth: int | None = None,
+    ) -> str:
+        """The run as `table`, `csv`, `json`, `md` or `html` text, as `jaxprof show` gives it."""
+        # Reports are built on results, so these imports must wait until they are needed.
+        from jaxprof.analysis.views import View
+        from jaxprof.reports.render import render_profile
+
+        return render_profile(self, format, View(sort, top, depth))
+
+    def __repr__(self) -> str:
+        return self.render().rstrip()
+
+    def _repr_html_(self) -> str:
+        return self.render("html")
+
+
+def total(values: Iterable[_Number | None]) -> _Number | None:
+    """The sum, which is unknown if any part of it is."""
+    numbers = list(values)
+    return None if None in numbers else sum(n for n in numbers if n is not None)

@@ -1,0 +1,66 @@
+"""Timed samples and their statistics."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+
+@dataclass(frozen=True)
+class Burst:
+    """Calls timed back to back. Samples are independent between bursts, not within one."""
+
+    process: int
+    round: int
+    samples_ms: list[float]
+
+
+@dataclass(frozen=True)
+class Timing:
+    """How long something took, in milliseconds. None is unknown."""
+
+    median_ms: float | None = None
+    iqr_ms: float | None = None
+    mean_ms: float | None = None
+    min_ms: float | None = None
+    max_ms: float | None = None
+    p50_ms: float | None = None
+    p90_ms: float | None = None
+    p99_ms: float | None = None
+    samples: int | None = None
+    compile_ms: float | None = None
+    compile_cached: bool | None = None  # if so, `compile_ms` is the time to load it
+    first_call_ms: float | None = None
+    bursts: list[Burst] = field(default_factory=list, repr=False)
+
+    @classmethod
+    def of(cls, bursts: Sequence[Burst]) -> Self:
+        ordered = sorted(sample for burst in bursts for sample in burst.samples_ms)
+        if not ordered:
+            return cls()
+        median = quantile(ordered, 0.5)
+        iqr = round(quantile(ordered, 0.75) - quantile(ordered, 0.25), 6)
+        return cls(
+            median_ms=median,
+            iqr_ms=iqr if len(ordered) > 2 else None,
+            mean_ms=round(sum(ordered) / len(ordered), 6),
+            min_ms=ordered[0],
+            max_ms=ordered[-1],
+            p50_ms=median,
+            p90_ms=quantile(ordered, 0.9),
+            p99_ms=quantile(ordered, 0.99),
+            samples=len(ordered),
+            bursts=list(bursts),
+        )
+
+    @property
+    def spread(self) -> float | None:
+        """The interquartile range as a fraction of the median."""
+        return self.iqr_ms / self.median_ms if self.iqr_ms is not None and self.median_ms else None
+
+
+def quantile(ordered: Sequence[float], fraction: float) -> float:
+    """Interpolates linearly, as NumPy does, to the nanosecond."""
+    position = fraction * (len(ordered) - 1)
+    below = int(position)
+    above = min(below + 1, len(ordered) - 1)
+    return round(ordered[below] + (position - below) * (ordered[above] - ordered[below]), 6)

@@ -1,0 +1,125 @@
+"""Equinox modules. Equinox is imported only when the user's model has imported it."""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import equinox as eqx
+import jax
+
+from jaxprof.graph.marks import ModulePath
+from jaxprof.sources import instances
+from jaxprof.sources.fresh_weights import fresh_weights
+from jaxprof.sources.inputs import Inputs, is_state
+from jaxprof.sources.model import Model, Source, parameters_of, unfilled_parameters
+from jaxprof.sources.trees import tree_path
+from jaxprof.sources.weights import PARAMETERS, Weights
+
+# Of the attributes that are not fields, Equinox copies only a function's own, such as this one.
+TAG_NAME = "__qualname__"
+
+
+def submodules(tree: Any, path: ModulePath = ()) -> Iterator[tuple[ModulePath, Any]]:
+    # Wrappers such as `filter_jit`'s are modules too, but they are no part of a layer's name.
+    is_wrapper = type(tree).__module__.startswith("equinox._")
+    if isinstance(tree, eqx.Module) and not is_wrapper:
+        yield path, tree
+    children, _ = jax.tree.flatten_with_path(
+        tree, is_leaf=lambda node: node is not tree and isinstance(node, eqx.Module)
+    )
+    for keys, child in children:
+        if isinstance(child, eqx.Module) and not _is_state_index(child):
+            yield from submodules(child, path if is_wrapper else path + tree_path(keys))
+
+
+def collections_of(module: Any) -> dict[str, Any]:
+    parameters, rest = eqx.partition(module, eqx.is_inexact_array, is_leaf=_is_state_index)
+    return {PARAMETERS: parameters, "state": rest}
+
+
+def _is_state_index(node: object) -> bool:
+    return isinstance(node, eqx.nn.StateIndex)
+
+
+def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
+    call = source.call
+
+    def build(*_: Any) -> dict[str, Any]:
+        module = source.target
+        if inspect.isclass(module):
+            key = {"key": jax.random.key(0)} if "key" in parameters_of(module.__init__) else {}
+            module = eqx.nn.inference_mode(module(**key | dict(source.constructor_args)))
+        return collections_of(module)
+
+    if inspect.isclass(source.target) and trace_constructor:
+        weights = fresh_weights(build, inputs, outputs_first=True)
+    else:
+        weights = Weights.of(build())
+
+    def combine(arrays: Sequence[Any]) -> Any:
+        return eqx.combine(*weights.tree(arrays).values(), is_leaf=_is_state_index)
+
+    def apply(
+        arrays: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Any, list[Any]]:
+        module = combine(arrays)
+        modules = list(submodules(module))
+        for path, submodule in modules:
+            _tag(submodule, path)
+        if isinstance(source.method, str):
+            unfilled = unfilled_parameters(getattr(type(module), source.method), [0, *args], kwargs)
+            if "key" in unfilled:
+                kwargs = {**kwargs, "key": jax.random.key(0)}
+            if "state" in unfilled and any(map(_is_state_index, _nodes(module))):
+                kwargs = {**kwargs, "state": eqx.nn.State(module)}
+        with instances.marking_calls(modules, TAG_NAME):
+            return call(module, *args, **kwargs), []
+
+    return Model("equinox", weights, apply, _mode(combine([w.like for w in weights.items])))
+
+
+def vmapped(model: Model, inputs: Inputs) -> Model:
+    """Makes a model of one example take a batch."""
+
+    def apply(
+        arrays: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Any, list[Any]]:
+        leaves = [
+            leaf for leaf in jax.tree.leaves((tuple(args), dict(kwargs))) if eqx.is_array(leaf)
+        ]
+
+        def one_example(*example: Any) -> tuple[Any, Any]:
+            output, _ = model.apply(arrays, *inputs.arguments(example))
+            return eqx.partition(output, lambda node: not is_state(node), is_leaf=is_state)
+
+        axes = tuple(0 if index in inputs.examples else None for index in range(len(leaves)))
+        # "batch" is the axis name that Equinox's documentation gives to BatchNorm.
+        output, state = jax.vmap(one_example, axes, (0, None), axis_name="batch")(*leaves)
+        return output, jax.tree.leaves(state)
+
+    return replace(model, apply=apply)
+
+
+def _tag(module: Any, path: ModulePath) -> None:
+    module_type = type(module)
+    # A copy gets placeholders for those of these that are not set, which confuses `jax.vmap`.
+    vars(module).update(
+        __module__=module_type.__module__,
+        __name__=module_type.__name__,
+        __doc__=module_type.__doc__,
+    )
+    vars(module)[TAG_NAME] = instances.PathTag.of(module, path)
+
+
+def _nodes(module: Any) -> list[Any]:
+    return jax.tree.leaves(module, is_leaf=_is_state_index)
+
+
+def _mode(module: Any) -> str | None:
+    switches = [
+        value
+        for _, submodule in submodules(module)
+        if isinstance(value := getattr(submodule, "inference", None), bool)
+    ]
+    return None if not switches else "inference" if all(switches) else "training"

@@ -1,0 +1,80 @@
+"""Turns an exception in the user's code into a short message with the user's own frames."""
+
+import re
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from jaxprof.errors import JaxprofError, RequestError
+
+_OWN_FOLDER = str(Path(__file__).parents[1])
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_FRAMEWORK_FILE = re.compile(r"-packages[/\\](jax|jaxlib|flax|equinox|numpy|jaxtyping)[/\\]")
+_MOST_FRAMES = 4
+_MOST_MESSAGE_LINES = 6
+
+
+class ModelError(RequestError):
+    """The user's model raised. The original exception is the `__cause__`."""
+
+
+@contextmanager
+def users_code(action: str, fix: str = "") -> Iterator[None]:
+    """Runs code that the user wrote. `fix` is the advice when the error suggests none better."""
+    try:
+        yield
+    except (JaxprofError, MemoryError):
+        raise
+    except (Exception, SystemExit) as error:
+        lines = [f"{action} failed.", *_frames(error), *_message(error)]
+        raise ModelError("\n".join(lines), _advice(error) or fix) from error
+
+
+def _frames(error: BaseException) -> Iterator[str]:
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if _is_users(f.filename)]
+    for frame in frames[-_MOST_FRAMES:]:
+        yield f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}'
+        if frame.line:
+            yield f"    {frame.line}"
+
+
+def _is_users(file: str) -> bool:
+    if file.startswith(("<frozen", "<string", "<@", _OWN_FOLDER)) or _FRAMEWORK_FILE.search(file):
+        return False
+    return "-packages" in file or not file.startswith(_STANDARD_LIBRARY)
+
+
+def _message(error: BaseException) -> list[str]:
+    if isinstance(error, SyntaxError):
+        return "".join(traceback.format_exception_only(error)).rstrip().splitlines()
+    return f"{type(error).__name__}: {error}".splitlines()[:_MOST_MESSAGE_LINES]
+
+
+def _advice(error: BaseException) -> str:
+    message, kind = str(error), type(error).__name__
+    if isinstance(error, SystemExit):
+        return 'Move the script\'s own work under `if __name__ == "__main__":`.'
+    if isinstance(error, ModuleNotFoundError):
+        return f"Install '{error.name}' in the environment that jaxprof runs in."
+    if missing := re.search(r"(\w+)\(\) missing \d+ required .*?arguments?: '(\w+)'", message):
+        function, name = missing.groups()
+        if function == "__init__":
+            return f"Give the constructor's arguments with --arg {name}=VALUE."
+        return (
+            f"If '{name}' is an array, give one --input for each positional input. "
+            f"If it is a setting, use --call-arg {name}={'False' if 'train' in name else 'VALUE'}."
+        )
+    if re.search(r"takes .*positional arguments? but \d+ (was|were) given", message):
+        return "Give one --input for each positional input, and no more."
+    if "unexpected keyword argument" in message:
+        return "Check the names: --arg is for the constructor, and --call-arg is for the call."
+    if re.search(r"must (be an integer|have integer)|Indexer must|integer type", message):
+        return "Tokens and indices need an integer input, as in --input 1x128:int32."
+    if kind.startswith(("Tracer", "Concretization")):
+        return (
+            "The model must work under jax.jit. "
+            "Give settings that steer Python code with --call-arg, which keeps them static."
+        )
+    return ""

@@ -1,0 +1,21 @@
+"""Tells which framework a model is from, without importing one that the user has not."""
+
+import importlib
+import inspect
+import sys
+from types import ModuleType
+
+_PACKAGES = {"linen": "flax.linen", "nnx": "flax.nnx", "equinox": "equinox"}
+
+
+def framework_of(target: object) -> str | None:
+    """The framework of a module or of its class; None for anything else."""
+    target_type = target if inspect.isclass(target) else type(target)
+    for framework, package in _PACKAGES.items():
+        if package in sys.modules and issubclass(target_type, sys.modules[package].Module):
+            return framework
+    return None
+
+
+def adapter(framework: str) -> ModuleType:
+    return importlib.import_module(f"jaxprof.sources.{framework}_model")

@@ -1,0 +1,117 @@
+"""Weights for a model that has none yet, without compiling its random initialisers.
+
+The initialiser is traced. Parameters that it draws at random come from NumPy instead. All else
+(a norm's scale, a cache, a table of constants, weights that it loads) is what it really gives.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxprof.graph import internals
+from jaxprof.graph.layers import Piece
+from jaxprof.graph.ops import Body, Flattener, Value
+from jaxprof.sources.inputs import Inputs
+from jaxprof.sources.trees import Skeleton, TreePath, describe, is_float, split_arrays
+from jaxprof.sources.weights import PARAMETERS, Weights, without_box
+
+_RANDOM_SOURCES = frozenset({"random_bits", "rng_bit_generator", "threefry2x32"})
+
+# Biases keep activations away from zero in a deep network. They are positive, because a vector
+# of unknown purpose may go into a logarithm or a square root.
+_VECTOR_RANGE = (0.01, 0.1)
+
+
+def fresh_weights(
+    initialise: Callable[..., Any], inputs: Inputs, *, outputs_first: bool = False
+) -> Weights:
+    """`initialise` takes the input arrays and returns the collections.
+
+    `outputs_first` says that a kernel's first axis is its outputs, as in Equinox, not its last.
+    """
+    skeletons: list[Skeleton] = []
+
+    def leaves(*arrays: Any) -> list[Any]:
+        skeleton, found = split_arrays(initialise(*arrays))
+        skeletons.append(skeleton)
+        return found
+
+    program = internals.trace(leaves, *inputs.shapes)
+    flattener = Flattener()
+    body = flattener.flatten(program, [Value(shape) for shape in inputs.shapes])
+    (skeleton,) = skeletons
+    shapes = [describe(value.aval) for value in body.outputs]
+
+    drawn = _drawn_at_random(body, set())
+    replaceable = [
+        path[0] == PARAMETERS and is_float(shape)
+        for path, shape in zip(skeleton.paths, shapes, strict=True)
+    ]
+    is_drawn = [ok and value in drawn for ok, value in zip(replaceable, body.outputs, strict=True)]
+    kept = [value for value, skip in zip(body.outputs, is_drawn, strict=True) if not skip]
+    real_values = cache(partial(_evaluate, body, kept, flattener.constants, inputs))
+
+    def load(index: int) -> Any:
+        if not is_drawn[index]:
+            real = real_values()[body.outputs[index]]
+            # A zero parameter would silence the layers after it, so it is drawn with the rest.
+            if not (replaceable[index] and any(is_drawn)) or np.any(real):
+                return real
+        return _random_array(skeleton.paths[index], shapes[index].shape, index, outputs_first)
+
+    loaders = [partial(load, index) for index in range(len(shapes))]
+    origin = "random" if any(is_drawn) else "model"
+    return Weights.from_leaves(skeleton, body.outputs, shapes, loaders, origin)
+
+
+def _random_array(path: TreePath, shape: tuple[int, ...], seed: int, outputs_first: bool) -> Any:
+    low, high = _VECTOR_RANGE
+    if len(shape) > 1 and "bias" not in without_box(path)[-1]:
+        fan_in = math.prod(shape[1:] if outputs_first else shape[:-1])
+        high = math.sqrt(3 / max(fan_in, 1))  # A variance of 1 / fan_in keeps the signal's scale.
+        low = -high
+    array = np.asarray(np.random.default_rng(seed).random(shape, np.float32))
+    array *= high - low  # In place: one matrix can be most of a model's memory.
+    array += low
+    return array
+
+
+def _drawn_at_random(body: Body, drawn: set[Value]) -> set[Value]:
+    """Adds to `drawn` each value of `body` that depends on random bits."""
+    for op in body.ops:
+        if op.body and op.primitive == "scan":
+            drawn.update(v for v, x in zip(op.body.inputs, op.inputs, strict=True) if x in drawn)
+            _drawn_at_random(op.body, drawn)
+            constant, carried = internals.scan_layout(op.equation)
+            carries = zip(op.body.inputs[constant:], op.body.outputs[:carried], strict=False)
+            drawn.update(start for start, end in carries if end in drawn)
+        if op.body:
+            _drawn_at_random(op.body, drawn)
+            drawn.update(v for v, x in zip(op.outputs, op.body.outputs, strict=True) if x in drawn)
+        elif not drawn.isdisjoint(op.inputs) or any(
+            equation.primitive.name in _RANDOM_SOURCES
+            for equation in internals.nested_equations(op.equation)
+        ):
+            drawn.update(op.outputs)
+    return drawn
+
+
+def _evaluate(
+    body: Body, wanted: Sequence[Value], constants: dict[Value, Any], inputs: Inputs
+) -> dict[Value, Any]:
+    known = {value: value.literal for value in wanted if value.literal is not None} | constants
+    for op in body.ops:  # Zeros and ones, which is nearly all of them, need no compiler.
+        if op.primitive == "broadcast_in_dim" and op.inputs[0].literal is not None:
+            (value,) = op.outputs
+            known[value] = np.broadcast_to(np.asarray(op.inputs[0].literal), value.shape)
+
+    missing = [value for value in dict.fromkeys(wanted) if value not in known]
+    if missing:
+        piece = Piece(body.ops, [*body.inputs, *constants], missing)
+        arrays = jax.jit(piece.evaluate)(*inputs.data(), *constants.values())
+        known.update(zip(missing, arrays, strict=True))
+    return known

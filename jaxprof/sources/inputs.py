@@ -1,0 +1,172 @@
+"""A model's example inputs: reading them, resizing them, and filling them with data."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxprof.errors import RequestError, first_line
+from jaxprof.sources import notation
+from jaxprof.sources.trees import Skeleton, describe, is_float, is_random_key, split_arrays
+
+_IMAGE_CHANNELS = (1, 3, 4)
+
+
+def read_input(text: str) -> Any:
+    """What `--input` stands for: the array in a .npy file, or a shape to fill with random data."""
+    if not text.strip().lower().endswith(".npy"):
+        return jax.ShapeDtypeStruct(*notation.parse_input(text))
+    fix = "Give a file that numpy.save wrote from one array of numbers, or a shape."
+    try:
+        array = np.load(Path(text).expanduser(), allow_pickle=False)
+    except OSError as error:
+        raise RequestError(f"Cannot read the input {text}: {error.strerror}.", fix) from error
+    except Exception as error:  # NumPy has many ways to reject a damaged header.
+        raise RequestError(f"{text} is damaged, or is not a plain .npy array.", fix) from error
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "biufc" or not array.size:
+        raise RequestError(f"{text} does not hold an array of numbers.", fix)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The arguments of one call. An array that is only a shape gets random data when it runs."""
+
+    skeleton: Skeleton
+    arrays: list[Any]
+    # Positions of the arrays that hold examples, and so have a batch and a size. Scalars,
+    # random keys and a stateful model's state do not.
+    examples: list[int]
+
+    @classmethod
+    def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Self:
+        try:
+            skeleton, arrays = split_arrays((tuple(args), dict(kwargs)))
+            shapes = [describe(array) for array in arrays]
+        except (TypeError, ValueError) as error:
+            raise RequestError(
+                f"An input is not something that JAX can take: {first_line(error)}",
+                "Pass arrays of numbers, or pytrees of them.",
+            ) from error
+        state = {
+            id(leaf)
+            for x in (*args, *kwargs.values())
+            if is_state(x)
+            for leaf in jax.tree.leaves(x)
+        }
+        examples = [
+            index
+            for index, array in enumerate(arrays)
+            if array.shape and not is_random_key(shapes[index]) and id(array) not in state
+        ]
+        return cls(skeleton, arrays, examples)
+
+    @property
+    def shapes(self) -> list[jax.ShapeDtypeStruct]:
+        return [describe(array) for array in self.arrays]
+
+    @property
+    def main_shape(self) -> tuple[int, ...]:
+        """The shape of the first input that has a batch axis, or else of the first."""
+        shapes = [tuple(self.arrays[index].shape) for index in self.examples]
+        return next((shape for shape in shapes if len(shape) > 1), shapes[0] if shapes else ())
+
+    @property
+    def is_channels_first(self) -> bool:
+        shape = self.main_shape
+        return len(shape) == 4 and shape[1] in _IMAGE_CHANNELS and shape[3] not in _IMAGE_CHANNELS
+
+    @property
+    def size_axes(self) -> tuple[int, ...]:
+        """The axes of an image's height and width, or of a sequence's length."""
+        rank = len(self.main_shape)
+        if rank == 4:
+            return (2, 3) if self.is_channels_first else (1, 2)
+        return (1,) if rank in (2, 3) else ()
+
+    def arguments(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args, kwargs = self.skeleton.fill(arrays)
+        return args, kwargs
+
+    def with_batch_axis(self) -> Self:
+        return self._map(lambda x: _reshaped(x, (1, *x.shape)))
+
+    def without_batch_axis(self) -> Self:
+        return self._map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype))
+
+    def with_batch(self, batch: int) -> Self:
+        """Resizes axis 0, except in an input such as a shared mask, whose axis 0 is another."""
+        if not self.main_shape:
+            raise RequestError(
+                "The model has no array input for --batch to resize.", "Drop --batch."
+            )
+        current = self.main_shape[0]
+        return self._map(lambda x: _resized(x, 0, batch) if x.shape[0] == current else x)
+
+    def with_size(self, size: notation.Size) -> Self:
+        main, axes = self.main_shape, self.size_axes
+        if len(size) > len(axes):
+            raise RequestError(
+                f"--size {notation.format_shape(size)} does not apply to an input of shape "
+                f"{notation.format_shape(main)}.",
+                "It sets an image's height and width, or a sequence's length. "
+                "Give the whole shape with --input.",
+            )
+        lengths = dict(zip(axes, size * len(axes), strict=False))
+
+        def resize(x: Any) -> Any:
+            if all(axis < len(x.shape) and x.shape[axis] == main[axis] for axis in axes):
+                for axis, length in lengths.items():
+                    x = _resized(x, axis, length)
+            return x
+
+        return self._map(resize)
+
+    def with_dtype(self, dtype: str) -> Self:
+        def cast(x: Any) -> Any:
+            return describe(x, dtype) if isinstance(x, jax.ShapeDtypeStruct) else x.astype(dtype)
+
+        return replace(self, arrays=[cast(x) if is_float(x) else x for x in self.arrays])
+
+    def data(self) -> list[Any]:
+        generator = np.random.default_rng(0)
+        return [
+            _random_data(describe(x), generator) if isinstance(x, jax.ShapeDtypeStruct) else x
+            for x in self.arrays
+        ]
+
+    def _map(self, change: Callable[[Any], Any]) -> Self:
+        arrays = [change(x) if i in self.examples else x for i, x in enumerate(self.arrays)]
+        return replace(self, arrays=arrays)
+
+
+def is_state(argument: object) -> bool:
+    """Whether this is an `equinox.nn.State`, without importing Equinox."""
+    return type(argument).__name__ == "State" and type(argument).__module__.startswith("equinox")
+
+
+def _reshaped(array: Any, shape: tuple[int, ...]) -> Any:
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(shape, array.dtype)
+    return np.asarray(array).reshape(shape)
+
+
+def _resized(array: Any, axis: int, length: int) -> Any:
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return _reshaped(array, (*array.shape[:axis], length, *array.shape[axis + 1 :]))
+    return np.asarray(array).take(np.arange(length), axis, mode="wrap")
+
+
+def _random_data(like: jax.ShapeDtypeStruct, generator: np.random.Generator) -> Any:
+    if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
+        return jax.random.split(jax.random.key(0), like.shape)
+    if jnp.issubdtype(like.dtype, jnp.inexact):
+        return np.asarray(generator.standard_normal(like.shape, np.float32), like.dtype)
+    if like.dtype == bool:
+        return np.ones(like.shape, bool)
+    # The vocabulary is unknown, but 0 and 1 are valid as tokens, segments, labels and masks.
+    return np.asarray(generator.integers(0, 2, like.shape), like.dtype)

@@ -1,0 +1,66 @@
+"""What every framework's model is turned into."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxprof.errors import RequestError, did_you_mean
+from jaxprof.sources.weights import Weights
+
+# Takes the weights' arrays, then the call's positional and keyword arguments.
+# Returns the model's output and the arrays of state that the call updated.
+Apply = Callable[[Sequence[Any], Sequence[Any], Mapping[str, Any]], tuple[Any, list[Any]]]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model as the user gave it."""
+
+    name: str
+    target: Any  # a module, its class or a function
+    inputs: tuple[Any, ...] = ()
+    constructor_args: Mapping[str, Any] = field(default_factory=dict)
+    # How a module is called: a method's name, or a function that takes the module first.
+    method: str | Callable[..., Any] = "__call__"
+    # Weights that came beside the model, by the position of the argument that takes them.
+    weight_args: Mapping[int, Any] = field(default_factory=dict)
+
+    @property
+    def call(self) -> Callable[..., Any]:
+        """The function to call, with a module as its first argument."""
+        if not isinstance(self.method, str):
+            return self.method
+        name = self.method
+        module_type = self.target if inspect.isclass(self.target) else type(self.target)
+        if not any(name in vars(owner) for owner in module_type.__mro__):
+            own = [n for n, value in vars(module_type).items() if callable(value) and n[0] != "_"]
+            raise RequestError(
+                f"{module_type.__name__} has no method '{name}'.",
+                f"{did_you_mean(name, own)}Give --method one of: {', '.join(own) or 'none'}.",
+            )
+        return lambda module, *args, **kwargs: getattr(module, name)(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Model:
+    framework: str
+    weights: Weights
+    apply: Apply
+    mode: str | None = None  # "inference" or "training", where the model itself says which
+    # Whether an array that the model closes over is one of its parameters.
+    is_parameter: Callable[[Any], bool] = lambda constant: False
+
+
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return {}
+
+
+def unfilled_parameters(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> set[str]:
+    """The parameters of `function` that these arguments leave to jaxprof, such as `rngs`."""
+    return set(list(parameters_of(function))[len(args) :]).difference(kwargs)

@@ -1,0 +1,100 @@
+"""Shapes, dtypes, sizes and settings, read as people type them."""
+
+import ast
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from jaxprof.errors import RequestError, did_you_mean
+
+FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
+_DTYPES = (
+    *FLOAT_DTYPES,
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    "bool",
+    "complex64",
+)
+_DTYPE_WORDS = {"float": "float32", "half": "float16", "double": "float64", "int": "int32"}
+_DTYPE_PREFIXES = {"f": "float", "fp": "float", "bf": "bfloat", "i": "int", "u": "uint"}
+
+Size = tuple[int, ...]
+
+
+def parse_dtype(text: str, allowed: Iterable[str] = _DTYPES) -> str:
+    name = re.sub(r"^(jnp|np|numpy|jax\.numpy)\.", "", text.strip().lower())
+    if short := re.fullmatch(r"(f|fp|bf|i|u)(\d+)", name):
+        name = _DTYPE_PREFIXES[short[1]] + short[2]
+    name = _DTYPE_WORDS.get(name, name)
+    if name not in allowed:
+        raise RequestError(
+            f"'{text}' is not a dtype that can be used here.",
+            f"{did_you_mean(name, allowed)}Choose from: {', '.join(allowed)}.",
+        )
+    return name
+
+
+def parse_input(text: str) -> tuple[tuple[int, ...], str]:
+    """Reads `1x224x224x3`, `1,224,224,3` or `(1, 224, 224, 3)`, with an optional `:dtype`."""
+    shape, colon, dtype = text.partition(":")
+    dimensions = _dimensions(shape)
+    if dimensions is None:
+        raise RequestError(
+            f"Cannot read the input '{text}'.",
+            "Give whole numbers above zero, as in 1x224x224x3 or 1x128:int32, or a .npy file.",
+        )
+    return dimensions, parse_dtype(dtype) if colon else "float32"
+
+
+def _dimensions(text: str) -> tuple[int, ...] | None:
+    text = text.strip()
+    if text[:1] + text[-1:] in ("()", "[]"):
+        text = text[1:-1].strip().removesuffix(",")
+        if not text:
+            return ()
+    parts = re.split(r"\s*[xX×*,]\s*|\s+", text)
+    if not all(re.fullmatch(r"[0-9]{1,12}", part) and int(part) for part in parts):
+        return None
+    return tuple(map(int, parts))
+
+
+def parse_size(text: str) -> Size:
+    size = _dimensions(text)
+    if not size or len(size) > 2:
+        raise RequestError(
+            f"Cannot read the size '{text}'.",
+            "Give one number above zero, as in 416, or a height and a width, as in 1024x2048.",
+        )
+    return size
+
+
+def parse_batch(text: str) -> int:
+    batch = _dimensions(text)
+    if not batch or len(batch) > 1:
+        raise RequestError(f"Cannot use a batch of '{text}'.", "Give a whole number above zero.")
+    return batch[0]
+
+
+def parse_settings(pairs: Iterable[str], flag: str) -> dict[str, Any]:
+    """Reads `name=value` pairs. A value is a Python literal, or else text."""
+    settings = {}
+    for pair in pairs:
+        name, equals, text = (part.strip() for part in pair.partition("="))
+        if not equals or not name.isidentifier():
+            raise RequestError(f"Cannot read {flag} '{pair}'.", f"Write it as {flag} name=value.")
+        settings[name] = _literal(text)
+    return settings
+
+
+def _literal(text: str) -> Any:
+    # Left as text, `train=false` would be true.
+    words = {"true": True, "false": False, "none": None, "null": None}
+    if text.lower() in words:
+        return words[text.lower()]
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text.removeprefix("jnp.") if text.removeprefix("jnp.") in _DTYPES else text
+
+
+def format_shape(shape: Iterable[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"

@@ -1,0 +1,121 @@
+"""Works out what the user gave: a module, a class, a method, a function or a factory."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from jaxprof.errors import RequestError, did_you_mean
+from jaxprof.sources import spec
+from jaxprof.sources.catalog import BUILT_INS
+from jaxprof.sources.failures import users_code
+from jaxprof.sources.frameworks import framework_of
+from jaxprof.sources.function_model import weight_positions
+from jaxprof.sources.model import Source, parameters_of
+from jaxprof.sources.weights import PARAMETERS
+
+
+def resolve(
+    model: Any,
+    inputs: Sequence[Any],
+    args: Mapping[str, Any],
+    call_args: Mapping[str, Any],
+    method: str | None,
+) -> Source:
+    """`inputs` are the caller's, and replace any that a built-in network or a factory has."""
+    target = spec.find(model) if isinstance(model, str) else model
+    name = model if isinstance(model, str) else _name_of(model)
+    examples: tuple[Any, ...] = ()
+    if isinstance(model, str) and model in BUILT_INS:
+        built_in = BUILT_INS[model]
+        examples = (jax.ShapeDtypeStruct(built_in.input_shape, built_in.input_dtype),)
+
+    is_plain_class = inspect.isclass(target) and not framework_of(target)
+    if is_plain_class or _is_factory(target, args):
+        with users_code(f"Calling {name}"):
+            target, args = target(**args), {}
+    if isinstance(target, tuple) and target:
+        target, examples = target[0], target[1:]
+    if not (framework_of(target) or callable(target) or method):
+        raise RequestError(
+            f"{name} gives a {type(target).__name__}, which is not a model.",
+            "Name a module, its class, a function of arrays, "
+            "or a function that returns one of those or (model, *inputs).",
+        )
+    if args and not inspect.isclass(target):
+        raise RequestError(
+            f"--arg is for a constructor or a factory, and {name} is neither.",
+            "Use --call-arg for the arguments of the call.",
+        )
+
+    source = Source(name, target, examples or tuple(inputs), args)
+    source = _with_weights_apart(_with_method(source, method), call_args)
+    return replace(source, inputs=tuple(inputs)) if examples and inputs else source
+
+
+def _name_of(model: Any) -> str:
+    name = (
+        getattr(model, "__name__", None)
+        if not framework_of(model) or inspect.isclass(model)
+        else None
+    )
+    return name if isinstance(name, str) else type(model).__name__
+
+
+def _is_factory(target: Any, args: Mapping[str, Any]) -> bool:
+    """A function that needs no arguments, other than those given by --arg."""
+    if framework_of(target) or not callable(target):
+        return False
+    try:
+        parameters = inspect.signature(target).parameters.values()
+    except (TypeError, ValueError):
+        return False
+    return not _required(target, args) and all(p.kind != p.VAR_POSITIONAL for p in parameters)
+
+
+def _required(function: Any, given: Mapping[str, Any]) -> list[str]:
+    return [
+        name
+        for name, p in parameters_of(function).items()
+        if name not in given
+        and p.default is p.empty
+        and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+
+
+def _with_method(source: Source, method: str | None) -> Source:
+    target, inputs = source.target, source.inputs
+    owner = getattr(target, "__self__", None)
+    if framework_of(owner) and target.__func__.__name__ not in ("apply", "init"):
+        return replace(source, target=owner, method=target.__func__.__name__)
+    if framework_of(target):
+        return replace(source, method=method or "__call__")
+    if method:
+        if not callable(getattr(target, method, None)):
+            raise RequestError(
+                f"{source.name} has no method '{method}'.",
+                f"{did_you_mean(method, dir(target))}Check --method.",
+            )
+        return replace(source, target=getattr(target, method))
+    if inputs and framework_of(inputs[0]):  # as in `loss(model, x)`
+        return replace(source, target=inputs[0], inputs=inputs[1:], method=target)
+    return source
+
+
+def _with_weights_apart(source: Source, call_args: Mapping[str, Any]) -> Source:
+    """Moves weights out of the inputs, so that they count as parameters and keep their shapes."""
+    inputs, framework = source.inputs, framework_of(source.target)
+    starts_with_variables = (
+        bool(inputs) and isinstance(inputs[0], Mapping) and PARAMETERS in inputs[0]
+    )
+    positions = [0] if starts_with_variables and framework in ("linen", None) else []
+    if not framework and len(inputs) >= len(_required(source.target, call_args)):
+        named = [at for at in weight_positions(source.target) if at < len(inputs)]
+        positions = named if 0 < len(named) < len(inputs) else positions
+    return replace(
+        source,
+        inputs=tuple(value for at, value in enumerate(inputs) if at not in positions),
+        weight_args={at: inputs[at] for at in positions},
+    )

@@ -1,0 +1,148 @@
+"""Finds the object that `squeezenet`, `file.py:name` or `package.module:name` stands for."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from jaxprof.errors import RequestError, did_you_mean
+from jaxprof.sources.catalog import BUILT_INS
+from jaxprof.sources.failures import users_code
+
+_FORMS = "Name a built-in network (see `jaxprof models`), file.py:name or package.module:name."
+
+
+def find(spec: str) -> Any:
+    if spec in BUILT_INS:
+        return getattr(
+            importlib.import_module(f"jaxprof.models.{spec}"), BUILT_INS[spec].class_name
+        )
+
+    location, name = _split(spec)
+    module = _import_file(Path(location).expanduser()) if _is_file(location) else _import(location)
+    if not name:
+        defined = _defined_in(module)
+        example = f"{location}:{defined[-1] if defined else 'Model'}"
+        raise RequestError(
+            f"'{spec}' does not say which object is the model.",
+            f"Add its name, as in {example}. {_listing(defined)}",
+        )
+    found: Any = module
+    for attribute in name.split("."):
+        with users_code(f"Reading '{name}' from {location}"):
+            missing = not hasattr(found, attribute)
+        if missing:
+            defined = _defined_in(module) if found is module else dir(found)
+            raise RequestError(
+                f"{location} has no '{name}'.",
+                did_you_mean(attribute, defined) + _listing(_defined_in(module)),
+            )
+        found = getattr(found, attribute)
+    return found
+
+
+@contextmanager
+def import_path(spec: object) -> Iterator[None]:
+    """Lets a model import its neighbours, at any time, as it could when run as a script."""
+    folders = []
+    if isinstance(spec, str) and spec not in BUILT_INS:
+        location, _ = _split(spec)
+        if _is_file(location):
+            file = Path(location).expanduser().resolve()
+            root, _ = _place_in_package(file)
+            folders = [str(root), str(file.parent)]
+        folders.append(str(Path.cwd()))
+    arguments, sys.argv = sys.argv, sys.argv[:1] if folders else sys.argv
+    sys.path[:0] = folders
+    try:
+        yield
+    finally:
+        sys.argv = arguments
+        for folder in folders:
+            if folder in sys.path:
+                sys.path.remove(folder)
+
+
+def _split(spec: str) -> tuple[str, str]:
+    location, colon, name = spec.rpartition(":")
+    if colon and location and not _is_file(name):
+        return location, name
+    if _is_file(spec):
+        return spec, ""
+    raise RequestError(f"Unknown model '{spec}'.", did_you_mean(spec, BUILT_INS) + _FORMS)
+
+
+def _is_file(location: str) -> bool:
+    return location.endswith(".py") or "/" in location or "\\" in location
+
+
+def _place_in_package(file: Path) -> tuple[Path, str]:
+    """The folder to import a file from, and its dotted name, so that relative imports work."""
+    parts = [] if file.stem == "__init__" else [file.stem]
+    root = file.parent
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        parts.insert(0, root.name)
+        root = root.parent
+    return root, ".".join(parts)
+
+
+def _import_file(file: Path) -> ModuleType:
+    if not file.is_file():
+        siblings = [str(path) for path in file.parent.glob("*.py")]
+        raise RequestError(f"There is no file {file}.", did_you_mean(str(file), siblings) + _FORMS)
+    if file.suffix != ".py":
+        raise RequestError(f"{file} is not a Python file.", _FORMS)
+
+    shown, file = file, file.resolve()
+    _, name = _place_in_package(file)
+    loaded = sys.modules.get(name)
+    if loaded and getattr(loaded, "__file__", None) == str(file):
+        return loaded
+    if loaded:  # A file called random.py must not replace the module of that name.
+        name = f"{name}_{abs(hash(file))}"
+    import_spec = importlib.util.spec_from_file_location(name, file)
+    assert import_spec and import_spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(import_spec)
+    try:
+        with users_code(f"Importing {shown}"):
+            import_spec.loader.exec_module(module)
+    except BaseException:
+        sys.modules.pop(name, None)
+        raise
+    return module
+
+
+def _import(name: str) -> ModuleType:
+    with users_code(f"Importing {name}"):
+        try:
+            return importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):
+                raise
+    raise RequestError(
+        f"There is no module '{name}' to import.",
+        "Install it beside jaxprof, or give the file's path, as in path/to/file.py:name.",
+    )
+
+
+def _defined_in(module: ModuleType) -> list[str]:
+    def is_own(value: object) -> bool:
+        is_definition = inspect.isclass(value) or inspect.isfunction(value)
+        return not is_definition or str(value.__module__).startswith(module.__name__)
+
+    return [
+        name
+        for name, value in vars(module).items()
+        if not name.startswith("_") and callable(value) and is_own(value)
+    ]
+
+
+def _listing(names: list[str]) -> str:
+    if not names:
+        return "It defines no class or function."
+    return f"It defines: {', '.join(names[:12])}{', ...' if len(names) > 12 else '.'}"

@@ -1,0 +1,1 @@
+"""The JAX back end: compiles each layer by itself, and times it."""

@@ -1,0 +1,68 @@
+"""Compiles pieces of a graph: equal ones once, all in parallel, and before any timing."""
+
+import threading
+import time
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jaxprof.graph.layers import Piece
+from jaxprof.results.machine import usable_cores
+from jaxprof.xla.cache import caching_compilations
+from jaxprof.xla.devices import Device
+
+# Each compilation holds memory of its own, and lowering cannot keep more threads than this fed.
+_MOST_THREADS = 8
+
+
+@dataclass(frozen=True)
+class Executable:
+    run: Callable[..., list[Any]]
+    compile_ms: float
+    from_cache: bool
+
+
+def compile_pieces(
+    pieces: Sequence[Piece], device: Device, on_progress: Callable[[float], None]
+) -> dict[Piece, Executable]:
+    first_alike: dict[Hashable, Piece] = {}
+    stand_ins = {piece: first_alike.setdefault(piece.signature, piece) for piece in pieces}
+    jobs: dict[Piece, Future[Executable]] = {}
+    this_thread = threading.local()
+
+    def on_event(event: str, **_: Any) -> None:
+        if event == "/jax/compilation_cache/cache_hits":
+            this_thread.hit = True
+
+    def finish(lowered: Any, lowering_s: float) -> Executable:
+        this_thread.hit, start = False, time.perf_counter()
+        compiled = lowered.compile()
+        seconds = lowering_s + time.perf_counter() - start
+        return Executable(compiled, round(seconds * 1000, 3), this_thread.hit)
+
+    pool = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
+    jax.monitoring.register_event_listener(on_event)
+    try:
+        with caching_compilations():
+            # Lowering holds Python's lock and compiling does not, so only compiling is shared out.
+            for piece in first_alike.values():
+                start = time.perf_counter()
+                lowered = _lower(piece, device)
+                jobs[piece] = pool.submit(finish, lowered, time.perf_counter() - start)
+                on_progress(len(jobs) / len(first_alike) / 2)
+            for done, job in enumerate(jobs.values(), start=1):
+                job.result()
+                on_progress(0.5 + done / len(jobs) / 2)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        jax.monitoring.unregister_event_listener(on_event)
+    return {piece: jobs[stand_in].result() for piece, stand_in in stand_ins.items()}
+
+
+def _lower(piece: Piece, device: Device) -> Any:
+    here = jax.sharding.SingleDeviceSharding(device.jax_device)
+    shapes = [jax.ShapeDtypeStruct(v.shape, v.aval.dtype, sharding=here) for v in piece.inputs]
+    return jax.jit(piece.evaluate, out_shardings=here).lower(*shapes)

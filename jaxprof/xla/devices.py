@@ -1,0 +1,89 @@
+"""Finds the device that was asked for. One is never swapped for another."""
+
+import re
+import shutil
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jaxprof.errors import RequestError, did_you_mean, first_line
+from jaxprof.results.machine import cpu_name, installed_version
+
+PLATFORMS = ("cpu", "gpu", "tpu")
+_CUDA_PLUGINS = ("jax-cuda13-plugin", "jax-cuda12-plugin")
+
+
+@dataclass(frozen=True)
+class Device:
+    label: str  # as --device takes it
+    name: str
+    jax_device: Any
+
+    @property
+    def platform(self) -> str:
+        return self.label.partition(":")[0]
+
+
+def find_device(text: str) -> Device:
+    wanted = re.fullmatch(r"(auto)|(cpu|gpu|cuda|tpu)(?::([0-9]+))?", text.strip().lower())
+    if not wanted:
+        raise RequestError(
+            f"Unknown device '{text}'.",
+            f"{did_you_mean(text, ['auto', *PLATFORMS])}Choose auto, cpu, gpu, gpu:N or tpu.",
+        )
+    platform = _default_platform() if wanted[1] else wanted[2].replace("cuda", "gpu")
+    devices, index = devices_of(platform), int(wanted[3] or 0)
+    if index >= len(devices):
+        raise RequestError(
+            f"There is no {platform}:{index}.",
+            f"Choose from: {', '.join(f'{d.label} ({d.name})' for d in devices)}.",
+        )
+    return devices[index]
+
+
+def devices_of(platform: str) -> list[Device]:
+    try:
+        found = jax.local_devices(backend=platform)
+    except (RuntimeError, AssertionError) as error:
+        raise RequestError(
+            f"JAX finds no {platform.upper()} here.", how_to_get(platform)
+        ) from error
+    if platform == "cpu":
+        return [Device(f"cpu:{i}" if i else "cpu", cpu_name(), d) for i, d in enumerate(found)]
+    return [Device(f"{platform}:{i}", str(d.device_kind), d) for i, d in enumerate(found)]
+
+
+def _default_platform() -> str:
+    try:
+        return str(jax.default_backend())
+    except (RuntimeError, AssertionError) as error:
+        raise RequestError(
+            f"JAX cannot start any device: {first_line(error)}",
+            "Check JAX_PLATFORMS, or run `jaxprof doctor`.",
+        ) from error
+
+
+def has_nvidia_driver() -> bool:
+    return shutil.which("nvidia-smi") is not None
+
+
+def how_to_get(platform: str) -> str:
+    allowed = jax.config.jax_platforms
+    names = ("cuda", "rocm", "gpu") if platform == "gpu" else (platform,)
+    hidden = allowed and not any(name in allowed for name in names)
+    unhide = f"JAX_PLATFORMS is '{allowed}', which hides it: unset that. " if hidden else ""
+    if platform == "cpu":
+        return unhide or "Check JAX_PLATFORMS."
+    if platform == "tpu":
+        return f'{unhide}On a TPU machine, run: pip install "jax[tpu]". Or pass --device cpu.'
+    if any(map(installed_version, _CUDA_PLUGINS)):
+        return (
+            f"{unhide}JAX's CUDA plugin is installed, so check that nvidia-smi lists the GPU "
+            "and that CUDA_VISIBLE_DEVICES does not hide it. Or pass --device cpu."
+        )
+    driver = "" if has_nvidia_driver() else "its driver (nvidia-smi is missing) and "
+    return (
+        f"{unhide}For an NVIDIA GPU, install {driver}JAX's CUDA plugin: "
+        'pip install "jax[cuda13]", or "jax[cuda12]" for an older driver. Or pass --device cpu.'
+    )

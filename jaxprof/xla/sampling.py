@@ -1,0 +1,68 @@
+"""How many calls to time, and when to stop."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jaxprof.results.timing import Burst
+
+BUDGET_S = 5.0
+# A median is steady when its standard error, judged from the rounds, is this part of it.
+STEADY_ERROR = 0.02
+# The steady rows must hold this much of the time; the smallest rows never settle.
+STEADY_SHARE = 0.9
+USUAL_ROUNDS = 5
+FEWEST_ROUNDS = 3  # even past the budget, since fewer say nothing about drift
+
+# A short call needs a few repeats to warm the caches and the branch predictor. A long one is warm
+# after one.
+_WARM_S = 0.001
+_MOST_WARM_CALLS = 5
+
+
+@dataclass(frozen=True)
+class Sampling:
+    runs: int | None = None  # samples of each layer; None samples until steady
+    warmup: int | None = None  # untimed calls before each burst; None decides by their length
+
+    def is_warm(self, calls: int, seconds: float) -> bool:
+        if self.warmup is not None:
+            return calls >= self.warmup
+        return calls >= _MOST_WARM_CALLS or seconds >= _WARM_S
+
+    def burst_size(self, round_index: int, model_s: float) -> int:
+        if self.runs is None:
+            return 5 if model_s < 0.1 else 3 if model_s < 2 else 2
+        size, larger_bursts = divmod(self.runs, self._planned_rounds(self.runs))
+        return size + (round_index < larger_bursts)
+
+    def progress(self, rounds: float, seconds: float) -> float:
+        if self.runs is None:
+            return min(rounds / FEWEST_ROUNDS, seconds / BUDGET_S, 1.0)
+        return rounds / self._planned_rounds(self.runs)
+
+    def is_done(
+        self, seconds: float, model: Sequence[Burst], layers: Sequence[Sequence[Burst]]
+    ) -> bool:
+        if self.progress(len(model), seconds) >= 1:
+            return True
+        if self.runs is not None or len(model) < USUAL_ROUNDS:
+            return False
+        estimates = [_estimate(bursts) for bursts in layers]
+        steady_ms = sum(median for median, is_steady in estimates if is_steady)
+        return _estimate(model)[1] and steady_ms >= STEADY_SHARE * sum(m for m, _ in estimates)
+
+    @staticmethod
+    def _planned_rounds(runs: int) -> int:
+        return min(runs, max(USUAL_ROUNDS, runs // 10))
+
+
+def _estimate(bursts: Sequence[Burst]) -> tuple[float, bool]:
+    """The median of the rounds' medians, and whether it is steady."""
+    medians = [statistics.median(burst.samples_ms) for burst in bursts]
+    centre = statistics.median(medians)
+    deviation = statistics.median(abs(median - centre) for median in medians)
+    # For normal noise, 1.48 makes this a standard deviation, and 1.25 is the median's penalty.
+    standard_error = 1.48 * 1.25 * deviation / math.sqrt(len(medians))
+    return centre, standard_error <= STEADY_ERROR * centre

@@ -1,0 +1,70 @@
+"""Times one executable: its first call, then a burst of warm calls in each round."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from time import perf_counter_ns
+from typing import Any
+
+import jax
+
+from jaxprof.results.timing import Burst, Timing
+from jaxprof.xla.compiler import Executable
+from jaxprof.xla.sampling import Sampling
+
+
+@dataclass
+class Stopwatch:
+    executable: Executable
+    sampling: Sampling
+    calls: int = 1  # in a scan, one call is timed and stands for this many
+    first_call_ms: float | None = None
+    bursts: list[Burst] = field(default_factory=list)
+
+    def warm_up(self, arrays: Sequence[Any]) -> float | None:
+        """Returns how many seconds the last call took, if it made one."""
+        nanoseconds = None
+        if self.first_call_ms is None:
+            nanoseconds = self._call(arrays)[0]
+            self.first_call_ms = nanoseconds / 1e6
+        calls, spent = 0, 0
+        while not self.sampling.is_warm(calls, spent / 1e9):
+            nanoseconds = self._call(arrays)[0]
+            calls, spent = calls + 1, spent + nanoseconds
+        return None if nanoseconds is None else nanoseconds / 1e9
+
+    def burst(self, arrays: Sequence[Any], size: int) -> list[Any]:
+        """Times `size` calls, and returns the last one's outputs."""
+        samples: list[float] = []
+        outputs: list[Any] = []
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            for _ in range(size):
+                outputs.clear()  # Freeing them is no part of the next call.
+                nanoseconds, outputs = self._call(arrays)
+                samples.append(nanoseconds * self.calls / 1e6)
+        finally:
+            if was_collecting:
+                gc.enable()
+            if samples:  # Also after Ctrl-C.
+                self.bursts.append(Burst(0, len(self.bursts), samples))
+        return outputs
+
+    def timing(self) -> Timing:
+        return replace(
+            Timing.of(self.bursts),
+            compile_ms=self.executable.compile_ms,
+            compile_cached=self.executable.from_cache,
+            first_call_ms=self.first_call_ms,
+        )
+
+    def _call(self, arrays: Sequence[Any]) -> tuple[int, list[Any]]:
+        run = self.executable.run
+        start = perf_counter_ns()
+        outputs = run(*arrays)
+        for output in outputs:
+            output.block_until_ready()
+        if not outputs:
+            jax.effects_barrier()
+        return perf_counter_ns() - start, outputs
