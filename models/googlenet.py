@@ -66,7 +66,8 @@ def inception(x: jax.Array, index: int, output_name: str | None = None) -> jax.A
 
 def side_head(x: jax.Array, num_classes: int, train: bool, name: str) -> jax.Array:
     with jax.named_scope(f"{name}_pool"):
-        x = nn.avg_pool(x, (5, 5), (3, 3), padding=((0, 2), (0, 2)), count_include_pad=False)
+        mean = nn.avg_pool(x, (5, 5), (3, 3), padding=((0, 2), (0, 2)), count_include_pad=False)
+        x = mean.astype(x.dtype)  # Flax counts the window's cells in float32.
     x = conv_relu(x, 128, 1, f"{name}_reduction")
     x = conv_relu(x, 1024, 4, f"{name}_fc1-conv", padded=False)
     x = nn.Dropout(0.7, deterministic=not train, name=f"{name}_drop")(x)

@@ -19,7 +19,7 @@ class CausalAttention(nnx.Module):
         with jax.named_scope("scores"):
             scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) * query.shape[-1] ** -0.5
         is_past = jnp.tri(length, dtype=bool)
-        attention = jax.nn.softmax(jnp.where(is_past, scores, jnp.finfo(scores.dtype).min))
+        attention = jax.nn.softmax(jnp.where(is_past, scores, -jnp.inf))
         with jax.named_scope("context"):
             context = jnp.einsum("bhqk,bkhd->bqhd", attention, value).reshape(x.shape)
         return self.proj(context)

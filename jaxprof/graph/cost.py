@@ -66,7 +66,7 @@ def _convolution_flops(op: Op) -> int:
     (image, kernel), (result,) = op.inputs, op.outputs
     image_axes, _, result_axes = op.equation.params["dimension_numbers"]
     dilations = op.equation.params["lhs_dilation"]
-    positions = result.shape[result_axes[0]]
+    positions: int = result.shape[result_axes[0]]
     for source, target, dilation in zip(image_axes[2:], result_axes[2:], dilations, strict=True):
         # A transposed convolution applies its kernel once for each input, not for each output.
         inputs, outputs = image.shape[source], result.shape[target]

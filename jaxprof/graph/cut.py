@@ -1,6 +1,7 @@
 """Cuts a traced model into layers. Every operation lands in exactly one of them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from jaxprof.errors import RequestError
@@ -27,19 +28,19 @@ class _Cutter:
         outermost = (
             next((f.call for f in op.frames if f.call), None) for op in nested_ops(model.ops)
         )
-        roots = {call.module_type.__name__ for call in outermost if call and not call.path}
+        roots = {call.label for call in outermost if call and not call.path}
         self._has_several_roots = len(roots) > 1
 
     def block(self, body: Body, calls: int) -> Block:
-        groups = list(_groups(body.ops))
+        groups = list(_groups(body))
         steps = [self._step(piece, calls) for piece in _pieces(groups, body.outputs)]
         return Block(body.inputs, steps, body.outputs)
 
     def _step(self, piece: Piece, calls: int) -> Step:
-        first = piece.ops[0]
-        frames, is_layer = _home(first)
-        if not is_layer and first.body and _has_layers_in_loop(first):
-            return Loop(piece, self.block(first.body, calls * first.equation.params["length"]))
+        last = piece.ops[-1]
+        frames, is_layer = _home(last)
+        if not is_layer and last.body and _has_layers_in_loop(last):
+            return Loop(piece, self.block(last.body, calls * last.equation.params["length"]))
 
         path = self._path(frames)
         kind = naming.kind_of(piece.ops, frames[-1].call if is_layer else None)
@@ -65,9 +66,9 @@ class _Cutter:
                 path += tuple(filter(None, frame.name.split("/")))
                 continue
             if not frame.call.path:
-                # A second model, applied inside the first or beside it, goes by its class.
+                # A second model, applied inside the first or beside it, goes by its label.
                 named = inside_module or self._has_several_roots
-                root = (*path, frame.call.module_type.__name__) if named else path
+                root = (*path, frame.call.label) if named else path
             path = root + frame.call.path
             inside_module = True
         return path
@@ -88,12 +89,37 @@ def _has_layers_in_loop(op: Op) -> bool:
     return any(inner.is_heavy or inner.frames != op.frames for inner in nested_ops(op.body.ops))
 
 
-def _groups(ops: Sequence[Op]) -> Iterator[list[Op]]:
-    for (_, is_layer), members in groupby(ops, key=_home):
-        if is_layer:
-            yield list(members)
-        else:
-            yield from _split_parents_work(members)
+def _groups(body: Body) -> Iterator[list[Op]]:
+    views = _weight_views_by_reader(body)
+    moved = {view for group in views.values() for view in group}
+
+    def with_views(ops: Iterable[Op]) -> list[Op]:
+        return [each for op in ops for each in (*with_views(views.get(op, ())), op)]
+
+    for (_, is_layer), members in groupby((op for op in body.ops if op not in moved), key=_home):
+        yield from map(with_views, [members] if is_layer else _split_parents_work(members))
+
+
+def _weight_views_by_reader(body: Body) -> dict[Op, list[Op]]:
+    """A parent's views of weights that have one reader, whose layer they join.
+
+    In `x @ w.T` the transpose is how the matmul reads its weights. Timed as a layer it would copy
+    them, which the model never does.
+    """
+    readers: dict[Value, set[Op]] = defaultdict(set)
+    for op in body.ops:
+        for value in op.inputs:
+            readers[value].add(op)
+    results = set(body.outputs)
+    views: dict[Op, list[Op]] = defaultdict(list)
+    for op in body.ops:
+        is_view = all(value.weights and value not in results for value in op.outputs)
+        its_readers = {reader for value in op.outputs for reader in readers[value]}
+        if is_view and len(its_readers) == 1 and not _home(op)[1]:
+            (reader,) = its_readers
+            if reader.primitive != "scan":
+                views[reader].append(op)
+    return views
 
 
 def _split_parents_work(ops: Iterable[Op]) -> Iterator[list[Op]]:
@@ -103,9 +129,6 @@ def _split_parents_work(ops: Iterable[Op]) -> Iterator[list[Op]]:
         if not any(op.is_heavy for op in unit):
             light += unit
             continue
-        # In `x @ w.T` the transpose is how the matmul reads its weights, not a layer.
-        while light and unit[-1].primitive != "scan" and _prepares_weights(light[-1], unit):
-            unit.insert(0, light.pop())
         if light:
             yield light
         yield unit
@@ -125,11 +148,6 @@ def _units(ops: Iterable[Op]) -> Iterator[list[Op]]:
             yield call
         else:
             yield from ([op] for op in call)
-
-
-def _prepares_weights(op: Op, readers: list[Op]) -> bool:
-    read = {value for reader in readers for value in reader.inputs}
-    return all(value.weights and value in read for value in op.outputs) and bool(op.outputs)
 
 
 def _pieces(groups: list[list[Op]], results: list[Value]) -> list[Piece]:

@@ -1,7 +1,9 @@
-"""Everything that depends on how a JAX release lays out its jaxprs. Checked on 0.10 and 0.12."""
+"""Everything that depends on one JAX release, above all on its jaxprs. Checked on 0.10 and 0.12."""
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
@@ -30,6 +32,7 @@ _CALLS = frozenset(
 # cache's key, keeps unmarked traces out of ours and our marks out of the user's.
 _trace_identity = jax.make_user_context(0)
 _trace_numbers = itertools.count(1)
+_open_contexts: ContextVar[ExitStack] = ContextVar("open_contexts")
 
 
 @dataclass(frozen=True)
@@ -58,11 +61,30 @@ def as_program(jaxpr: Any, constants: Sequence[Any] | None = None) -> Program:
 
 def trace(function: Callable[..., Any], *arguments: Any) -> Program:
     """Traces afresh, and drops the equations that XLA would drop because nothing reads them."""
-    with _trace_identity(next(_trace_numbers)):
+    with ExitStack() as contexts:
+        contexts.callback(_open_contexts.reset, _open_contexts.set(contexts))
+        forget_cached_traces()
         closed = jax.make_jaxpr(function)(*arguments)
     used = [True] * len(closed.jaxpr.outvars)
     live, _ = partial_eval.dce_jaxpr(closed.jaxpr, used, instantiate=True)
     return as_program(live, closed.consts)
+
+
+def forget_cached_traces() -> None:
+    """For the rest of this `trace`, JAX reuses nothing that it has traced or begun to trace."""
+    _open_contexts.get().enter_context(_trace_identity(next(_trace_numbers)))
+
+
+def trace_level() -> object:
+    """Compares unequal across the border of a `jit`, a `scan` or any other transformation."""
+    return core.get_opaque_trace_state()
+
+
+def only_on(device: Any) -> Any:
+    """The sharding of an array that lies whole on one device."""
+    sharding: Any = jax.sharding
+    make = getattr(sharding, "make_single_device_sharding", None) or sharding.SingleDeviceSharding
+    return make(device)
 
 
 def is_literal(atom: Any) -> bool:

@@ -7,6 +7,8 @@ from contextvars import ContextVar
 
 import jax
 
+from jaxprof.graph import internals
+
 ModulePath = tuple[str, ...]
 
 _numbers = itertools.count()
@@ -17,8 +19,10 @@ class ModuleCall(str):
 
     path: ModulePath
     module_type: type
+    label: str  # what to call a root, which has no path
     method: str
     calls_modules: bool
+    trace_level: object
 
     @property
     def is_framework_layer(self) -> bool:
@@ -39,7 +43,9 @@ def current_path() -> ModulePath:
 
 
 @contextmanager
-def module_call(path: ModulePath, module_type: type, method: str) -> Iterator[None]:
+def module_call(
+    path: ModulePath, module_type: type, method: str, label: str | None = None
+) -> Iterator[None]:
     """Marks the equations traced inside as the work of the module at `path`."""
     caller = _current.get()
     if caller and caller.path == path and caller.module_type.__name__ == module_type.__name__:
@@ -48,6 +54,11 @@ def module_call(path: ModulePath, module_type: type, method: str) -> Iterator[No
 
     call = ModuleCall(f"{module_type.__name__}@{next(_numbers)}")
     call.path, call.module_type, call.method, call.calls_modules = path, module_type, method, False
+    call.label = label or module_type.__name__
+    call.trace_level = internals.trace_level()
+    if not caller or caller.trace_level != call.trace_level:
+        # The next module of this shape would get this one's cached trace, and so its name.
+        internals.forget_cached_traces()
     if caller:
         caller.calls_modules = True
     token = _current.set(call)

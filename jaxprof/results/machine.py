@@ -43,5 +43,5 @@ def versions_in_use() -> dict[str, str]:
     imported = [
         name for name in ("jax", "jaxlib", "flax", "equinox", "numpy") if name in sys.modules
     ]
-    versions = {name: str(sys.modules[name].__version__) for name in imported}
+    versions: dict[str, str] = {name: str(sys.modules[name].__version__) for name in imported}
     return {"jaxprof": __version__, "python": platform.python_version(), **versions}

@@ -1,5 +1,6 @@
 """Loads a request's model and traces it, once for each batch, size and dtype."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -16,7 +17,7 @@ from jaxprof.graph.ops import Value
 from jaxprof.results.profile import Notice
 from jaxprof.runner import input_checks
 from jaxprof.runner.request import Request, Variant
-from jaxprof.sources import checkpoints, function_model, instances
+from jaxprof.sources import checkpoints, function_model
 from jaxprof.sources.failures import ModelError, users_code
 from jaxprof.sources.frameworks import adapter, framework_of
 from jaxprof.sources.inputs import Inputs, read_input
@@ -89,7 +90,7 @@ class _Preparer:
     checkpoint_name: str
 
     def prepare(self, inputs: Inputs, variant: Variant) -> Prepared:
-        if variant.dtype == "float64" and not jax.config.jax_enable_x64:
+        if variant.dtype == "float64" and not jax.config.values["jax_enable_x64"]:
             raise RequestError("JAX is set to 32 bits, not float64.", "Set JAX_ENABLE_X64=1.")
         if variant.dtype:
             inputs = inputs.with_dtype(variant.dtype)
@@ -118,13 +119,11 @@ class _Preparer:
         try:
             return self._attempt(inputs, variant, vmap, trace_constructor=True)
         except ModelError as error:
-            if framework_of(self.source.target) not in ("nnx", "equinox"):
-                raise
-            # Two things that jaxprof does can upset a sound model. Try again without each.
-            if isinstance(error.__cause__, (jax.errors.JAXTypeError, jax.errors.JAXIndexError)):
+            # A constructor that needs real values, or hides an array in a closure, must really run.
+            tracing_errors = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+            if inspect.isclass(self.source.target) and isinstance(error.__cause__, tracing_errors):
                 return self._attempt(inputs, variant, vmap, trace_constructor=False)
-            with instances.tags_alike():
-                return self._attempt(inputs, variant, vmap, trace_constructor=True)
+            raise
 
     def _attempt(
         self, inputs: Inputs, variant: Variant, vmap: bool, trace_constructor: bool

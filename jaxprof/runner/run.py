@@ -69,7 +69,7 @@ def run(request: Request, store: RunStore | None, progress: Progress) -> Outcome
 
 def _profile(request: Request, model: str, cases: list[Case]) -> Profile:
     settings = request.settings()
-    if precision := jax.config.jax_default_matmul_precision:
+    if precision := jax.config.values["jax_default_matmul_precision"]:
         settings["matmul_precision"] = str(precision)
     return Profile(
         model,

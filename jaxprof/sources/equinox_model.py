@@ -10,6 +10,7 @@ import jax
 
 from jaxprof.graph.marks import ModulePath
 from jaxprof.sources import instances
+from jaxprof.sources.frameworks import is_equinox_wrapper
 from jaxprof.sources.fresh_weights import fresh_weights
 from jaxprof.sources.inputs import Inputs, is_state
 from jaxprof.sources.model import Model, Source, parameters_of, unfilled_parameters
@@ -21,8 +22,7 @@ TAG_NAME = "__qualname__"
 
 
 def submodules(tree: Any, path: ModulePath = ()) -> Iterator[tuple[ModulePath, Any]]:
-    # Wrappers such as `filter_jit`'s are modules too, but they are no part of a layer's name.
-    is_wrapper = type(tree).__module__.startswith("equinox._")
+    is_wrapper = is_equinox_wrapper(type(tree))
     if isinstance(tree, eqx.Module) and not is_wrapper:
         yield path, tree
     children, _ = jax.tree.flatten_with_path(
@@ -43,7 +43,7 @@ def _is_state_index(node: object) -> bool:
 
 
 def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
-    call = source.call
+    call, call_key = source.call, jax.random.key(0)
 
     def build(*_: Any) -> dict[str, Any]:
         module = source.target
@@ -70,7 +70,7 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
         if isinstance(source.method, str):
             unfilled = unfilled_parameters(getattr(type(module), source.method), [0, *args], kwargs)
             if "key" in unfilled:
-                kwargs = {**kwargs, "key": jax.random.key(0)}
+                kwargs = {**kwargs, "key": call_key}
             if "state" in unfilled and any(map(_is_state_index, _nodes(module))):
                 kwargs = {**kwargs, "state": eqx.nn.State(module)}
         with instances.marking_calls(modules, TAG_NAME):

@@ -28,8 +28,11 @@ def users_code(action: str, fix: str = "") -> Iterator[None]:
     except (JaxprofError, MemoryError):
         raise
     except (Exception, SystemExit) as error:
-        lines = [f"{action} failed.", *_frames(error), *_message(error)]
-        raise ModelError("\n".join(lines), _advice(error) or fix) from error
+        frames = list(_frames(error))
+        # With none of the user's frames, it is the call itself that did not fit.
+        advice = _advice(error) or ("" if frames else _advice_on_arguments(str(error)))
+        lines = [f"{action} failed.", *frames, *_message(error)]
+        raise ModelError("\n".join(lines), advice or fix) from error
 
 
 def _frames(error: BaseException) -> Iterator[str]:
@@ -58,6 +61,17 @@ def _advice(error: BaseException) -> str:
         return 'Move the script\'s own work under `if __name__ == "__main__":`.'
     if isinstance(error, ModuleNotFoundError):
         return f"Install '{error.name}' in the environment that jaxprof runs in."
+    if re.search(r"must (be an integer|have integer)|Indexer must|integer type", message):
+        return "Tokens and indices need an integer input, as in --input 1x128:int32."
+    if kind.startswith(("Tracer", "Concretization")):
+        return (
+            "The model must work under jax.jit. "
+            "Give settings that steer Python code with --call-arg, which keeps them static."
+        )
+    return ""
+
+
+def _advice_on_arguments(message: str) -> str:
     if missing := re.search(r"(\w+)\(\) missing \d+ required .*?arguments?: '(\w+)'", message):
         function, name = missing.groups()
         if function == "__init__":
@@ -70,11 +84,4 @@ def _advice(error: BaseException) -> str:
         return "Give one --input for each positional input, and no more."
     if "unexpected keyword argument" in message:
         return "Check the names: --arg is for the constructor, and --call-arg is for the call."
-    if re.search(r"must (be an integer|have integer)|Indexer must|integer type", message):
-        return "Tokens and indices need an integer input, as in --input 1x128:int32."
-    if kind.startswith(("Tracer", "Concretization")):
-        return (
-            "The model must work under jax.jit. "
-            "Give settings that steer Python code with --call-arg, which keeps them static."
-        )
     return ""

@@ -11,10 +11,17 @@ _PACKAGES = {"linen": "flax.linen", "nnx": "flax.nnx", "equinox": "equinox"}
 def framework_of(target: object) -> str | None:
     """The framework of a module or of its class; None for anything else."""
     target_type = target if inspect.isclass(target) else type(target)
+    if is_equinox_wrapper(target_type):
+        return None
     for framework, package in _PACKAGES.items():
         if package in sys.modules and issubclass(target_type, sys.modules[package].Module):
             return framework
     return None
+
+
+def is_equinox_wrapper(target_type: type) -> bool:
+    """What `filter_jit` and its like return is a module in name, and a function in all else."""
+    return target_type.__module__.startswith("equinox._")
 
 
 def adapter(framework: str) -> ModuleType:

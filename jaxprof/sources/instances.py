@@ -10,16 +10,13 @@ import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 from jaxprof.graph.marks import ModulePath, current_path, module_call
 
-_tags_are_alike: ContextVar[bool] = ContextVar("tags_are_alike", default=False)
-
 
 class PathTag(str):
-    """A module's path. Tags differ, so that JAX does not reuse one layer's trace for the next."""
+    """A module's path. All tags are equal, so that layers of one shape can still be stacked."""
 
     path: ModulePath
 
@@ -30,35 +27,27 @@ class PathTag(str):
         return tag
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, PathTag) and (self.path == other.path or _tags_are_alike.get())
+        return isinstance(other, PathTag)
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
-    __hash__ = str.__hash__
-
-
-@contextmanager
-def tags_alike() -> Iterator[None]:
-    """For a model that stacks its layers as it runs, which needs their structures to be equal."""
-    token = _tags_are_alike.set(True)
-    try:
-        yield
-    finally:
-        _tags_are_alike.reset(token)
+    def __hash__(self) -> int:
+        return 0
 
 
 @contextmanager
 def marking_calls(modules: Iterable[tuple[ModulePath, Any]], tag_name: str) -> Iterator[None]:
     """Marks calls of these modules and of their copies, then puts their classes back."""
     modules = list(modules)
-    path_by_id = {id(module): path for path, module in reversed(modules)}
+    path_by_id: dict[int, ModulePath] = {id(module): path for path, module in reversed(modules)}
     thread = threading.current_thread()
 
     def path_of(module: object) -> ModulePath | None:
         if threading.current_thread() is not thread:
             return None
-        if isinstance(tag := vars(module).get(tag_name), PathTag):
+        tag: object = vars(module).get(tag_name)
+        if isinstance(tag, PathTag):
             return tag.path
         # A module that is made during the call has no place in the model but where it is called.
         return path_by_id.get(id(module), (*current_path(), type(module).__name__))

@@ -25,7 +25,7 @@ def marking_calls(on_root: Callable[[nn.Module], None] | None = None) -> Iterato
             return method(*args, **kwargs)
         if on_root and not module.path:
             on_root(module)
-        with module_call(tuple(module.path), type(module), context.method_name):
+        with module_call(tuple(module.path), type(module), context.method_name, module.name):
             return method(*args, **kwargs)
 
     with nn.override_named_call(False), nn.intercept_methods(intercept):
@@ -41,9 +41,12 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
         module, bound_variables = module.unbind()
         variables = variables or bound_variables
 
+    # Linen serves a stream of any other name from "params".
+    streams = {"params": jax.random.key(0), "dropout": jax.random.key(1)}
+
     def initialise(*arrays: Any) -> Any:
         args, kwargs = inputs.arguments(arrays)
-        return module.init(_random_streams(), method=lambda m: call(m, *args, **kwargs))
+        return module.init(streams, method=lambda m: call(m, *args, **kwargs))
 
     weights = fresh_weights(initialise, inputs) if variables is None else Weights.of(variables)
 
@@ -54,15 +57,10 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
         with marking_calls():
             output, state = module.apply(
                 collections,
-                rngs=_random_streams(),
+                rngs=streams,
                 mutable=[name for name in collections if name != PARAMETERS],
                 method=lambda m: call(m, *args, **kwargs),
             )
         return output, changed_arrays(arrays, state)
 
     return Model("linen", weights, apply)
-
-
-def _random_streams() -> dict[str, jax.Array]:
-    # Linen serves a stream of any other name from "params".
-    return {"params": jax.random.key(0), "dropout": jax.random.key(1)}

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 from flax import nnx
 
 from jaxprof.graph.marks import ModulePath
@@ -35,14 +36,14 @@ def _split(module: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
-    call = source.call
+    call, key = source.call, jax.random.key(0)
     definition: Any = None
     mode: str | None = None
 
     def build(*_: Any) -> dict[str, Any]:
         nonlocal definition, mode
         module = source.target
-        if inspect.isclass(module):
+        if inspect.isclass(source.target):
             needs_rngs = "rngs" in parameters_of(module.__init__)
             rngs = {"rngs": nnx.Rngs(0)} if needs_rngs else {}
             module = module(**rngs | dict(source.constructor_args))
@@ -63,9 +64,12 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
         modules = submodules(module)
         for path, submodule in modules:
             vars(submodule)[TAG_NAME] = instances.PathTag.of(submodule, path)
+            # An `Embed` notes its table's dtype when it is built, and would undo --dtype.
+            if isinstance(submodule, nnx.Embed) and submodule.dtype == submodule.param_dtype:
+                submodule.dtype = submodule.embedding.dtype
         method = getattr(module, source.method) if isinstance(source.method, str) else None
         if method and "rngs" in unfilled_parameters(method, args, kwargs):
-            kwargs = {**kwargs, "rngs": nnx.Rngs(0)}
+            kwargs = {**kwargs, "rngs": nnx.Rngs(key)}
         with instances.marking_calls(modules, TAG_NAME):
             output = call(module, *args, **kwargs)
         return output, changed_arrays(arrays, nnx.state(module, nnx.Not(nnx.Intermediate)))

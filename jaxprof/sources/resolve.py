@@ -11,7 +11,7 @@ from jaxprof.errors import RequestError, did_you_mean
 from jaxprof.sources import spec
 from jaxprof.sources.catalog import BUILT_INS
 from jaxprof.sources.failures import users_code
-from jaxprof.sources.frameworks import framework_of
+from jaxprof.sources.frameworks import framework_of, is_equinox_wrapper
 from jaxprof.sources.function_model import weight_positions
 from jaxprof.sources.model import Source, parameters_of
 from jaxprof.sources.weights import PARAMETERS
@@ -38,6 +38,8 @@ def resolve(
             target, args = target(**args), {}
     if isinstance(target, tuple) and target:
         target, examples = target[0], target[1:]
+    if is_equinox_wrapper(type(target)) and type(target).__name__ == "_JitWrapper":
+        target = target.__wrapped__  # It keeps the model in pieces, and jaxprof jits it anyway.
     if not (framework_of(target) or callable(target) or method):
         raise RequestError(
             f"{name} gives a {type(target).__name__}, which is not a model.",

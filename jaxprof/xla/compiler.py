@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from jaxprof.graph import internals
 from jaxprof.graph.layers import Piece
 from jaxprof.results.machine import usable_cores
 from jaxprof.xla.cache import caching_compilations
@@ -63,6 +64,6 @@ def compile_pieces(
 
 
 def _lower(piece: Piece, device: Device) -> Any:
-    here = jax.sharding.SingleDeviceSharding(device.jax_device)
+    here = internals.only_on(device.jax_device)
     shapes = [jax.ShapeDtypeStruct(v.shape, v.aval.dtype, sharding=here) for v in piece.inputs]
     return jax.jit(piece.evaluate, out_shardings=here).lower(*shapes)

@@ -69,7 +69,7 @@ def has_nvidia_driver() -> bool:
 
 
 def how_to_get(platform: str) -> str:
-    allowed = jax.config.jax_platforms
+    allowed = jax.config.values["jax_platforms"]
     names = ("cuda", "rocm", "gpu") if platform == "gpu" else (platform,)
     hidden = allowed and not any(name in allowed for name in names)
     unhide = f"JAX_PLATFORMS is '{allowed}', which hides it: unset that. " if hidden else ""

@@ -1,0 +1,37 @@
+import os
+import tempfile
+
+import pytest
+
+# A second CPU device stands in for "a device that is not the default one".
+os.environ["XLA_FLAGS"] = (
+    os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=2"
+)
+# Several test processes share a GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Outputs are compared closely, which TF32 on a GPU would not allow.
+os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
+for name in ("COLUMNS", "NO_COLOR"):
+    os.environ.pop(name, None)
+
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache():
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAXPROF_CACHE_DIR", folder)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import jax
+
+        if jax.default_backend() != "gpu":
+            pytest.skip("needs a GPU")

@@ -1,0 +1,156 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support.tracing import assert_faithful, case_of, count_of, names_of, normal, rows_of, traced
+
+import jaxprof
+
+X = normal(2, 8)
+PARAMS = [{"w": normal(8, 8, seed=i), "b": normal(8, seed=i)} for i in (1, 2)]
+W = PARAMS[0]["w"]
+
+
+def plain(params, x):
+    for layer in params:
+        x = jax.nn.relu(x @ layer["w"] + layer["b"])
+    return x
+
+
+def scoped(params, x):
+    with jax.named_scope("body"):
+        for layer in params:
+            with jax.named_scope("dense"):
+                x = jnp.einsum("bi,io->bo", x, layer["w"]) + layer["b"]
+        return jnp.tanh(x)
+
+
+@jax.jit
+def jitted_block(w, x):
+    with jax.named_scope("dense"):
+        return x @ w
+
+
+def calls_jitted(params, x):
+    return sum(jitted_block(layer["w"], x) + layer["b"] for layer in params)
+
+
+def scans(params, x):
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *params)
+    return jax.lax.scan(lambda x, p: (jnp.tanh(x @ p["w"] + p["b"]), x), x, stacked)
+
+
+@jax.custom_vjp
+def clipped_product(x, w):
+    return jnp.sin(x @ w)
+
+
+clipped_product.defvjp(lambda x, w: (clipped_product(x, w), w), lambda w, g: (g @ w.T, None))
+
+
+def custom_rules(params, x):
+    x = clipped_product(x, params[0]["w"])
+    return jax.checkpoint(lambda x: x @ params[1]["w"] + params[0]["b"] + params[1]["b"])(x)
+
+
+def gradient(params, x):
+    return jax.grad(lambda x: (plain(params, x) ** 2).sum())(x)
+
+
+STYLES = {
+    "plain": (plain, ["dot_general", "relu", "dot_general#2", "relu#2"]),
+    "scoped": (scoped, ["body/dense", "body/dense#2", "body/tanh"]),
+    "jitted": (jax.jit(plain), ["dot_general", "relu", "dot_general#2", "relu#2"]),
+    "calls-jitted": (calls_jitted, ["dense", "add", "dense#2", "add#2"]),
+    "scan": (scans, None),
+    "custom-rules": (custom_rules, ["dot_general", "sin", "dot_general#2", "add"]),
+    "gradient": (gradient, None),
+}
+
+
+@pytest.mark.parametrize("closed", [False, True], ids=["argument", "closure"])
+@pytest.mark.parametrize("style", STYLES)
+def test_layers_reproduce_the_function(style, closed):
+    function, names = STYLES[style]
+    inputs = (partial(function, PARAMS), X) if closed else (function, PARAMS, X)
+    prepared = traced(*inputs)
+    assert_faithful(prepared, function(PARAMS, X), count_of(PARAMS))
+    if names:
+        assert [layer.name for layer in prepared.graph.layers] == names
+    assert jaxprof.profile(*inputs, runs=1, save=False).cases[0].output_error < 1e-4
+
+
+@pytest.mark.parametrize("weight", [W, np.asarray(W), np.asarray(W, np.float64)], ids=type)
+def test_weights_inside_a_jitted_closure_become_arguments_and_count_once(weight):
+    function = jax.named_scope("both")(jax.jit(lambda x: x @ weight @ weight))
+    prepared = traced(function, X)
+    assert_faithful(prepared, function(X), 64)
+    assert [value.shape for value in prepared.graph.layers[0].piece.inputs] == [(2, 8), (8, 8)]
+
+
+def test_batch_resizes_inputs_and_not_weights():
+    case = case_of(plain, PARAMS, X, batch="5")
+    assert (case.batch, case.inputs) == (5, ["5x8:float32"])
+
+
+def test_separate_weight_arguments():
+    def affine(x, w, b):
+        return x @ w + b
+
+    assert_faithful(traced(affine, X, W, W[0]), affine(X, W, W[0]), 72)
+
+
+def test_two_operands_are_not_weights():
+    assert case_of(lambda a, b: a @ b, X, W).rows[0].params == 0
+
+
+def test_a_transposed_weight_belongs_to_its_matmul():
+    assert {name: row.params for name, row in rows_of(lambda w, x: x @ w.T, W, X).items()} == {
+        "dot_general": 64
+    }
+
+
+def test_a_jitted_activation_keeps_its_name():
+    @jax.jit
+    def snake(x):
+        return x + jnp.sin(x) ** 2
+
+    assert names_of(lambda x: snake(x @ W), X) == ["dot_general", "snake"]
+
+
+def test_names_do_not_depend_on_shapes_and_stay_unique():
+    def function(x):
+        for name in ("a", "a#2", "a", "b/c"):
+            with jax.named_scope(name):
+                x = jnp.sin(x)
+        return x
+
+    assert names_of(function, X) == names_of(function, normal(64, 3)) == ["a", "a#2", "a#3", "b/c"]
+
+
+def test_work_that_nothing_reads_has_no_row():
+    assert names_of(lambda x: [x @ W, jnp.sin(x)][1], X) == ["sin", "(unused)"]
+
+
+def test_a_callable_object_is_a_function():
+    class Network:
+        def __call__(self, x):
+            return plain(PARAMS, x)
+
+    assert_faithful(traced(Network(), X), plain(PARAMS, X), count_of(PARAMS))
+
+
+def test_random_keys_and_callbacks_pass_between_layers():
+    seen = []
+
+    def noisy(x, key):
+        first, second = jax.random.split(key)
+        x = (x + jax.random.normal(first, x.shape)) @ W
+        jax.debug.callback(seen.append, x.sum())
+        return x @ W + jax.random.normal(second, x.shape)
+
+    case = jaxprof.profile(noisy, X, jax.random.key(3), batch=4, runs=1, save=False).cases[0]
+    assert case.output_error < 1e-4
+    assert seen

@@ -1,0 +1,186 @@
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+from support.tracing import assert_faithful, case_of, count_of, names_of, normal, traced
+
+import jaxprof
+
+X = normal(2, 8)
+
+
+class Block(nnx.Module):
+    def __init__(self, rngs):
+        self.linear = nnx.Linear(8, 8, rngs=rngs)
+
+    def __call__(self, x):
+        return nnx.relu(self.linear(x)) + 0.1
+
+
+class Listed(nnx.Module):
+    def __init__(self, wrap=lambda call: call, *, rngs):
+        self.blocks = nnx.List([Block(rngs) for _ in range(2)])
+        self.call_block = wrap(lambda block, x: block(x))
+
+    def __call__(self, x):
+        for block in self.blocks:
+            x = self.call_block(block, x)
+        return x
+
+
+class Stateful(nnx.Module):
+    def __init__(self, *, rngs):
+        self.linear = nnx.Linear(8, 8, rngs=rngs)
+        self.norm = nnx.BatchNorm(8, rngs=rngs)
+        self.drop = nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, x):
+        return self.drop(self.norm(self.linear(x)))
+
+
+class Scanned(nnx.Module):
+    def __init__(self, *, rngs):
+        self.blocks = nnx.vmap(lambda key: Block(nnx.Rngs(key)))(jax.random.split(rngs(), 3))
+
+    def __call__(self, x):
+        step = nnx.scan(lambda x, block: block(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        return step(x, self.blocks)
+
+
+class Shared(nnx.Module):
+    def __init__(self, *, rngs):
+        self.first = self.second = nnx.Linear(8, 8, rngs=rngs)
+
+    def __call__(self, x):
+        return self.second(self.first(x))
+
+
+class Tied(nnx.Module):
+    def __init__(self, *, rngs):
+        self.encode = nnx.Linear(8, 8, use_bias=False, rngs=rngs)
+        self.decode = nnx.Linear(8, 8, use_bias=False, rngs=rngs)
+        self.decode.kernel = self.encode.kernel
+
+    def __call__(self, x):
+        return self.decode(self.encode(x))
+
+
+class Jitted(Block):
+    @nnx.jit
+    def __call__(self, x):
+        return jnp.tanh(self.linear(x))
+
+
+class Stacking(Listed):
+    def __call__(self, x):
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *self.blocks)
+        return jax.lax.scan(lambda x, block: (block(x), None), x, stacked)[0]
+
+
+def sequential(rngs):
+    return nnx.Sequential(Jitted(rngs), nnx.gelu, Jitted(rngs))
+
+
+def in_inference(rngs):
+    model = Stateful(rngs=rngs)
+    model.eval()
+    return model
+
+
+LISTED_ROWS = ["blocks/0/linear", "blocks/0/relu", "blocks/1/linear", "blocks/1/relu"]
+STYLES = {
+    "list": (lambda rngs: Listed(rngs=rngs), LISTED_ROWS),
+    "remat": (lambda rngs: Listed(nnx.remat, rngs=rngs), LISTED_ROWS),
+    "jit": (lambda rngs: Listed(nnx.jit, rngs=rngs), LISTED_ROWS),
+    "training": (lambda rngs: Stateful(rngs=rngs), ["linear", "norm", "drop"]),
+    "inference": (in_inference, ["linear", "norm"]),
+    "scan": (lambda rngs: Scanned(rngs=rngs), ["blocks/linear", "blocks/relu"]),
+    "shared": (lambda rngs: Shared(rngs=rngs), ["first", "first#2"]),
+    "tied": (lambda rngs: Tied(rngs=rngs), ["encode", "decode"]),
+    "stacking": (lambda rngs: Stacking(rngs=rngs), None),
+    "sequential": (
+        sequential,
+        ["layers/0/linear", "layers/0/tanh", "gelu", "layers/2/linear", "layers/2/tanh"],
+    ),
+}
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_layers_reproduce_the_model(style):
+    build, names = STYLES[style]
+    model = build(nnx.Rngs(0))
+    prepared = traced(model, X)
+    assert_faithful(prepared, nnx.clone(model)(X), count_of(nnx.state(model, nnx.Param)))
+    if names:
+        assert [layer.name for layer in prepared.graph.layers] == names
+    assert jaxprof.profile(model, X, runs=1, save=False).cases[0].output_error < 1e-4
+
+
+def test_a_class_is_built_for_inference_and_an_instance_is_taken_as_it_is():
+    assert case_of(Stateful, X).mode == "inference"
+    assert case_of(Stateful(rngs=nnx.Rngs(0)), X).mode == "training"
+
+
+def test_the_instance_is_not_changed():
+    model = Stateful(rngs=nnx.Rngs(0))
+    attributes = set(vars(model.norm))
+    jaxprof.profile(model, X, runs=1, save=False)
+    assert set(vars(model.norm)) == attributes
+    assert not model.norm.mean[...].any() and model.drop.rngs.count[...] == 0
+
+
+def test_classes_are_put_back_after_an_exception():
+    model = Listed(rngs=nnx.Rngs(0))
+    before = [dict(vars(cls)) for cls in (Listed, Block, nnx.Linear)]
+    with pytest.raises(jaxprof.JaxprofError):
+        traced(model, normal(2, 5))
+    assert [dict(vars(cls)) for cls in (Listed, Block, nnx.Linear)] == before
+
+
+def test_a_function_may_take_the_model_or_close_over_it():
+    model = in_inference(nnx.Rngs(0))
+
+    def loss(model, x):
+        return (model(x) ** 2).mean()
+
+    for prepared in (traced(loss, model, X), traced(lambda x: loss(model, x), X)):
+        assert_faithful(prepared, loss(model, X), 72 + 16)
+        assert [layer.name for layer in prepared.graph.layers] == ["linear", "norm", "mean"]
+
+
+def test_two_models_in_a_closure_go_by_their_variables():
+    encoder, decoder = Block(nnx.Rngs(0)), Block(nnx.Rngs(1))
+    names = names_of(lambda x: decoder(encoder(x)), X)
+    assert names == ["encoder/linear", "encoder/relu", "decoder/linear", "decoder/relu"]
+
+
+class NeedsValues(Block):
+    def __init__(self, rngs):
+        super().__init__(rngs)
+        self.scale = float(jnp.abs(self.linear.kernel[...]).max())
+
+
+class HidesAnArray(Block):
+    def __init__(self, rngs):
+        super().__init__(rngs)
+        table = jnp.arange(8.0)
+        self.shift = lambda x: x + table
+
+    def __call__(self, x):
+        return self.shift(self.linear(x))
+
+
+@pytest.mark.parametrize("cls", [NeedsValues, HidesAnArray])
+def test_a_constructor_that_cannot_be_traced_is_run(cls):
+    assert_faithful(traced(cls, X), cls(nnx.Rngs(0))(X), 72)
+
+
+def test_rngs_are_supplied_to_the_call():
+    assert names_of(nnx.Dropout(0.5), X) == ["dropout"]
+
+
+def test_attention_with_a_cache():
+    model = nnx.MultiHeadAttention(2, 8, decode=True, rngs=nnx.Rngs(0))
+    model.init_cache((2, 6, 8))
+    step = normal(2, 1, 8)
+    assert_faithful(traced(model, step), nnx.clone(model)(step), 4 * 72)

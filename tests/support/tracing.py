@@ -1,0 +1,95 @@
+"""Traces a model as jaxprof does, and runs its layers in order, each jitted by itself."""
+
+from collections import ChainMap, Counter
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxprof.graph import internals
+from jaxprof.graph.layers import Layer
+from jaxprof.graph.walk import read, walk
+from jaxprof.runner.cases import static_case
+from jaxprof.runner.prepare import prepare
+from jaxprof.runner.request import Request
+
+
+def traced(model, *inputs, **options):
+    (prepared,) = prepare(Request(model, inputs, **options))
+    return prepared
+
+
+def case_of(model, *inputs, **options):
+    return static_case(traced(model, *inputs, **options))
+
+
+def rows_of(model, *inputs, **options):
+    return {row.layer: row for row in case_of(model, *inputs, **options).rows}
+
+
+def names_of(model, *inputs, **options):
+    return list(rows_of(model, *inputs, **options))
+
+
+def as_array(array, dtype):
+    return jnp.asarray(array, None if getattr(array, "dtype", None) == dtype else dtype)
+
+
+def weights_of(prepared):
+    weights = prepared.model.weights
+    return weights.tree([as_array(w.load(), w.like.dtype) for w in weights.items])
+
+
+def normal(*shape, seed=0):
+    return jnp.asarray(np.random.default_rng(seed).standard_normal(shape, np.float32))
+
+
+def count_of(tree):
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))
+
+
+def run_in_order(prepared):
+    """Unlike the timing loop, this runs every iteration of a scan layer by layer."""
+    given = {
+        value: as_array(load(), value.aval.dtype) for value, load in prepared.loaders().items()
+    }
+    jitted = {}
+
+    def run_step(step, alive):
+        if isinstance(step, Layer):
+            # By signature, so that two layers wrongly taken for equal would show in the output.
+            run = jitted.setdefault(step.piece.signature, jax.jit(step.piece.evaluate))
+            return run(*(alive[value] for value in step.piece.inputs))
+
+        constant, carried = internals.scan_layout(step.scan.equation)
+        operands = [read(value, alive) for value in step.scan.inputs]
+        carry, stacked = operands[constant : constant + carried], operands[constant + carried :]
+        order = range(step.scan.equation.params["length"])
+        outputs = {}
+        for index in reversed(order) if step.scan.equation.params["reverse"] else order:
+            arrays = [*operands[:constant], *carry, *(x[index] for x in stacked)]
+            inputs = dict(zip(step.body.inputs, arrays, strict=True))
+            results = walk(step.body, ChainMap(inputs, given), run_step)
+            carry, outputs[index] = results[:carried], results[carried:]
+        results = [*carry, *map(jnp.stack, zip(*(outputs[i] for i in order), strict=True))]
+        by_value = dict(zip(step.scan.outputs, results, strict=True))
+        return [by_value[value] for value in step.piece.outputs]
+
+    return walk(prepared.graph.block, given, run_step)
+
+
+def assert_faithful(prepared, expected, parameters, tolerance=1e-4):
+    """The layers give the model's own output, and their rows hold each parameter once."""
+    expected = jax.tree.leaves(expected)
+
+    results = run_in_order(prepared)
+    assert len(results) >= len(expected) > 0  # Updated state follows the output.
+    for ours, theirs in zip(results, expected, strict=False):
+        ours, theirs = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
+        assert np.isfinite(theirs).all() and np.any(theirs)
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * np.abs(theirs).max())
+    assert sum(row.params for row in static_case(prepared).rows) == parameters
+
+    graph = prepared.graph
+    in_steps = Counter(op for step in graph.block.steps for op in step.piece.ops)
+    assert in_steps == Counter(graph.whole.ops)
