@@ -97,7 +97,8 @@ def _groups(body: Body) -> Iterator[list[Op]]:
         return [each for op in ops for each in (*with_views(views.get(op, ())), op)]
 
     for (_, is_layer), members in groupby((op for op in body.ops if op not in moved), key=_home):
-        yield from map(with_views, [members] if is_layer else _split_parents_work(members))
+        ops = list(members)
+        yield from map(with_views, [ops] if is_layer else _split_parents_work(ops))
 
 
 def _weight_views_by_reader(body: Body) -> dict[Op, list[Op]]:

@@ -126,7 +126,12 @@ def block_rows(name):
 SCAN_ROWS = ["blocks/norm", "blocks/dense", "blocks/reduce_sum"]
 LIFTED_ROWS = block_rows("first") + block_rows("second")
 STYLES = {
-    "compact": (Compact(), [IMAGES], {}, "Conv_0 relu avg_pool reshape Dense_0 softmax".split()),
+    "compact": (
+        Compact(),
+        [IMAGES],
+        {},
+        ["Conv_0", "relu", "avg_pool", "reshape", "Dense_0", "softmax"],
+    ),
     "setup": (Setup(), [X], {}, ["layers_0", "gelu", "layers_1", "gelu#2", "head"]),
     "inference": (Normalised(), [X], {"train": False}, ["Dense_0", "BatchNorm_0"]),
     "training": (Normalised(), [X], {"train": True}, ["Dense_0", "BatchNorm_0", "Dropout_0"]),
@@ -145,7 +150,16 @@ STYLES = {
         {},
         [
             f"attn/{name}"
-            for name in "query key value div dot_general softmax dot_general#2 out".split()
+            for name in [
+                "query",
+                "key",
+                "value",
+                "div",
+                "dot_general",
+                "softmax",
+                "dot_general#2",
+                "out",
+            ]
         ],
     ),
     "rnn": (Recurrent(), [normal(2, 5, 3)], {}, None),

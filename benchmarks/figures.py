@@ -1,0 +1,124 @@
+"""Each figure is a ratio of two things that are measured in turn, in fresh processes."""
+
+import json
+import statistics
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jaxprof
+from benchmarks.processes import HERE, command, python
+
+BY_HAND = HERE / "by_hand.py"
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    ratio: float
+    target: float  # the most that the ratio may be
+    detail: str
+
+
+def _folders(count: int) -> Iterator[Path]:
+    for _ in range(count):
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder)
+
+
+def _ratio(name: str, pairs: Sequence[tuple[float, float]], target: float, unit: str) -> Figure:
+    ratios = [ours / theirs for ours, theirs in pairs]
+    ours, theirs = (statistics.median(side) for side in zip(*pairs, strict=True))
+    detail = f"{ours:.3g} {unit} / {theirs:.3g} {unit}; {min(ratios):.2f} to {max(ratios):.2f}"
+    return Figure(name, statistics.median(ratios), target, detail)
+
+
+def speed() -> Iterator[Figure]:
+    """With default settings. The baseline takes as many samples as each run took."""
+    pairs: dict[str, list[tuple[float, float]]] = {"from cold": [], "run again": []}
+    for folder in _folders(5):
+        for found in pairs.values():
+            ours = command("layers", "squeezenet", folder=folder)
+            samples = jaxprof.load(logdir=folder / "traces").cases[0].whole_model.samples
+            theirs = python(BY_HAND, "squeezenet", str(samples), folder=folder)
+            found.append((ours.seconds, theirs.seconds))
+    for (name, found), target in zip(pairs.items(), (1.0, 0.6), strict=True):
+        yield _ratio(f"`layers squeezenet` {name} / the hand-written loop", found, target, "s")
+
+
+def agreement() -> Iterator[Figure]:
+    """Each side's time for a layer is the median over its processes."""
+    for network, samples, processes in (("squeezenet", "50", 9), ("vgg16", "20", 7)):
+        ours: dict[str, list[float]] = defaultdict(list)
+        theirs: dict[str, list[float]] = defaultdict(list)
+        for folder in _folders(processes):
+            command("layers", network, "--runs", samples, folder=folder)
+            for row in jaxprof.load(logdir=folder / "traces").rows:
+                assert row.alone_ms is not None
+                ours[row.layer].append(row.alone_ms)
+            for name, median in json.loads(
+                python(BY_HAND, network, samples, folder=folder).output
+            ).items():
+                theirs[name].append(median)
+
+        differences = {
+            name: statistics.median(times) / statistics.median(theirs[name]) - 1
+            for name, times in ours.items()
+            if statistics.median(theirs[name]) > 1
+        }
+        worst = max(differences, key=lambda name: abs(differences[name]))
+        within = sum(abs(difference) <= 0.1 for difference in differences.values())
+        yield Figure(
+            f"Largest difference from the loop, `{network}` layers above 1 ms",
+            abs(differences[worst]),
+            0.1,
+            f"{worst} {differences[worst]:+.1%}; {within} of {len(differences)} within 10%",
+        )
+
+
+def scaling() -> Iterator[Figure]:
+    """From cold, at a fixed number of samples, so that the time budget hides nothing."""
+
+    def seconds(layers: int, distinct: bool) -> float:
+        model = [f"{HERE / 'chains.py'}:Chain", "--input", "8x64", "--runs", "25"]
+        sizes = ["--arg", f"layers={layers}", "--arg", f"distinct={distinct}"]
+        with tempfile.TemporaryDirectory() as folder:
+            return command("layers", *model, *sizes, folder=Path(folder)).seconds
+
+    for distinct, sort in ((False, "equal"), (True, "all different")):
+        pairs = [(seconds(1000, distinct), seconds(100, distinct)) for _ in range(3)]
+        yield _ratio(f"1,000 layers / 100 layers, {sort}", pairs, 12, "s")
+
+
+def memory() -> Iterator[Figure]:
+    pairs: dict[str, list[tuple[float, float]]] = {"init": [], "lean": []}
+    for folder in _folders(3):
+        ours = command("layers", "vgg16", folder=folder)
+        for way, found in pairs.items():
+            theirs = python(HERE / "run_once.py", way, folder=folder)
+            found.append((ours.peak_bytes / 1e9, theirs.peak_bytes / 1e9))
+    name = "Peak memory, `layers vgg16` / running it once"
+    yield _ratio(f"{name}, with `init`", pairs["init"], 1.5, "GB")
+    yield _ratio(f"{name}, with constant weights", pairs["lean"], 1.5, "GB")
+
+
+def start_up() -> Iterator[Figure]:
+    for folder in _folders(1):
+        for _ in range(5):
+            command("layers", "squeezenet", folder=folder)
+        for name in ("--help", "show", "runs"):
+            pairs = [
+                (
+                    command(name, folder=folder).seconds,
+                    python("-c", "import jax", folder=folder).seconds,
+                )
+                for _ in range(9)
+            ]
+            yield _ratio(f"`{name}` / `import jax`", pairs, 1.0, "s")
+
+
+BENCHMARKS: dict[str, Callable[[], Iterator[Figure]]] = {
+    benchmark.__name__: benchmark for benchmark in (speed, agreement, scaling, memory, start_up)
+}

@@ -1,0 +1,41 @@
+"""Runs a command in a fresh process, and reports its time and peak memory."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Finished:
+    seconds: float
+    peak_bytes: int
+    output: str
+
+
+def python(*arguments: str | Path, folder: Path) -> Finished:
+    """`folder` holds the compilation cache and the runs, so a new one gives a cold start."""
+    environment = os.environ | {"JAXPROF_CACHE_DIR": str(folder / "cache"), "JAX_PLATFORMS": "cpu"}
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        start = time.perf_counter()
+        process = subprocess.Popen(
+            [sys.executable, *arguments], cwd=folder, env=environment, stdout=output, stderr=errors
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
+        process.returncode = os.waitstatus_to_exitcode(status)
+        output.seek(0)
+        errors.seek(0)
+        if process.returncode:
+            raise RuntimeError(f"{arguments} failed:\n{errors.read()}")
+        unit = 1 if sys.platform == "darwin" else 1024
+        return Finished(seconds, usage.ru_maxrss * unit, output.read())
+
+
+def command(*arguments: str, folder: Path) -> Finished:
+    return python("-m", "jaxprof", *arguments, folder=folder)

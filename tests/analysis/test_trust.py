@@ -1,0 +1,36 @@
+from support.runs import row, run_of, small_run, steady, timing
+
+SHAKY = (8, 9, 10, 11, 12)
+
+
+def warnings(run):
+    return {warning.code: warning for warning in run.cases[0].warnings}
+
+
+def test_a_steady_run_has_no_warnings():
+    assert warnings(small_run()) == {}
+
+
+def test_noise_is_warned_of_only_where_it_matters():
+    tiny = timing(*(sample / 200 for sample in SHAKY))
+    run = run_of([row(0, "big", timing(*SHAKY)), row(1, "tiny", tiny), row(2, "calm", steady(5))])
+    assert [row.noisy for row in run.rows] == [True, True, False]
+    assert warnings(run)["noisy"].message.endswith("for big (20%).")
+    assert "--runs 100" in warnings(run)["noisy"].advice
+
+
+def test_the_floor_is_judged_for_each_call():
+    rows = [
+        row(0, "low", steady(0.015)),
+        row(1, "clear", steady(0.03)),
+        row(2, "loop", steady(1.5), calls=100),
+    ]
+    run = run_of(rows)
+    assert [row.on_floor for row in run.rows] == [True, False, True]
+    assert "low, loop" in warnings(run)["dispatch-floor"].message
+    assert "--batch" in warnings(run)["dispatch-floor"].advice
+
+
+def test_too_few_samples_are_not_called_steady():
+    run = run_of([row(0, "a", timing(1))], whole_model=timing(1))
+    assert (run.rows[0].noisy, list(warnings(run))) == (None, ["few-samples"])

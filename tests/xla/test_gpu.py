@@ -1,0 +1,36 @@
+"""These need a GPU. `make test TESTS="-m gpu"` runs only them."""
+
+import jax
+import pytest
+from support.commands import jaxprof as command
+
+import jaxprof
+from jaxprof.sources.catalog import BUILT_INS
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("name", BUILT_INS)
+def test_each_network_runs_with_the_same_rows_as_on_paper(name):
+    (case,) = jaxprof.profile(name, device="gpu", runs=5, save=False).cases
+    assert (case.device, case.device_name) == ("gpu:0", jax.devices("gpu")[0].device_kind)
+    assert case.output_error < 1e-2
+    assert all(row.alone.samples == 5 for row in case.rows)
+    summary = command("summary", name, "--format", "csv").rows
+    assert [row.layer for row in case.rows] == [row["layer"] for row in summary]
+
+
+def test_auto_takes_the_gpu_and_cpu_does_not():
+    run = jaxprof.profile("tinyyolo", size=64, device=["auto", "cpu"], runs=1, save=False)
+    assert [case.device for case in run.cases] == ["gpu:0", "cpu"]
+
+
+def test_the_last_gpu_can_be_chosen_and_one_past_it_cannot():
+    count = len(jax.devices("gpu"))
+    run = jaxprof.profile("tinyyolo", size=64, device=f"gpu:{count - 1}", runs=1, save=False)
+    assert run.cases[0].device == f"gpu:{count - 1}"
+    assert command("layers", "tinyyolo", "--device", f"gpu:{count}").code == 2
+
+
+def test_doctor_passes():
+    assert command("doctor", "gpu").code == 0

@@ -1,0 +1,209 @@
+import gc
+import os
+import weakref
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support.tracing import normal, traced
+
+import jaxprof
+from jaxprof.graph.walk import walk
+from jaxprof.results.timing import Burst
+from jaxprof.xla import alone, cache, stopwatch
+from jaxprof.xla.compiler import compile_pieces
+from jaxprof.xla.devices import find_device
+from jaxprof.xla.outputs import check_outputs
+from jaxprof.xla.sampling import BUDGET_S, Sampling
+
+X = normal(2, 8)
+MLP = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(8), nn.relu, nn.Dense(3)])
+
+
+def measure(model, *inputs, **options):
+    return jaxprof.profile(model, *inputs, save=False, **{"device": "cpu"} | options).cases[0]
+
+
+@pytest.mark.parametrize("runs", [1, 7, 100])
+def test_runs_is_the_number_of_samples(runs):
+    case = measure(MLP, X, runs=runs)
+    for timing in (case.whole_model, case.dispatch_floor, case.calibration, case.rows[0].alone):
+        assert timing.samples == sum(len(burst.samples_ms) for burst in timing.bursts) == runs
+        assert [burst.round for burst in timing.bursts] == list(range(len(timing.bursts)))
+        assert len(timing.bursts) >= min(runs, 5)
+        assert timing.first_call_ms > 0 and timing.compile_ms > 0
+
+
+def test_each_layer_is_timed_on_the_activations_that_reach_it():
+    seen = []
+
+    def model(x):
+        with jax.named_scope("triple"):
+            x = 3 * x
+        with jax.named_scope("look"):
+            jax.debug.callback(lambda x: seen.append(np.array(x)), x)
+            return x + 1
+
+    measure(model, X, runs=5, warmup=2)
+    # A first call, then two warm-ups and one sample in each round; alone and in the whole model.
+    assert len(seen) == 2 * (1 + 5 * (2 + 1))
+    assert all(np.allclose(x, 3 * X) for x in seen)
+
+
+def test_the_clock_stops_only_when_the_outputs_are_ready(monkeypatch):
+    now = [0]
+
+    class Pending:
+        def block_until_ready(self):
+            now[0] += 2_000_000
+
+    monkeypatch.setattr(stopwatch, "perf_counter_ns", lambda: now[0])
+    executable = stopwatch.Executable(lambda: [Pending(), Pending()], 1.0, False)
+    watch = stopwatch.Stopwatch(executable, Sampling(), calls=3)
+    watch.warm_up([])
+    watch.burst([], 2)
+    assert watch.timing().bursts == [Burst(0, 0, [12.0, 12.0])]
+    assert watch.timing().first_call_ms == 4.0
+    assert gc.isenabled()
+
+
+def test_only_live_activations_are_held():
+    class Array:
+        pass
+
+    graph, alive, most = traced(MLP, X).graph, weakref.WeakSet(), []
+
+    def run_step(step, arrays):
+        most.append(len(alive))
+        alive.add(output := Array())
+        return [output]
+
+    walk(graph.block, {}, run_step)
+    assert most == [0, 1, 1, 1, 1]
+
+
+def test_equal_layers_compile_once():
+    pieces = [layer.piece for layer in traced(MLP, X).graph.layers]
+    executables = compile_pieces(pieces, find_device("cpu"), lambda done: None)
+    assert (len(executables), len({id(each) for each in executables.values()})) == (5, 3)
+
+
+def test_a_second_run_compiles_nothing_and_a_damaged_cache_heals(monkeypatch):
+    monkeypatch.setenv("JAXPROF_CACHE_DIR", "cache")
+
+    def cached():
+        return {row.alone.compile_cached for row in measure(MLP, X, runs=1).rows}
+
+    assert (cached(), cached()) == ({False}, {True})
+    for entry in Path("cache/xla").glob("*-cache"):
+        entry.write_bytes(entry.read_bytes()[:20])
+    assert (cached(), cached(), cached()) == ({False}, {False}, {True})
+    assert jax.config.jax_compilation_cache_dir is None
+
+
+def test_a_cache_that_cannot_be_written_costs_nothing_but_time(monkeypatch):
+    Path("file").touch()
+    monkeypatch.setenv("JAXPROF_CACHE_DIR", "file/cache")
+    assert measure(MLP, X, runs=1).model_ms > 0
+
+
+def test_the_cache_drops_what_was_used_longest_ago(tmp_path):
+    for age, name in enumerate("abc"):
+        (tmp_path / f"{name}-cache").write_bytes(bytes(10))
+        os.utime(tmp_path / f"{name}-cache", (100 - age, 0))
+    cache.trim(tmp_path, 25)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["a-cache", "b-cache"]
+
+
+def test_everything_runs_on_the_device_that_was_asked_for(monkeypatch):
+    devices, call = set(), stopwatch.Stopwatch._call
+
+    def spy(self, arrays):
+        nanoseconds, outputs = call(self, arrays)
+        devices.update(device for array in (*arrays, *outputs) for device in array.devices())
+        return nanoseconds, outputs
+
+    def model(w, x):
+        with jax.named_scope("no-inputs"):
+            steps = jnp.arange(3.0)
+        return jax.lax.scan(lambda x, step: (x @ w + step, None), x, steps)[0]
+
+    monkeypatch.setattr(stopwatch.Stopwatch, "_call", spy)
+    assert measure(model, normal(8, 8), X, device="cpu:1", runs=1).device == "cpu:1"
+    assert devices == {jax.devices("cpu")[1]}
+
+
+def test_sampling_stops_when_steady_or_out_of_time():
+    def rounds(*medians):
+        return [Burst(0, index, [median]) for index, median in enumerate(medians)]
+
+    calm, wild = rounds(10, 10.1, 9.9, 10, 10), rounds(10, 14, 7, 12, 9)
+    sampling = Sampling()
+    assert sampling.is_done(1, calm, [calm, rounds(0.1, 0.5, 0.2, 0.9, 0.3)])
+    assert not sampling.is_done(1, calm[:4], [calm[:4]])
+    assert not sampling.is_done(1, calm, [calm, wild])
+    assert not sampling.is_done(1, wild, [calm])
+    assert sampling.is_done(BUDGET_S, wild, [wild])
+    assert not sampling.is_done(10 * BUDGET_S, wild[:2], [wild[:2]])
+
+
+def test_outputs_that_are_not_finite_are_warned_of():
+    assert "not-finite" in [w.code for w in measure(lambda x: jnp.log(x), X, runs=1).warnings]
+
+
+def test_layers_that_disagree_with_the_model_are_warned_of():
+    calls = iter(range(1, 1000))
+
+    def drifting(x):
+        return jax.pure_callback(
+            lambda x: np.asarray(x) * next(calls), jax.ShapeDtypeStruct(x.shape, x.dtype), x
+        )
+
+    assert "output-differs" in [w.code for w in measure(drifting, X, runs=1).warnings]
+    assert check_outputs([np.array([1.0, 3.0])], [np.array([1.0, 4.0])]).error == 0.25
+
+
+def interrupt_at(monkeypatch, burst_number):
+    bursts, burst = iter(range(1000)), stopwatch.Stopwatch.burst
+
+    def interrupting(self, arrays, size):
+        if next(bursts) == burst_number:
+            raise KeyboardInterrupt
+        return burst(self, arrays, size)
+
+    monkeypatch.setattr(stopwatch.Stopwatch, "burst", interrupting)
+
+
+def test_an_interrupted_round_leaves_the_rest_unknown(monkeypatch):
+    interrupt_at(monkeypatch, 5)  # after the model, two probes and two layers
+    with pytest.raises(KeyboardInterrupt):
+        jaxprof.profile(MLP, X)
+    run = jaxprof.load()
+    assert run.partial
+    assert [row.alone_ms is not None for row in run.rows] == [True, True, False, False, False]
+    assert "not all were timed" in run.render()
+
+
+def test_an_interrupt_before_any_sample_saves_nothing(monkeypatch):
+    interrupt_at(monkeypatch, 0)
+    with pytest.raises(KeyboardInterrupt):
+        jaxprof.profile(MLP, X)
+    assert not Path("traces").exists()
+
+
+def test_a_case_that_runs_out_of_memory_loses_no_earlier_one(monkeypatch):
+    place = alone.place
+
+    def small_device(array, value, device):
+        if value.shape[:1] == (64,):
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 1 byte")
+        return place(array, value, device)
+
+    monkeypatch.setattr(alone, "place", small_device)
+    with pytest.raises(jaxprof.JaxprofError, match="Out of memory") as caught:
+        jaxprof.profile(MLP, X, batch=[1, 64], runs=1)
+    assert caught.value.exit_code == 3
+    assert (jaxprof.load().partial, [case.batch for case in jaxprof.load().cases]) == (True, [1])
