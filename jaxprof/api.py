@@ -14,7 +14,7 @@ from jaxprof.runner.request import Request
 def profile(
     model: Any,
     *inputs: Any,
-    device: str | Sequence[str] = "auto",
+    device: Any = "auto",
     batch: int | Sequence[int] | None = None,
     size: int | str | Sequence[int | str] | None = None,
     dtype: Any = None,
@@ -34,7 +34,7 @@ def profile(
             "squeezenet" or "file.py:Net".
         *inputs: The positional arguments of the call. Arrays and pytrees of them are inputs, a
             `jax.ShapeDtypeStruct` gets random data, and anything else is static.
-        device: "auto", "cpu", "gpu", "gpu:N" or "tpu".
+        device: "auto", "cpu", "gpu", "gpu:N", "tpu", or one of `jax.devices()`.
         batch: Resizes axis 0 of the inputs.
         size: Resizes an image (416, or "1024x2048") or a sequence.
         dtype: Casts floating weights and inputs.
@@ -58,7 +58,7 @@ def profile(
     request = Request(
         model,
         inputs,
-        devices=[device] if isinstance(device, str) else device or ["auto"],
+        devices=device if isinstance(device, (list, tuple)) else [device],
         batch=_as_text(batch),
         size=_size_as_text(size),
         dtype=_as_text(dtype),

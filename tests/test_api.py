@@ -52,3 +52,8 @@ def test_the_models_own_exception_is_the_cause():
 def test_importing_jaxprof_does_not_import_jax():
     code = "import sys, jaxprof; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_device_may_be_one_of_jaxs_own():
+    run = jaxprof.profile(MLP, normal(2, 8), device=jax.devices("cpu")[1], runs=1, save=False)
+    assert run.cases[0].device == "cpu:1"

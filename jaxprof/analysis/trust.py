@@ -14,11 +14,15 @@ FLOOR_FACTOR = 2.0
 NOTABLE_SHARE = 0.01
 FEWEST_SAMPLES = 5
 
+_UPDATES = ("dynamic_update_slice", "scatter")
+
 
 def assess(case: Case) -> Case:
     floor = case.dispatch_floor.median_ms
     marked = replace(case, rows=[_marked(row, floor) for row in case.rows])
-    return replace(marked, warnings=[*case.warnings, *_noise(marked), *_floor(marked)])
+    return replace(
+        marked, warnings=[*case.warnings, *_noise(marked), *_floor(marked), *_copies(marked)]
+    )
 
 
 def _marked(row: Row, floor_ms: float | None) -> Row:
@@ -66,4 +70,15 @@ def _floor(case: Case) -> Iterator[Notice]:
             f"any call takes {case.dispatch_floor.median_ms * 1000:.1f} µs here, "
             "and that is most of their time.",
             "Read those times as upper limits. To rank them, raise --batch or --size.",
+        )
+
+
+def _copies(case: Case) -> Iterator[Notice]:
+    least_ms = NOTABLE_SHARE * (case.layers_ms or 0)
+    updates = [row for row in case.rows if row.kind in _UPDATES and not row.on_floor]
+    if names := [row.layer for row in updates if (row.alone_ms or 0) > least_ms]:
+        yield Notice(
+            "copied-update",
+            f"The time of {first_few(names)} includes a copy of the array that is updated.",
+            "Read it as an upper limit: a program that donates the array updates it in place.",
         )

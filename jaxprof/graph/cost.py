@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 import jax.numpy as jnp
 
@@ -107,22 +107,30 @@ def compute_dtype(piece: Piece) -> str | None:
 
 
 def parameters_by_layer(layers: Sequence[Layer], parameters: Collection[Value]) -> dict[Layer, int]:
-    """Gives each parameter to the first layer that computes with it, so that it counts once."""
-    unclaimed = set(parameters)
+    """Counts each parameter once, on the first layer that computes with it."""
+    unclaimed = {weight: weight.size for weight in parameters}
     counts = dict.fromkeys(layers, 0)
-    for count_views in (False, True):
-        for layer in layers:
-            claimed = unclaimed.intersection(_weights_read(layer.piece, count_views))
-            counts[layer] += sum(weight.size for weight in claimed)
-            unclaimed -= claimed
-    return counts
+    seen: set[Value] = set()
 
+    def claim(layer: Layer, value: Value, part: float) -> None:
+        for weight in value.weights:
+            if weight in unclaimed:
+                count = min(round(part * weight.size), unclaimed[weight])
+                counts[layer] += count
+                unclaimed[weight] -= count
 
-def _weights_read(piece: Piece, count_views: bool) -> Iterator[Value]:
-    for op in nested_ops(piece.ops):
-        if count_views or not (op.body or op.primitive in primitives.VIEWS):
+    for layer in layers:
+        for op in nested_ops(layer.piece.ops):
+            if not op.body and op.primitive not in primitives.VIEWS:
+                for value in set(op.inputs) - seen:
+                    claim(layer, value, value.part_of_weights)
+                seen.update(op.inputs)
+    # What is left, such as positions past the sequence's end, goes to the first layer to read any.
+    for layer in layers:
+        for op in nested_ops(layer.piece.ops):
             for value in op.inputs:
-                yield from value.weights
+                claim(layer, value, 1.0)
+    return counts
 
 
 def _is_float(value: Value) -> bool:

@@ -37,9 +37,10 @@ class ModuleCall(str):
 _current: ContextVar[ModuleCall | None] = ContextVar("module_call", default=None)
 
 
-def current_path() -> ModulePath:
-    call = _current.get()
-    return call.path if call else ()
+def path_for_newcomer(module_type: type) -> ModulePath:
+    """A module with no place in the model goes where it is called, or else is a root."""
+    caller = _current.get()
+    return (*caller.path, module_type.__name__) if caller else ()
 
 
 @contextmanager

@@ -24,6 +24,9 @@ _FUNCTIONS = (
     | {"avg_pool", "max_pool", "min_pool", "resize", "clip", "one_hot", "where"}
 )
 
+# Primitives that only newer releases of JAX have, and what older ones use in their place.
+_OLDER_NAME = {"log2": "log"}
+
 _KIND_OF = {
     "concatenate": "concat",
     "conv_general_dilated": "conv",
@@ -56,7 +59,7 @@ def _label(op: Op) -> tuple[int, str]:
         if not op.callee.is_library and op.callee.function_name.isidentifier():
             return max(rank, _NAMED), op.callee.function_name
     else:
-        rank, name = _primitive_rank(op), op.primitive
+        rank, name = _primitive_rank(op), _OLDER_NAME.get(op.primitive, op.primitive)
 
     if function in _ACTIVATIONS:
         rank = max(rank, _NAMED)

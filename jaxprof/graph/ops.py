@@ -20,6 +20,7 @@ class Value:
     aval: Aval
     # The weights that this value is, or is a view of. Empty for an activation.
     weights: frozenset["Value"] = frozenset()
+    part_of_weights: float = 1.0  # less for a slice, such as one layer of stacked weights
     # A scalar that is compiled into the code, and not passed to it.
     literal: Any = None
 
@@ -152,15 +153,19 @@ class Flattener:
         if op.callee:
             op.body = self.flatten(op.callee, inputs, frames)
             for output, result in zip(op.outputs, op.body.outputs, strict=True):
-                output.weights = result.weights
+                output.weights, output.part_of_weights = result.weights, result.part_of_weights
         elif op.primitive == "scan":
             (program,) = internals.inner_programs(equation)
             variables = program.variables[len(program.constants) :]
             pairs = zip(variables, inputs, strict=True)
-            op.body = self.flatten(program, [Value(v.aval, x.weights) for v, x in pairs], frames)
+            op.body = self.flatten(
+                program, [Value(v.aval, x.weights, x.part_of_weights) for v, x in pairs], frames
+            )
         elif op.primitive in primitives.VIEWS and len(inputs) == 1:
             for output in op.outputs:
+                part = min(output.size / max(inputs[0].size, 1), 1)
                 output.weights = inputs[0].weights
+                output.part_of_weights = inputs[0].part_of_weights * part
         return op
 
     def _must_open(self, callee: Program, body: Body, frames: Frames) -> bool:

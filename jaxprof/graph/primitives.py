@@ -46,8 +46,8 @@ TRANSCENDENTAL = _names("""
 """)
 
 REDUCTIONS = _names("""
-    argmax argmin reduce reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum
-    reduce_xor
+    argmax argmin pmax pmin psum reduce reduce_and reduce_max reduce_min reduce_or
+    reduce_prod reduce_sum reduce_xor
 """)
 
 CUMULATIVE = _names("cumlogsumexp cummax cummin cumprod cumsum")

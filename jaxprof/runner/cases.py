@@ -11,7 +11,7 @@ from jaxprof.graph.layers import Layer
 from jaxprof.results.machine import usable_cores
 from jaxprof.results.profile import UNUSED_ROW, Case, Notice, Row
 from jaxprof.runner.input_checks import describe_inputs
-from jaxprof.runner.prepare import Prepared
+from jaxprof.runner.tracing import Prepared
 from jaxprof.sources.notation import FLOAT_DTYPES, format_shape
 from jaxprof.xla.alone import Measurement
 from jaxprof.xla.devices import Device
@@ -30,21 +30,24 @@ def static_case(prepared: Prepared) -> Case:
         rows.append(Row(len(rows), UNUSED_ROW, "weights", calls=0, params=unused, flops=0, bytes=0))
 
     model, inputs = prepared.model, prepared.inputs
-    if not prepared.has_batch_axis and model.framework == "equinox":
+    if prepared.is_one_example:
         inputs = inputs.with_batch_axis()
-    has_batch = prepared.has_batch_axis or model.framework == "equinox"
     size = [inputs.main_shape[axis] for axis in inputs.size_axes]
     is_features = len(inputs.main_shape) == 2 and inputs.shapes[0].dtype.name in FLOAT_DTYPES
     return Case(
         rows,
-        batch=inputs.main_shape[0] if has_batch and inputs.main_shape else None,
+        batch=prepared.variant.batch or inputs.batch,
         size=format_shape(size) if size and (prepared.variant.size or not is_features) else None,
         dtype=prepared.variant.dtype or _main_dtype(rows),
         framework=model.framework,
         mode=model.mode,
         weights="model" if model.weights.origin == "none" and parameters else model.weights.origin,
         inputs=describe_inputs(prepared.inputs),
-        warnings=[*prepared.warnings, *_dtype_mismatch(rows, prepared.variant.dtype)],
+        warnings=[
+            *prepared.warnings,
+            *_left_out_of_batch(prepared),
+            *_dtype_mismatch(rows, prepared.variant.dtype),
+        ],
     )
 
 
@@ -94,6 +97,19 @@ def _main_dtype(rows: Sequence[Row]) -> str | None:
     for row in rows:
         work[row.compute_dtype] += row.flops or 0
     return work.most_common(1)[0][0]
+
+
+def _left_out_of_batch(prepared: Prepared) -> Iterator[Notice]:
+    if (
+        prepared.variant.batch
+        and prepared.inputs.batch is None
+        and len(prepared.inputs.main_shape) > 1
+    ):
+        yield Notice(
+            "mixed-batch",
+            "The inputs differ in axis 0, so --batch resized only those that are like the first.",
+            "Check the shapes in the header. If they are wrong, give each with --input.",
+        )
 
 
 def _dtype_mismatch(rows: Sequence[Row], asked: str | None) -> Iterator[Notice]:

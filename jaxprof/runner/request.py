@@ -24,7 +24,7 @@ class Request:
     model: Any
     inputs: Sequence[Any] = ()
     input_texts: Sequence[str] = ()  # as --input takes them
-    devices: Sequence[str] = ("auto",)
+    devices: Sequence[Any] = ("auto",)
     batch: str | None = None  # these three are lists with commas, as on the command line
     size: str | None = None
     dtype: str | None = None
@@ -40,6 +40,8 @@ class Request:
         for name, value, least in (("runs", self.runs, 1), ("warmup", self.warmup, 0)):
             if value is not None and (not isinstance(value, int) or value < least):
                 raise RequestError(f"--{name} cannot be {value!r}.", f"Give {least} or more.")
+        if not self.devices:
+            raise RequestError("No device was given.", "Choose auto, cpu, gpu, gpu:N or tpu.")
         self.variants()
 
     def variants(self) -> list[Variant]:

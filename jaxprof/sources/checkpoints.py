@@ -1,7 +1,9 @@
 """Reads a file of weights into arrays by path."""
 
+import logging
 import re
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +92,12 @@ def _read_orbax(path: Path) -> Any:
     import orbax.checkpoint as ocp
 
     folder = _orbax_folder(path.resolve())
-    with ocp.PyTreeCheckpointer() as checkpointer:
+    with ExitStack() as stack:
+        # Orbax warns that an item lacks its step's metadata, which is as it should be.
+        log = logging.getLogger("absl")
+        stack.callback(log.setLevel, log.level)
+        log.setLevel(logging.ERROR)
+        checkpointer = stack.enter_context(ocp.PyTreeCheckpointer())
         metadata = checkpointer.metadata(folder).item_metadata.tree
         # As NumPy arrays, since the devices that saved them may not be here.
         as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), metadata)

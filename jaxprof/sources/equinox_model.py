@@ -14,11 +14,8 @@ from jaxprof.sources.frameworks import is_equinox_wrapper
 from jaxprof.sources.fresh_weights import fresh_weights
 from jaxprof.sources.inputs import Inputs, is_state
 from jaxprof.sources.model import Model, Source, parameters_of, unfilled_parameters
-from jaxprof.sources.trees import tree_path
+from jaxprof.sources.trees import is_float, tree_path
 from jaxprof.sources.weights import PARAMETERS, Weights
-
-# Of the attributes that are not fields, Equinox copies only a function's own, such as this one.
-TAG_NAME = "__qualname__"
 
 
 def submodules(tree: Any, path: ModulePath = ()) -> Iterator[tuple[ModulePath, Any]]:
@@ -34,8 +31,12 @@ def submodules(tree: Any, path: ModulePath = ()) -> Iterator[tuple[ModulePath, A
 
 
 def collections_of(module: Any) -> dict[str, Any]:
-    parameters, rest = eqx.partition(module, eqx.is_inexact_array, is_leaf=_is_state_index)
+    parameters, rest = eqx.partition(module, _is_parameter, is_leaf=_is_state_index)
     return {PARAMETERS: parameters, "state": rest}
+
+
+def _is_parameter(leaf: object) -> bool:
+    return eqx.is_inexact_array(leaf) or (isinstance(leaf, jax.ShapeDtypeStruct) and is_float(leaf))
 
 
 def _is_state_index(node: object) -> bool:
@@ -55,7 +56,7 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
     if inspect.isclass(source.target) and trace_constructor:
         weights = fresh_weights(build, inputs, outputs_first=True)
     else:
-        weights = Weights.of(build())
+        weights = Weights.of(build(), outputs_first=True)
 
     def combine(arrays: Sequence[Any]) -> Any:
         return eqx.combine(*weights.tree(arrays).values(), is_leaf=_is_state_index)
@@ -64,16 +65,13 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
         arrays: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Any, list[Any]]:
         module = combine(arrays)
-        modules = list(submodules(module))
-        for path, submodule in modules:
-            _tag(submodule, path)
         if isinstance(source.method, str):
             unfilled = unfilled_parameters(getattr(type(module), source.method), [0, *args], kwargs)
             if "key" in unfilled:
                 kwargs = {**kwargs, "key": call_key}
             if "state" in unfilled and any(map(_is_state_index, _nodes(module))):
                 kwargs = {**kwargs, "state": eqx.nn.State(module)}
-        with instances.marking_calls(modules, TAG_NAME):
+        with instances.tagged(module):
             return call(module, *args, **kwargs), []
 
     return Model("equinox", weights, apply, _mode(combine([w.like for w in weights.items])))
@@ -101,15 +99,13 @@ def vmapped(model: Model, inputs: Inputs) -> Model:
     return replace(model, apply=apply)
 
 
-def _tag(module: Any, path: ModulePath) -> None:
-    module_type = type(module)
-    # A copy gets placeholders for those of these that are not set, which confuses `jax.vmap`.
-    vars(module).update(
-        __module__=module_type.__module__,
-        __name__=module_type.__name__,
-        __doc__=module_type.__doc__,
-    )
-    vars(module)[TAG_NAME] = instances.PathTag.of(module, path)
+def tag_attributes(module: Any, tag: instances.PathTag) -> dict[str, Any]:
+    """Of the attributes that are not fields, Equinox copies only those that a function has.
+
+    A copy gets placeholders for any of them that are not set, which confuses `jax.vmap`.
+    """
+    names = ("__module__", "__name__", "__doc__")
+    return {"__qualname__": tag, **{name: getattr(type(module), name) for name in names}}
 
 
 def _nodes(module: Any) -> list[Any]:

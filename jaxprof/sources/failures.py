@@ -63,6 +63,8 @@ def _advice(error: BaseException) -> str:
         return f"Install '{error.name}' in the environment that jaxprof runs in."
     if re.search(r"must (be an integer|have integer)|Indexer must|integer type", message):
         return "Tokens and indices need an integer input, as in --input 1x128:int32."
+    if kind == "TraceContextError":
+        return "The function changes a model that it closes over. Pass the model as an argument."
     if kind.startswith(("Tracer", "Concretization")):
         return (
             "The model must work under jax.jit. "

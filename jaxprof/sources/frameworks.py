@@ -13,10 +13,16 @@ def framework_of(target: object) -> str | None:
     target_type = target if inspect.isclass(target) else type(target)
     if is_equinox_wrapper(target_type):
         return None
-    for framework, package in _PACKAGES.items():
-        if package in sys.modules and issubclass(target_type, sys.modules[package].Module):
-            return framework
-    return None
+    bases = imported_base_classes()
+    return next((name for name, base in bases.items() if issubclass(target_type, base)), None)
+
+
+def imported_base_classes() -> dict[str, type]:
+    return {
+        name: sys.modules[package].Module
+        for name, package in _PACKAGES.items()
+        if package in sys.modules
+    }
 
 
 def is_equinox_wrapper(target_type: type) -> bool:

@@ -4,7 +4,6 @@ The initialiser is traced. Parameters that it draws at random come from NumPy in
 (a norm's scale, a cache, a table of constants, weights that it loads) is what it really gives.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -16,14 +15,11 @@ from jaxprof.graph import internals
 from jaxprof.graph.layers import Piece
 from jaxprof.graph.ops import Body, Flattener, Value
 from jaxprof.sources.inputs import Inputs
-from jaxprof.sources.trees import Skeleton, TreePath, describe, is_float, split_arrays
+from jaxprof.sources.stand_ins import random_parameter
+from jaxprof.sources.trees import Skeleton, describe, is_float, split_arrays
 from jaxprof.sources.weights import PARAMETERS, Weights, without_box
 
 _RANDOM_SOURCES = frozenset({"random_bits", "rng_bit_generator", "threefry2x32"})
-
-# Biases keep activations away from zero in a deep network. They are positive, because a vector
-# of unknown purpose may go into a logarithm or a square root.
-_VECTOR_RANGE = (0.01, 0.1)
 
 
 def fresh_weights(
@@ -61,23 +57,12 @@ def fresh_weights(
             # A zero parameter would silence the layers after it, so it is drawn with the rest.
             if not (replaceable[index] and any(is_drawn)) or np.any(real):
                 return real
-        return _random_array(skeleton.paths[index], shapes[index].shape, index, outputs_first)
+        name = without_box(skeleton.paths[index])[-1]
+        return random_parameter(name, shapes[index].shape, index, outputs_first)
 
     loaders = [partial(load, index) for index in range(len(shapes))]
     origin = "random" if any(is_drawn) else "model"
     return Weights.from_leaves(skeleton, body.outputs, shapes, loaders, origin)
-
-
-def _random_array(path: TreePath, shape: tuple[int, ...], seed: int, outputs_first: bool) -> Any:
-    low, high = _VECTOR_RANGE
-    if len(shape) > 1 and "bias" not in without_box(path)[-1]:
-        fan_in = math.prod(shape[1:] if outputs_first else shape[:-1])
-        high = math.sqrt(3 / max(fan_in, 1))  # A variance of 1 / fan_in keeps the signal's scale.
-        low = -high
-    array = np.asarray(np.random.default_rng(seed).random(shape, np.float32))
-    array *= high - low  # In place: one matrix can be most of a model's memory.
-    array += low
-    return array
 
 
 def _drawn_at_random(body: Body, drawn: set[Value]) -> set[Value]:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxprof.errors import RequestError, first_line
 from jaxprof.sources import notation
+from jaxprof.sources.stand_ins import random_input
 from jaxprof.sources.trees import Skeleton, describe, is_float, is_random_key, split_arrays
 
 _IMAGE_CHANNELS = (1, 3, 4)
@@ -41,6 +41,8 @@ class Inputs:
     # Positions of the arrays that hold examples, and so have a batch and a size. Scalars,
     # random keys and a stateful model's state do not.
     examples: list[int]
+    # Whether the model convolves them with the channels on axis 1. None if that is not known.
+    channels_first: bool | None = None
 
     @classmethod
     def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Self:
@@ -76,7 +78,15 @@ class Inputs:
         return next((shape for shape in shapes if len(shape) > 1), shapes[0] if shapes else ())
 
     @property
-    def is_channels_first(self) -> bool:
+    def batch(self) -> int | None:
+        """The length of axis 0, if the inputs have such an axis and agree on it."""
+        shapes = [self.arrays[index].shape for index in self.examples]
+        lengths = {shape[0] for shape in shapes if len(shape) > 1}
+        lengths = lengths - {1} or lengths  # A mask may be broadcast over the batch.
+        return lengths.pop() if len(lengths) == 1 else None
+
+    @property
+    def looks_like_nchw(self) -> bool:
         shape = self.main_shape
         return len(shape) == 4 and shape[1] in _IMAGE_CHANNELS and shape[3] not in _IMAGE_CHANNELS
 
@@ -84,8 +94,11 @@ class Inputs:
     def size_axes(self) -> tuple[int, ...]:
         """The axes of an image's height and width, or of a sequence's length."""
         rank = len(self.main_shape)
-        if rank == 4:
-            return (2, 3) if self.is_channels_first else (1, 2)
+        channels_first = (
+            self.looks_like_nchw if self.channels_first is None else self.channels_first
+        )
+        if rank == 4 or (rank == 3 and channels_first):
+            return tuple(range(2, rank) if channels_first else range(1, rank - 1))
         return (1,) if rank in (2, 3) else ()
 
     def arguments(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -119,6 +132,10 @@ class Inputs:
         lengths = dict(zip(axes, size * len(axes), strict=False))
 
         def resize(x: Any) -> Any:
+            is_mask = x.dtype == bool or len(x.shape) != len(main)
+            if len(axes) == 1 and is_mask and x.shape[-2:] == (main[axes[0]],) * 2:
+                rank = len(x.shape)
+                return _resized(_resized(x, rank - 1, size[0]), rank - 2, size[0])
             if all(axis < len(x.shape) and x.shape[axis] == main[axis] for axis in axes):
                 for axis, length in lengths.items():
                     x = _resized(x, axis, length)
@@ -135,7 +152,7 @@ class Inputs:
     def data(self) -> list[Any]:
         generator = np.random.default_rng(0)
         return [
-            _random_data(describe(x), generator) if isinstance(x, jax.ShapeDtypeStruct) else x
+            random_input(describe(x), generator) if isinstance(x, jax.ShapeDtypeStruct) else x
             for x in self.arrays
         ]
 
@@ -159,14 +176,3 @@ def _resized(array: Any, axis: int, length: int) -> Any:
     if isinstance(array, jax.ShapeDtypeStruct):
         return _reshaped(array, (*array.shape[:axis], length, *array.shape[axis + 1 :]))
     return np.asarray(array).take(np.arange(length), axis, mode="wrap")
-
-
-def _random_data(like: jax.ShapeDtypeStruct, generator: np.random.Generator) -> Any:
-    if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
-        return jax.random.split(jax.random.key(0), like.shape)
-    if jnp.issubdtype(like.dtype, jnp.inexact):
-        return np.asarray(generator.standard_normal(like.shape, np.float32), like.dtype)
-    if like.dtype == bool:
-        return np.ones(like.shape, bool)
-    # The vocabulary is unknown, but 0 and 1 are valid as tokens, segments, labels and masks.
-    return np.asarray(generator.integers(0, 2, like.shape), like.dtype)

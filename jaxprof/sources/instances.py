@@ -1,18 +1,18 @@
 """Marks the calls of NNX and Equinox modules, which leave no trace of which instance they are.
 
-Each module in jaxprof's own copy of the model carries its path as a static attribute, which
-survives `scan`, `vmap`, `remat` and `jit`. While the model is traced, and no longer, the methods
-of its classes are wrapped to read that attribute.
+While a model is traced, and no longer, each module carries its path as a static attribute, which
+survives `scan`, `vmap`, `remat` and `jit`, and each class's methods are wrapped to read it.
 """
 
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from jaxprof.graph.marks import ModulePath, current_path, module_call
+from jaxprof.graph.marks import ModulePath, module_call, path_for_newcomer
+from jaxprof.sources.frameworks import adapter, framework_of, imported_base_classes
 
 
 class PathTag(str):
@@ -37,22 +37,46 @@ class PathTag(str):
 
 
 @contextmanager
-def marking_calls(modules: Iterable[tuple[ModulePath, Any]], tag_name: str) -> Iterator[None]:
-    """Marks calls of these modules and of their copies, then puts their classes back."""
-    modules = list(modules)
-    path_by_id: dict[int, ModulePath] = {id(module): path for path, module in reversed(modules)}
+def tagged(root: Any, prefix: ModulePath = ()) -> Iterator[None]:
+    """Gives a path to `root` and to each module in it that has none yet."""
+    framework = adapter(str(framework_of(root)))
+    with ExitStack() as restore:
+        for path, module in framework.submodules(root):
+            if _tag_of(module) is None:
+                attributes = vars(module)
+                for name, value in framework.tag_attributes(
+                    module, PathTag.of(module, prefix + path)
+                ).items():
+                    if name in attributes:
+                        restore.callback(attributes.__setitem__, name, attributes[name])
+                    else:
+                        restore.callback(attributes.pop, name, None)
+                    attributes[name] = value
+        yield
+
+
+def _tag_of(module: object) -> PathTag | None:
+    return next((value for value in vars(module).values() if isinstance(value, PathTag)), None)
+
+
+@contextmanager
+def marking_calls(on_root: Callable[[Any], None]) -> Iterator[None]:
+    """Marks the calls of any module, then puts the classes back."""
     thread = threading.current_thread()
 
     def path_of(module: object) -> ModulePath | None:
-        if threading.current_thread() is not thread:
+        if threading.current_thread() is not thread or not framework_of(module):
             return None
-        tag: object = vars(module).get(tag_name)
-        if isinstance(tag, PathTag):
-            return tag.path
-        # A module that is made during the call has no place in the model but where it is called.
-        return path_by_id.get(id(module), (*current_path(), type(module).__name__))
+        if _tag_of(module) is None:  # It was made during the call, or reached from a closure.
+            on_root(module)
+            restore.enter_context(tagged(module, path_for_newcomer(type(module))))
+        tag = _tag_of(module)
+        return None if tag is None else tag.path
 
-    owners = {owner for _, module in modules for owner in type(module).__mro__}
+    classes = [base for name, base in imported_base_classes().items() if name != "linen"]
+    for module_type in classes:
+        classes += type.__subclasses__(module_type)
+    owners = {owner for module_type in classes for owner in module_type.__mro__}
     with ExitStack() as restore:
         for owner in owners:
             for name, method in _methods(owner).items():
@@ -64,7 +88,12 @@ def marking_calls(modules: Iterable[tuple[ModulePath, Any]], tag_name: str) -> I
 def _methods(owner: type) -> Mapping[str, Any]:
     # The frameworks' base classes, and mix-ins such as `Sequence`, compute nothing.
     is_base = owner.__module__.startswith(("flax.nnx.module", "flax.nnx.pytreelib", "equinox._"))
-    if is_base or owner.__module__ in ("builtins", "typing", "abc", "collections.abc"):
+    is_container = owner.__module__ == "flax.nnx.helpers" and owner.__name__ != "Sequential"
+    if (
+        is_base
+        or is_container
+        or owner.__module__ in ("builtins", "typing", "abc", "collections.abc")
+    ):
         return {}
     return {
         name: value

@@ -16,20 +16,24 @@ from jaxprof.sources.weights import PARAMETERS, Weights, as_collections, changed
 
 
 @contextmanager
-def marking_calls(on_root: Callable[[nn.Module], None] | None = None) -> Iterator[None]:
+def marking_calls(on_root: Callable[[nn.Module], None]) -> Iterator[None]:
     """Marks each call of any Linen module. Linen's own scopes cannot tell two calls apart."""
 
     def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
         module = context.module
         if module.scope is None or context.method_name == "setup":
             return method(*args, **kwargs)
-        if on_root and not module.path:
+        if not module.path:
             on_root(module)
         with module_call(tuple(module.path), type(module), context.method_name, module.name):
             return method(*args, **kwargs)
 
     with nn.override_named_call(False), nn.intercept_methods(intercept):
         yield
+
+
+def collections_of(module: nn.Module) -> Mapping[str, Any]:
+    return module.variables
 
 
 def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
@@ -54,13 +58,12 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
         arrays: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Any, list[Any]]:
         collections = weights.tree(arrays)
-        with marking_calls():
-            output, state = module.apply(
-                collections,
-                rngs=streams,
-                mutable=[name for name in collections if name != PARAMETERS],
-                method=lambda m: call(m, *args, **kwargs),
-            )
+        output, state = module.apply(
+            collections,
+            rngs=streams,
+            mutable=[name for name in collections if name != PARAMETERS],
+            method=lambda m: call(m, *args, **kwargs),
+        )
         return output, changed_arrays(arrays, state)
 
     return Model("linen", weights, apply)

@@ -25,6 +25,7 @@ class Source:
     method: str | Callable[..., Any] = "__call__"
     # Weights that came beside the model, by the position of the argument that takes them.
     weight_args: Mapping[int, Any] = field(default_factory=dict)
+    dtype: str | None = None  # what its weights will be cast to
 
     @property
     def call(self) -> Callable[..., Any]:
@@ -50,6 +51,8 @@ class Model:
     mode: str | None = None  # "inference" or "training", where the model itself says which
     # Whether an array that the model closes over is one of its parameters.
     is_parameter: Callable[[Any], bool] = lambda constant: False
+    # Told of each module that is called from outside its own model.
+    on_root: Callable[[Any], None] = lambda module: None
 
 
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -57,6 +60,16 @@ def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Paramete
         return inspect.signature(function).parameters
     except (TypeError, ValueError):
         return {}
+
+
+def required_parameters(function: Callable[..., Any], given: Mapping[str, Any]) -> list[str]:
+    return [
+        name
+        for name, p in parameters_of(function).items()
+        if name not in given
+        and p.default is p.empty
+        and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
 
 
 def unfilled_parameters(

@@ -1,7 +1,7 @@
 """Flax NNX modules. The user's own instance is never called or changed."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,16 +14,32 @@ from jaxprof.sources.inputs import Inputs
 from jaxprof.sources.model import Model, Source, parameters_of, unfilled_parameters
 from jaxprof.sources.weights import PARAMETERS, Weights, changed_arrays
 
-TAG_NAME = "_jaxprof_path"
 _COLLECTIONS: dict[str, Any] = {PARAMETERS: nnx.Param, "rngs": nnx.RngState, "state": ...}
 
 
-def submodules(module: Any) -> list[tuple[ModulePath, Any]]:
-    return [
-        (tuple(map(str, path)), node)
-        for path, node in nnx.iter_graph(module)
-        if isinstance(node, nnx.Module) and not isinstance(node, (nnx.List, nnx.Dict))
-    ]
+def submodules(root: Any) -> list[tuple[ModulePath, Any]]:
+    """In the order of definition, so that a shared module goes by the name that it got first."""
+    found: dict[int, tuple[ModulePath, Any]] = {}
+
+    def visit(node: Any, path: ModulePath) -> None:
+        children: Iterable[tuple[Any, Any]] = ()
+        if isinstance(node, (nnx.Dict, dict)):
+            children = node.items()
+        elif isinstance(node, (nnx.List, list, tuple)):
+            children = enumerate(node)
+        elif isinstance(node, nnx.Module) and id(node) not in found:
+            found[id(node)] = path, node
+            children = vars(node).items()
+        for key, child in children:
+            visit(child, (*path, str(key)))
+
+    visit(root, ())
+    return list(found.values())
+
+
+def tag_attributes(module: Any, tag: instances.PathTag) -> dict[str, Any]:
+    # Code that goes through a module's attributes, as `ToNNX` does, passes over this prefix.
+    return {"_pytree__jaxprof_path": tag}
 
 
 def collections_of(module: Any) -> dict[str, Any]:
@@ -49,7 +65,8 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
             module = module(**rngs | dict(source.constructor_args))
             module.eval()
         mode = _mode(module)
-        definition, collections = _split(module)
+        with instances.tagged(module):
+            definition, collections = _split(module)
         return collections
 
     if inspect.isclass(source.target) and trace_constructor:
@@ -61,17 +78,14 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
         arrays: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Any, list[Any]]:
         module = nnx.merge(definition, *weights.tree(arrays).values())
-        modules = submodules(module)
-        for path, submodule in modules:
-            vars(submodule)[TAG_NAME] = instances.PathTag.of(submodule, path)
+        for _, submodule in submodules(module) if source.dtype else ():
             # An `Embed` notes its table's dtype when it is built, and would undo --dtype.
             if isinstance(submodule, nnx.Embed) and submodule.dtype == submodule.param_dtype:
                 submodule.dtype = submodule.embedding.dtype
         method = getattr(module, source.method) if isinstance(source.method, str) else None
         if method and "rngs" in unfilled_parameters(method, args, kwargs):
             kwargs = {**kwargs, "rngs": nnx.Rngs(key)}
-        with instances.marking_calls(modules, TAG_NAME):
-            output = call(module, *args, **kwargs)
+        output = call(module, *args, **kwargs)
         return output, changed_arrays(arrays, nnx.state(module, nnx.Not(nnx.Intermediate)))
 
     return Model("nnx", weights, apply, mode)

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from jaxprof.errors import RequestError, did_you_mean
@@ -16,6 +17,7 @@ _DTYPES = (
 )
 _DTYPE_WORDS = {"float": "float32", "half": "float16", "double": "float64", "int": "int32"}
 _DTYPE_PREFIXES = {"f": "float", "fp": "float", "bf": "bfloat", "i": "int", "u": "uint"}
+_SWITCHES = ("train", "training", "is_training", "deterministic", "inference")
 
 Size = tuple[int, ...]
 
@@ -81,7 +83,14 @@ def parse_settings(pairs: Iterable[str], flag: str) -> dict[str, Any]:
         name, equals, text = (part.strip() for part in pair.partition("="))
         if not equals or not name.isidentifier():
             raise RequestError(f"Cannot read {flag} '{pair}'.", f"Write it as {flag} name=value.")
-        settings[name] = _literal(text)
+        value = settings[name] = _literal(text)
+        if isinstance(value, str) and name.endswith("dtype"):
+            with suppress(RequestError):
+                settings[name] = parse_dtype(value)
+        elif isinstance(value, str) and name in _SWITCHES:  # Any text would count as true.
+            raise RequestError(
+                f"Cannot read {flag} '{pair}'.", f"Give {name}=True or {name}=False."
+            )
     return settings
 
 
@@ -93,7 +102,7 @@ def _literal(text: str) -> Any:
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):
-        return text.removeprefix("jnp.") if text.removeprefix("jnp.") in _DTYPES else text
+        return text
 
 
 def format_shape(shape: Iterable[int]) -> str:

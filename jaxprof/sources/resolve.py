@@ -12,9 +12,8 @@ from jaxprof.sources import spec
 from jaxprof.sources.catalog import BUILT_INS
 from jaxprof.sources.failures import users_code
 from jaxprof.sources.frameworks import framework_of, is_equinox_wrapper
-from jaxprof.sources.function_model import weight_positions
-from jaxprof.sources.model import Source, parameters_of
-from jaxprof.sources.weights import PARAMETERS
+from jaxprof.sources.model import Source, required_parameters
+from jaxprof.sources.weight_args import holds_weights, with_weights_apart
 
 
 def resolve(
@@ -53,16 +52,13 @@ def resolve(
         )
 
     source = Source(name, target, examples or tuple(inputs), args)
-    source = _with_weights_apart(_with_method(source, method), call_args)
+    source = with_weights_apart(_with_method(source, method), call_args)
     return replace(source, inputs=tuple(inputs)) if examples and inputs else source
 
 
 def _name_of(model: Any) -> str:
-    name = (
-        getattr(model, "__name__", None)
-        if not framework_of(model) or inspect.isclass(model)
-        else None
-    )
+    is_instance = framework_of(model) and not inspect.isclass(model)
+    name = None if is_instance else getattr(model, "__name__", None)
     return name if isinstance(name, str) else type(model).__name__
 
 
@@ -74,17 +70,9 @@ def _is_factory(target: Any, args: Mapping[str, Any]) -> bool:
         parameters = inspect.signature(target).parameters.values()
     except (TypeError, ValueError):
         return False
-    return not _required(target, args) and all(p.kind != p.VAR_POSITIONAL for p in parameters)
-
-
-def _required(function: Any, given: Mapping[str, Any]) -> list[str]:
-    return [
-        name
-        for name, p in parameters_of(function).items()
-        if name not in given
-        and p.default is p.empty
-        and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
+    return not required_parameters(target, args) and all(
+        p.kind != p.VAR_POSITIONAL for p in parameters
+    )
 
 
 def _with_method(source: Source, method: str | None) -> Source:
@@ -101,23 +89,7 @@ def _with_method(source: Source, method: str | None) -> Source:
                 f"{did_you_mean(method, dir(target))}Check --method.",
             )
         return replace(source, target=getattr(target, method))
-    if inputs and framework_of(inputs[0]):  # as in `loss(model, x)`
+    first = framework_of(inputs[0]) if inputs else None
+    if first == "linen" or (first and not holds_weights(inputs[1:])):  # as in `loss(model, x)`
         return replace(source, target=inputs[0], inputs=inputs[1:], method=target)
     return source
-
-
-def _with_weights_apart(source: Source, call_args: Mapping[str, Any]) -> Source:
-    """Moves weights out of the inputs, so that they count as parameters and keep their shapes."""
-    inputs, framework = source.inputs, framework_of(source.target)
-    starts_with_variables = (
-        bool(inputs) and isinstance(inputs[0], Mapping) and PARAMETERS in inputs[0]
-    )
-    positions = [0] if starts_with_variables and framework in ("linen", None) else []
-    if not framework and len(inputs) >= len(_required(source.target, call_args)):
-        named = [at for at in weight_positions(source.target) if at < len(inputs)]
-        positions = named if 0 < len(named) < len(inputs) else positions
-    return replace(
-        source,
-        inputs=tuple(value for at, value in enumerate(inputs) if at not in positions),
-        weight_args={at: inputs[at] for at in positions},
-    )

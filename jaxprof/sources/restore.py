@@ -8,7 +8,7 @@ from typing import Any
 from jaxprof.errors import RequestError, first_few
 from jaxprof.sources.checkpoints import split_path
 from jaxprof.sources.notation import format_shape
-from jaxprof.sources.trees import TreePath, is_random_key
+from jaxprof.sources.trees import TreePath, describe, is_float, is_random_key
 from jaxprof.sources.weights import PARAMETERS, Weight, Weights
 
 
@@ -32,7 +32,8 @@ def restore(
         key = (weight.collection, split_path(weight.path))
         if key in found and not is_random_key(weight.like):
             _check_shape(weight, found[key], origin)
-            weight = replace(weight, load=partial(found.__getitem__, key))
+            like = describe(found[key]) if is_float(found[key]) else weight.like
+            weight = replace(weight, like=like, load=partial(found.__getitem__, key))
         elif weight.collection != "rngs":
             missing.append(weight)
         items.append(weight)

@@ -3,6 +3,8 @@
 import importlib
 import importlib.util
 import inspect
+import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -85,9 +87,12 @@ def _place_in_package(file: Path) -> tuple[Path, str]:
     """The folder to import a file from, and its dotted name, so that relative imports work."""
     parts = [] if file.stem == "__init__" else [file.stem]
     root = file.parent
-    while (root / "__init__.py").is_file() and root.name.isidentifier():
+    # A folder without __init__.py is a package too, if the file imports from it as from one.
+    source = file.read_text(errors="replace") if os.access(file, os.R_OK) and file.is_file() else ""
+    depth = max(map(len, re.findall(r"^\s*from\s+(\.+)", source, re.M)), default=0)
+    while root.name.isidentifier() and (depth > 0 or (root / "__init__.py").is_file()):
         parts.insert(0, root.name)
-        root = root.parent
+        root, depth = root.parent, depth - 1
     return root, ".".join(parts)
 
 
@@ -100,6 +105,9 @@ def _import_file(file: Path) -> ModuleType:
 
     shown, file = file, file.resolve()
     _, name = _place_in_package(file)
+    if package := name.rpartition(".")[0]:  # It may import the file itself.
+        with users_code(f"Importing {shown}"):
+            importlib.import_module(package)
     loaded = sys.modules.get(name)
     if loaded and getattr(loaded, "__file__", None) == str(file):
         return loaded

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import jax
 
+from jaxprof.sources.stand_ins import neutral_state, random_parameter
 from jaxprof.sources.trees import Skeleton, TreePath, describe, is_float, split_arrays
 
 PARAMETERS = "params"
@@ -30,11 +31,26 @@ class Weights:
     origin: str  # "model", "random", "none", or the file that they came from
 
     @classmethod
-    def of(cls, collections: Mapping[str, Any]) -> Self:
-        """The arrays that a model already has."""
-        skeleton, arrays = split_arrays(collections)
-        loaders = [partial(_same, array) for array in arrays]
-        return cls.from_leaves(skeleton, arrays, [describe(x) for x in arrays], loaders, "model")
+    def of(cls, collections: Mapping[str, Any], *, outputs_first: bool = False) -> Self:
+        return cls.of_arrays(*split_arrays(collections), outputs_first=outputs_first)
+
+    @classmethod
+    def of_arrays(
+        cls, skeleton: Skeleton, arrays: Sequence[Any], *, outputs_first: bool = False
+    ) -> Self:
+        """The arrays that a model already has. One from `eval_shape` has only their shapes."""
+
+        def load(index: int) -> Any:
+            if not isinstance(arrays[index], jax.ShapeDtypeStruct):
+                return arrays[index]
+            path = without_box(skeleton.paths[index])
+            if path[0] == PARAMETERS and is_float(arrays[index]):
+                return random_parameter(path[-1], arrays[index].shape, index, outputs_first)
+            return neutral_state(path[-1], arrays[index])
+
+        loaders = [partial(load, index) for index in range(len(arrays))]
+        origin = "random" if any(isinstance(x, jax.ShapeDtypeStruct) for x in arrays) else "model"
+        return cls.from_leaves(skeleton, arrays, [describe(x) for x in arrays], loaders, origin)
 
     @classmethod
     def from_leaves(
@@ -82,7 +98,3 @@ def changed_arrays(before: Sequence[Any], state: Any) -> list[Any]:
     """The state that a call updated. Returning the rest too would time a copy of it."""
     unchanged = set(map(id, before))
     return [array for array in split_arrays(state)[1] if id(array) not in unchanged]
-
-
-def _same(array: Any) -> Any:
-    return array

@@ -25,12 +25,15 @@ class Device:
         return self.label.partition(":")[0]
 
 
-def find_device(text: str) -> Device:
-    wanted = re.fullmatch(r"(auto)|(cpu|gpu|cuda|tpu)(?::([0-9]+))?", text.strip().lower())
+def find_device(text: Any) -> Device:
+    """Takes what --device does, or one of `jax.devices()`."""
+    if isinstance(text, jax.Device):
+        return next(d for d in devices_of(text.platform) if d.jax_device == text)
+    wanted = re.fullmatch(r"(auto)|(cpu|gpu|cuda|tpu)(?::([0-9]+))?", str(text).strip().lower())
     if not wanted:
         raise RequestError(
             f"Unknown device '{text}'.",
-            f"{did_you_mean(text, ['auto', *PLATFORMS])}Choose auto, cpu, gpu, gpu:N or tpu.",
+            f"{did_you_mean(str(text), ['auto', *PLATFORMS])}Choose auto, cpu, gpu, gpu:N or tpu.",
         )
     platform = _default_platform() if wanted[1] else wanted[2].replace("cuda", "gpu")
     devices, index = devices_of(platform), int(wanted[3] or 0)

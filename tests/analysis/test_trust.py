@@ -34,3 +34,8 @@ def test_the_floor_is_judged_for_each_call():
 def test_too_few_samples_are_not_called_steady():
     run = run_of([row(0, "a", timing(1))], whole_model=timing(1))
     assert (run.rows[0].noisy, list(warnings(run))) == (None, ["few-samples"])
+
+
+def test_an_update_that_copies_its_array_is_warned_of():
+    run = run_of([row(0, "write", steady(5), kind="dynamic_update_slice"), row(1, "a", steady(5))])
+    assert "write includes a copy" in warnings(run)["copied-update"].message

@@ -33,6 +33,12 @@ def branches(x):
 def forgetful(x):
     jnp.sin(x)
 
+def affine(params, x):
+    return x @ params
+
+def shape_only():
+    return nn.Dense(2), (2, 3)
+
 def no_model():
     return 3
 """
@@ -57,7 +63,11 @@ CASES = {
     "mobilenetv2 --input 1x3x224x224": ["NCHW", "--input 1x224x224x3"],
     "tinyyolo --input 1x3x416x416": ["NCHW", "--input 1x416x416x3"],
     "squeezenet --size 12": ["too small", "--size"],
-    "tinyyolo --size 100": ["multiples of 32"],
+    "squeezenet --input 224x224x3": ["batch, height, width and channels", "1x227x227x3"],
+    "m.py:affine --input 2x2": ["takes its weights as 'params'", "--weights"],
+    "m.py:shape_only": ["with arrays as the inputs"],
+    "squeezenet --call-arg train=Flase": ["train=False"],
+    "tinyyolo --size 100": ["multiples of 32", "this --size"],
     "gpt --size 8x8": ["does not apply"],
     "m.py:Broken --input 4": ['m.py", line 7, in __call__', '{}["missing"]', "KeyError"],
     "m.py:Needy --input 4": ["--arg width=VALUE"],

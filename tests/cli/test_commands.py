@@ -125,6 +125,16 @@ def test_a_model_imports_its_neighbours_and_its_prints_stay_out_of_the_results()
     assert sys.path == path
 
 
+@pytest.mark.parametrize("init", ["from .model import Wide", None], ids=["re-export", "no-init"])
+def test_a_file_in_a_package_with_relative_imports(init):
+    if init:
+        write("src/nets/__init__.py", init)
+    write("src/nets/blocks.py", NET)
+    write("src/nets/model.py", "from .blocks import Net\nWide = Net(9)")
+    result = jaxprof("summary", "src/nets/model.py:Wide", "--input", "1x8x8x3", *CSV)
+    assert result.rows[0]["output_shapes"] == "1x8x8x9"
+
+
 def test_a_module_name_and_real_data():
     np.save("x.npy", np.ones((3, 8, 8, 3)))
     assert jaxprof("layers", "net:Net", "--input", "x.npy", *QUICK, *CSV).rows[0]["batch"] == "3"

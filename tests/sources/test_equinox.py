@@ -146,3 +146,25 @@ def test_the_model_and_its_classes_are_left_as_they_were():
     traced(model, normal(5, 8))
     assert jax.tree.structure(model) == structure
     assert dict(vars(eqx.nn.Linear)) == methods
+
+
+def test_a_square_batch_is_not_taken_for_one_matrix():
+    model, x = eqx.nn.MLP(8, 8, 8, 1, key=KEY), normal(8, 8)
+    assert_faithful(traced(model, x), jax.vmap(model)(x), 144)
+    assert case_of(model, x).batch == 8
+
+
+@pytest.mark.parametrize(
+    ("conv", "shape", "size", "resized"),
+    [(eqx.nn.Conv2d, (16, 9, 9), "9x9", "16x12x12"), (eqx.nn.Conv1d, (16, 9), "9", "16x12")],
+)
+def test_size_follows_the_models_layout(conv, shape, size, resized):
+    model = conv(16, 2, 3, key=KEY)
+    assert case_of(model, normal(*shape)).size == size
+    assert case_of(model, normal(*shape), size="12").inputs == [f"{resized}:float32"]
+
+
+def test_batch_norm_in_training_needs_no_batch_flag_and_has_flops():
+    case = case_of(Normalised(KEY), X)
+    assert (case.batch, case.mode) == (1, "training")
+    assert all(row.flops for row in case.rows)

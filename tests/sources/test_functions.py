@@ -3,7 +3,9 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax.training.train_state import TrainState
 from support.tracing import assert_faithful, case_of, count_of, names_of, normal, rows_of, traced
 
 import jaxprof
@@ -154,3 +156,48 @@ def test_random_keys_and_callbacks_pass_between_layers():
     case = jaxprof.profile(noisy, X, jax.random.key(3), batch=4, runs=1, save=False).cases[0]
     assert case.output_error < 1e-4
     assert seen
+
+
+@pytest.mark.parametrize("product", [lambda x, w: x @ w, lambda x, w: (w @ x.T).T])
+def test_weights_are_known_by_their_use_whatever_their_name(product):
+    def mlp(layers, x):
+        for layer in layers:
+            x = jnp.tanh(product(x, layer["w"]) + layer["b"])
+        return x
+
+    case = case_of(mlp, PARAMS, X, batch="5")
+    assert (case.inputs, sum(row.params for row in case.rows)) == (["5x8:float32"], 144)
+
+
+def test_a_cache_is_not_taken_for_weights():
+    def attend(cache, query):
+        return jnp.einsum("bd,bkd->bk", query, cache["keys"])
+
+    assert case_of(attend, {"keys": normal(2, 5, 8)}, X).rows[0].params == 0
+
+
+def test_a_training_state_holds_the_parameters():
+    state = TrainState.create(apply_fn=plain, params=PARAMS, tx=optax.adam(0.1))
+    prepared = traced(lambda state, x: state.apply_fn(state.params, x), state, X)
+    assert_faithful(prepared, plain(PARAMS, X), count_of(PARAMS))
+    assert prepared.inputs.batch == 2
+
+
+def test_each_slice_of_stacked_weights_counts_on_its_own_row():
+    def function(w, x):
+        return x @ w[0] @ w[1] @ w[2]
+
+    assert [row.params for row in case_of(function, normal(3, 8, 8), X).rows] == [64] * 3
+
+
+def test_inputs_that_disagree_on_axis_0_have_no_known_batch():
+    def function(cache, x):
+        return cache.sum(0) + x
+
+    assert case_of(function, normal(12, 2, 8), X).batch is None
+    (warning,) = case_of(function, normal(12, 2, 8), X, batch="4").warnings
+    assert warning.code == "mixed-batch"
+
+
+def test_a_primitive_that_only_newer_jax_has_does_not_rename_a_row():
+    assert names_of(jnp.log2, X) == ["log"]

@@ -2,7 +2,16 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
-from support.tracing import assert_faithful, count_of, names_of, normal, rows_of, traced, weights_of
+from support.tracing import (
+    assert_faithful,
+    case_of,
+    count_of,
+    names_of,
+    normal,
+    rows_of,
+    traced,
+    weights_of,
+)
 
 import jaxprof
 
@@ -289,3 +298,16 @@ def test_partitioned_parameters_are_plain_weights():
     prepared = traced(module, X)
     assert_faithful(prepared, module.apply(weights_of(prepared), X), 36)
     assert ("layers_0", "kernel") in [weight.path for weight in prepared.model.weights.items]
+
+
+def test_bare_parameters_can_come_beside_the_module():
+    variables = Twice().init(RNGS, X)
+    assert_faithful(traced(Twice(), variables["params"], X), Twice().apply(variables, X), 72)
+
+
+def test_an_image_without_a_batch_axis_is_one_example():
+    model = nn.Sequential([nn.Conv(4, (3, 3)), nn.relu])
+    case = case_of(model, normal(9, 8, 3))
+    assert (case.batch, case.size) == (1, "9x8")
+    with pytest.raises(jaxprof.JaxprofError, match="batch axis"):
+        case_of(model, normal(9, 8, 3), batch="4")

@@ -1,3 +1,4 @@
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
@@ -184,3 +185,55 @@ def test_attention_with_a_cache():
     model.init_cache((2, 6, 8))
     step = normal(2, 1, 8)
     assert_faithful(traced(model, step), nnx.clone(model)(step), 4 * 72)
+
+
+def test_modules_may_be_any_of_a_functions_arguments():
+    def both(x, first, second):
+        return second(first(x))
+
+    first, second = in_inference(nnx.Rngs(0)), Block(nnx.Rngs(1))
+    prepared = traced(both, X, first, second)
+    assert_faithful(prepared, both(X, first, second), 72 + 16 + 72)
+    names = [layer.name for layer in prepared.graph.layers]
+    assert names == ["first/linear", "first/norm", "second/linear", "second/relu"]
+
+
+def test_a_model_that_is_merged_from_its_state():
+    model = in_inference(nnx.Rngs(0))
+    definition, state = nnx.split(model)
+    prepared = traced(lambda state, x: nnx.merge(definition, state)(x), state, X)
+    assert_faithful(prepared, model(X), 72 + 16)
+    assert [layer.name for layer in prepared.graph.layers] == ["linear", "norm"]
+
+
+def test_a_captured_model_keeps_its_names_under_scan_and_is_left_as_it_was():
+    model = Scanned(rngs=nnx.Rngs(0))
+    before = set(vars(model.blocks))
+    assert names_of(lambda x: nnx.clone(model)(x), X) == ["blocks/linear", "blocks/relu"]
+    assert set(vars(model.blocks)) == before
+
+
+def test_an_abstract_model_gets_random_weights():
+    model = nnx.eval_shape(lambda: Stateful(rngs=nnx.Rngs(0)))
+    (case,) = jaxprof.profile(model, X, runs=1, save=False).cases
+    assert case.weights == "random" and case.output_error < 1e-4
+
+
+def test_a_shared_module_goes_by_its_first_name():
+    class Model(nnx.Module):
+        def __init__(self, rngs):
+            self.wte = nnx.Embed(9, 8, rngs=rngs)
+            self.head = self.wte
+
+        def __call__(self, tokens):
+            return self.head.attend(self.wte(tokens))
+
+    assert names_of(Model, jnp.array([[1, 2]])) == ["wte", "wte#2"]
+
+
+def test_a_linen_module_inside():
+    linen = nn.Sequential([nn.Dense(4), nn.Dense(3)])
+    model = nnx.bridge.ToNNX(linen, rngs=nnx.Rngs(0)).lazy_init(X)
+    prepared = traced(model, X)
+    assert_faithful(prepared, model(X), 36 + 15)
+    assert [layer.path[-1] for layer in prepared.graph.layers] == ["layers_0", "layers_1"]

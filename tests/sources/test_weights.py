@@ -12,7 +12,15 @@ from flax import nnx, serialization
 from flax.training.train_state import TrainState
 from flax.traverse_util import flatten_dict
 from safetensors.numpy import save_file
-from support.tracing import assert_faithful, count_of, normal, run_in_order, traced, weights_of
+from support.tracing import (
+    assert_faithful,
+    case_of,
+    count_of,
+    normal,
+    run_in_order,
+    traced,
+    weights_of,
+)
 
 from jaxprof import JaxprofError
 
@@ -80,8 +88,10 @@ def test_each_format(path):
 def test_bfloat16_files(path):
     rounded = jax.tree.map(lambda x: x.astype(jnp.bfloat16), VARIABLES)
     SAVERS[path](path, rounded)
-    expected = Net().apply(jax.tree.map(np.float32, rounded), X)
-    assert_faithful(traced(Net, X, weights=path), expected, count_of(VARIABLES["params"]))
+    x = X.astype(jnp.bfloat16)
+    prepared = traced(Net, x, weights=path)
+    assert_faithful(prepared, Net().apply(rounded, x), count_of(VARIABLES["params"]), 0.02)
+    assert case_of(Net, x, weights=path).dtype == "bfloat16"
 
 
 @pytest.mark.parametrize("path", ["w.npz", "w.safetensors", "w.msgpack"])
@@ -182,3 +192,22 @@ def test_random_weights_keep_a_deep_network_finite_and_normal():
     model = nn.Sequential([layer for _ in range(300) for layer in (nn.Dense(16), nn.relu)])
     (output,) = run_in_order(traced(model, X))
     assert 1e-3 < np.abs(output).max() < 1e3
+
+
+def test_a_function_gets_what_it_needs_from_a_training_state():
+    def takes_variables(variables, x):
+        return Net().apply(variables, x)
+
+    def takes_params(params, x):
+        return x @ params["Dense_0"]["kernel"]
+
+    save_train_state("state.msgpack", VARIABLES)
+    count = count_of(VARIABLES["params"])
+    for function, given in ((takes_variables, VARIABLES), (takes_params, VARIABLES["params"])):
+        assert_faithful(traced(function, X, weights="state.msgpack"), function(given, X), count)
+
+
+def test_separate_weight_arguments_come_from_the_file_by_name():
+    w, b = normal(8, 4), normal(4)
+    np.savez("w.npz", w=w, b=b)
+    assert_faithful(traced(lambda w, b, x: x @ w + b, X, weights="w.npz"), X @ w + b, 36)

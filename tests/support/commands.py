@@ -64,7 +64,7 @@ def jaxprof(*arguments):
     finally:
         # Each test has its own model files, under the same names.
         for name in set(sys.modules) - modules:
-            if str(getattr(sys.modules[name], "__file__", "")).startswith(str(Path.cwd())):
+            if str(Path.cwd()) in repr(getattr(sys.modules[name], "__spec__", None)):
                 del sys.modules[name]
     raise AssertionError("the command did not exit")
 

@@ -1,0 +1,127 @@
+"""Adapts a model to its framework, gives it its weights, and traces it to a layer graph."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import jax
+
+from jaxprof.errors import first_few
+from jaxprof.graph import internals
+from jaxprof.graph.cut import cut
+from jaxprof.graph.layers import LayerGraph
+from jaxprof.graph.ops import Value
+from jaxprof.results.profile import Notice
+from jaxprof.runner import image_layout, input_checks
+from jaxprof.runner.request import Variant
+from jaxprof.sources import function_model, instances, linen_model
+from jaxprof.sources.failures import ModelError, users_code
+from jaxprof.sources.frameworks import adapter, framework_of
+from jaxprof.sources.inputs import Inputs
+from jaxprof.sources.model import Model, Source
+from jaxprof.sources.restore import restore
+from jaxprof.sources.trees import TreePath, split_arrays
+from jaxprof.sources.weights import PARAMETERS
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A model that is ready to measure. Its weights and inputs are not in memory yet."""
+
+    name: str
+    variant: Variant
+    model: Model
+    inputs: Inputs
+    graph: LayerGraph
+    is_one_example: bool  # the inputs have no batch axis
+    warnings: list[Notice]
+
+    def parameters(self) -> list[Value]:
+        weights = zip(self.model.weights.items, self.graph.block.inputs, strict=False)
+        own = [value for weight, value in weights if weight.collection == PARAMETERS]
+        constants = self.graph.constants
+        return own + [value for value in constants if self.model.is_parameter(constants[value])]
+
+    def loaders(self) -> dict[Value, Callable[[], Any]]:
+        """How to get each array that the graph reads."""
+        data = cache(self.inputs.data)
+        loaders = [weight.load for weight in self.model.weights.items]
+        loaders += [partial(lambda i: data()[i], i) for i in range(len(self.inputs.arrays))]
+        block, constants = self.graph.block, self.graph.constants
+        read = {*self.graph.whole.inputs, *block.outputs}
+        given = {v: load for v, load in zip(block.inputs, loaders, strict=True) if v in read}
+        return given | {value: partial(constants.__getitem__, value) for value in constants}
+
+
+@dataclass(frozen=True)
+class Tracer:
+    source: Source
+    checkpoint: Mapping[TreePath, Any]
+    origin: str | None  # of the weights, if they are not the model's own
+    advice: str  # for an error that suggests none better
+
+    def trace(self, inputs: Inputs, variant: Variant, vmap: bool = False) -> Prepared:
+        try:
+            return self._attempt(inputs, variant, vmap, trace_constructor=True)
+        except ModelError as error:
+            # A constructor that needs real values, or hides an array in a closure, must really run.
+            tracing_errors = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+            if inspect.isclass(self.source.target) and isinstance(error.__cause__, tracing_errors):
+                return self._attempt(inputs, variant, vmap, trace_constructor=False)
+            raise
+
+    def _attempt(
+        self, inputs: Inputs, variant: Variant, vmap: bool, trace_constructor: bool
+    ) -> Prepared:
+        source = replace(self.source, dtype=variant.dtype)
+        framework = framework_of(source.target)
+        action = input_checks.describe_attempt(source, inputs)
+        with users_code(action, input_checks.layout_advice(source, inputs) or self.advice):
+            if framework:
+                model = adapter(framework).adapt(source, inputs, trace_constructor)
+            else:
+                model = function_model.adapt(source)
+            if vmap:
+                model = adapter("equinox").vmapped(model, inputs)
+            model, warnings = self._with_weights(model, variant)
+            program = _trace(model, inputs)
+
+        graph = cut(program, len(model.weights.items))
+        warnings += input_checks.check_graph(source, inputs, graph)
+        inputs = replace(
+            inputs, channels_first=image_layout.is_channels_first(graph, inputs.main_shape)
+        )
+        is_one_example = not vmap and image_layout.is_one_image(graph, inputs.main_shape)
+        if is_one_example and framework != "equinox":
+            input_checks.refuse_resizing_one_image(source, variant)
+        return Prepared(source.name, variant, model, inputs, graph, is_one_example, warnings)
+
+    def _with_weights(self, model: Model, variant: Variant) -> tuple[Model, list[Notice]]:
+        weights, warnings = model.weights, []
+        if self.checkpoint:
+            weights, missing = restore(weights, self.checkpoint, str(self.origin))
+            if missing:
+                names = first_few(["/".join((w.collection, *w.path)) for w in missing])
+                message = f"{self.origin} has the parameters, but not the state {names}."
+                advice = "That state keeps its initial values. Save it too if outputs matter."
+                warnings.append(Notice("missing-state", message, advice))
+        weights = replace(weights, origin=self.origin or weights.origin)
+        if variant.dtype:
+            weights = weights.with_dtype(variant.dtype)
+        return replace(model, weights=weights), warnings
+
+
+def _trace(model: Model, inputs: Inputs) -> internals.Program:
+    count = len(model.weights.items)
+
+    def forward(*arrays: Any) -> list[Any]:
+        with linen_model.marking_calls(model.on_root), instances.marking_calls(model.on_root):
+            results = model.apply(arrays[:count], *inputs.arguments(arrays[count:]))
+        return split_arrays(results)[1]
+
+    program = internals.trace(forward, *(w.like for w in model.weights.items), *inputs.shapes)
+    if any(isinstance(constant, jax.core.Tracer) for constant in program.constants):
+        raise jax.errors.UnexpectedTracerError("The model holds an array from an earlier trace.")
+    return program
