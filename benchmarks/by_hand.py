@@ -93,7 +93,7 @@ def main(name: str, samples: int) -> None:
     class_name, size, walk = NETWORKS[name]
     model = getattr(importlib.import_module(f"jaxprof.models.{name}"), class_name)()
     x = jax.device_put(np.random.default_rng(0).standard_normal((1, size, size, 3), np.float32))
-    variables = (jax.jit(model.init) if len(sys.argv) > 3 else model.init)(jax.random.key(0), x)
+    variables = jax.jit(model.init)(jax.random.key(0), x)  # Jitted, which is the faster way.
     loop = Loop(variables["params"], samples)
     walk(loop, x)
     loop.time("(model)", model.apply, variables, x)
