@@ -1,5 +1,7 @@
 """The command line. Commands parse and delegate; expected errors all end here."""
 
+import atexit
+import gc
 import sys
 
 from jaxprof.errors import JaxprofError
@@ -9,6 +11,10 @@ from jaxprof.reports.messages import say
 def main() -> None:
     from jaxprof.cli.commands import app
 
+    # Importing JAX and tracing make millions of objects, which the collector would keep walking,
+    # and walk again at exit. Arrays are freed by their reference counts, and do not wait for it.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="jaxprof")
     except JaxprofError as error:

@@ -7,13 +7,17 @@ from dataclasses import dataclass
 
 from jaxprof.results.timing import Burst
 
-BUDGET_S = 5.0
+# Sampling goes on this long if the medians do not settle. Past it, drift in the machine limits
+# them more than the number of samples does.
+BUDGET_S = 3.0
+USUAL_ROUNDS = 5
+# A slow model gets longer to reach the usual rounds, and always the fewest, which show drift.
+SLOW_BUDGET_S = 15.0
+FEWEST_ROUNDS = 3
 # A median is steady when its standard error, judged from the rounds, is this part of it.
 STEADY_ERROR = 0.02
 # The steady rows must hold this much of the time; the smallest rows never settle.
 STEADY_SHARE = 0.9
-USUAL_ROUNDS = 5
-FEWEST_ROUNDS = 3  # even past the budget, since fewer say nothing about drift
 
 # A short call needs a few repeats to warm the caches and the branch predictor. A long one is warm
 # after one.
@@ -39,7 +43,8 @@ class Sampling:
 
     def progress(self, rounds: float, seconds: float) -> float:
         if self.runs is None:
-            return min(rounds / FEWEST_ROUNDS, seconds / BUDGET_S, 1.0)
+            usual = min(rounds / USUAL_ROUNDS, seconds / BUDGET_S, 1.0)
+            return max(usual, min(rounds / FEWEST_ROUNDS, seconds / SLOW_BUDGET_S, 1.0))
         return rounds / self._planned_rounds(self.runs)
 
     def is_done(

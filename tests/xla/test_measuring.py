@@ -17,7 +17,7 @@ from jaxprof.xla import alone, cache, stopwatch
 from jaxprof.xla.compiler import compile_pieces
 from jaxprof.xla.devices import find_device
 from jaxprof.xla.outputs import check_outputs
-from jaxprof.xla.sampling import BUDGET_S, Sampling
+from jaxprof.xla.sampling import BUDGET_S, SLOW_BUDGET_S, Sampling
 
 X = normal(2, 8)
 MLP = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(8), nn.relu, nn.Dense(3)])
@@ -147,7 +147,9 @@ def test_sampling_stops_when_steady_or_out_of_time():
     assert not sampling.is_done(1, calm, [calm, wild])
     assert not sampling.is_done(1, wild, [calm])
     assert sampling.is_done(BUDGET_S, wild, [wild])
-    assert not sampling.is_done(10 * BUDGET_S, wild[:2], [wild[:2]])
+    assert not sampling.is_done(BUDGET_S, wild[:3], [wild[:3]])
+    assert sampling.is_done(SLOW_BUDGET_S, wild[:3], [wild[:3]])
+    assert not sampling.is_done(SLOW_BUDGET_S, wild[:2], [wild[:2]])
 
 
 def test_outputs_that_are_not_finite_are_warned_of():
