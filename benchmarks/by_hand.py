@@ -21,12 +21,12 @@ WARM_UP_CALLS = 3
 
 
 class Loop:
-    def __init__(self, params: Any, samples: int) -> None:
-        self.params, self.samples = params, samples
+    def __init__(self, params: Any, samples: int, jitted: dict[str, Any]) -> None:
+        self.params, self.samples, self.jitted = params, samples, jitted
         self.medians: dict[str, float] = {}
 
     def time(self, name: str, function: Callable[..., Any], *arrays: Any) -> Any:
-        jitted = jax.jit(function)
+        jitted = self.jitted.setdefault(name, jax.jit(function))
         for _ in range(WARM_UP_CALLS):
             output = jitted(*arrays).block_until_ready()
         seconds = []
@@ -89,16 +89,22 @@ def vgg16(loop: Loop, x: Any) -> None:
 NETWORKS = {"squeezenet": ("SqueezeNet", 227, squeezenet), "vgg16": ("VGG16", 224, vgg16)}
 
 
-def main(name: str, samples: int) -> None:
+def prepare(name: str) -> Callable[[int], dict[str, float]]:
+    """Returns a function that times every layer with that many samples."""
     class_name, size, walk = NETWORKS[name]
     model = getattr(importlib.import_module(f"jaxprof.models.{name}"), class_name)()
     x = jax.device_put(np.random.default_rng(0).standard_normal((1, size, size, 3), np.float32))
     variables = jax.jit(model.init)(jax.random.key(0), x)  # Jitted, which is the faster way.
-    loop = Loop(variables["params"], samples)
-    walk(loop, x)
-    loop.time("(model)", model.apply, variables, x)
-    print(json.dumps(loop.medians))
+    jitted: dict[str, Any] = {}
+
+    def measure(samples: int) -> dict[str, float]:
+        loop = Loop(variables["params"], samples, jitted)
+        walk(loop, x)
+        loop.time("(model)", model.apply, variables, x)
+        return loop.medians
+
+    return measure
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    print(json.dumps(prepare(sys.argv[1])(int(sys.argv[2]))))

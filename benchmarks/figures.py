@@ -3,13 +3,13 @@
 import json
 import statistics
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import jaxprof
 from benchmarks.processes import HERE, command, python
+from jaxprof.analysis.trust import STEADY_ALLOCATOR
 
 BY_HAND = HERE / "by_hand.py"
 
@@ -49,33 +49,44 @@ def speed() -> Iterator[Figure]:
 
 
 def agreement() -> Iterator[Figure]:
-    """Each side's time for a layer is the median over its processes."""
-    for network, samples, processes in (("squeezenet", "50", 9), ("vgg16", "20", 7)):
-        ours: dict[str, list[float]] = defaultdict(list)
-        theirs: dict[str, list[float]] = defaultdict(list)
-        for folder in _folders(processes):
-            command("layers", network, "--runs", samples, folder=folder)
-            for row in jaxprof.load(logdir=folder / "traces").rows:
-                assert row.alone_ms is not None
-                ours[row.layer].append(row.alone_ms)
-            for name, median in json.loads(
-                python(BY_HAND, network, samples, folder=folder).output
-            ).items():
-                theirs[name].append(median)
-
-        differences = {
-            name: statistics.median(times) / statistics.median(theirs[name]) - 1
-            for name, times in ours.items()
-            if statistics.median(theirs[name]) > 1
-        }
-        worst = max(differences, key=lambda name: abs(differences[name]))
+    """A layer's ratio is the median over the turns. The control sets the loop against itself."""
+    trials = (
+        ("squeezenet", "25", "25", {}),
+        ("vgg16", "13", "10", {}),
+        ("vgg16", "13", "10", STEADY_ALLOCATOR),
+    )
+    for network, turns, samples, settings in trials:
+        with tempfile.TemporaryDirectory() as folder:
+            done = python(
+                "-m",
+                "benchmarks.in_turn",
+                network,
+                turns,
+                samples,
+                folder=Path(folder),
+                settings=settings,
+            )
+        ours, theirs = zip(*json.loads(done.output), strict=True)
+        layers = [name for name in ours[0] if statistics.median(t[name] for t in theirs) > 1]
+        differences = _differences(layers, ours, theirs)
+        control = max(map(abs, _differences(layers, theirs[1::2], theirs[::2]).values()))
+        worst = max(layers, key=lambda name: abs(differences[name]))
         within = sum(abs(difference) <= 0.1 for difference in differences.values())
         yield Figure(
-            f"Largest difference from the loop, `{network}` layers above 1 ms",
+            f"Largest difference from the loop, `{network}` layers above 1 ms"
+            + (", steady allocator" if settings else ""),
             abs(differences[worst]),
             0.1,
-            f"{worst} {differences[worst]:+.1%}; {within} of {len(differences)} within 10%",
+            f"{worst} {differences[worst]:+.1%}; {within} of {len(layers)} within 10%; "
+            f"control {control:.1%}",
         )
+
+
+def _differences(
+    layers: Sequence[str], ours: Sequence[dict[str, float]], theirs: Sequence[dict[str, float]]
+) -> dict[str, float]:
+    turns = list(zip(ours, theirs, strict=False))
+    return {name: statistics.median(a[name] / b[name] for a, b in turns) - 1 for name in layers}
 
 
 def scaling() -> Iterator[Figure]:

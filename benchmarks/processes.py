@@ -18,9 +18,16 @@ class Finished:
     output: str
 
 
-def python(*arguments: str | Path, folder: Path) -> Finished:
+def python(
+    *arguments: str | Path, folder: Path, settings: dict[str, str] | None = None
+) -> Finished:
     """`folder` holds the compilation cache and the runs, so a new one gives a cold start."""
-    environment = os.environ | {"JAXPROF_CACHE_DIR": str(folder / "cache"), "JAX_PLATFORMS": "cpu"}
+    environment = os.environ | {
+        "JAXPROF_CACHE_DIR": str(folder / "cache"),
+        "JAX_PLATFORMS": "cpu",
+        "PYTHONPATH": str(HERE.parent),
+        **(settings or {}),
+    }
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         start = time.perf_counter()
         process = subprocess.Popen(

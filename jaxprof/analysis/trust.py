@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from jaxprof.errors import first_few
 from jaxprof.results.profile import Case, Notice, Row
+from jaxprof.results.timing import Timing
 
 # An interquartile range of a tenth of the median is where PyTorch's benchmark tool warns too.
 NOISY_SPREAD = 0.10
@@ -14,6 +15,15 @@ FLOOR_FACTOR = 2.0
 NOTABLE_SHARE = 0.01
 FEWEST_SAMPLES = 5
 
+# A page fault costs at least this much. Faults are warned of when they are as large as noise.
+PAGE_FAULT_MS = 0.0005
+# With these, glibc keeps freed memory and does not ask the system for it again on each call.
+STEADY_ALLOCATOR = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "9999999999",
+}
+
 _UPDATES = ("dynamic_update_slice", "scatter")
 
 
@@ -21,7 +31,14 @@ def assess(case: Case) -> Case:
     floor = case.dispatch_floor.median_ms
     marked = replace(case, rows=[_marked(row, floor) for row in case.rows])
     return replace(
-        marked, warnings=[*case.warnings, *_noise(marked), *_floor(marked), *_copies(marked)]
+        marked,
+        warnings=[
+            *case.warnings,
+            *_noise(marked),
+            *_floor(marked),
+            *_copies(marked),
+            *_paging(marked),
+        ],
     )
 
 
@@ -81,4 +98,24 @@ def _copies(case: Case) -> Iterator[Notice]:
             "copied-update",
             f"The time of {first_few(names)} includes a copy of the array that is updated.",
             "Read it as an upper limit: a program that donates the array updates it in place.",
+        )
+
+
+def _paging(case: Case) -> Iterator[Notice]:
+    def is_paging(timing: Timing, calls: int) -> bool:
+        slowed = [
+            (burst.page_faults or 0) * calls * PAGE_FAULT_MS > NOISY_SPREAD * sum(burst.samples_ms)
+            for burst in timing.bursts
+        ]
+        return sum(slowed) > len(slowed) / 2
+
+    names = [row.layer for row in case.rows if is_paging(row.alone, row.calls or 1)]
+    if is_paging(case.whole_model, 1):
+        names.insert(0, "the whole model")
+    if names:
+        settings = " ".join(f"{name}={value}" for name, value in STEADY_ALLOCATOR.items())
+        yield Notice(
+            "page-faults",
+            f"The time of {first_few(names)} includes getting fresh memory from the system.",
+            f"To time the computation alone, on Linux, set {settings}",
         )

@@ -12,6 +12,7 @@ class Burst:
     process: int
     round: int
     samples_ms: list[float]
+    page_faults: int | None = None  # in the whole burst; counted on a CPU only
 
 
 @dataclass(frozen=True)

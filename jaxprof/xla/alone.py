@@ -23,7 +23,7 @@ from jaxprof.xla.compiler import compile_pieces
 from jaxprof.xla.devices import Device
 from jaxprof.xla.outputs import OutputCheck, check_outputs
 from jaxprof.xla.sampling import Sampling
-from jaxprof.xla.stopwatch import Stopwatch
+from jaxprof.xla.stopwatch import CAN_COUNT_PAGE_FAULTS, Stopwatch
 
 # Told the stage, and how much of it is done. It is only called between bursts.
 Progress = Callable[[str, float], None]
@@ -95,9 +95,10 @@ class _Rounds:
         pieces = [graph.whole, *(s.piece for s in graph.block.nested_steps()), floor, calibration]
         self._executables = compile_pieces(pieces, device, lambda done: progress("Compiling", done))
 
-        self.whole_model = Stopwatch(self._executables[graph.whole], sampling)
+        on_cpu = device.platform == "cpu" and CAN_COUNT_PAGE_FAULTS
+        self.whole_model = Stopwatch(self._executables[graph.whole], sampling, 1, on_cpu)
         self._layers = {
-            layer: Stopwatch(self._executables[layer.piece], sampling, layer.calls)
+            layer: Stopwatch(self._executables[layer.piece], sampling, layer.calls, on_cpu)
             for layer in graph.layers
         }
         self._probes = [

@@ -19,10 +19,13 @@ STEADY_ERROR = 0.02
 # The steady rows must hold this much of the time; the smallest rows never settle.
 STEADY_SHARE = 0.9
 
-# A short call needs a few repeats to warm the caches and the branch predictor. A long one is warm
-# after one.
-_WARM_S = 0.001
+# A layer bound by memory takes about five calls to settle in the caches, and is up to twice as slow
+# until then. A long call is warm after one.
+_WARM_S = 0.01
 _MOST_WARM_CALLS = 5
+
+# By the whole model's time. A longer burst spends less on warming up, but leaves fewer rounds.
+_BURST_SIZES = ((0.05, 10), (0.2, 5), (2.0, 3), (math.inf, 2))
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Sampling:
 
     def burst_size(self, round_index: int, model_s: float) -> int:
         if self.runs is None:
-            return 5 if model_s < 0.1 else 3 if model_s < 2 else 2
+            return next(size for longest_s, size in _BURST_SIZES if model_s < longest_s)
         size, larger_bursts = divmod(self.runs, self._planned_rounds(self.runs))
         return size + (round_index < larger_bursts)
 

@@ -1,6 +1,7 @@
 """Times one executable: its first call, then a burst of warm calls in each round."""
 
 import gc
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from time import perf_counter_ns
@@ -12,12 +13,23 @@ from jaxprof.results.timing import Burst, Timing
 from jaxprof.xla.compiler import Executable
 from jaxprof.xla.sampling import Sampling
 
+CAN_COUNT_PAGE_FAULTS = sys.platform != "win32"
+
+
+def _page_faults() -> int:
+    if not CAN_COUNT_PAGE_FAULTS:
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
 
 @dataclass
 class Stopwatch:
     executable: Executable
     sampling: Sampling
     calls: int = 1  # in a scan, one call is timed and stands for this many
+    counts_page_faults: bool = False
     first_call_ms: float | None = None
     bursts: list[Burst] = field(default_factory=list)
 
@@ -39,6 +51,7 @@ class Stopwatch:
         outputs: list[Any] = []
         was_collecting = gc.isenabled()
         gc.disable()
+        faults_before = _page_faults()
         try:
             for _ in range(size):
                 outputs.clear()  # Freeing them is no part of the next call.
@@ -48,7 +61,8 @@ class Stopwatch:
             if was_collecting:
                 gc.enable()
             if samples:  # Also after Ctrl-C.
-                self.bursts.append(Burst(0, len(self.bursts), samples))
+                faults = _page_faults() - faults_before if self.counts_page_faults else None
+                self.bursts.append(Burst(0, len(self.bursts), samples, faults))
         return outputs
 
     def timing(self) -> Timing:

@@ -1,5 +1,7 @@
 from support.runs import row, run_of, small_run, steady, timing
 
+from jaxprof.results.timing import Burst, Timing
+
 SHAKY = (8, 9, 10, 11, 12)
 
 
@@ -39,3 +41,11 @@ def test_too_few_samples_are_not_called_steady():
 def test_an_update_that_copies_its_array_is_warned_of():
     run = run_of([row(0, "write", steady(5), kind="dynamic_update_slice"), row(1, "a", steady(5))])
     assert "write includes a copy" in warnings(run)["copied-update"].message
+
+
+def test_page_faults_are_warned_of_when_most_bursts_have_many():
+    def faulting(*counts):
+        return Timing.of([Burst(0, index, [6.0] * 5, count) for index, count in enumerate(counts)])
+
+    run = run_of([row(0, "a", faulting(15000, 15000, 0)), row(1, "b", faulting(15000, 20, 20))])
+    assert warnings(run)["page-faults"].message.startswith("The time of a includes")

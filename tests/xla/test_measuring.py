@@ -152,6 +152,12 @@ def test_sampling_stops_when_steady_or_out_of_time():
     assert not sampling.is_done(SLOW_BUDGET_S, wild[:2], [wild[:2]])
 
 
+def test_page_faults_are_counted():
+    # The allocator maps an array this large afresh for each call.
+    (row,) = measure(jnp.negative, jax.ShapeDtypeStruct((2**24,), "float32"), runs=3).rows
+    assert all(burst.page_faults > 0 for burst in row.alone.bursts)
+
+
 def test_outputs_that_are_not_finite_are_warned_of():
     assert "not-finite" in [w.code for w in measure(lambda x: jnp.log(x), X, runs=1).warnings]
 
