@@ -50,7 +50,7 @@ def speed() -> Iterator[Figure]:
 
 def agreement() -> Iterator[Figure]:
     """A layer's ratio is the median over the turns. The control sets the loop against itself."""
-    trials = (
+    trials: Sequence[tuple[str, str, str, dict[str, str]]] = (
         ("squeezenet", "25", "25", {}),
         ("vgg16", "13", "10", {}),
         ("vgg16", "13", "10", STEADY_ALLOCATOR),
