@@ -85,8 +85,8 @@ def _floor(case: Case) -> Iterator[Notice]:
             "dispatch-floor",
             f"The dispatch floor hides the cost of {first_few([row.layer for row in rows])}: "
             f"any call takes {case.dispatch_floor.median_ms * 1000:.1f} µs here, "
-            "and that is most of their time.",
-            "Read those times as upper limits. To rank them, raise --batch or --size.",
+            "which is most of the time shown.",
+            "Read such a time as an upper limit. To get above the floor, raise --batch or --size.",
         )
 
 

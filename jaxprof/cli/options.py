@@ -51,7 +51,7 @@ Size = Annotated[
 ]
 Dtype = Annotated[
     str | None,
-    _option("Model", "--dtype", metavar="DTYPE", help="Cast weights and inputs, as to bfloat16."),
+    _option("Model", "--dtype", metavar="DTYPE", help="Cast weights and inputs: bfloat16."),
 ]
 Weights = Annotated[
     str | None,

@@ -1,6 +1,7 @@
 """What goes to standard error: progress, warnings and errors."""
 
 import os
+import stat
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -19,11 +20,20 @@ def screen_of(stream: TextIO) -> Screen:
     is_terminal = stream.isatty()
     columns = os.environ.get("COLUMNS", "")
     width = int(columns) if columns.isdecimal() else 0
-    if is_terminal and not width:
-        width = os.get_terminal_size(stream.fileno()).columns or 80
+    # What is piped, as into `head` or `less`, usually ends up on the terminal after all.
+    terminal = sys.stderr if sys.stderr.isatty() and _is_pipe(stream) else stream
+    if terminal.isatty() and not width:
+        width = os.get_terminal_size(terminal.fileno()).columns or 80
     plain = bool(os.environ.get("NO_COLOR")) or os.environ.get("TERM") == "dumb"
     encoding = getattr(stream, "encoding", None) or "utf-8"
     return Screen(width or None, is_terminal and not plain, "utf" in encoding.lower())
+
+
+def _is_pipe(stream: TextIO) -> bool:
+    try:
+        return stat.S_ISFIFO(os.fstat(stream.fileno()).st_mode)
+    except OSError:
+        return False
 
 
 def say(label: str, message: str, advice: str = "") -> None:

@@ -23,7 +23,7 @@ _BOLD, _DIM, _CYAN, _YELLOW = "1", "2", "36", "33"
 
 @dataclass(frozen=True)
 class Screen:
-    width: int | None = None  # None for a file or a pipe, which has room for everything
+    width: int | None = None  # None for a file, which has room for everything
     colour: bool = False
     unicode: bool = True
 

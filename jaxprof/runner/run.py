@@ -16,7 +16,7 @@ from jaxprof.runner.prepare import prepare
 from jaxprof.runner.request import Request
 from jaxprof.sources.spec import import_path
 from jaxprof.xla.alone import Progress, measure
-from jaxprof.xla.devices import Device, find_device, has_nvidia_driver, how_to_get
+from jaxprof.xla.devices import Device, find_device, has_nvidia_driver, how_to_get, start_backends
 from jaxprof.xla.sampling import Sampling
 
 
@@ -29,6 +29,7 @@ class Outcome:
 
 
 def summarise(request: Request) -> Profile:
+    start_backends()
     with import_path(request.model):
         variants = prepare(request)
     return _profile(request, variants[0].name, [static_case(prepared) for prepared in variants])

@@ -1,8 +1,11 @@
 """Finds the device that was asked for. One is never swapped for another."""
 
+import logging
 import re
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import jax
@@ -23,6 +26,25 @@ class Device:
     @property
     def platform(self) -> str:
         return self.label.partition(":")[0]
+
+
+@cache
+def start_backends() -> list[str]:
+    """Returns why any plugin failed, which JAX would log with a traceback and then pass over."""
+    failures = []
+
+    def keep(record: logging.LogRecord) -> bool:
+        error = record.exc_info and record.exc_info[1]
+        if error:
+            failures.append(first_line(error))
+        return not error
+
+    log = logging.getLogger("jax._src.xla_bridge")
+    log.addFilter(keep)
+    with suppress(RuntimeError, AssertionError):  # Asking for a device reports these.
+        jax.devices()
+    log.removeFilter(keep)
+    return failures
 
 
 def find_device(text: Any) -> Device:
@@ -46,11 +68,12 @@ def find_device(text: Any) -> Device:
 
 
 def devices_of(platform: str) -> list[Device]:
+    failures = "".join(f" A plugin failed: {failure}" for failure in start_backends())
     try:
         found = jax.local_devices(backend=platform)
     except (RuntimeError, AssertionError) as error:
         raise RequestError(
-            f"JAX finds no {platform.upper()} here.", how_to_get(platform)
+            f"JAX finds no {platform.upper()} here.{failures}", how_to_get(platform)
         ) from error
     if platform == "cpu":
         return [Device(f"cpu:{i}" if i else "cpu", cpu_name(), d) for i, d in enumerate(found)]
@@ -58,6 +81,7 @@ def devices_of(platform: str) -> list[Device]:
 
 
 def _default_platform() -> str:
+    start_backends()
     try:
         return str(jax.default_backend())
     except (RuntimeError, AssertionError) as error:

@@ -127,6 +127,16 @@ def test_a_missing_gpu_is_not_swapped_for_the_cpu(arguments):
     assert not Path("traces").exists()
 
 
+def test_a_plugin_that_fails_is_quoted_without_its_traceback():
+    write("site/jax_plugins/broken.py", "def initialize():\n    raise RuntimeError('no driver')")
+    settings = {"PYTHONPATH": str(Path("site").resolve()), "CUDA_VISIBLE_DEVICES": ""}
+    arguments = ["layers", "m.py:square", "--input", "2x2", "--runs", "1", "--device"]
+    on_gpu, on_cpu = (jaxprof_process(*arguments, device, **settings) for device in ("gpu", "cpu"))
+    assert (on_gpu.code, on_cpu.code) == (2, 0)
+    assert "A plugin failed: no driver" in on_gpu.err
+    assert "Traceback" not in on_gpu.err + on_cpu.err
+
+
 def test_auto_says_when_it_passed_over_a_gpu_that_jax_cannot_use():
     write("bin/nvidia-smi", "")
     Path("bin/nvidia-smi").chmod(0o755)

@@ -1,8 +1,10 @@
 import json
 import os
+import pty
 import signal
 import subprocess
 import sys
+import termios
 from pathlib import Path
 
 import numpy as np
@@ -160,6 +162,15 @@ def test_a_terminal_gets_a_progress_bar_and_a_table_that_fits():
     assert code == 0 and "Compiling" in drawn and "Timing" in drawn
     table = plain(drawn[drawn.index("net.py:Net") :])
     assert "█" in table and max(map(len, table.splitlines())) <= 70
+
+
+def test_a_pipe_from_a_terminal_gets_its_width_and_no_colour():
+    jaxprof("layers", *NET_ARGS, *QUICK)
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (50, 70))
+    out = subprocess.check_output([*COMMAND, "show"], stderr=terminal, text=True)
+    os.close(screen), os.close(terminal)
+    assert "\x1b" not in out and max(map(len, out.splitlines())) <= 70
 
 
 def test_ctrl_c_keeps_what_was_measured():
