@@ -7,7 +7,7 @@ from jaxprof.errors import RequestError
 from jaxprof.reports import units
 from jaxprof.reports.messages import say
 from jaxprof.reports.sheet import Column, Sheet
-from jaxprof.results.profile import Case, Profile
+from jaxprof.results.profile import Case, Profile, format_shape
 from jaxprof.results.store import RunStore
 from jaxprof.sources.catalog import BUILT_INS
 
@@ -20,7 +20,7 @@ _RUN_COLUMNS = (
 def list_models(output: Output) -> None:
     networks = BUILT_INS.values()
     inputs = [
-        f"{units.shape(network.input_shape)}:{network.input_dtype}".removesuffix(":float32")
+        f"{format_shape(network.input_shape)}:{network.input_dtype}".removesuffix(":float32")
         for network in networks
     ]
     columns = [

@@ -46,8 +46,12 @@ _KIND_OF = {
 
 
 def operation_name(ops: Sequence[Op]) -> str:
-    """Names operations after the most telling one; among equals, after the last."""
-    return max(reversed([_label(op) for op in ops]), key=lambda label: label[0])[1]
+    return _most_telling(ops)[1]
+
+
+def _most_telling(ops: Sequence[Op]) -> tuple[int, str]:
+    """The label of the highest rank; among equals, the last."""
+    return max(map(_label, reversed(ops)), key=lambda label: label[0])
 
 
 def _label(op: Op) -> tuple[int, str]:
@@ -55,7 +59,7 @@ def _label(op: Op) -> tuple[int, str]:
     called = [*op.site.functions, *([op.callee.function_name] if op.callee else [])]
     function = next((name.lstrip("_") for name in called if name.lstrip("_") in _FUNCTIONS), None)
     if op.callee and op.body and op.body.ops:
-        rank, name = max(reversed([_label(inner) for inner in op.body.ops]), key=lambda x: x[0])
+        rank, name = _most_telling(op.body.ops)
         if not op.callee.is_library and op.callee.function_name.isidentifier():
             return max(rank, _NAMED), op.callee.function_name
     else:

@@ -5,9 +5,8 @@ import io
 from collections.abc import Iterable, Mapping, Sequence
 
 from jaxprof.analysis.views import Line, View, select
-from jaxprof.reports import units
 from jaxprof.reports.sheet import printable
-from jaxprof.results.profile import Case, Profile
+from jaxprof.results.profile import Case, Profile, format_shape
 
 _CASE_COLUMNS = ("device", "runtime", "batch", "size", "dtype", "threads", "quantize")
 _ROW_COLUMNS = ("direction", "calls", "layer", "kind", "params", "flops", "bytes", "alone_ms")
@@ -40,8 +39,8 @@ def _record(case: Case, line: Line) -> dict[str, object]:
         **{name: getattr(case, name) for name in (*_CASE_COLUMNS, "model_ms")},
         **{name: getattr(row, name) for name in row_columns},
         **{name: getattr(row.alone, name) for name in _TIMING_COLUMNS},
-        "input_shapes": " ".join(map(units.shape, row.input_shapes)),
-        "output_shapes": " ".join(map(units.shape, row.output_shapes)),
+        "input_shapes": " ".join(map(format_shape, row.input_shapes)),
+        "output_shapes": " ".join(map(format_shape, row.output_shapes)),
         "share": line.share,
         "cumulative_share": line.cumulative_share,
     }

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from jaxprof.results.profile import format_shape
+
 UNKNOWN = "?"
 
 
@@ -47,13 +49,9 @@ def percent(fraction: float | None, decimals: int = 1) -> str:
     return UNKNOWN if fraction is None else f"{fraction:.{decimals}%}"
 
 
-def shape(dimensions: Sequence[int]) -> str:
-    return "x".join(map(str, dimensions)) or "scalar"
-
-
 def shapes(all_shapes: Sequence[Sequence[int]]) -> str:
     """The largest shape, and how many others there are."""
     if not all_shapes:
         return "-"
     others = len(all_shapes) - 1
-    return shape(max(all_shapes, key=math.prod)) + (f" +{others}" if others else "")
+    return format_shape(max(all_shapes, key=math.prod)) + (f" +{others}" if others else "")

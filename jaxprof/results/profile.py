@@ -130,3 +130,7 @@ def total(values: Iterable[_Number | None]) -> _Number | None:
     """The sum, which is unknown if any part of it is."""
     numbers = list(values)
     return None if None in numbers else sum(n for n in numbers if n is not None)
+
+
+def format_shape(shape: Iterable[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"

@@ -9,10 +9,10 @@ from jaxprof.errors import first_few
 from jaxprof.graph import cost
 from jaxprof.graph.layers import Layer
 from jaxprof.results.machine import usable_cores
-from jaxprof.results.profile import UNUSED_ROW, Case, Notice, Row
+from jaxprof.results.profile import UNUSED_ROW, Case, Notice, Row, format_shape
 from jaxprof.runner.input_checks import describe_inputs
 from jaxprof.runner.tracing import Prepared
-from jaxprof.sources.notation import FLOAT_DTYPES, format_shape
+from jaxprof.sources.notation import FLOAT_DTYPES
 from jaxprof.xla.alone import Measurement
 from jaxprof.xla.devices import Device
 

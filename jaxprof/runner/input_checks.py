@@ -4,14 +4,13 @@ from jaxprof.errors import RequestError
 from jaxprof.graph import primitives
 from jaxprof.graph.layers import LayerGraph
 from jaxprof.graph.ops import nested_ops
-from jaxprof.results.profile import Notice
+from jaxprof.results.profile import Notice, format_shape
 from jaxprof.runner import image_layout
 from jaxprof.runner.request import Variant
 from jaxprof.sources.catalog import BUILT_INS
 from jaxprof.sources.frameworks import framework_of
 from jaxprof.sources.inputs import Inputs
 from jaxprof.sources.model import Source
-from jaxprof.sources.notation import format_shape
 
 # Three channels and sides this long can hardly be a feature map that is three pixels high.
 _SMALLEST_IMAGE = 16

@@ -13,7 +13,7 @@ from jaxprof.sources import instances
 from jaxprof.sources.frameworks import is_equinox_wrapper
 from jaxprof.sources.fresh_weights import fresh_weights
 from jaxprof.sources.inputs import Inputs, is_state
-from jaxprof.sources.model import Model, Source, parameters_of, unfilled_parameters
+from jaxprof.sources.model import Model, Source, mode_of, parameters_of, unfilled_parameters
 from jaxprof.sources.trees import is_float, tree_path
 from jaxprof.sources.weights import PARAMETERS, Weights
 
@@ -113,9 +113,4 @@ def _nodes(module: Any) -> list[Any]:
 
 
 def _mode(module: Any) -> str | None:
-    switches = [
-        value
-        for _, submodule in submodules(module)
-        if isinstance(value := getattr(submodule, "inference", None), bool)
-    ]
-    return None if not switches else "inference" if all(switches) else "training"
+    return mode_of(getattr(each, "inference", None) for _, each in submodules(module))

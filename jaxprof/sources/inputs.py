@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxprof.errors import RequestError, first_line
+from jaxprof.results.profile import format_shape
 from jaxprof.sources import notation
 from jaxprof.sources.stand_ins import random_input
 from jaxprof.sources.trees import Skeleton, describe, is_float, is_random_key, split_arrays
@@ -124,8 +125,8 @@ class Inputs:
         main, axes = self.main_shape, self.size_axes
         if len(size) > len(axes):
             raise RequestError(
-                f"--size {notation.format_shape(size)} does not apply to an input of shape "
-                f"{notation.format_shape(main)}.",
+                f"--size {format_shape(size)} does not apply to an input of shape "
+                f"{format_shape(main)}.",
                 "It sets an image's height and width, or a sequence's length. "
                 "Give the whole shape with --input.",
             )

@@ -1,7 +1,7 @@
 """What every framework's model is turned into."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,3 +77,9 @@ def unfilled_parameters(
 ) -> set[str]:
     """The parameters of `function` that these arguments leave to jaxprof, such as `rngs`."""
     return set(list(parameters_of(function))[len(args) :]).difference(kwargs)
+
+
+def mode_of(inference_switches: Iterable[object]) -> str | None:
+    """A model is in inference mode if each of its switches that is set says so."""
+    switches = [switch for switch in inference_switches if isinstance(switch, bool)]
+    return None if not switches else "inference" if all(switches) else "training"

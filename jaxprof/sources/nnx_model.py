@@ -11,7 +11,7 @@ from jaxprof.graph.marks import ModulePath
 from jaxprof.sources import instances
 from jaxprof.sources.fresh_weights import fresh_weights
 from jaxprof.sources.inputs import Inputs
-from jaxprof.sources.model import Model, Source, parameters_of, unfilled_parameters
+from jaxprof.sources.model import Model, Source, mode_of, parameters_of, unfilled_parameters
 from jaxprof.sources.weights import PARAMETERS, Weights, changed_arrays
 
 _COLLECTIONS: dict[str, Any] = {PARAMETERS: nnx.Param, "rngs": nnx.RngState, "state": ...}
@@ -92,10 +92,5 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
 
 
 def _mode(module: Any) -> str | None:
-    switches = [
-        value
-        for _, submodule in submodules(module)
-        for name in ("deterministic", "use_running_average")
-        if isinstance(value := vars(submodule).get(name), bool)
-    ]
-    return None if not switches else "inference" if all(switches) else "training"
+    names = ("deterministic", "use_running_average")
+    return mode_of(vars(each).get(name) for _, each in submodules(module) for name in names)

@@ -103,7 +103,3 @@ def _literal(text: str) -> Any:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):
         return text
-
-
-def format_shape(shape: Iterable[int]) -> str:
-    return "x".join(map(str, shape)) or "scalar"

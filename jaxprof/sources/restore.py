@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from jaxprof.errors import RequestError, first_few
+from jaxprof.results.profile import format_shape
 from jaxprof.sources.checkpoints import split_path
-from jaxprof.sources.notation import format_shape
 from jaxprof.sources.trees import TreePath, describe, is_float, is_random_key
 from jaxprof.sources.weights import PARAMETERS, Weight, Weights
 
