@@ -24,10 +24,12 @@ def profile(
     method: str | None = None,
     runs: int | None = None,
     warmup: int | None = None,
+    alone: bool = True,
+    in_model: bool = True,
     logdir: str | os.PathLike[str] = DEFAULT_LOGDIR,
     save: bool = True,
 ) -> Profile:
-    """Times each layer of a model alone, and the whole model, as `jaxprof layers` does.
+    """Times each layer inside the compiled model and alone, as `jaxprof layers` does.
 
     Args:
         model: A Linen, NNX or Equinox module or its class, a function, or a name such as
@@ -44,6 +46,8 @@ def profile(
         method: The method to call, if not `__call__`.
         runs: Samples of each layer. By default, until the medians are steady or time is up.
         warmup: Untimed calls before each burst of samples.
+        alone: Whether each layer is timed by itself.
+        in_model: Whether each layer is timed inside the compiled model.
         logdir: Where the run is saved.
         save: Whether it is saved.
 
@@ -68,6 +72,8 @@ def profile(
         method=method,
         runs=runs,
         warmup=warmup,
+        alone=alone,
+        in_model=in_model,
     )
     with progress_bar() as progress:
         outcome = run(request, RunStore(logdir) if save else None, progress)

@@ -7,8 +7,45 @@ from typing import TypeVar
 from jaxprof.results.timing import Timing
 
 UNUSED_ROW = "(unused)"
+# Time in the compiled model that is no layer's: the compiler's own copies, kernels that could
+# not be named, and the gaps between kernels.
+LAYOUT_ROW, OTHER_ROW, IDLE_ROW = OVERHEAD_ROWS = ("(layout)", "(other)", "(idle)")
 
 _Number = TypeVar("_Number", int, float)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One instruction of the compiled model, with its time and launches in one call."""
+
+    name: str
+    operation: str
+    time_ms: float
+    launches: int = 1
+    device_kernels: list[str] = field(default_factory=list)  # a GPU's own names for them
+    also_holds: list[str] = field(default_factory=list)  # the other layers fused into it
+    serves: str | None = None  # the one layer that a layout change is for
+
+
+@dataclass(frozen=True)
+class Span:
+    """A kernel as it ran, timed from the start of the call's first."""
+
+    row: int
+    kernel: str
+    start_ns: int
+    duration_ns: int
+
+
+@dataclass(frozen=True)
+class Tracing:
+    """Where a case's in-model times came from."""
+
+    calls: int | None  # those traced whole; None if the times are totals over a trace
+    whole_model: Timing = field(default_factory=Timing, repr=False)  # while it was traced
+    changed_settings: dict[str, str] = field(default_factory=dict)
+    timeline: list[Span] = field(default_factory=list, repr=False)  # of one typical call
+    timeline_is_cut: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,6 +69,16 @@ class Row:
     alone: Timing = field(default_factory=Timing)
     noisy: bool | None = None
     on_floor: bool | None = None
+    # Where `alone` is the device's own time, the same calls by the host's clock.
+    alone_on_host: Timing | None = field(default=None, repr=False)
+    in_model_ms: float | None = None
+    in_model: Timing = field(default_factory=Timing, repr=False)  # in each traced call
+    fused_into: str | None = None  # the layer whose row holds most of this one's work
+    kernels: list[Kernel] = field(default_factory=list, repr=False)
+
+    @property
+    def is_layer(self) -> bool:
+        return self.layer != UNUSED_ROW and self.layer not in OVERHEAD_ROWS
 
     @property
     def alone_ms(self) -> float | None:
@@ -72,6 +119,9 @@ class Case:
     # The largest difference between the layers run in order and the whole model, as a fraction
     # of the largest output.
     output_error: float | None = None
+    tracing: Tracing | None = field(default=None, repr=False)  # None without in-model times
+    tf32: bool | None = None  # whether float32 matmuls and convolutions may round to TF32
+    notes: list[str] = field(default_factory=list)
     warnings: list[Notice] = field(default_factory=list)
 
     @property
@@ -81,8 +131,13 @@ class Case:
 
     @property
     def layers_ms(self) -> float | None:
-        """The sum of the layers' medians, if every layer has one."""
-        return total(row.alone_ms for row in self.rows if row.layer != UNUSED_ROW)
+        """The sum of the layers' times alone, if every layer has one."""
+        return total(row.alone_ms for row in self.rows if row.is_layer)
+
+    @property
+    def in_model_ms(self) -> float | None:
+        """The sum of the in-model column, with its bracketed rows."""
+        return sum(row.in_model_ms or 0.0 for row in self.rows) if self.tracing else None
 
 
 @dataclass(frozen=True, repr=False)

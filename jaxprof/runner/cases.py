@@ -13,8 +13,9 @@ from jaxprof.results.profile import UNUSED_ROW, Case, Notice, Row, format_shape
 from jaxprof.runner.input_checks import describe_inputs
 from jaxprof.runner.tracing import Prepared
 from jaxprof.sources.notation import FLOAT_DTYPES
-from jaxprof.xla.alone import Measurement
 from jaxprof.xla.devices import Device
+from jaxprof.xla.precision import uses_tf32
+from jaxprof.xla.rounds import Measurement
 
 # Fusion and TF32 change rounding. These are well above that, and well below a wrong result.
 _OUTPUT_TOLERANCE = {"bfloat16": 0.2, "float16": 0.05}
@@ -52,12 +53,14 @@ def static_case(prepared: Prepared) -> Case:
 
 
 def measured_case(prepared: Prepared, device: Device, measurement: Measurement) -> Case:
-    case = static_case(prepared)
-    timings = [measurement.layers[layer] for layer in prepared.graph.layers]
-    rows = [replace(row, alone=timing) for row, timing in zip(case.rows, timings, strict=False)]
+    case, layers, in_model = static_case(prepared), prepared.graph.layers, measurement.in_model
+    rows = [_timed(row, layer, measurement) for row, layer in zip(case.rows, layers, strict=False)]
+    if in_model:
+        rows += in_model.breakdown.bracket_rows(len(rows), counted=0)
+    rows += [replace(unused, index=len(rows)) for unused in case.rows[len(layers) :]]
     case = replace(
         case,
-        rows=rows + case.rows[len(rows) :],
+        rows=rows,
         device=device.label,
         device_name=device.name,
         location="local",
@@ -67,9 +70,26 @@ def measured_case(prepared: Prepared, device: Device, measurement: Measurement) 
         dispatch_floor=measurement.dispatch_floor,
         calibration=measurement.calibration,
         output_error=measurement.outputs.error if measurement.outputs else None,
-        warnings=[*case.warnings, *_wrong_outputs(case, measurement)],
+        tracing=in_model.tracing if in_model else None,
+        tf32=uses_tf32(prepared.graph, device),
+        warnings=[
+            *case.warnings,
+            *_wrong_outputs(case, measurement),
+            *measurement.warnings,
+            *(in_model.warnings if in_model else ()),
+        ],
     )
     return assess(case)
+
+
+def _timed(row: Row, layer: Layer, measurement: Measurement) -> Row:
+    if measurement.alone_on_device:
+        on_device, on_host = measurement.alone_on_device[layer], measurement.alone[layer]
+        row = replace(row, alone=on_device, alone_on_host=on_host)
+    elif measurement.alone:
+        row = replace(row, alone=measurement.alone[layer])
+    in_model = measurement.in_model
+    return in_model.breakdown.layers[layer].added_to(row) if in_model else row
 
 
 def _row(index: int, layer: Layer, parameters: int) -> Row:

@@ -34,12 +34,19 @@ class Request:
     method: str | None = None
     runs: int | None = None
     warmup: int | None = None
+    alone: bool = True
+    in_model: bool = True
     command: list[str] | None = None
 
     def __post_init__(self) -> None:
         for name, value, least in (("runs", self.runs, 1), ("warmup", self.warmup, 0)):
             if value is not None and (not isinstance(value, int) or value < least):
                 raise RequestError(f"--{name} cannot be {value!r}.", f"Give {least} or more.")
+        if not (self.alone or self.in_model):
+            raise RequestError(
+                "--no-alone and --no-in-model leave no layer's time to measure.",
+                "Pass one of them at most. `jaxprof summary` lists the layers without timing.",
+            )
         if not self.devices:
             raise RequestError("No device was given.", "Choose auto, cpu, gpu, gpu:N or tpu.")
         self.variants()
@@ -59,6 +66,7 @@ class Request:
             "method": self.method,
             "runs": self.runs,
             "warmup": self.warmup,
+            **{name: False for name in ("alone", "in_model") if not getattr(self, name)},
         }
         return {name: f"{value!s:.500}" for name, value in given.items() if value not in (None, {})}
 

@@ -15,8 +15,8 @@ from jaxprof.runner.cases import measured_case, static_case
 from jaxprof.runner.prepare import prepare
 from jaxprof.runner.request import Request
 from jaxprof.sources.spec import import_path
-from jaxprof.xla.alone import Progress, measure
 from jaxprof.xla.devices import Device, find_device, has_nvidia_driver, how_to_get, start_backends
+from jaxprof.xla.rounds import Progress, measure
 from jaxprof.xla.sampling import Sampling
 
 
@@ -45,7 +45,7 @@ def run(request: Request, store: RunStore | None, progress: Progress) -> Outcome
             variants = prepare(request)
         profile = _profile(request, variants[0].name, [])
         plan = [(device, prepared) for device in devices for prepared in variants]
-        sampling = Sampling(request.runs, request.warmup)
+        sampling = Sampling(request.runs, request.warmup, request.alone, request.in_model)
         try:
             for device, prepared in plan:
                 with _running_on(device):

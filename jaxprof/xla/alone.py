@@ -1,166 +1,117 @@
-"""Times each layer by itself, and the whole model, in rounds that walk the graph.
+"""Times each layer by itself, on a walk through the graph that holds only live activations."""
 
-Rounds let drift in the machine's speed reach all layers alike, and only live activations are held.
-"""
-
-import time
 from collections import ChainMap
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from jaxprof.graph import internals
-from jaxprof.graph.cut import cut
+from jaxprof.attribution.tally import covered_ms
 from jaxprof.graph.layers import Layer, LayerGraph, Loop, Piece, Step
 from jaxprof.graph.ops import Value
 from jaxprof.graph.walk import Arrays, first_iteration, walk
-from jaxprof.results.timing import Timing
-from jaxprof.xla.compiler import compile_pieces
+from jaxprof.results.timing import Burst, Timing
+from jaxprof.xla.compiler import Executable
 from jaxprof.xla.devices import Device
-from jaxprof.xla.outputs import OutputCheck, check_outputs
+from jaxprof.xla.placement import place
+from jaxprof.xla.recorder import TracingError, recording
 from jaxprof.xla.sampling import Sampling
-from jaxprof.xla.stopwatch import CAN_COUNT_PAGE_FAULTS, Stopwatch
+from jaxprof.xla.stopwatch import Stopwatch, counts_page_faults
 
-# Told the stage, and how much of it is done. It is only called between bursts.
-Progress = Callable[[str, float], None]
+# On these, waiting for a result takes longer than most small layers do.
+DEVICE_CLOCK_PLATFORMS = ("gpu",)
 
-# Runs are compared by this kernel's time, so it may never change.
-_CALIBRATION_SHAPE = (256, 256)
-
-
-@dataclass(frozen=True)
-class Measurement:
-    layers: dict[Layer, Timing]
-    whole_model: Timing
-    dispatch_floor: Timing
-    calibration: Timing
-    outputs: OutputCheck | None
-    interrupted: bool
+_RunLayer = Callable[[Layer, list[Any]], list[Any]]
 
 
-def measure(
-    graph: LayerGraph,
-    loaders: Mapping[Value, Callable[[], Any]],
-    device: Device,
-    sampling: Sampling,
-    progress: Progress,
-) -> Measurement:
-    """After Ctrl-C this returns what it has, unless that is nothing."""
-    with jax.default_device(device.jax_device):
-        rounds = _Rounds(graph, loaders, device, sampling, progress)
-        try:
-            rounds.run()
-        except KeyboardInterrupt:
-            if not rounds.whole_model.bursts:
-                raise
-            return rounds.measurement(interrupted=True)
-        return rounds.measurement(interrupted=False)
-
-
-def place(array: Any, value: Value, device: Device) -> Any:
-    """Copies to the device. NumPy's own memory would time differently: it asks for huge pages."""
-    if not isinstance(array, jax.Array):
-        host = np.asarray(array, value.aval.dtype, order="C")
-        return jax.device_put(host, device.jax_device, may_alias=False).block_until_ready()
-    placed = jax.device_put(array, device.jax_device)
-    if placed.dtype != value.aval.dtype:
-        placed = placed.astype(value.aval.dtype)
-    return placed.block_until_ready()
-
-
-class _Rounds:
+class Alone:
     def __init__(
         self,
         graph: LayerGraph,
-        loaders: Mapping[Value, Callable[[], Any]],
+        given: dict[Value, Any],
+        executables: Mapping[Piece, Executable],
         device: Device,
         sampling: Sampling,
-        progress: Progress,
     ) -> None:
-        self._graph, self._device = graph, device
-        self._sampling, self._progress = sampling, progress
-
-        # Largest first: each array is in memory twice while it is copied.
-        self._given: dict[Value, Any] = {}
-        for value in sorted(loaders, key=lambda value: -value.nbytes):
-            progress("Loading weights", len(self._given) / len(loaders))
-            self._given[value] = place(loaders[value](), value, device)
-
-        floor = _probe(lambda x: x + 1, ())
-        calibration = _probe(lambda x: jnp.dot(x, x, precision="highest"), _CALIBRATION_SHAPE)
-        pieces = [graph.whole, *(s.piece for s in graph.block.nested_steps()), floor, calibration]
-        self._executables = compile_pieces(pieces, device, lambda done: progress("Compiling", done))
-
-        on_cpu = device.platform == "cpu" and CAN_COUNT_PAGE_FAULTS
-        self.whole_model = Stopwatch(self._executables[graph.whole], sampling, 1, on_cpu)
-        self._layers = {
-            layer: Stopwatch(self._executables[layer.piece], sampling, layer.calls, on_cpu)
+        self._graph, self._given, self._device = graph, given, device
+        self._executables, self._sampling = executables, sampling
+        faults = counts_page_faults(device)
+        self.stopwatches = {
+            layer: Stopwatch(executables[layer.piece], sampling, layer.calls, faults)
             for layer in graph.layers
         }
-        self._probes = [
-            (
-                Stopwatch(self._executables[piece], sampling),
-                [place(np.ones(value.shape), value, device) for value in piece.inputs],
-            )
-            for piece in (floor, calibration)
-        ]
-        self._outputs: OutputCheck | None = None
-        self._burst_size = self._bursts_done = 0
-        self._start = time.perf_counter()
+        self._on_device: dict[Layer, list[Burst]] = {layer: [] for layer in graph.layers}
+        self.device_clock_failure: TracingError | None = None
 
-    def run(self) -> None:
-        arrays = [self._given[value] for value in self._graph.whole.inputs]
-        model_s = 0.0
-        while not self._is_done():
-            warm_s = self.whole_model.warm_up(arrays)
-            model_s = model_s or warm_s or 0.0
-            self._burst_size = self._sampling.burst_size(len(self.whole_model.bursts), model_s)
-            expected = self.whole_model.burst(arrays, self._burst_size)
-            if self._outputs:
-                expected.clear()
-            for probe, operands in self._probes:
-                probe.warm_up(operands)
-                probe.burst(operands, self._burst_size)
-            self._walk_and_check(expected)
+    def round(self, size: int, on_progress: Callable[[float], None]) -> list[Any]:
+        """Times a burst of each layer, and returns what the layers gave in the end."""
+        done = iter(range(len(self.stopwatches)))
 
-    def measurement(self, interrupted: bool) -> Measurement:
-        layers = {layer: stopwatch.timing() for layer, stopwatch in self._layers.items()}
-        floor, calibration = (probe.timing() for probe, _ in self._probes)
-        whole = self.whole_model.timing()
-        return Measurement(layers, whole, floor, calibration, self._outputs, interrupted)
+        def time_layer(layer: Layer, arrays: list[Any]) -> list[Any]:
+            on_progress(next(done) / len(self.stopwatches))
+            self.stopwatches[layer].warm_up(arrays)
+            return self.stopwatches[layer].burst(arrays, size)
 
-    def _walk_and_check(self, expected: list[Any]) -> None:
-        graph = self._graph
-        results = walk(graph.block, self._given, self._run_step)
-        if self._outputs is None:
-            chained = dict(zip(graph.block.outputs, results, strict=True))
-            self._outputs = check_outputs([chained[v] for v in graph.whole.outputs], expected)
-            expected.clear()
+        results = dict(zip(self._graph.block.outputs, self._walk(time_layer), strict=True))
+        if self._device.platform in DEVICE_CLOCK_PLATFORMS and not self.device_clock_failure:
+            try:
+                self._trace_round(size)
+            except TracingError as failure:
+                self.device_clock_failure = failure
+        return [results[value] for value in self._graph.whole.outputs]
 
-    def _run_step(self, step: Step, alive: Arrays) -> list[Any]:
-        arrays = [alive[value] for value in step.piece.inputs]
-        if isinstance(step, Loop):
+    def host_timings(self) -> dict[Layer, Timing]:
+        return {layer: stopwatch.timing() for layer, stopwatch in self.stopwatches.items()}
+
+    def device_timings(self) -> dict[Layer, Timing] | None:
+        """The time that the device was busy with each call, if it could be traced."""
+        if self.device_clock_failure or not any(self._on_device.values()):
+            return None
+        return {
+            layer: self.stopwatches[layer].timing(bursts)
+            for layer, bursts in self._on_device.items()
+        }
+
+    def _trace_round(self, size: int) -> None:
+        """A walk of its own, since tracing slows the calls that the host's clock times."""
+        order: list[Layer] = []
+
+        def trace_layer(layer: Layer, arrays: list[Any]) -> list[Any]:
+            order.append(layer)
+            stopwatch = replace(self.stopwatches[layer], bursts=[])
+            stopwatch.warm_up(arrays)
+            return stopwatch.burst(arrays, size, traced.mark)
+
+        with recording(self._device) as traced:
+            self._walk(trace_layer)
+        calls = traced.calls()
+        # A full buffer loses the end of a trace, and the last call with any events may be cut too.
+        while not calls[-1]:
+            calls.pop()
+        if len(calls) < len(order) * size:
+            calls.pop()
+        for index, layer in enumerate(order):
+            own = calls[index * size : (index + 1) * size]
+            most = max(map(len, own), default=0)
+            samples = [
+                round(covered_ms((event.start, event.end) for event in events) * layer.calls, 6)
+                for events in own
+                if most and len(events) == most
+            ]
+            if samples:
+                number = len(self.stopwatches[layer].bursts) - 1
+                self._on_device[layer].append(Burst(0, number, samples))
+
+    def _walk(self, run_layer: _RunLayer) -> list[Any]:
+        def run_step(step: Step, alive: Arrays) -> list[Any]:
+            arrays = [alive[value] for value in step.piece.inputs]
+            if not isinstance(step, Loop):
+                return run_layer(step, arrays)
             # The body's layers are timed on the first iteration. The loop then runs compiled.
             first = zip(step.body.inputs, first_iteration(step, alive), strict=True)
             inputs = {value: place(array, value, self._device) for value, array in first}
-            walk(step.body, ChainMap(inputs, self._given), self._run_step)
+            walk(step.body, ChainMap(inputs, self._given), run_step)
             return list(jax.block_until_ready(self._executables[step.piece].run(*arrays)))
 
-        rounds = self._bursts_done / len(self._layers)
-        self._progress("Timing", self._sampling.progress(rounds, time.perf_counter() - self._start))
-        self._bursts_done += 1
-        self._layers[step].warm_up(arrays)
-        return self._layers[step].burst(arrays, self._burst_size)
-
-    def _is_done(self) -> bool:
-        seconds = time.perf_counter() - self._start
-        layers = [stopwatch.bursts for stopwatch in self._layers.values()]
-        return self._sampling.is_done(seconds, self.whole_model.bursts, layers)
-
-
-def _probe(function: Callable[[Any], Any], shape: tuple[int, ...]) -> Piece:
-    return cut(internals.trace(function, jax.ShapeDtypeStruct(shape, "float32")), 0).whole
+        return walk(self._graph.block, self._given, run_step)

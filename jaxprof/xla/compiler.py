@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -27,8 +27,13 @@ class Executable:
 
 
 def compile_pieces(
-    pieces: Sequence[Piece], device: Device, on_progress: Callable[[float], None]
+    pieces: Sequence[Piece],
+    device: Device,
+    on_progress: Callable[[float], None],
+    functions: Mapping[Piece, Callable[..., list[Any]]] | None = None,
+    options: Mapping[str, str] | None = None,
 ) -> dict[Piece, Executable]:
+    """`functions` take the place of those pieces' own `evaluate`, and `options` are for XLA."""
     first_alike: dict[Hashable, Piece] = {}
     stand_ins = {piece: first_alike.setdefault(piece.signature, piece) for piece in pieces}
     jobs: dict[Piece, Future[Executable]] = {}
@@ -40,7 +45,7 @@ def compile_pieces(
 
     def finish(lowered: Any, lowering_s: float) -> Executable:
         this_thread.hit, start = False, time.perf_counter()
-        compiled = lowered.compile()
+        compiled = lowered.compile(dict(options) if options else None)
         seconds = lowering_s + time.perf_counter() - start
         return Executable(compiled, round(seconds * 1000, 3), this_thread.hit)
 
@@ -51,7 +56,7 @@ def compile_pieces(
             # Lowering holds Python's lock and compiling does not, so only compiling is shared out.
             for piece in first_alike.values():
                 start = time.perf_counter()
-                lowered = _lower(piece, device)
+                lowered = _lower(piece, (functions or {}).get(piece, piece.evaluate), device)
                 jobs[piece] = pool.submit(finish, lowered, time.perf_counter() - start)
                 on_progress(len(jobs) / len(first_alike) / 2)
             for done, job in enumerate(jobs.values(), start=1):
@@ -63,7 +68,7 @@ def compile_pieces(
     return {piece: jobs[stand_in].result() for piece, stand_in in stand_ins.items()}
 
 
-def _lower(piece: Piece, device: Device) -> Any:
+def _lower(piece: Piece, function: Callable[..., list[Any]], device: Device) -> Any:
     here = internals.only_on(device.jax_device)
     shapes = [jax.ShapeDtypeStruct(v.shape, v.aval.dtype, sharding=here) for v in piece.inputs]
-    return jax.jit(piece.evaluate, out_shardings=here).lower(*shapes)
+    return jax.jit(function, out_shardings=here).lower(*shapes)

@@ -32,6 +32,8 @@ _BURST_SIZES = ((0.05, 10), (0.2, 5), (2.0, 3), (math.inf, 2))
 class Sampling:
     runs: int | None = None  # samples of each layer; None samples until steady
     warmup: int | None = None  # untimed calls before each burst; None decides by their length
+    alone: bool = True
+    in_model: bool = True
 
     def is_warm(self, calls: int, seconds: float) -> bool:
         if self.warmup is not None:

@@ -2,7 +2,8 @@
 
 import gc
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from time import perf_counter_ns
 from typing import Any
@@ -11,13 +12,18 @@ import jax
 
 from jaxprof.results.timing import Burst, Timing
 from jaxprof.xla.compiler import Executable
+from jaxprof.xla.devices import Device
 from jaxprof.xla.sampling import Sampling
 
-CAN_COUNT_PAGE_FAULTS = sys.platform != "win32"
+_CAN_COUNT_PAGE_FAULTS = sys.platform != "win32"
+
+
+def counts_page_faults(device: Device) -> bool:
+    return device.platform == "cpu" and _CAN_COUNT_PAGE_FAULTS
 
 
 def _page_faults() -> int:
-    if not CAN_COUNT_PAGE_FAULTS:
+    if not _CAN_COUNT_PAGE_FAULTS:
         return 0
     import resource
 
@@ -45,8 +51,13 @@ class Stopwatch:
             calls, spent = calls + 1, spent + nanoseconds
         return None if nanoseconds is None else nanoseconds / 1e9
 
-    def burst(self, arrays: Sequence[Any], size: int) -> list[Any]:
-        """Times `size` calls, and returns the last one's outputs."""
+    def burst(
+        self,
+        arrays: Sequence[Any],
+        size: int,
+        mark: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> list[Any]:
+        """Times `size` calls, each inside a `mark`, and returns the last one's outputs."""
         samples: list[float] = []
         outputs: list[Any] = []
         was_collecting = gc.isenabled()
@@ -55,7 +66,8 @@ class Stopwatch:
         try:
             for _ in range(size):
                 outputs.clear()  # Freeing them is no part of the next call.
-                nanoseconds, outputs = self._call(arrays)
+                with mark():
+                    nanoseconds, outputs = self._call(arrays)
                 samples.append(nanoseconds * self.calls / 1e6)
         finally:
             if was_collecting:
@@ -65,9 +77,10 @@ class Stopwatch:
                 self.bursts.append(Burst(0, len(self.bursts), samples, faults))
         return outputs
 
-    def timing(self) -> Timing:
+    def timing(self, bursts: Sequence[Burst] | None = None) -> Timing:
+        """Of its own bursts, or of the same executable's by another clock."""
         return replace(
-            Timing.of(self.bursts),
+            Timing.of(self.bursts if bursts is None else bursts),
             compile_ms=self.executable.compile_ms,
             compile_cached=self.executable.from_cache,
             first_call_ms=self.first_call_ms,

@@ -1,0 +1,161 @@
+"""A compiled program's instructions: how they connect, and how much work each one does."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+# Their called computations run instruction by instruction. Others call one only as a reducer.
+CONTAINERS = frozenset({"while", "conditional", "call", "async-start"})
+
+# They launch nothing, and move nothing.
+_FREE = frozenset(
+    {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier"}
+    | {"after-all", "add-dependency", "async-done", "async-update", "copy-done", "domain"}
+)
+_MOVES = frozenset(
+    {"copy", "copy-start", "transpose", "reshape", "broadcast", "convert", "bitcast-convert"}
+    | {"slice", "dynamic-slice", "dynamic-update-slice", "pad", "concatenate", "gather"}
+    | {"reverse", "iota"}
+)
+_LIBRARY_PRODUCT = re.compile(r"cudnn\$conv|cublas|onednn\$(matmul|conv)")
+# A library call hides its work, and always outweighs what is fused around it.
+_HIDDEN_FLOPS = 10**18
+
+
+@dataclass(eq=False)
+class Instruction:
+    name: str
+    opcode: str
+    op_name: str  # the scopes and the primitive that it came from; empty if the compiler made it
+    elements: int  # of its first result
+    target: str = ""  # of a custom call
+    flops: int = 0
+    trips: int | None = None  # of a loop, if the compiler knows them
+    operands: list["Instruction"] = field(default_factory=list, repr=False)
+    users: list["Instruction"] = field(default_factory=list, repr=False)
+    inner: list["Instruction"] = field(default_factory=list, repr=False)
+    outer: "Instruction | None" = field(default=None, repr=False)
+
+    @property
+    def is_free(self) -> bool:
+        return self.opcode in _FREE
+
+    @property
+    def is_product(self) -> bool:
+        """Whether it is a matmul or a convolution."""
+        return self.opcode in ("dot", "convolution") or bool(_LIBRARY_PRODUCT.search(self.target))
+
+    def leaves(self) -> Iterator["Instruction"]:
+        """What it does: itself, or all that a fusion or a container holds. Producers come first."""
+        if self.inner:
+            for instruction in self.inner:
+                yield from instruction.leaves()
+        elif not self.is_free:
+            yield self
+
+
+class Program:
+    """Reads an `HloModule` message. Raises ValueError if its parts do not fit together."""
+
+    def __init__(self, module: Any) -> None:
+        self.name: str = module.name
+        self.by_name: dict[str, Instruction] = {}
+        self._computations = {computation.id: computation for computation in module.computations}
+        self._arguments: set[str] = set()
+        try:
+            entry = self._computations[module.entry_computation_id].instructions
+            # An array's path is the `op_name` of its parameter, and of the copies made of it.
+            self._arguments = {i.metadata.op_name for i in entry if i.opcode == "parameter"}
+            self.entry = self._read(module.entry_computation_id, None)[0]
+        except (KeyError, IndexError, RecursionError) as error:
+            raise ValueError(f"the HLO of {self.name or 'a program'} is damaged") from error
+
+    def launched(self) -> Iterator[tuple[Instruction, int | None]]:
+        """Each instruction that would launch a kernel, and how often if no data decides that."""
+        return _launched(self.entry, 1)
+
+    def _read(self, key: int, outer: Instruction | None) -> tuple[list[Instruction], Instruction]:
+        """A computation's instructions, and the one that is its result."""
+        computation = self._computations[key]
+        by_id: dict[int, Instruction] = {}
+        for message in computation.instructions:
+            op_name = message.metadata.op_name
+            shape = message.shape.tuple_shapes[0] if message.shape.tuple_shapes else message.shape
+            instruction = Instruction(
+                message.name,
+                message.opcode,
+                "" if op_name in self._arguments else op_name,
+                math.prod(shape.dimensions),
+                message.custom_call_target,
+                outer=outer,
+            )
+            by_id[_local(message.id)] = self.by_name[message.name] = instruction
+
+        messages = {_local(message.id): message for message in computation.instructions}
+        for number, message in messages.items():
+            instruction = by_id[number]
+            for operand in map(_local, message.operand_ids):
+                _connect(by_id[operand], instruction)
+            if message.opcode == "fusion" or message.opcode in CONTAINERS:
+                self._read_inner(message, instruction)
+            else:
+                operands = [messages[_local(operand)] for operand in message.operand_ids]
+                instruction.flops = _flops(message, instruction, operands)
+        if outer and outer.opcode in ("fusion", "call"):
+            for number, message in messages.items():
+                if message.opcode == "parameter":
+                    _connect(outer.operands[message.parameter_number], by_id[number])
+        return list(by_id.values()), by_id[_local(computation.root_id)]
+
+    def _read_inner(self, message: Any, outer: Instruction) -> None:
+        for key in message.called_computation_ids:
+            instructions, root = self._read(key, outer)
+            outer.inner += instructions
+            root.users.append(outer)
+        known = re.search(rb'"known_trip_count":\s*\{\s*"n":\s*"?(\d+)', message.backend_config)
+        outer.trips = int(known[1]) if known else None
+
+
+def _local(identifier: int) -> int:
+    """Some versions of XLA put the computation's ID in the upper half."""
+    return identifier & 0xFFFFFFFF
+
+
+def _connect(producer: Instruction, consumer: Instruction) -> None:
+    consumer.operands.append(producer)
+    producer.users.append(consumer)
+
+
+def _launched(
+    instructions: list[Instruction], times: int | None
+) -> Iterator[tuple[Instruction, int | None]]:
+    for instruction in instructions:
+        if instruction.opcode in CONTAINERS:
+            trips = {"while": instruction.trips, "conditional": None}.get(instruction.opcode, 1)
+            inside = None if times is None or trips is None else times * trips
+            yield from _launched(instruction.inner, inside)
+        elif not instruction.is_free:
+            yield instruction, times
+
+
+def _flops(message: Any, instruction: Instruction, operands: list[Any]) -> int:
+    """Enough to rank the members of one fusion. A table's FLOPs come from the jaxpr."""
+    opcode, elements = message.opcode, instruction.elements
+    if opcode in _FREE or opcode in _MOVES:
+        return 0
+    if opcode == "custom-call":
+        return _HIDDEN_FLOPS
+    if opcode == "dot":
+        axes = message.dot_dimension_numbers.lhs_contracting_dimensions
+        return 2 * elements * math.prod(int(operands[0].shape.dimensions[axis]) for axis in axes)
+    if opcode == "convolution":
+        kernel = list(map(int, operands[1].shape.dimensions))
+        del kernel[message.convolution_dimension_numbers.kernel_output_feature_dimension]
+        return 2 * elements * math.prod(kernel)
+    if opcode == "reduce":
+        return instruction.operands[0].elements
+    if opcode == "reduce-window":
+        return elements * math.prod(int(axis.size) for axis in message.window.dimensions)
+    return elements

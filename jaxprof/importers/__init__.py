@@ -1,0 +1,1 @@
+"""Other tools' profiles as runs: one module for each format. Nothing here imports JAX."""

@@ -1,0 +1,120 @@
+"""The parts of XLA's protobuf messages that jaxprof reads and writes.
+
+No package that jaxprof needs ships them, and `jax.profiler.ProfileData` reaches neither a trace's
+HLO nor its errors. Field numbers are those of xplane.proto, hlo.proto and xla_data.proto.
+"""
+
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+
+__all__ = ["DecodeError", "HloModule", "HloProto", "XSpace"]
+
+# A field is (number, type). "*" marks a repeated field, and "?" a member of the message's oneof.
+_MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
+    "XSpace": {
+        "planes": (1, "*XPlane"),
+        "errors": (2, "*string"),
+        "warnings": (3, "*string"),
+        "hostnames": (4, "*string"),
+    },
+    "XPlane": {
+        "id": (1, "int64"),
+        "name": (2, "string"),
+        "lines": (3, "*XLine"),
+        "event_metadata": (4, "*XEventMetadataEntry"),
+        "stat_metadata": (5, "*XStatMetadataEntry"),
+        "stats": (6, "*XStat"),
+    },
+    "XLine": {
+        "id": (1, "int64"),
+        "name": (2, "string"),
+        "timestamp_ns": (3, "int64"),
+        "events": (4, "*XEvent"),
+    },
+    "XEvent": {
+        "metadata_id": (1, "int64"),
+        "offset_ps": (2, "?int64"),
+        "duration_ps": (3, "int64"),
+        "stats": (4, "*XStat"),
+    },
+    "XStat": {
+        "metadata_id": (1, "int64"),
+        "double_value": (2, "?double"),
+        "uint64_value": (3, "?uint64"),
+        "int64_value": (4, "?int64"),
+        "str_value": (5, "?string"),
+        "bytes_value": (6, "?bytes"),
+        "ref_value": (7, "?uint64"),
+    },
+    "XEventMetadataEntry": {"key": (1, "int64"), "value": (2, "XEventMetadata")},
+    "XEventMetadata": {
+        "id": (1, "int64"),
+        "name": (2, "string"),
+        "display_name": (4, "string"),
+        "stats": (5, "*XStat"),
+    },
+    "XStatMetadataEntry": {"key": (1, "int64"), "value": (2, "XStatMetadata")},
+    "XStatMetadata": {"id": (1, "int64"), "name": (2, "string")},
+    "HloProto": {"hlo_module": (1, "HloModule")},
+    "HloModule": {
+        "name": (1, "string"),
+        "computations": (3, "*HloComputation"),
+        "entry_computation_id": (6, "int64"),
+    },
+    "HloComputation": {
+        "instructions": (2, "*HloInstruction"),
+        "id": (5, "int64"),
+        "root_id": (6, "int64"),
+    },
+    "HloInstruction": {
+        "name": (1, "string"),
+        "opcode": (2, "string"),
+        "shape": (3, "Shape"),
+        "metadata": (7, "OpMetadata"),
+        "parameter_number": (9, "int64"),
+        "window": (15, "Window"),
+        "convolution_dimension_numbers": (16, "ConvolutionDimensions"),
+        "custom_call_target": (28, "string"),
+        "dot_dimension_numbers": (30, "DotDimensions"),
+        "id": (35, "int64"),
+        "operand_ids": (36, "*int64"),
+        "called_computation_ids": (38, "*int64"),
+        "backend_config": (43, "bytes"),
+    },
+    "Shape": {"dimensions": (3, "*int64"), "tuple_shapes": (4, "*Shape")},
+    "OpMetadata": {"op_name": (2, "string")},
+    "Window": {"dimensions": (1, "*WindowDimension")},
+    "WindowDimension": {"size": (1, "int64")},
+    "ConvolutionDimensions": {"kernel_output_feature_dimension": (4, "int64")},
+    "DotDimensions": {"lhs_contracting_dimensions": (1, "*int64")},
+}
+
+
+def _build() -> Any:
+    kinds = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="jaxprof.proto", syntax="proto3")
+    for message_name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=message_name)
+        for name, (number, declared) in fields.items():
+            label = kinds.LABEL_REPEATED if declared[0] == "*" else kinds.LABEL_OPTIONAL
+            field = message.field.add(name=name, number=number, label=label)
+            if (kind := declared.lstrip("*?")) in _MESSAGES:
+                field.type, field.type_name = kinds.TYPE_MESSAGE, f".{kind}"
+            else:
+                field.type = getattr(kinds, f"TYPE_{kind.upper()}")
+            if declared[0] == "?":
+                field.oneof_index = 0
+        if any(field.HasField("oneof_index") for field in message.field):
+            message.oneof_decl.add(name="value")
+    pool = descriptor_pool.DescriptorPool()  # A pool of its own cannot clash with TensorFlow's.
+    pool.Add(file)
+    return pool
+
+
+_POOL = _build()
+XSpace, HloProto, HloModule = (
+    message_factory.GetMessageClass(_POOL.FindMessageTypeByName(name))
+    for name in ("XSpace", "HloProto", "HloModule")
+)

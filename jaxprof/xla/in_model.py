@@ -1,0 +1,127 @@
+"""Each layer's time inside the compiled model, from the events of calls to it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from jaxprof.attribution.breakdown import Breakdown, Part, break_down, timeline_of
+from jaxprof.attribution.credit import Ledger
+from jaxprof.attribution.events import Event
+from jaxprof.attribution.hlo import Instruction, Program
+from jaxprof.attribution.tally import (
+    Joined,
+    Source,
+    Tally,
+    expected_launches,
+    join,
+    missing_from,
+    tally,
+)
+from jaxprof.errors import first_few
+from jaxprof.graph import cost
+from jaxprof.graph.layers import Layer, LayerGraph
+from jaxprof.results.profile import IDLE_ROW, Notice, Tracing
+from jaxprof.results.timing import Timing
+from jaxprof.xla.layer_labels import LayerLabels
+
+
+@dataclass(frozen=True)
+class InModel:
+    breakdown: Breakdown[Layer]  # with a part for every layer
+    tracing: Tracing  # its spans number the layers, then the bracketed rows
+    warnings: list[Notice]
+
+
+@dataclass(frozen=True)
+class _Call:
+    round: int
+    tally: Tally
+    missing: set[Instruction]
+    regular: int  # events of the instructions that run equally often in every call
+
+
+class TracedCalls:
+    """Collects the events of calls to one program. It runs nothing, so any trace can feed it."""
+
+    def __init__(self, graph: LayerGraph, program: Program) -> None:
+        self._graph, self._program = graph, program
+        self._labels = LayerLabels(graph, program)
+        self._ledger = Ledger(self._labels)
+        self._expected = expected_launches(program)
+        self._regular = [instruction for instruction, times in program.launched() if times]
+        self._calls: list[_Call] = []
+        self._examples: list[tuple[_Call, Joined]] = []  # one from each round, for the timeline
+        self._complaints: dict[str, None] = {}
+        self.rounds = 0
+
+    def add_round(self, calls: Sequence[Sequence[Event]], complaints: Sequence[str] = ()) -> None:
+        found = []
+        for events in calls:
+            joined = join(events, self._program)
+            counted = tally([joined])
+            missing = missing_from(counted.launches, self._expected)
+            regular = sum(counted.launches[instruction] for instruction in self._regular)
+            found.append((_Call(self.rounds, counted, missing, regular), joined))
+        self._calls += [call for call, _ in found]
+        most = max(call.regular for call, _ in found)
+        fullest = [pair for pair in found if pair[0].regular == most]
+        self._examples.append(sorted(fullest, key=lambda p: p[0].tally.total)[len(fullest) // 2])
+        self._complaints |= dict.fromkeys(complaints)
+        self.rounds += 1
+
+    def result(self, wall: Timing, changed_settings: Mapping[str, str]) -> InModel:
+        most = max(call.regular for call in self._calls)
+        whole = [call for call in self._calls if call.regular == most]
+        bursts: list[list[Tally]] = [[] for _ in range(self.rounds)]
+        for call in whole:
+            bursts[call.round].append(call.tally)
+        breakdown = break_down(bursts, self._ledger, lambda layer: layer.name)
+        missing = {instruction for call in whole for instruction in call.missing}
+        owners = {self._ledger.credit(instruction).layer for instruction in missing}
+        unknown = [layer for layer in self._graph.layers if layer in owners]
+
+        sources = {source for call in whole for source in call.tally.times} | missing
+        parts = dict(self._every_layer(breakdown, sources)) | dict.fromkeys(unknown, Part())
+        # A lost kernel would pass for a gap.
+        brackets = breakdown.brackets | ({IDLE_ROW: Part()} if missing else {})
+
+        rows = {key: index for index, key in enumerate([*parts, *brackets])}
+
+        def row_of(source: Source) -> int:
+            credit = self._ledger.credit(source)
+            return rows[credit.layer or credit.bracket]
+
+        typical = sorted(call.tally.total for call in whole)[len(whole) // 2]
+        _, example = min(
+            self._examples, key=lambda p: (-p[0].regular, abs(p[0].tally.total - typical))
+        )
+        tracing = Tracing(len(whole), wall, dict(changed_settings), *timeline_of(example, row_of))
+        warnings = list(self._losses(len(whole), bool(missing), unknown))
+        return InModel(Breakdown(parts, brackets), tracing, warnings)
+
+    def _every_layer(
+        self, breakdown: Breakdown[Layer], sources: set[Source]
+    ) -> Iterator[tuple[Layer, Part]]:
+        hosts = self._labels.hidden_members({s: self._ledger.credit(s) for s in sources})
+        for layer in self._graph.layers:
+            part = breakdown.layers.get(layer)
+            if part is None and cost.flops(layer.piece.ops) == 0:
+                yield layer, Part(0.0)  # A reshape, say, which the compiled model does not need.
+            elif layer in hosts:
+                yield layer, replace(part or Part(), fused_into=hosts[layer].name)
+            else:
+                yield layer, part or Part()
+
+    def _losses(self, kept: int, in_every_call: bool, unknown: list[Layer]) -> Iterator[Notice]:
+        said = f" The profiler said: {next(iter(self._complaints))}" if self._complaints else ""
+        advice = (
+            "The profiler's buffers may be full. Close other profilers, or try a smaller model."
+        )
+        if in_every_call:
+            names = first_few([*(layer.name for layer in unknown), IDLE_ROW])
+            message = f"Every traced call lacks some kernels, so the time of {names} is unknown."
+            yield Notice("lost-events", message + said, advice)
+        elif lost := len(self._calls) - kept:
+            message = f"{lost} of {len(self._calls)} traced calls lack events, and were left out."
+            yield Notice("lost-events", message + said, advice)
+        elif said:
+            yield Notice("profiler-warning", said.strip(), "No kernel was found to be missing.")

@@ -1,0 +1,20 @@
+"""Puts an array on the device that is measured."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxprof.graph.ops import Value
+from jaxprof.xla.devices import Device
+
+
+def place(array: Any, value: Value, device: Device) -> Any:
+    """Copies to the device. NumPy's own memory would time differently: it asks for huge pages."""
+    if not isinstance(array, jax.Array):
+        host = np.asarray(array, value.aval.dtype, order="C")
+        return jax.device_put(host, device.jax_device, may_alias=False).block_until_ready()
+    placed = jax.device_put(array, device.jax_device)
+    if placed.dtype != value.aval.dtype:
+        placed = placed.astype(value.aval.dtype)
+    return placed.block_until_ready()

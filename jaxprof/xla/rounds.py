@@ -1,0 +1,173 @@
+"""Measures a model in rounds, so that drift in the machine's speed reaches every figure alike."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxprof.graph import internals
+from jaxprof.graph.cut import cut
+from jaxprof.graph.layers import Layer, LayerGraph, Piece
+from jaxprof.graph.ops import Value
+from jaxprof.graph.scoped import ScopedModel
+from jaxprof.results.profile import Notice
+from jaxprof.results.timing import Timing
+from jaxprof.xla.alone import Alone
+from jaxprof.xla.compiler import compile_pieces
+from jaxprof.xla.devices import Device
+from jaxprof.xla.in_model import InModel
+from jaxprof.xla.outputs import OutputCheck, check_outputs
+from jaxprof.xla.placement import place
+from jaxprof.xla.sampling import Sampling
+from jaxprof.xla.stopwatch import Stopwatch, counts_page_faults
+from jaxprof.xla.traced_model import TracedModel
+
+# Told the stage, and how much of it is done. It is only called between bursts.
+Progress = Callable[[str, float], None]
+
+# Runs are compared by this kernel's time, so it may never change.
+_CALIBRATION_SHAPE = (256, 256)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    alone: dict[Layer, Timing]  # by the host's clock; empty if it was not asked for
+    alone_on_device: dict[Layer, Timing] | None
+    in_model: InModel | None
+    whole_model: Timing
+    dispatch_floor: Timing
+    calibration: Timing
+    outputs: OutputCheck | None
+    warnings: list[Notice]
+    interrupted: bool
+
+
+def measure(
+    graph: LayerGraph,
+    loaders: Mapping[Value, Callable[[], Any]],
+    device: Device,
+    sampling: Sampling,
+    progress: Progress,
+) -> Measurement:
+    """After Ctrl-C this returns what it has, unless that is nothing."""
+    with jax.default_device(device.jax_device):
+        rounds = _Rounds(graph, loaders, device, sampling, progress)
+        try:
+            rounds.run()
+        except KeyboardInterrupt:
+            if not rounds.whole_model.bursts:
+                raise
+            return rounds.measurement(interrupted=True)
+        return rounds.measurement(interrupted=False)
+
+
+class _Rounds:
+    def __init__(
+        self,
+        graph: LayerGraph,
+        loaders: Mapping[Value, Callable[[], Any]],
+        device: Device,
+        sampling: Sampling,
+        progress: Progress,
+    ) -> None:
+        self._sampling, self._progress = sampling, progress
+
+        # Largest first: each array is in memory twice while it is copied.
+        given: dict[Value, Any] = {}
+        for value in sorted(loaders, key=lambda value: -value.nbytes):
+            progress("Loading weights", len(given) / len(loaders))
+            given[value] = place(loaders[value](), value, device)
+        self._arrays = [given[value] for value in graph.whole.inputs]
+
+        floor = _probe(lambda x: x + 1, ())
+        calibration = _probe(lambda x: jnp.dot(x, x, precision="highest"), _CALIBRATION_SHAPE)
+        steps = [step.piece for step in graph.block.nested_steps() if sampling.alone]
+        executables = compile_pieces(
+            [graph.whole, *steps, floor, calibration],
+            device,
+            lambda done: progress("Compiling", done),
+            {graph.whole: ScopedModel(graph)} if sampling.in_model else None,
+        )
+
+        whole = executables[graph.whole]
+        self.whole_model = Stopwatch(whole, sampling, 1, counts_page_faults(device))
+        self._traced = TracedModel(graph, whole, device, sampling) if sampling.in_model else None
+        self._alone = Alone(graph, given, executables, device, sampling) if sampling.alone else None
+        self._probes = [
+            (
+                Stopwatch(executables[piece], sampling),
+                [place(np.ones(value.shape), value, device) for value in piece.inputs],
+            )
+            for piece in (floor, calibration)
+        ]
+        self._outputs: OutputCheck | None = None
+        self._model_s = 0.0
+        self._start = time.perf_counter()
+
+    def run(self) -> None:
+        while not self._is_done():
+            self._show_progress(len(self.whole_model.bursts))
+            self._round(len(self.whole_model.bursts))
+
+    def measurement(self, interrupted: bool) -> Measurement:
+        floor, calibration = (probe.timing() for probe, _ in self._probes)
+        in_model = self._traced.result() if self._traced else None
+        return Measurement(
+            self._alone.host_timings() if self._alone else {},
+            self._alone.device_timings() if self._alone else None,
+            in_model,
+            self.whole_model.timing(),
+            floor,
+            calibration,
+            self._outputs,
+            self._tracing_failures(in_model),
+            interrupted,
+        )
+
+    def _round(self, number: int) -> None:
+        warm_s = self.whole_model.warm_up(self._arrays)
+        self._model_s = self._model_s or warm_s or 0.0
+        size = self._sampling.burst_size(number, self._model_s)
+        expected = self.whole_model.burst(self._arrays, size)
+        if self._outputs:
+            expected.clear()
+        if self._traced:
+            self._traced.round(self._arrays, size)
+            if self._traced.failure and not self._alone:
+                raise self._traced.failure
+        for probe, operands in self._probes:
+            probe.warm_up(operands)
+            probe.burst(operands, size)
+
+        if self._alone:
+            chained = self._alone.round(size, lambda done: self._show_progress(number + done))
+            self._outputs = self._outputs or check_outputs(chained, expected)
+        else:  # There is nothing to compare them with, but they may not be finite.
+            self._outputs = self._outputs or replace(check_outputs(expected, expected), error=None)
+
+    def _show_progress(self, rounds: float) -> None:
+        self._progress("Timing", self._sampling.progress(rounds, time.perf_counter() - self._start))
+
+    def _is_done(self) -> bool:
+        stopwatches = self._alone.stopwatches.values() if self._alone else ()
+        layers = [stopwatch.bursts for stopwatch in stopwatches]
+        seconds = time.perf_counter() - self._start
+        return self._sampling.is_done(seconds, self.whole_model.bursts, layers)
+
+    def _tracing_failures(self, in_model: InModel | None) -> list[Notice]:
+        notices = []
+        if self._traced and (failure := self._traced.failure):
+            loss = "Tracing stopped early." if in_model else "There are no in-model times."
+            notices.append(Notice("no-trace", f"{loss} {failure.cause}", failure.fix))
+        if self._alone and (failure := self._alone.device_clock_failure):
+            message = "The times alone are by the host's clock, and include each launch and wait."
+            notices.append(Notice("host-clock", f"{message} {failure.cause}", failure.fix))
+        return notices
+
+
+def _probe(function: Callable[[Any], Any], shape: tuple[int, ...]) -> Piece:
+    return cut(internals.trace(function, jax.ShapeDtypeStruct(shape, "float32")), 0).whole
