@@ -1,10 +1,11 @@
 """Marks the rows whose times should not be taken at face value, and says what to do."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from jaxprof.errors import first_few
-from jaxprof.results.profile import Case, Notice, Row
+from jaxprof.results.profile import OTHER_ROW, Case, Notice, Row
 from jaxprof.results.timing import Timing
 
 # An interquartile range of a tenth of the median is where PyTorch's benchmark tool warns too.
@@ -14,6 +15,8 @@ FLOOR_FACTOR = 2.0
 # A noisy row smaller than this is marked, but nobody would act on it, so it raises no warning.
 NOTABLE_SHARE = 0.01
 FEWEST_SAMPLES = 5
+# The rows usually add up to within a few percent of the model. This is well past noise.
+NOTABLE_DIFFERENCE = 0.10
 
 # A page fault costs at least this much. Faults are warned of when they are as large as noise.
 PAGE_FAULT_MS = 0.0005
@@ -35,6 +38,8 @@ def assess(case: Case) -> Case:
         warnings=[
             *case.warnings,
             *_noise(marked),
+            *_difference(marked),
+            *unnamed_kernels(marked),
             *_floor(marked),
             *_copies(marked),
             *_paging(marked),
@@ -47,6 +52,8 @@ def _marked(row: Row, floor_ms: float | None) -> Row:
         return row
     spread = row.alone.spread
     per_call = row.alone_ms / (row.calls or 1)
+    if row.alone_on_host:  # The device's own clock has no floor.
+        floor_ms = 0.0
     return replace(
         row,
         noisy=None if spread is None else spread >= NOISY_SPREAD,
@@ -64,10 +71,16 @@ def _noise(case: Case) -> Iterator[Notice]:
         )
         return
 
-    least_ms = NOTABLE_SHARE * (case.layers_ms or 0)
-    rows = [r for r in case.rows if r.noisy and not r.on_floor and (r.alone_ms or 0) >= least_ms]
-    rows.sort(key=lambda row: -(row.alone.iqr_ms or 0))
-    noisy = [f"{row.layer} ({row.alone.spread:.0%})" for row in rows]
+    least_ms = NOTABLE_SHARE * sum(case.time_of(row) or 0 for row in case.rows)
+    timings = [
+        (row.layer, row.in_model if case.tracing else row.alone)
+        for row in case.rows
+        if row.is_layer
+        and (case.time_of(row) or 0) >= least_ms
+        and (case.tracing or not row.on_floor)
+    ]
+    timings.sort(key=lambda pair: -(pair[1].iqr_ms or 0))
+    noisy = [f"{name} ({t.spread:.0%})" for name, t in timings if (t.spread or 0) >= NOISY_SPREAD]
     if (case.whole_model.spread or 0) >= NOISY_SPREAD:
         noisy.insert(0, f"the whole model ({case.whole_model.spread:.0%})")
     if noisy:
@@ -78,15 +91,51 @@ def _noise(case: Case) -> Iterator[Notice]:
         )
 
 
+def _difference(case: Case) -> Iterator[Notice]:
+    rows_ms, model_ms = case.in_model_ms, case.model_ms
+    traced_ms = case.tracing and case.tracing.whole_model.median_ms
+    if rows_ms is None or not model_ms or not traced_ms:
+        return
+    if abs(rows_ms / model_ms - 1) < NOTABLE_DIFFERENCE:
+        return
+    # The difference has two parts, and the larger one is its cause.
+    slowdown, outside = traced_ms - model_ms, traced_ms - rows_ms
+    if rows_ms < model_ms and outside > -slowdown:
+        cause = f"{outside / traced_ms:.0%} of a call passes before or after its kernels"
+        advice = "That is the cost of calling the model. To dwarf it, raise --batch or --size."
+    else:
+        cause = f"traced calls took {traced_ms / model_ms:.2f} times as long as untraced ones"
+        advice = "Tracing slows very short kernels. Otherwise it is noise: raise --runs."
+    side = "less" if rows_ms < model_ms else "more"
+    yield Notice(
+        "rows-differ",
+        f"The in-model rows add up to {abs(rows_ms / model_ms - 1):.0%} {side} than the whole "
+        f"model: {cause}.",
+        advice,
+    )
+
+
+def unnamed_kernels(case: Case) -> Iterator[Notice]:
+    other_ms = sum(row.in_model_ms or 0 for row in case.rows if row.layer == OTHER_ROW)
+    if (share := other_ms / (case.in_model_ms or math.inf)) > NOTABLE_DIFFERENCE:
+        yield Notice(
+            "unnamed-kernels",
+            f"{share:.0%} of the time is in kernels of no known layer.",
+            f"--kernels lists them under {OTHER_ROW}.",
+        )
+
+
 def _floor(case: Case) -> Iterator[Notice]:
     rows = [row for row in case.rows if row.on_floor]
     if rows and case.dispatch_floor.median_ms:
         yield Notice(
             "dispatch-floor",
-            f"The dispatch floor hides the cost of {first_few([row.layer for row in rows])}: "
+            f"The dispatch floor hides the cost of {first_few([row.layer for row in rows])} alone: "
             f"any call takes {case.dispatch_floor.median_ms * 1000:.1f} µs here, "
             "which is most of the time shown.",
-            "Read such a time as an upper limit. To get above the floor, raise --batch or --size.",
+            "Go by the in-model time, which has no such floor."
+            if case.tracing
+            else "Read such a time as an upper limit. To get above the floor, raise --batch or --size.",
         )
 
 
@@ -96,7 +145,7 @@ def _copies(case: Case) -> Iterator[Notice]:
     if names := [row.layer for row in updates if (row.alone_ms or 0) > least_ms]:
         yield Notice(
             "copied-update",
-            f"The time of {first_few(names)} includes a copy of the array that is updated.",
+            f"The time of {first_few(names)} alone includes a copy of the array that is updated.",
             "Read it as an upper limit: a program that donates the array updates it in place.",
         )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import TypeVar
 
 from jaxprof.errors import RequestError
@@ -19,6 +20,7 @@ class View:
     sort: str = "order"
     top: int | None = None
     depth: int | None = None
+    kernels: bool = False
 
     def __post_init__(self) -> None:
         if self.sort not in SORT_KEYS:
@@ -35,24 +37,26 @@ class Line:
     """A row with its place in the view."""
 
     row: Row
-    share: float | None  # of the sum of all layers' times
+    share: float | None  # of the sum of all rows' times
     cumulative_share: float | None
 
 
 def select(case: Case, view: View) -> tuple[list[Line], int]:
     """The lines to show, and how many there were before `top` cut them."""
-    rows = case.rows if view.depth is None else roll_up(case.rows, view.depth)
+    rows = roll_up(case, view.depth)
     count = len(rows)
     sort = view.sort
     if sort == "order" and view.top:  # The top rows are the costliest, never just the first.
-        sort = "time" if any(row.alone_ms is not None for row in rows) else "flops"
+        sort = "time" if any(case.time_of(row) is not None for row in rows) else "flops"
     if sort != "order":
-        attribute = "alone_ms" if sort == "time" else sort
-        rows = sorted(rows, key=lambda row: _descending(getattr(row, attribute)))
+        value_of = case.time_of if sort == "time" else attrgetter(sort)
+        rows = sorted(rows, key=lambda row: _descending(value_of(row)))
 
-    lines, running, whole = [], 0.0, case.layers_ms
+    lines, running = [], 0.0
+    whole = case.in_model_ms if case.tracing else case.layers_ms
     for row in rows[: view.top]:
-        share = row.alone_ms / whole if whole and row.alone_ms is not None else None
+        time = case.time_of(row)
+        share = time / whole if whole and time is not None else None
         running += share or 0.0
         lines.append(Line(row, share, running if sort == "time" and share is not None else None))
     return lines, count
@@ -62,18 +66,48 @@ def _descending(value: float | None) -> float:
     return 1.0 if value is None else -value
 
 
-def roll_up(rows: Sequence[Row], depth: int) -> list[Row]:
+def roll_up(case: Case, depth: int | None) -> list[Row]:
     """Merges the rows below each path of `depth` parts."""
-    groups: dict[str, list[Row]] = {}
-    for row in rows:
+    if depth is None:
+        return case.rows
+    groups: dict[tuple[str, str], list[Row]] = {}
+    block_of: dict[str | None, str] = {}
+    for row in case.rows:
         is_deeper = len(row.path) + (row.operation is not None) > depth
-        groups.setdefault("/".join(row.path[:depth]) if is_deeper else row.layer, []).append(row)
-    return [
-        members[0]
-        if [member.layer for member in members] == [name]
-        else _block(name, members, depth)
-        for name, members in groups.items()
+        block_of[row.layer] = "/".join(row.path[:depth]) if is_deeper else row.layer
+        groups.setdefault((block_of[row.layer], row.direction), []).append(row)
+
+    rows = []
+    for (name, _), members in groups.items():
+        is_one_row = [member.layer for member in members] == [name]
+        row = (
+            members[0]
+            if is_one_row
+            else _with_in_model(_block(name, members, depth), members, case)
+        )
+        # A block was fused into another only if all of its work was.
+        hosts = {block_of.get(m.fused_into) for m in members if m.fused_into or m.in_model_ms}
+        rows.append(replace(row, fused_into=_shared(list(hosts)) if name not in hosts else None))
+    return rows
+
+
+def _with_in_model(block: Row, members: Sequence[Row], case: Case) -> Row:
+    times = [row.in_model_ms for row in members if row.in_model_ms is not None]
+    has_unknown = any(row.in_model_ms is None and not row.fused_into for row in members)
+    if not times or (has_unknown and case.in_model_ms is None):
+        return block
+    # The members were timed in the same calls, so their sum in each call was measured too.
+    rounds = zip(*(row.in_model.bursts for row in members if row.in_model.bursts), strict=False)
+    bursts = [
+        replace(
+            same[0], samples_ms=list(map(sum, zip(*(b.samples_ms for b in same), strict=False)))
+        )
+        for same in rounds
     ]
+    kernels = [kernel for row in members for kernel in row.kernels]
+    return replace(
+        block, in_model_ms=_rounded(sum(times)), in_model=Timing.of(bursts), kernels=kernels
+    )
 
 
 def _block(name: str, members: Sequence[Row], depth: int) -> Row:

@@ -40,6 +40,7 @@ class Trace:
     hlo: dict[int, bytes] = field(default_factory=dict)  # `HloProto`s by program ID
     complaints: list[str] = field(default_factory=list)  # the profiler's own errors and warnings
     planes: list[str] = field(default_factory=list)
+    host: str | None = None
     started_ns: int | None = None  # since the epoch
 
 
@@ -47,6 +48,7 @@ def read_trace(space: Any) -> Trace:
     """Takes an `XSpace` message."""
     planes = [_Plane(message) for message in space.planes]
     trace = Trace(complaints=[*space.errors, *space.warnings], planes=[p.name for p in planes])
+    trace.host = next(iter(space.hostnames), None)
     events: dict[str, list[Event]] = defaultdict(list)
     launches: dict[int, int] = {}
     for plane in planes:

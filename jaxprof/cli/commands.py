@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -63,16 +64,19 @@ def layers(
     devices: options.Devices = None,
     runs: options.Runs = None,
     warmup: options.Warmup = None,
+    no_alone: options.NoAlone = False,
+    no_in_model: options.NoInModel = False,
     sort: options.Sort = options.SortKey.order,
     top: options.Top = None,
     depth: options.Depth = None,
-    format: options.OutputFormat = None,
+    kernels: options.Kernels = False,
+    format: options.OutputRunFormat = None,
     file: options.OutputFile = None,
     logdir: options.Logdir = _LOGDIR,
     no_save: options.NoSave = False,
 ) -> None:
-    """Time each layer and the whole model, print the table, and save the run."""
-    view, output = View(sort, top, depth), Output(format, file)
+    """Time each layer inside the compiled model and alone, print the table, and save the run."""
+    view, output = View(sort, top, depth, kernels), Output(format, file)
     request = Request(
         model,
         input_texts=inputs or (),
@@ -86,6 +90,8 @@ def layers(
         method=method,
         runs=runs,
         warmup=warmup,
+        alone=not no_alone,
+        in_model=not no_in_model,
         command=["jaxprof", *sys.argv[1:]],
     )
     try:
@@ -143,7 +149,9 @@ def summary(
     output.show_profile(profile, view)
 
 
-@app.command(epilog="jaxprof show --depth 1 --sort time")
+@app.command(
+    epilog="jaxprof show --depth 1 --sort time\n\njaxprof show --format chrome -o trace.json"
+)
 def show(
     run: Annotated[
         str,
@@ -152,12 +160,58 @@ def show(
     sort: options.Sort = options.SortKey.order,
     top: options.Top = None,
     depth: options.Depth = None,
-    format: options.OutputFormat = None,
+    kernels: options.Kernels = False,
+    format: options.OutputRunFormat = None,
     file: options.OutputFile = None,
     logdir: options.Logdir = _LOGDIR,
 ) -> None:
     """Print a saved run again; the latest by default."""
-    Output(format, file).show_profile(RunStore(logdir).load(run), View(sort, top, depth))
+    Output(format, file).show_profile(RunStore(logdir).load(run), View(sort, top, depth, kernels))
+
+
+@app.command("import", epilog="jaxprof import /tmp/jax-trace --sort time --top 20")
+def import_(
+    path: Annotated[
+        Path,
+        typer.Argument(
+            metavar="FILE",
+            help="An .xplane.pb file, or a log folder that jax.profiler wrote.",
+            show_default=False,
+            readable=False,
+        ),
+    ],
+    sort: options.Sort = options.SortKey.order,
+    top: options.Top = None,
+    depth: options.Depth = None,
+    kernels: options.Kernels = False,
+    format: options.OutputRunFormat = None,
+    file: options.OutputFile = None,
+    logdir: options.Logdir = _LOGDIR,
+    no_save: options.NoSave = False,
+) -> None:
+    """Make a run of a trace from a real job, print its table, and save it."""
+    from jaxprof.importers.xplane import import_xplane
+    from jaxprof.runner.saving import save
+
+    view, output, store = View(sort, top, depth, kernels), Output(format, file), RunStore(logdir)
+    if not no_save:
+        store.check_writable()
+    profile = replace(import_xplane(path.expanduser()), command=["jaxprof", *sys.argv[1:]])
+    output.show_profile(profile if no_save else save(store, profile), view)
+
+
+@app.command(epilog="jaxprof view --port 6007")
+def view(
+    port: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="By default, the first free one from 6006."),
+    ] = None,
+    logdir: options.Logdir = _LOGDIR,
+) -> None:
+    """Start TensorBoard on the saved runs, on loopback, and print its address."""
+    from jaxprof.cli.view import serve
+
+    serve(RunStore(logdir), port)
 
 
 @app.command()

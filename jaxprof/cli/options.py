@@ -14,6 +14,14 @@ class Format(StrEnum):
     md = "md"
 
 
+class RunFormat(StrEnum):
+    table = "table"
+    csv = "csv"
+    json = "json"
+    md = "md"
+    chrome = "chrome"
+
+
 class SortKey(StrEnum):
     order = "order"
     time = "time"
@@ -99,6 +107,15 @@ Warmup = Annotated[
         "Measuring", "--warmup", metavar="N", help="Untimed calls before each burst of samples."
     ),
 ]
+NoAlone = Annotated[
+    bool, _option("Measuring", "--no-alone", help="Do not time each layer by itself.")
+]
+NoInModel = Annotated[
+    bool,
+    _option(
+        "Measuring", "--no-in-model", help="Do not trace the layers inside the compiled model."
+    ),
+]
 
 Sort = Annotated[
     SortKey,
@@ -110,6 +127,19 @@ Top = Annotated[
 Depth = Annotated[
     int | None,
     _option("Output", "--depth", metavar="N", help="Roll rows up to blocks N levels deep."),
+]
+Kernels = Annotated[
+    bool, _option("Output", "--kernels", help="List each layer's kernels, with their times.")
+]
+OutputRunFormat = Annotated[
+    RunFormat | None,
+    _option(
+        "Output",
+        "--format",
+        metavar="FORMAT",
+        help="table, csv, json, md, or chrome (a trace for Perfetto). "
+        "By default, the file's extension, or else table.",
+    ),
 ]
 OutputFormat = Annotated[
     Format | None,

@@ -4,10 +4,11 @@ import os
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from jaxprof.analysis.views import View
-from jaxprof.cli.options import Format
+from jaxprof.cli.options import Format, RunFormat
 from jaxprof.errors import RequestError, RunError
 from jaxprof.reports.messages import say, screen_of, show_warnings
 from jaxprof.reports.render import render_listing, render_profile
@@ -19,7 +20,7 @@ from jaxprof.results.profile import Profile
 class Output:
     """Checks the file when it is made, so that a bad path is found before any measuring."""
 
-    def __init__(self, format: Format | None, file: Path | None) -> None:
+    def __init__(self, format: Format | RunFormat | None, file: Path | None) -> None:
         self._file = file.expanduser() if file and str(file) != "-" else None
         extension = self._file.suffix[1:].lower() if self._file else ""
         self._format = format or Format.__members__.get(extension, Format.table)
@@ -28,8 +29,11 @@ class Output:
 
     def show_profile(self, profile: Profile, view: View) -> None:
         self._write(render_profile(profile, self._format, view, self._screen()))
-        if self._format == Format.json and view != View():
-            say("note", "JSON always holds the whole run.", "Use CSV for --sort, --top or --depth.")
+        if self._format in ("json", "chrome") and replace(view, kernels=False) != View():
+            whole = f"{'JSON' if self._format == 'json' else 'A trace'} always holds the whole run."
+            say("note", whole, "Use CSV for --sort, --top or --depth.")
+        if view.kernels and not any(case.tracing for case in profile.cases):
+            say("note", "This run has no kernels to list.", "They come with the in-model times.")
         show_warnings(profile)
 
     def show_listing(

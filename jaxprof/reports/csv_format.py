@@ -18,6 +18,7 @@ COLUMNS = (
     *("case", *_CASE_COLUMNS, *_ROW_COLUMNS, "in_model_ms", "fused_into", "model_ms"),
     *("index", "input_shapes", "output_shapes", "compute_dtype", "share", "cumulative_share"),
     *(*_TIMING_COLUMNS, "noisy", "on_floor", "partial"),
+    *("in_model_iqr_ms", "traced_calls", "alone_on_host_ms", "kernels"),
 )
 
 
@@ -25,16 +26,25 @@ def profile_csv(profile: Profile, view: View) -> str:
     return records_csv(
         COLUMNS,
         (
-            {"case": index, "partial": profile.partial, **_record(case, line)}
+            {"case": index, "partial": profile.partial, **_record(case, line, view)}
             for index, case in enumerate(profile.cases)
             for line in select(case, view)[0]
         ),
     )
 
 
-def _record(case: Case, line: Line) -> dict[str, object]:
+def _record(case: Case, line: Line, view: View) -> dict[str, object]:
     row = line.row
-    row_columns = (*_ROW_COLUMNS, "index", "compute_dtype", "noisy", "on_floor")
+    row_columns = (
+        *_ROW_COLUMNS,
+        "in_model_ms",
+        "fused_into",
+        "index",
+        "compute_dtype",
+        "noisy",
+        "on_floor",
+    )
+    kernels = "; ".join(f"{kernel.name}={_cell(kernel.time_ms)}" for kernel in row.kernels)
     return {
         **{name: getattr(case, name) for name in (*_CASE_COLUMNS, "model_ms")},
         **{name: getattr(row, name) for name in row_columns},
@@ -43,6 +53,10 @@ def _record(case: Case, line: Line) -> dict[str, object]:
         "output_shapes": " ".join(map(format_shape, row.output_shapes)),
         "share": line.share,
         "cumulative_share": line.cumulative_share,
+        "in_model_iqr_ms": row.in_model.iqr_ms,
+        "traced_calls": case.tracing and case.tracing.calls,
+        "alone_on_host_ms": row.alone_on_host and row.alone_on_host.median_ms,
+        "kernels": kernels if view.kernels else None,
     }
 
 

@@ -15,8 +15,10 @@ def render_markdown(sheet: Sheet) -> str:
     def row(cells: Iterable[str]) -> str:
         return f"| {' | '.join(cells)} |"
 
-    columns = [[c.title, *map(_markdown_text, c.marked_cells())] for c in sheet.columns]
-    alignments = ["---:" if column.numeric else ":---" for column in sheet.columns]
+    columns = [
+        [c.title, *map(_markdown_text, c.marked_cells())] for c in sheet.columns_with_remarks()
+    ]
+    alignments = ["---:" if column.numeric else ":---" for column in sheet.columns_with_remarks()]
     if sheet.bars:
         columns.append(["", *("█" * round((bar or 0) * _MARKDOWN_BAR) for bar in sheet.bars)])
         alignments.append(":---")
@@ -48,10 +50,13 @@ def render_html(sheet: Sheet, warnings: Sequence[Notice]) -> str:
             "td", f'<div style="background:#4a90d9;height:10px;width:{pixels:.0f}px"></div>', False
         )
 
-    titles = [cell("th", _html_text(column.title), column.numeric) for column in sheet.columns]
+    titles = [
+        cell("th", _html_text(column.title), column.numeric)
+        for column in sheet.columns_with_remarks()
+    ]
     columns = [
         [cell("td", _html_text(text), column.numeric) for text in column.marked_cells()]
-        for column in sheet.columns
+        for column in sheet.columns_with_remarks()
     ]
     if sheet.bars:
         titles.append("<th></th>")

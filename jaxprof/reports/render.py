@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from jaxprof.analysis.views import View
 from jaxprof.errors import RequestError
+from jaxprof.reports.chrome_trace import chrome_trace
 from jaxprof.reports.csv_format import profile_csv, records_csv
 from jaxprof.reports.layer_sheet import layer_sheet
 from jaxprof.reports.markup import render_html, render_markdown
@@ -19,6 +20,8 @@ _WIDE = Screen()
 def render_profile(profile: Profile, format: str, view: View, screen: Screen = _WIDE) -> str:
     if format == "json":  # Always whole, so that it can be opened as a run.
         return to_json(profile)
+    if format == "chrome":
+        return chrome_trace(profile)
     if format == "csv":
         return profile_csv(profile, view)
     sheets = [(layer_sheet(profile, case, view), case.warnings) for case in profile.cases]
@@ -47,4 +50,6 @@ def _render_sheet(sheet: Sheet, format: str, screen: Screen) -> str:
         return render_terminal(sheet, screen)
     if format == "md":
         return render_markdown(sheet)
-    raise RequestError(f"Unknown format '{format}'.", "Choose table, csv, json, md or html.")
+    raise RequestError(
+        f"Unknown format '{format}'.", "Choose table, csv, json, md, html or chrome."
+    )

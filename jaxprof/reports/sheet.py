@@ -21,13 +21,27 @@ class Column:
 
 
 @dataclass(frozen=True)
+class Remark:
+    """What a row was fused into. A terminal shows it where the row's bar would be."""
+
+    text: str
+    short: str  # for a narrow terminal
+
+
+@dataclass(frozen=True)
 class Sheet:
     columns: list[Column]
     title: str = ""
     header: list[list[str]] = field(default_factory=list)  # lines of short facts
     bars: list[float | None] | None = None  # for each row, a part of the longest bar
+    remarks: list[Remark | None] | None = None
     totals: list[tuple[str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    def columns_with_remarks(self) -> list[Column]:
+        """For a medium that has room for them."""
+        texts = [f"→ {remark.text}" if remark else "" for remark in self.remarks or ()]
+        return [*self.columns, Column("Fused into", texts)] if texts else self.columns
 
 
 def printable(text: str) -> str:

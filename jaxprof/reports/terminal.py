@@ -8,11 +8,12 @@ from itertools import zip_longest
 
 from rich.cells import cell_len, chop_cells
 
-from jaxprof.reports.sheet import Column, Sheet, printable
+from jaxprof.reports.sheet import Column, Remark, Sheet, printable
 
 _SHORTEST_BAR, _LONGEST_BAR = 5, 30
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _INDENT = "  "
+_ARROW = "→ "
 # Columns up to this rank are hidden before a name is wrapped. Names then wrap down to this width
 # before any other column goes.
 _LAST_MINOR_RANK = 2
@@ -45,7 +46,9 @@ class Screen:
 
 def render_terminal(sheet: Sheet, screen: Screen) -> str:
     columns = [replace(c, cells=[printable(cell) for cell in c.cells]) for c in sheet.columns]
-    layout = _fit(columns, sheet.bars is not None, screen.width)
+    shortest = [cell_len(_ARROW + printable(r.short)) for r in sheet.remarks or () if r]
+    least_bar = max([_SHORTEST_BAR * (sheet.bars is not None), *shortest])
+    layout = _fit(columns, least_bar, screen.width)
     rule = screen.paint(("─" if screen.unicode else "-") * layout.width, _DIM)
 
     lines = list(_header(sheet, screen))
@@ -66,7 +69,7 @@ def render_terminal(sheet: Sheet, screen: Screen) -> str:
         lines.append("")
         lines += [screen.paint(line, _DIM) for note in notes for line in screen.wrap(note, _INDENT)]
     text = "".join(f"{line.rstrip()}\n" for line in lines)
-    return text if screen.unicode else text.replace("µ", "u")
+    return text if screen.unicode else text.replace("µ", "u").replace("→", ">")
 
 
 @dataclass(frozen=True)
@@ -93,11 +96,12 @@ class _Layout:
         return (" " * self.gap).join(parts)
 
 
-def _fit(columns: list[Column], has_bars: bool, width: int | None) -> _Layout:
+def _fit(columns: list[Column], least_bar: int, width: int | None) -> _Layout:
+    has_bars = least_bar > 0
     natural = {c.title: max(map(cell_len, [c.title, *c.cells])) for c in columns}
     while True:
         widths = [natural[column.title] for column in columns]
-        tight = _Layout(columns, widths, 1, _SHORTEST_BAR * has_bars)
+        tight = _Layout(columns, widths, 1, least_bar)
         if width is None:
             return replace(tight, gap=2, bar=_LONGEST_BAR * has_bars)
         if tight.width <= width:
@@ -135,6 +139,7 @@ def _header(sheet: Sheet, screen: Screen) -> Iterator[str]:
 
 
 def _body(sheet: Sheet, layout: _Layout, screen: Screen) -> Iterator[str]:
+    remarks = _remarks(sheet, layout, screen)
     for index in range(len(layout.columns[0].cells)):
         cells = [
             _wrapped(column.cells[index], width)
@@ -142,16 +147,28 @@ def _body(sheet: Sheet, layout: _Layout, screen: Screen) -> Iterator[str]:
         ]
         marks = [column.marks[index] if column.marks else "" for column in layout.columns]
         bar = _bar(sheet.bars[index] or 0, layout.bar, screen) if sheet.bars else ""
+        if remarks and remarks[index]:
+            bar = screen.paint(remarks[index], _DIM)
         for texts in zip_longest(*cells, fillvalue=""):
             yield layout.line(list(zip(texts, marks, strict=True)), screen) + " " * layout.gap + bar
             marks, bar = [""] * len(marks), ""
+
+
+def _remarks(sheet: Sheet, layout: _Layout, screen: Screen) -> list[str]:
+    room = None if screen.width is None else layout.bar + screen.width - layout.width
+
+    def fitted(remark: Remark) -> str:
+        full = _ARROW + printable(remark.text)
+        return full if room is None or cell_len(full) <= room else _ARROW + printable(remark.short)
+
+    return [fitted(remark) if remark else "" for remark in sheet.remarks or ()]
 
 
 def _wrapped(text: str, width: int) -> list[str]:
     """Breaks after a slash or a space where it can. Every character is kept."""
     if cell_len(text) <= width:
         return [text]
-    indent = "" if " " in text else _INDENT
+    indent = 2 * _INDENT if text.startswith(_INDENT) else "" if " " in text else _INDENT
     lines = [""]
     for part in re.split(r"(?<=[/ ])", text):
         for piece in chop_cells(part, width - len(indent)):

@@ -27,6 +27,10 @@ def duration(milliseconds: float | None, digits: int = 3) -> str:
     return _scaled(milliseconds * 1000, (" µs", " ms", " s"), digits)
 
 
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def count(number: int | None) -> str:
     if number is None:
         return UNKNOWN

@@ -46,6 +46,7 @@ class Tracing:
     changed_settings: dict[str, str] = field(default_factory=dict)
     timeline: list[Span] = field(default_factory=list, repr=False)  # of one typical call
     timeline_is_cut: bool = False
+    is_complete: bool = True  # False if every call lacked events, which leaves rows unknown
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,13 @@ class Case:
     warnings: list[Notice] = field(default_factory=list)
 
     @property
+    def label(self) -> str:
+        """What sets it apart from the run's other cases."""
+        host = self.location if self.location != "local" else None
+        batch = f"batch {self.batch}" if self.batch else None
+        return ", ".join(filter(None, [host, self.device, batch, self.size, self.dtype]))
+
+    @property
     def model_ms(self) -> float | None:
         """The median time of the whole model."""
         return self.whole_model.median_ms
@@ -137,7 +145,13 @@ class Case:
     @property
     def in_model_ms(self) -> float | None:
         """The sum of the in-model column, with its bracketed rows."""
-        return sum(row.in_model_ms or 0.0 for row in self.rows) if self.tracing else None
+        if not (self.tracing and self.tracing.is_complete):
+            return None
+        return sum(row.in_model_ms or 0.0 for row in self.rows)
+
+    def time_of(self, row: Row) -> float | None:
+        """The time that shares and sorting go by: in the model where that was measured."""
+        return row.in_model_ms if self.tracing else row.alone_ms
 
 
 @dataclass(frozen=True, repr=False)
@@ -166,13 +180,14 @@ class Profile:
         sort: str = "order",
         top: int | None = None,
         depth: int | None = None,
+        kernels: bool = False,
     ) -> str:
-        """The run as `table`, `csv`, `json`, `md` or `html` text, as `jaxprof show` gives it."""
+        """The run as `table`, `csv`, `json`, `md`, `html` or `chrome` text, as `show` gives it."""
         # Reports are built on results, so these imports must wait until they are needed.
         from jaxprof.analysis.views import View
         from jaxprof.reports.render import render_profile
 
-        return render_profile(self, format, View(sort, top, depth))
+        return render_profile(self, format, View(sort, top, depth, kernels))
 
     def __repr__(self) -> str:
         return self.render().rstrip()

@@ -10,7 +10,7 @@ from jaxprof.results.json_format import read_json, to_json
 from jaxprof.results.profile import Profile
 
 DEFAULT_LOGDIR = "traces"
-_RUN_FILE = "profile.json"
+RUN_FILE = "profile.json"
 
 
 class RunStore:
@@ -42,25 +42,30 @@ class RunStore:
             else:
                 return run_id
 
+    def folder(self, run_id: str) -> Path:
+        return self._runs / run_id
+
     def save(self, profile: Profile) -> None:
-        """Writes by rename, so that a reader never sees half of a run."""
-        folder = self._runs / str(profile.id)
-        draft = folder / f".{_RUN_FILE}.draft"
+        self.write(str(profile.id), RUN_FILE, to_json(profile).encode())
+
+    def write(self, run_id: str, name: str, content: bytes) -> None:
+        """Writes by rename, so that a reader never sees half of a file."""
+        draft = self.folder(run_id) / f".{name}.draft"
         try:
-            with draft.open("w", encoding="utf-8") as file:
-                file.write(to_json(profile))
+            with draft.open("wb") as file:
+                file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(folder / _RUN_FILE)
+            draft.replace(self.folder(run_id) / name)
         except OSError as error:
             raise self._cannot_save(error) from error
 
     def ids(self) -> list[str]:
         """Oldest first."""
-        return sorted(file.parent.name for file in self._runs.glob(f"*/{_RUN_FILE}"))
+        return sorted(file.parent.name for file in self._runs.glob(f"*/{RUN_FILE}"))
 
     def read(self, run_id: str) -> Profile:
-        return read_json(self._runs / run_id / _RUN_FILE)
+        return read_json(self._runs / run_id / RUN_FILE)
 
     def load(self, run: str | os.PathLike[str]) -> Profile:
         """`run` is `latest`, an ID or its start, a run's folder or a JSON file."""
@@ -68,7 +73,7 @@ class RunStore:
         if run in ids:
             return self.read(run)
         if run != "latest" and os.path.exists(path):  # noqa: PTH110 - False for too long a name
-            return read_json(path / _RUN_FILE if path.is_dir() else path)
+            return read_json(path / RUN_FILE if path.is_dir() else path)
         matches = ids[-1:] if run == "latest" else [i for i in ids if i.startswith(run)]
         if len(matches) == 1:
             return self.read(matches[0])

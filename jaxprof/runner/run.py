@@ -14,6 +14,7 @@ from jaxprof.results.store import RunStore
 from jaxprof.runner.cases import measured_case, static_case
 from jaxprof.runner.prepare import prepare
 from jaxprof.runner.request import Request
+from jaxprof.runner.saving import save
 from jaxprof.sources.spec import import_path
 from jaxprof.xla.devices import Device, find_device, has_nvidia_driver, how_to_get, start_backends
 from jaxprof.xla.rounds import Progress, measure
@@ -56,9 +57,7 @@ def run(request: Request, store: RunStore | None, progress: Progress) -> Outcome
                 partial = found.interrupted or len(cases) < len(plan)
                 profile = replace(profile, cases=cases, partial=partial)
                 if store:
-                    saved = replace(profile, id=profile.id or store.new_id())
-                    store.save(saved)
-                    profile = saved
+                    profile = save(store, profile)
                 if found.interrupted:
                     raise KeyboardInterrupt
         except (JaxprofError, KeyboardInterrupt) as failure:

@@ -1,6 +1,6 @@
 """Each layer's time inside the compiled model, from the events of calls to it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from jaxprof.attribution.breakdown import Breakdown, Part, break_down, timeline_of
@@ -68,9 +68,14 @@ class TracedCalls:
         self._complaints |= dict.fromkeys(complaints)
         self.rounds += 1
 
-    def result(self, wall: Timing, changed_settings: Mapping[str, str]) -> InModel:
+    def result(
+        self, wall: Timing, changed_settings: Mapping[str, str], disturbed: Collection[int] = ()
+    ) -> InModel:
+        """`disturbed` numbers the calls to leave out, unless no other is as complete."""
         most = max(call.regular for call in self._calls)
-        whole = [call for call in self._calls if call.regular == most]
+        fullest = {number: call for number, call in enumerate(self._calls) if call.regular == most}
+        whole = [call for number, call in fullest.items() if number not in disturbed]
+        whole = whole or list(fullest.values())
         bursts: list[list[Tally]] = [[] for _ in range(self.rounds)]
         for call in whole:
             bursts[call.round].append(call.tally)
@@ -84,7 +89,8 @@ class TracedCalls:
         # A lost kernel would pass for a gap.
         brackets = breakdown.brackets | ({IDLE_ROW: Part()} if missing else {})
 
-        rows = {key: index for index, key in enumerate([*parts, *brackets])}
+        keys: list[Layer | str] = [*parts, *brackets]
+        rows = {key: index for index, key in enumerate(keys)}
 
         def row_of(source: Source) -> int:
             credit = self._ledger.credit(source)
@@ -94,8 +100,9 @@ class TracedCalls:
         _, example = min(
             self._examples, key=lambda p: (-p[0].regular, abs(p[0].tally.total - typical))
         )
-        tracing = Tracing(len(whole), wall, dict(changed_settings), *timeline_of(example, row_of))
-        warnings = list(self._losses(len(whole), bool(missing), unknown))
+        spans, is_cut = timeline_of(example, row_of)
+        tracing = Tracing(len(whole), wall, dict(changed_settings), spans, is_cut, not missing)
+        warnings = list(self._losses(len(fullest), bool(missing), unknown))
         return InModel(Breakdown(parts, brackets), tracing, warnings)
 
     def _every_layer(

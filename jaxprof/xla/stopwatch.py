@@ -22,7 +22,7 @@ def counts_page_faults(device: Device) -> bool:
     return device.platform == "cpu" and _CAN_COUNT_PAGE_FAULTS
 
 
-def _page_faults() -> int:
+def page_faults() -> int:
     if not _CAN_COUNT_PAGE_FAULTS:
         return 0
     import resource
@@ -62,7 +62,7 @@ class Stopwatch:
         outputs: list[Any] = []
         was_collecting = gc.isenabled()
         gc.disable()
-        faults_before = _page_faults()
+        faults_before = page_faults()
         try:
             for _ in range(size):
                 outputs.clear()  # Freeing them is no part of the next call.
@@ -73,7 +73,7 @@ class Stopwatch:
             if was_collecting:
                 gc.enable()
             if samples:  # Also after Ctrl-C.
-                faults = _page_faults() - faults_before if self.counts_page_faults else None
+                faults = page_faults() - faults_before if self.counts_page_faults else None
                 self.bursts.append(Burst(0, len(self.bursts), samples, faults))
         return outputs
 

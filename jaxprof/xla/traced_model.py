@@ -1,24 +1,30 @@
 """Runs the compiled model under the profiler."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from statistics import median
 from typing import Any
 
 from jaxprof.attribution.hlo import Program
 from jaxprof.graph.layers import LayerGraph
 from jaxprof.graph.scoped import ScopedModel
 from jaxprof.protos import HloModule
+from jaxprof.results.timing import Timing
 from jaxprof.xla.compiler import Executable, compile_pieces
 from jaxprof.xla.devices import Device
 from jaxprof.xla.in_model import InModel, TracedCalls
-from jaxprof.xla.recorder import TracingError, recording
+from jaxprof.xla.recorder import Recording, TracingError, recording
 from jaxprof.xla.sampling import Sampling
-from jaxprof.xla.stopwatch import Stopwatch
+from jaxprof.xla.stopwatch import Stopwatch, counts_page_faults, page_faults
 
 # A command buffer launches many kernels as one, and the trace then cannot tell them apart.
 TRACING_OPTIONS = {"gpu": {"xla_gpu_enable_command_buffer": ""}}
 # Reading a trace takes time and memory for each event, so a long loop gets shorter bursts.
 _MOST_EVENTS_IN_A_BURST = 50_000
+# The profiler's records of a call fit in this many fresh pages.
+_SPARE_FAULTS = 128
 
 
 class TracedModel:
@@ -33,8 +39,9 @@ class TracedModel:
             model = {graph.whole: ScopedModel(graph)}
             compiled = compile_pieces([graph.whole], device, lambda _: None, model, self._options)
             executable = compiled[graph.whole]
-        self.stopwatch = Stopwatch(executable, sampling)
+        self.stopwatch = Stopwatch(executable, sampling, 1, counts_page_faults(device))
         self._calls = TracedCalls(graph, program_of(executable.run))
+        self._faults: list[int] = []  # in each traced call
         self._longest_burst = 0
         self.failure: TracingError | None = None
 
@@ -44,18 +51,25 @@ class TracedModel:
         try:
             self._longest_burst = self._longest_burst or self._try_out(arrays)
             stopwatch = replace(self.stopwatch, bursts=list(self.stopwatch.bursts))
-            stopwatch.warm_up(arrays)
+            if self._options:  # Otherwise it is the executable that has just been timed.
+                stopwatch.warm_up(arrays)
+            faults: list[int] = []
             with recording(self._device) as traced:
-                stopwatch.burst(arrays, min(size, self._longest_burst), traced.mark)
+                mark = partial(_counting_faults, traced, faults)
+                stopwatch.burst(arrays, min(size, self._longest_burst), mark)
             self._calls.add_round(traced.calls(), traced.trace.complaints)
+            self._faults += faults
             self.stopwatch = stopwatch
         except TracingError as failure:
             self.failure = failure
 
-    def result(self) -> InModel | None:
-        if not self._calls.rounds:
+    def result(self, untraced: Timing) -> InModel | None:
+        if not self._faults:
             return None
-        return self._calls.result(self.stopwatch.timing(), self._options)
+        disturbed = (
+            disturbed_calls(self._faults, untraced) if self.stopwatch.counts_page_faults else ()
+        )
+        return self._calls.result(self.stopwatch.timing(), self._options, disturbed)
 
     def _try_out(self, arrays: Sequence[Any]) -> int:
         """Starts the profiler for the first time, and returns how many calls one trace may hold."""
@@ -63,6 +77,25 @@ class TracedModel:
         with recording(self._device) as traced:
             stopwatch.burst(arrays, 1, traced.mark)
         return max(_MOST_EVENTS_IN_A_BURST // len(traced.calls()[0]), 1)
+
+
+@contextmanager
+def _counting_faults(traced: Recording, faults: list[int]) -> Iterator[None]:
+    before = page_faults()
+    with traced.mark():
+        yield
+    faults.append(page_faults() - before)
+
+
+def disturbed_calls(faults: Sequence[int], untraced: Timing) -> set[int]:
+    """The traced calls that had to get fresh memory from the system, when untraced ones do not.
+
+    The profiler's own allocations break up the heap. A kernel whose scratch memory then no longer
+    fits can take three times as long, which is the profiler's doing and not the layer's.
+    """
+    usual = median((burst.page_faults or 0) / len(burst.samples_ms) for burst in untraced.bursts)
+    fewest = sorted(faults)[len(faults) // 4]  # A quarter of the calls always remain.
+    return {call for call, count in enumerate(faults) if count > max(usual, fewest) + _SPARE_FAULTS}
 
 
 def program_of(compiled: Any) -> Program:

@@ -1,0 +1,97 @@
+"""Layer names from the scopes in a foreign program's `op_name`s, where there is no jaxpr to cut."""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import cache
+from itertools import takewhile
+from typing import NamedTuple
+
+from jaxprof.attribution.hlo import Instruction
+
+_TRANSFORM = re.compile(r"(\w+)\((.*)\)", re.S)
+# These wrap a function's name. Other transformations wrap a scope, which is kept.
+_CALLS = frozenset({"jit", "pjit", "pmap", "xla_pmap", "shard_map"})
+_CONTROL = re.compile(
+    r"while|body|cond|body_pred|branch_\d+_fun|checkpoint|rematted_computation|remat\d?|shard_map"
+    r"|closed_call|core_call|custom_[jv][vj]p_call(_jaxpr)?|scan|pjit|jit"
+)
+_EINSUM = re.compile(r"[\w.,]*->[\w.]*|[a-zA-Z.]+(,[a-zA-Z.]+)+")
+
+
+class Place(NamedTuple):
+    """A row of an imported trace."""
+
+    direction: str
+    path: tuple[str, ...]
+    operation: str | None  # None for a scope that holds no others
+
+    @property
+    def name(self) -> str:
+        return "/".join([*self.path, *filter(None, [self.operation])])
+
+
+class ScopeNames:
+    def __init__(self, op_names: Iterable[str]) -> None:
+        paths = {place.path for op_name in op_names if (place := _parse(op_name))}
+        self.has_scopes = any(paths)
+        # As in jaxprof's own runs, the module that holds all the others is left out of the names.
+        roots = {path[0] for path in paths if path}
+        self._skipped = int(len(roots) == 1 and any(len(path) > 1 for path in paths))
+        paths = {path[self._skipped :] for path in paths}
+        self._parents = {path[:length] for path in paths for length in range(len(path))} | {()}
+
+    def label(self, op_name: str) -> Place | None:
+        place = _parse(op_name)
+        if place is None:
+            return None
+        path = place.path[self._skipped :]
+        return Place(place.direction, path, place.operation if path in self._parents else None)
+
+    def owner_of_product(
+        self, product: Instruction, before: Sequence[Place], after: Sequence[Place]
+    ) -> Place | None:
+        """One without a label lay in the innermost scope that holds all of its neighbours."""
+        if self.label(product.op_name) or not (neighbours := [*after, *before]):
+            return None
+        levels = zip(*(place.path for place in neighbours), strict=False)
+        path = tuple(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
+        operation = "conv_general_dilated" if "conv" in product.opcode else "dot_general"
+        return Place(neighbours[0].direction, path, operation if path in self._parents else None)
+
+
+@cache
+def _parse(op_name: str) -> Place | None:
+    """`jit(step)/transpose(jvp(Net))/dense/dot_general` is `dot_general`, in `Net` and `dense`."""
+    *scopes, primitive = _split(op_name.partition(";")[0])  # XLA joins merged names with ";".
+    if not scopes:
+        return None
+    path: list[str] = []
+    direction, function = "forward", None
+    for number, scope in enumerate(scopes):
+        while wrapped := _TRANSFORM.fullmatch(scope):
+            if wrapped[1] == "transpose":
+                direction = "backward"
+            if wrapped[1] in _CALLS:
+                function = wrapped[2] if number and number == len(scopes) - 1 else None
+            scope = "" if wrapped[1] in _CALLS else wrapped[2]
+        path += [part for part in _split(scope) if _names_a_layer(part, path)]
+    # `jax.nn.relu` is a jitted function, and its name says more than `max` does.
+    is_public = function and function != "main" and not function.startswith(("_", "<"))
+    return Place(direction, tuple(path), function if is_public else primitive.partition("[")[0])
+
+
+def _names_a_layer(scope: str, outer: Sequence[str]) -> bool:
+    # Linen adds a scope such as `block._helper` for each method that a module calls on itself.
+    is_helper = bool(outer) and scope.startswith(f"{outer[-1]}.")
+    return bool(scope) and not (is_helper or _CONTROL.fullmatch(scope) or _EINSUM.fullmatch(scope))
+
+
+def _split(text: str) -> list[str]:
+    """At each slash that is not inside brackets."""
+    parts, depth, start = [], 0, 0
+    for index, char in enumerate(text):
+        depth += (char in "([") - (char in ")]")
+        if char == "/" and depth <= 0:
+            parts.append(text[start:index])
+            start = index + 1
+    return [*parts, text[start:]]

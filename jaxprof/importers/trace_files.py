@@ -1,0 +1,78 @@
+"""Finds and decodes the xplane files at a path."""
+
+import gzip
+import zlib
+from pathlib import Path
+
+from jaxprof.attribution.events import Trace, read_trace
+from jaxprof.errors import RequestError
+from jaxprof.protos import DecodeError, XSpace
+from jaxprof.results.store import RUN_FILE
+
+SUFFIX = ".xplane.pb"
+_WHAT_TO_GIVE = f"Give a {SUFFIX} file, or the log folder that jax.profiler.trace wrote to."
+_MOST_BYTES = 2**31  # No protobuf message can be larger.
+
+
+def find_session(path: Path) -> tuple[list[Path], int]:
+    """The files of the newest trace there, one for each host, and how many traces there are."""
+    try:
+        files = sorted(file for file in path.rglob(f"*{SUFFIX}") if file.is_file())
+        files = files if path.is_dir() else [path]
+        foreign = [f for f in files if not (f.name.startswith("case") and _is_run(f.parent))]
+        times = {file.parent: file.stat().st_mtime for file in foreign}
+    except OSError as error:
+        raise RequestError(f"Cannot read {path}: {error.strerror}.", _WHAT_TO_GIVE) from error
+    if files and not foreign:
+        raise RequestError(
+            f"{path} holds only what jaxprof saved itself, which needs no importing.",
+            f"Open it with: jaxprof show {files[-1].parent}",
+        )
+    if not foreign:
+        raise RequestError(f"There is no {SUFFIX} file in {path} or below it.", _WHAT_TO_GIVE)
+    # The profiler names a folder by its date and time, which copying it does not change.
+    is_dated = all(folder.name[:4].isdecimal() for folder in times)
+    newest = max(times, key=lambda folder: (folder.name if is_dated else "", times[folder]))
+    return [file for file in foreign if file.parent == newest], len(times)
+
+
+def _is_run(folder: Path) -> bool:
+    return (folder / RUN_FILE).exists()
+
+
+def read_file(file: Path) -> Trace:
+    data = _bytes_of(file)
+    if not data:
+        raise RequestError(
+            f"{file} is empty.", "The profiler writes it in stop_trace(): let the job get that far."
+        )
+    try:
+        space = XSpace.FromString(data)
+    except DecodeError as error:
+        if data[0] != 0x0A:  # An xplane begins with its first plane.
+            raise _not_an_xplane(file) from error
+        raise RequestError(
+            f"{file} is truncated or damaged: it cannot be decoded as an xplane.",
+            "Copy it again, in binary mode. If the job died or the disk filled up, trace again.",
+        ) from error
+    if not any(plane.name for plane in space.planes):
+        raise _not_an_xplane(file)
+    return read_trace(space)
+
+
+def _bytes_of(file: Path) -> bytes:
+    try:
+        with file.open("rb") as stream:
+            is_packed = stream.peek(2)[:2] == b"\x1f\x8b"
+            source = gzip.GzipFile(fileobj=stream) if is_packed else stream
+            chunks = [chunk for _ in range(_MOST_BYTES >> 24) if (chunk := source.read(1 << 24))]
+            if source.read(1):
+                raise RequestError(f"{file} is over 2 GB, which no xplane is.", _WHAT_TO_GIVE)
+            return b"".join(chunks)
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or "its compression is truncated or damaged"
+        raise RequestError(f"Cannot read {file}: {reason}.", _WHAT_TO_GIVE) from error
+
+
+def _not_an_xplane(file: Path) -> RequestError:
+    return RequestError(f"{file} is not an xplane trace.", _WHAT_TO_GIVE)

@@ -1,0 +1,177 @@
+"""A trace that `jax.profiler` wrote, as a run with a case for each device."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from jaxprof.analysis.trust import unnamed_kernels
+from jaxprof.attribution.breakdown import Part, break_down, timeline_of
+from jaxprof.attribution.credit import Credit, Ledger
+from jaxprof.attribution.events import Event, Trace
+from jaxprof.attribution.hlo import Instruction, Program
+from jaxprof.attribution.tally import Source, Stray, is_command_buffer, tally
+from jaxprof.errors import RequestError, first_few
+from jaxprof.importers.scope_names import Place, ScopeNames
+from jaxprof.importers.steps import Steps, find_steps
+from jaxprof.importers.trace_files import find_session, read_file
+from jaxprof.protos import DecodeError, HloProto
+from jaxprof.results.profile import IDLE_ROW, Case, Notice, Profile, Row, Tracing
+from jaxprof.version import __version__
+
+
+def import_xplane(path: Path) -> Profile:
+    files, sessions = find_session(path)
+    traces = {file: read_file(file) for file in files}
+    cases = [
+        replace(case, location=trace.host or file.name.partition(".xplane")[0])
+        for file, trace in traces.items()
+        for case in _cases(trace)
+    ]
+    if not cases:
+        raise _no_kernels(*next(iter(traces.items())))
+    if sessions > 1:
+        note = f"This is the newest of {sessions} traces in {path}: {files[0].parent.name}."
+        cases = [replace(case, notes=[note, *case.notes]) for case in cases]
+
+    time_by_module: Counter[str] = Counter()
+    for event in (e for trace in traces.values() for found in trace.events.values() for e in found):
+        time_by_module[event.module] += event.end - event.start
+    module = next((name for name, _ in time_by_module.most_common() if name), path.name)
+    started_ns = next(iter(traces.values())).started_ns
+    created = datetime.fromtimestamp(started_ns / 1e9, UTC) if started_ns else datetime.now(UTC)
+    return Profile(
+        module.removeprefix("jit_"),
+        cases,
+        created=created.isoformat(timespec="seconds"),
+        settings={"imported_from": str(files[0] if len(files) == 1 else files[0].parent)},
+        versions={"jaxprof": __version__},
+    )
+
+
+def _cases(trace: Trace) -> Iterator[Case]:
+    ran = {event.program_id for events in trace.events.values() for event in events}
+    programs: dict[int, Program] = {}
+    warnings = [
+        Notice("profiler-warning", f"The profiler said: {complaint}", "Events may be missing.")
+        for complaint in trace.complaints[:3]
+    ]
+    for key in (key for key in trace.hlo if key in ran):
+        try:
+            programs[key] = Program(HloProto.FromString(trace.hlo[key]).hlo_module)
+        except (DecodeError, ValueError):
+            message = f"The HLO of program {key} is damaged, so its kernels have no layers."
+            warnings.append(Notice("damaged-hlo", message, "Copy the trace again."))
+    # Beside a GPU, what the CPU ran is the job's bookkeeping, so it comes last.
+    for device in sorted(trace.events, key=lambda name: (name.startswith("cpu"), len(name), name)):
+        case = _case(trace.events[device], programs)
+        yield replace(
+            case,
+            device=device,
+            device_name=trace.device_names.get(device),
+            warnings=[*warnings, *case.warnings, *unnamed_kernels(case)],
+        )
+
+
+class _ByOperation(Ledger[Place]):
+    """With no HLO at all, a kernel's row is what the trace calls its operation."""
+
+    def credit(self, source: Source) -> Credit[Place]:
+        if isinstance(source, Stray) and not source.is_copy:
+            place = Place("forward", (), source.operation or source.name)
+            return Credit(place, members={place: (1, 0)})
+        return super().credit(source)
+
+
+def _case(events: Sequence[Event], programs: dict[int, Program]) -> Case:
+    found = find_steps(events, programs)
+    tallies = [tally(step) for step in found.steps]
+    kernels = {s for each in tallies for s in each.times if isinstance(s, Instruction)}
+    names = ScopeNames(leaf.op_name for kernel in kernels for leaf in (kernel, *kernel.leaves()))
+    has_hlo = any(event.program_id in programs for event in events)
+    ledger = Ledger(names) if has_hlo else _ByOperation(names)
+
+    breakdown = break_down([tallies], ledger, lambda place: place.name)
+    rows = [_row(index, *pair) for index, pair in enumerate(breakdown.layers.items())]
+    rows += breakdown.bracket_rows(len(rows), counted=None)
+    if not has_hlo:  # Nothing tells a gap inside a program from a wait between two.
+        rows = [row for row in rows if row.layer != IDLE_ROW]
+    keys: list[Place | str] = [*breakdown.layers, *breakdown.brackets]
+    numbers = {key: index for index, key in enumerate(keys)}
+
+    def row_of(source: Source) -> int:
+        credit = ledger.credit(source)
+        return numbers[credit.layer or credit.bracket]
+
+    typical = sorted(range(len(tallies)), key=lambda step: tallies[step].total)[len(tallies) // 2]
+    spans, is_cut = timeline_of([pair for each in found.steps[typical] for pair in each], row_of)
+    return Case(
+        rows,
+        runtime="xla" if has_hlo or any(event.hlo_op for event in events) else "unknown",
+        tracing=Tracing(
+            None if found.is_whole_trace else len(tallies), timeline=spans, timeline_is_cut=is_cut
+        ),
+        notes=list(_notes(found, has_hlo, names.has_scopes)),
+        warnings=list(_warnings(events, found)),
+    )
+
+
+def _row(index: int, place: Place, part: Part) -> Row:
+    time_by_operation: Counter[str] = Counter()
+    for kernel in part.kernels:
+        time_by_operation.update({kernel.operation: kernel.time_ms})
+    kind = place.operation or next((name for name, _ in time_by_operation.most_common()), "fused")
+    path, direction = list(place.path), place.direction
+    row = Row(index, place.name, kind, path, place.operation, direction=direction, calls=None)
+    return part.added_to(row)
+
+
+def _notes(found: Steps, has_hlo: bool, has_scopes: bool) -> Iterator[str]:
+    if not has_hlo:
+        yield (
+            "Rows are by op, not by layer: the trace holds no HLO, which is where scope names are "
+            "kept. It is not from JAX, or was taken with enable_hlo_proto off."
+        )
+    elif not has_scopes:
+        yield (
+            "Rows are by op, not by layer: the traced code has no scope names. Linen adds them; "
+            "NNX, Equinox and plain functions need jax.named_scope. `jaxprof layers` names the "
+            "layers of any of them."
+        )
+    if found.is_whole_trace:
+        yield "Times are totals over the whole trace, in which no repeated step was found."
+    else:
+        yield f"Times are for one step, of the {len(found.steps)} in the trace."
+    if found.left_out_ms:
+        yield f"Left out: {found.left_out_ms:.3g} ms of kernels that ran outside those steps."
+
+
+def _warnings(events: Sequence[Event], found: Steps) -> Iterator[Notice]:
+    if any(map(is_command_buffer, events)):
+        yield Notice(
+            "command-buffers",
+            "Command buffers (CUDA graphs) hide which instruction some kernels belong to.",
+            "Trace again with XLA_FLAGS=--xla_gpu_enable_command_buffer= (an empty value).",
+        )
+    elif found.incomplete:
+        outcome = "The totals lack them" if found.is_whole_trace else "Those steps were left out"
+        yield Notice(
+            "lost-events",
+            f"Kernels are missing or unlabelled in {found.incomplete} of the calls. {outcome}.",
+            "Wait for results before starting and stopping the trace, and trace fewer steps.",
+        )
+
+
+def _no_kernels(file: Path, trace: Trace) -> RequestError:
+    said = f" The profiler said: {trace.complaints[0]}" if trace.complaints else ""
+    if any(plane.startswith("/device:TPU") for plane in trace.planes):
+        return RequestError(
+            f"{file} is a TPU's trace, and jaxprof reads those of CPUs and GPUs.",
+            "Open it in TensorBoard.",
+        )
+    return RequestError(
+        f"{file} holds no kernel events. Its planes are {first_few(trace.planes)}.{said}",
+        "Run the model inside the trace, and call block_until_ready before it stops. On a GPU, "
+        "check that CUPTI is installed and has permission to profile.",
+    )

@@ -1,0 +1,112 @@
+"""What stands below the table of a case: its totals, and notes on how to read it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from jaxprof.analysis.trust import NOISY_SPREAD
+from jaxprof.analysis.views import Line
+from jaxprof.errors import first_few
+from jaxprof.reports import units
+from jaxprof.reports.time_columns import FLOOR_MARK, NOISY_MARK, alone_mark, in_model_mark
+from jaxprof.results.profile import LAYOUT_ROW, UNUSED_ROW, Case, Tracing, total
+
+
+def totals(case: Case) -> Iterator[tuple[str, str]]:
+    layers = [row for row in case.rows if row.is_layer]
+    label = f"Sum of {units.plural(len(layers), 'layer')}"
+    if case.runtime is None:
+        known = sum(row.flops or 0 for row in case.rows)
+        at_least = "at least " if any(row.flops is None for row in case.rows) else ""
+        moved = units.byte_count(total(row.bytes for row in case.rows))
+        yield label, f"{at_least}{units.count(known)} FLOPs, {moved}"
+        return
+
+    sums = []
+    if case.tracing:
+        inside = units.duration(sum(row.in_model_ms or 0 for row in layers))
+        sums.append(f"{'' if case.tracing.is_complete else 'at least '}{inside} in the model")
+    if not case.tracing or any(row.alone_ms is not None for row in layers):
+        sums.append(_sum_alone(case))
+    yield label, "; ".join(sums)
+    if case.tracing:
+        yield "Sum of all rows", _sum_of_rows(case, case.tracing)
+    yield from _whole_model(case)
+
+
+def _sum_alone(case: Case) -> str:
+    if case.layers_ms is None:
+        return "unknown alone: not all were timed"
+    times = case.model_ms and f", {case.layers_ms / case.model_ms:.2f} times the whole model"
+    return f"{units.duration(case.layers_ms)} alone{times or ''}"
+
+
+def _sum_of_rows(case: Case, tracing: Tracing) -> str:
+    if case.in_model_ms is None:
+        return "unknown: events were lost"
+    basis = f"a call, from {tracing.calls} traced" if tracing.calls else "over the whole trace"
+    return f"{units.duration(case.in_model_ms)} {'in ' * bool(tracing.calls)}{basis}"
+
+
+def _whole_model(case: Case) -> Iterator[tuple[str, str]]:
+    model = case.whole_model
+    if not model.median_ms:
+        yield "Whole model", "not timed without tracing" if case.tracing else units.UNKNOWN
+        return
+    time = units.duration(model.median_ms) + " untraced" * bool(case.tracing)
+    samples = units.plural(model.samples or 0, "sample")
+    yield "Whole model", f"{time}, spread {units.percent(model.spread, 0)}, {samples}"
+    if case.in_model_ms is not None:
+        excess = case.in_model_ms - model.median_ms
+        size = f"{'-' if excess < 0 else '+'}{units.duration(abs(excess), 2)}"
+        yield "Difference", f"{size} ({excess / model.median_ms:+.1%}), rows against the model"
+    per_second = units.rate((case.batch or 1) * 1000 / model.median_ms)
+    yield "Throughput", f"{per_second} {'examples' if case.batch else 'calls'}/s"
+
+
+def notes(case: Case, lines: Sequence[Line], available: int) -> Iterator[str]:
+    rows = [line.row for line in lines]
+    if len(rows) < available:
+        yield f"Showing {len(rows)} of {available} rows."
+    yield from case.notes
+    if any(row.fused_into for row in rows):
+        yield "→ Fused: one kernel does several layers' work, and the row named holds its time."
+    marks = {mark(row) for row in rows for mark in (alone_mark, in_model_mark)}
+    if FLOOR_MARK in marks:
+        floor = units.duration(case.dispatch_floor.median_ms, 2)
+        yield f"{FLOOR_MARK} On the dispatch floor: any call takes {floor}."
+    if NOISY_MARK in marks:
+        noisy = units.percent(NOISY_SPREAD, 0)
+        yield f"{NOISY_MARK} Noisy: the spread (interquartile range / median) is {noisy} or more."
+    if case.tracing:
+        yield from _in_model_notes(case, case.tracing)
+    if any(row.alone_on_host for row in case.rows):
+        yield "Alone is the time that the device was busy, without the launch and the wait."
+    if any((row.calls or 1) > 1 and row.alone_ms is not None for row in case.rows):
+        yield "In a scan, a time alone is an estimate: one call's time, times the number of calls."
+    if any(row.layer == UNUSED_ROW for row in rows):
+        yield f"{UNUSED_ROW} holds the parameters that the output does not depend on."
+
+
+def _in_model_notes(case: Case, tracing: Tracing) -> Iterator[str]:
+    served: Counter[str] = Counter()
+    for kernel in (k for row in case.rows if row.layer == LAYOUT_ROW for k in row.kernels):
+        if kernel.serves:
+            served.update({kernel.serves: kernel.time_ms})
+    if served:
+        largest = [f"{layer} ({units.duration(ms, 2)})" for layer, ms in served.most_common()]
+        yield f"{LAYOUT_ROW} has copies made for {first_few(largest)}. --kernels lists them."
+    unknown = [
+        row.layer
+        for row in case.rows
+        if row.is_layer and row.in_model_ms is None and not row.fused_into
+    ]
+    if unknown and tracing.is_complete:
+        yield (
+            f"No kernel bears the name of {first_few(unknown)}: the compiler removed that work, "
+            "or merged it into another row's."
+        )
+    if tracing.changed_settings:
+        settings = ", ".join(
+            f'{name}="{value}"' for name, value in tracing.changed_settings.items()
+        )
+        yield f"Traced with {settings}. The whole model was timed with JAX's own settings."

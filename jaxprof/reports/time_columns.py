@@ -1,0 +1,135 @@
+"""The columns of a table that hold times, and the lines of `--kernels`."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from jaxprof.analysis.trust import NOISY_SPREAD
+from jaxprof.analysis.views import BLOCK_KIND, Line
+from jaxprof.reports import units
+from jaxprof.reports.sheet import Column, Remark, Sheet
+from jaxprof.results.profile import UNUSED_ROW, Case, Kernel, Row
+
+FLOOR_MARK, NOISY_MARK = "*", "~"
+_IN_MODEL, _SHARE = "In model", "Share"
+
+_Cell = TypeVar("_Cell")
+
+
+def time_columns(case: Case, lines: Sequence[Line]) -> Iterator[Column]:
+    def cells(cell: Callable[[Line], str]) -> list[str]:
+        return [
+            "-" if line.row.layer == UNUSED_ROW or _is_all_fused(line.row) else cell(line)
+            for line in lines
+        ]
+
+    def spread(line: Line) -> str:
+        timing = line.row.in_model if case.tracing else line.row.alone
+        is_sum = line.row.kind == BLOCK_KIND and not timing.bursts
+        is_nothing = case.tracing and line.row.in_model_ms == 0
+        return "-" if is_sum or is_nothing else units.percent(timing.spread, 0)
+
+    rows = [line.row for line in lines]
+    spreads = Column("Spread", cells(spread), numeric=True, hide_rank=6)
+    if not case.tracing:
+        yield from (_alone(rows), spreads)
+    else:
+        times = cells(lambda line: _time(line.row.in_model_ms, in_model_mark(line.row)))
+        yield Column(_IN_MODEL, times, numeric=True, marks=[in_model_mark(row) for row in rows])
+        if case.tracing.calls:
+            yield spreads
+        if any(row.alone_ms is not None for row in case.rows):
+            yield _alone(rows)
+    yield Column(_SHARE, cells(lambda line: units.percent(line.share)), numeric=True)
+    if any(line.cumulative_share is not None for line in lines):
+        yield Column("Cum.", cells(lambda line: units.percent(line.cumulative_share)), numeric=True)
+
+
+def _alone(rows: Sequence[Row]) -> Column:
+    marks = [alone_mark(row) for row in rows]
+    times = [
+        _time(row.alone_ms, NOISY_MARK if row.noisy else "") if row.is_layer else "-"
+        for row in rows
+    ]
+    return Column("Alone", times, numeric=True, marks=marks)
+
+
+def _time(milliseconds: float | None, mark: str) -> str:
+    """A noisy time shows one digit fewer."""
+    return units.duration(milliseconds, 2 if mark == NOISY_MARK else 3)
+
+
+def _is_all_fused(row: Row) -> bool:
+    return row.in_model_ms is None and row.fused_into is not None
+
+
+def in_model_mark(row: Row) -> str:
+    return NOISY_MARK if (row.in_model.spread or 0) >= NOISY_SPREAD else ""
+
+
+def alone_mark(row: Row) -> str:
+    return FLOOR_MARK if row.on_floor else NOISY_MARK if row.noisy else ""
+
+
+def fusion_remarks(rows: Sequence[Row], all_rows: Sequence[Row]) -> list[Remark | None] | None:
+    numbers = {row.layer: row.index for row in reversed(all_rows)}
+    numbers_by_direction = {(row.direction, row.layer): row.index for row in all_rows}
+
+    def remark(row: Row) -> Remark | None:
+        if row.fused_into is None:
+            return None
+        host = numbers_by_direction.get(
+            (row.direction, row.fused_into), numbers.get(row.fused_into)
+        )
+        return Remark(row.fused_into, row.fused_into if host is None else f"#{host}")
+
+    remarks = [remark(row) for row in rows]
+    return remarks if any(remarks) else None
+
+
+def with_kernels(sheet: Sheet, case: Case, lines: Sequence[Line]) -> Sheet:
+    """Adds a line for each kernel beneath its row."""
+    whole = case.in_model_ms
+    cells: dict[str, Callable[[Kernel], str]] = {
+        "Layer": _describe,
+        "Kind": lambda kernel: kernel.operation,
+        _IN_MODEL: lambda kernel: units.duration(kernel.time_ms),
+        _SHARE: lambda kernel: units.percent(kernel.time_ms / whole if whole else None),
+    }
+
+    def expanded(values: Sequence[_Cell], below: Callable[[Kernel], _Cell]) -> list[_Cell]:
+        pairs = zip(values, lines, strict=True)
+        return [item for value, line in pairs for item in (value, *map(below, line.row.kernels))]
+
+    columns = [
+        replace(
+            column,
+            cells=expanded(column.cells, cells.get(column.title, lambda _: "")),
+            marks=column.marks and expanded(column.marks, lambda _: ""),
+        )
+        for column in sheet.columns
+    ]
+    return replace(
+        sheet,
+        columns=columns,
+        bars=sheet.bars and expanded(sheet.bars, lambda _: None),
+        remarks=sheet.remarks and expanded(sheet.remarks, lambda _: None),
+    )
+
+
+def _describe(kernel: Kernel) -> str:
+    functions = ", ".join(dict.fromkeys(map(_function_name, kernel.device_kernels)))
+    facts = [
+        f"x{kernel.launches}" if kernel.launches > 1 else "",
+        f"[{functions}]" if functions else "",
+        f"with {', '.join(kernel.also_holds)}" if kernel.also_holds else "",
+        f"for {kernel.serves}" if kernel.serves else "",
+    ]
+    return " ".join(["  >", _function_name(kernel.name), *filter(None, facts)])
+
+
+def _function_name(kernel: str) -> str:
+    """Without a C++ kernel's template and parameters, which run to hundreds of characters."""
+    bare = kernel.removeprefix("void ").replace("(anonymous namespace)::", "")
+    return re.split(r"(?<=.)[<(]", bare, maxsplit=1)[0]

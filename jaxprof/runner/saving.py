@@ -1,0 +1,24 @@
+"""Saves a run together with the traces that TensorBoard opens."""
+
+from dataclasses import replace
+
+from jaxprof.reports.xplane import xplane, xplane_name
+from jaxprof.results.profile import Profile
+from jaxprof.results.store import RunStore
+
+
+def save(store: RunStore, profile: Profile) -> Profile:
+    """Returns the run with its ID."""
+    run_id = profile.id or store.new_id()
+    add_traces(store, run_id, profile)
+    saved = replace(profile, id=run_id)
+    store.save(saved)
+    return saved
+
+
+def add_traces(store: RunStore, run_id: str, profile: Profile) -> None:
+    """Writes those that are missing. A case never changes once it is saved."""
+    for index, case in enumerate(profile.cases):
+        name = xplane_name(index, case)
+        if not (store.folder(run_id) / name).exists():
+            store.write(run_id, name, xplane(case, name.partition(".")[0]))
