@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from jaxprof.analysis.views import BLOCK_KIND
 from jaxprof.errors import first_few
 from jaxprof.results.profile import OTHER_ROW, Case, Notice, Row
 from jaxprof.results.timing import Timing
@@ -39,7 +40,7 @@ def assess(case: Case) -> Case:
             *case.warnings,
             *_noise(marked),
             *_difference(marked),
-            *unnamed_kernels(marked),
+            *doubtful_credit(marked),
             *_floor(marked),
             *_copies(marked),
             *_paging(marked),
@@ -115,7 +116,26 @@ def _difference(case: Case) -> Iterator[Notice]:
     )
 
 
-def unnamed_kernels(case: Case) -> Iterator[Notice]:
+def is_shared(row: Row) -> bool:
+    """Whether much of its in-model time is the matmuls or convolutions of other layers."""
+    others_ms = sum(k.time_ms * (1 - k.own_work) for k in row.kernels if k.own_work is not None)
+    return row.kind != BLOCK_KIND and others_ms > NOTABLE_DIFFERENCE * (row.in_model_ms or 0)
+
+
+def doubtful_credit(case: Case) -> Iterator[Notice]:
+    """Where the in-model time is right, but does not say which layer to work on."""
+    shared = sorted(filter(is_shared, case.rows), key=lambda row: -(row.in_model_ms or 0))
+    if shared:
+        kernel = max(
+            (k for k in shared[0].kernels if k.own_work is not None), key=lambda k: k.time_ms
+        )
+        yield Notice(
+            "shared-kernel",
+            f"The in-model time of {first_few([row.layer for row in shared])} is that of several "
+            f"heavy layers, which XLA made into one kernel. {shared[0].layer} is "
+            f"{kernel.own_work:.0%} of that kernel's FLOPs.",
+            "To compare the layers within it, go by their times alone.",
+        )
     other_ms = sum(row.in_model_ms or 0 for row in case.rows if row.layer == OTHER_ROW)
     if (share := other_ms / (case.in_model_ms or math.inf)) > NOTABLE_DIFFERENCE:
         yield Notice(
@@ -135,7 +155,7 @@ def _floor(case: Case) -> Iterator[Notice]:
             "which is most of the time shown.",
             "Go by the in-model time, which has no such floor."
             if case.tracing
-            else "Read such a time as an upper limit. To get above the floor, raise --batch or --size.",
+            else "Read it as an upper limit. To get above the floor, raise --batch or --size.",
         )
 
 

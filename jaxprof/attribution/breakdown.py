@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic
 
-from jaxprof.attribution.credit import Credit, Label, Ledger
+from jaxprof.attribution.credit import Credit, Credits, Label
 from jaxprof.attribution.hlo import Instruction
 from jaxprof.attribution.tally import Joined, Source, Tally
 from jaxprof.results.profile import IDLE_ROW, LAYOUT_ROW, OTHER_ROW, Kernel, Row, Span
@@ -51,24 +51,22 @@ class Breakdown(Generic[Label]):
 
 def break_down(
     bursts: Sequence[Sequence[Tally]],
-    ledger: Ledger[Label],
+    credits: Credits[Label],
     name: Callable[[Label], str],
 ) -> Breakdown[Label]:
     calls = [call for burst in bursts for call in burst]
     usual = _middle_half(calls)
-    credits = {source: ledger.credit(source) for call in calls for source in call.times}
     by_layer: dict[Label, list[Source]] = defaultdict(list)
     by_bracket: dict[str, list[Source]] = {LAYOUT_ROW: [], OTHER_ROW: []}
-    # For each layer, how much of its work lies in each layer's kernels.
-    shares: dict[Label, dict[Label, tuple[int, int]]] = defaultdict(dict)
+    # For each layer, how much of its work lies in each row's kernels.
+    shares: dict[Label, Counter[Label | str]] = defaultdict(Counter)
     for source, credit in credits.items():
         if credit.layer is None:
             by_bracket[credit.bracket].append(source)
-            continue
-        by_layer[credit.layer].append(source)
-        for member, (flops, moved) in credit.members.items():
-            so_far = shares[member].get(credit.layer, (0, 0))
-            shares[member][credit.layer] = so_far[0] + flops, so_far[1] + moved
+        else:
+            by_layer[credit.layer].append(source)
+        for member, work in credit.members.items():
+            shares[member][credit.row] += work
 
     def timed(time_in: Callable[[Tally], float]) -> Part:
         rounds = [
@@ -86,7 +84,8 @@ def break_down(
     for layer, hosts in shares.items():
         host = max(hosts, key=lambda host: (hosts[host], host == layer))
         part = part_of(by_layer[layer]) if layer in by_layer else Part()
-        layers[layer] = replace(part, fused_into=None if host == layer else name(host))
+        host_name = host if isinstance(host, str) else name(host)
+        layers[layer] = replace(part, fused_into=None if host == layer else host_name)
     brackets = {bracket: part_of(sources) for bracket, sources in by_bracket.items()}
     return Breakdown(layers, brackets | {IDLE_ROW: timed(lambda call: call.idle)})
 
@@ -104,6 +103,9 @@ def _middle_half(calls: Sequence[Tally]) -> Sequence[Tally]:
 def _kernel(
     source: Source, credit: Credit[Label], calls: Sequence[Tally], name: Callable[[Label], str]
 ) -> Kernel:
+    own_work = None
+    if len(credit.products) > 1 and credit.layer is not None:
+        own_work = round(credit.members[credit.layer] / sum(credit.members.values()), 3)
     device_kernels = {kernel: None for call in calls for kernel in call.names.get(source, ())}
     return Kernel(
         source.name,
@@ -113,6 +115,7 @@ def _kernel(
         list(device_kernels),
         [name(member) for member in credit.members if member != credit.layer],
         None if credit.serves is None else name(credit.serves),
+        own_work,
     )
 
 
@@ -124,12 +127,16 @@ def _operation(instruction: Instruction) -> str:
     return work.most_common(1)[0][0] if work else instruction.opcode
 
 
-def timeline_of(call: Joined, row_of: Callable[[Source], int]) -> tuple[list[Span], bool]:
+def timeline_of(
+    call: Joined, credits: Credits[Label], breakdown: Breakdown[Label]
+) -> tuple[list[Span], bool]:
     """The spans of one call, and whether there were too many to keep."""
+    rows: list[Label | str] = [*breakdown.layers, *breakdown.brackets]
+    numbers = {row: number for number, row in enumerate(rows)}
     ordered = sorted(call, key=lambda pair: pair[0].start)
     spans = [
         Span(
-            row_of(source),
+            numbers[credits[source].row],
             source.name,
             (event.start - ordered[0][0].start) // 1000,
             (event.end - event.start) // 1000,

@@ -1,7 +1,7 @@
 """Decides whose time each kernel is. See "From kernels to layers" in docs/method.md."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
@@ -17,6 +17,8 @@ _MOVING_PRIMITIVES = frozenset(
     | {"dynamic_slice", "dynamic_update_slice", "gather", "iota", "pad", "reshape", "rev"}
     | {"scatter", "slice", "split", "squeeze", "stack", "tile", "transpose", "unstack"}
 )
+# Work is counted in elements moved. Arithmetic decides, unless it is next to nothing.
+_MOVES_IN_A_FLOP = 100
 # How far to look for a labelled neighbour. Unlabelled runs are a few instructions long.
 _MOST_VISITS = 200
 
@@ -37,48 +39,52 @@ class Naming(Protocol[Label]):
 class Credit(Generic[Label]):
     layer: Label | None = None
     bracket: str = OTHER_ROW  # its row, if it has no layer
-    # For each layer that has a part in it, its FLOPs and the elements that it moves.
-    members: dict[Label, tuple[int, int]] = field(default_factory=dict)
+    members: dict[Label, int] = field(default_factory=dict)  # each layer's work in it
     products: dict[Label, int] = field(default_factory=dict)  # the size of each one's result
     serves: Label | None = None  # the one layer that needs a layout change
 
+    @property
+    def row(self) -> Label | str:
+        return self.bracket if self.layer is None else self.layer
 
-class Ledger(Generic[Label]):
+
+Credits = Mapping[Source, Credit[Label]]
+
+
+def credit_each(sources: Iterable[Source], naming: Naming[Label]) -> Credits[Label]:
+    judge = _Judge(naming)
+    return {source: judge.decide(source) for source in dict.fromkeys(sources)}
+
+
+class _Judge(Generic[Label]):
     def __init__(self, naming: Naming[Label]) -> None:
         self._naming = naming
-        self._credits: dict[Source, Credit[Label]] = {}
 
-    def credit(self, source: Source) -> Credit[Label]:
-        if source not in self._credits:
-            self._credits[source] = self._decide(source)
-        return self._credits[source]
-
-    def _decide(self, source: Source) -> Credit[Label]:
+    def decide(self, source: Source) -> Credit[Label]:
         if isinstance(source, Stray):
             return Credit(bracket=LAYOUT_ROW if source.is_copy else OTHER_ROW)
-        flops: Counter[Label | None] = Counter()
-        moved: Counter[Label] = Counter()
+        work: Counter[Label | None] = Counter()
+        moved: Counter[Label | None] = Counter()
         products: dict[Label, int] = {}
         for leaf in source.leaves():
             if leaf.flops:
-                flops[label := self._computed_for(leaf, source)] += leaf.flops
+                work[label := self._computed_for(leaf, source)] += _MOVES_IN_A_FLOP * leaf.flops
                 if leaf.is_product and label is not None:
                     products[label] = max(products.get(label, 0), leaf.elements)
-            elif (label := self._moved_for(leaf)) is not None:
-                moved[label] += leaf.elements
+            else:
+                moved[self._moved_for(leaf)] += leaf.elements
+        unnamed_work, compilers_moves = work.pop(None, 0), moved.pop(None, 0)
+        work.update(moved)
+        members = {label: amount for label, amount in work.items() if label is not None}
 
-        # Of equals, the first wins: a convolution holds its bias and the ReLU after it.
-        labels = [label for label in (*flops, *moved) if label is not None]
-        members = {label: (flops[label], moved[label]) for label in labels}
-        if members:
-            owner = max(members, key=flops.__getitem__)
-            if not flops[owner]:
-                owner = max(members, key=moved.__getitem__)
-            return Credit(owner, members=members, products=products)
-        # Arithmetic on a few scalars only finds the place of a move, as a scan's counter does.
-        if flops[None] and flops[None] >= source.elements:
+        # A kernel that works out an index or a scale, and copies a whole array, is a copy.
+        is_copy = compilers_moves and max(unnamed_work, *work.values(), 0) < source.elements
+        if is_copy and not moved:
+            return Credit(None, LAYOUT_ROW, members, serves=self._served_by(source))
+        if not members:
             return Credit()
-        return Credit(bracket=LAYOUT_ROW, serves=self._served_by(source))
+        # Of equals, the first wins: a convolution holds its bias and the ReLU after it.
+        return Credit(max(members, key=members.__getitem__), members=members, products=products)
 
     def _computed_for(self, leaf: Instruction, kernel: Instruction) -> Label | None:
         if leaf.is_product:

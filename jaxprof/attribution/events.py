@@ -53,9 +53,7 @@ def read_trace(space: Any) -> Trace:
     launches: dict[int, int] = {}
     for plane in planes:
         if plane.name == "/host:metadata":
-            for key, entry in plane.event_metadata.items():
-                if isinstance(hlo := plane.stats(entry).get("Hlo Proto"), bytes):
-                    trace.hlo[key & _MASK] = hlo
+            trace.hlo |= _programs(plane)
         elif plane.name == "Task Environment":
             trace.started_ns = _integer(plane.stats(plane.message).get("profile_start_time"))
         elif plane.name.startswith("/host:"):
@@ -101,6 +99,15 @@ def _integer(value: Any) -> int | None:
         return int(value) & _MASK
     except (TypeError, ValueError, OverflowError):
         return None
+
+
+def _programs(plane: _Plane) -> Iterator[tuple[int, bytes]]:
+    for key, entry in plane.event_metadata.items():
+        stats = plane.stats(entry)
+        if isinstance(hlo := stats.get("Hlo Proto"), bytes):
+            # Up to JAX 0.8 the entry's key is the program's ID. Later ones number the entries.
+            program_id = _integer(stats.get("program_id"))
+            yield key & _MASK if program_id is None else program_id, hlo
 
 
 def _event(name: str, start: int, end: int, stats: dict[str, Any]) -> Event:

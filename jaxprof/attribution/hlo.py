@@ -33,6 +33,7 @@ class Instruction:
     target: str = ""  # of a custom call
     flops: int = 0
     trips: int | None = None  # of a loop, if the compiler knows them
+    is_condition: bool = False  # of a loop, which the runtime skips if it knows the trips
     operands: list["Instruction"] = field(default_factory=list, repr=False)
     users: list["Instruction"] = field(default_factory=list, repr=False)
     inner: list["Instruction"] = field(default_factory=list, repr=False)
@@ -110,12 +111,14 @@ class Program:
         return list(by_id.values()), by_id[_local(computation.root_id)]
 
     def _read_inner(self, message: Any, outer: Instruction) -> None:
-        for key in message.called_computation_ids:
+        known = re.search(rb'"known_trip_count":\s*\{\s*"n":\s*"?(\d+)', message.backend_config)
+        outer.trips = int(known[1]) if known else None
+        for number, key in enumerate(message.called_computation_ids):
             instructions, root = self._read(key, outer)
             outer.inner += instructions
             root.users.append(outer)
-        known = re.search(rb'"known_trip_count":\s*\{\s*"n":\s*"?(\d+)', message.backend_config)
-        outer.trips = int(known[1]) if known else None
+            for instruction in instructions:
+                instruction.is_condition = outer.opcode == "while" and number == 1
 
 
 def _local(identifier: int) -> int:
@@ -129,9 +132,10 @@ def _connect(producer: Instruction, consumer: Instruction) -> None:
 
 
 def _launched(
-    instructions: list[Instruction], times: int | None
+    instructions: list[Instruction], outer_times: int | None
 ) -> Iterator[tuple[Instruction, int | None]]:
     for instruction in instructions:
+        times = None if instruction.is_condition else outer_times
         if instruction.opcode in CONTAINERS:
             trips = {"while": instruction.trips, "conditional": None}.get(instruction.opcode, 1)
             inside = None if times is None or trips is None else times * trips

@@ -1,5 +1,6 @@
 """Adds up the events of one call of a model, so that each instant counts once."""
 
+from bisect import bisect, bisect_left
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -46,7 +47,15 @@ def join(events: Iterable[Event], program: Program | None) -> Joined:
     for source in {source for _, source in joined}:
         while isinstance(source, Instruction) and source.outer:
             opened.add(source := source.outer)
-    return [(event, source) for event, source in joined if source not in opened]
+    starts = sorted(event.start for event, _ in joined)
+
+    def holds_others(event: Event, source: Source) -> bool:
+        if isinstance(source, Instruction):
+            return source in opened
+        is_loop = event.run_id is not None and source.operation in _LOOPS
+        return is_loop and bisect(starts, event.start) < bisect_left(starts, event.end)
+
+    return [pair for pair in joined if not holds_others(*pair)]
 
 
 def _source(event: Event, program: Program | None) -> Source:

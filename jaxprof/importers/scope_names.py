@@ -15,6 +15,8 @@ _CONTROL = re.compile(
     r"while|body|cond|body_pred|branch_\d+_fun|checkpoint|rematted_computation|remat\d?|shard_map"
     r"|closed_call|core_call|custom_[jv][vj]p_call(_jaxpr)?|scan|pjit|jit"
 )
+# A scan slices its inputs and stacks its outputs with these.
+_SCAN_HELPERS = ("dynamic_index_in_dim", "dynamic_update_index_in_dim")
 _EINSUM = re.compile(r"[\w.,]*->[\w.]*|[a-zA-Z.]+(,[a-zA-Z.]+)+")
 
 
@@ -63,18 +65,27 @@ class ScopeNames:
 def _parse(op_name: str) -> Place | None:
     """`jit(step)/transpose(jvp(Net))/dense/dot_general` is `dot_general`, in `Net` and `dense`."""
     *scopes, primitive = _split(op_name.partition(";")[0])  # XLA joins merged names with ";".
-    if not scopes:
+    if not scopes or _CONTROL.fullmatch(primitive):
         return None
     path: list[str] = []
     direction, function = "forward", None
-    for number, scope in enumerate(scopes):
+    for number, whole_scope in enumerate(scopes):
+        scope = whole_scope
         while wrapped := _TRANSFORM.fullmatch(scope):
             if wrapped[1] == "transpose":
                 direction = "backward"
             if wrapped[1] in _CALLS:
                 function = wrapped[2] if number and number == len(scopes) - 1 else None
             scope = "" if wrapped[1] in _CALLS else wrapped[2]
-        path += [part for part in _split(scope) if _names_a_layer(part, path)]
+        if whole_scope.startswith("jvp(") and path[:1] == _split(scope)[:1]:
+            path.clear()  # What `remat` computes again repeats its scopes from the start.
+        for part in _split(scope):
+            if path and path[-1].startswith(f"{part}."):
+                path.pop()  # A lifted transformation's function, named after the module in it.
+            if _names_a_layer(part, path):
+                path.append(part)
+    if "while" in scopes and function in _SCAN_HELPERS:
+        return None
     # `jax.nn.relu` is a jitted function, and its name says more than `max` does.
     is_public = function and function != "main" and not function.startswith(("_", "<"))
     return Place(direction, tuple(path), function if is_public else primitive.partition("[")[0])

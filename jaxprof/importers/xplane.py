@@ -6,9 +6,9 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from jaxprof.analysis.trust import unnamed_kernels
+from jaxprof.analysis.trust import doubtful_credit
 from jaxprof.attribution.breakdown import Part, break_down, timeline_of
-from jaxprof.attribution.credit import Credit, Ledger
+from jaxprof.attribution.credit import Credit, credit_each
 from jaxprof.attribution.events import Event, Trace
 from jaxprof.attribution.hlo import Instruction, Program
 from jaxprof.attribution.tally import Source, Stray, is_command_buffer, tally
@@ -17,7 +17,7 @@ from jaxprof.importers.scope_names import Place, ScopeNames
 from jaxprof.importers.steps import Steps, find_steps
 from jaxprof.importers.trace_files import find_session, read_file
 from jaxprof.protos import DecodeError, HloProto
-from jaxprof.results.profile import IDLE_ROW, Case, Notice, Profile, Row, Tracing
+from jaxprof.results.profile import IDLE_ROW, LAYOUT_ROW, Case, Notice, Profile, Row, Tracing
 from jaxprof.version import __version__
 
 
@@ -70,42 +70,35 @@ def _cases(trace: Trace) -> Iterator[Case]:
             case,
             device=device,
             device_name=trace.device_names.get(device),
-            warnings=[*warnings, *case.warnings, *unnamed_kernels(case)],
+            warnings=[*warnings, *case.warnings, *doubtful_credit(case)],
         )
 
 
-class _ByOperation(Ledger[Place]):
+def _by_operation(source: Source) -> Credit[Place]:
     """With no HLO at all, a kernel's row is what the trace calls its operation."""
-
-    def credit(self, source: Source) -> Credit[Place]:
-        if isinstance(source, Stray) and not source.is_copy:
-            place = Place("forward", (), source.operation or source.name)
-            return Credit(place, members={place: (1, 0)})
-        return super().credit(source)
+    assert isinstance(source, Stray)
+    place = Place("forward", (), source.operation or source.name)
+    return Credit(bracket=LAYOUT_ROW) if source.is_copy else Credit(place, members={place: 1})
 
 
 def _case(events: Sequence[Event], programs: dict[int, Program]) -> Case:
     found = find_steps(events, programs)
     tallies = [tally(step) for step in found.steps]
-    kernels = {s for each in tallies for s in each.times if isinstance(s, Instruction)}
+    sources = dict.fromkeys(source for each in tallies for source in each.times)
+    kernels = [source for source in sources if isinstance(source, Instruction)]
     names = ScopeNames(leaf.op_name for kernel in kernels for leaf in (kernel, *kernel.leaves()))
     has_hlo = any(event.program_id in programs for event in events)
-    ledger = Ledger(names) if has_hlo else _ByOperation(names)
+    credits = credit_each(sources, names) if has_hlo else {s: _by_operation(s) for s in sources}
 
-    breakdown = break_down([tallies], ledger, lambda place: place.name)
+    breakdown = break_down([tallies], credits, lambda place: place.name)
     rows = [_row(index, *pair) for index, pair in enumerate(breakdown.layers.items())]
     rows += breakdown.bracket_rows(len(rows), counted=None)
     if not has_hlo:  # Nothing tells a gap inside a program from a wait between two.
         rows = [row for row in rows if row.layer != IDLE_ROW]
-    keys: list[Place | str] = [*breakdown.layers, *breakdown.brackets]
-    numbers = {key: index for index, key in enumerate(keys)}
-
-    def row_of(source: Source) -> int:
-        credit = ledger.credit(source)
-        return numbers[credit.layer or credit.bracket]
 
     typical = sorted(range(len(tallies)), key=lambda step: tallies[step].total)[len(tallies) // 2]
-    spans, is_cut = timeline_of([pair for each in found.steps[typical] for pair in each], row_of)
+    step = [pair for execution in found.steps[typical] for pair in execution]
+    spans, is_cut = timeline_of(step, credits, breakdown)
     return Case(
         rows,
         runtime="xla" if has_hlo or any(event.hlo_op for event in events) else "unknown",
@@ -121,7 +114,9 @@ def _row(index: int, place: Place, part: Part) -> Row:
     time_by_operation: Counter[str] = Counter()
     for kernel in part.kernels:
         time_by_operation.update({kernel.operation: kernel.time_ms})
-    kind = place.operation or next((name for name, _ in time_by_operation.most_common()), "fused")
+    products = [name for name in ("convolution", "dot") if name in time_by_operation]
+    kind = next(iter([*products, *dict(time_by_operation.most_common())]), "fused")
+    kind = place.operation or kind
     path, direction = list(place.path), place.direction
     row = Row(index, place.name, kind, path, place.operation, direction=direction, calls=None)
     return part.added_to(row)

@@ -7,7 +7,13 @@ from jaxprof.analysis.trust import NOISY_SPREAD
 from jaxprof.analysis.views import Line
 from jaxprof.errors import first_few
 from jaxprof.reports import units
-from jaxprof.reports.time_columns import FLOOR_MARK, NOISY_MARK, alone_mark, in_model_mark
+from jaxprof.reports.time_columns import (
+    FLOOR_MARK,
+    NOISY_MARK,
+    SHARED_MARK,
+    alone_mark,
+    in_model_mark,
+)
 from jaxprof.results.profile import LAYOUT_ROW, UNUSED_ROW, Case, Tracing, total
 
 
@@ -71,6 +77,8 @@ def notes(case: Case, lines: Sequence[Line], available: int) -> Iterator[str]:
     if any(row.fused_into for row in rows):
         yield "→ Fused: one kernel does several layers' work, and the row named holds its time."
     marks = {mark(row) for row in rows for mark in (alone_mark, in_model_mark)}
+    if SHARED_MARK in marks:
+        yield f"{SHARED_MARK} Includes the matmuls or convolutions of layers fused into it."
     if FLOOR_MARK in marks:
         floor = units.duration(case.dispatch_floor.median_ms, 2)
         yield f"{FLOOR_MARK} On the dispatch floor: any call takes {floor}."

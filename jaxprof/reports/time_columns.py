@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from jaxprof.analysis.trust import NOISY_SPREAD
+from jaxprof.analysis.trust import NOISY_SPREAD, is_shared
 from jaxprof.analysis.views import BLOCK_KIND, Line
 from jaxprof.reports import units
 from jaxprof.reports.sheet import Column, Remark, Sheet
 from jaxprof.results.profile import UNUSED_ROW, Case, Kernel, Row
 
-FLOOR_MARK, NOISY_MARK = "*", "~"
+FLOOR_MARK, NOISY_MARK, SHARED_MARK = "*", "~", "+"
 _IN_MODEL, _SHARE = "In model", "Share"
 
 _Cell = TypeVar("_Cell")
@@ -65,6 +65,8 @@ def _is_all_fused(row: Row) -> bool:
 
 
 def in_model_mark(row: Row) -> str:
+    if is_shared(row):
+        return SHARED_MARK
     return NOISY_MARK if (row.in_model.spread or 0) >= NOISY_SPREAD else ""
 
 

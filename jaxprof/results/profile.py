@@ -25,6 +25,8 @@ class Kernel:
     device_kernels: list[str] = field(default_factory=list)  # a GPU's own names for them
     also_holds: list[str] = field(default_factory=list)  # the other layers fused into it
     serves: str | None = None  # the one layer that a layout change is for
+    # Where it holds the matmuls or convolutions of several layers, its row's part of the work.
+    own_work: float | None = None
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,14 @@
 """Each layer's time inside the compiled model, from the events of calls to it."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from jaxprof.attribution.breakdown import Breakdown, Part, break_down, timeline_of
-from jaxprof.attribution.credit import Ledger
+from jaxprof.attribution.credit import credit_each
 from jaxprof.attribution.events import Event
 from jaxprof.attribution.hlo import Instruction, Program
 from jaxprof.attribution.tally import (
     Joined,
-    Source,
     Tally,
     expected_launches,
     join,
@@ -45,7 +44,6 @@ class TracedCalls:
     def __init__(self, graph: LayerGraph, program: Program) -> None:
         self._graph, self._program = graph, program
         self._labels = LayerLabels(graph, program)
-        self._ledger = Ledger(self._labels)
         self._expected = expected_launches(program)
         self._regular = [instruction for instruction, times in program.launched() if times]
         self._calls: list[_Call] = []
@@ -79,44 +77,28 @@ class TracedCalls:
         bursts: list[list[Tally]] = [[] for _ in range(self.rounds)]
         for call in whole:
             bursts[call.round].append(call.tally)
-        breakdown = break_down(bursts, self._ledger, lambda layer: layer.name)
         missing = {instruction for call in whole for instruction in call.missing}
-        owners = {self._ledger.credit(instruction).layer for instruction in missing}
+        sources = [*(source for call in whole for source in call.tally.times), *missing]
+        credits = self._labels.with_hidden_members(credit_each(sources, self._labels))
+        breakdown = break_down(bursts, credits, lambda layer: layer.name)
+        owners = {credits[instruction].layer for instruction in missing}
         unknown = [layer for layer in self._graph.layers if layer in owners]
 
-        sources = {source for call in whole for source in call.tally.times} | missing
-        parts = dict(self._every_layer(breakdown, sources)) | dict.fromkeys(unknown, Part())
+        parts = {layer: breakdown.layers.get(layer) or _gone(layer) for layer in self._graph.layers}
+        parts |= dict.fromkeys(unknown, Part())
         # A lost kernel would pass for a gap.
         brackets = breakdown.brackets | ({IDLE_ROW: Part()} if missing else {})
-
-        keys: list[Layer | str] = [*parts, *brackets]
-        rows = {key: index for index, key in enumerate(keys)}
-
-        def row_of(source: Source) -> int:
-            credit = self._ledger.credit(source)
-            return rows[credit.layer or credit.bracket]
+        breakdown = Breakdown(parts, brackets)
 
         typical = sorted(call.tally.total for call in whole)[len(whole) // 2]
         _, example = min(
             self._examples, key=lambda p: (-p[0].regular, abs(p[0].tally.total - typical))
         )
-        spans, is_cut = timeline_of(example, row_of)
+        example = [(event, source) for event, source in example if source in credits]
+        spans, is_cut = timeline_of(example, credits, breakdown)
         tracing = Tracing(len(whole), wall, dict(changed_settings), spans, is_cut, not missing)
         warnings = list(self._losses(len(fullest), bool(missing), unknown))
-        return InModel(Breakdown(parts, brackets), tracing, warnings)
-
-    def _every_layer(
-        self, breakdown: Breakdown[Layer], sources: set[Source]
-    ) -> Iterator[tuple[Layer, Part]]:
-        hosts = self._labels.hidden_members({s: self._ledger.credit(s) for s in sources})
-        for layer in self._graph.layers:
-            part = breakdown.layers.get(layer)
-            if part is None and cost.flops(layer.piece.ops) == 0:
-                yield layer, Part(0.0)  # A reshape, say, which the compiled model does not need.
-            elif layer in hosts:
-                yield layer, replace(part or Part(), fused_into=hosts[layer].name)
-            else:
-                yield layer, part or Part()
+        return InModel(breakdown, tracing, warnings)
 
     def _losses(self, kept: int, in_every_call: bool, unknown: list[Layer]) -> Iterator[Notice]:
         said = f" The profiler said: {next(iter(self._complaints))}" if self._complaints else ""
@@ -132,3 +114,8 @@ class TracedCalls:
             yield Notice("lost-events", message + said, advice)
         elif said:
             yield Notice("profiler-warning", said.strip(), "No kernel was found to be missing.")
+
+
+def _gone(layer: Layer) -> Part:
+    """For a layer with no part in any kernel. A reshape, say, costs the compiled model nothing."""
+    return Part(0.0) if cost.flops(layer.piece.ops) == 0 else Part()

@@ -2,14 +2,15 @@
 
 import re
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
-from jaxprof.attribution.credit import Credit
+from jaxprof.attribution.credit import Credit, Credits
 from jaxprof.attribution.hlo import Instruction, Program
 from jaxprof.attribution.tally import Source
-from jaxprof.graph import primitives
+from jaxprof.graph import cost, primitives
 from jaxprof.graph.layers import Layer, LayerGraph
-from jaxprof.graph.ops import nested_ops
+from jaxprof.graph.ops import Value, nested_ops
 from jaxprof.graph.scoped import SCOPE_PREFIX
 
 _SCOPE = re.compile(rf"{SCOPE_PREFIX}(\d+)")
@@ -53,36 +54,34 @@ class LayerLabels:
             (each for each in earlier if self._unlabelled[each][product.elements] > 0), None
         )
 
-    def hidden_members(self, credits: Mapping[Source, Credit[Layer]]) -> dict[Layer, Layer]:
-        """The layers whose work went into another's kernel and left no label there."""
+    def with_hidden_members(self, credits: Credits[Layer]) -> Credits[Layer]:
+        """Adds the layers whose work went into another's kernel and left no label there."""
+        credits = dict(credits)
         members = {layer for credit in credits.values() for layer in credit.members}
-        largest: Counter[Layer] = Counter()
-        libraries = set()
+        with_products = {layer for credit in credits.values() for layer in credit.products}
+        libraries: dict[Layer, Source] = {}
+        merged: dict[Value, Source] = {}
         for source, credit in credits.items():
-            largest |= Counter(credit.products)
-            if isinstance(source, Instruction) and source.is_product and source.target:
-                libraries.add(credit.layer)
-
-        # Matmuls of one input, such as a query, a key and a value, may become one larger matmul.
-        merged = {
-            value: layer
-            for layer, size in largest.items()
-            if size > max(self._products[layer], default=size)
-            for value in layer.piece.inputs
-            if not value.weights
-        }
-        hosts = {}
-        for layer in self._layers:
-            if self._products[layer] and layer not in largest:
-                found = [merged[value] for value in layer.piece.inputs if value in merged]
-            elif layer not in members:  # cuDNN and cuBLAS take in a bias, a sum and a ReLU.
-                earlier = self._upstream([layer], lambda each: each not in members)
-                found = [each for each in earlier if each in libraries]
-            else:
+            if (owner := credit.layer) is None or owner not in credit.products:
                 continue
-            if found:
-                hosts[layer] = max(found, key=self._order.__getitem__)
-        return hosts
+            if isinstance(source, Instruction) and source.target:
+                libraries[owner] = source
+            # Matmuls of one input, such as a query, a key and a value, may become one larger one.
+            if self._products[owner] and credit.products[owner] > max(self._products[owner]):
+                merged |= {value: source for value in owner.piece.inputs if not value.weights}
+
+        for layer in self._layers:
+            if self._products[layer] and layer not in with_products:
+                for source in [merged[v] for v in layer.piece.inputs if v in merged][:1]:
+                    credits[source] = _sharing(credits[source], layer, max(self._products[layer]))
+            elif layer not in members and cost.flops(layer.piece.ops):
+                # cuDNN and cuBLAS take in the bias, the sum and the activation that follow them.
+                earlier = self._upstream([layer], lambda each: each not in members)
+                if hosts := [each for each in earlier if each in libraries]:
+                    source = libraries[max(hosts, key=self._order.__getitem__)]
+                    credit = credits[source]
+                    credits[source] = replace(credit, members=credit.members | {layer: 1})
+        return credits
 
     def _upstream(
         self, starts: Sequence[Layer], goes_on: Callable[[Layer], bool]
@@ -96,3 +95,16 @@ class LayerLabels:
                     each for each in dict.fromkeys(self._producers[layer]) if each not in seen
                 ]
                 seen.update(self._producers[layer])
+
+
+def _sharing(credit: Credit[Layer], layer: Layer, size: int) -> Credit[Layer]:
+    """Moves the part of a merged matmul that has `size` results from its owner to `layer`."""
+    owner = credit.layer
+    assert owner is not None
+    size = min(size, credit.products[owner] - 1)
+    work = credit.members[owner] * size // credit.products[owner]
+    return replace(
+        credit,
+        members=credit.members | {owner: credit.members[owner] - work, layer: work},
+        products=credit.products | {owner: credit.products[owner] - size, layer: size},
+    )
