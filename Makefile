@@ -3,13 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint bench clean
+.PHONY: run test lint bench h100-compiler clean
 
 run: $(VENV)/.installed
 	$(BIN)/jaxprof layers squeezenet
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n 2 $(TESTS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup $(TESTS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -19,8 +19,14 @@ lint: $(VENV)/.installed-dev
 bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks
 
+# Lets the tests compile for an H100 on a machine with no GPU. It takes 1.5 GB, on x86-64 Linux.
+h100-compiler:
+	$(PYTHON) -m venv .venv-h100
+	.venv-h100/bin/python -m pip install --quiet --editable . \
+		jax==0.10.2 jax-cuda13-plugin==0.10.2 nvidia-cuda-nvcc==13.5.37
+
 clean:
-	rm -rf $(VENV) build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) .venv-h100 build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
 
 $(VENV)/.created:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

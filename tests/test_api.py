@@ -16,8 +16,15 @@ MLP = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(3)])
 def test_profile_returns_what_it_saved_and_prints_as_the_table():
     run = jaxprof.profile(MLP, normal(2, 8))
     assert run == jaxprof.load(run.id)
-    assert [row.layer for row in run.rows] == ["layers_0", "relu", "layers_2"]
-    assert run.cases[0].layers_ms == sum(row.alone_ms for row in run.rows)
+    assert [row.layer for row in run.rows] == [
+        "layers_0",
+        "relu",
+        "layers_2",
+        "(layout)",
+        "(other)",
+        "(idle)",
+    ]
+    assert run.cases[0].layers_ms == sum(row.alone_ms for row in run.rows[:3])
     assert run.cases[0].whole_model.samples >= 15
     assert "Sum of 3 layers" in str(run) and "<table>" in run._repr_html_()
 

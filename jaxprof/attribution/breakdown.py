@@ -103,7 +103,7 @@ def _middle_half(calls: Sequence[Tally]) -> Sequence[Tally]:
 def _kernel(
     source: Source, credit: Credit[Label], calls: Sequence[Tally], name: Callable[[Label], str]
 ) -> Kernel:
-    own_work = None
+    served, own_work = set(map(name, credit.serves)), None
     if len(credit.products) > 1 and credit.layer is not None:
         own_work = round(credit.members[credit.layer] / sum(credit.members.values()), 3)
     device_kernels = {kernel: None for call in calls for kernel in call.names.get(source, ())}
@@ -114,7 +114,7 @@ def _kernel(
         max(call.launches[source] for call in calls),
         list(device_kernels),
         [name(member) for member in credit.members if member != credit.layer],
-        None if credit.serves is None else name(credit.serves),
+        served.pop() if len(served) == 1 else None,
         own_work,
     )
 

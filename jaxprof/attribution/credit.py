@@ -41,7 +41,7 @@ class Credit(Generic[Label]):
     bracket: str = OTHER_ROW  # its row, if it has no layer
     members: dict[Label, int] = field(default_factory=dict)  # each layer's work in it
     products: dict[Label, int] = field(default_factory=dict)  # the size of each one's result
-    serves: Label | None = None  # the one layer that needs a layout change
+    serves: frozenset[Label] = frozenset()  # the layers that need a layout change
 
     @property
     def row(self) -> Label | str:
@@ -79,7 +79,7 @@ class _Judge(Generic[Label]):
 
         # A kernel that works out an index or a scale, and copies a whole array, is a copy.
         is_copy = compilers_moves and max(unnamed_work, *work.values(), 0) < source.elements
-        if is_copy and not moved:
+        if (is_copy and not moved) or not (members or unnamed_work):
             return Credit(None, LAYOUT_ROW, members, serves=self._served_by(source))
         if not members:
             return Credit()
@@ -102,13 +102,11 @@ class _Judge(Generic[Label]):
         is_asked_for = op_name.rpartition("/")[2].partition("[")[0] in _MOVING_PRIMITIVES
         return self._naming.label(op_name) if is_asked_for else None
 
-    def _served_by(self, kernel: Instruction) -> Label | None:
-        labels = {self._naming.label(leaf.op_name) for leaf in (kernel, *kernel.leaves())}
-        found = [label for label in labels if label is not None]
-        if len(found) != 1:
-            readers = _search(kernel, _users, self._is_work)
-            found = list({label for r in readers if (label := self._reader(r)) is not None})
-        return found[0] if len(found) == 1 else None
+    def _served_by(self, kernel: Instruction) -> frozenset[Label]:
+        labels = {self._naming.label(leaf.op_name) for leaf in (kernel, *kernel.leaves())} - {None}
+        if len(labels) != 1:
+            labels = set(map(self._reader, _search(kernel, _users, self._is_work)))
+        return frozenset(label for label in labels if label is not None)
 
     def _is_work(self, instruction: Instruction) -> bool:
         return bool(instruction.flops) or self._moved_for(instruction) is not None

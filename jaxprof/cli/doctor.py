@@ -4,13 +4,18 @@ import os
 import platform
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
 
 from jaxprof.cli.output import Output
+from jaxprof.cli.view import INSTALL_TENSORBOARD, missing_for_tensorboard
 from jaxprof.errors import RequestError, first_line
 from jaxprof.reports.sheet import Column, Sheet
 from jaxprof.results.machine import installed_version, usable_cores
 from jaxprof.results.store import RunStore
 from jaxprof.version import __version__
+
+if TYPE_CHECKING:
+    from jaxprof.xla.devices import Device
 
 _OK, _ABSENT, _WARNING, _FAILED = "ok", "absent", "warning", "failed"
 
@@ -29,7 +34,7 @@ def examine(device: str | None, store: RunStore, output: Output) -> None:
     checks += _packages()
     if all(check.status != _FAILED for check in checks):
         checks += [*_devices(device), _cache()]
-    checks += [_logdir(store), *_load()]
+    checks += [_tensorboard(), _logdir(store), *_load()]
 
     columns = [
         Column("Check", [check.check for check in checks]),
@@ -77,6 +82,27 @@ def _devices(wanted: str | None) -> Iterator[_Check]:
                 yield _Check(device.label, _FAILED, detail, "Reinstall JAX for this device.")
             else:
                 yield _Check(device.label, _OK, f"{device.name} ran a test kernel.")
+                yield _tracing(device, image)
+
+
+def _tracing(device: "Device", array: Any) -> _Check:
+    from jaxprof.xla.recorder import TracingError, recording
+
+    name = f"{device.label} trace"
+    try:
+        with recording(device) as traced, traced.mark():
+            (array + 1).block_until_ready()
+        traced.calls()
+    except TracingError as error:
+        return _Check(name, _WARNING, f"No in-model times: {error.cause}", error.fix)
+    return _Check(name, _OK, "The profiler sees its kernels.")
+
+
+def _tensorboard() -> _Check:
+    if missing := missing_for_tensorboard():
+        detail = f"`jaxprof view` needs {' and '.join(missing)}."
+        return _Check("tensorboard", _ABSENT, detail, INSTALL_TENSORBOARD)
+    return _Check("tensorboard", _OK, f"with XProf {installed_version('xprof')}")
 
 
 def _cache() -> _Check:

@@ -2,9 +2,13 @@
 
 import errno
 import logging
+import os
 import socket
+import sys
 import threading
 from importlib.util import find_spec
+from pathlib import Path
+from urllib.parse import quote
 
 from jaxprof.errors import JaxprofError, RequestError, RunError, first_line
 from jaxprof.reports.messages import say
@@ -32,8 +36,18 @@ def serve(store: RunStore, port: int | None) -> None:
     if port is not None:
         _check_free(port)
     _complete_runs(store)
-    print(f"{_launch(store, port)}#profile", flush=True)
-    say("note", f"TensorBoard shows {store.logdir} at that address.", "Ctrl-C stops it.")
+    address = _launch(store, port)
+    print(address, flush=True)
+    # The Profile tab's first page is about training steps, and has nothing to show.
+    latest = "".join(f"?run={quote(run_id)}&tag=trace_viewer@" for run_id in store.ids()[-1:])
+    say("note", f"The latest run is at {address}{latest}#profile", "Ctrl-C stops TensorBoard.")
+    _wait_quietly()
+
+
+def _wait_quietly() -> None:
+    """XProf's C++ logs dozens of lines for each page, and shows its errors on the page as well."""
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), sys.stderr.fileno())
     threading.Event().wait()
 
 
@@ -66,7 +80,7 @@ def _complete_runs(store: RunStore) -> None:
 
 
 def _launch(store: RunStore, port: int | None) -> str:
-    logging.getLogger("tensorboard").setLevel(logging.ERROR)
+    logging.disable(logging.WARNING)
     options = ["--logdir", str(store.logdir.resolve()), "--host", _LOOPBACK, "--load_fast=false"]
     try:
         from tensorboard import program

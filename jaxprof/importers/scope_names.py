@@ -53,11 +53,17 @@ class ScopeNames:
         self, product: Instruction, before: Sequence[Place], after: Sequence[Place]
     ) -> Place | None:
         """One without a label lay in the innermost scope that holds all of its neighbours."""
-        if self.label(product.op_name) or not (neighbours := [*after, *before]):
+        operation = (
+            "conv_general_dilated" if "conv" in product.opcode + product.target else "dot_general"
+        )
+        if labelled := self.label(product.op_name):
+            # One that took in the transpose of its result bears that one's name.
+            is_renamed = labelled.operation in ("transpose", "reshape")
+            return labelled._replace(operation=operation) if is_renamed else labelled
+        if not (neighbours := [*after, *before]):
             return None
         levels = zip(*(place.path for place in neighbours), strict=False)
         path = tuple(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
-        operation = "conv_general_dilated" if "conv" in product.opcode else "dot_general"
         return Place(neighbours[0].direction, path, operation if path in self._parents else None)
 
 

@@ -6,9 +6,9 @@ from itertools import groupby
 
 from jaxprof.results.profile import IDLE_ROW, Case, Row, Span, Tracing
 
-MEASURED_TRACK = "In the model: one call, as measured"
-IN_MODEL_TRACK = "In the model: the table's times, laid out end to end"
-ALONE_TRACK = "Alone: medians, laid out end to end"
+# A viewer shows about 30 characters of a track's name.
+_IN_MODEL_TRACK = "In model: laid out from means"
+_ALONE_TRACK = "Alone: laid out from medians"
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def tracks_of(case: Case) -> list[Track]:
     tracks = list(_measured(case, case.tracing)) if case.tracing else []
     in_model = [(row, row.in_model_ms) for row in case.rows if row.layer != IDLE_ROW]
     alone = [(row, row.alone_ms) for row in case.rows]
-    tracks += [_laid_out(IN_MODEL_TRACK, in_model), _laid_out(ALONE_TRACK, alone)]
+    tracks += [_laid_out(_IN_MODEL_TRACK, in_model), _laid_out(_ALONE_TRACK, alone)]
     return [track for track in tracks if track.slices]
 
 
@@ -53,7 +53,7 @@ def _measured(case: Case, tracing: Tracing) -> Iterator[Track]:
             span.kernel, span.start_ns, span.duration_ns, "kernel", details, rows[span.row]
         )
 
-    name = MEASURED_TRACK if tracing.calls else "In the model: the whole trace, as measured"
+    name = "In model: measured call" if tracing.calls else "In model: measured trace"
     if tracing.timeline_is_cut:
         name += f", up to kernel {len(tracing.timeline):,}"
     for number, lane in enumerate(_lanes([span for span in tracing.timeline if span.row in rows])):
@@ -62,7 +62,7 @@ def _measured(case: Case, tracing: Tracing) -> Iterator[Track]:
             inside = [kernel_slice(span) for span in spans]
             length = inside[-1].start_ns + inside[-1].duration_ns - inside[0].start_ns
             layers.append([_layer_slice(rows[index], inside[0].start_ns, length), *inside])
-        suffix = f", in parallel ({number + 1})" if number else ""
+        suffix = f", lane {number + 1}" if number else ""
         yield Track(name + suffix, list(_nested(layers, 0)), is_measured=True)
 
 

@@ -73,6 +73,11 @@ class Alone:
             for layer, bursts in self._on_device.items()
         }
 
+    def without_device_time(self) -> list[str]:
+        """The layers that have none, when others do."""
+        names = [layer.name for layer, bursts in self._on_device.items() if not bursts]
+        return names if len(names) < len(self._on_device) else []
+
     def _trace_round(self, size: int) -> None:
         """A walk of its own, since tracing slows the calls that the host's clock times."""
         order: list[Layer] = []

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxprof.errors import first_few
 from jaxprof.graph import internals
 from jaxprof.graph.cut import cut
 from jaxprof.graph.layers import Layer, LayerGraph, Piece
@@ -166,6 +167,10 @@ class _Rounds:
         if self._alone and (failure := self._alone.device_clock_failure):
             message = "The times alone are by the host's clock, and include each launch and wait."
             notices.append(Notice("host-clock", f"{message} {failure.cause}", failure.fix))
+        elif self._alone and (lost := self._alone.without_device_time()):
+            message = f"The time alone of {first_few(lost)} is unknown: the trace lost its events."
+            advice = "The profiler's buffers may be full: lower --runs."
+            notices.append(Notice("lost-events-alone", message, advice))
         return notices
 
 

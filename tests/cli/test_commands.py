@@ -41,8 +41,13 @@ def test_squeezenet_from_end_to_end():
     assert jaxprof("show").out == result.out
     rows = jaxprof("show", *CSV).rows
     assert sum(int(row["params"]) for row in rows) == 1_248_424
-    assert sum(float(row["share"]) for row in rows) == pytest.approx(1, abs=1e-4)
-    for row in rows:
+    assert sum(float(row["share"] or 0) for row in rows) == pytest.approx(1, abs=1e-4)
+    by_name = {row["layer"]: row for row in rows}
+    assert by_name["relu_conv10"]["fused_into"] == "conv10"
+    assert by_name["relu_conv10"]["in_model_ms"] == by_name["conv10"]["fused_into"] == ""
+    assert [row["layer"] for row in rows[65:]] == ["(layout)", "(other)", "(idle)"]
+    assert by_name["(other)"]["in_model_ms"] == "0"
+    for row in rows[:65]:
         ordered = [float(row[f"{name}_ms"]) for name in ("min", "p50", "p90", "p99", "max")]
         assert ordered == sorted(ordered) and row["alone_ms"] == row["p50_ms"]
         assert all(float(row[name]) > 0 for name in ("mean_ms", "compile_ms", "first_call_ms"))

@@ -2,9 +2,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import pytest
-from support.tracing import assert_faithful, case_of, count_of, normal, traced, weights_of
-
-import jaxprof
+from support.tracing import (
+    assert_faithful,
+    assert_timed,
+    case_of,
+    count_of,
+    normal,
+    traced,
+    weights_of,
+)
 
 KEY = jax.random.key(0)
 X = normal(8)
@@ -98,7 +104,7 @@ def test_layers_reproduce_the_model(style):
     assert_faithful(prepared, model(x), count_of(eqx.filter(model, eqx.is_inexact_array)))
     if names:
         assert [layer.name for layer in prepared.graph.layers] == names
-    assert jaxprof.profile(model, x, runs=1, save=False).cases[0].output_error < 1e-4
+    assert_timed(model, x)
 
 
 def test_a_class_gets_a_key():

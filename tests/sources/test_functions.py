@@ -6,7 +6,16 @@ import numpy as np
 import optax
 import pytest
 from flax.training.train_state import TrainState
-from support.tracing import assert_faithful, case_of, count_of, names_of, normal, rows_of, traced
+from support.tracing import (
+    assert_faithful,
+    assert_timed,
+    case_of,
+    count_of,
+    names_of,
+    normal,
+    rows_of,
+    traced,
+)
 
 import jaxprof
 
@@ -81,7 +90,7 @@ def test_layers_reproduce_the_function(style, closed):
     assert_faithful(prepared, function(PARAMS, X), count_of(PARAMS))
     if names:
         assert [layer.name for layer in prepared.graph.layers] == names
-    assert jaxprof.profile(*inputs, runs=1, save=False).cases[0].output_error < 1e-4
+    assert_timed(*inputs)
 
 
 @pytest.mark.parametrize("weight", [W, np.asarray(W), np.asarray(W, np.float64)], ids=type)

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import pytest
 from support.tracing import (
     assert_faithful,
+    assert_timed,
     case_of,
     count_of,
     names_of,
@@ -199,9 +200,7 @@ def test_layers_reproduce_the_model(style):
 @pytest.mark.parametrize("style", STYLES)
 def test_every_style_can_be_timed(style):
     module, inputs, call_args, _ = STYLES[style]
-    (case,) = jaxprof.profile(module, *inputs, call_args=call_args, runs=2, save=False).cases
-    assert all(row.alone_ms > 0 for row in case.rows)
-    assert case.output_error < 1e-4
+    assert_timed(module, *inputs, call_args=call_args)
 
 
 def test_pytrees_go_in_and_out():

@@ -3,7 +3,15 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
-from support.tracing import assert_faithful, case_of, count_of, names_of, normal, traced
+from support.tracing import (
+    assert_faithful,
+    assert_timed,
+    case_of,
+    count_of,
+    names_of,
+    normal,
+    traced,
+)
 
 import jaxprof
 
@@ -114,7 +122,7 @@ def test_layers_reproduce_the_model(style):
     assert_faithful(prepared, nnx.clone(model)(X), count_of(nnx.state(model, nnx.Param)))
     if names:
         assert [layer.name for layer in prepared.graph.layers] == names
-    assert jaxprof.profile(model, X, runs=1, save=False).cases[0].output_error < 1e-4
+    assert_timed(model, X)
 
 
 def test_a_class_is_built_for_inference_and_an_instance_is_taken_as_it_is():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import transformers
-from support.tracing import assert_faithful, count_of, traced
+from support.tracing import assert_faithful, assert_timed, count_of, traced
 
 TOKENS = np.array([[1, 5, 2, 7, 3]], "int32")
 
@@ -25,6 +25,7 @@ def test_bert_as_it_is_called(bert):
     assert_faithful(prepared, bert(TOKENS), count_of(bert.params))
     names = [layer.name for layer in prepared.graph.layers]
     assert {"embeddings/word_embeddings", "encoder/layer/1/attention/self/query"} <= set(names)
+    assert_timed(bert, TOKENS)
 
 
 def test_berts_own_module(bert):

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jaxprof
 from jaxprof.graph import internals
 from jaxprof.graph.layers import Layer
 from jaxprof.graph.walk import read, walk
@@ -93,3 +94,17 @@ def assert_faithful(prepared, expected, parameters, tolerance=1e-4):
     graph = prepared.graph
     in_steps = Counter(op for step in graph.block.steps for op in step.piece.ops)
     assert in_steps == Counter(graph.whole.ops)
+
+
+def assert_timed(model, *inputs, **options):
+    """Both measurements work, and every kernel and every layer is accounted for."""
+    (case,) = jaxprof.profile(model, *inputs, runs=1, save=False, **options).cases
+    layers = [row for row in case.rows if row.is_layer]
+    assert case.output_error < 1e-4
+    assert all(row.alone_ms > 0 for row in layers)
+    assert not {"no-trace", "lost-events"} & {warning.code for warning in case.warnings}
+    assert [row.layer for row in layers if row.in_model_ms is None and not row.fused_into] == []
+    assert any(row.in_model_ms for row in layers)
+    # A scan's counter is no layer's.
+    (other,) = (row for row in case.rows if row.layer == "(other)")
+    assert all(kernel.launches > 1 for kernel in other.kernels), other.kernels

@@ -15,9 +15,15 @@ def test_each_network_runs_with_the_same_rows_as_on_paper(name):
     (case,) = jaxprof.profile(name, device="gpu", runs=5, save=False).cases
     assert (case.device, case.device_name) == ("gpu:0", jax.devices("gpu")[0].device_kind)
     assert case.output_error < 1e-2
-    assert all(row.alone.samples == 5 for row in case.rows)
+    layers = [row for row in case.rows if row.is_layer]
+    assert not {"no-trace", "host-clock", "lost-events"} & {w.code for w in case.warnings}
+    assert all(0 < row.alone_ms < row.alone_on_host.median_ms for row in layers)
+    assert all(row.in_model_ms is not None or row.fused_into for row in layers)
+    other, idle = case.rows[-2:]
+    assert other.in_model_ms < 0.01 * (case.in_model_ms - idle.in_model_ms)
+    assert case.tracing.changed_settings == {"xla_gpu_enable_command_buffer": ""}
     summary = command("summary", name, "--format", "csv").rows
-    assert [row.layer for row in case.rows] == [row["layer"] for row in summary]
+    assert [row.layer for row in layers] == [row["layer"] for row in summary]
 
 
 def test_auto_takes_the_gpu_and_cpu_does_not():

@@ -13,7 +13,7 @@ from support.tracing import normal, traced
 import jaxprof
 from jaxprof.graph.walk import walk
 from jaxprof.results.timing import Burst
-from jaxprof.xla import alone, cache, stopwatch
+from jaxprof.xla import cache, rounds, stopwatch
 from jaxprof.xla.compiler import compile_pieces
 from jaxprof.xla.devices import find_device
 from jaxprof.xla.outputs import check_outputs
@@ -47,7 +47,7 @@ def test_each_layer_is_timed_on_the_activations_that_reach_it():
             jax.debug.callback(lambda x: seen.append(np.array(x)), x)
             return x + 1
 
-    measure(model, X, runs=5, warmup=2)
+    measure(model, X, runs=5, warmup=2, in_model=False)
     # A first call, then two warm-ups and one sample in each round; alone and in the whole model.
     assert len(seen) == 2 * (1 + 5 * (2 + 1))
     assert all(np.allclose(x, 3 * X) for x in seen)
@@ -95,7 +95,7 @@ def test_a_second_run_compiles_nothing_and_a_damaged_cache_heals(monkeypatch):
     monkeypatch.setenv("JAXPROF_CACHE_DIR", "cache")
 
     def cached():
-        return {row.alone.compile_cached for row in measure(MLP, X, runs=1).rows}
+        return {row.alone.compile_cached for row in measure(MLP, X, runs=1).rows[:5]}
 
     assert (cached(), cached()) == ({False}, {True})
     for entry in Path("cache/xla").glob("*-cache"):
@@ -137,12 +137,12 @@ def test_everything_runs_on_the_device_that_was_asked_for(monkeypatch):
 
 
 def test_sampling_stops_when_steady_or_out_of_time():
-    def rounds(*medians):
+    def bursts(*medians):
         return [Burst(0, index, [median]) for index, median in enumerate(medians)]
 
-    calm, wild = rounds(10, 10.1, 9.9, 10, 10), rounds(10, 14, 7, 12, 9)
+    calm, wild = bursts(10, 10.1, 9.9, 10, 10), bursts(10, 14, 7, 12, 9)
     sampling = Sampling()
-    assert sampling.is_done(1, calm, [calm, rounds(0.1, 0.5, 0.2, 0.9, 0.3)])
+    assert sampling.is_done(1, calm, [calm, bursts(0.1, 0.5, 0.2, 0.9, 0.3)])
     assert not sampling.is_done(1, calm[:4], [calm[:4]])
     assert not sampling.is_done(1, calm, [calm, wild])
     assert not sampling.is_done(1, wild, [calm])
@@ -154,7 +154,7 @@ def test_sampling_stops_when_steady_or_out_of_time():
 
 def test_page_faults_are_counted():
     # The allocator maps an array this large afresh for each call.
-    (row,) = measure(jnp.negative, jax.ShapeDtypeStruct((2**24,), "float32"), runs=3).rows
+    row = measure(jnp.negative, jax.ShapeDtypeStruct((2**24,), "float32"), runs=3).rows[0]
     assert all(burst.page_faults > 0 for burst in row.alone.bursts)
 
 
@@ -177,10 +177,10 @@ def test_layers_that_disagree_with_the_model_are_warned_of():
 def interrupt_at(monkeypatch, burst_number):
     bursts, burst = iter(range(1000)), stopwatch.Stopwatch.burst
 
-    def interrupting(self, arrays, size):
+    def interrupting(self, *arguments):
         if next(bursts) == burst_number:
             raise KeyboardInterrupt
-        return burst(self, arrays, size)
+        return burst(self, *arguments)
 
     monkeypatch.setattr(stopwatch.Stopwatch, "burst", interrupting)
 
@@ -188,11 +188,22 @@ def interrupt_at(monkeypatch, burst_number):
 def test_an_interrupted_round_leaves_the_rest_unknown(monkeypatch):
     interrupt_at(monkeypatch, 5)  # after the model, two probes and two layers
     with pytest.raises(KeyboardInterrupt):
-        jaxprof.profile(MLP, X)
+        jaxprof.profile(MLP, X, in_model=False)
     run = jaxprof.load()
     assert run.partial
     assert [row.alone_ms is not None for row in run.rows] == [True, True, False, False, False]
     assert "not all were timed" in run.render()
+
+
+@pytest.mark.parametrize(("burst_number", "is_traced"), [(2, False), (3, True)])
+def test_an_interrupt_while_tracing_stops_the_profiler(monkeypatch, burst_number, is_traced):
+    interrupt_at(monkeypatch, burst_number)  # The model, a trial trace, then the traced burst.
+    with pytest.raises(KeyboardInterrupt):
+        jaxprof.profile(MLP, X)
+    run = jaxprof.load()
+    assert run.partial and (run.cases[0].in_model_ms is not None) == is_traced
+    assert "partial run" in run.render()
+    assert measure(MLP, X, runs=1).in_model_ms > 0
 
 
 def test_an_interrupt_before_any_sample_saves_nothing(monkeypatch):
@@ -203,14 +214,14 @@ def test_an_interrupt_before_any_sample_saves_nothing(monkeypatch):
 
 
 def test_a_case_that_runs_out_of_memory_loses_no_earlier_one(monkeypatch):
-    place = alone.place
+    place = rounds.place
 
     def small_device(array, value, device):
         if value.shape[:1] == (64,):
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 1 byte")
         return place(array, value, device)
 
-    monkeypatch.setattr(alone, "place", small_device)
+    monkeypatch.setattr(rounds, "place", small_device)
     with pytest.raises(jaxprof.JaxprofError, match="Out of memory") as caught:
         jaxprof.profile(MLP, X, batch=[1, 64], runs=1)
     assert caught.value.exit_code == 3

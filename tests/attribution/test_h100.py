@@ -1,0 +1,133 @@
+"""Programs that XLA really compiled for an H100. Only the times of their kernels are made up."""
+
+from collections import Counter
+
+import pytest
+from support.h100 import compiled_for_h100
+from support.xplanes import NvidiaTrace
+
+from jaxprof.attribution.events import read_trace
+from jaxprof.results.timing import Timing
+from jaxprof.xla.in_model import TracedCalls
+
+pytestmark = pytest.mark.xdist_group("h100")
+MODELS = ["squeezenet", "resnet50", "gpt", "scanned"]
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    return compiled_for_h100(MODELS, tmp_path_factory.mktemp("h100"))
+
+
+def call_of(program, without=(), extra=lambda trace: None):
+    """Each kernel takes 10 µs, and starts 1 µs after the one before."""
+    trace = NvidiaTrace(program.name)
+    for instruction, times in program.launched():
+        for _ in range(0 if instruction.name in without else times or 1):
+            trace.kernel(instruction.name, 10, gap_us=1)
+    extra(trace)
+    return read_trace(trace.space).events["gpu:0"]
+
+
+def result_of(graph, program, *calls, complaints=()):
+    traced = TracedCalls(graph, program)
+    traced.add_round(calls or [call_of(program)], complaints)
+    result = traced.result(Timing(), {})
+    parts = {layer.name: part for layer, part in result.breakdown.layers.items()}
+    return parts | result.breakdown.brackets, result
+
+
+@pytest.mark.parametrize("name", MODELS[:3])
+def test_every_kernel_lands_on_a_layer_or_on_layout(compiled, name):
+    graph, program = compiled[name]
+    parts, result = result_of(graph, program)
+    kernels = len(list(program.launched()))
+    assert kernels > 60 and not result.warnings
+    assert parts["(other)"].kernels == []
+    assert sum(part.time_ms or 0 for part in parts.values()) == pytest.approx(
+        0.011 * kernels - 0.001
+    )
+    assert [
+        name for name, part in parts.items() if part.time_ms is None and not part.fused_into
+    ] == []
+    heavy = [layer.name for layer in graph.layers if layer.kind in ("conv", "dense", "matmul")]
+    assert len(heavy) > 20
+    assert [name for name in heavy if parts[name].fused_into or not parts[name].time_ms] == []
+
+
+def test_cudnn_swallows_each_relu_and_each_weight_transpose_names_its_layer(compiled):
+    graph, program = compiled["squeezenet"]
+    parts, _ = result_of(graph, program)
+    convolutions = [layer.name for layer in graph.layers if layer.kind == "conv"]
+    assert len(convolutions) == 26
+    for name in convolutions:
+        module, slash, own = name.rpartition("/")
+        relu = f"{module}{slash}relu_{own}"
+        (kernel,) = parts[name].kernels
+        assert kernel.operation == "__cudnn$convBiasActivationForward"
+        assert (kernel.also_holds, parts[relu].fused_into) == ([relu], name)
+        assert parts[relu].time_ms is None
+    assert Counter(kernel.serves for kernel in parts["(layout)"].kernels) == Counter(convolutions)
+
+
+def test_a_scan_counts_each_iteration_and_merged_matmuls_name_their_host(compiled):
+    parts, result = result_of(*compiled["scanned"])
+    assert not result.warnings
+    assert {kernel.launches for kernel in parts["blocks/dense"].kernels} == {3}
+    projections = [f"blocks/attn/{name}" for name in ("query", "key", "value")]
+    (host,) = [name for name in projections if not parts[name].fused_into]
+    assert {parts[name].fused_into for name in projections} == {None, host}
+    assert [k.own_work for k in parts[host].kernels if k.own_work] == [
+        pytest.approx(1 / 3, abs=0.01)
+    ]
+
+
+def test_streams_copies_and_unlabelled_kernels(compiled):
+    graph, program = compiled["squeezenet"]
+    first = next(i.name for i, _ in program.launched() if i.is_product)
+
+    def extra(trace):
+        trace.copy(4)
+        trace.kernel("", 6, name="mystery")
+        trace.kernel(first, 6, name="void nchwToNhwc<float>(float*)", stream=15, gap_us=-6)
+
+    parts, _ = result_of(graph, program, call_of(program, extra=extra))
+    assert parts["(other)"].time_ms == pytest.approx(0.003)
+    assert parts["(layout)"].time_ms == pytest.approx(0.264)
+    (kernel,) = parts["conv1"].kernels
+    assert (kernel.launches, kernel.time_ms) == (2, pytest.approx(0.013))
+    assert "void nchwToNhwc<float>(float*)" in kernel.device_kernels
+
+
+def test_calls_that_lost_events_are_left_out(compiled):
+    graph, program = compiled["squeezenet"]
+    whole = call_of(program)
+    parts, result = result_of(
+        graph, program, whole, whole[:40], [], complaints=["Activity buffer is full"]
+    )
+    assert parts["conv10"].time_ms == pytest.approx(0.01) and result.tracing.calls == 1
+    (warning,) = result.warnings
+    assert "2 of 3 traced calls" in warning.message and "buffer is full" in warning.message
+
+
+def test_a_kernel_that_every_call_lost_is_unknown_and_not_zero(compiled):
+    graph, program = compiled["squeezenet"]
+    last = [i.name for i, _ in program.launched() if i.is_product][-1]
+    parts, result = result_of(graph, program, call_of(program, without=[last]))
+    assert parts["conv10"].time_ms is parts["(idle)"].time_ms is None
+    assert parts["conv1"].time_ms == pytest.approx(0.01) and not result.tracing.is_complete
+    assert "conv10, (idle) is unknown" in result.warnings[0].message
+
+
+def test_a_loop_that_was_cut_short_is_noticed(compiled):
+    graph, program = compiled["scanned"]
+    _, whole = result_of(graph, program)
+    events = call_of(program)
+    dense = {
+        k.name
+        for layer, p in whole.breakdown.layers.items()
+        for k in p.kernels
+        if layer.kind == "dense"
+    }
+    events.remove(next(event for event in events if event.hlo_op in dense))
+    assert not result_of(graph, program, events)[1].tracing.is_complete

@@ -1,0 +1,72 @@
+"""Compiles models for an H100 with no GPU. Run as a script, it does so in the CUDA environment."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+
+from jaxprof.attribution.hlo import Program
+from jaxprof.graph.scoped import ScopedModel
+from jaxprof.protos import HloModule
+from jaxprof.runner.prepare import prepare
+from jaxprof.runner.request import Request
+from jaxprof.xla.traced_model import TRACING_OPTIONS
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        x += nn.MultiHeadDotProductAttention(4, name="attn")(x)
+        return nn.relu(nn.Dense(256, name="dense")(x)), None
+
+
+class Scanned(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        stack = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=3)
+        return stack(name="blocks")(x, None)[0]
+
+
+def graph_of(name):
+    tokens = jax.ShapeDtypeStruct((8, 64, 256), "float32")
+    (prepared,) = prepare(Request(Scanned(), [tokens]) if name == "scanned" else Request(name))
+    return prepared.graph
+
+
+def compiled_for_h100(names, folder):
+    """Each model's graph, and its optimised program."""
+    import pytest
+
+    from support.samples import ROOT, sample
+
+    python = ROOT / ".venv-h100" / "bin" / "python"
+    if not python.exists():
+        pytest.skip("needs XLA's CUDA compiler, which `make h100-compiler` installs")
+    command = [python, "-P", __file__, sample("gpu/h100.txtpb"), folder, *names]
+    # Asking for the CPU alone skips a check for a driver. The tests' own settings stay out.
+    environment = {"JAX_PLATFORMS": "cpu", "PATH": "/usr/bin:/bin"}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stderr
+    modules = {name: HloModule.FromString((folder / name).read_bytes()) for name in names}
+    return {name: (graph_of(name), Program(module)) for name, module in modules.items()}
+
+
+def _compile(target, folder, *names):
+    from jax.experimental import topologies
+
+    topology = topologies.get_topology_desc(
+        platform="cuda", target_config=Path(target).read_text(), topology="1x1x1"
+    )
+    h100 = jax.sharding.SingleDeviceSharding(topology.devices[0])
+    for name in names:
+        graph = graph_of(name)
+        shapes = [jax.ShapeDtypeStruct(v.shape, v.aval.dtype) for v in graph.whole.inputs]
+        lowered = jax.jit(ScopedModel(graph), in_shardings=h100).lower(*shapes)
+        (module,) = lowered.compile(TRACING_OPTIONS["gpu"]).runtime_executable().hlo_modules()
+        Path(folder, name).write_bytes(module.as_serialized_hlo_module_proto())
+
+
+if __name__ == "__main__":
+    _compile(*sys.argv[1:])
