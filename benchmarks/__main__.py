@@ -4,8 +4,23 @@ import platform
 import sys
 from importlib.metadata import version
 
-from benchmarks.figures import BENCHMARKS
+from benchmarks.command_costs import agreement, memory, scaling, speed, start_up
+from benchmarks.in_model import accounting, planted, second_column
 from jaxprof.results.machine import cpu_name, usable_cores
+
+BENCHMARKS = {
+    benchmark.__name__: benchmark
+    for benchmark in (
+        accounting,
+        planted,
+        second_column,
+        speed,
+        agreement,
+        scaling,
+        memory,
+        start_up,
+    )
+}
 
 names = sys.argv[1:] or list(BENCHMARKS)
 if not set(names) <= set(BENCHMARKS):
@@ -19,5 +34,11 @@ print("| Figure | Measured | Target | Met | Detail |\n|:---|---:|---:|:---|:---|
 for name in names:
     for figure in BENCHMARKS[name]():
         met = "yes" if figure.ratio <= figure.target else "no"
-        cells = [figure.name, f"{figure.ratio:.2f}", f"≤ {figure.target:g}", met, figure.detail]
+        cells = [
+            figure.name,
+            f"{figure.ratio:.{3 if figure.target < 1 else 2}f}",
+            f"≤ {figure.target:g}",
+            met,
+            figure.detail,
+        ]
         print(f"| {' | '.join(cells)} |", flush=True)

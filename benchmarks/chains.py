@@ -15,3 +15,31 @@ class Chain(nn.Module):
         for index in range(self.layers // 2):
             x = nn.relu(nn.Dense(64 + index * self.distinct)(x))
         return x
+
+
+class Planted(nn.Module):
+    """Six equal layers with ReLUs between them. The third does `factor` times the work."""
+
+    factor: int
+    convolve: bool
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for index in range(6):
+            factor, name = self.factor if index == 2 else 1, f"layer{index}"
+            if self.convolve:
+                x = nn.Conv(x.shape[-1], (3, 3 * factor), name=name)(x)
+            else:
+                x = _Products(factor, name=name)(x)
+            x = nn.relu(x)
+        return x
+
+
+class _Products(nn.Module):
+    count: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for index in range(self.count):
+            x @= self.param(f"kernel{index}", nn.initializers.lecun_normal(), (x.shape[-1],) * 2)
+        return x

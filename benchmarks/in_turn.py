@@ -15,6 +15,6 @@ measure_by_hand = by_hand.prepare(network)
 measure_by_hand(1)
 results = []
 for _ in range(turns):
-    run = jaxprof.profile(network, runs=samples, save=False)
+    run = jaxprof.profile(network, runs=samples, in_model=False, save=False)
     results.append([{row.layer: row.alone_ms for row in run.rows}, measure_by_hand(samples)])
 print(json.dumps(results))

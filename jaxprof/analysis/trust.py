@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from jaxprof.analysis.views import BLOCK_KIND
 from jaxprof.errors import first_few
-from jaxprof.results.profile import OTHER_ROW, Case, Notice, Row
+from jaxprof.results.profile import IDLE_ROW, OTHER_ROW, Case, Notice, Row
 from jaxprof.results.timing import Timing
 
 # An interquartile range of a tenth of the median is where PyTorch's benchmark tool warns too.
@@ -107,6 +107,8 @@ def _difference(case: Case) -> Iterator[Notice]:
     else:
         cause = f"traced calls took {traced_ms / model_ms:.2f} times as long as untraced ones"
         advice = "Tracing slows very short kernels. Otherwise it is noise: raise --runs."
+        if case.tracing and case.tracing.changed_settings:
+            advice = f"Traced, each kernel is launched by itself, which adds to {IDLE_ROW}."
     side = "less" if rows_ms < model_ms else "more"
     yield Notice(
         "rows-differ",

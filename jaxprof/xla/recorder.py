@@ -32,10 +32,11 @@ class Recording:
 
     def calls(self) -> list[list[Event]]:
         """The events of each marked call. Raises TracingError if there are none at all."""
-        on_cpu = self._device.platform == "cpu"
-        # A GPU's plane bears the driver's number for it, which need not be JAX's.
-        label = f"{self._device.platform}:{self._device.jax_device.local_hardware_id}"
-        events = self.trace.events.get(self._device.label if on_cpu else label, [])
+        events = self.trace.events.get(self._device.label, [])
+        if self._device.platform == "gpu":  # Its plane has the driver's number, which may differ.
+            planes = [found for name, found in self.trace.events.items() if name.startswith("gpu")]
+            own = f"gpu:{self._device.jax_device.local_hardware_id}"
+            events = self.trace.events.get(own, planes[0] if len(planes) == 1 else [])
         launches = [event.launched for event in events]
         calls = []
         for number in range(self._marks):

@@ -138,7 +138,7 @@ class _Rounds:
             expected.clear()
         if self._traced:
             self._traced.round(self._arrays, size)
-            if self._traced.failure and not self._alone:
+            if self._traced.failure and not self._alone and number == 0:
                 raise self._traced.failure
         for probe, operands in self._probes:
             probe.warm_up(operands)

@@ -8,6 +8,7 @@ from statistics import median
 from typing import Any
 
 from jaxprof.attribution.hlo import Program
+from jaxprof.errors import first_line
 from jaxprof.graph.layers import LayerGraph
 from jaxprof.graph.scoped import ScopedModel
 from jaxprof.protos import HloModule
@@ -34,23 +35,29 @@ class TracedModel:
         """`usual` is the graph's `ScopedModel`, compiled with JAX's own settings."""
         self._device = device
         self._options = TRACING_OPTIONS.get(device.platform, {})
-        executable = usual
-        if self._options:  # After the usual one, so that it finds the same autotuned kernels.
-            model = {graph.whole: ScopedModel(graph)}
-            compiled = compile_pieces([graph.whole], device, lambda _: None, model, self._options)
-            executable = compiled[graph.whole]
-        self.stopwatch = Stopwatch(executable, sampling, 1, counts_page_faults(device))
-        self._calls = TracedCalls(graph, program_of(executable.run))
         self._faults: list[int] = []  # in each traced call
         self._longest_burst = 0
         self.failure: TracingError | None = None
+        executable = usual
+        try:
+            if self._options:  # After the usual one, so that it finds the same autotuned kernels.
+                model = {graph.whole: ScopedModel(graph)}
+                again = compile_pieces([graph.whole], device, lambda _: None, model, self._options)
+                executable = again[graph.whole]
+            self._calls = TracedCalls(graph, program_of(executable.run))
+        except (RuntimeError, ValueError, AttributeError) as error:
+            self.failure = TracingError(
+                f"XLA did not give a program that can be traced: {first_line(error)}",
+                "Pass --no-in-model, and please report this with JAX's version.",
+            )
+        self._stopwatch = Stopwatch(executable, sampling, 1, counts_page_faults(device))
 
     def round(self, arrays: Sequence[Any], size: int) -> None:
         if self.failure:
             return
         try:
             self._longest_burst = self._longest_burst or self._try_out(arrays)
-            stopwatch = replace(self.stopwatch, bursts=list(self.stopwatch.bursts))
+            stopwatch = replace(self._stopwatch, bursts=list(self._stopwatch.bursts))
             if self._options:  # Otherwise it is the executable that has just been timed.
                 stopwatch.warm_up(arrays)
             faults: list[int] = []
@@ -59,7 +66,7 @@ class TracedModel:
                 stopwatch.burst(arrays, min(size, self._longest_burst), mark)
             self._calls.add_round(traced.calls(), traced.trace.complaints)
             self._faults += faults
-            self.stopwatch = stopwatch
+            self._stopwatch = stopwatch
         except TracingError as failure:
             self.failure = failure
 
@@ -67,13 +74,13 @@ class TracedModel:
         if not self._faults:
             return None
         disturbed = (
-            disturbed_calls(self._faults, untraced) if self.stopwatch.counts_page_faults else ()
+            disturbed_calls(self._faults, untraced) if self._stopwatch.counts_page_faults else ()
         )
-        return self._calls.result(self.stopwatch.timing(), self._options, disturbed)
+        return self._calls.result(self._stopwatch.timing(), self._options, disturbed)
 
     def _try_out(self, arrays: Sequence[Any]) -> int:
         """Starts the profiler for the first time, and returns how many calls one trace may hold."""
-        stopwatch = replace(self.stopwatch, bursts=[])
+        stopwatch = replace(self._stopwatch, bursts=[])
         with recording(self._device) as traced:
             stopwatch.burst(arrays, 1, traced.mark)
         return max(_MOST_EVENTS_IN_A_BURST // len(traced.calls()[0]), 1)

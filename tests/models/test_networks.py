@@ -6,11 +6,10 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from support.samples import sample
 from support.tracing import assert_faithful, case_of, rows_of, traced, weights_of
 
 from jaxprof.sources.catalog import BUILT_INS
-
-PUBLISHED = Path(__file__).parents[3] / "shared/samples/published"
 
 PARAMETERS = {
     "squeezenet": 1_248_424,
@@ -25,9 +24,7 @@ PARAMETERS = {
 
 
 def published(name):
-    if not (PUBLISHED / name).exists():
-        pytest.skip(f"needs the sample {name}")
-    return (PUBLISHED / name).read_text()
+    return sample(f"published/{name}").read_text()
 
 
 def channels_first(shape):

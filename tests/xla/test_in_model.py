@@ -17,7 +17,7 @@ from jaxprof.runner import run
 from jaxprof.xla import recorder
 from jaxprof.xla.devices import Device
 from jaxprof.xla.precision import uses_tf32
-from jaxprof.xla.traced_model import disturbed_calls
+from jaxprof.xla.traced_model import TRACING_OPTIONS, disturbed_calls
 
 X, W = normal(64, 256), normal(256, 256, seed=1) / 16
 MLP = nn.Sequential([nn.Dense(256), nn.relu, nn.Dense(3)])
@@ -220,10 +220,12 @@ def with_cupti(cpu_as_gpu, monkeypatch):
     return kept
 
 
-def test_a_gpu_gives_device_time_alone_and_records_what_tracing_changed(with_cupti):
+def test_a_gpu_gives_device_time_alone_and_records_what_tracing_changed(with_cupti, monkeypatch):
+    monkeypatch.setenv("JAXPROF_CACHE_DIR", "empty")
     result = command("layers", *NET_ARGS, "--runs", "10")
     (case,) = jaxprof.load().cases
     assert case.tracing.changed_settings == {"xla_gpu_enable_command_buffer": ""}
+    assert not case.tracing.whole_model.compile_cached  # The cache tells the two programs apart.
     for row in (row for row in case.rows if row.is_layer):
         assert row.alone.samples == row.alone_on_host.samples == 10 and row.on_floor is False
         assert row.alone.min_ms > 0 and row.alone.bursts != row.alone_on_host.bursts
@@ -237,6 +239,12 @@ def test_a_full_buffer_leaves_the_last_layers_unknown(with_cupti):
     assert rows["layers_0"].alone_ms > 0 and rows["layers_2"].alone_ms is None
     assert "lack events" in codes(case)["lost-events"].message and case.tracing.calls == 30
     assert "layers_2" in codes(case)["lost-events-alone"].message
+
+
+def test_a_setting_that_xla_refuses_costs_only_the_in_model_column(with_cupti, monkeypatch):
+    monkeypatch.setitem(TRACING_OPTIONS, "gpu", {"xla_no_such_option": ""})
+    case, rows = measure(MLP, X)
+    assert "xla_no_such_option" in codes(case)["no-trace"].message and rows["relu"].alone_ms > 0
 
 
 def test_no_kernel_events_is_a_failure_with_a_cause_and_never_zeros(cpu_as_gpu):

@@ -1,51 +1,30 @@
-"""Each figure is a ratio of two things that are measured in turn, in fresh processes."""
+"""What the command costs, and how its times alone agree with a hand-written loop's."""
 
 import json
 import statistics
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jaxprof
+from benchmarks.figure import Figure, folders, ratio_of
 from benchmarks.processes import HERE, command, python
 from jaxprof.analysis.trust import STEADY_ALLOCATOR
 
 BY_HAND = HERE / "by_hand.py"
 
 
-@dataclass(frozen=True)
-class Figure:
-    name: str
-    ratio: float
-    target: float  # the most that the ratio may be
-    detail: str
-
-
-def _folders(count: int) -> Iterator[Path]:
-    for _ in range(count):
-        with tempfile.TemporaryDirectory() as folder:
-            yield Path(folder)
-
-
-def _ratio(name: str, pairs: Sequence[tuple[float, float]], target: float, unit: str) -> Figure:
-    ratios = [ours / theirs for ours, theirs in pairs]
-    ours, theirs = (statistics.median(side) for side in zip(*pairs, strict=True))
-    detail = f"{ours:.3g} {unit} / {theirs:.3g} {unit}; {min(ratios):.2f} to {max(ratios):.2f}"
-    return Figure(name, statistics.median(ratios), target, detail)
-
-
 def speed() -> Iterator[Figure]:
     """With default settings. The baseline takes as many samples as each run took."""
     pairs: dict[str, list[tuple[float, float]]] = {"from cold": [], "run again": []}
-    for folder in _folders(5):
+    for folder in folders(5):
         for found in pairs.values():
             ours = command("layers", "squeezenet", folder=folder)
             samples = jaxprof.load(logdir=folder / "traces").cases[0].whole_model.samples
             theirs = python(BY_HAND, "squeezenet", str(samples), folder=folder)
             found.append((ours.seconds, theirs.seconds))
     for (name, found), target in zip(pairs.items(), (1.0, 0.6), strict=True):
-        yield _ratio(f"`layers squeezenet` {name} / the hand-written loop", found, target, "s")
+        yield ratio_of(f"`layers squeezenet` {name} / the hand-written loop", found, target, "s")
 
 
 def agreement() -> Iterator[Figure]:
@@ -100,23 +79,23 @@ def scaling() -> Iterator[Figure]:
 
     for distinct, sort in ((False, "equal"), (True, "all different")):
         pairs = [(seconds(1000, distinct), seconds(100, distinct)) for _ in range(3)]
-        yield _ratio(f"1,000 layers / 100 layers, {sort}", pairs, 12, "s")
+        yield ratio_of(f"1,000 layers / 100 layers, {sort}", pairs, 12, "s")
 
 
 def memory() -> Iterator[Figure]:
     pairs: dict[str, list[tuple[float, float]]] = {"init": [], "lean": []}
-    for folder in _folders(3):
+    for folder in folders(3):
         ours = command("layers", "vgg16", folder=folder)
         for way, found in pairs.items():
             theirs = python(HERE / "run_once.py", way, folder=folder)
             found.append((ours.peak_bytes / 1e9, theirs.peak_bytes / 1e9))
     name = "Peak memory, `layers vgg16` / running it once"
-    yield _ratio(f"{name}, with `init`", pairs["init"], 1.5, "GB")
-    yield _ratio(f"{name}, with constant weights", pairs["lean"], 1.5, "GB")
+    yield ratio_of(f"{name}, with `init`", pairs["init"], 1.5, "GB")
+    yield ratio_of(f"{name}, with constant weights", pairs["lean"], 1.5, "GB")
 
 
 def start_up() -> Iterator[Figure]:
-    for folder in _folders(1):
+    for folder in folders(1):
         for _ in range(5):
             command("layers", "squeezenet", folder=folder)
         for name in ("--help", "show", "runs"):
@@ -127,9 +106,4 @@ def start_up() -> Iterator[Figure]:
                 )
                 for _ in range(9)
             ]
-            yield _ratio(f"`{name}` / `import jax`", pairs, 1.0, "s")
-
-
-BENCHMARKS: dict[str, Callable[[], Iterator[Figure]]] = {
-    benchmark.__name__: benchmark for benchmark in (speed, agreement, scaling, memory, start_up)
-}
+            yield ratio_of(f"`{name}` / `import jax`", pairs, 1.0, "s")

@@ -1,0 +1,28 @@
+"""A measured figure, and how one is made from pairs of measurements."""
+
+import statistics
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    ratio: float
+    target: float  # the most that the ratio may be
+    detail: str
+
+
+def folders(count: int) -> Iterator[Path]:
+    for _ in range(count):
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder)
+
+
+def ratio_of(name: str, pairs: Sequence[tuple[float, float]], target: float, unit: str) -> Figure:
+    ratios = [ours / theirs for ours, theirs in pairs]
+    ours, theirs = (statistics.median(side) for side in zip(*pairs, strict=True))
+    detail = f"{ours:.3g} {unit} / {theirs:.3g} {unit}; {min(ratios):.2f} to {max(ratios):.2f}"
+    return Figure(name, statistics.median(ratios), target, detail)
