@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic
 
-from jaxprof.attribution.credit import Credit, Credits, Label
+from jaxprof.attribution.credit import Credit, Credits
 from jaxprof.attribution.hlo import Instruction
+from jaxprof.attribution.origins import Label
 from jaxprof.attribution.tally import Joined, Source, Tally
 from jaxprof.results.profile import IDLE_ROW, LAYOUT_ROW, OTHER_ROW, Kernel, Row, Span
 from jaxprof.results.timing import Burst, Timing

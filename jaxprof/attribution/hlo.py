@@ -48,6 +48,12 @@ class Instruction:
         """Whether it is a matmul or a convolution."""
         return self.opcode in ("dot", "convolution") or bool(_LIBRARY_PRODUCT.search(self.target))
 
+    @property
+    def moved(self) -> int:
+        """The elements that a move writes. An update writes only its own part of the array."""
+        is_update = self.opcode == "dynamic-update-slice" and len(self.operands) > 1
+        return self.operands[1].elements if is_update else self.elements
+
     def leaves(self) -> Iterator["Instruction"]:
         """What it does: itself, or all that a fusion or a container holds. Producers come first."""
         if self.inner:
@@ -87,7 +93,7 @@ class Program:
             instruction = Instruction(
                 message.name,
                 message.opcode,
-                "" if op_name in self._arguments else op_name,
+                "" if op_name in self._arguments or "/" not in op_name else op_name,
                 math.prod(shape.dimensions),
                 message.custom_call_target,
                 outer=outer,

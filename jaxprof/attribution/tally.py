@@ -2,7 +2,7 @@
 
 from bisect import bisect, bisect_left
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -110,30 +110,3 @@ def covered_ms(intervals: Iterable[tuple[int, int]]) -> float:
         if end > start:
             length, reached = length + end - start, end
     return length / 1e9
-
-
-def expected_launches(program: Program) -> dict[Instruction, int]:
-    """The fewest events that each instruction leaves in a whole trace of one execution."""
-    return {
-        instruction: times
-        for instruction, times in program.launched()
-        # The runtime may skip a copy, and a custom call may be a mere marker.
-        if times
-        and any(
-            leaf.flops and (leaf.is_product or not leaf.target) for leaf in instruction.leaves()
-        )
-    }
-
-
-def missing_from(
-    launches: Counter[Source], expected: Mapping[Instruction, int]
-) -> set[Instruction]:
-    def ran_as_one_kernel(instruction: Instruction) -> bool:
-        outer = instruction.outer
-        return outer is not None and (outer in launches or ran_as_one_kernel(outer))
-
-    return {
-        instruction
-        for instruction, times in expected.items()
-        if launches[instruction] < times and not ran_as_one_kernel(instruction)
-    }

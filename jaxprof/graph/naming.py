@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from jaxprof.graph import primitives
 from jaxprof.graph.marks import ModuleCall, ModulePath
 from jaxprof.graph.ops import Op, nested_ops
+from jaxprof.results.profile import OVERHEAD_ROWS, UNUSED_ROW
 
 _ACTIVATIONS = frozenset(
     """celu elu gelu glu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid log_softmax mish
@@ -117,7 +118,8 @@ class Namer:
     """Gives each layer a unique name: `dense`, then `dense#2`."""
 
     def __init__(self) -> None:
-        self._occurrences: Counter[str] = Counter()
+        # A layer that is named like a bracketed row is numbered, as any name that comes again is.
+        self._occurrences: Counter[str] = Counter([*OVERHEAD_ROWS, UNUSED_ROW])
         self._taken: set[str] = set()
 
     def name(self, path: ModulePath, operation: str | None) -> tuple[str, int]:

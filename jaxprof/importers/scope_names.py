@@ -7,14 +7,18 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from jaxprof.attribution.hlo import Instruction
+from jaxprof.results.profile import OVERHEAD_ROWS, UNUSED_ROW
 
 _TRANSFORM = re.compile(r"(\w+)\((.*)\)", re.S)
 # These wrap a function's name. Other transformations wrap a scope, which is kept.
 _CALLS = frozenset({"jit", "pjit", "pmap", "xla_pmap", "shard_map"})
-_CONTROL = re.compile(
-    r"while|body|cond|body_pred|branch_\d+_fun|checkpoint|rematted_computation|remat\d?|shard_map"
-    r"|closed_call|core_call|custom_[jv][vj]p_call(_jaxpr)?|scan|pjit|jit"
+_CALL_SCOPE = re.compile(
+    r"checkpoint|rematted_computation|remat\d|shard_map|closed_call|core_call"
+    r"|custom_[jv][vj]p_call(_jaxpr)?"
 )
+# A layer may be called `body` or `cond`, so these count only in pairs.
+_CONTROL_FLOW = re.compile(r"(?<![^/])(while/(body|cond|body_pred)|cond/branch_\d+_fun)/")
+_WHOLE_CALLS = ("while", "cond", "scan", "jit", "pjit")
 # A scan slices its inputs and stacks its outputs with these.
 _SCAN_HELPERS = ("dynamic_index_in_dim", "dynamic_update_index_in_dim")
 _EINSUM = re.compile(r"[\w.,]*->[\w.]*|[a-zA-Z.]+(,[a-zA-Z.]+)+")
@@ -29,7 +33,8 @@ class Place(NamedTuple):
 
     @property
     def name(self) -> str:
-        return "/".join([*self.path, *filter(None, [self.operation])])
+        name = "/".join([*self.path, *filter(None, [self.operation])])
+        return f"{name}#2" if name in (*OVERHEAD_ROWS, UNUSED_ROW) else name
 
 
 class ScopeNames:
@@ -49,29 +54,39 @@ class ScopeNames:
         path = place.path[self._skipped :]
         return Place(place.direction, path, place.operation if path in self._parents else None)
 
-    def owner_of_product(
-        self, product: Instruction, before: Sequence[Place], after: Sequence[Place]
+    def recover(
+        self, instruction: Instruction, before: Sequence[Place], after: Sequence[Place]
     ) -> Place | None:
-        """One without a label lay in the innermost scope that holds all of its neighbours."""
-        operation = (
-            "conv_general_dilated" if "conv" in product.opcode + product.target else "dot_general"
-        )
-        if labelled := self.label(product.op_name):
-            # One that took in the transpose of its result bears that one's name.
+        neighbours = [*after, *before]
+        is_convolution = "conv" in instruction.opcode + instruction.target
+        operation = "conv_general_dilated" if is_convolution else "dot_general"
+        if labelled := self.label(instruction.op_name):
+            # A matmul that took in the transpose of its result bears that one's name.
             is_renamed = labelled.operation in ("transpose", "reshape")
             return labelled._replace(operation=operation) if is_renamed else labelled
-        if not (neighbours := [*after, *before]):
-            return None
+        if not instruction.is_product:
+            operation = instruction.opcode
+            # XLA splits a reduction into steps and labels the last, but labels no step of a
+            # cumulative one, whose result is no smaller than its input.
+            if (
+                operation != "reduce-window"
+                or instruction.elements < instruction.operands[0].elements
+            ):
+                return next(iter(neighbours), None)
+        # It lay in the innermost scope that holds all of its neighbours, or in one inside that.
         levels = zip(*(place.path for place in neighbours), strict=False)
         path = tuple(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
-        return Place(neighbours[0].direction, path, operation if path in self._parents else None)
+        path = path if path in self._parents or (before and after) else path[:-1]
+        direction = neighbours[0].direction if neighbours else "forward"
+        return Place(direction, path, operation if path in self._parents else None)
 
 
 @cache
 def _parse(op_name: str) -> Place | None:
     """`jit(step)/transpose(jvp(Net))/dense/dot_general` is `dot_general`, in `Net` and `dense`."""
-    *scopes, primitive = _split(op_name.partition(";")[0])  # XLA joins merged names with ";".
-    if not scopes or _CONTROL.fullmatch(primitive):
+    first = op_name.partition(";")[0]  # XLA joins merged names with ";".
+    *scopes, primitive = _split(_CONTROL_FLOW.sub("", first))
+    if not scopes or primitive in _WHOLE_CALLS or _CALL_SCOPE.fullmatch(primitive):
         return None
     path: list[str] = []
     direction, function = "forward", None
@@ -90,7 +105,7 @@ def _parse(op_name: str) -> Place | None:
                 path.pop()  # A lifted transformation's function, named after the module in it.
             if _names_a_layer(part, path):
                 path.append(part)
-    if "while" in scopes and function in _SCAN_HELPERS:
+    if "while/body/" in first and function in _SCAN_HELPERS:
         return None
     # `jax.nn.relu` is a jitted function, and its name says more than `max` does.
     is_public = function and function != "main" and not function.startswith(("_", "<"))
@@ -100,7 +115,9 @@ def _parse(op_name: str) -> Place | None:
 def _names_a_layer(scope: str, outer: Sequence[str]) -> bool:
     # Linen adds a scope such as `block._helper` for each method that a module calls on itself.
     is_helper = bool(outer) and scope.startswith(f"{outer[-1]}.")
-    return bool(scope) and not (is_helper or _CONTROL.fullmatch(scope) or _EINSUM.fullmatch(scope))
+    return bool(scope) and not (
+        is_helper or _CALL_SCOPE.fullmatch(scope) or _EINSUM.fullmatch(scope)
+    )
 
 
 def _split(text: str) -> list[str]:

@@ -105,7 +105,7 @@ def _case(events: Sequence[Event], programs: dict[int, Program]) -> Case:
         tracing=Tracing(
             None if found.is_whole_trace else len(tallies), timeline=spans, timeline_is_cut=is_cut
         ),
-        notes=list(_notes(found, has_hlo, names.has_scopes)),
+        notes=list(_notes(found, [each.total for each in tallies], has_hlo, names.has_scopes)),
         warnings=list(_warnings(events, found)),
     )
 
@@ -122,7 +122,7 @@ def _row(index: int, place: Place, part: Part) -> Row:
     return part.added_to(row)
 
 
-def _notes(found: Steps, has_hlo: bool, has_scopes: bool) -> Iterator[str]:
+def _notes(found: Steps, totals: list[float], has_hlo: bool, has_scopes: bool) -> Iterator[str]:
     if not has_hlo:
         yield (
             "Rows are by op, not by layer: the trace holds no HLO, which is where scope names are "
@@ -130,14 +130,21 @@ def _notes(found: Steps, has_hlo: bool, has_scopes: bool) -> Iterator[str]:
         )
     elif not has_scopes:
         yield (
-            "Rows are by op, not by layer: the traced code has no scope names. Linen adds them; "
-            "NNX, Equinox and plain functions need jax.named_scope. `jaxprof layers` names the "
-            "layers of any of them."
+            "Rows are by op, not by layer: the traced code has no scope names. Under jit, Linen "
+            "adds them; NNX, Equinox and plain functions need jax.named_scope. `jaxprof layers` "
+            "names the layers of any of them."
         )
     if found.is_whole_trace:
         yield "Times are totals over the whole trace, in which no repeated step was found."
     else:
-        yield f"Times are for one step, of the {len(found.steps)} in the trace."
+        yield (
+            f"Times are for a typical step. The trace has {len(totals)}, which took from "
+            f"{min(totals):.3g} to {max(totals):.3g} ms."
+        )
+        modules = Counter(execution[0][0].module for execution in found.steps[0])
+        calls = [f"{count} of {name}" for name, count in modules.most_common() if name]
+        if modules.total() - modules[""] > 1:
+            yield f"A step is several calls: {first_few(calls)}."
     if found.left_out_ms:
         yield f"Left out: {found.left_out_ms:.3g} ms of kernels that ran outside those steps."
 

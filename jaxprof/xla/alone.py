@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxprof.attribution.losses import usual_count
 from jaxprof.attribution.tally import covered_ms
 from jaxprof.graph.layers import Layer, LayerGraph, Loop, Piece, Step
 from jaxprof.graph.ops import Value
@@ -98,11 +99,11 @@ class Alone:
             calls.pop()
         for index, layer in enumerate(order):
             own = calls[index * size : (index + 1) * size]
-            most = max(map(len, own), default=0)
+            usual = usual_count(map(len, own))
             samples = [
                 round(covered_ms((event.start, event.end) for event in events) * layer.calls, 6)
                 for events in own
-                if most and len(events) == most
+                if events and len(events) >= usual
             ]
             if samples:
                 number = len(self.stopwatches[layer].bursts) - 1

@@ -6,15 +6,9 @@ from dataclasses import dataclass
 from jaxprof.attribution.breakdown import Breakdown, Part, break_down, timeline_of
 from jaxprof.attribution.credit import credit_each
 from jaxprof.attribution.events import Event
-from jaxprof.attribution.hlo import Instruction, Program
-from jaxprof.attribution.tally import (
-    Joined,
-    Tally,
-    expected_launches,
-    join,
-    missing_from,
-    tally,
-)
+from jaxprof.attribution.hlo import Program
+from jaxprof.attribution.losses import Census, Expectation, fullest
+from jaxprof.attribution.tally import Joined, Tally, join, tally
 from jaxprof.errors import first_few
 from jaxprof.graph import cost
 from jaxprof.graph.layers import Layer, LayerGraph
@@ -34,8 +28,7 @@ class InModel:
 class _Call:
     round: int
     tally: Tally
-    missing: set[Instruction]
-    regular: int  # events of the instructions that run equally often in every call
+    census: Census
 
 
 class TracedCalls:
@@ -44,8 +37,7 @@ class TracedCalls:
     def __init__(self, graph: LayerGraph, program: Program) -> None:
         self._graph, self._program = graph, program
         self._labels = LayerLabels(graph, program)
-        self._expected = expected_launches(program)
-        self._regular = [instruction for instruction, times in program.launched() if times]
+        self._expected = Expectation(program)
         self._calls: list[_Call] = []
         self._examples: list[tuple[_Call, Joined]] = []  # one from each round, for the timeline
         self._complaints: dict[str, None] = {}
@@ -56,13 +48,12 @@ class TracedCalls:
         for events in calls:
             joined = join(events, self._program)
             counted = tally([joined])
-            missing = missing_from(counted.launches, self._expected)
-            regular = sum(counted.launches[instruction] for instruction in self._regular)
-            found.append((_Call(self.rounds, counted, missing, regular), joined))
+            found.append(
+                (_Call(self.rounds, counted, self._expected.census(counted.launches)), joined)
+            )
         self._calls += [call for call, _ in found]
-        most = max(call.regular for call, _ in found)
-        fullest = [pair for pair in found if pair[0].regular == most]
-        self._examples.append(sorted(fullest, key=lambda p: p[0].tally.total)[len(fullest) // 2])
+        best = [found[place] for place in fullest([call.census for call, _ in found])]
+        self._examples.append(sorted(best, key=lambda pair: pair[0].tally.total)[len(best) // 2])
         self._complaints |= dict.fromkeys(complaints)
         self.rounds += 1
 
@@ -70,14 +61,13 @@ class TracedCalls:
         self, wall: Timing, changed_settings: Mapping[str, str], disturbed: Collection[int] = ()
     ) -> InModel:
         """`disturbed` numbers the calls to leave out, unless no other is as complete."""
-        most = max(call.regular for call in self._calls)
-        fullest = {number: call for number, call in enumerate(self._calls) if call.regular == most}
-        whole = [call for number, call in fullest.items() if number not in disturbed]
-        whole = whole or list(fullest.values())
+        best = fullest([call.census for call in self._calls])
+        calm = [place for place in best if place not in disturbed]
+        whole = [self._calls[place] for place in calm or best]
         bursts: list[list[Tally]] = [[] for _ in range(self.rounds)]
         for call in whole:
             bursts[call.round].append(call.tally)
-        missing = {instruction for call in whole for instruction in call.missing}
+        missing = {instruction for call in whole for instruction in call.census.missing}
         sources = [*(source for call in whole for source in call.tally.times), *missing]
         credits = self._labels.with_hidden_members(credit_each(sources, self._labels))
         breakdown = break_down(bursts, credits, lambda layer: layer.name)
@@ -92,19 +82,18 @@ class TracedCalls:
 
         typical = sorted(call.tally.total for call in whole)[len(whole) // 2]
         _, example = min(
-            self._examples, key=lambda p: (-p[0].regular, abs(p[0].tally.total - typical))
+            self._examples,
+            key=lambda p: (len(p[0].census.missing), abs(p[0].tally.total - typical)),
         )
         example = [(event, source) for event, source in example if source in credits]
         spans, is_cut = timeline_of(example, credits, breakdown)
         tracing = Tracing(len(whole), wall, dict(changed_settings), spans, is_cut, not missing)
-        warnings = list(self._losses(len(fullest), bool(missing), unknown))
+        warnings = list(self._losses(len(best), bool(missing), unknown))
         return InModel(breakdown, tracing, warnings)
 
     def _losses(self, kept: int, in_every_call: bool, unknown: list[Layer]) -> Iterator[Notice]:
         said = f" The profiler said: {next(iter(self._complaints))}" if self._complaints else ""
-        advice = (
-            "The profiler's buffers may be full. Close other profilers, or try a smaller model."
-        )
+        advice = "The profiler's buffers may be full. Close other profilers, or lower --runs."
         if in_every_call:
             names = first_few([*(layer.name for layer in unknown), IDLE_ROW])
             message = f"Every traced call lacks some kernels, so the time of {names} is unknown."

@@ -1,19 +1,35 @@
 """Finds a graph's layers in the HLO of its `ScopedModel`, also where XLA dropped their labels."""
 
+import math
 import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
 
 from jaxprof.attribution.credit import Credit, Credits
 from jaxprof.attribution.hlo import Instruction, Program
 from jaxprof.attribution.tally import Source
-from jaxprof.graph import cost, primitives
+from jaxprof.graph import cost, internals, primitives
 from jaxprof.graph.layers import Layer, LayerGraph
-from jaxprof.graph.ops import Value, nested_ops
+from jaxprof.graph.ops import Value
 from jaxprof.graph.scoped import SCOPE_PREFIX
 
 _SCOPE = re.compile(rf"{SCOPE_PREFIX}(\d+)")
+_KEPT = (
+    primitives.ELEMENTWISE
+    | primitives.LIGHT_MOVES
+    | primitives.HEAVY_MOVES
+    | primitives.CONTRACTIONS
+)
+
+
+class _Product(NamedTuple):
+    """A matmul or a convolution."""
+
+    size: int  # of its result
+    flops: int  # 0 for a convolution, which keeps its label
 
 
 class LayerLabels:
@@ -25,34 +41,73 @@ class LayerLabels:
             layer: [makers[value] for value in layer.piece.inputs if value in makers]
             for layer in graph.layers
         }
-        # The sizes of each layer's matmul and convolution results, by which they are known again.
-        self._products = {
-            layer: Counter(
-                op.outputs[0].size
-                for op in nested_ops(layer.piece.ops)
-                if op.primitive in primitives.CONTRACTIONS
-            )
-            for layer in graph.layers
-        }
-        self._unlabelled = {layer: sizes.copy() for layer, sizes in self._products.items()}
+        self._products = {layer: Counter(_products_of(layer)) for layer in graph.layers}
+        self._unclaimed = {layer: products.copy() for layer, products in self._products.items()}
+        self._labelled: set[Layer] = set()
         for instruction in program.by_name.values():
-            if instruction.is_product and (layer := self.label(instruction.op_name)):
-                self._unlabelled[layer][instruction.elements] -= 1
+            if instruction.flops and (layer := self.label(instruction.op_name)):
+                self._labelled.add(layer)
+                if instruction.is_product:
+                    self._claim(layer, instruction)
 
     def label(self, op_name: str) -> Layer | None:
         found = _SCOPE.search(op_name)
         return self._layers[int(found[1])] if found and int(found[1]) < len(self._layers) else None
 
-    def owner_of_product(
-        self, product: Instruction, before: Sequence[Layer], after: Sequence[Layer]
+    def recover(
+        self, instruction: Instruction, before: Sequence[Layer], after: Sequence[Layer]
     ) -> Layer | None:
-        labelled = self.label(product.op_name)
+        labelled = self.label(instruction.op_name)
         if labelled and self._products[labelled]:
             return labelled
-        earlier = self._upstream([labelled] if labelled else after, lambda each: each not in before)
-        return next(
-            (each for each in earlier if self._unlabelled[each][product.elements] > 0), None
+        outer = instruction.outer
+        while outer:  # A loop that bears a label is one layer, with all that is in it.
+            if outer.opcode in ("while", "conditional") and (layer := self.label(outer.op_name)):
+                return layer
+            outer = outer.outer
+
+        after = [labelled] if labelled else after
+        first = min(map(self._order.__getitem__, before), default=0)
+        last = max(map(self._order.__getitem__, after), default=len(self._layers))
+        between = self._layers[first : last + 1]
+        if instruction.is_product:
+            return self._owner_of_product(instruction, before, between) or labelled
+        # XLA splits an operation into steps, and labels the last. Of some, such as a cumulative
+        # sum, it labels none.
+        near = self._upstream(after, lambda each: each not in before) if after else between
+        nameless = (each for each in near if each not in self._labelled and _is_rewritten(each))
+        return next(iter([*islice(nameless, 1), *after, *before]), None)
+
+    def _owner_of_product(
+        self, product: Instruction, before: Sequence[Layer], between: Sequence[Layer]
+    ) -> Layer | None:
+        """A layer's matmul is known again by its size and FLOPs, and is given out once."""
+        exact = _Product(product.elements, product.flops)
+
+        def likelihood(layer: Layer) -> tuple[bool, ...]:
+            unclaimed = +self._unclaimed[layer]
+            return (
+                exact in unclaimed,
+                any(each.size == product.elements for each in unclaimed),
+                exact in self._products[layer],  # An unrolled loop has it several times.
+                bool(unclaimed),
+                any(each in before for each in (layer, *self._producers[layer])),
+            )
+
+        owner = max(
+            (each for each in between if self._products[each]), key=likelihood, default=None
         )
+        if owner is None or not any(likelihood(owner)[:-1]):
+            return None
+        self._claim(owner, product)
+        return owner
+
+    def _claim(self, layer: Layer, product: Instruction) -> None:
+        def likeness(each: _Product) -> tuple[bool, bool]:
+            return each.size == product.elements, each.flops == product.flops
+
+        if unclaimed := +self._unclaimed[layer]:
+            self._unclaimed[layer][max(unclaimed, key=likeness)] -= 1
 
     def with_hidden_members(self, credits: Credits[Layer]) -> Credits[Layer]:
         """Adds the layers whose work went into another's kernel and left no label there."""
@@ -67,13 +122,15 @@ class LayerLabels:
             if isinstance(source, Instruction) and source.target:
                 libraries[owner] = source
             # Matmuls of one input, such as a query, a key and a value, may become one larger one.
-            if self._products[owner] and credit.products[owner] > max(self._products[owner]):
+            if self._products[owner] and credit.products[owner] > max(self._products[owner]).size:
                 merged |= {value: source for value in owner.piece.inputs if not value.weights}
 
         for layer in self._layers:
             if self._products[layer] and layer not in with_products:
                 for source in [merged[v] for v in layer.piece.inputs if v in merged][:1]:
-                    credits[source] = _sharing(credits[source], layer, max(self._products[layer]))
+                    credits[source] = _sharing(
+                        credits[source], layer, max(self._products[layer]).size
+                    )
             elif layer not in members and cost.flops(layer.piece.ops):
                 # cuDNN and cuBLAS take in the bias, the sum and the activation that follow them.
                 earlier = self._upstream([layer], lambda each: each not in members)
@@ -95,6 +152,29 @@ class LayerLabels:
                     each for each in dict.fromkeys(self._producers[layer]) if each not in seen
                 ]
                 seen.update(self._producers[layer])
+
+
+def _equations_of(layer: Layer) -> Iterator[internals.Equation]:
+    for op in layer.piece.ops:
+        yield from internals.nested_equations(op.equation)
+
+
+def _products_of(layer: Layer) -> Iterator[_Product]:
+    for equation in _equations_of(layer):
+        if equation.primitive.name in primitives.CONTRACTIONS:
+            size, depth = math.prod(equation.outvars[0].aval.shape), 0
+            if equation.primitive.name == "dot_general":
+                (axes, _), _ = equation.params["dimension_numbers"]
+                depth = math.prod(equation.invars[0].aval.shape[axis] for axis in axes)
+            yield _Product(size, 2 * size * depth)
+
+
+def _is_rewritten(layer: Layer) -> bool:
+    """Whether it has work of a sort that XLA may replace, and that no library call takes in."""
+    return any(
+        equation.primitive.name not in _KEPT and not internals.inner_programs(equation)
+        for equation in _equations_of(layer)
+    )
 
 
 def _sharing(credit: Credit[Layer], layer: Layer, size: int) -> Credit[Layer]:

@@ -110,6 +110,14 @@ def test_calls_that_lost_events_are_left_out(compiled):
     assert "2 of 3 traced calls" in warning.message and "buffer is full" in warning.message
 
 
+def test_one_call_with_an_extra_kernel_does_not_make_the_others_lost(compiled):
+    graph, program = compiled["squeezenet"]
+    first = next(i.name for i, _ in program.launched() if i.is_product)
+    longer = call_of(program, extra=lambda trace: trace.kernel(first, 5))
+    _, result = result_of(graph, program, longer, call_of(program), call_of(program))
+    assert result.tracing.calls == 3 and not result.warnings
+
+
 def test_a_kernel_that_every_call_lost_is_unknown_and_not_zero(compiled):
     graph, program = compiled["squeezenet"]
     last = [i.name for i, _ in program.launched() if i.is_product][-1]

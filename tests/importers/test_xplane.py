@@ -78,7 +78,7 @@ def test_a_training_jobs_log_folder_gives_its_layers_in_both_directions(job):
     assert run.model == "train_step" and {kernel.launches for kernel in up.kernels} == {3}
     blocks = [(r["layer"], r["direction"]) for r in jaxprof("show", "--depth", "1", *CSV).rows]
     assert {("stack", "forward"), ("stack", "backward")} <= set(blocks)
-    assert "train_step" in jaxprof("runs").out and "one step, of the 4" in jaxprof("show").out
+    assert "train_step" in jaxprof("runs").out and "The trace has 4" in jaxprof("show").out
 
 
 def test_importing_does_not_load_jax(job):
@@ -91,6 +91,50 @@ def test_a_trace_without_scopes_gets_rows_by_op_and_says_why():
     result = jaxprof("import", str(record("log", jax.jit(lambda x: jnp.sort(model(x))), X)))
     assert {"dot_general", "sort"} <= {row.layer for row in load().rows}
     assert "Rows are by op" in result.out and "no scope names" in result.out
+
+
+@pytest.mark.parametrize(
+    ("order", "steps"),
+    [("ab" * 4, 4), ("aab" * 3, 3), ("aaaabbbb", None), ("ab", None)],
+)
+def test_a_step_is_a_pattern_that_really_repeated(order, steps):
+    function = jax.jit(jnp.sort)
+    arrays = jax.device_put({"a": X, "b": X[1:]}, jax.devices("cpu")[0])
+    record("log", lambda: [function(arrays[name]).block_until_ready() for name in order], steps=1)
+    result = jaxprof("import", "log")
+    assert load().cases[0].tracing.calls == steps
+    assert ("A step is several calls" in result.out) == bool(steps)
+
+
+@pytest.mark.parametrize(("function", "steps"), [(jnp.tanh, 5), (jax.lax.sort, None)])
+def test_the_wait_between_calls_of_one_kernel_is_not_idle(function, steps):
+    (module,) = jax.jit(function).lower(X).compile().runtime_executable().hlo_modules()
+    message = HloModule.FromString(module.as_serialized_hlo_module_proto())
+    *_, (kernel, _) = Program(message).launched()
+    trace = NvidiaTrace(message.name)
+    trace.embed(message.SerializeToString())
+    for _ in range(5):
+        trace.kernel(kernel.name, 10, gap_us=1000)
+    Path("one.xplane.pb").write_bytes(trace.space.SerializeToString())
+    assert jaxprof("import", "one.xplane.pb").code == 0
+    (case,) = load().cases
+    assert (case.tracing.calls, case.in_model_ms) == (steps, pytest.approx(0.05 / (steps or 1)))
+
+
+def test_work_without_a_label_is_not_put_on_the_layer_beside_it():
+    @jax.jit
+    def model(x, w):
+        sums = jnp.cumsum(x, -1)
+        with jax.named_scope("act"):
+            x = jnp.tanh(sums)[0]
+        return w @ x
+
+    jaxprof("import", str(record("log", model, normal(512, 2048), normal(64, 2048))))
+    (act,) = (row for row in load().rows if row.layer == "act")
+    assert "dot" not in {kernel.operation for kernel in act.kernels}
+    assert {"dot", "reduce-window"} <= {
+        k.operation for row in load().rows if row != act for k in row.kernels
+    }
 
 
 def test_a_trace_without_hlo_says_so():
@@ -111,6 +155,9 @@ def test_a_trace_without_hlo_says_so():
         ("jit(f)/transpose(jvp(Net))/jvp(Net)/checkpoint/block/mul", "backward", "block/mul"),
         ("jit(f)/jvp(Net/block)/dense/conv[strides=(1/1)]", "forward", "block/dense"),
         ("jit(f)/Net/block/add;jit(f)/Net/other/mul", "forward", "block/add"),
+        ("jit(f)/Net/body/add", "forward", "body"),
+        ("jit(f)/Net/cond/branch_1_fun/cond/add", "forward", "cond"),
+        ("jit(f)/Net/(idle)/add", "forward", "(idle)#2"),
         ("jit(f)/sub", "forward", "sub"),
     ],
 )
@@ -123,7 +170,7 @@ def test_names_from_scopes(op_name, direction, name):
     ("name", "cases", "steps", "kernels_ms"),
     [
         ("te_fused_attn", 1, 5, 12.134),
-        ("jax08_attention", 1, None, 3.846),
+        ("jax08_attention", 1, 3, 3.846),
         ("jax08_gemm", 1, None, 3.476),
         ("tf_bert_v100", 3, None, 29.691 + 0.471),
     ],

@@ -132,6 +132,66 @@ def test_attention_keeps_its_matmuls_though_xla_drops_their_labels():
     assert with_dots == {"scores", "context"}
 
 
+def chain(**layers):
+    """Each layer is called, under its name, on all the arguments and the results so far."""
+
+    def model(*arrays):
+        arrays = list(arrays)
+        for name, layer in layers.items():
+            arrays.append(jax.named_scope(name)(layer)(*arrays))
+        return arrays[-1]
+
+    return model
+
+
+def holders_of(operation, rows):
+    return [name for name, row in rows.items() for k in row.kernels if k.operation == operation]
+
+
+def test_unlabelled_matmuls_of_one_size_each_find_their_own_layer():
+    def scores(q):
+        return jnp.einsum("bqhd,bkhd->bhqk", q, q + 1)
+
+    model = chain(
+        small=lambda a, b: scores(a),
+        large=lambda a, b, *_: scores(b),
+        again=lambda a, *_: scores(-a),
+        total=lambda a, b, *results: jnp.stack(results),
+    )
+    _, rows = measure(model, normal(1, 128, 4, 16), normal(1, 128, 4, 256))
+    assert holders_of("dot", rows) == ["small", "large", "again"]
+
+
+def test_an_unlabelled_matmul_at_the_end_is_not_the_layer_before_it():
+    model = chain(act=lambda x: jnp.tanh(x), project=lambda x, y: W @ y)
+    assert holders_of("dot", measure(model, X[0])[1]) == ["project"]
+
+
+def test_a_cumulative_sum_keeps_its_kernels_though_none_has_its_label():
+    model = chain(sums=lambda x: jnp.cumsum(x, -1), act=lambda x, y: jnp.tanh(y))
+    assert set(holders_of("reduce-window", measure(model, normal(512, 2048))[1])) == {"sums"}
+
+
+def test_a_little_arithmetic_does_not_take_a_large_copy():
+    model = chain(scale=lambda a, b: 2 * a, join=lambda a, b, c: jnp.concatenate([c, b]).T)
+    _, rows = measure(model, normal(8, 256), W)
+    assert rows["join"].in_model_ms > 0 and rows["join"].fused_into is None
+
+
+def test_two_matmuls_in_one_small_loop_are_marked():
+    def model(xs, w, u):
+        layers = chain(a=lambda h, x: x @ w, b=lambda h, *_: h @ u, c=lambda h, x, a, b: a + b)
+        return jax.lax.scan(lambda h, x: (layers(h, x), None), jnp.zeros(4), xs)[0]
+
+    case, rows = measure(model, normal(50, 4), normal(4, 4) / 4, normal(4, 4, seed=1) / 4)
+    assert rows["b"].in_model_ms or (rows["b"].fused_into == "a" and "shared-kernel" in codes(case))
+
+
+def test_a_layer_named_like_a_bracketed_row_stays_a_layer():
+    _, rows = measure(chain(**{"(idle)": jnp.tanh}), X)
+    assert rows["(idle)#2"].is_layer and rows["(idle)#2"].in_model_ms > 0
+
+
 def test_work_that_the_compiler_removed_is_unknown_and_noted():
     def model(x):
         with jax.named_scope("first"):

@@ -1,0 +1,54 @@
+"""Finds the calls whose traces lack events. The profiler drops them without a word."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from jaxprof.attribution.hlo import Instruction, Program
+from jaxprof.attribution.tally import Source
+
+
+@dataclass(frozen=True)
+class Census:
+    missing: frozenset[Instruction]
+    regular: int  # events of the instructions that run equally often in every call
+
+
+class Expectation:
+    """What a whole trace of one execution of a program holds."""
+
+    def __init__(self, program: Program) -> None:
+        self.regular = {instruction: times for instruction, times in program.launched() if times}
+        # The runtime may skip a copy, and a custom call may be a mere marker.
+        self._certain = [
+            instruction
+            for instruction in self.regular
+            if any(i.flops and (i.is_product or not i.target) for i in instruction.leaves())
+        ]
+
+    def census(self, launches: Counter[Source]) -> Census:
+        def ran_as_one_kernel(instruction: Instruction) -> bool:
+            outer = instruction.outer
+            return outer is not None and (outer in launches or ran_as_one_kernel(outer))
+
+        missing = frozenset(
+            instruction
+            for instruction in self._certain
+            if launches[instruction] < self.regular[instruction]
+            and not ran_as_one_kernel(instruction)
+        )
+        return Census(missing, sum(launches[instruction] for instruction in self.regular))
+
+
+def fullest(calls: Sequence[Census]) -> list[int]:
+    """The places of the calls that lack the least."""
+    fewest = min(len(call.missing) for call in calls)
+    best = {place: call.regular for place, call in enumerate(calls) if len(call.missing) == fewest}
+    usual = usual_count(best.values())
+    return [place for place, count in best.items() if count >= usual]
+
+
+def usual_count(counts: Iterable[int]) -> int:
+    """Not the largest, since a library may launch one more kernel on its first call."""
+    frequencies = Counter(count for count in counts if count)
+    return max(frequencies, key=lambda count: (frequencies[count], count), default=0)
