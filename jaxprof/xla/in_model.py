@@ -16,6 +16,8 @@ from jaxprof.results.profile import IDLE_ROW, Notice, Tracing
 from jaxprof.results.timing import Timing
 from jaxprof.xla.layer_labels import LayerLabels
 
+_MOST_EVENTS_KEPT = 200_000
+
 
 @dataclass(frozen=True)
 class InModel:
@@ -39,23 +41,24 @@ class TracedCalls:
         self._labels = LayerLabels(graph, program)
         self._expected = Expectation(program)
         self._calls: list[_Call] = []
-        self._examples: list[tuple[_Call, Joined]] = []  # one from each round, for the timeline
+        self._examples: list[tuple[_Call, Joined]] = []  # for the timeline
         self._complaints: dict[str, None] = {}
-        self.rounds = 0
 
-    def add_round(self, calls: Sequence[Sequence[Event]], complaints: Sequence[str] = ()) -> None:
+    def add(
+        self, round_number: int, calls: Sequence[Sequence[Event]], complaints: Sequence[str] = ()
+    ) -> None:
         found = []
         for events in calls:
             joined = join(events, self._program)
             counted = tally([joined])
             found.append(
-                (_Call(self.rounds, counted, self._expected.census(counted.launches)), joined)
+                (_Call(round_number, counted, self._expected.census(counted.launches)), joined)
             )
         self._calls += [call for call, _ in found]
         best = [found[place] for place in fullest([call.census for call, _ in found])]
-        self._examples.append(sorted(best, key=lambda pair: pair[0].tally.total)[len(best) // 2])
+        if sum(len(joined) for _, joined in self._examples) < _MOST_EVENTS_KEPT:
+            self._examples.append(sorted(best, key=lambda p: p[0].tally.total)[len(best) // 2])
         self._complaints |= dict.fromkeys(complaints)
-        self.rounds += 1
 
     def result(
         self, wall: Timing, changed_settings: Mapping[str, str], disturbed: Collection[int] = ()
@@ -64,7 +67,7 @@ class TracedCalls:
         best = fullest([call.census for call in self._calls])
         calm = [place for place in best if place not in disturbed]
         whole = [self._calls[place] for place in calm or best]
-        bursts: list[list[Tally]] = [[] for _ in range(self.rounds)]
+        bursts: list[list[Tally]] = [[] for _ in range(self._calls[-1].round + 1)]
         for call in whole:
             bursts[call.round].append(call.tally)
         missing = {instruction for call in whole for instruction in call.census.missing}

@@ -133,13 +133,7 @@ class _Rounds:
         warm_s = self.whole_model.warm_up(self._arrays)
         self._model_s = self._model_s or warm_s or 0.0
         size = self._sampling.burst_size(number, self._model_s)
-        expected = self.whole_model.burst(self._arrays, size)
-        if self._outputs:
-            expected.clear()
-        if self._traced:
-            self._traced.round(self._arrays, size)
-            if self._traced.failure and not self._alone and number == 0:
-                raise self._traced.failure
+        expected = self._time_whole_model(number, size)
         for probe, operands in self._probes:
             probe.warm_up(operands)
             probe.burst(operands, size)
@@ -149,6 +143,23 @@ class _Rounds:
             self._outputs = self._outputs or check_outputs(chained, expected)
         else:  # There is nothing to compare them with, but they may not be finite.
             self._outputs = self._outputs or replace(check_outputs(expected, expected), error=None)
+
+    def _time_whole_model(self, number: int, size: int) -> list[Any]:
+        """Untraced and traced in turn. Returns the outputs, if they are yet to be checked."""
+        turn = self._traced.calls_in_a_turn(self._model_s, size) if self._traced else size
+        outputs: list[Any] = []
+        try:
+            for done in range(0, size, turn):
+                outputs = self.whole_model.burst(self._arrays, min(turn, size - done))
+                if self._outputs or done + turn < size:
+                    outputs.clear()
+                if self._traced:
+                    self._traced.turn(self._arrays, min(turn, size - done), number)
+        finally:
+            self.whole_model.merge_bursts(number)
+        if self._traced and self._traced.failure and not self._alone and number == 0:
+            raise self._traced.failure
+        return outputs
 
     def _show_progress(self, rounds: float) -> None:
         self._progress("Timing", self._sampling.progress(rounds, time.perf_counter() - self._start))

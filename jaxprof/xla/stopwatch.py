@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from jaxprof.results.profile import total
 from jaxprof.results.timing import Burst, Timing
 from jaxprof.xla.compiler import Executable
 from jaxprof.xla.devices import Device
@@ -76,6 +77,13 @@ class Stopwatch:
                 faults = page_faults() - faults_before if self.counts_page_faults else None
                 self.bursts.append(Burst(0, len(self.bursts), samples, faults))
         return outputs
+
+    def merge_bursts(self, first: int) -> None:
+        """Makes one burst of those from `first` on, which were taken in turn with other calls."""
+        if parts := self.bursts[first:]:
+            samples = [sample for part in parts for sample in part.samples_ms]
+            faults = total(part.page_faults for part in parts)
+            self.bursts[first:] = [Burst(0, first, samples, faults)]
 
     def timing(self, bursts: Sequence[Burst] | None = None) -> Timing:
         """Of its own bursts, or of the same executable's by another clock."""

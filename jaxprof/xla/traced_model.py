@@ -1,5 +1,6 @@
 """Runs the compiled model under the profiler."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,8 +23,10 @@ from jaxprof.xla.stopwatch import Stopwatch, counts_page_faults, page_faults
 
 # A command buffer launches many kernels as one, and the trace then cannot tell them apart.
 TRACING_OPTIONS = {"gpu": {"xla_gpu_enable_command_buffer": ""}}
-# Reading a trace takes time and memory for each event, so a long loop gets shorter bursts.
-_MOST_EVENTS_IN_A_BURST = 50_000
+# A CPU's speed drifts within a second, so turns are short. But each trace takes about 10 ms to end.
+_SHORTEST_TURN_S = 0.03
+# Reading a trace takes time and memory for each event, so a long loop gets shorter turns.
+_MOST_EVENTS_IN_A_TURN = 50_000
 # The profiler's records of a call fit in this many fresh pages.
 _SPARE_FAULTS = 128
 
@@ -36,7 +39,7 @@ class TracedModel:
         self._device = device
         self._options = TRACING_OPTIONS.get(device.platform, {})
         self._faults: list[int] = []  # in each traced call
-        self._longest_burst = 0
+        self._longest_turn = 0
         self.failure: TracingError | None = None
         executable = usual
         try:
@@ -52,19 +55,26 @@ class TracedModel:
             )
         self._stopwatch = Stopwatch(executable, sampling, 1, counts_page_faults(device))
 
-    def round(self, arrays: Sequence[Any], size: int) -> None:
+    def calls_in_a_turn(self, model_s: float, size: int) -> int:
+        """Of a round's calls, how many to time untraced, and then traced, before changing over."""
+        if self._device.platform != "cpu" or not model_s:
+            return size
+        return min(math.ceil(_SHORTEST_TURN_S / model_s), size)
+
+    def turn(self, arrays: Sequence[Any], size: int, round_number: int) -> None:
         if self.failure:
             return
         try:
-            self._longest_burst = self._longest_burst or self._try_out(arrays)
+            self._longest_turn = self._longest_turn or self._try_out(arrays)
             stopwatch = replace(self._stopwatch, bursts=list(self._stopwatch.bursts))
             if self._options:  # Otherwise it is the executable that has just been timed.
                 stopwatch.warm_up(arrays)
             faults: list[int] = []
             with recording(self._device) as traced:
                 mark = partial(_counting_faults, traced, faults)
-                stopwatch.burst(arrays, min(size, self._longest_burst), mark)
-            self._calls.add_round(traced.calls(), traced.trace.complaints)
+                stopwatch.burst(arrays, min(size, self._longest_turn), mark)
+            self._calls.add(round_number, traced.calls(), traced.trace.complaints)
+            stopwatch.merge_bursts(round_number)
             self._faults += faults
             self._stopwatch = stopwatch
         except TracingError as failure:
@@ -83,7 +93,7 @@ class TracedModel:
         stopwatch = replace(self._stopwatch, bursts=[])
         with recording(self._device) as traced:
             stopwatch.burst(arrays, 1, traced.mark)
-        return max(_MOST_EVENTS_IN_A_BURST // len(traced.calls()[0]), 1)
+        return max(_MOST_EVENTS_IN_A_TURN // len(traced.calls()[0]), 1)
 
 
 @contextmanager

@@ -31,7 +31,7 @@ def call_of(program, without=(), extra=lambda trace: None):
 
 def result_of(graph, program, *calls, complaints=()):
     traced = TracedCalls(graph, program)
-    traced.add_round(calls or [call_of(program)], complaints)
+    traced.add(0, calls or [call_of(program)], complaints)
     result = traced.result(Timing(), {})
     parts = {layer.name: part for layer, part in result.breakdown.layers.items()}
     return parts | result.breakdown.brackets, result

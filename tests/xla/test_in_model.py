@@ -14,9 +14,10 @@ from support.tracing import normal, traced
 import jaxprof
 from jaxprof.results.timing import Burst, Timing
 from jaxprof.runner import run
-from jaxprof.xla import recorder
+from jaxprof.xla import recorder, traced_model
 from jaxprof.xla.devices import Device
 from jaxprof.xla.precision import uses_tf32
+from jaxprof.xla.stopwatch import Stopwatch
 from jaxprof.xla.traced_model import TRACING_OPTIONS, disturbed_calls
 
 X, W = normal(64, 256), normal(256, 256, seed=1) / 16
@@ -43,6 +44,24 @@ def test_the_rows_of_each_call_add_up_to_no_more_than_that_call():
         assert (row.in_model_ms or 0) == pytest.approx(
             sum(k.time_ms for k in row.kernels), abs=1e-5
         )
+
+
+def test_a_slow_models_calls_are_untraced_and_traced_in_turn(monkeypatch):
+    order, burst = [], Stopwatch.burst
+
+    def spy(self, arrays, size, *mark):
+        if len(arrays) > 1:  # Not a probe.
+            order.append(("traced" if mark else "untraced", size))
+        return burst(self, arrays, size, *mark)
+
+    monkeypatch.setattr(Stopwatch, "burst", spy)
+    monkeypatch.setattr(traced_model, "_SHORTEST_TURN_S", 1e-9)
+    case, rows = measure(MLP, X, runs=15, alone=False)
+    del order[1]  # The trial trace.
+    assert order == [("untraced", 1), ("traced", 1)] * 15
+    for timing in (case.whole_model, case.tracing.whole_model):
+        assert [(b.round, len(b.samples_ms)) for b in timing.bursts] == [(n, 3) for n in range(5)]
+    assert {burst.round for burst in rows["layers_0"].in_model.bursts} <= set(range(5))
 
 
 def test_a_fusion_goes_to_its_heaviest_member_and_not_to_its_last():
