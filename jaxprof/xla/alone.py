@@ -36,7 +36,7 @@ class Alone:
         sampling: Sampling,
     ) -> None:
         self._graph, self._given, self._device = graph, given, device
-        self._executables, self._sampling = executables, sampling
+        self._executables = executables
         faults = counts_page_faults(device)
         self.stopwatches = {
             layer: Stopwatch(executables[layer.piece], sampling, layer.calls, faults)

@@ -116,12 +116,13 @@ class _Rounds:
 
     def measurement(self, interrupted: bool) -> Measurement:
         floor, calibration = (probe.timing() for probe, _ in self._probes)
-        in_model = self._traced.result(self.whole_model.timing()) if self._traced else None
+        whole_model = self.whole_model.timing()
+        in_model = self._traced.result(whole_model) if self._traced else None
         return Measurement(
             self._alone.host_timings() if self._alone else {},
             self._alone.device_timings() if self._alone else None,
             in_model,
-            self.whole_model.timing(),
+            whole_model,
             floor,
             calibration,
             self._outputs,
