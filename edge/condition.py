@@ -1,0 +1,71 @@
+"""How a board is doing now: clocks, temperature, and signs that it is being slowed."""
+
+import re
+from glob import glob
+from typing import Dict, List, Optional
+
+from . import sensors
+from .wire import Message
+
+# Fans and voltage floors are cooling devices too, and slow nothing.
+_SLOWS_THE_CPU = re.compile(r"cpufreq|cpu-balanced|^Processor$")
+_PI_FLAGS = ("under-voltage", "a capped clock", "throttling", "the soft temperature limit")
+_PI_SINCE_BOOT = 16
+# A sensor that is switched off reads -256 °C.
+_COLDEST_MILLIDEGREES = -100_000
+
+
+def snapshot() -> Message:
+    policies = sorted(glob("/sys/devices/system/cpu/cpufreq/policy*"))
+    cooling, flags = _cooling(), _pi_flags()
+    events = _overcurrent_events()
+    events.update({name: (flags or 0) >> _PI_SINCE_BOOT + bit & 1 for bit, name in enumerate(_PI_FLAGS) if flags is not None})
+    active = [f"thermal throttling ({name})" for name, state in cooling.items() if state]
+    active += [name for bit, name in enumerate(_PI_FLAGS) if (flags or 0) >> bit & 1]
+    return {
+        "clocks": [
+            {
+                "governor": sensors.text(f"{policy}/scaling_governor"),
+                "khz": sensors.number(f"{policy}/scaling_cur_freq"),
+                "most_khz": sensors.number(f"{policy}/scaling_max_freq"),
+            }
+            for policy in policies
+        ],
+        "temperature_c": _temperature(),
+        "slowed_by": active if cooling or flags is not None else None,
+        "events": events,  # Counts that only rise, so that a brief one is not missed.
+    }
+
+
+def _temperature() -> Optional[float]:
+    """The hottest of the CPU's zones, or of all where none is named for the CPU."""
+    zones = []
+    for zone in glob("/sys/class/thermal/thermal_zone*"):
+        name = (sensors.text(f"{zone}/type") or "").lower()
+        # A Jetson's PMIC zone always reads 100 °C or 50 °C.
+        reading = None if "pmic" in name else sensors.number(f"{zone}/temp")
+        if reading is not None and reading > _COLDEST_MILLIDEGREES:
+            zones.append(("cpu" in name, reading / 1000))
+    return max(zones)[1] if zones else None
+
+
+def _cooling() -> Dict[str, int]:
+    states: Dict[str, int] = {}
+    for device in glob("/sys/class/thermal/cooling_device*"):
+        name = sensors.text(f"{device}/type") or ""
+        state = sensors.number(f"{device}/cur_state") if _SLOWS_THE_CPU.search(name) else None
+        if state is not None:
+            states[name] = max(state, states.get(name, 0))
+    return states
+
+
+def _pi_flags() -> Optional[int]:
+    said = sensors.output_of("vcgencmd", "get_throttled")
+    flags = sensors.first_match(r"throttled=(0x[0-9a-fA-F]+)", said)
+    return None if flags is None else int(flags, 16)
+
+
+def _overcurrent_events() -> Dict[str, int]:
+    readings = map(sensors.number, glob("/sys/class/hwmon/hwmon*/oc*_event_cnt"))
+    counts: List[int] = [count for count in readings if count is not None]
+    return {"over-current": sum(counts)} if counts else {}

@@ -1,0 +1,187 @@
+"""Runs a plan from the host: a whole model, and its slices one after another.
+
+One interpreter is open at a time, and only the tensors that a later slice reads are kept.
+"""
+
+import gc
+import io
+import json
+import os
+import time
+from contextlib import contextmanager
+from typing import Any, Dict, Iterator, List, Optional, Tuple, Union
+
+import numpy as np
+
+from . import memory
+from .deviation import deviation
+from .power import Meter
+from .runtime import Runtime, is_delegated, outputs_of
+from .wire import Fault, Message, Send
+
+_CHUNK = 2**20
+_NO_MEMORY = ("bad_alloc", "out of memory", "failed to allocate", "cannot allocate", "mmap of")
+
+
+class Job:
+    def __init__(self, runtime: Runtime, files: Dict[str, str]) -> None:
+        self._runtime, self._files = runtime, files
+        with open(files["plan"]) as file:
+            self._plan = json.load(file)
+        self._whole = self._plan["whole"]
+        self._expected: Dict[int, Any] = {}  # The whole model's outputs, until the slices' come.
+
+    def run_once(self, is_first_job: bool) -> Message:
+        needed, available = os.path.getsize(self._files["model"]), memory.available()
+        if available is not None and needed > available:
+            detail = f"the model alone is {needed / 1e6:.1f} MB, and {available / 1e6:.1f} MB are free"
+            raise Fault("memory", detail)
+        knows_peak = is_first_job or memory.reset_peak()
+        before, inputs = memory.peak(), self._inputs(self._whole)
+        with _blamed_on("model"):
+            model = self._model(self._whole)
+            start = time.perf_counter()
+            interpreter = self._runtime.load(model, inputs)
+            load_ms = 1000 * (time.perf_counter() - start)
+            (first_ms,) = _burst(interpreter, 1)
+            peak = memory.peak()
+            self._expected = dict(zip(self._whole["outputs"], outputs_of(interpreter)))
+            (second_ms,) = _burst(interpreter, 1)
+        return {
+            "load_ms": load_ms,
+            "first_call_ms": first_ms,
+            "second_call_ms": second_ms,
+            "memory_before": before if knows_peak else None,
+            "memory_peak": peak if knows_peak else None,
+            "errors": self._errors(self._expected),
+        }
+
+    def round(self, pace: Message, send: Send) -> None:
+        """The first round also says what ran each slice, and how far off its outputs are."""
+        is_first = pace["number"] == 0
+        with _blamed_on("model"):
+            send({"whole": self._time_alone(self._whole, pace)})
+            send({"probes": [self._time_alone(probe, pace) for probe in self._plan["probes"]]})
+
+        results = []
+        for index, interpreter, outputs, is_external in self._walk(ask_external=is_first):
+            with _blamed_on("slice", index):
+                result = {"slice": index, "samples": _timed(interpreter, pace)}
+            if is_first:
+                is_taken = is_delegated(interpreter)
+                name = "external" if is_external else "xnnpack" if is_taken else "builtin"
+                finals = [(outputs[i], self._expected.pop(i)) for i in outputs if i in self._expected]
+                result["ran_by"] = None if is_taken is None else name
+                result["errors"] = self._errors(outputs)
+                result["against_whole"] = [deviation(*pair) for pair in finals if _are_floats(*pair)]
+                send(result)
+            else:  # Held back, since sending wakes other processes.
+                results.append(result)
+            del interpreter
+        for result in results:
+            send(result)
+
+    def power(self, meter: Meter, wanted: List[int], send: Send) -> None:
+        send({"idle_w": meter.watts_during(lambda: time.sleep(meter.lag_s))})
+        with _blamed_on("model"):
+            send({"model_w": meter.watts_during(self._load(self._whole).invoke)})
+        for index, interpreter, _, _ in self._walk(ask_external=False):
+            if index in wanted:
+                send({"slice": index, "watts": meter.watts_during(interpreter.invoke)})
+            del interpreter
+
+    def _walk(self, ask_external: bool) -> Iterator[Tuple[int, Any, Dict[int, Any], Optional[bool]]]:
+        """Each slice runs on what the slices before it produced, here."""
+        alive = dict(zip(self._whole["inputs"], self._inputs(self._whole)))
+        for index, piece in enumerate(self._plan["slices"]):
+            with _blamed_on("slice", index):
+                model, inputs = self._model(piece), [alive[i] for i in piece["inputs"]]
+                is_external = ask_external and self._runtime.is_external(model, inputs)
+                interpreter = self._runtime.load(model, inputs)
+                interpreter.invoke()
+                outputs = dict(zip(piece["outputs"], outputs_of(interpreter)))
+            alive.update(outputs)
+            for tensor in piece["frees"]:
+                del alive[tensor]
+            del model, inputs
+            yield index, interpreter, outputs, is_external
+            del interpreter, outputs
+
+    def _time_alone(self, piece: Message, pace: Message) -> List[float]:
+        interpreter = self._load(piece)
+        interpreter.invoke()
+        samples = _timed(interpreter, pace)
+        del interpreter
+        memory.release()
+        return samples
+
+    def _load(self, piece: Message) -> Any:
+        memory.release()
+        return self._runtime.load(self._model(piece), self._inputs(piece))
+
+    def _model(self, piece: Message) -> Union[str, bytes]:
+        """A slice's weights are not sent again: it is put together from parts of the files."""
+        if piece["parts"] is None:
+            return self._files["model"]
+        content = io.BytesIO()
+        for name, offset, size in piece["parts"]:
+            with open(self._files[name], "rb") as file:
+                file.seek(offset)
+                for start in range(0, size, _CHUNK):
+                    content.write(file.read(min(_CHUNK, size - start)))
+        return content.getvalue()
+
+    def _inputs(self, piece: Message) -> List[Any]:
+        return [self._array(each) for each in piece["arrays"]]
+
+    def _array(self, where: Message) -> Any:
+        with open(self._files["data"], "rb") as file:
+            file.seek(where["offset"])
+            data = file.read(where["size"])
+        return np.frombuffer(data, where["dtype"]).reshape(where["shape"])
+
+    def _errors(self, tensors: Dict[int, Any]) -> Dict[int, Message]:
+        errors = {}
+        for tensor, array in tensors.items():
+            reference = self._plan["references"].get(str(tensor))
+            if reference:
+                actual, expected = array.reshape(-1)[:: reference["stride"]], self._array(reference)
+                errors[tensor] = deviation(actual, expected, reference["scale"], reference["zero"])
+        return errors
+
+
+def _are_floats(chained: Any, whole: Any) -> bool:
+    return bool(whole.dtype.kind == "f" and chained.shape == whole.shape)
+
+
+def _timed(interpreter: Any, pace: Message) -> List[float]:
+    """Warmed just before it is timed: another model in between would take the caches."""
+    calls, start = 0, time.perf_counter()
+    while calls < pace["warm_calls"] and time.perf_counter() - start < pace["warm_s"]:
+        interpreter.invoke()
+        calls += 1
+    return _burst(interpreter, pace["size"])
+
+
+def _burst(interpreter: Any, size: int) -> List[float]:
+    invoke, clock, seconds = interpreter.invoke, time.perf_counter, []
+    gc.disable()
+    try:
+        for _ in range(size):
+            start = clock()
+            invoke()
+            seconds.append(clock() - start)
+    finally:
+        gc.enable()
+    return [round(1000 * each, 6) for each in seconds]
+
+
+@contextmanager
+def _blamed_on(kind: str, index: Optional[int] = None) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        said = " ".join(str(error).split())
+        if any(words in said.lower() for words in _NO_MEMORY):
+            raise Fault("memory", said) from error
+        raise Fault(kind, said if index is None else f"{index} {said}") from error

@@ -1,0 +1,114 @@
+"""What jaxprof keeps on a board: files named by their SHA-256, and runtimes that it set up."""
+
+import errno
+import hashlib
+import os
+import shutil
+import zipfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, Dict, Iterator, List, Optional
+
+from .wire import Fault, Message
+
+MOST_BYTES = 2 * 10**9
+# Left free, so that the board's own programs can still write.
+_SPARE_BYTES = 20 * 10**6
+_CHUNK = 2**20
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class Store:
+    """Changed only under the lock."""
+
+    def __init__(self) -> None:
+        # /tmp may be small, or refuse to run libraries.
+        self.folder = Path(os.path.expanduser("~"), ".cache", "jaxprof-agent")
+        self._files = self.folder / "files"
+
+    def path(self, digest: str) -> str:
+        return str(self._files / digest)
+
+    def make_room(self, sizes: Dict[str, int]) -> List[str]:
+        """Returns the files that are missing, having dropped the longest unused of the others."""
+        with self._writing():
+            self._files.mkdir(parents=True, exist_ok=True)
+            held = {file.name: file.stat() for file in self._files.iterdir()}
+            missing = [d for d in sizes if d not in held or held[d].st_size != sizes[d]]
+            for digest in set(sizes) - set(missing):
+                os.utime(self.path(digest))
+            needed = sum(sizes[digest] for digest in missing)
+            others = sorted(set(held) - set(sizes), key=lambda digest: -held[digest].st_mtime)
+            total = sum(sizes.values()) + sum(held[digest].st_size for digest in others)
+            while others and (total > MOST_BYTES or not self._has_room(needed)):
+                total -= held[others[-1]].st_size
+                os.unlink(self.path(others.pop()))
+            if not self._has_room(needed):
+                sizes_mb = (needed + _SPARE_BYTES) / 1e6, self._free_bytes() / 1e6
+                raise Fault("disk", "{}: {:.0f} MB needed, {:.0f} MB free".format(self.folder, *sizes_mb))
+        return missing
+
+    def receive(self, digest: str, size: int, source: BinaryIO) -> None:
+        draft, found = self.folder / "incoming", hashlib.sha256()
+        try:
+            with self._writing(), draft.open("wb") as file:
+                for start in range(0, size, _CHUNK):
+                    chunk = source.read(min(_CHUNK, size - start))
+                    found.update(chunk)
+                    file.write(chunk)
+                file.flush()
+                os.fsync(file.fileno())  # Or writing it back would run into the measuring.
+            if found.hexdigest() != digest:
+                raise Fault("damaged", digest)
+            draft.replace(self.path(digest))
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+
+    def runtime_folder(self, name: str) -> Optional[str]:
+        folder = self.folder / "runtimes" / name
+        return str(folder) if folder.is_dir() else None
+
+    def unpack_runtime(self, name: str, wheels: List[str]) -> None:
+        draft = self.folder / "unpacking"
+        shutil.rmtree(str(draft), ignore_errors=True)
+        try:
+            with self._writing():
+                for digest in wheels:
+                    with zipfile.ZipFile(self.path(digest)) as wheel:
+                        wheel.extractall(str(draft))
+                    os.unlink(self.path(digest))
+                (self.folder / "runtimes").mkdir(exist_ok=True)
+                draft.rename(self.folder / "runtimes" / name)
+        finally:
+            shutil.rmtree(str(draft), ignore_errors=True)
+
+    def describe(self) -> Message:
+        files = [file for file in self.folder.rglob("*") if file.is_file()]
+        return {
+            "folder": str(self.folder),
+            "bytes": sum(file.stat().st_size for file in files),
+            "free_bytes": self._free_bytes(),
+            "writable": os.access(str(self._nearest_folder()), os.W_OK),
+        }
+
+    def remove(self) -> None:
+        with self._writing(), suppress(FileNotFoundError):
+            shutil.rmtree(str(self.folder))
+
+    def _has_room(self, needed: int) -> bool:
+        return not needed or self._free_bytes() >= needed + _SPARE_BYTES
+
+    def _free_bytes(self) -> int:
+        return shutil.disk_usage(str(self._nearest_folder())).free
+
+    def _nearest_folder(self) -> Path:
+        return next(folder for folder in (self.folder, *self.folder.parents) if folder.exists())
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            kind = "disk" if error.errno in _NO_ROOM else "unwritable"
+            raise Fault(kind, f"{self.folder}: {error.strerror}") from error

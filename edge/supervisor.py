@@ -1,0 +1,122 @@
+"""Stands between the host and the worker, which can neither listen nor speak while an op runs.
+
+It sends the heartbeat, says how the worker died, and ends the worker when the host has gone.
+"""
+
+import os
+import select
+import signal
+import sys
+import time
+from contextlib import suppress
+from typing import NoReturn, Optional
+
+from . import identity, sensors, wire, worker
+
+_HEARTBEAT_S = 1.0
+# The host connects, and only then converts the model.
+_FIRST_REQUEST_S = 3600.0
+_CHUNK = 2**16
+_MOST_PENDING = 2**22
+_PR_SET_PDEATHSIG = 1
+
+
+def main(silence_s: float) -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, lambda *_: sys.exit(1))
+    kills_before = _kills_for_memory()
+    requests, to_worker = os.pipe()
+    from_worker, replies = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        os.close(to_worker)
+        os.close(from_worker)
+        _work(requests, replies)
+    os.close(requests)
+    os.close(replies)
+    try:
+        os.write(1, wire.encode({"done": identity.platform_facts()}))
+        last_words = _relay(to_worker, from_worker, silence_s)
+    finally:
+        os.kill(pid, signal.SIGKILL)
+    if last_words is not None:
+        status = os.waitpid(pid, 0)[1]
+        if os.WIFSIGNALED(status):
+            detail = signal.Signals(os.WTERMSIG(status)).name
+        else:
+            detail = f"exit status {os.WEXITSTATUS(status)}"
+        kind = "memory" if detail == "SIGKILL" and _kills_for_memory() != kills_before else "died"
+        _flush(last_words + wire.encode({"fault": kind, "detail": detail}), silence_s)
+
+
+def _relay(to_worker: int, from_worker: int, silence_s: float) -> Optional[bytes]:
+    """Returns what is left to send if the worker ended, and None if the host did."""
+    for descriptor in (1, to_worker):
+        os.set_blocking(descriptor, False)
+    inbound, outbound, unfinished = bytearray(), bytearray(), b""
+    deadline, next_beat = time.monotonic() + _FIRST_REQUEST_S, float("inf")
+    while time.monotonic() < deadline:
+        has_room = len(inbound) < _MOST_PENDING
+        readable, writable, _ = select.select(
+            [from_worker] + [0] * has_room,
+            [to_worker] * bool(inbound) + [1] * bool(outbound),
+            [],
+            _HEARTBEAT_S,
+        )
+        now = time.monotonic()
+        if 0 in readable:
+            heard = os.read(0, _CHUNK)
+            if not heard:
+                return None
+            inbound += heard
+            deadline, next_beat = now + silence_s, min(next_beat, now + _HEARTBEAT_S)
+        if from_worker in readable:
+            said = os.read(from_worker, _CHUNK)
+            if not said:
+                return bytes(outbound)
+            lines, newline, unfinished = (unfinished + said).rpartition(b"\n")
+            outbound += lines + newline
+        if to_worker in writable:
+            with suppress(BrokenPipeError, BlockingIOError):
+                del inbound[: os.write(to_worker, inbound[:_CHUNK])]
+        if 1 in writable:
+            try:
+                del outbound[: os.write(1, outbound[:_CHUNK])]
+            except BlockingIOError:
+                pass
+            except OSError:
+                return None
+            if not has_room:  # A slow disk is the reason that nothing is heard.
+                deadline = now + silence_s
+        if now >= next_beat:
+            outbound += wire.encode({})
+            next_beat = now + _HEARTBEAT_S
+    return None
+
+
+def _flush(data: bytes, patience_s: float) -> None:
+    with suppress(OSError):
+        while data and select.select([], [1], [], patience_s)[1]:
+            data = data[os.write(1, data) :]
+
+
+def _work(requests: int, replies: int) -> NoReturn:
+    try:
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+            signal.signal(number, signal.SIG_DFL)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)  # What a runtime or a delegate prints is no reply.
+        with suppress(ImportError, OSError, AttributeError):
+            import ctypes
+
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        # If memory runs out, the kernel should end this and not one of the board's own programs.
+        with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+            score.write("1000")
+        worker.serve(os.fdopen(requests, "rb"), os.fdopen(replies, "wb"))
+    finally:
+        os._exit(1)
+
+
+def _kills_for_memory() -> Optional[int]:
+    return sensors.table_entry("/proc/vmstat", "oom_kill")

@@ -1,0 +1,106 @@
+"""Answers the host's requests. Each is a line of JSON, and gets events and then `done` or `fault`."""
+
+import json
+import traceback
+from typing import TYPE_CHECKING, Any, BinaryIO, Dict, List, Optional
+
+from . import condition, identity, memory, power, runtime
+from .lock import Lock
+from .store import Store
+from .wire import Fault, Message, encode
+
+if TYPE_CHECKING:
+    from .job import Job
+
+
+def serve(requests: BinaryIO, replies: BinaryIO) -> None:
+    worker = _Worker(requests, replies)
+    for line in requests:
+        if not line.strip():  # The host's heartbeat.
+            continue
+        request = json.loads(line.decode())
+        action = request.pop("do")
+        try:
+            worker.send({"done": getattr(worker, f"do_{action}")(**request)})
+            continue
+        except Fault as fault:
+            worker.send({"fault": fault.kind, "detail": str(fault)})
+        except MemoryError:
+            worker.send({"fault": "memory", "detail": "an allocation failed"})
+        except Exception:
+            worker.send({"fault": "bug", "detail": traceback.format_exc()})
+        if action == "receive":  # What follows is the rest of a file, and no request.
+            while requests.read(2**16):
+                pass
+
+
+class _Worker:
+    def __init__(self, requests: BinaryIO, replies: BinaryIO) -> None:
+        self._requests, self._replies = requests, replies
+        self._lock, self._store = Lock(), Store()
+        self._runtime: Optional[runtime.Runtime] = None
+        self._job: Optional[Job] = None
+        self._meter: Optional[power.Meter] = None
+
+    def send(self, message: Message) -> None:
+        self._replies.write(encode(message))
+        self._replies.flush()
+
+    def do_lock(self, wait: bool) -> bool:
+        return self._lock.take(wait)
+
+    def do_describe(self) -> Message:
+        self._meter = power.find_meter()
+        return {
+            **identity.describe(),
+            "packages": runtime.installed(),
+            "meter": self._meter and {"source": self._meter.source, "lag_s": self._meter.lag_s},
+            "has_unreadable_sensors": not self._meter and power.has_unreadable_sensors(),
+        }
+
+    def do_resources(self) -> Message:
+        busy = self._lock.is_held_elsewhere()
+        return {**self._store.describe(), "memory": memory.available(), "is_busy": busy}
+
+    def do_condition(self) -> Message:
+        return condition.snapshot()
+
+    def do_make_room(self, sizes: Dict[str, int]) -> Message:
+        missing = self._store.make_room(sizes)
+        return {"missing": missing, "paths": {digest: self._store.path(digest) for digest in sizes}}
+
+    def do_receive(self, digest: str, size: int) -> None:
+        self._store.receive(digest, size, self._requests)
+
+    def do_has_runtime(self, name: str) -> bool:
+        return self._store.runtime_folder(name) is not None
+
+    def do_unpack_runtime(self, name: str, wheels: List[str]) -> None:
+        self._store.unpack_runtime(name, wheels)
+
+    def do_import_runtime(self, package: str, name: Optional[str]) -> str:
+        self._runtime = runtime.Runtime(package, name and self._store.runtime_folder(name))
+        return self._runtime.name
+
+    def do_open(self, files: Dict[str, str], threads: int, delegate: Optional[Message]) -> Message:
+        from .job import Job  # It imports NumPy, which may have come with the runtime.
+
+        assert self._runtime
+        self._runtime.configure(threads, delegate)
+        is_first_job, self._job = self._job is None, Job(self._runtime, files)
+        return self._job.run_once(is_first_job)
+
+    def do_round(self, **pace: Any) -> Message:
+        assert self._job
+        self._job.round(pace, self.send)
+        return {"condition": condition.snapshot(), "memory_peak": memory.peak()}
+
+    def do_power(self, slices: List[int]) -> None:
+        assert self._job and self._meter
+        self._job.power(self._meter, slices, self.send)
+
+    def do_remove(self) -> Message:
+        found = self._store.describe()
+        self._store.remove()
+        self._lock.remove()
+        return found
