@@ -53,7 +53,6 @@ class Job:
             "second_call_ms": second_ms,
             "memory_before": before if knows_peak else None,
             "memory_peak": peak if knows_peak else None,
-            "errors": self._errors(self._expected),
         }
 
     def round(self, pace: Message, send: Send) -> None:
@@ -72,6 +71,7 @@ class Job:
                 name = "external" if is_external else "xnnpack" if is_taken else "builtin"
                 finals = [(outputs[i], self._expected.pop(i)) for i in outputs if i in self._expected]
                 result["ran_by"] = None if is_taken is None else name
+                result["shapes"] = {tensor: array.shape for tensor, array in outputs.items()}
                 result["errors"] = self._errors(outputs)
                 result["against_whole"] = [deviation(*pair) for pair in finals if _are_floats(*pair)]
                 send(result)
@@ -135,7 +135,7 @@ class Job:
         return [self._array(each) for each in piece["arrays"]]
 
     def _array(self, where: Message) -> Any:
-        with open(self._files["data"], "rb") as file:
+        with open(self._files[where["file"]], "rb") as file:
             file.seek(where["offset"])
             data = file.read(where["size"])
         return np.frombuffer(data, where["dtype"]).reshape(where["shape"])

@@ -2,6 +2,10 @@
 
 import difflib
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jaxprof.results.profile import Profile
 
 
 class JaxprofError(Exception):
@@ -13,6 +17,7 @@ class JaxprofError(Exception):
         super().__init__(f"{cause}\n{fix}" if fix else cause)
         self.cause = cause
         self.fix = fix
+        self.profile: Profile | None = None  # what was measured all the same, if anything
 
 
 class RequestError(JaxprofError):

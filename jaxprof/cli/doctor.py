@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
+from jaxprof.cache_folder import cache_folder
 from jaxprof.cli.output import Output
 from jaxprof.cli.view import INSTALL_TENSORBOARD, missing_for_tensorboard
 from jaxprof.errors import RequestError, first_line
@@ -106,10 +107,8 @@ def _tensorboard() -> _Check:
 
 
 def _cache() -> _Check:
-    from jaxprof.xla.cache import cache_folder
-
-    if folder := cache_folder():
-        return _Check("cache", _OK, str(folder))
+    if folder := cache_folder("xla"):
+        return _Check("cache", _OK, str(folder.parent))
     detail = "There is nowhere to keep compiled layers, so every run compiles again."
     return _Check("cache", _WARNING, detail, "Set JAXPROF_CACHE_DIR to a folder you can write to.")
 

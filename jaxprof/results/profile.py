@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from jaxprof.results.deployment import Board, Deployment, Power
 from jaxprof.results.timing import Timing
 
 UNUSED_ROW = "(unused)"
@@ -78,6 +79,14 @@ class Row:
     in_model: Timing = field(default_factory=Timing, repr=False)  # in each traced call
     fused_into: str | None = None  # the layer whose row holds most of this one's work
     kernels: list[Kernel] = field(default_factory=list, repr=False)
+    # Its output on the device against JAX's: the RMS of the difference over that of JAX's values,
+    # and the largest difference over their range. Both include what earlier layers added.
+    error: float | None = None
+    max_error: float | None = None
+    weight_dtype: str | None = None
+    ran_by: str | None = None  # xnnpack, builtin or external, or several joined by +
+    watts: float | None = None  # of the whole board, while it runs this layer
+    watts_estimated: bool | None = None  # if so, they are the whole model's
 
     @property
     def is_layer(self) -> bool:
@@ -87,6 +96,15 @@ class Row:
     def alone_ms(self) -> float | None:
         """The median time of the layer run by itself."""
         return self.alone.median_ms
+
+    @property
+    def is_merged(self) -> bool:
+        """It has no time of its own, because another row holds all of it."""
+        return self.fused_into is not None and self.in_model_ms is None and self.alone_ms is None
+
+    @property
+    def energy_mj(self) -> float | None:
+        return None if self.watts is None or self.alone_ms is None else self.watts * self.alone_ms
 
 
 @dataclass(frozen=True)
@@ -124,15 +142,30 @@ class Case:
     output_error: float | None = None
     tracing: Tracing | None = field(default=None, repr=False)  # None without in-model times
     tf32: bool | None = None  # whether float32 matmuls and convolutions may round to TF32
+    deployment: Deployment | None = field(default=None, repr=False)  # None unless TFLite ran it
+    board: Board | None = field(default=None, repr=False)
+    power: Power | None = field(default=None, repr=False)
     notes: list[str] = field(default_factory=list)
     warnings: list[Notice] = field(default_factory=list)
 
     @property
     def label(self) -> str:
         """What sets it apart from the run's other cases."""
-        host = self.location if self.location != "local" else None
+        host = self.location if self.location != "local" and not self.deployment else None
         batch = f"batch {self.batch}" if self.batch else None
-        return ", ".join(filter(None, [host, self.device, batch, self.size, self.dtype]))
+        facts = [host, self.device, self.signature, batch, self.size, self.quantize or self.dtype]
+        return ", ".join(filter(None, facts))
+
+    @property
+    def signature(self) -> str | None:
+        """Which of a .tflite file's several signatures ran."""
+        return self.deployment.signature if self.deployment else None
+
+    @property
+    def energy_mj(self) -> float | None:
+        """Of one call of the whole model, with the idle draw."""
+        watts = self.power.model_w if self.power else None
+        return None if watts is None or self.model_ms is None else watts * self.model_ms
 
     @property
     def model_ms(self) -> float | None:
@@ -142,7 +175,15 @@ class Case:
     @property
     def layers_ms(self) -> float | None:
         """The sum of the layers' times alone, if every layer has one."""
-        return total(row.alone_ms for row in self.rows if row.is_layer)
+        return total(row.alone_ms for row in self.rows if row.is_layer and not row.is_merged)
+
+    @property
+    def rows_ms(self) -> float | None:
+        """The sum of the times that shares go by, with the bracketed rows."""
+        if self.tracing:
+            return self.in_model_ms
+        timed = [row for row in self.rows if row.is_layer or row.layer in OVERHEAD_ROWS]
+        return total(row.alone_ms for row in timed if not row.is_merged)
 
     @property
     def in_model_ms(self) -> float | None:

@@ -18,7 +18,7 @@ from jaxprof.runner.saving import save
 from jaxprof.sources.spec import import_path
 from jaxprof.xla.devices import Device, find_device, has_nvidia_driver, how_to_get, start_backends
 from jaxprof.xla.rounds import Progress, measure
-from jaxprof.xla.sampling import Sampling
+from jaxprof.results.sampling import Sampling
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from jaxprof.xla.compiler import Executable
 from jaxprof.xla.devices import Device
 from jaxprof.xla.placement import place
 from jaxprof.xla.recorder import TracingError, recording
-from jaxprof.xla.sampling import Sampling
+from jaxprof.results.sampling import Sampling
 from jaxprof.xla.stopwatch import Stopwatch, counts_page_faults
 
 # On these, waiting for a result takes longer than most small layers do.

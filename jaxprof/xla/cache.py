@@ -1,6 +1,5 @@
 """Keeps compiled layers between runs, in JAX's persistent cache, under jaxprof's own folder."""
 
-import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -10,25 +9,15 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from jaxprof.cache_folder import cache_folder
+
 MOST_BYTES = 512 * 2**20
-
-
-def cache_folder() -> Path | None:
-    """None where there is nowhere to write, which costs only time."""
-    try:
-        chosen = os.environ.get("JAXPROF_CACHE_DIR")
-        base = chosen or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxprof")
-        folder = Path(base, "xla")
-        folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError):
-        return None
-    return folder if os.access(folder, os.W_OK) else None
 
 
 @contextmanager
 def caching_compilations() -> Iterator[None]:
     """Afterwards JAX's cache settings are the caller's again."""
-    folder = cache_folder()
+    folder = cache_folder("xla")
     if folder is None:
         yield
         return

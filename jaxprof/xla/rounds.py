@@ -23,7 +23,7 @@ from jaxprof.xla.devices import Device
 from jaxprof.xla.in_model import InModel
 from jaxprof.xla.outputs import OutputCheck, check_outputs
 from jaxprof.xla.placement import place
-from jaxprof.xla.sampling import Sampling
+from jaxprof.results.sampling import Sampling
 from jaxprof.xla.stopwatch import Stopwatch, counts_page_faults
 from jaxprof.xla.traced_model import TracedModel
 

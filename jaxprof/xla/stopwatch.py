@@ -14,7 +14,7 @@ from jaxprof.results.profile import total
 from jaxprof.results.timing import Burst, Timing
 from jaxprof.xla.compiler import Executable
 from jaxprof.xla.devices import Device
-from jaxprof.xla.sampling import Sampling
+from jaxprof.results.sampling import Sampling
 
 _CAN_COUNT_PAGE_FAULTS = sys.platform != "win32"
 

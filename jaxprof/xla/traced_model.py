@@ -18,7 +18,7 @@ from jaxprof.xla.compiler import Executable, compile_pieces
 from jaxprof.xla.devices import Device
 from jaxprof.xla.in_model import InModel, TracedCalls
 from jaxprof.xla.recorder import Recording, TracingError, recording
-from jaxprof.xla.sampling import Sampling
+from jaxprof.results.sampling import Sampling
 from jaxprof.xla.stopwatch import Stopwatch, counts_page_faults, page_faults
 
 # A command buffer launches many kernels as one, and the trace then cannot tell them apart.

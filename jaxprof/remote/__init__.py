@@ -1,0 +1,1 @@
+"""Reaches the agent, here or over SSH, and sets a board up for it."""

@@ -1,0 +1,130 @@
+"""A process's pipes as a line to the agent. No read or write here can block for long."""
+
+import json
+import queue
+import subprocess
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+_MARK = b"@jaxprof "  # as in edge/wire.py
+_PING_S = 1.0
+_CHUNK = 2**18
+_LONGEST_LINE = 2**24
+_KEPT_COMPLAINTS = 2**14
+_MOST_UNREAD = 256
+
+
+class LinkLost(Exception):
+    """`how` is closed, silent or garbled."""
+
+    def __init__(self, how: str) -> None:
+        super().__init__(how)
+        self.how = how
+
+
+class Link:
+    def __init__(self, command: Sequence[str], greeting: bytes) -> None:
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe)
+        self._outgoing: queue.Queue[tuple[bytes, Path | None] | None] = queue.Queue()
+        self._incoming: queue.Queue[bytes | None] = queue.Queue(_MOST_UNREAD)
+        self._complaints = b""
+        self._is_pinging = self._is_closed = False
+        self.sent_bytes = 0
+        self._outgoing.put((greeting, None))
+        self._listener = threading.Thread(target=self._keep_complaints, daemon=True)
+        self._listener.start()
+        for work in (self._write, self._read):
+            threading.Thread(target=work, daemon=True).start()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def send(self, message: dict[str, Any], file: Path | None = None) -> None:
+        """From the first request on, the agent ends if it hears nothing."""
+        self._is_pinging = True
+        self._outgoing.put((json.dumps(message).encode() + b"\n", file))
+
+    def receive(self, patience_s: float) -> dict[str, Any]:
+        """The next message. A heartbeat is an empty one."""
+        deadline = time.monotonic() + patience_s
+        while not self._is_closed:
+            try:
+                line = self._incoming.get(timeout=0.2)
+            except queue.Empty:
+                if time.monotonic() > deadline:
+                    raise LinkLost("silent") from None
+                continue
+            if line is None:
+                self._incoming.put(None)
+                break
+            with suppress(ValueError, RecursionError):
+                if isinstance(message := json.loads(line), dict):
+                    return message
+            raise LinkLost("garbled")
+        raise LinkLost("closed")
+
+    def complaints(self) -> str:
+        """The end of what the process wrote to standard error."""
+        self._listener.join(1.0)
+        return self._complaints.decode(errors="replace")
+
+    def close(self) -> None:
+        """The agent ends with its input. May be called from any thread."""
+        self._is_closed = True
+        self._outgoing.put(None)
+        for end, patience_s in ((None, 1.0), (self._process.terminate, 2.0), (self._process.kill, 9)):
+            with suppress(subprocess.TimeoutExpired):
+                if end:
+                    end()
+                self._process.wait(patience_s)
+                return
+
+    def _write(self) -> None:
+        assert self._process.stdin
+        with suppress(OSError), self._process.stdin as pipe:
+            for chunk in self._chunks():
+                if self._is_closed:
+                    return
+                pipe.write(chunk)
+                pipe.flush()
+                self.sent_bytes += len(chunk)
+
+    def _chunks(self) -> Iterator[bytes]:
+        while True:
+            try:
+                item = self._outgoing.get(timeout=_PING_S)
+            except queue.Empty:
+                item = b"\n" * self._is_pinging, None
+            if item is None:
+                return
+            line, path = item
+            yield line
+            if path:
+                with path.open("rb") as file:
+                    yield from iter(partial(file.read, _CHUNK), b"")
+
+    def _read(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as pipe:
+            while line := pipe.readline(_LONGEST_LINE):
+                if line.startswith(_MARK):  # A login may print lines of its own.
+                    self._hand_over(line.removeprefix(_MARK))
+        self._hand_over(None)
+
+    def _hand_over(self, line: bytes | None) -> None:
+        while not self._is_closed:
+            with suppress(queue.Full):
+                return self._incoming.put(line, timeout=0.2)
+
+    def _keep_complaints(self) -> None:
+        assert self._process.stderr
+        with self._process.stderr as pipe:
+            while line := pipe.readline(_KEPT_COMPLAINTS):
+                self._complaints = (self._complaints + line)[-_KEPT_COMPLAINTS:]

@@ -1,0 +1,100 @@
+"""What the agent may say. Anything else is a fault: a board's words are data, and are checked."""
+
+from dataclasses import dataclass, field
+
+from jaxprof.results.deployment import Celsius
+
+
+@dataclass(frozen=True)
+class Platform:
+    machine: str
+    python: str
+    glibc: str | None
+
+
+@dataclass(frozen=True)
+class Meter:
+    source: str
+    lag_s: float
+
+
+@dataclass(frozen=True)
+class Description:
+    model: str | None
+    os: str
+    cpu: str | None
+    cores: int | None
+    power_mode: str | None
+    packages: list[str]
+    meter: Meter | None
+    has_unreadable_sensors: bool
+
+
+@dataclass(frozen=True)
+class Resources:
+    folder: str
+    bytes: int
+    free_bytes: int
+    writable: bool
+    memory: int | None = None
+    is_busy: bool = False
+
+
+@dataclass(frozen=True)
+class Room:
+    missing: list[str]
+    paths: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Clock:
+    governor: str | None
+    khz: int | None
+    most_khz: int | None
+
+
+@dataclass(frozen=True)
+class Condition:
+    clocks: list[Clock]
+    temperature_c: Celsius | None
+    slowed_by: list[str] | None  # None if the board does not say
+    events: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Opened:
+    load_ms: float
+    first_call_ms: float
+    second_call_ms: float
+    memory_before: int | None
+    memory_peak: int | None
+
+
+@dataclass(frozen=True)
+class RoundEnd:
+    condition: Condition
+    memory_peak: int
+
+
+@dataclass(frozen=True)
+class Deviation:
+    rms: float | None
+    most: float | None
+    finite: bool
+
+
+@dataclass(frozen=True)
+class Event:
+    """A part of a round's results, or of the power's."""
+
+    whole: list[float] | None = None
+    probes: list[list[float]] | None = None
+    slice: int | None = None
+    samples: list[float] | None = None
+    ran_by: str | None = None
+    shapes: dict[str, list[int]] = field(default_factory=dict)  # of a slice's outputs, by tensor
+    errors: dict[str, Deviation] = field(default_factory=dict)
+    against_whole: list[Deviation] = field(default_factory=list)
+    watts: float | None = None
+    idle_w: float | None = None
+    model_w: float | None = None

@@ -1,0 +1,56 @@
+"""What a case records when TFLite ran it: the runtime, the machine's state, and its power."""
+
+from dataclasses import dataclass, field
+from typing import NewType
+
+Celsius = NewType("Celsius", float)  # the one number in a run that can be negative
+
+
+@dataclass(frozen=True)
+class Deployment:
+    runtime: str  # with its version
+    model_bytes: int
+    signature: str | None = None  # only for a file that has several
+    delegate: str | None = None  # the path of an external one
+    load_ms: float | None = None
+    # The process's peak once it has run the model, and what it held before loading it.
+    memory_peak_bytes: int | None = None
+    memory_before_bytes: int | None = None
+    agent_peak_bytes: int | None = None  # over all the measuring
+    # The output's largest difference from JAX's on the host, as a fraction of its range.
+    conversion_error: float | None = None
+    sent_bytes: int | None = None  # over SSH, for this case
+    setup_ms: float | None = None  # to connect, to set up and to send, without waits for a turn
+
+
+@dataclass(frozen=True)
+class Board:
+    """The machine that the agent ran on, which may be this one."""
+
+    machine: str
+    python: str
+    model: str | None = None
+    os: str | None = None
+    cpu: str | None = None
+    cores: int | None = None
+    power_mode: str | None = None
+    governor: str | None = None
+    # For each cluster of cores: its clock after each round's work, at the lowest, and its limit.
+    clocks_mhz: list[float | None] = field(default_factory=list)
+    most_clocks_mhz: list[float | None] = field(default_factory=list)
+    temperature_before_c: Celsius | None = None
+    temperature_after_c: Celsius | None = None
+    throttled: bool | None = None
+
+    @property
+    def is_arm(self) -> bool:
+        return self.machine.startswith(("aarch", "arm"))
+
+
+@dataclass(frozen=True)
+class Power:
+    """The whole board's draw."""
+
+    source: str  # the rails that were read
+    idle_w: float | None = None
+    model_w: float | None = None

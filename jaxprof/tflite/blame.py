@@ -1,0 +1,91 @@
+"""Says which layer a conversion failed at, and why."""
+
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from jaxprof.errors import JaxprofError, RequestError, RunError, first_few, first_line
+from jaxprof.graph import primitives
+from jaxprof.graph.layers import Layer, LayerGraph
+from jaxprof.tflite import cache
+from jaxprof.tflite.calls import SCOPE_PREFIX, Call, named_in
+
+REWRITE_IT = "Write that layer with other operations, or profile the model with --device cpu."
+EXPORT_ERRORS = (ValueError, NotImplementedError)
+
+
+def run_converter(*arguments: str | Path) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        [sys.executable, "-P", "-m", "jaxprof.tflite.converter", *arguments],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+
+
+def explain(
+    graph: LayerGraph,
+    calls: Sequence[Call],
+    done: subprocess.CompletedProcess[str],
+    export: Callable[[Layer], bytes],
+    work: Path,
+) -> JaxprofError:
+    said = done.stderr
+    if done.returncode == -9 or "MemoryError" in said or "bad_alloc" in said:
+        return RunError(
+            "The converter ran out of memory.",
+            "It needs about seven times the size of the weights. Close other programs.",
+        )
+    if "No space left on device" in said:
+        return cache.no_room("No space left on device")
+    last = said.strip().rpartition("\n")[2]
+    if last.startswith("error: ") and (named := named_in(last)):
+        return _cannot_convert(graph.layers[calls[max(named)].layer], _reason(last))
+    return layer_by_layer(graph, export, work, _reason(said))
+
+
+def layer_by_layer(
+    graph: LayerGraph, export: Callable[[Layer], bytes], work: Path, reason: str
+) -> RequestError:
+    """The converter seldom says where it failed, so each distinct layer is tried alone."""
+    layers = list({each.piece.signature: each for each in reversed(graph.layers)}.values())
+    layers.sort(key=graph.layers.index)
+    for number, layer in enumerate(layers):
+        try:
+            (work / f"{number}.stablehlo").write_bytes(export(layer))
+        except EXPORT_ERRORS as error:
+            return _cannot_convert(layer, first_line(error))
+    done = run_converter("--each", work, str(len(layers)))
+    tried = re.findall(r"^trying (\d+)$", done.stdout, re.MULTILINE)
+    if done.returncode and tried:
+        return _cannot_convert(layers[int(tried[-1])], _reason(done.stderr))
+    return _cannot_convert(None, reason)
+
+
+def _reason(said: str) -> str:
+    if needed := sorted(set(re.findall(r"^\s*tf\.(\w+)\(", said, re.MULTILINE))):
+        return f"it needs TensorFlow's {first_few(needed)}"
+    if "'sdy'" in said:  # It comes with calls into libraries such as LAPACK.
+        return ""
+    found = re.findall(r"\berror: (.*)", said) or re.findall(r"^\w*Error: (.*)", said, re.MULTILINE)
+    reason = re.sub(rf"\S*{SCOPE_PREFIX}\S*", "", found[0] if found else "").strip()
+    return "" if reason.endswith(":") else f"{reason:.240}"
+
+
+def _cannot_convert(layer: Layer | None, reason: str) -> RequestError:
+    if layer is None:
+        cause = f"The model cannot be converted to TFLite: {reason or 'the converter gave up'}."
+        return RequestError(cause, "Each layer converts alone. Profile it with --device cpu.")
+    names = dict.fromkeys(op.primitive for op in layer.piece.primitive_ops)
+    unusual = [name for name in names if name not in primitives.LIGHT] or list(names)
+    advice = REWRITE_IT
+    if re.search(r"xb?f16>", reason):
+        advice = "Give the model float32, as with --arg dtype=float32, and use --quantize fp16."
+    because = f": {reason.removesuffix('.')}" if reason else ""
+    return RequestError(
+        f"The layer {layer.name} ({first_few(unusual)}) cannot be converted to TFLite{because}.",
+        advice,
+    )

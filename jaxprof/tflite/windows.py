@@ -1,0 +1,91 @@
+"""Rewrites `reduce_window` so that it converts to builtin ops.
+
+What the converter does not take for a pool stays a StableHLO op, which runtime 2.13 cannot load.
+"""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+_SUM, _MAX, _MIN = "reduce_window_sum", "reduce_window_max", "reduce_window_min"
+_KINDS: dict[str, tuple[float, Any]] = {_SUM: (0.0, lax.add), _MAX: (-math.inf, lax.max)}
+# A pool along the channels, as in an LRN, is slower than adding up to this many shifted copies.
+_MOST_SHIFTS = 16
+
+
+class Windows:
+    def __init__(self) -> None:
+        # By a sum's identity: the sum, the mean that it was made from, and the window's size.
+        self._means: dict[int, tuple[Any, Any, int]] = {}
+
+    def rewritten(self, primitive: str, operands: list[Any], settings: Mapping[str, Any]) -> Any:
+        """None for an operation that stays as it is."""
+        if primitive == "div" and id(operands[0]) in self._means:
+            _, mean, size = self._means[id(operands[0])]
+            is_literal = not jnp.ndim(operands[1]) and not isinstance(operands[1], jnp.ndarray)
+            return mean if is_literal and operands[1] == size else None
+        if primitive not in (_SUM, _MAX, _MIN) or set(settings["base_dilation"]) != {1}:
+            return None
+        if jnp.result_type(operands[0]) != jnp.float32:
+            return None
+        if primitive == _MIN:
+            return -self._reduced(_MAX, -operands[0], settings)
+        return self._reduced(primitive, operands[0], settings)
+
+    def _reduced(self, primitive: str, x: Any, settings: Mapping[str, Any]) -> Any:
+        neutral, combine = _KINDS[primitive]
+        window, strides = settings["window_dimensions"], settings["window_strides"]
+        padding, gaps = [tuple(pair) for pair in settings["padding"]], settings["window_dilation"]
+        axes = [a for a in range(x.ndim) if (window[a], strides[a], padding[a]) != (1, 1, (0, 0))]
+        is_pool = 0 < len(axes) <= 2 and axes[-1] - axes[0] < len(axes) and set(gaps) == {1}
+        if axes == [x.ndim - 1] and window[-1] <= _MOST_SHIFTS:
+            is_pool = False
+        # TFLite's own padding is left out of an average, and here the zeros must count.
+        same = [tuple(pair) for pair in lax.padtype_to_pads(x.shape, window, strides, "SAME")]
+        pads_itself = is_pool and primitive == _MAX and padding == same
+
+        spans = [(size - 1) * gap + 1 for size, gap in zip(window, gaps, strict=True)]
+        for axis, (low, high) in enumerate(padding):
+            unreached = (low + x.shape[axis] + high - spans[axis]) % strides[axis]
+            padding[axis] = low, high - min(unreached, max(high, 0))
+        if not pads_itself and set(padding) != {(0, 0)}:
+            x = lax.pad(x, jnp.float32(neutral), [(*pair, 0) for pair in padding])
+
+        if is_pool:
+            result = _pooled(primitive, x, axes, settings, "SAME" if pads_itself else "VALID")
+            if primitive == _SUM:
+                mean, result = result, result * math.prod(window)
+                self._means[id(result)] = result, mean, math.prod(window)
+            return result
+        for axis in axes:  # Sums and maxima can be taken one axis at a time.
+            reach, starts = x.shape[axis] - spans[axis] + 1, range(0, spans[axis], gaps[axis])
+            shifted = [lax.slice_in_dim(x, at, at + reach, strides[axis], axis) for at in starts]
+            x = functools.reduce(combine, shifted)
+        return x
+
+
+def _pooled(
+    primitive: str, x: Any, axes: list[int], settings: Mapping[str, Any], padding: str
+) -> Any:
+    """The mean or the maximum, taken over the middle two of four axes."""
+
+    def spatial(values: Any) -> tuple[int, ...]:
+        return (*(values[axis] for axis in axes), 1)[:2]
+
+    window = (1, *spatial(settings["window_dimensions"]), 1)
+    strides = (1, *spatial(settings["window_strides"]), 1)
+    size, first = spatial(x.shape), axes[0]
+    is_channels_first = first > 0 and axes[-1] == x.ndim - 1
+    if is_channels_first:
+        x, first = jnp.moveaxis(x, first - 1, -1), first - 1
+    before, after = x.shape[:first], x.shape[first + len(axes) :]
+    x = x.reshape(math.prod(before), *size, math.prod(after))
+    x = lax.reduce_window(x, *_KINDS[primitive], window, strides, padding)
+    if primitive == _SUM:  # The converter knows an average by this division.
+        x = x / math.prod(window)
+    x = x.reshape(*before, *x.shape[1 : 1 + len(axes)], *after)
+    return jnp.moveaxis(x, -1, first) if is_channels_first else x
