@@ -19,7 +19,13 @@ def snapshot() -> Message:
     policies = sorted(glob("/sys/devices/system/cpu/cpufreq/policy*"))
     cooling, flags = _cooling(), _pi_flags()
     events = _overcurrent_events()
-    events.update({name: (flags or 0) >> _PI_SINCE_BOOT + bit & 1 for bit, name in enumerate(_PI_FLAGS) if flags is not None})
+    events.update(
+        {
+            name: (flags or 0) >> _PI_SINCE_BOOT + bit & 1
+            for bit, name in enumerate(_PI_FLAGS)
+            if flags is not None
+        }
+    )
     active = [f"thermal throttling ({name})" for name, state in cooling.items() if state]
     active += [name for bit, name in enumerate(_PI_FLAGS) if (flags or 0) >> bit & 1]
     return {

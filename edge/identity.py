@@ -50,12 +50,18 @@ def describe() -> Message:
     system = os.uname()
     name = sensors.first_match(r'^PRETTY_NAME="?([^"\n]+)', sensors.text("/etc/os-release"))
     tegra = re.search(r"R(\d+) .*REVISION: ([\d.]+)", sensors.text("/etc/nv_tegra_release") or "")
-    parts = [name, tegra and "L4T {}.{}".format(*tegra.groups()), f"{system.sysname} {system.release}"]
+    parts = [
+        name,
+        tegra and "L4T {}.{}".format(*tegra.groups()),
+        f"{system.sysname} {system.release}",
+    ]
     return {
         "model": sensors.text("/proc/device-tree/model"),
         "os": ", ".join(part for part in parts if part),
         "cpu": _cpu(sensors.text("/proc/cpuinfo") or ""),
-        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        "cores": len(os.sched_getaffinity(0))
+        if hasattr(os, "sched_getaffinity")
+        else os.cpu_count(),
         "power_mode": _power_mode(),
     }
 
@@ -64,7 +70,8 @@ def _cpu(info: str) -> Optional[str]:
     makers = re.findall(r"^CPU implementer\s*: (\S+)", info, re.MULTILINE)
     parts = re.findall(r"^CPU part\s*: (\S+)", info, re.MULTILINE)
     names = Counter(
-        _CORES.get(maker, {}).get(part, f"core {maker}:{part}") for maker, part in zip(makers, parts)
+        _CORES.get(maker, {}).get(part, f"core {maker}:{part}")
+        for maker, part in zip(makers, parts)
     )
     counted = " + ".join(f"{count}x {name}" for name, count in names.items())
     return counted or sensors.first_match(r"^model name\s*:(.+)", info)

@@ -34,7 +34,9 @@ class Job:
     def run_once(self, is_first_job: bool) -> Message:
         needed, available = os.path.getsize(self._files["model"]), memory.available()
         if available is not None and needed > available:
-            detail = f"the model alone is {needed / 1e6:.1f} MB, and {available / 1e6:.1f} MB are free"
+            detail = (
+                f"the model alone is {needed / 1e6:.1f} MB, and {available / 1e6:.1f} MB are free"
+            )
             raise Fault("memory", detail)
         knows_peak = is_first_job or memory.reset_peak()
         before, inputs = memory.peak(), self._inputs(self._whole)
@@ -69,11 +71,15 @@ class Job:
             if is_first:
                 is_taken = is_delegated(interpreter)
                 name = "external" if is_external else "xnnpack" if is_taken else "builtin"
-                finals = [(outputs[i], self._expected.pop(i)) for i in outputs if i in self._expected]
+                finals = [
+                    (outputs[i], self._expected.pop(i)) for i in outputs if i in self._expected
+                ]
                 result["ran_by"] = None if is_taken is None else name
                 result["shapes"] = {tensor: array.shape for tensor, array in outputs.items()}
                 result["errors"] = self._errors(outputs)
-                result["against_whole"] = [deviation(*pair) for pair in finals if _are_floats(*pair)]
+                result["against_whole"] = [
+                    deviation(*pair) for pair in finals if _are_floats(*pair)
+                ]
                 send(result)
             else:  # Held back, since sending wakes other processes.
                 results.append(result)
@@ -90,7 +96,9 @@ class Job:
                 send({"slice": index, "watts": meter.watts_during(interpreter.invoke)})
             del interpreter
 
-    def _walk(self, ask_external: bool) -> Iterator[Tuple[int, Any, Dict[int, Any], Optional[bool]]]:
+    def _walk(
+        self, ask_external: bool
+    ) -> Iterator[Tuple[int, Any, Dict[int, Any], Optional[bool]]]:
         """Each slice runs on what the slices before it produced, here."""
         alive = dict(zip(self._whole["inputs"], self._inputs(self._whole)))
         for index, piece in enumerate(self._plan["slices"]):

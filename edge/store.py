@@ -45,7 +45,9 @@ class Store:
                 os.unlink(self.path(others.pop()))
             if not self._has_room(needed):
                 sizes_mb = (needed + _SPARE_BYTES) / 1e6, self._free_bytes() / 1e6
-                raise Fault("disk", "{}: {:.0f} MB needed, {:.0f} MB free".format(self.folder, *sizes_mb))
+                raise Fault(
+                    "disk", "{}: {:.0f} MB needed, {:.0f} MB free".format(self.folder, *sizes_mb)
+                )
         return missing
 
     def receive(self, digest: str, size: int, source: BinaryIO) -> None:

@@ -1,4 +1,4 @@
-"""Answers the host's requests. Each is a line of JSON, and gets events and then `done` or `fault`."""
+"""Answers requests. Each is a line of JSON, and gets events and then `done` or `fault`."""
 
 import json
 import traceback

@@ -8,6 +8,7 @@ from typing import Any
 from jaxprof.reports.messages import progress_bar, show_warnings
 from jaxprof.results.profile import Profile
 from jaxprof.results.store import DEFAULT_LOGDIR, RunStore
+from jaxprof.runner.edge_options import EdgeOptions
 from jaxprof.runner.request import Request
 
 
@@ -26,6 +27,13 @@ def profile(
     warmup: int | None = None,
     alone: bool = True,
     in_model: bool = True,
+    quantize: str | Sequence[str | None] | None = None,
+    calibration: Any = None,
+    threads: int | Sequence[int] | None = None,
+    delegate: str | os.PathLike[str] | None = None,
+    delegate_args: Mapping[str, Any] | None = None,
+    ssh_config: str | os.PathLike[str] | None = None,
+    board_python: str | None = None,
     logdir: str | os.PathLike[str] = DEFAULT_LOGDIR,
     save: bool = True,
 ) -> Profile:
@@ -33,28 +41,38 @@ def profile(
 
     Args:
         model: A Linen, NNX or Equinox module or its class, a function, or a name such as
-            "squeezenet" or "file.py:Net".
+            "squeezenet", "file.py:Net" or "file.tflite".
         *inputs: The positional arguments of the call. Arrays and pytrees of them are inputs, a
             `jax.ShapeDtypeStruct` gets random data, and anything else is static.
-        device: "auto", "cpu", "gpu", "gpu:N", "tpu", or one of `jax.devices()`.
+        device: "auto", "cpu", "gpu", "gpu:N", "tpu", one of `jax.devices()`, "tflite" or
+            "ssh://[user@]host[:port]".
         batch: Resizes axis 0 of the inputs.
         size: Resizes an image (416, or "1024x2048") or a sequence.
         dtype: Casts floating weights and inputs.
         weights: A checkpoint's path, or a tree of arrays such as Linen's variables.
         args: Keyword arguments for the constructor or factory.
         call_args: Keyword arguments for the call, such as `{"train": False}`.
-        method: The method to call, if not `__call__`.
+        method: The method to call, if not `__call__`, or a .tflite file's signature.
         runs: Samples of each layer. By default, until the medians are steady or time is up.
         warmup: Untimed calls before each burst of samples.
         alone: Whether each layer is timed by itself.
         in_model: Whether each layer is timed inside the compiled model.
+        quantize: "fp16", "dynamic" or "int8". This and the next six apply to TFLite devices.
+        calibration: Examples for int8: an array or a .npy file, or a list with one for each input.
+        threads: The runtime's threads; one by default.
+        delegate: An external delegate's library, by its path on the device.
+        delegate_args: Its options.
+        ssh_config: A file for ssh to read in place of ~/.ssh/config.
+        board_python: The Python to use on boards.
         logdir: Where the run is saved.
         save: Whether it is saved.
 
-    A list for `device`, `batch`, `size` or `dtype` gives one case for each combination.
+    A list for `device`, `batch`, `size`, `dtype`, `quantize` or `threads` gives one case for each
+    combination.
 
     Raises:
         JaxprofError: With the cause and the fix. If the model raised, that is its `__cause__`.
+            Its `profile` holds what was measured all the same, as on other boards, or is None.
         KeyboardInterrupt: After saving what was measured, marked as partial.
     """
     from jaxprof.runner.run import run
@@ -62,7 +80,7 @@ def profile(
     request = Request(
         model,
         inputs,
-        devices=device if isinstance(device, (list, tuple)) else [device],
+        devices=_as_list(device),
         batch=_as_text(batch),
         size=_size_as_text(size),
         dtype=_as_text(dtype),
@@ -74,6 +92,15 @@ def profile(
         warmup=warmup,
         alone=alone,
         in_model=in_model,
+        edge=EdgeOptions(
+            _as_text(quantize),
+            _as_text(threads),
+            [] if calibration is None else _as_list(calibration),
+            None if delegate is None else os.fspath(delegate),
+            {name: str(value) for name, value in (delegate_args or {}).items()},
+            ssh_config,
+            board_python,
+        ),
     )
     with progress_bar() as progress:
         outcome = run(request, RunStore(logdir) if save else None, progress)
@@ -100,8 +127,12 @@ def _size_as_text(size: Any) -> str | None:
     return None if size is None else _as_text(texts)
 
 
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, (list, tuple, range)) else [value]
+
+
 def _as_text(value: Any) -> str | None:
     if value is None:
         return None
-    items = value if isinstance(value, (list, tuple, range)) else [value]
+    items = _as_list(value)
     return ",".join(item.__name__ if isinstance(item, type) else str(item) for item in items)

@@ -18,6 +18,7 @@ class JaxprofError(Exception):
         self.cause = cause
         self.fix = fix
         self.profile: Profile | None = None  # what was measured all the same, if anything
+        self.others: list[JaxprofError] = []  # the failures of other devices in the same run
 
 
 class RequestError(JaxprofError):

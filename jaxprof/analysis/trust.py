@@ -33,13 +33,14 @@ _UPDATES = ("dynamic_update_slice", "scatter")
 
 def assess(case: Case) -> Case:
     floor = case.dispatch_floor.median_ms
-    marked = replace(case, rows=[_marked(row, floor) for row in case.rows])
+    marked = replace(case, rows=[_marked(row, floor, bool(case.deployment)) for row in case.rows])
     return replace(
         marked,
         warnings=[
             *case.warnings,
             *_noise(marked),
             *_difference(marked),
+            *_ops_difference(marked),
             *doubtful_credit(marked),
             *_floor(marked),
             *_copies(marked),
@@ -48,11 +49,11 @@ def assess(case: Case) -> Case:
     )
 
 
-def _marked(row: Row, floor_ms: float | None) -> Row:
-    if row.alone_ms is None:
+def _marked(row: Row, floor_ms: float | None, is_tflite: bool) -> Row:
+    if row.alone_ms is None or (is_tflite and not row.kernels):
         return row
     spread = row.alone.spread
-    per_call = row.alone_ms / (row.calls or 1)
+    per_call = row.alone_ms / (len(row.kernels) if is_tflite else row.calls or 1)
     if row.alone_on_host:  # The device's own clock has no floor.
         floor_ms = 0.0
     return replace(
@@ -118,6 +119,26 @@ def _difference(case: Case) -> Iterator[Notice]:
     )
 
 
+def _ops_difference(case: Case) -> Iterator[Notice]:
+    if not (case.deployment and case.rows_ms and case.model_ms):
+        return
+    excess = case.rows_ms / case.model_ms - 1
+    if abs(excess) < NOTABLE_DIFFERENCE:
+        return
+    if excess < 0:
+        cause = "Alone, an op finds its weights in the caches, which in the model it may not."
+    elif case.deployment.delegate:
+        cause = "Alone, each op pays for handing its data to the delegate and back."
+    else:
+        cause = "Alone, each op pays for a call, and XNNPACK cannot merge it with its neighbours."
+    yield Notice(
+        "rows-differ",
+        f"The ops add up to {abs(excess):.0%} {'less' if excess < 0 else 'more'} than the whole "
+        f"model. {cause}",
+        "Go by the whole model's time, and read the rows as shares. If it is noise, --runs helps.",
+    )
+
+
 def is_shared(row: Row) -> bool:
     """Whether much of its in-model time is the matmuls or convolutions of other layers."""
     others_ms = sum(k.time_ms * (1 - k.own_work) for k in row.kernels if k.own_work is not None)
@@ -148,7 +169,9 @@ def doubtful_credit(case: Case) -> Iterator[Notice]:
 
 
 def _floor(case: Case) -> Iterator[Notice]:
-    rows = [row for row in case.rows if row.on_floor]
+    # TFLite's floor is about a microsecond, and every reshape is on it.
+    least_ms = NOTABLE_SHARE * (case.rows_ms or 0) if case.deployment else 0
+    rows = [row for row in case.rows if row.on_floor and (row.alone_ms or 0) >= least_ms]
     if rows and case.dispatch_floor.median_ms:
         yield Notice(
             "dispatch-floor",
@@ -164,7 +187,8 @@ def _floor(case: Case) -> Iterator[Notice]:
 def _copies(case: Case) -> Iterator[Notice]:
     least_ms = NOTABLE_SHARE * (case.layers_ms or 0)
     updates = [row for row in case.rows if row.kind in _UPDATES and not row.on_floor]
-    if names := [row.layer for row in updates if (row.alone_ms or 0) > least_ms]:
+    names = [row.layer for row in updates if (row.alone_ms or 0) > least_ms]
+    if names and not case.deployment:
         yield Notice(
             "copied-update",
             f"The time of {first_few(names)} alone includes a copy of the array that is updated.",

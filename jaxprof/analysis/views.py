@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import TypeVar
 
 from jaxprof.errors import RequestError
-from jaxprof.results.profile import Case, Row, total
+from jaxprof.results.profile import ESTIMATED_SHARE, Case, Row, total
 from jaxprof.results.timing import Timing
 
 SORT_KEYS = ("order", "time", "flops", "params")
@@ -53,7 +53,7 @@ def select(case: Case, view: View) -> tuple[list[Line], int]:
         rows = sorted(rows, key=lambda row: _descending(value_of(row)))
 
     lines, running = [], 0.0
-    whole = case.in_model_ms if case.tracing else case.layers_ms
+    whole = case.rows_ms
     for row in rows[: view.top]:
         time = case.time_of(row)
         share = time / whole if whole and time is not None else None
@@ -79,14 +79,12 @@ def roll_up(case: Case, depth: int | None) -> list[Row]:
 
     rows = []
     for (name, _), members in groups.items():
-        is_one_row = [member.layer for member in members] == [name]
-        row = (
-            members[0]
-            if is_one_row
-            else _with_in_model(_block(name, members, depth), members, case)
-        )
+        row = members[0]
+        if [member.layer for member in members] != [name]:
+            add_details = _with_tflite if case.deployment else _with_in_model
+            row = add_details(_block(name, members, depth), members, case)
         # A block was fused into another only if all of its work was.
-        hosts = {block_of.get(m.fused_into) for m in members if m.fused_into or m.in_model_ms}
+        hosts = {block_of.get(m.fused_into) for m in members if m.fused_into or case.time_of(m)}
         rows.append(replace(row, fused_into=_shared(list(hosts)) if name not in hosts else None))
     return rows
 
@@ -110,11 +108,33 @@ def _with_in_model(block: Row, members: Sequence[Row], case: Case) -> Row:
     )
 
 
+def _with_tflite(block: Row, members: Sequence[Row], case: Case) -> Row:
+    timed = [row for row in members if row.alone_ms]
+    energy = total(row.energy_mj for row in timed)
+    estimated_ms = sum(row.alone_ms or 0 for row in timed if row.watts_estimated)
+    runners = {name for row in timed for name in (row.ran_by or "").split("+")}
+    dtypes = dict.fromkeys(row.compute_dtype for row in timed if row.compute_dtype)
+    block = replace(
+        block,
+        compute_dtype="+".join(dtypes) or block.compute_dtype,
+        kernels=[kernel for row in members for kernel in row.kernels],
+        error=members[-1].error,
+        max_error=members[-1].max_error,
+        weight_dtype=_shared([row.weight_dtype for row in timed if row.weight_dtype]),
+        ran_by="+".join(sorted(runners)) if runners and "" not in runners else None,
+    )
+    if not (energy and block.alone_ms):
+        return block
+    is_estimate = estimated_ms > ESTIMATED_SHARE * block.alone_ms
+    return replace(block, watts=energy / block.alone_ms, watts_estimated=is_estimate)
+
+
 def _block(name: str, members: Sequence[Row], depth: int) -> Row:
     # Medians and means are added. The other statistics of a sum were not measured.
+    timed = [row for row in members if not row.is_merged] or members
     alone = Timing(
-        median_ms=_rounded(total(row.alone_ms for row in members)),
-        mean_ms=_rounded(total(row.alone.mean_ms for row in members)),
+        median_ms=_rounded(total(row.alone_ms for row in timed)),
+        mean_ms=_rounded(total(row.alone.mean_ms for row in timed)),
     )
     block = Row(
         index=members[0].index,

@@ -18,7 +18,8 @@ def main() -> None:
     try:
         app(prog_name="jaxprof")
     except JaxprofError as error:
-        say("error", error.cause, error.fix)
+        for each in (*error.others, error):
+            say("error", each.cause, each.fix)
         sys.exit(error.exit_code)
     except KeyboardInterrupt:  # One inside a command is Typer's, and also exits with 130.
         sys.exit(130)

@@ -13,8 +13,9 @@ from jaxprof.cli import options
 from jaxprof.cli.output import Output
 from jaxprof.reports.messages import progress_bar, say
 from jaxprof.results.store import DEFAULT_LOGDIR, RunStore
+from jaxprof.runner.edge_options import EdgeOptions
 from jaxprof.runner.request import Request
-from jaxprof.sources.notation import parse_settings
+from jaxprof.sources.notation import parse_pairs, parse_settings
 from jaxprof.version import __version__
 
 app = typer.Typer(
@@ -49,7 +50,8 @@ def _global_options(
 
 @app.command(
     epilog="jaxprof layers squeezenet --device gpu --sort time --top 10\n\n"
-    "jaxprof layers net.py:Net --input 8x224x224x3 --call-arg train=False"
+    "jaxprof layers net.py:Net --input 8x224x224x3 --call-arg train=False\n\n"
+    "jaxprof layers mobilenetv2 --device cpu --device ssh://jetson --quantize int8"
 )
 def layers(
     model: options.Model,
@@ -66,6 +68,13 @@ def layers(
     warmup: options.Warmup = None,
     no_alone: options.NoAlone = False,
     no_in_model: options.NoInModel = False,
+    quantize: options.Quantize = None,
+    calibration: options.Calibration = None,
+    threads: options.Threads = None,
+    delegate: options.Delegate = None,
+    delegate_args: options.DelegateArgs = None,
+    ssh_config: options.SshConfig = None,
+    board_python: options.BoardPython = None,
     sort: options.Sort = options.SortKey.order,
     top: options.Top = None,
     depth: options.Depth = None,
@@ -92,6 +101,15 @@ def layers(
         warmup=warmup,
         alone=not no_alone,
         in_model=not no_in_model,
+        edge=EdgeOptions(
+            quantize,
+            threads,
+            calibration or (),
+            delegate,
+            parse_pairs(delegate_args or (), "--delegate-arg"),
+            ssh_config,
+            board_python,
+        ),
         command=["jaxprof", *sys.argv[1:]],
     )
     try:
@@ -147,6 +165,41 @@ def summary(
 
         profile = summarise(request)
     output.show_profile(profile, view)
+
+
+@app.command(epilog="jaxprof convert squeezenet -o squeezenet.tflite --quantize fp16")
+def convert(
+    model: options.Model,
+    file: Annotated[
+        Path,
+        typer.Option("--output", "-o", metavar="FILE", help="The .tflite file.", readable=False),
+    ],
+    inputs: options.Inputs = None,
+    batch: options.Batch = None,
+    size: options.Size = None,
+    weights: options.Weights = None,
+    args: options.Args = None,
+    call_args: options.CallArgs = None,
+    method: options.Method = None,
+    quantize: options.Quantize = None,
+    calibration: options.Calibration = None,
+) -> None:
+    """Convert a model to TFLite, check it against JAX, and write the file."""
+    from jaxprof.cli import convert
+
+    request = Request(
+        model,
+        input_texts=inputs or (),
+        devices=["tflite"],
+        batch=batch,
+        size=size,
+        weights=weights,
+        args=parse_settings(args or (), "--arg"),
+        call_args=parse_settings(call_args or (), "--call-arg"),
+        method=method,
+        edge=EdgeOptions(quantize, calibration=calibration or ()),
+    )
+    convert.convert(request, file.expanduser())
 
 
 @app.command(
@@ -234,16 +287,34 @@ def models(format: options.OutputFormat = None, file: options.OutputFile = None)
     list_models(Output(format, file))
 
 
-@app.command(epilog="jaxprof doctor gpu")
+@app.command(epilog="jaxprof doctor gpu\n\njaxprof doctor ssh://jetson")
 def doctor(
     device: Annotated[
         str | None, typer.Argument(metavar="[DEVICE]", help="Fail unless this device works.")
     ] = None,
+    ssh_config: options.SshConfig = None,
+    board_python: options.BoardPython = None,
     format: options.OutputFormat = None,
     file: options.OutputFile = None,
     logdir: options.Logdir = _LOGDIR,
 ) -> None:
-    """Check what works here, and say how to mend what does not."""
+    """Check what works here or on a board, and say how to mend what does not."""
     from jaxprof.cli.doctor import examine
+    from jaxprof.remote.ssh import Ssh
 
-    examine(device, RunStore(logdir), Output(format, file))
+    examine(device, Ssh.of(ssh_config, board_python), RunStore(logdir), Output(format, file))
+
+
+@app.command(epilog="jaxprof clean ssh://jetson")
+def clean(
+    device: Annotated[
+        str | None, typer.Argument(metavar="[BOARD]", help="ssh://host; this machine by default.")
+    ] = None,
+    ssh_config: options.SshConfig = None,
+    board_python: options.BoardPython = None,
+) -> None:
+    """Remove what jaxprof put on a board, or its caches here. Saved runs stay."""
+    from jaxprof.cli import clean
+    from jaxprof.remote.ssh import Ssh
+
+    clean.clean(device, Ssh.of(ssh_config, board_python))

@@ -3,13 +3,18 @@
 import os
 import platform
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from jaxprof.cache_folder import cache_folder
+from jaxprof.cli.board_checks import board_checks
+from jaxprof.cli.checks import ABSENT, FAILED, OK, WARNING, Check
 from jaxprof.cli.output import Output
 from jaxprof.cli.view import INSTALL_TENSORBOARD, missing_for_tensorboard
 from jaxprof.errors import RequestError, first_line
+from jaxprof.remote.readying import INSTALL_EDGE
+from jaxprof.remote.ssh import Ssh
+from jaxprof.remote.target import Target
 from jaxprof.reports.sheet import Column, Sheet
 from jaxprof.results.machine import installed_version, usable_cores
 from jaxprof.results.store import RunStore
@@ -18,24 +23,17 @@ from jaxprof.version import __version__
 if TYPE_CHECKING:
     from jaxprof.xla.devices import Device
 
-_OK, _ABSENT, _WARNING, _FAILED = "ok", "absent", "warning", "failed"
 
-
-@dataclass(frozen=True)
-class _Check:
-    check: str
-    status: str
-    detail: str
-    fix: str = ""
-
-
-def examine(device: str | None, store: RunStore, output: Output) -> None:
+def examine(device: str | None, ssh: Ssh, store: RunStore, output: Output) -> None:
     """A device that is absent is a failure only if it was asked for."""
-    checks = [_Check("jaxprof", _OK, f"{__version__} on Python {platform.python_version()}")]
-    checks += _packages()
-    if all(check.status != _FAILED for check in checks):
-        checks += [*_devices(device), _cache()]
-    checks += [_tensorboard(), _logdir(store), *_load()]
+    checks = [Check("jaxprof", OK, f"{__version__} on Python {platform.python_version()}")]
+    if target := Target.named_by(device):
+        checks += [_converter(), *board_checks(target, ssh)]
+    else:
+        checks += _packages()
+        if all(check.status != FAILED for check in checks):
+            checks += [*_devices(device), _cache()]
+        checks += [_converter(), _tensorboard(), _logdir(store), *_load()]
 
     columns = [
         Column("Check", [check.check for check in checks]),
@@ -44,24 +42,24 @@ def examine(device: str | None, store: RunStore, output: Output) -> None:
     ]
     records = [asdict(check) for check in checks]
     output.show_listing(Sheet(columns), list(records[0]), records)
-    if failed := next((check for check in checks if check.status == _FAILED), None):
+    if failed := next((check for check in checks if check.status == FAILED), None):
         raise RequestError(failed.detail, failed.fix)
 
 
-def _packages() -> Iterator[_Check]:
+def _packages() -> Iterator[Check]:
     for package, module in (("jax", "jax"), ("flax", "flax.linen")):
         try:
             __import__(module)
         except Exception as error:  # A jaxlib that does not match raises more than ImportError.
             detail = f"Cannot import {package}: {first_line(error)}"
-            yield _Check(package, _FAILED, detail, "Run: pip install --upgrade jax flax")
+            yield Check(package, FAILED, detail, "Run: pip install --upgrade jax flax")
         else:
-            yield _Check(package, _OK, str(installed_version(package)))
+            yield Check(package, OK, str(installed_version(package)))
     if version := installed_version("equinox"):
-        yield _Check("equinox", _OK, version)
+        yield Check("equinox", OK, version)
 
 
-def _devices(wanted: str | None) -> Iterator[_Check]:
+def _devices(wanted: str | None) -> Iterator[Check]:
     import jax
     import numpy as np
 
@@ -71,7 +69,7 @@ def _devices(wanted: str | None) -> Iterator[_Check]:
         try:
             devices = devices_of(name) if wanted is None else [find_device(name)]
         except RequestError as error:
-            yield _Check(name, _ABSENT if wanted is None else _FAILED, error.cause, error.fix)
+            yield Check(name, ABSENT if wanted is None else FAILED, error.cause, error.fix)
             continue
         for device in devices:
             try:
@@ -80,13 +78,13 @@ def _devices(wanted: str | None) -> Iterator[_Check]:
                 jax.lax.conv(image, image, (1, 1), "SAME").block_until_ready()
             except RuntimeError as error:
                 detail = f"{device.name} cannot run a convolution: {first_line(error)}"
-                yield _Check(device.label, _FAILED, detail, "Reinstall JAX for this device.")
+                yield Check(device.label, FAILED, detail, "Reinstall JAX for this device.")
             else:
-                yield _Check(device.label, _OK, f"{device.name} ran a test kernel.")
+                yield Check(device.label, OK, f"{device.name} ran a test kernel.")
                 yield _tracing(device, image)
 
 
-def _tracing(device: "Device", array: Any) -> _Check:
+def _tracing(device: "Device", array: Any) -> Check:
     from jaxprof.xla.recorder import TracingError, recording
 
     name = f"{device.label} trace"
@@ -95,37 +93,45 @@ def _tracing(device: "Device", array: Any) -> _Check:
             (array + 1).block_until_ready()
         traced.calls()
     except TracingError as error:
-        return _Check(name, _WARNING, f"No in-model times: {error.cause}", error.fix)
-    return _Check(name, _OK, "The profiler sees its kernels.")
+        return Check(name, WARNING, f"No in-model times: {error.cause}", error.fix)
+    return Check(name, OK, "The profiler sees its kernels.")
 
 
-def _tensorboard() -> _Check:
+def _converter() -> Check:
+    if not installed_version("ai-edge-litert"):
+        return Check("converter", ABSENT, "TFLite and boards need an extra.", INSTALL_EDGE)
+    if version := installed_version("litert-converter"):
+        return Check("converter", OK, f"litert-converter {version}")
+    return Check("converter", ABSENT, "Without litert-converter, only .tflite files can be run.")
+
+
+def _tensorboard() -> Check:
     if missing := missing_for_tensorboard():
         detail = f"`jaxprof view` needs {' and '.join(missing)}."
-        return _Check("tensorboard", _ABSENT, detail, INSTALL_TENSORBOARD)
-    return _Check("tensorboard", _OK, f"with XProf {installed_version('xprof')}")
+        return Check("tensorboard", ABSENT, detail, INSTALL_TENSORBOARD)
+    return Check("tensorboard", OK, f"with XProf {installed_version('xprof')}")
 
 
-def _cache() -> _Check:
+def _cache() -> Check:
     if folder := cache_folder("xla"):
-        return _Check("cache", _OK, str(folder.parent))
+        return Check("cache", OK, str(folder.parent))
     detail = "There is nowhere to keep compiled layers, so every run compiles again."
-    return _Check("cache", _WARNING, detail, "Set JAXPROF_CACHE_DIR to a folder you can write to.")
+    return Check("cache", WARNING, detail, "Set JAXPROF_CACHE_DIR to a folder you can write to.")
 
 
-def _logdir(store: RunStore) -> _Check:
+def _logdir(store: RunStore) -> Check:
     try:
         store.check_writable()
     except RequestError as error:
-        return _Check("log folder", _FAILED, error.cause, error.fix)
-    return _Check("log folder", _OK, f"{store.logdir}, saved runs: {len(store.ids())}")
+        return Check("log folder", FAILED, error.cause, error.fix)
+    return Check("log folder", OK, f"{store.logdir}, saved runs: {len(store.ids())}")
 
 
-def _load() -> Iterator[_Check]:
+def _load() -> Iterator[Check]:
     if hasattr(os, "getloadavg"):
         load, cores = os.getloadavg()[0], os.cpu_count() or usable_cores()
         detail = f"{load:.1f} of {cores} cores were busy in the last minute."
         if load > cores / 2:
-            yield _Check("load", _WARNING, detail, "Close other programs before you measure.")
+            yield Check("load", WARNING, detail, "Close other programs before you measure.")
         else:
-            yield _Check("load", _OK, detail)
+            yield Check("load", OK, detail)

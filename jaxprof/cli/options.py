@@ -37,7 +37,7 @@ Model = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="A built-in network, file.py:name or package.module:name.",
+        help="A built-in network, file.py:name, package.module:name or file.tflite.",
         show_default=False,
     ),
 ]
@@ -80,7 +80,12 @@ CallArgs = Annotated[
 ]
 Method = Annotated[
     str | None,
-    _option("Model", "--method", metavar="NAME", help="Call this method, and not __call__."),
+    _option(
+        "Model",
+        "--method",
+        metavar="NAME",
+        help="Call this method, or signature, and not __call__.",
+    ),
 ]
 
 Devices = Annotated[
@@ -89,7 +94,8 @@ Devices = Annotated[
         "Measuring",
         "--device",
         metavar="DEVICE",
-        help="auto (the default), cpu, gpu, gpu:N or tpu.",
+        help="auto (the default), cpu, gpu, gpu:N, tpu, tflite or ssh://[user@]host[:port]. "
+        "Repeat it for a column each.",
     ),
 ]
 Runs = Annotated[
@@ -114,6 +120,44 @@ NoInModel = Annotated[
     bool,
     _option(
         "Measuring", "--no-in-model", help="Do not trace the layers inside the compiled model."
+    ),
+]
+
+_EDGE = "TFLite and boards"
+Quantize = Annotated[
+    str | None, _option(_EDGE, "--quantize", metavar="TYPE", help="fp16, dynamic, int8 or none.")
+]
+Calibration = Annotated[
+    list[str] | None,
+    _option(
+        _EDGE,
+        "--calibration",
+        metavar="FILE.npy",
+        help="Real examples for int8, stacked on axis 0. One file for each input.",
+    ),
+]
+Threads = Annotated[
+    str | None,
+    _option(_EDGE, "--threads", metavar="N", help="The runtime's threads; 1 by default."),
+]
+Delegate = Annotated[
+    str | None,
+    _option(
+        _EDGE, "--delegate", metavar="PATH", help="An external delegate, as the device finds it."
+    ),
+]
+DelegateArgs = Annotated[
+    list[str] | None,
+    _option(_EDGE, "--delegate-arg", metavar="K=V", help="An option for the delegate."),
+]
+SshConfig = Annotated[
+    str | None,
+    _option(_EDGE, "--ssh-config", metavar="FILE", help="Read this in place of ~/.ssh/config."),
+]
+BoardPython = Annotated[
+    str | None,
+    _option(
+        _EDGE, "--board-python", metavar="PATH", help="The board's Python; python3 by default."
     ),
 ]
 

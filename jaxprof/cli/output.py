@@ -25,14 +25,14 @@ class Output:
         extension = self._file.suffix[1:].lower() if self._file else ""
         self._format = format or Format.__members__.get(extension, Format.table)
         if self._file:
-            _check_writable(self._file)
+            check_writable(self._file)
 
     def show_profile(self, profile: Profile, view: View) -> None:
         self._write(render_profile(profile, self._format, view, self._screen()))
         if self._format in ("json", "chrome") and replace(view, kernels=False) != View():
             whole = f"{'JSON' if self._format == 'json' else 'A trace'} always holds the whole run."
             say("note", whole, "Use CSV for --sort, --top or --depth.")
-        if view.kernels and not any(case.tracing for case in profile.cases):
+        if view.kernels and not any(row.kernels for row in profile.rows):
             say("note", "This run has no kernels to list.", "They come with the in-model times.")
         show_warnings(profile)
 
@@ -61,7 +61,7 @@ class Output:
             ) from error
 
 
-def _check_writable(file: Path) -> None:
+def check_writable(file: Path) -> None:
     try:
         if not file.exists():
             tempfile.TemporaryFile(dir=file.parent).close()

@@ -75,6 +75,7 @@ class Agent:
         expected: type[_Reply],
         on_event: Callable[[replies.Event], None] | None = None,
         file: Path | None = None,
+        /,
         **arguments: Any,
     ) -> _Reply:
         """Raises AgentFault. `on_event` raises ValueError for one that makes no sense."""
@@ -107,7 +108,7 @@ class Agent:
 
 
 def _boot_line(silence_s: float) -> bytes:
-    """The whole agent as one line, which even Python 2 can read far enough to say that it is old."""
+    """The whole agent as one line. Even Python 2 reads enough of it to say that it is too old."""
     files = importlib.resources.files("jaxprof.edge").iterdir()
     sources = {f.name[:-3]: f.read_text("utf-8") for f in files if f.name.endswith(".py")}
     program = f"{sources.pop('boot')}\nstart({sources!r}, {silence_s})"

@@ -69,7 +69,7 @@ def _unloadable(where: str, detail: str) -> RequestError:
             f"The model needs the custom op {custom[1]}, which the runtime on {where} lacks.",
             "Give --delegate a library that provides it, or convert the model without it.",
         )
-    is_too_new = "Didn't find op" in detail or "out of range" in detail and "builtin" in detail
+    is_too_new = "Didn't find op" in detail or ("out of range" in detail and "builtin" in detail)
     return RequestError(
         f"The runtime on {where} cannot run the model: {detail}.",
         "Install a newer runtime there, or name a Python that has one with --board-python."

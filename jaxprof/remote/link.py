@@ -79,7 +79,11 @@ class Link:
         """The agent ends with its input. May be called from any thread."""
         self._is_closed = True
         self._outgoing.put(None)
-        for end, patience_s in ((None, 1.0), (self._process.terminate, 2.0), (self._process.kill, 9)):
+        for end, patience_s in (
+            (None, 1.0),
+            (self._process.terminate, 2.0),
+            (self._process.kill, 9),
+        ):
             with suppress(subprocess.TimeoutExpired):
                 if end:
                     end()

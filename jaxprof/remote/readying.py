@@ -48,7 +48,9 @@ class Setup:
         """Returns its name and version, or None if one fits but is not there yet."""
         platform, has_numpy = self._agent.platform, "numpy" in description.packages
         for package in _RUNTIMES:
-            if package in description.packages and (name := self._import(package, None, may_install)):
+            if package in description.packages and (
+                name := self._import(package, None, may_install)
+            ):
                 return name
         target = self._agent.target
         for choice in wheels.fitting(platform, has_numpy) if target.host else ():
@@ -82,7 +84,9 @@ class Setup:
             raise AgentFault("garbled", "it names other files")
         for digest in filter(room.missing.__contains__, paths):
             self._report("Sending files")
-            self._agent.ask("receive", object, file=paths[digest], digest=digest, size=sizes[digest])
+            self._agent.ask(
+                "receive", object, None, paths[digest], digest=digest, size=sizes[digest]
+            )
         return room.paths
 
     def _import(self, package: str, name: str | None, has_turn: bool) -> str | None:

@@ -4,6 +4,11 @@ from dataclasses import dataclass, field
 
 from jaxprof.results.deployment import Celsius
 
+UNREADABLE_SENSORS = (
+    "The board has power sensors that this user cannot read.",
+    "There, run: sudo sh -c 'chmod -R a+rX /sys/bus/i2c/drivers/ina3221*/*-*/'",
+)
+
 
 @dataclass(frozen=True)
 class Platform:

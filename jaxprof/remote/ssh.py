@@ -7,6 +7,7 @@ import shlex
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from jaxprof.errors import RequestError
 from jaxprof.remote.target import Target
@@ -25,6 +26,10 @@ _SCRIPT = (
 class Ssh:
     config: Path | None = None
     python: str | None = None  # on the board
+
+    @classmethod
+    def of(cls, config: str | os.PathLike[str] | None, python: str | None) -> Self:
+        return cls(Path(config).expanduser() if config else None, python)
 
     def __post_init__(self) -> None:
         if self.config and not (self.config.exists() and os.access(self.config, os.R_OK)):
@@ -71,7 +76,8 @@ class Ssh:
                 )
         detail = f"It said: {last:.200}" if last else "It closed the connection."
         return RequestError(
-            f"Cannot start Python on {name}. {detail}", f"Check that this works: {by_hand} python3 -V"
+            f"Cannot start Python on {name}. {detail}",
+            f"Check that this works: {by_hand} python3 -V",
         )
 
 

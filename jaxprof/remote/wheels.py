@@ -1,4 +1,4 @@
-"""Chooses a runtime for a board, and downloads it here, since a board may have no pip or network."""
+"""Chooses a runtime for a board, and downloads it here: a board may lack pip or a network."""
 
 import re
 import subprocess
@@ -69,7 +69,8 @@ def fitting(platform: Platform, has_numpy: bool) -> list[Wheels]:
     python, glibc = _version(platform.python), _version(platform.glibc)
     if platform.machine not in _MACHINES or not (2, 27) <= glibc < (2, 200):
         return []
-    is_32_bit, choices = platform.machine == "armv7l", []
+    is_32_bit = platform.machine == "armv7l"
+    choices: list[tuple[str, tuple[str, ...]]] = []
     # Its ARM wheels need this glibc, whatever their tag says.
     if python >= (3, 10) and glibc >= (2, 34) and not is_32_bit:
         choices.append(("ai_edge_litert", ("ai-edge-litert==2.3.0", "numpy")))
@@ -88,7 +89,9 @@ def what_to_install(platform: Platform, has_numpy: bool) -> str:
             "and jaxprof brings the rest."
         )
     if platform.machine == "armv7l" and python <= (3, 11) and not has_numpy:
-        return "NumPy has no wheel for 32-bit ARM. On the board, run: sudo apt install python3-numpy"
+        return (
+            "NumPy has no wheel for 32-bit ARM. On the board, run: sudo apt install python3-numpy"
+        )
     if platform.machine in _MACHINES and _version(platform.glibc) >= (2, 27) and python > (3, 11):
         return "Install Python 3.11 on the board, and add --board-python python3.11."
     return (

@@ -14,11 +14,15 @@ _TIMING_COLUMNS = (
     *("iqr_ms", "mean_ms", "min_ms", "max_ms", "p50_ms", "p90_ms", "p99_ms"),
     *("samples", "compile_ms", "compile_cached", "first_call_ms"),
 )
+_TFLITE_COLUMNS = ("weight_dtype", "ran_by", "watts", "watts_estimated")
+_SMALL_NUMBERS = ("error", "max_error", "energy_mj")  # Six decimals would round them to 0.
 COLUMNS = (
     *("case", *_CASE_COLUMNS, *_ROW_COLUMNS, "in_model_ms", "fused_into", "model_ms"),
     *("index", "input_shapes", "output_shapes", "compute_dtype", "share", "cumulative_share"),
     *(*_TIMING_COLUMNS, "noisy", "on_floor", "partial"),
     *("in_model_iqr_ms", "traced_calls", "alone_on_host_ms", "kernels"),
+    *(*_TFLITE_COLUMNS, *_SMALL_NUMBERS, "idle_watts", "model_watts", "model_energy_mj"),
+    *("signature", "load_ms", "peak_memory_bytes"),
 )
 
 
@@ -43,7 +47,9 @@ def _record(case: Case, line: Line, view: View) -> dict[str, object]:
         "compute_dtype",
         "noisy",
         "on_floor",
+        *_TFLITE_COLUMNS,
     )
+    small = {name: getattr(row, name) for name in _SMALL_NUMBERS}
     kernels = "; ".join(f"{kernel.name}={_cell(kernel.time_ms)}" for kernel in row.kernels)
     return {
         **{name: getattr(case, name) for name in (*_CASE_COLUMNS, "model_ms")},
@@ -57,6 +63,13 @@ def _record(case: Case, line: Line, view: View) -> dict[str, object]:
         "traced_calls": case.tracing and case.tracing.calls,
         "alone_on_host_ms": row.alone_on_host and row.alone_on_host.median_ms,
         "kernels": kernels if view.kernels else None,
+        **{name: None if value is None else f"{value:.6g}" for name, value in small.items()},
+        "idle_watts": case.power and case.power.idle_w,
+        "model_watts": case.power and case.power.model_w,
+        "model_energy_mj": case.energy_mj,
+        "signature": case.signature,
+        "load_ms": case.deployment and case.deployment.load_ms,
+        "peak_memory_bytes": case.deployment and case.deployment.memory_peak_bytes,
     }
 
 

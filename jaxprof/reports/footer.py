@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from jaxprof.analysis.trust import NOISY_SPREAD
-from jaxprof.analysis.views import Line
 from jaxprof.errors import first_few
-from jaxprof.reports import units
+from jaxprof.reports import edge_facts, units
 from jaxprof.reports.time_columns import (
     FLOOR_MARK,
     NOISY_MARK,
@@ -14,7 +13,7 @@ from jaxprof.reports.time_columns import (
     alone_mark,
     in_model_mark,
 )
-from jaxprof.results.profile import LAYOUT_ROW, UNUSED_ROW, Case, Tracing, total
+from jaxprof.results.profile import LAYOUT_ROW, UNUSED_ROW, Case, Row, Tracing, total
 
 
 def totals(case: Case) -> Iterator[tuple[str, str]]:
@@ -25,6 +24,18 @@ def totals(case: Case) -> Iterator[tuple[str, str]]:
         at_least = "at least " if any(row.flops is None for row in case.rows) else ""
         moved = units.byte_count(total(row.bytes for row in case.rows))
         yield label, f"{at_least}{units.count(known)} FLOPs, {moved}"
+        return
+
+    if case.deployment:
+        ops = units.plural(sum(len(row.kernels) for row in case.rows), "op")
+        known = case.rows_ms is not None
+        yield (
+            "Sum of all rows",
+            f"{units.duration(case.rows_ms)} in {ops}, each timed alone"
+            if known
+            else "unknown: not all were timed",
+        )
+        yield from (*_whole_model(case), *edge_facts.totals(case))
         return
 
     sums = []
@@ -61,18 +72,25 @@ def _whole_model(case: Case) -> Iterator[tuple[str, str]]:
     time = units.duration(model.median_ms) + " untraced" * bool(case.tracing)
     samples = units.plural(model.samples or 0, "sample")
     yield "Whole model", f"{time}, spread {units.percent(model.spread, 0)}, {samples}"
-    if case.in_model_ms is not None:
-        excess = case.in_model_ms - model.median_ms
+    if case.rows_ms is not None and (case.tracing or case.deployment):
+        excess = case.rows_ms - model.median_ms
         size = f"{'-' if excess < 0 else '+'}{units.duration(abs(excess), 2)}"
         yield "Difference", f"{size} ({excess / model.median_ms:+.1%}), rows against the model"
     per_second = units.rate((case.batch or 1) * 1000 / model.median_ms)
     yield "Throughput", f"{per_second} {'examples' if case.batch else 'calls'}/s"
 
 
-def notes(case: Case, lines: Sequence[Line], available: int) -> Iterator[str]:
-    rows = [line.row for line in lines]
-    if len(rows) < available:
-        yield f"Showing {len(rows)} of {available} rows."
+def shown_of(shown: int, available: int) -> Iterator[str]:
+    if shown < available:
+        yield f"Showing {shown} of {available} rows."
+
+
+def is_legend(note: str) -> bool:
+    """Whether it explains a mark or a column, and so is the same for every device."""
+    return note.startswith(("→ ", f"{NOISY_MARK} ", f"{SHARED_MARK} ", *edge_facts.LEGENDS))
+
+
+def notes(case: Case, rows: Sequence[Row]) -> Iterator[str]:
     yield from case.notes
     if any(row.fused_into for row in rows):
         yield "→ Fused: one kernel does several layers' work, and the row named holds its time."
@@ -87,9 +105,12 @@ def notes(case: Case, lines: Sequence[Line], available: int) -> Iterator[str]:
         yield f"{NOISY_MARK} Noisy: the spread (interquartile range / median) is {noisy} or more."
     if case.tracing:
         yield from _in_model_notes(case, case.tracing)
+    if case.deployment:
+        yield from edge_facts.notes(case, rows)
     if any(row.alone_on_host for row in case.rows):
         yield "Alone is the time that the device was busy, without the launch and the wait."
-    if any((row.calls or 1) > 1 and row.alone_ms is not None for row in case.rows):
+    is_repeated = any((row.calls or 1) > 1 and row.alone_ms is not None for row in case.rows)
+    if is_repeated and not case.deployment:  # TFLite's loops are unrolled.
         yield "In a scan, a time alone is an estimate: one call's time, times the number of calls."
     if any(row.layer == UNUSED_ROW for row in rows):
         yield f"{UNUSED_ROW} holds the parameters that the output does not depend on."

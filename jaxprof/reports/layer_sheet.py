@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from jaxprof.analysis.views import Line, View, roll_up, select
-from jaxprof.reports import footer, units
+from jaxprof.analysis.views import View, roll_up, select
+from jaxprof.reports import edge_facts, footer, units
 from jaxprof.reports.sheet import Column, Sheet
 from jaxprof.reports.time_columns import fusion_remarks, time_columns, with_kernels
 from jaxprof.results.profile import OVERHEAD_ROWS, Case, Profile, Row, total
 
-_FRAMEWORKS = {"linen": "Linen", "nnx": "NNX", "equinox": "Equinox"}
+_FRAMEWORKS = {"linen": "Linen", "nnx": "NNX", "equinox": "Equinox", "tflite": "TFLite file"}
 _WEIGHTS = {"random": "random weights", "model": "its own weights", "given": "given weights"}
 
 
@@ -17,19 +17,27 @@ def layer_sheet(profile: Profile, case: Case, view: View) -> Sheet:
     is_measured = case.runtime is not None
     longest = max((line.share or 0 for line in lines), default=0)
     bars = [line.share / longest if line.share and longest else None for line in lines]
+    rows = [line.row for line in lines]
+    columns = list(static_columns(rows, is_measured))
+    if case.deployment:
+        columns += edge_facts.type_column(case, rows)
+    if is_measured:
+        columns += time_columns(case, lines)
+    if case.deployment:
+        columns += edge_facts.detail_columns(case, rows)
     sheet = Sheet(
-        [*_static_columns(lines, is_measured), *(time_columns(case, lines) if is_measured else ())],
+        columns,
         title=profile.model + (" (partial run)" if profile.partial else ""),
-        header=_header(profile, case),
+        header=header(profile, case),
         bars=bars if longest else None,
-        remarks=fusion_remarks([line.row for line in lines], roll_up(case, view.depth)),
+        remarks=fusion_remarks(rows, roll_up(case, view.depth)),
         totals=list(footer.totals(case)),
-        notes=list(footer.notes(case, lines, available)),
+        notes=[*footer.shown_of(len(rows), available), *footer.notes(case, rows)],
     )
     return with_kernels(sheet, case, lines) if view.kernels else sheet
 
 
-def _header(profile: Profile, case: Case) -> list[list[str]]:
+def header(profile: Profile, case: Case) -> list[list[str]]:
     parameters = total(row.params for row in case.rows)
     weights = case.weights if case.runtime and case.weights != "none" else None
     model = [
@@ -43,8 +51,9 @@ def _header(profile: Profile, case: Case) -> list[list[str]]:
     setting = [
         case.device
         and case.device + (f" ({case.device_name}{threads})" if case.device_name else ""),
-        f"on {case.location}" if case.location not in (None, "local") else None,
-        case.dtype,
+        f"on {case.location}" if case.location not in (None, "local") and not case.board else None,
+        case.signature and f"signature {case.signature}",
+        f"{case.quantize} quantised" if case.quantize else case.dtype,
         "float32 products in TF32" if case.tf32 else None,
         f"batch {case.batch or units.UNKNOWN}" if case.batch or inputs else None,
         f"input {', '.join(inputs[:4])}{', ...' * (len(inputs) > 4)}" if inputs else None,
@@ -54,14 +63,17 @@ def _header(profile: Profile, case: Case) -> list[list[str]]:
     groups: list[Sequence[str | None]] = [
         model,
         setting,
+        *(
+            [edge_facts.runtime_facts(case), edge_facts.board_facts(case)]
+            if case.deployment
+            else ()
+        ),
         [*versions, profile.id and f"run {profile.id}"],
     ]
     return [[fact for fact in group if fact] for group in groups]
 
 
-def _static_columns(lines: Sequence[Line], is_measured: bool) -> Iterator[Column]:
-    rows = [line.row for line in lines]
-
+def static_columns(rows: Sequence[Row], is_measured: bool) -> Iterator[Column]:
     def cells(cell: Callable[[Row], str]) -> list[str]:
         return ["-" if row.layer in OVERHEAD_ROWS else cell(row) for row in rows]
 

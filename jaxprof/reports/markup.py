@@ -16,7 +16,8 @@ def render_markdown(sheet: Sheet) -> str:
         return f"| {' | '.join(cells)} |"
 
     columns = [
-        [c.title, *map(_markdown_text, c.marked_cells())] for c in sheet.columns_with_remarks()
+        list(map(_markdown_text, [c.title, *c.marked_cells()]))
+        for c in sheet.columns_with_remarks()
     ]
     alignments = ["---:" if column.numeric else ":---" for column in sheet.columns_with_remarks()]
     if sheet.bars:
@@ -27,7 +28,7 @@ def render_markdown(sheet: Sheet) -> str:
         [f"### {_markdown_text(sheet.title)}"] if sheet.title else [],
         [f"- {_markdown_text(' · '.join(facts))}" for facts in sheet.header],
         [row(titles), row(alignments), *map(row, body)],
-        [f"- **{label}:** {text}" for label, text in sheet.totals],
+        [f"- **{_markdown_text(label)}:** {_markdown_text(text)}" for label, text in sheet.totals],
         *([_markdown_text(note)] for note in sheet.notes),
     ]
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"

@@ -50,7 +50,9 @@ def say(label: str, message: str, advice: str = "") -> None:
 
 def show_warnings(profile: Profile) -> None:
     for index, case in enumerate(profile.cases):
-        which = f"Case {index}: " if len(profile.cases) > 1 else ""
+        has_twin = [other.device for other in profile.cases].count(case.device) > 1
+        name = f"Case {index}" if has_twin or not case.device else printable(case.device)
+        which = f"{name}: " if len(profile.cases) > 1 else ""
         for warning in case.warnings:
             say("warning", which + printable(warning.message), warning.advice)
 

@@ -10,6 +10,7 @@ from jaxprof.reports.csv_format import profile_csv, records_csv
 from jaxprof.reports.layer_sheet import layer_sheet
 from jaxprof.reports.markup import render_html, render_markdown
 from jaxprof.reports.sheet import Sheet
+from jaxprof.reports.side_by_side import comparable, side_by_side
 from jaxprof.reports.terminal import Screen, render_terminal
 from jaxprof.results.json_format import to_json
 from jaxprof.results.profile import Profile
@@ -24,7 +25,16 @@ def render_profile(profile: Profile, format: str, view: View, screen: Screen = _
         return chrome_trace(profile)
     if format == "csv":
         return profile_csv(profile, view)
-    sheets = [(layer_sheet(profile, case, view), case.warnings) for case in profile.cases]
+    groups = [[case] for case in profile.cases] if view.kernels else comparable(profile.cases)
+    sheets = [
+        (
+            side_by_side(profile, cases, view)
+            if cases[1:]
+            else layer_sheet(profile, cases[0], view),
+            [warning for case in cases for warning in case.warnings],
+        )
+        for cases in groups
+    ]
     if format == "html":
         return "\n".join(render_html(sheet, warnings) for sheet, warnings in sheets)
     return "\n".join(_render_sheet(sheet, format, screen) for sheet, _ in sheets)

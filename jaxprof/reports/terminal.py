@@ -45,7 +45,10 @@ class Screen:
 
 
 def render_terminal(sheet: Sheet, screen: Screen) -> str:
-    columns = [replace(c, cells=[printable(cell) for cell in c.cells]) for c in sheet.columns]
+    columns = [
+        replace(c, title=printable(c.title), cells=list(map(printable, c.cells)))
+        for c in sheet.columns
+    ]
     shortest = [cell_len(_ARROW + printable(r.short)) for r in sheet.remarks or () if r]
     least_bar = max([_SHORTEST_BAR * (sheet.bars is not None), *shortest])
     layout = _fit(columns, least_bar, screen.width)
@@ -58,7 +61,7 @@ def render_terminal(sheet: Sheet, screen: Screen) -> str:
         lines.append(rule)
         label_width = max(len(label) for label, _ in sheet.totals) + 2
         for label, text in sheet.totals:
-            lines += screen.wrap(label.ljust(label_width) + text, _INDENT)
+            lines += screen.wrap(printable(label.ljust(label_width) + text), _INDENT)
 
     notes = list(sheet.notes)
     if hidden := [column.title for column in columns if column not in layout.columns]:
@@ -67,9 +70,10 @@ def render_terminal(sheet: Sheet, screen: Screen) -> str:
         )
     if notes:
         lines.append("")
-        lines += [screen.paint(line, _DIM) for note in notes for line in screen.wrap(note, _INDENT)]
+        wrapped = [line for note in notes for line in screen.wrap(printable(note), _INDENT)]
+        lines += [screen.paint(line, _DIM) for line in wrapped]
     text = "".join(f"{line.rstrip()}\n" for line in lines)
-    return text if screen.unicode else text.replace("µ", "u").replace("→", ">")
+    return text if screen.unicode else text.replace("µ", "u").replace("→", ">").replace("°", "")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from jaxprof.reports.sheet import Column, Remark, Sheet
 from jaxprof.results.profile import UNUSED_ROW, Case, Kernel, Row
 
 FLOOR_MARK, NOISY_MARK, SHARED_MARK = "*", "~", "+"
-_IN_MODEL, _SHARE = "In model", "Share"
+_IN_MODEL, _ON_TFLITE, _SHARE = "In model", "Time", "Share"
 
 _Cell = TypeVar("_Cell")
 
@@ -27,35 +27,36 @@ def time_columns(case: Case, lines: Sequence[Line]) -> Iterator[Column]:
     def spread(line: Line) -> str:
         timing = line.row.in_model if case.tracing else line.row.alone
         is_sum = line.row.kind == BLOCK_KIND and not timing.bursts
-        is_nothing = case.tracing and line.row.in_model_ms == 0
+        is_nothing = case.time_of(line.row) == 0
         return "-" if is_sum or is_nothing else units.percent(timing.spread, 0)
 
     rows = [line.row for line in lines]
     spreads = Column("Spread", cells(spread), numeric=True, hide_rank=6)
     if not case.tracing:
-        yield from (_alone(rows), spreads)
+        yield from (_alone(rows, _ON_TFLITE if case.deployment else "Alone"), spreads)
     else:
-        times = cells(lambda line: _time(line.row.in_model_ms, in_model_mark(line.row)))
+        times = cells(lambda line: time_cell(line.row.in_model_ms, in_model_mark(line.row)))
         yield Column(_IN_MODEL, times, numeric=True, marks=[in_model_mark(row) for row in rows])
         if case.tracing.calls:
             yield spreads
         if any(row.alone_ms is not None for row in case.rows):
-            yield _alone(rows)
+            yield _alone(rows, "Alone")
     yield Column(_SHARE, cells(lambda line: units.percent(line.share)), numeric=True)
     if any(line.cumulative_share is not None for line in lines):
         yield Column("Cum.", cells(lambda line: units.percent(line.cumulative_share)), numeric=True)
 
 
-def _alone(rows: Sequence[Row]) -> Column:
-    marks = [alone_mark(row) for row in rows]
+def _alone(rows: Sequence[Row], title: str) -> Column:
     times = [
-        _time(row.alone_ms, NOISY_MARK if row.noisy else "") if row.is_layer else "-"
+        time_cell(row.alone_ms, NOISY_MARK if row.noisy else "")
+        if (row.is_layer and not row.is_merged) or row.alone_ms is not None
+        else "-"
         for row in rows
     ]
-    return Column("Alone", times, numeric=True, marks=marks)
+    return Column(title, times, numeric=True, marks=[alone_mark(row) for row in rows])
 
 
-def _time(milliseconds: float | None, mark: str) -> str:
+def time_cell(milliseconds: float | None, mark: str) -> str:
     """A noisy time shows one digit fewer."""
     return units.duration(milliseconds, 2 if mark == NOISY_MARK else 3)
 
@@ -92,11 +93,12 @@ def fusion_remarks(rows: Sequence[Row], all_rows: Sequence[Row]) -> list[Remark 
 
 def with_kernels(sheet: Sheet, case: Case, lines: Sequence[Line]) -> Sheet:
     """Adds a line for each kernel beneath its row."""
-    whole = case.in_model_ms
+    whole = case.rows_ms
     cells: dict[str, Callable[[Kernel], str]] = {
-        "Layer": _describe,
-        "Kind": lambda kernel: kernel.operation,
+        "Layer": lambda kernel: _describe(kernel, with_operation=bool(case.deployment)),
+        "Kind": lambda kernel: kernel.operation * (not case.deployment),
         _IN_MODEL: lambda kernel: units.duration(kernel.time_ms),
+        _ON_TFLITE: lambda kernel: units.duration(kernel.time_ms),
         _SHARE: lambda kernel: units.percent(kernel.time_ms / whole if whole else None),
     }
 
@@ -120,9 +122,10 @@ def with_kernels(sheet: Sheet, case: Case, lines: Sequence[Line]) -> Sheet:
     )
 
 
-def _describe(kernel: Kernel) -> str:
+def _describe(kernel: Kernel, with_operation: bool) -> str:
     functions = ", ".join(dict.fromkeys(map(_function_name, kernel.device_kernels)))
     facts = [
+        kernel.operation * with_operation,
         f"x{kernel.launches}" if kernel.launches > 1 else "",
         f"[{functions}]" if functions else "",
         f"with {', '.join(kernel.also_holds)}" if kernel.also_holds else "",

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from jaxprof.reports import units
 from jaxprof.results.profile import IDLE_ROW, Case, Row, Span, Tracing
 
 # A viewer shows about 30 characters of a track's name.
@@ -97,6 +98,9 @@ def _layer_slice(row: Row, start_ns: int, duration_ns: int) -> Slice:
         "parameters": row.params,
         "also holds": ", ".join(fused),
         "fused into": row.fused_into,
+        "ran by": row.ran_by,
+        "error": units.error(row.error) if row.error else None,
+        "energy": units.energy(row.energy_mj) if row.energy_mj else None,
     }
     details = {key: fact for key, fact in facts.items() if fact}
     return Slice(row.layer, start_ns, duration_ns, "layer", details, row)

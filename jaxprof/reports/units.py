@@ -27,6 +27,22 @@ def duration(milliseconds: float | None, digits: int = 3) -> str:
     return _scaled(milliseconds * 1000, (" µs", " ms", " s"), digits)
 
 
+def energy(millijoules: float | None) -> str:
+    return UNKNOWN if millijoules is None else _scaled(millijoules * 1000, (" µJ", " mJ", " J"), 3)
+
+
+def power(watts: float | None) -> str:
+    return UNKNOWN if watts is None else f"{_significant(watts, 3)} W"
+
+
+def error(fraction: float | None) -> str:
+    if fraction is None or not math.isfinite(fraction):
+        return UNKNOWN
+    if 0.001 <= fraction < 100:
+        return f"{_significant(100 * fraction, 2)}%"
+    return f"{fraction:.0e}".replace("e-0", "e-") if fraction else "0"
+
+
 def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 

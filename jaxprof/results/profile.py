@@ -12,6 +12,9 @@ UNUSED_ROW = "(unused)"
 # not be named, and the gaps between kernels.
 LAYOUT_ROW, OTHER_ROW, IDLE_ROW = OVERHEAD_ROWS = ("(layout)", "(other)", "(idle)")
 
+# A row's power counts as an estimate once this much of its time had no reading of its own.
+ESTIMATED_SHARE = 0.1
+
 _Number = TypeVar("_Number", int, float)
 
 

@@ -35,10 +35,13 @@ class Sampling:
     alone: bool = True
     in_model: bool = True
 
+    def warm_limits(self) -> tuple[int, float]:
+        """Warming ends after this many calls or this many seconds, whichever comes first."""
+        return (_MOST_WARM_CALLS, _WARM_S) if self.warmup is None else (self.warmup, 1e9)
+
     def is_warm(self, calls: int, seconds: float) -> bool:
-        if self.warmup is not None:
-            return calls >= self.warmup
-        return calls >= _MOST_WARM_CALLS or seconds >= _WARM_S
+        most_calls, most_s = self.warm_limits()
+        return calls >= most_calls or seconds >= most_s
 
     def burst_size(self, round_index: int, model_s: float) -> int:
         if self.runs is None:

@@ -4,9 +4,13 @@ import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from jaxprof.errors import RequestError
+from jaxprof.remote.target import LOCAL, Target
+from jaxprof.results.sampling import Sampling
+from jaxprof.runner.edge_options import EdgeOptions
 from jaxprof.sources import notation
 
 
@@ -36,6 +40,7 @@ class Request:
     warmup: int | None = None
     alone: bool = True
     in_model: bool = True
+    edge: EdgeOptions = field(default_factory=EdgeOptions)
     command: list[str] | None = None
 
     def __post_init__(self) -> None:
@@ -48,8 +53,52 @@ class Request:
                 "Pass one of them at most. `jaxprof summary` lists the layers without timing.",
             )
         if not self.devices:
-            raise RequestError("No device was given.", "Choose auto, cpu, gpu, gpu:N or tpu.")
+            raise RequestError("No device was given.", f"Choose {notation.DEVICES}.")
         self.variants()
+        self._check_devices()
+
+    @property
+    def tflite_file(self) -> Path | None:
+        is_path = isinstance(self.model, (str, os.PathLike))
+        path = Path(self.model).expanduser() if is_path else None
+        return path if path and path.suffix.lower() in (".tflite", ".lite") else None
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.runs, self.warmup, self.alone, self.in_model)
+
+    def target_of(self, device: Any) -> Target | None:
+        """None for a device of JAX's."""
+        return Target.named_by(LOCAL if self.tflite_file and device == "auto" else device)
+
+    def _check_devices(self) -> None:
+        """An option that no device would heed is a mistake, and is never passed over."""
+        targets, flags = [self.target_of(device) for device in self.devices], self.edge.given()
+        needless = [f for f in flags if f in ("ssh-config", "board-python")]
+        if needless and not any(target and target.host for target in targets):
+            raise RequestError(f"--{needless[0]} is for a board.", "Add --device ssh://host.")
+        if flags and not any(targets):
+            fix = "Add --device tflite or --device ssh://host."
+            raise RequestError(f"--{next(iter(flags))} applies to TFLite alone.", fix)
+        if all(targets) and not self.alone:
+            raise RequestError("TFLite's layers can only be timed alone.", "Drop --no-alone.")
+        if self.tflite_file:
+            self._check_file(all(targets))
+        elif any(targets) and any(v.dtype not in (None, "float32") for v in self.variants()):
+            raise RequestError(
+                f"TFLite models are converted from float32, not from {self.dtype}.",
+                "Drop --dtype. For smaller types, pass --quantize fp16, dynamic or int8.",
+            )
+
+    def _check_file(self, is_on_tflite: bool) -> None:
+        if not is_on_tflite:
+            fix = "Pass --device tflite for this machine, or --device ssh://host."
+            raise RequestError("XLA cannot run a .tflite file.", fix)
+        fixed = {"dtype": self.dtype, "weights": self.weights is not None, "arg": self.args}
+        fixed |= {"call-arg": self.call_args, "quantize": self.edge.quantize}
+        if flag := next((flag for flag, value in fixed.items() if value), None):
+            fix = "Drop it, or give the JAX model that the file was made from."
+            raise RequestError(f"--{flag} cannot change a .tflite file.", fix)
 
     def variants(self) -> list[Variant]:
         batches = [notation.parse_batch(text) for text in _items(self.batch)]
@@ -67,6 +116,7 @@ class Request:
             "runs": self.runs,
             "warmup": self.warmup,
             **{name: False for name in ("alone", "in_model") if not getattr(self, name)},
+            **{name.replace("-", "_"): value for name, value in self.edge.given().items()},
         }
         return {name: f"{value!s:.500}" for name, value in given.items() if value not in (None, {})}
 

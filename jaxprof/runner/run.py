@@ -1,24 +1,28 @@
 """Runs a request: checks all of it first, then measures each case and saves as it goes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from typing import TYPE_CHECKING
 
-import jax
-
-from jaxprof.errors import JaxprofError, RunError, first_line
+from jaxprof.errors import JaxprofError, RequestError
+from jaxprof.remote.agent import Agent
+from jaxprof.remote.ssh import Ssh
+from jaxprof.remote.target import Target
 from jaxprof.results.machine import machine_facts, versions_in_use
-from jaxprof.results.profile import Case, Notice, Profile
+from jaxprof.results.profile import Case, Profile
 from jaxprof.results.store import RunStore
-from jaxprof.runner.cases import measured_case, static_case
-from jaxprof.runner.prepare import prepare
 from jaxprof.runner.request import Request
 from jaxprof.runner.saving import save
-from jaxprof.sources.spec import import_path
-from jaxprof.xla.devices import Device, find_device, has_nvidia_driver, how_to_get, start_backends
-from jaxprof.xla.rounds import Progress, measure
-from jaxprof.results.sampling import Sampling
+from jaxprof.runner.subject import Subject, loaded, require_edge_extra
+
+if TYPE_CHECKING:
+    from jaxprof.runner.edge import Job
+    from jaxprof.xla.devices import Device
+
+Progress = Callable[[str, float], None]
 
 
 @dataclass(frozen=True)
@@ -30,46 +34,172 @@ class Outcome:
 
 
 def summarise(request: Request) -> Profile:
-    start_backends()
-    with import_path(request.model):
-        variants = prepare(request)
-    return _profile(request, variants[0].name, [static_case(prepared) for prepared in variants])
+    if request.tflite_file and (request.batch or request.size or request.input_texts):
+        raise RequestError(
+            "A .tflite file's shapes at other inputs are known only once it has run.",
+            "Drop --input, --batch and --size, or use `jaxprof layers`.",
+        )
+    with loaded(request) as subject:
+        return _profile(request, subject.name, subject.static_cases())
 
 
 def run(request: Request, store: RunStore | None, progress: Progress) -> Outcome:
     if store:
         store.check_writable()
-    devices = list(dict.fromkeys(find_device(text) for text in request.devices))
-    with import_path(request.model):
-        progress("Tracing", 0.0)
-        with jax.default_device(devices[0].jax_device):
-            variants = prepare(request)
-        profile = _profile(request, variants[0].name, [])
-        plan = [(device, prepared) for device in devices for prepared in variants]
-        sampling = Sampling(request.runs, request.warmup, request.alone, request.in_model)
+    devices = _devices(request)
+    on_xla = [device for device in devices if not isinstance(device, Target)]
+    results = _Results(store)
+    with ExitStack() as open_things:
+        if request.tflite_file:  # It is quicker to check than a connection.
+            subject = open_things.enter_context(loaded(request))
+        agents = _connected(request, devices, results, open_things)
+        if not (agents or on_xla):
+            return results.outcome()
+        if not request.tflite_file:
+            progress("Tracing", 0.0)
+            subject = open_things.enter_context(loaded(request, on_xla and on_xla[0].jax_device))
+        jobs: list[Job] = []
+        if agents:
+            from jaxprof.runner.edge import jobs_for
+
+            jobs = open_things.enter_context(jobs_for(subject.deployables(request, progress)))
+        per_agent = len(jobs) * len(request.edge.thread_counts())
+        results.start(
+            _profile(request, subject.name, []),
+            len(on_xla) * len(subject.variants) + len(agents) * per_agent,
+        )
         try:
-            for device, prepared in plan:
-                with _running_on(device):
-                    found = measure(prepared.graph, prepared.loaders(), device, sampling, progress)
-                case = measured_case(prepared, device, found)
-                case = replace(case, warnings=[*_idle_gpu(request, device), *case.warnings])
-                cases = [*profile.cases, case]
-                partial = found.interrupted or len(cases) < len(plan)
-                profile = replace(profile, cases=cases, partial=partial)
-                if store:
-                    profile = save(store, profile)
-                if found.interrupted:
-                    raise KeyboardInterrupt
-        except (JaxprofError, KeyboardInterrupt) as failure:
-            if not profile.cases:
-                raise
-            return Outcome(profile, failure)
-    return Outcome(profile)
+            for device in devices:
+                if not isinstance(device, Target):
+                    _measure_on_xla(device, subject, request, results, progress)
+                elif device in agents:
+                    # This machine is measured while it does nothing else, and boards all at once.
+                    together = [t for t in agents if bool(t.host) == bool(device.host)]
+                    _visit([agents.pop(t) for t in together], jobs, request, results, progress)
+        except KeyboardInterrupt as interrupt:
+            results.fail(interrupt)
+    return results.outcome()
+
+
+def _devices(request: Request) -> "list[Device | Target]":
+    found: list[Device | Target] = []
+    for text in request.devices:
+        if target := request.target_of(text):
+            require_edge_extra()
+            found.append(target)
+        else:
+            from jaxprof.xla.devices import find_device
+
+            found.append(find_device(text))
+    return list(dict.fromkeys(found))
+
+
+def _connected(
+    request: Request,
+    devices: "Sequence[Device | Target]",
+    results: "_Results",
+    open_things: ExitStack,
+) -> dict[Target, Agent]:
+    """One after another, since ssh may ask for a password, and before any long conversion."""
+    ssh = Ssh.of(request.edge.ssh_config, request.edge.board_python)
+    agents = {}
+    for target in devices:
+        if isinstance(target, Target):
+            try:
+                agents[target] = Agent(target, ssh)
+                open_things.callback(agents[target].close)
+            except JaxprofError as failure:
+                results.fail(failure)
+    return agents
+
+
+def _measure_on_xla(
+    device: "Device", subject: Subject, request: Request, results: "_Results", progress: Progress
+) -> None:
+    from jaxprof.runner.on_xla import cases_on
+
+    try:
+        for case, is_interrupted in cases_on(device, subject.variants, request, progress):
+            results.add([case], KeyboardInterrupt() if is_interrupted else None)
+            if is_interrupted:
+                raise KeyboardInterrupt
+    except JaxprofError as failure:
+        results.fail(failure)
+
+
+def _visit(
+    agents: list[Agent],
+    jobs: "list[Job]",
+    request: Request,
+    results: "_Results",
+    progress: Progress,
+) -> None:
+    from jaxprof.runner.edge import visit_all
+
+    for visit in visit_all(agents, jobs, request.edge, request.sampling, progress):
+        if not (
+            visit.failure is None or isinstance(visit.failure, (JaxprofError, KeyboardInterrupt))
+        ):
+            raise visit.failure
+        results.add(visit.cases, visit.failure)
+    if results.interrupt:
+        raise KeyboardInterrupt
+
+
+@dataclass
+class _Results:
+    store: RunStore | None
+    profile: Profile | None = None
+    planned: int = 0
+    errors: list[JaxprofError] = field(default_factory=list)
+    interrupt: KeyboardInterrupt | None = None
+
+    def start(self, profile: Profile, planned: int) -> None:
+        self.profile, self.planned = profile, planned
+
+    def fail(self, failure: JaxprofError | KeyboardInterrupt) -> None:
+        if isinstance(failure, KeyboardInterrupt):
+            self.interrupt = failure
+        else:
+            self.errors.append(failure)
+
+    def add(self, more: Sequence[Case], failure: JaxprofError | KeyboardInterrupt | None) -> None:
+        assert self.profile
+        if failure:
+            self.fail(failure)
+        if more:
+            cases = [*self.profile.cases, *more]
+            partial = bool(self.errors or self.interrupt) or len(cases) < self.planned
+            self.profile = replace(self.profile, cases=cases, partial=partial)
+            try:
+                self.profile = save(self.store, self.profile) if self.store else self.profile
+            except JaxprofError as error:
+                self.errors.append(error)
+                self.store = None
+
+    def outcome(self) -> Outcome:
+        failure = self.interrupt or (_as_one(self.errors) if self.errors else None)
+        if self.profile and self.profile.cases:
+            if isinstance(failure, JaxprofError):
+                failure.profile = self.profile
+            return Outcome(self.profile, failure)
+        assert failure
+        raise failure
+
+
+def _as_one(errors: Sequence[JaxprofError]) -> JaxprofError:
+    """The gravest, which carries the others."""
+    gravest = max(reversed(errors), key=lambda error: error.exit_code)
+    for error in errors:
+        if error is not gravest:
+            gravest.others.append(error)
+            gravest.add_note(f"Also: {error}")
+    return gravest
 
 
 def _profile(request: Request, model: str, cases: list[Case]) -> Profile:
-    settings = request.settings()
-    if precision := jax.config.values["jax_default_matmul_precision"]:
+    settings, jax = request.settings(), sys.modules.get("jax")
+    if precision := jax and jax.config.values["jax_default_matmul_precision"]:
         settings["matmul_precision"] = str(precision)
     return Profile(
         model,
@@ -80,25 +210,3 @@ def _profile(request: Request, model: str, cases: list[Case]) -> Profile:
         versions=versions_in_use(),
         machine=machine_facts(),
     )
-
-
-@contextmanager
-def _running_on(device: Device) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError, ValueError, NotImplementedError) as error:
-        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-            raise RunError(
-                f"Out of memory on {device.label}: {first_line(error)}",
-                "Lower --batch or --size, or try --dtype bfloat16.",
-            ) from error
-        raise RunError(
-            f"The model failed on {device.label}: {first_line(error)}",
-            "Check that it runs under jax.jit on that one device.",
-        ) from error
-
-
-def _idle_gpu(request: Request, device: Device) -> Iterator[Notice]:
-    if list(request.devices) == ["auto"] and device.platform == "cpu" and has_nvidia_driver():
-        message = "This ran on the CPU: the machine has an NVIDIA driver, but JAX finds no GPU."
-        yield Notice("gpu-unused", message, how_to_get("gpu"))

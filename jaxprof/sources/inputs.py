@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Self
 
 import jax
@@ -11,6 +10,7 @@ import numpy as np
 from jaxprof.errors import RequestError, first_line
 from jaxprof.results.profile import format_shape
 from jaxprof.sources import notation
+from jaxprof.sources.npy import is_npy, read_npy
 from jaxprof.sources.stand_ins import random_input
 from jaxprof.sources.trees import Skeleton, describe, is_float, is_random_key, split_arrays
 
@@ -19,18 +19,7 @@ _IMAGE_CHANNELS = (1, 3, 4)
 
 def read_input(text: str) -> Any:
     """What `--input` stands for: the array in a .npy file, or a shape to fill with random data."""
-    if not text.strip().lower().endswith(".npy"):
-        return jax.ShapeDtypeStruct(*notation.parse_input(text))
-    fix = "Give a file that numpy.save wrote from one array of numbers, or a shape."
-    try:
-        array = np.load(Path(text).expanduser(), allow_pickle=False)
-    except OSError as error:
-        raise RequestError(f"Cannot read the input {text}: {error.strerror}.", fix) from error
-    except Exception as error:  # NumPy has many ways to reject a damaged header.
-        raise RequestError(f"{text} is damaged, or is not a plain .npy array.", fix) from error
-    if not isinstance(array, np.ndarray) or array.dtype.kind not in "biufc" or not array.size:
-        raise RequestError(f"{text} does not hold an array of numbers.", fix)
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
+    return read_npy(text) if is_npy(text) else jax.ShapeDtypeStruct(*notation.parse_input(text))
 
 
 @dataclass(frozen=True)

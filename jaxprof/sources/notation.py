@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxprof.errors import RequestError, did_you_mean
 
+DEVICES = "auto, cpu, gpu, gpu:N, tpu, tflite or ssh://[user@]host[:port]"
 FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
 _DTYPES = (
     *FLOAT_DTYPES,
@@ -76,12 +77,23 @@ def parse_batch(text: str) -> int:
     return batch[0]
 
 
-def parse_settings(pairs: Iterable[str], flag: str) -> dict[str, Any]:
-    """Reads `name=value` pairs. A value is a Python literal, or else text."""
-    settings = {}
+def parse_pairs(pairs: Iterable[str], flag: str) -> dict[str, str]:
+    """Reads `name=value` pairs as text."""
+    found = {}
     for pair in pairs:
         name, equals, text = (part.strip() for part in pair.partition("="))
-        if not equals or not name.isidentifier():
+        if not equals or not name:
+            raise RequestError(f"Cannot read {flag} '{pair}'.", f"Write it as {flag} name=value.")
+        found[name] = text
+    return found
+
+
+def parse_settings(pairs: Iterable[str], flag: str) -> dict[str, Any]:
+    """Reads keyword arguments. A value is a Python literal, or else text."""
+    settings = {}
+    for name, text in parse_pairs(pairs, flag).items():
+        pair = f"{name}={text}"
+        if not name.isidentifier():
             raise RequestError(f"Cannot read {flag} '{pair}'.", f"Write it as {flag} name=value.")
         value = settings[name] = _literal(text)
         if isinstance(value, str) and name.endswith("dtype"):

@@ -16,7 +16,10 @@ from jaxprof.errors import RequestError, did_you_mean
 from jaxprof.sources.catalog import BUILT_INS
 from jaxprof.sources.failures import users_code
 
-_FORMS = "Name a built-in network (see `jaxprof models`), file.py:name or package.module:name."
+_FORMS = (
+    "Name a built-in network (see `jaxprof models`), file.py:name, package.module:name "
+    "or file.tflite."
+)
 
 
 def find(spec: str) -> Any:

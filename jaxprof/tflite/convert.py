@@ -88,7 +88,7 @@ def _key(source: Source) -> str:
     for file in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(file.read_bytes())
     for array in (*source.weights.values(), *source.inputs.values(), *source.examples):
-        holds_keys = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+        holds_keys = jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key)
         plain = np.ascontiguousarray(jax.random.key_data(array) if holds_keys else array)
         digest.update(plain.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()[:32]
@@ -126,7 +126,7 @@ def _make(source: Source, result: Path) -> None:
 
 
 def is_key(value: Value) -> bool:
-    return bool(jax.dtypes.issubdtype(value.aval.dtype, jax.dtypes.prng_key))
+    return bool(jax.numpy.issubdtype(value.aval.dtype, jax.dtypes.prng_key))
 
 
 def _export(function: Callable[..., Any], values: Sequence[Value]) -> bytes:

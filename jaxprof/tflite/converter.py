@@ -54,7 +54,9 @@ def main(work: Path, result: Path) -> None:
     final = graph
     if job["quantize"]:
         write_model(graph.model, work / "named.tflite")
-        final = Graph(model_file.parse(_quantized(work / "named.tflite", job["quantize"], examples)))
+        final = Graph(
+            model_file.parse(_quantized(work / "named.tflite", job["quantize"], examples))
+        )
     write_model(final.model, result / MODEL)
     error = largest_error(final, _checked_run(result / MODEL, final, inputs), expected)
 

@@ -78,7 +78,9 @@ class FlatModel:
                 reads=[call for call in varying if call >= 0],
                 varies=bool(varying),
                 flops=cost.flops(piece.ops) or 0,
-                contracts=any(op.primitive in primitives.CONTRACTIONS for op in nested_ops(piece.ops)),
+                contracts=any(
+                    op.primitive in primitives.CONTRACTIONS for op in nested_ops(piece.ops)
+                ),
             )
         )
         self.layer_outputs.append(outputs)
@@ -102,7 +104,9 @@ class FlatModel:
                 results = [rewritten]
             else:
                 # TFLite has no keys, so what is drawn from one is fixed.
-                is_drawn = op.primitive in primitives.RANDOM or not self._drawn.isdisjoint(op.inputs)
+                is_drawn = op.primitive in primitives.RANDOM or not self._drawn.isdisjoint(
+                    op.inputs
+                )
                 with _folding(is_drawn):
                     results = internals.bind(op.equation, operands)
                 self._drawn.update(op.outputs if is_drawn else ())
@@ -115,9 +119,7 @@ class FlatModel:
         pooled = self._windows.rewritten(*arguments)
         return transposed_conv.rewritten(*arguments) if pooled is None else pooled
 
-    def _unrolled(
-        self, scan: Op, operands: list[Any], block: Block | None
-    ) -> list[Any]:
+    def _unrolled(self, scan: Op, operands: list[Any], block: Block | None) -> list[Any]:
         """`block` is the scan's body where that holds layers."""
         body, settings = scan.body, scan.equation.params
         assert body is not None

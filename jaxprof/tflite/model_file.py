@@ -43,7 +43,7 @@ class Graph:
         if code.customCode:
             return str(code.customCode.decode(errors="replace"))
         number = max(code.builtinCode, code.deprecatedBuiltinCode)  # Old files set only the latter.
-        return _KINDS.get(number, f"OP_{number}")
+        return str(_KINDS.get(number, f"OP_{number}"))
 
     def reads(self, op: int) -> list[int]:
         return [tensor for tensor in self.subgraph.operators[op].inputs if tensor >= 0]
@@ -58,7 +58,7 @@ class Graph:
         return list(self.subgraph.tensors[tensor].shape)
 
     def dtype(self, tensor: int) -> str:
-        return _DTYPES.get(self.subgraph.tensors[tensor].type, "unknown")
+        return str(_DTYPES.get(self.subgraph.tensors[tensor].type, "unknown"))
 
     def data(self, tensor: int) -> Any:
         """The bytes of a weight or another constant, and None for any other tensor."""

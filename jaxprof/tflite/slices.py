@@ -40,8 +40,15 @@ def unpacked_weights(graph: Graph) -> dict[int, int]:
         reads, writes = graph.reads(op), graph.writes(op)
         is_constant = all(graph.data(t) is not None or t in unpackers for t in reads)
         if graph.kind(op) in _UNPACKS and reads and is_constant:
-            unpackers.update({t: op for t in writes if t not in graph.subgraph.outputs})
+            unpackers.update({t: op for t in writes if t not in (*graph.subgraph.outputs, *reads)})
     return unpackers
+
+
+def stored_as(graph: Graph, tensor: int, unpackers: dict[int, int]) -> int:
+    """The tensor in the file that this one is unpacked from, or else itself."""
+    while tensor in unpackers:
+        tensor = graph.reads(unpackers[tensor])[0]
+    return tensor
 
 
 def slices_of(graph: Graph) -> list[Slice]:
@@ -132,7 +139,10 @@ def cut(graph: Graph, ops: Sequence[int], inputs: Sequence[int], outputs: Sequen
     rest = range(1, max(called, default=0) + 1)
     model = schema.ModelT()
     model.version, model.operatorCodes = source.version, source.operatorCodes
-    model.subgraphs = [main, *(copy.copy(source.subgraphs[i] if i in called else empty) for i in rest)]
+    model.subgraphs = [
+        main,
+        *(copy.copy(source.subgraphs[i] if i in called else empty) for i in rest),
+    ]
     model.metadata = [copy.copy(m) for m in source.metadata or () if m.name == _KEPT_METADATA]
     holders = list(model.metadata)
     for subgraph in model.subgraphs:

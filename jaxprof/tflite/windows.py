@@ -53,7 +53,7 @@ class Windows:
             unreached = (low + x.shape[axis] + high - spans[axis]) % strides[axis]
             padding[axis] = low, high - min(unreached, max(high, 0))
         if not pads_itself and set(padding) != {(0, 0)}:
-            x = lax.pad(x, jnp.float32(neutral), [(*pair, 0) for pair in padding])
+            x = lax.pad(x, jnp.float32(neutral), [(low, high, 0) for low, high in padding])
 
         if is_pool:
             result = _pooled(primitive, x, axes, settings, "SAME" if pads_itself else "VALID")

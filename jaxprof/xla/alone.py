@@ -12,12 +12,12 @@ from jaxprof.attribution.tally import covered_ms
 from jaxprof.graph.layers import Layer, LayerGraph, Loop, Piece, Step
 from jaxprof.graph.ops import Value
 from jaxprof.graph.walk import Arrays, first_iteration, walk
+from jaxprof.results.sampling import Sampling
 from jaxprof.results.timing import Burst, Timing
 from jaxprof.xla.compiler import Executable
 from jaxprof.xla.devices import Device
 from jaxprof.xla.placement import place
 from jaxprof.xla.recorder import TracingError, recording
-from jaxprof.results.sampling import Sampling
 from jaxprof.xla.stopwatch import Stopwatch, counts_page_faults
 
 # On these, waiting for a result takes longer than most small layers do.

@@ -12,6 +12,7 @@ import jax
 
 from jaxprof.errors import RequestError, did_you_mean, first_line
 from jaxprof.results.machine import cpu_name, installed_version
+from jaxprof.sources.notation import DEVICES
 
 PLATFORMS = ("cpu", "gpu", "tpu")
 _CUDA_PLUGINS = ("jax-cuda13-plugin", "jax-cuda12-plugin")
@@ -55,7 +56,7 @@ def find_device(text: Any) -> Device:
     if not wanted:
         raise RequestError(
             f"Unknown device '{text}'.",
-            f"{did_you_mean(str(text), ['auto', *PLATFORMS])}Choose auto, cpu, gpu, gpu:N or tpu.",
+            f"{did_you_mean(str(text), ['auto', *PLATFORMS, 'tflite'])}Choose {DEVICES}.",
         )
     platform = _default_platform() if wanted[1] else wanted[2].replace("cuda", "gpu")
     devices, index = devices_of(platform), int(wanted[3] or 0)

@@ -16,6 +16,7 @@ from jaxprof.graph.layers import Layer, LayerGraph, Piece
 from jaxprof.graph.ops import Value
 from jaxprof.graph.scoped import ScopedModel
 from jaxprof.results.profile import Notice
+from jaxprof.results.sampling import Sampling
 from jaxprof.results.timing import Timing
 from jaxprof.xla.alone import Alone
 from jaxprof.xla.compiler import compile_pieces
@@ -23,7 +24,6 @@ from jaxprof.xla.devices import Device
 from jaxprof.xla.in_model import InModel
 from jaxprof.xla.outputs import OutputCheck, check_outputs
 from jaxprof.xla.placement import place
-from jaxprof.results.sampling import Sampling
 from jaxprof.xla.stopwatch import Stopwatch, counts_page_faults
 from jaxprof.xla.traced_model import TracedModel
 

@@ -11,10 +11,10 @@ from typing import Any
 import jax
 
 from jaxprof.results.profile import total
+from jaxprof.results.sampling import Sampling
 from jaxprof.results.timing import Burst, Timing
 from jaxprof.xla.compiler import Executable
 from jaxprof.xla.devices import Device
-from jaxprof.results.sampling import Sampling
 
 _CAN_COUNT_PAGE_FAULTS = sys.platform != "win32"
 

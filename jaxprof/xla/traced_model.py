@@ -13,12 +13,12 @@ from jaxprof.errors import first_line
 from jaxprof.graph.layers import LayerGraph
 from jaxprof.graph.scoped import ScopedModel
 from jaxprof.protos import HloModule
+from jaxprof.results.sampling import Sampling
 from jaxprof.results.timing import Timing
 from jaxprof.xla.compiler import Executable, compile_pieces
 from jaxprof.xla.devices import Device
 from jaxprof.xla.in_model import InModel, TracedCalls
 from jaxprof.xla.recorder import Recording, TracingError, recording
-from jaxprof.results.sampling import Sampling
 from jaxprof.xla.stopwatch import Stopwatch, counts_page_faults, page_faults
 
 # A command buffer launches many kernels as one, and the trace then cannot tell them apart.

@@ -1,0 +1,92 @@
+"""`jaxprof doctor` and `jaxprof clean`, for a machine that TFLite runs on."""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+from jaxprof.cli.checks import ABSENT, FAILED, OK, WARNING, Check
+from jaxprof.errors import JaxprofError
+from jaxprof.remote import replies
+from jaxprof.remote.agent import Agent
+from jaxprof.remote.board_state import board_of
+from jaxprof.remote.faults import AgentFault, explain
+from jaxprof.remote.readying import Setup
+from jaxprof.remote.ssh import Ssh
+from jaxprof.remote.target import Target
+from jaxprof.reports import edge_facts, units
+from jaxprof.reports.messages import say
+from jaxprof.results.profile import Case
+
+_ENOUGH_DISK = 200 * 10**6
+
+
+def board_checks(target: Target, ssh: Ssh) -> Iterator[Check]:
+    """Changes nothing there."""
+    try:
+        with closing(Agent(target, ssh)) as agent:
+            yield from _checks(agent)
+    except (AgentFault, JaxprofError) as fault:
+        error = explain(target, fault) if isinstance(fault, AgentFault) else fault
+        yield Check(target.label, FAILED, error.cause, error.fix)
+
+
+def _checks(agent: Agent) -> Iterator[Check]:
+    platform, target = agent.platform, agent.target
+    found = agent.ask("describe", replies.Description)
+    condition = agent.ask("condition", replies.Condition)
+    board = board_of(platform, found, [condition])
+    cores = f"{board.cpu or platform.machine}, {units.plural(found.cores or 0, 'core')}"
+    yield Check(target.label, OK, "; ".join(filter(None, [found.model, cores, found.os])))
+    glibc = f", glibc {platform.glibc}" if platform.glibc else ""
+    yield Check("python", OK, f"{platform.python} on {platform.machine}{glibc}")
+
+    setup = Setup(agent, lambda stage: None)
+    try:
+        if runtime := setup.import_runtime(found, may_install=False):
+            yield Check("runtime", OK, f"{runtime}, on the {edge_facts.processor(board)}")
+        else:
+            yield Check("runtime", ABSENT, "There is none yet. The first run will set one up.")
+        yield from (Check("runtime", WARNING, f"{reason}.") for reason in setup.rejected)
+    except JaxprofError as error:
+        yield Check("runtime", FAILED, error.cause, error.fix)
+
+    resources = agent.ask("resources", replies.Resources)
+    yield Check(
+        "memory", OK if resources.memory else ABSENT, f"{units.byte_count(resources.memory)} free"
+    )
+    if target.host:
+        yield _disk(resources)
+    if resources.is_busy:
+        yield Check("turn", WARNING, "Another run is measuring there, so yours will wait.")
+    facts = edge_facts.board_facts(Case([], board=board))[2:5]
+    heat = None if condition.temperature_c is None else f"{condition.temperature_c:.1f} °C"
+    if state := "; ".join(filter(None, [*facts, heat])):
+        yield Check("state", OK, state)
+    if condition.slowed_by:
+        detail = f"It is slowed by {', '.join(condition.slowed_by)}."
+        yield Check("throttling", WARNING, detail, "Cool it, and check its power supply.")
+    if found.meter:
+        yield Check("power", OK, f"read from {found.meter.source}")
+    elif found.has_unreadable_sensors:
+        yield Check("power", WARNING, *replies.UNREADABLE_SENSORS)
+    else:
+        yield Check("power", ABSENT, "No sensor was found, so runs will show no energy.")
+
+
+def _disk(found: replies.Resources) -> Check:
+    sizes = f"{units.byte_count(found.bytes)} kept, {units.byte_count(found.free_bytes)} free"
+    if not found.writable:
+        return Check("disk", FAILED, f"Cannot write {found.folder}.", "Log in as another user.")
+    if found.free_bytes < _ENOUGH_DISK:
+        return Check("disk", WARNING, f"{found.folder}: {sizes}.", "Make room there.")
+    return Check("disk", OK, f"{found.folder}: {sizes}")
+
+
+def remove_from(target: Target, ssh: Ssh) -> tuple[str, int]:
+    """Waits for any run that is using it. Returns the folder, and how much it held."""
+    with closing(Agent(target, ssh)) as agent:
+        try:
+            Setup(agent, lambda stage: say("note", f"{stage} on {target.label}.")).take_turn()
+            found = agent.ask("remove", replies.Resources)
+        except AgentFault as fault:
+            raise explain(target, fault) from None
+    return found.folder, found.bytes

@@ -1,0 +1,52 @@
+"""`jaxprof convert`: writes the .tflite file that `jaxprof layers` would measure."""
+
+import shutil
+import sys
+import tempfile
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from jaxprof.cli.output import check_writable
+from jaxprof.errors import RequestError, RunError
+from jaxprof.reports import units
+from jaxprof.reports.messages import progress_bar, say
+from jaxprof.reports.sheet import printable
+from jaxprof.runner.request import Request
+from jaxprof.runner.subject import loaded
+
+
+def convert(request: Request, file: Path) -> None:
+    if request.tflite_file:
+        fix = "Give the JAX model. `jaxprof layers` takes this file as it is."
+        raise RequestError(f"{request.tflite_file} is a TFLite model already.", fix)
+    if len(request.variants()) * len(request.edge.quantizations()) > 1:
+        raise RequestError("One file holds one model.", "Give one --batch, --size and --quantize.")
+    check_writable(file)
+    with redirect_stdout(sys.stderr), progress_bar() as progress:
+        progress("Tracing", 0.0)
+        with loaded(request) as subject:
+            (made,) = subject.deployables(request, progress)
+    _copy(made.file.path, file)
+    error = made.conversion.error if made.conversion else None
+    checked = (
+        f" Its output is within {units.error(error)} of JAX's, by range."
+        if error is not None
+        else ""
+    )
+    size, ops = units.byte_count(made.file.content.size), units.plural(len(made.graph.ops), "op")
+    print(printable(f"Wrote {file}: {size}, {ops}, input {', '.join(made.case.inputs)}.{checked}"))
+    for warning in made.case.warnings:
+        say("warning", warning.message, warning.advice)
+
+
+def _copy(source: Path, file: Path) -> None:
+    """A file that is there is replaced only by a whole one."""
+    try:
+        if file.exists() and not file.is_file():
+            file.write_bytes(source.read_bytes())
+            return
+        file = file.resolve()
+        with tempfile.TemporaryDirectory(prefix=".jaxprof-", dir=file.parent) as draft:
+            shutil.copyfile(source, Path(draft, file.name)).replace(file)
+    except OSError as error:
+        raise RunError(f"Could not write {file}: {error.strerror}.", "Give -o another.") from error

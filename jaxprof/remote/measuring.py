@@ -1,0 +1,102 @@
+"""Has the agent measure one model in rounds, and keeps each result as it comes."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxprof.remote import replies
+from jaxprof.remote.agent import Agent
+from jaxprof.remote.faults import AgentFault
+from jaxprof.results.sampling import Sampling
+from jaxprof.results.timing import Burst
+
+# A sensor needs most of a second for each slice, so only the costliest get a reading of their own.
+_POWER_BUDGET_S = 30.0
+_LEAST_METERED_SHARE = 0.005
+_RUNNERS = (None, "xnnpack", "builtin", "external")
+
+
+@dataclass
+class Readings:
+    """Whatever has come, if the agent fails."""
+
+    slice_count: int
+    opened: replies.Opened | None = None
+    whole: list[Burst] = field(default_factory=list)
+    probes: tuple[list[Burst], list[Burst]] = field(default_factory=lambda: ([], []))
+    slices: dict[int, list[Burst]] = field(default_factory=dict)
+    first_events: dict[int, replies.Event] = field(default_factory=dict)
+    conditions: list[replies.Condition] = field(default_factory=list)  # before, then by round
+    agent_peak: int | None = None
+    idle_w: float | None = None
+    model_w: float | None = None
+    watts: dict[int, float] = field(default_factory=dict)
+
+    def add(self, number: int, event: replies.Event) -> None:
+        if event.whole:
+            self.whole.append(Burst(0, number, event.whole))
+        for bursts, samples in zip(self.probes, event.probes or (), strict=False):
+            bursts.append(Burst(0, number, samples))
+        self.idle_w, self.model_w = self.idle_w or event.idle_w, self.model_w or event.model_w
+        if event.slice is None:
+            return
+        is_known = all(tensor.isdecimal() for tensor in (*event.shapes, *event.errors))
+        if event.slice >= self.slice_count or event.ran_by not in _RUNNERS or not is_known:
+            raise ValueError("it is about another model")
+        if event.samples:
+            self.slices.setdefault(event.slice, []).append(Burst(0, number, event.samples))
+            self.first_events.setdefault(event.slice, event)
+        if event.watts:
+            self.watts[event.slice] = event.watts
+
+
+def measure(
+    agent: Agent,
+    job: Mapping[str, Any],
+    sampling: Sampling,
+    meter: replies.Meter | None,
+    readings: Readings,
+    progress: Callable[[str, float], None],
+) -> None:
+    """`job` holds the agent's files, threads and delegate."""
+    readings.conditions.append(agent.ask("condition", replies.Condition))
+    progress("Loading", 0.0)
+    opened = readings.opened = agent.ask("open", replies.Opened, **job)
+    warm_calls, warm_s = sampling.warm_limits()
+    start, number = time.perf_counter(), 0
+
+    def keep(event: replies.Event) -> None:
+        readings.add(number, event)
+
+    def seconds() -> float:
+        return time.perf_counter() - start
+
+    while not sampling.is_done(seconds(), readings.whole, list(readings.slices.values())):
+        progress("Timing", sampling.progress(number, seconds()))
+        size = sampling.burst_size(number, opened.second_call_ms / 1000)
+        pace = {"number": number, "size": size, "warm_calls": warm_calls, "warm_s": warm_s}
+        end = agent.ask("round", replies.RoundEnd, keep, **pace)
+        number += 1
+        counts = {len(readings.whole), *map(len, readings.slices.values())}
+        if counts != {number} or len(readings.slices) < readings.slice_count:
+            raise AgentFault("garbled", "a round lacks some of its results")
+        readings.conditions.append(end.condition)
+        readings.agent_peak = end.memory_peak
+
+    if meter:
+        progress("Reading power", 0.0)
+        agent.ask("power", object, keep, slices=_worth_metering(readings, meter))
+
+
+def _worth_metering(readings: Readings, meter: replies.Meter) -> list[int]:
+    times = {i: statistics.median(bursts[-1].samples_ms) for i, bursts in readings.slices.items()}
+    least_ms, spent_s = _LEAST_METERED_SHARE * sum(times.values()), 0.0
+    chosen: list[int] = []
+    for index in sorted(times, key=times.__getitem__, reverse=True):
+        spent_s += 2 * meter.lag_s + times[index] / 1000
+        if chosen and (spent_s > _POWER_BUDGET_S or times[index] < least_ms):
+            break
+        chosen.append(index)
+    return chosen

@@ -1,0 +1,75 @@
+"""The model of a request, in the forms that its devices need. A .tflite file needs no JAX."""
+
+import importlib.util
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from jaxprof.errors import RequestError
+from jaxprof.remote.readying import INSTALL_EDGE
+from jaxprof.results.profile import Case
+from jaxprof.runner.request import Request
+
+if TYPE_CHECKING:
+    from jaxprof.runner.tracing import Prepared
+    from jaxprof.tflite.deployable import Deployable
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    variants: "list[Prepared]" = field(default_factory=list)
+    from_file: "list[Deployable]" = field(default_factory=list)
+
+    def static_cases(self) -> list[Case]:
+        if self.from_file:
+            return [each.case for each in self.from_file]
+        from jaxprof.runner.cases import static_case
+
+        return [static_case(prepared) for prepared in self.variants]
+
+    def deployables(
+        self, request: Request, progress: Callable[[str, float], None]
+    ) -> "list[Deployable]":
+        if self.from_file:
+            return self.from_file
+        require_edge_extra()
+        from jaxprof.runner.converting import converted
+
+        wanted = [(each, mode) for each in self.variants for mode in request.edge.quantizations()]
+        found: list[Deployable] = []
+        for prepared, mode in wanted:
+            progress("Converting", len(found) / len(wanted))
+            found.append(converted(prepared, mode, request.edge.calibration))
+        return found
+
+
+@contextmanager
+def loaded(request: Request, jax_device: Any = None) -> Iterator[Subject]:
+    """`jax_device` is where a model that makes its own arrays puts them."""
+    if path := request.tflite_file:
+        require_edge_extra()
+        from jaxprof.tflite.given_file import open_file
+
+        given = [*request.inputs, *request.input_texts]
+        resizes = [(variant.batch, variant.size) for variant in request.variants()]
+        yield Subject(path.name, from_file=open_file(path, given, resizes, request.method))
+        return
+
+    import jax
+
+    from jaxprof.runner.prepare import prepare
+    from jaxprof.sources.spec import import_path
+    from jaxprof.xla.devices import start_backends
+
+    start_backends()
+    with import_path(request.model):
+        with jax.default_device(jax_device) if jax_device else nullcontext():
+            variants = prepare(request)
+        yield Subject(variants[0].name, variants)
+
+
+def require_edge_extra() -> None:
+    if not importlib.util.find_spec("ai_edge_litert"):
+        raise RequestError("TFLite needs ai-edge-litert, which is not installed.", INSTALL_EDGE)

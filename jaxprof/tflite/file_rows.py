@@ -1,0 +1,67 @@
+"""The rows of a .tflite file that has no JAX source: one for each op that runs in a call."""
+
+import math
+import re
+from collections import Counter
+
+from jaxprof.results.profile import Row
+from jaxprof.tflite import op_costs
+from jaxprof.tflite.model_file import CONTRACTIONS, Graph
+from jaxprof.tflite.slices import stored_as, unpacked_weights
+
+# TensorFlow ends a name with its own op's, which is no part of the layer's.
+_TENSORFLOW_OP = re.compile(
+    r"(/(Conv2D|depthwise|MatMul|BiasAdd|ReadVariableOp|resource|FusedBatchNorm(V3)?|Relu6?"
+    r"|AvgPool|MaxPool|Mean|Reshape|Softmax|Sigmoid|Pad)\d*)+$"
+)
+
+
+def running_ops(graph: Graph) -> list[int]:
+    return sorted(set(graph.ops) - set(unpacked_weights(graph).values()))
+
+
+def file_rows(graph: Graph, shape: op_costs.Shapes) -> list[Row]:
+    unpackers, rows = unpacked_weights(graph), []
+    occurrences: Counter[str] = Counter()
+    counted: set[int] = set()
+    for index, op in enumerate(running_ops(graph)):
+        reads, writes = [stored_as(graph, t, unpackers) for t in graph.reads(op)], graph.writes(op)
+        weights = {tensor for tensor in reads if _is_weight(graph, op, tensor)}
+        name = layer_name(graph.name(writes[0]) if writes else "") or graph.kind(op).lower()
+        occurrences[name] += 1
+        rows.append(
+            Row(
+                index,
+                name if occurrences[name] == 1 else f"{name}#{occurrences[name]}",
+                graph.kind(op).lower(),
+                path=name.split("/"),
+                occurrence=occurrences[name],
+                input_shapes=[shape(t) for t in reads if not graph.is_stored(t)],
+                output_shapes=[shape(t) for t in writes],
+                compute_dtype=next((graph.dtype(t) for t in writes or reads), None),
+                params=sum(math.prod(shape(tensor)) for tensor in weights - counted),
+                flops=op_costs.flops(graph, op, shape),
+                bytes=op_costs.bytes_moved(graph, op, reads, writes, shape),
+            )
+        )
+        counted |= weights
+    return rows
+
+
+def _is_weight(graph: Graph, op: int, tensor: int) -> bool:
+    """Wide integers are shapes, axes and paddings, except for a quantised op's bias."""
+    is_bias = graph.kind(op) in CONTRACTIONS and tensor != graph.reads(op)[0]
+    is_index = graph.dtype(tensor) in ("int32", "int64", "bool") and not is_bias
+    return graph.data(tensor) is not None and not is_index
+
+
+def layer_name(tensor_name: str) -> str:
+    """A fused op's name lists several layers, and some that only share a constant with it.
+
+    Its own is listed most often, or else last.
+    """
+    parts = [part.strip("/ ") for part in tensor_name.split(";") if part.strip("/ ")]
+    scopes = [re.sub(r":\d+$", "", _TENSORFLOW_OP.sub("", part)) for part in reversed(parts)]
+    name = max(scopes, key=scopes.count, default="")
+    # Names in brackets are jaxprof's own rows, and # counts a name's occurrences.
+    return f"_{name}" if name.startswith("(") else name.replace("#", "_")
