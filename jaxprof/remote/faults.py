@@ -69,6 +69,7 @@ def _unloadable(where: str, detail: str) -> RequestError:
             f"The model needs the custom op {custom[1]}, which the runtime on {where} lacks.",
             "Give --delegate a library that provides it, or convert the model without it.",
         )
+    detail = re.split(r"\.(?=[a-z]\w+ )", detail)[0]  # It repeats itself for each tensor.
     is_too_new = "Didn't find op" in detail or ("out of range" in detail and "builtin" in detail)
     return RequestError(
         f"The runtime on {where} cannot run the model: {detail}.",

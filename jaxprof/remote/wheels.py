@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jaxprof.cache_folder import cache_folder, folder_for_this_process
@@ -71,11 +71,13 @@ def fitting(platform: Platform, has_numpy: bool) -> list[Wheels]:
         return []
     is_32_bit = platform.machine == "armv7l"
     choices: list[tuple[str, tuple[str, ...]]] = []
-    # Its ARM wheels need this glibc, whatever their tag says.
-    if python >= (3, 10) and glibc >= (2, 34) and not is_32_bit:
+    is_recent = (
+        glibc >= (2, 34) or platform.machine == "x86_64"
+    )  # Whatever an ARM wheel's tag says.
+    if python >= (3, 10) and is_recent and not is_32_bit:
         choices.append(("ai_edge_litert", ("ai-edge-litert==2.3.0", "numpy")))
-    if (3, 7) <= python <= (3, 11) and (has_numpy or not is_32_bit):
-        version = "2.11.0" if python == (3, 7) else "2.14.0" if glibc >= (2, 34) else "2.13.0"
+    if (3, 7) <= python <= (3, 11 if is_recent else 10) and (has_numpy or not is_32_bit):
+        version = "2.11.0" if python == (3, 7) else "2.14.0" if is_recent else "2.13.0"
         numpy = () if is_32_bit else ("numpy<2",)
         choices.append(("tflite_runtime", (f"tflite-runtime=={version}", *numpy)))
     return [Wheels(*choice, platform.machine, python, glibc[1]) for choice in choices]
@@ -88,12 +90,11 @@ def what_to_install(platform: Platform, has_numpy: bool) -> str:
             "On the board, run: sudo apt install python3.8. Then add --board-python python3.8, "
             "and jaxprof brings the rest."
         )
-    if platform.machine == "armv7l" and python <= (3, 11) and not has_numpy:
-        return (
-            "NumPy has no wheel for 32-bit ARM. On the board, run: sudo apt install python3-numpy"
-        )
-    if platform.machine in _MACHINES and _version(platform.glibc) >= (2, 27) and python > (3, 11):
-        return "Install Python 3.11 on the board, and add --board-python python3.11."
+    if not has_numpy and fitting(platform, has_numpy=True) and platform.machine == "armv7l":
+        return "NumPy has no wheel for 32-bit ARM. There, run: sudo apt install python3-numpy"
+    older = replace(platform, python="3.10")
+    if python > (3, 10) and fitting(older, has_numpy=True) and not fitting(platform, True):
+        return "Install Python 3.10 and its NumPy there, and add --board-python python3.10."
     return (
         "Install NumPy and tflite-runtime or ai-edge-litert on the board, from its system's "
         "packages or from source. If they are in another Python, name it with --board-python."

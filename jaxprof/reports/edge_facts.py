@@ -10,7 +10,7 @@ from jaxprof.results.deployment import Board
 from jaxprof.results.profile import LAYOUT_ROW, Case, Row
 
 ESTIMATE_MARK = "^"
-LEGENDS = ("Error is", "A type such", f"{ESTIMATE_MARK} ")
+LEGENDS = ("Error is", "Energy is", "A type such", f"{ESTIMATE_MARK} ")
 _RUNNERS = {"xnnpack": "XNNPACK", "builtin": "TFLite's own kernels", "external": "the delegate"}
 
 
@@ -103,7 +103,7 @@ def totals(case: Case) -> Iterator[tuple[str, str]]:
     yield "Peak memory", memory
     if case.power:
         draw = f"{units.power(case.power.model_w)} on {case.power.source}"
-        idle = f"with the idle draw of {units.power(case.power.idle_w)}"
+        idle = f"of which the idle draw is {units.power(case.power.idle_w)}"
         yield "Energy", f"{units.energy(case.energy_mj)} a call, at {draw}, {idle}"
 
 
@@ -119,6 +119,8 @@ def notes(case: Case, rows: Sequence[Row]) -> Iterator[str]:
     floats = sorted((row for row in floats if row.alone_ms), key=lambda row: -(row.alone_ms or 0))
     if case.quantize == "int8" and floats:
         yield f"These stayed float: {first_few([row.layer for row in floats])}."
+    if any(row.watts for row in rows):
+        yield "Energy is the whole board's while it repeats the layer, with the idle draw."
     if any(row.watts_estimated for row in rows):
         yield f"{ESTIMATE_MARK} An estimate: the layer's time at the whole model's power."
     if any(row.layer == LAYOUT_ROW for row in rows):

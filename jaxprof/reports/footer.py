@@ -27,7 +27,7 @@ def totals(case: Case) -> Iterator[tuple[str, str]]:
         return
 
     if case.deployment:
-        ops = units.plural(sum(len(row.kernels) for row in case.rows), "op")
+        ops = units.plural(sum(len(row.kernels) for row in case.rows), "slice")
         known = case.rows_ms is not None
         yield (
             "Sum of all rows",

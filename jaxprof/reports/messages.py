@@ -10,7 +10,7 @@ from typing import TextIO
 
 from jaxprof.reports.sheet import printable
 from jaxprof.reports.terminal import Screen
-from jaxprof.results.profile import Profile
+from jaxprof.results.profile import Notice, Profile
 
 _REDRAW_S = 0.1
 _LABEL_STYLES = {"error": "1;31", "warning": "1;33"}
@@ -49,12 +49,16 @@ def say(label: str, message: str, advice: str = "") -> None:
 
 
 def show_warnings(profile: Profile) -> None:
+    """One that several cases share is given once."""
+    devices = [case.device for case in profile.cases]
+    whose: dict[Notice, list[str]] = {}
     for index, case in enumerate(profile.cases):
-        has_twin = [other.device for other in profile.cases].count(case.device) > 1
-        name = f"Case {index}" if has_twin or not case.device else printable(case.device)
-        which = f"{name}: " if len(profile.cases) > 1 else ""
+        name = case.device if case.device and devices.count(case.device) == 1 else f"Case {index}"
         for warning in case.warnings:
-            say("warning", which + printable(warning.message), warning.advice)
+            whose.setdefault(warning, []).append(name)
+    for warning, names in whose.items():
+        which = f"{', '.join(names)}: " if len(profile.cases) > 1 else ""
+        say("warning", printable(which + warning.message), warning.advice)
 
 
 @contextmanager

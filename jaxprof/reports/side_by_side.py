@@ -10,6 +10,8 @@ from jaxprof.reports.sheet import Column, Sheet
 from jaxprof.reports.time_columns import alone_mark, in_model_mark, time_cell
 from jaxprof.results.profile import UNUSED_ROW, Case, Profile, Row
 
+# Below this an error is float32's rounding, and gets no column.
+_NOTABLE_ERROR = 1e-4
 # Stands for a bracketed row that only other devices have.
 _ABSENT = Row(0, UNUSED_ROW, "", calls=0)
 
@@ -40,24 +42,31 @@ def side_by_side(profile: Profile, cases: Sequence[Case], view: View) -> Sheet:
     titles, columns, notes = _titles(cases), list(static_columns(rows, is_measured=True)), []
     for case, table, title in zip(cases, tables, titles, strict=True):
         own = [table.get(row.layer, _ABSENT) for row in rows]
+        has_errors = any((row.error or 0) > _NOTABLE_ERROR for row in case.rows)
         columns.append(_times(case, own, title, table))
         if case.deployment:
             columns += edge_facts.type_column(case, own, f"{title} type")
             columns += edge_facts.energy_column(case, own, f"{title} energy")
-            is_minor = not case.quantize  # Float errors matter only where a warning says so.
-            errors = edge_facts.error_column(case, own, f"{title} error")
-            columns += [replace(each, hide_rank=2) if is_minor else each for each in errors]
-        notes += [
-            (note, title) for note in footer.notes(case, [r for r in own if r is not _ABSENT])
+            columns += edge_facts.error_column(case, own, f"{title} error") if has_errors else ()
+        # The floor is that of the times alone, which a traced case does not show here.
+        shown = [
+            replace(r, on_floor=r.on_floor and not case.tracing) for r in own if r is not _ABSENT
         ]
+        shown = shown if has_errors else [replace(row, error=None) for row in shown]
+        notes += [(note, title) for note in footer.notes(case, shown)]
 
     headers = [header(profile, case) for case in cases]
+    settings = [groups[1][1:] for groups in headers]
+    shared = [fact for fact in settings[0] if all(fact in each for each in settings)]
     return Sheet(
         columns,
         title=profile.model + (" (partial run)" if profile.partial else ""),
         header=[
-            headers[0][0],
-            *(_line(title, groups[1:-1]) for title, groups in zip(titles, headers, strict=True)),
+            [*headers[0][0], *shared],
+            *(
+                _line(title, groups[1:-1], shared)
+                for title, groups in zip(titles, headers, strict=True)
+            ),
             headers[0][-1],
         ],
         totals=[(title, _summary(case)) for title, case in zip(titles, cases, strict=True)],
@@ -78,8 +87,8 @@ def _titles(cases: Sequence[Case]) -> list[str]:
     return titles if is_clear else [f"{title} case {i}".strip() for i, title in enumerate(titles)]
 
 
-def _line(title: str, groups: Sequence[Sequence[str]]) -> list[str]:
-    first, *rest = (fact for group in groups for fact in group)
+def _line(title: str, groups: Sequence[Sequence[str]], shared: Sequence[str]) -> list[str]:
+    first, *rest = (fact for group in groups for fact in group if fact not in shared)
     return [
         first if first.removeprefix("ssh://").startswith(f"{title} ") else f"{title}: {first}",
         *rest,
@@ -109,6 +118,8 @@ def _summary(case: Case) -> str:
     if found:
         facts += [f"load {units.duration(found.load_ms)}"]
         facts += [f"peak memory {units.byte_count(found.memory_peak_bytes)}"]
+    if errors := [row.error for row in case.rows if row.error is not None]:
+        facts.append(f"largest error {units.error(max(errors))}")
     if case.power:
         draw = f"{units.power(case.power.model_w)}, idle {units.power(case.power.idle_w)}"
         facts.append(f"{units.energy(case.energy_mj)} a call at {draw}")

@@ -134,7 +134,8 @@ def _header(sheet: Sheet, screen: Screen) -> Iterator[str]:
         for fact in map(printable, facts):
             if length and screen.width and length + len(separator) + cell_len(fact) > screen.width:
                 yield line
-                line, length = "", 0
+                line, length = _INDENT + fact, cell_len(_INDENT + fact)
+                continue
             addition = separator + fact if length else fact
             line, length = line + addition, length + cell_len(addition)
         yield line

@@ -138,8 +138,7 @@ class Credit:
         """That of its heavy op. Without one, a layer that is float in any part counts as float."""
         graph, mains = self._graph, [self._deployable.slices[index].main for index in indices]
         ops = [op for op in mains if graph.kind(op) in CONTRACTIONS] or mains
-        dtypes = [graph.dtype(tensor) for op in ops for tensor in graph.writes(op)[:1]]
-        return next((d for d in dtypes if "float" in d), dtypes[-1] if dtypes else None)
+        return graph.main_dtype(tensor for op in ops for tensor in graph.writes(op))
 
     def _stored(self, index: int) -> list[int]:
         reads = [t for op in self._deployable.slices[index].ops for t in self._graph.reads(op)]

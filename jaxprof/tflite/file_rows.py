@@ -7,7 +7,7 @@ from collections import Counter
 from jaxprof.results.profile import Row
 from jaxprof.tflite import op_costs
 from jaxprof.tflite.model_file import CONTRACTIONS, Graph
-from jaxprof.tflite.slices import stored_as, unpacked_weights
+from jaxprof.tflite.slices import reachable, stored_as, unpacked_weights
 
 # TensorFlow ends a name with its own op's, which is no part of the layer's.
 _TENSORFLOW_OP = re.compile(
@@ -23,10 +23,14 @@ def running_ops(graph: Graph) -> list[int]:
 def file_rows(graph: Graph, shape: op_costs.Shapes) -> list[Row]:
     unpackers, rows = unpacked_weights(graph), []
     occurrences: Counter[str] = Counter()
-    counted: set[int] = set()
+    counted: set[tuple[int, int]] = set()
     for index, op in enumerate(running_ops(graph)):
         reads, writes = [stored_as(graph, t, unpackers) for t in graph.reads(op)], graph.writes(op)
-        weights = {tensor for tensor in reads if _is_weight(graph, op, tensor)}
+        inner = [Graph(graph.model, each) for each in reachable(graph, [op])]
+        weights = _weights(graph, op, reads)
+        for body in inner:
+            for each in body.ops:
+                weights |= _weights(body, each, body.reads(each))
         name = layer_name(graph.name(writes[0]) if writes else "") or graph.kind(op).lower()
         occurrences[name] += 1
         rows.append(
@@ -38,21 +42,25 @@ def file_rows(graph: Graph, shape: op_costs.Shapes) -> list[Row]:
                 occurrence=occurrences[name],
                 input_shapes=[shape(t) for t in reads if not graph.is_stored(t)],
                 output_shapes=[shape(t) for t in writes],
-                compute_dtype=next((graph.dtype(t) for t in writes or reads), None),
-                params=sum(math.prod(shape(tensor)) for tensor in weights - counted),
+                compute_dtype=graph.main_dtype(writes or reads),
+                params=sum(weights[key] for key in weights.keys() - counted),
                 flops=op_costs.flops(graph, op, shape),
                 bytes=op_costs.bytes_moved(graph, op, reads, writes, shape),
             )
         )
-        counted |= weights
+        counted.update(weights)
     return rows
 
 
-def _is_weight(graph: Graph, op: int, tensor: int) -> bool:
-    """Wide integers are shapes, axes and paddings, except for a quantised op's bias."""
-    is_bias = graph.kind(op) in CONTRACTIONS and tensor != graph.reads(op)[0]
-    is_index = graph.dtype(tensor) in ("int32", "int64", "bool") and not is_bias
-    return graph.data(tensor) is not None and not is_index
+def _weights(graph: Graph, op: int, reads: list[int]) -> dict[tuple[int, int], int]:
+    """Their sizes. Wide integers are shapes, axes and paddings, except a quantised op's bias."""
+    biases = reads[1:] if graph.kind(op) in CONTRACTIONS else []
+    return {
+        (graph.index, tensor): math.prod(graph.shape(tensor))
+        for tensor in reads
+        if graph.data(tensor) is not None
+        and (tensor in biases or graph.dtype(tensor) not in ("int32", "int64", "bool"))
+    }
 
 
 def layer_name(tensor_name: str) -> str:

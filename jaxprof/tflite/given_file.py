@@ -49,7 +49,12 @@ def _case(graph: Graph, inputs: Sequence[Any]) -> Case:
     work: Counter[str | None] = Counter()
     for row in rows:
         work[row.compute_dtype] += row.flops or 0
-    batches = {x.shape[0] for x in inputs if x.ndim > 1}
+    # Axis 0 of a fixed matrix need not be a batch.
+    batches = {
+        x.shape[0]
+        for tensor, x in _paired(graph, inputs)
+        if x.ndim > 2 or (x.ndim == 2 and _free_or_fixed(graph, tensor)[0] in (-1, 1))
+    }
     images = [x.shape[1:3] for x in inputs if x.ndim == 4]
     return Case(
         rows,

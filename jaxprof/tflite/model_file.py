@@ -3,7 +3,7 @@
 import math
 import mmap
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,6 +59,11 @@ class Graph:
 
     def dtype(self, tensor: int) -> str:
         return str(_DTYPES.get(self.subgraph.tensors[tensor].type, "unknown"))
+
+    def main_dtype(self, tensors: Iterable[int]) -> str | None:
+        """Float if any of them is, since counters and masks are not what is computed."""
+        dtypes = list(map(self.dtype, tensors))
+        return next((each for each in dtypes if "float" in each), dtypes[-1] if dtypes else None)
 
     def data(self, tensor: int) -> Any:
         """The bytes of a weight or another constant, and None for any other tensor."""

@@ -135,7 +135,7 @@ def cut(graph: Graph, ops: Sequence[int], inputs: Sequence[int], outputs: Sequen
     # Loops and branches refer to subgraphs by position, so the unused ones stay, empty.
     empty = schema.SubGraphT()
     empty.tensors = empty.operators = empty.inputs = empty.outputs = []
-    source, called = graph.model, _reachable(graph, ops)
+    source, called = graph.model, reachable(graph, ops)
     rest = range(1, max(called, default=0) + 1)
     model = schema.ModelT()
     model.version, model.operatorCodes = source.version, source.operatorCodes
@@ -158,7 +158,8 @@ def cut(graph: Graph, ops: Sequence[int], inputs: Sequence[int], outputs: Sequen
     return model
 
 
-def _reachable(graph: Graph, ops: Sequence[int]) -> set[int]:
+def reachable(graph: Graph, ops: Sequence[int]) -> set[int]:
+    """The subgraphs that these ops run, however deep."""
     found: set[int] = set()
     waiting = [index for op in ops for index in graph.called(op)]
     while waiting:
