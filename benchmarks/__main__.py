@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 from benchmarks.command_costs import agreement, memory, scaling, speed, start_up
 from benchmarks.in_model import accounting, planted, second_column
+from benchmarks.on_tflite import agent_memory, second_run, tflite_conversions, tflite_sums
 from jaxprof.results.machine import cpu_name, usable_cores
 
 BENCHMARKS = {
@@ -19,6 +20,10 @@ BENCHMARKS = {
         scaling,
         memory,
         start_up,
+        tflite_sums,
+        tflite_conversions,
+        second_run,
+        agent_memory,
     )
 }
 

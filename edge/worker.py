@@ -93,7 +93,7 @@ class _Worker:
     def do_round(self, **pace: Any) -> Message:
         assert self._job
         self._job.round(pace, self.send)
-        return {"condition": condition.snapshot(), "memory_peak": memory.peak()}
+        return condition.snapshot()
 
     def do_power(self, slices: List[int]) -> None:
         assert self._job and self._meter

@@ -3,7 +3,6 @@
 import base64
 import importlib.resources
 import sys
-import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -26,14 +25,8 @@ class Agent:
     def __init__(self, target: Target, ssh: Ssh) -> None:
         self.target, self._ssh, self._silence_s = target, ssh, silence_s()
         self._link: Link | None = None
-        self._sent_before = 0
         self._is_stopped = False
-        self.connecting_s = 0.0
         self.platform = self.connect()
-
-    @property
-    def sent_bytes(self) -> int:
-        return self._sent_before + (self._link.sent_bytes if self._link else 0)
 
     @property
     def is_connected(self) -> bool:
@@ -45,7 +38,6 @@ class Agent:
             raise AgentFault("closed", "")
         if self._link:
             self._link.close()
-        start, self._sent_before = time.monotonic(), self.sent_bytes
         greeting, patience_s = _boot_line(self._silence_s), self._silence_s + _START_S
         command = [sys.executable, "-c", RUN_FIRST_LINE]
         if self.target.host:
@@ -66,7 +58,6 @@ class Agent:
             if self.target.host:
                 raise self._ssh.failure(self.target, link.complaints()) from None
             raise RunError(f"The agent did not start.\n{link.complaints()}") from None
-        self.connecting_s += time.monotonic() - start
         return platform
 
     def ask(

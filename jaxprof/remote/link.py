@@ -35,7 +35,6 @@ class Link:
         self._incoming: queue.Queue[bytes | None] = queue.Queue(_MOST_UNREAD)
         self._complaints = b""
         self._is_pinging = self._is_closed = False
-        self.sent_bytes = 0
         self._outgoing.put((greeting, None))
         self._listener = threading.Thread(target=self._keep_complaints, daemon=True)
         self._listener.start()
@@ -98,7 +97,6 @@ class Link:
                     return
                 pipe.write(chunk)
                 pipe.flush()
-                self.sent_bytes += len(chunk)
 
     def _chunks(self) -> Iterator[bytes]:
         while True:

@@ -23,13 +23,13 @@ class Readings:
     """Whatever has come, if the agent fails."""
 
     slice_count: int
+    start: float = field(default_factory=time.monotonic)
     opened: replies.Opened | None = None
     whole: list[Burst] = field(default_factory=list)
     probes: tuple[list[Burst], list[Burst]] = field(default_factory=lambda: ([], []))
     slices: dict[int, list[Burst]] = field(default_factory=dict)
     first_events: dict[int, replies.Event] = field(default_factory=dict)
     conditions: list[replies.Condition] = field(default_factory=list)  # before, then by round
-    agent_peak: int | None = None
     idle_w: float | None = None
     model_w: float | None = None
     watts: dict[int, float] = field(default_factory=dict)
@@ -77,13 +77,11 @@ def measure(
         progress("Timing", sampling.progress(number, seconds()))
         size = sampling.burst_size(number, opened.second_call_ms / 1000)
         pace = {"number": number, "size": size, "warm_calls": warm_calls, "warm_s": warm_s}
-        end = agent.ask("round", replies.RoundEnd, keep, **pace)
+        readings.conditions.append(agent.ask("round", replies.Condition, keep, **pace))
         number += 1
         counts = {len(readings.whole), *map(len, readings.slices.values())}
         if counts != {number} or len(readings.slices) < readings.slice_count:
             raise AgentFault("garbled", "a round lacks some of its results")
-        readings.conditions.append(end.condition)
-        readings.agent_peak = end.memory_peak
 
     if meter:
         progress("Reading power", 0.0)

@@ -1,7 +1,6 @@
 """Gets a machine ready to measure: its turn, a runtime, and the files that it lacks."""
 
 import hashlib
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,7 +30,6 @@ class Setup:
     def __init__(self, agent: Agent, report: Callable[[str], None]) -> None:
         """`report` is told each stage."""
         self._agent, self._report = agent, report
-        self.waited_s = 0.0
         self.rejected: list[str] = []  # the runtimes that did not import, and why
 
     def take_turn(self) -> None:
@@ -40,9 +38,7 @@ class Setup:
             self._agent.connect()
         if not self._agent.ask("lock", bool, wait=False):
             self._report("Waiting for another run")
-            start = time.monotonic()
             self._agent.ask("lock", bool, wait=True)
-            self.waited_s += time.monotonic() - start
 
     def import_runtime(self, description: replies.Description, may_install: bool) -> str | None:
         """Returns its name and version, or None if one fits but is not there yet."""

@@ -76,12 +76,6 @@ class Opened:
 
 
 @dataclass(frozen=True)
-class RoundEnd:
-    condition: Condition
-    memory_peak: int
-
-
-@dataclass(frozen=True)
 class Deviation:
     rms: float | None
     most: float | None

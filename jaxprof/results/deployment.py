@@ -9,18 +9,16 @@ Celsius = NewType("Celsius", float)  # the one number in a run that can be negat
 @dataclass(frozen=True)
 class Deployment:
     runtime: str  # with its version
-    model_bytes: int
+    model_bytes: int | None = None
     signature: str | None = None  # only for a file that has several
     delegate: str | None = None  # the path of an external one
     load_ms: float | None = None
     # The process's peak once it has run the model, and what it held before loading it.
     memory_peak_bytes: int | None = None
     memory_before_bytes: int | None = None
-    agent_peak_bytes: int | None = None  # over all the measuring
     # The output's largest difference from JAX's on the host, as a fraction of its range.
     conversion_error: float | None = None
-    sent_bytes: int | None = None  # over SSH, for this case
-    setup_ms: float | None = None  # to connect, to set up and to send, without waits for a turn
+    measuring_ms: float | None = None  # from loading the model to the last reading
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import queue
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -124,19 +123,14 @@ class _Visitor:
 
     def _measure_all(self, jobs: Sequence[Job]) -> None:
         agent, options = self.agent, self._options
-        start, sent = time.monotonic() - agent.connecting_s, 0
         self._setup.take_turn()
         description = agent.ask("describe", replies.Description)
         runtime = self._setup.import_runtime(description, may_install=True)
         delegate = options.delegate and {"path": options.delegate, "options": options.delegate_args}
-        start += self._setup.waited_s
         for job in jobs:
             paths = self._setup.upload(job.files.values())
             files = {name: paths[file.digest] for name, file in job.files.items()}
             for threads in options.thread_counts():
-                deployment = self._deployment(
-                    job.deployable, str(runtime), time.monotonic() - start
-                )
                 readings = Readings(len(job.deployable.slices))
                 work = {"files": files, "threads": threads, "delegate": delegate}
                 try:
@@ -146,24 +140,11 @@ class _Visitor:
                 except AgentFault as fault:
                     raise self._named(fault, job.deployable) or fault from None
                 finally:
-                    if agent.target.host:
-                        deployment = replace(deployment, sent_bytes=agent.sent_bytes - sent)
                     if readings.slices:
+                        deployment = Deployment(str(runtime), delegate=options.delegate)
                         setting = self._setting(job.deployable, description, readings)
                         setting = replace(setting, threads=threads, deployment=deployment)
                         self.visit.cases.append(edge_case(job.deployable, setting, readings))
-                start, sent = time.monotonic(), agent.sent_bytes
-
-    def _deployment(self, deployable: Deployable, runtime: str, setup_s: float) -> Deployment:
-        error = deployable.conversion and deployable.conversion.error
-        return Deployment(
-            runtime,
-            deployable.file.content.size,
-            deployable.signature,
-            self._options.delegate,
-            conversion_error=error if isinstance(error, float) and error < 1e29 else None,
-            setup_ms=round(1000 * setup_s, 3),
-        )
 
     def _setting(
         self, deployable: Deployable, description: replies.Description, readings: Readings

@@ -1,5 +1,7 @@
 """Makes a `Case` of what the agent measured, and says what is doubtful in it."""
 
+import math
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -7,7 +9,6 @@ from jaxprof.analysis.trust import assess
 from jaxprof.errors import first_few
 from jaxprof.remote.board_state import slowdowns
 from jaxprof.remote.measuring import Readings
-from jaxprof.results.deployment import Deployment
 from jaxprof.results.profile import Case, Notice
 from jaxprof.results.timing import Timing
 from jaxprof.tflite.credit import Credit, SliceResult
@@ -23,12 +24,16 @@ def edge_case(deployable: Deployable, setting: Case, readings: Readings) -> Case
     opened, credit = readings.opened, Credit(deployable, _results(readings), readings.model_w)
     floor, calibration = map(Timing.of, readings.probes)
     chained = [d.most for e in readings.first_events.values() for d in e.against_whole]
-    deployment: Deployment = replace(
+    error = deployable.conversion.error if deployable.conversion else None
+    deployment = replace(
         setting.deployment,
         load_ms=round(opened.load_ms, 6),
         memory_peak_bytes=opened.memory_peak,
         memory_before_bytes=opened.memory_before,
-        agent_peak_bytes=readings.agent_peak,
+        model_bytes=deployable.file.content.size,
+        signature=deployable.signature,
+        conversion_error=error if error is not None and math.isfinite(error) else None,
+        measuring_ms=round(1000 * (time.monotonic() - readings.start), 3),
     )
     case = replace(
         setting,

@@ -127,6 +127,13 @@ class Board:
         """The ID of the sshd process that serves the agent."""
         return _parent_of(self.agents()[0])
 
+    def keep_input(self):
+        """Returns a file that will hold all that the latest connection sent to Python."""
+        inner = (self.folder / "bin" / "python3").rename(self.folder / "python3")
+        script = f'{shutil.which("tee")} {self.folder}/heard | {inner} "$@"'
+        self.use_python("/bin/sh", "-c", script, "sh")
+        return self.folder / "heard"
+
     def assert_left_nothing_running(self, within_s=10):
         wait_for(lambda: not self.agents(), within_s)
 

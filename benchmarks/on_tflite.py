@@ -1,0 +1,141 @@
+"""How right TFLite's rows are, and what a run on a board costs."""
+
+import importlib
+import re
+import statistics
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import jaxprof
+from benchmarks.figure import Figure, folders, ratio_of
+from benchmarks.processes import HERE, command, python
+from jaxprof.results.profile import Case
+from jaxprof.sources.catalog import BUILT_INS
+from jaxprof.tflite.model_file import CONTRACTIONS
+
+_CONVOLUTIONAL = [name for name in BUILT_INS if name not in ("vit", "gpt")]
+_MLPERF = ("mlperf_resnet8_f32", "mlperf_resnet8_int8", "mlperf_kws_hybrid")
+_RUNS = 5
+
+
+def _test_support(name: str) -> Any:
+    sys.path.append(str(HERE.parent / "tests"))
+    return importlib.import_module(f"support.{name}")
+
+
+def _sample(name: str) -> str:
+    return str(_test_support("samples").sample(f"tflite/{name}.tflite"))
+
+
+def _case(model: str, folder: Path, *options: str) -> Case:
+    command("layers", model, "--device", "tflite", *options, folder=folder)
+    return jaxprof.load(logdir=folder / "traces").cases[0]
+
+
+def tflite_sums() -> Iterator[Figure]:
+    for name in (*_CONVOLUTIONAL, *_MLPERF):
+        for folder in folders(1):
+            cases = [
+                _case(_sample(name) if name in _MLPERF else name, folder) for _ in range(_RUNS)
+            ]
+        errors = sorted((case.rows_ms or 0) / (case.model_ms or 0) - 1 for case in cases)
+        yield Figure(
+            f"TFLite ops against the whole model, `{name}`",
+            statistics.median(map(abs, errors)),
+            0.1,
+            ", ".join(f"{error:+.1%}" for error in errors),
+        )
+
+
+def tflite_conversions() -> Iterator[Figure]:
+    errors, heavy, misplaced = {}, 0, []
+    for name in BUILT_INS:
+        for folder in folders(1):
+            case = _case(name, folder, "--runs", "1")
+        assert case.deployment and case.deployment.conversion_error is not None
+        errors[name] = case.deployment.conversion_error
+        for row in (row for row in case.rows if row.kind in ("conv", "dense")):
+            ops = [op for kernel in row.kernels for op in kernel.operation.split("+")]
+            heavy += 1
+            if not row.alone_ms or sum(op in CONTRACTIONS for op in ops) != 1:
+                misplaced.append(f"{name} {row.layer}")
+    worst = max(errors, key=errors.__getitem__)
+    detail = f"{errors[worst]:.1e} for `{worst}`, the most of {len(errors)} networks"
+    yield Figure("A float32 conversion's error / 1e-4", errors[worst] / 1e-4, 1, detail)
+    yield Figure(
+        "Convolutions and dense layers without their own op and time",
+        len(misplaced) / heavy,
+        0,
+        " ".join([f"{len(misplaced)} of {heavy}", *misplaced]),
+    )
+
+
+@contextmanager
+def _board(folder: Path) -> Iterator[Any]:
+    """This machine's Python behind a real sshd. An emulated board's times would mean nothing."""
+    board = _test_support("boards").Board(folder / "board", "board", folder / "ssh_config")
+    try:
+        yield board
+    finally:
+        board.stop()
+
+
+def second_run() -> Iterator[Figure]:
+    for name in ("squeezenet", "resnet50"):
+        seconds, sent = [], []
+        for folder in folders(1):
+            with _board(folder) as board:
+                heard = board.keep_input()
+                command("layers", name, *board.options, folder=folder)
+                for _ in range(_RUNS):
+                    start_up = command("summary", name, folder=folder).seconds
+                    whole = command("layers", name, *board.options, folder=folder).seconds
+                    found = jaxprof.load(logdir=folder / "traces").cases[0].deployment
+                    assert found and found.measuring_ms
+                    seconds.append(whole - start_up - found.measuring_ms / 1000)
+                    sent.append(heard.stat().st_size)
+        detail = f"{max(sent) / 1000:.1f} kB, counted on the board"
+        yield Figure(f"Sent by a second run of `{name}` / 100 kB", max(sent) / 1e5, 1, detail)
+        label = f"Time outside measuring and start-up, `{name}` / 2 s"
+        yield ratio_of(label, [(each, 2.0) for each in seconds], 1, "s")
+
+
+def agent_memory() -> Iterator[Figure]:
+    once = HERE / "run_tflite_once.py"
+    for name in ("mlperf_resnet8_f32", "squeezenet", "vgg16"):
+        for folder in folders(1):
+            file = _sample(name) if name in _MLPERF else str(folder / "model.tflite")
+            if name in BUILT_INS:
+                command("convert", name, "-o", file, folder=folder)
+            with _board(folder) as board:
+                pairs = [
+                    (
+                        _peak_of_agent(board, name if name in BUILT_INS else file, folder) / 1e6,
+                        _peak_in(python(once, file, folder=folder).output) / 1e6,
+                    )
+                    for _ in range(3)
+                ]
+        yield ratio_of(f"The agent's peak memory / running `{name}` once", pairs, 1.5, "MB")
+
+
+def _peak_of_agent(board: Any, model: str, folder: Path) -> int:
+    """The sum of its two processes' peaks, which counts the pages that they share twice."""
+    peaks: dict[int, int] = {}
+    with ThreadPoolExecutor() as pool:
+        run = pool.submit(command, "layers", model, *board.options, folder=folder)
+        while wait([run], timeout=0.05).not_done:
+            for pid in board.agents():
+                with suppress(OSError):
+                    status = Path(f"/proc/{pid}/status").read_text()
+                    peaks[pid] = max(peaks.get(pid, 0), _peak_in(status))
+        run.result()
+    return sum(peaks.values())
+
+
+def _peak_in(status: str) -> int:
+    found = re.search(r"VmHWM:\s+(\d+) kB", status)
+    return 1024 * int(found[1]) if found else 0
