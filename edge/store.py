@@ -1,10 +1,8 @@
 """What jaxprof keeps on a board: files named by their SHA-256, and runtimes that it set up."""
 
 import errno
-import hashlib
 import os
 import shutil
-import zipfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Dict, Iterator, List, Optional
@@ -51,6 +49,8 @@ class Store:
         return missing
 
     def receive(self, digest: str, size: int, source: BinaryIO) -> None:
+        import hashlib  # It loads OpenSSL, which most runs have no use for.
+
         draft, found = self.folder / "incoming", hashlib.sha256()
         try:
             with self._writing(), draft.open("wb") as file:
@@ -72,6 +72,8 @@ class Store:
         return str(folder) if folder.is_dir() else None
 
     def unpack_runtime(self, name: str, wheels: List[str]) -> None:
+        import zipfile
+
         draft = self.folder / "unpacking"
         shutil.rmtree(str(draft), ignore_errors=True)
         try:

@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from typing import NoReturn, Optional
 
-from . import identity, sensors, wire, worker
+from . import identity, sensors, wire
 
 _HEARTBEAT_S = 1.0
 # The host connects, and only then converts the model.
@@ -113,6 +113,8 @@ def _work(requests: int, replies: int) -> NoReturn:
         # If memory runs out, the kernel should end this and not one of the board's own programs.
         with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
             score.write("1000")
+        from . import worker  # Only now, so that the supervisor stays small.
+
         worker.serve(os.fdopen(requests, "rb"), os.fdopen(replies, "wb"))
     finally:
         os._exit(1)
