@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint bench h100-compiler clean
+.PHONY: run test lint bench board h100-compiler clean
 
 run: $(VENV)/.installed
 	$(BIN)/jaxprof layers squeezenet
@@ -16,8 +16,12 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.installed
+bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks
+
+# Lets the tests reach emulated boards over SSH. It takes 500 MB, on Debian 12 for x86-64.
+board:
+	$(PYTHON) tests/support/board_parts.py
 
 # Lets the tests compile for an H100 on a machine with no GPU. It takes 1.5 GB, on x86-64 Linux.
 h100-compiler:
@@ -26,7 +30,7 @@ h100-compiler:
 		jax==0.10.2 jax-cuda13-plugin==0.10.2 nvidia-cuda-nvcc==13.5.37
 
 clean:
-	rm -rf $(VENV) .venv-h100 build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) .venv-h100 .board build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
 
 $(VENV)/.created:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

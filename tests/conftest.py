@@ -21,6 +21,7 @@ pytest.register_assert_rewrite("support")
 def private_cache():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAXPROF_CACHE_DIR", folder)
+        patch.setenv("JAXPROF_LOCK_FILE", f"{folder}/lock")  # Test processes need not take turns.
         yield
 
 

@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_the_wheel_has_every_module_and_works_outside_the_checkout(tmp_path):
-    for folder in ("jaxprof", "models"):
+    for folder in ("jaxprof", "models", "edge"):
         shutil.copytree(ROOT / folder, tmp_path / "source" / folder)
     for file in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / file, tmp_path / "source")
@@ -22,7 +22,9 @@ def test_the_wheel_has_every_module_and_works_outside_the_checkout(tmp_path):
 
     own = {file.relative_to(ROOT).as_posix() for file in (ROOT / "jaxprof").rglob("*.py")}
     assert packed == own | {
-        f"jaxprof/models/{file.name}" for file in (ROOT / "models").glob("*.py")
+        f"jaxprof/{folder}/{file.name}"
+        for folder in ("models", "edge")
+        for file in (ROOT / folder).glob("*.py")
     }
 
     code = (

@@ -1,0 +1,154 @@
+"""The agent's parts that need no connection."""
+
+import ast
+import hashlib
+import importlib
+import io
+import os
+import subprocess
+import time
+from glob import glob
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.boards import part, write_files
+from support.commands import jaxprof as command
+from support.samples import ROOT
+from support.tflite_models import dense_chain
+
+condition, deviation, power, sensors, store = (
+    importlib.import_module(f"jaxprof.edge.{name}")
+    for name in ("condition", "deviation", "power", "sensors", "store")
+)
+
+
+def test_every_module_imports_and_compares_arrays_on_python_3_6():
+    modules = ", ".join(f"edge.{file.stem}" for file in (ROOT / "edge").glob("[a-z]*.py"))
+    code = f"import numpy, {modules}; print(edge.deviation.deviation(numpy.ones(2), numpy.arange(2.)))"
+    environment = {"PYTHONPATH": f"{ROOT}:{part('numpy-3.6')}", "PYTHONDONTWRITEBYTECODE": "1"}
+    said = subprocess.check_output([part("python3.6"), "-S", "-c", code], env=environment, text=True)
+    assert ast.literal_eval(said) == {"rms": 1.0, "most": 1.0, "finite": True}
+
+
+def test_deviation_scales_integers_skips_masks_and_reports_nan():
+    found = deviation.deviation(np.int8([13, 16, 0]), np.float32([1.5, 2, -np.inf]), 0.5, 10)
+    assert found == {"rms": pytest.approx(1 / 2.5), "most": 2.0, "finite": True}
+    assert deviation.deviation(np.float32([np.nan]), np.float32([1]))["finite"] is False
+
+
+@pytest.fixture
+def board_files(monkeypatch, tmp_path):
+    """The sensors' folders, below the test's own."""
+    for module in (condition, power):
+        monkeypatch.setattr(module, "glob", lambda pattern: glob(f"{tmp_path}{pattern}"))
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:/bin")
+
+    def lay_out(files):
+        write_files(tmp_path, files)
+        for program in tmp_path.glob("bin/*"):
+            program.chmod(0o755)
+
+    return lay_out
+
+
+IIO = "sys/bus/i2c/drivers/ina3221x/6-0040/iio:device0"
+HWMON = "sys/bus/i2c/drivers/ina3221/1-0040/hwmon/hwmon3"
+
+
+def rails(*readings):
+    return {
+        f"{HWMON}/{file.format(channel)}": value
+        for channel, values in enumerate(readings, start=1)
+        for file, value in zip(("in{}_label", "in{}_input", "curr{}_input"), values, strict=True)
+    }
+
+
+@pytest.mark.parametrize(
+    ("files", "source", "watts"),
+    [
+        (
+            {f"{IIO}/rail_name_0": "POM_5V_IN", f"{IIO}/in_power0_input": "3210"}
+            | {f"{IIO}/rail_name_1": "POM_5V_CPU", f"{IIO}/in_power1_input": "900"},
+            "POM_5V_IN",
+            3.21,
+        ),
+        (rails(("GPU", 12000, 500), ("NC", 0, 0), ("CPU", 12000, 250)), "CPU + GPU", 9),
+        (
+            {"bin/vcgencmd": "#!/bin/sh\necho ' CORE_A current(7)=2.00A\n CORE_V volt(15)=0.80V'"},
+            "the PMIC's rails",
+            1.6,
+        ),
+    ],
+    ids=["JetPack 4", "no input rail", "Pi 5"],
+)
+def test_each_kind_of_power_sensor(board_files, files, source, watts):
+    board_files(files)
+    meter = power.find_meter()
+    assert (meter.source, meter.read()) == (source, pytest.approx(watts))
+
+
+def test_one_unreadable_rail_leaves_the_sum_unknown(board_files):
+    board_files(rails(("GPU", 12000, 500), ("CPU", 12000, "")))
+    assert power.find_meter() is None
+
+
+def test_power_is_read_while_the_step_runs_and_only_after_the_sensor_has_caught_up():
+    steps = []
+    meter = power.Meter("rail", lambda: 7.0 if steps and time.monotonic() > ready else 1.0, 0.05)
+    ready = time.monotonic() + meter.lag_s
+    assert meter.watts_during(lambda: steps.append(time.sleep(0.001))) == 7
+
+
+def test_a_pis_flags_and_sensors_that_are_off(board_files):
+    zones = {"thermal_zone0": ("soc", "52000"), "thermal_zone1": ("cpu-thermal", "-256000")}
+    board_files(
+        {"bin/vcgencmd": "#!/bin/sh\necho throttled=0x50001"}
+        | {f"sys/class/thermal/{zone}/type": kind for zone, (kind, _) in zones.items()}
+        | {f"sys/class/thermal/{zone}/temp": reading for zone, (_, reading) in zones.items()}
+    )
+    found = condition.snapshot()
+    assert (found["temperature_c"], found["slowed_by"]) == (52, ["under-voltage"])
+    assert [name for name, count in found["events"].items() if count] == ["under-voltage", "throttling"]
+
+
+def test_a_sensor_that_hangs_is_unknown(monkeypatch):
+    monkeypatch.setattr(sensors, "_PATIENCE_S", 0.05)
+    os.mkfifo("temp")
+    assert sensors.number(str(Path("temp").absolute())) is None
+    Path("temp").write_text("1")  # Lets the reader go.
+
+
+@pytest.fixture
+def files(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    return store.Store()
+
+
+def send(files, *contents):
+    by_digest = {hashlib.sha256(content).hexdigest(): content for content in contents}
+    missing = files.make_room({digest: len(content) for digest, content in by_digest.items()})
+    for digest in missing:
+        files.receive(digest, len(by_digest[digest]), io.BytesIO(by_digest[digest]))
+    time.sleep(0.02)
+    return len(missing)
+
+
+def test_the_store_drops_what_was_used_longest_ago(files, monkeypatch):
+    monkeypatch.setattr(store, "MOST_BYTES", 250)
+    assert [send(files, letter * 100) for letter in (b"a", b"b", b"a", b"c")] == [1, 1, 0, 1]
+    assert sorted(file.read_bytes()[:1] for file in files.folder.glob("files/*")) == [b"a", b"c"]
+
+
+def test_a_file_that_cannot_fit_or_arrives_changed_is_not_kept(files):
+    with pytest.raises(store.Fault, match="MB needed"):
+        files.make_room({"huge": 10**18})
+    with pytest.raises(store.Fault):
+        files.receive("0" * 64, 3, io.BytesIO(b"abc"))
+    assert [path.name for path in files.folder.rglob("*")] == ["files"]
+
+
+def test_thread_counts_are_cases_side_by_side():
+    done = command("layers", dense_chain(Path("a.tflite")), "--threads", "1,200", "--runs", "1")
+    (titles,) = [line.split() for line in done.out.splitlines() if "Layer" in line]
+    assert titles[-2:] == ["x1", "x200"] and "200 threads ran on" in done.err

@@ -1,0 +1,36 @@
+import pytest
+from support.boards import Board, needs_program
+from support.tflite_models import dense_chain
+
+
+@pytest.fixture
+def new_board(tmp_path):
+    """Makes boards that share one SSH config."""
+    needs_program("ssh")
+    boards = []
+
+    def make(name="board"):
+        boards.append(Board(tmp_path / name, name, tmp_path / "ssh_config"))
+        return boards[-1]
+
+    yield make
+    for each in boards:
+        each.stop()
+        each.assert_left_nothing_running()
+
+
+@pytest.fixture
+def board(new_board):
+    return new_board()
+
+
+@pytest.fixture
+def jetson(new_board):
+    made = new_board("jetson")
+    made.become_jetson()
+    return made
+
+
+@pytest.fixture
+def model(tmp_path):
+    return dense_chain(tmp_path / "chain.tflite")
