@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from jaxprof.cli.checks import ABSENT, FAILED, OK, WARNING, Check
-from jaxprof.errors import JaxprofError
+from jaxprof.errors import JaxprofError, plural
 from jaxprof.remote import replies
 from jaxprof.remote.agent import Agent
 from jaxprof.remote.board_state import board_of
@@ -34,7 +34,7 @@ def _checks(agent: Agent) -> Iterator[Check]:
     found = agent.ask("describe", replies.Description)
     condition = agent.ask("condition", replies.Condition)
     board = board_of(platform, found, [condition])
-    cores = f"{board.cpu or platform.machine}, {units.plural(found.cores or 0, 'core')}"
+    cores = f"{board.cpu or platform.machine}, {plural(found.cores or 0, 'core')}"
     yield Check(target.label, OK, "; ".join(filter(None, [found.model, cores, found.os])))
     glibc = f", glibc {platform.glibc}" if platform.glibc else ""
     yield Check("python", OK, f"{platform.python} on {platform.machine}{glibc}")

@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from jaxprof.cli.output import check_writable
-from jaxprof.errors import RequestError, RunError
+from jaxprof.errors import RequestError, RunError, plural
 from jaxprof.reports import units
 from jaxprof.reports.messages import progress_bar, say
 from jaxprof.reports.sheet import printable
@@ -33,7 +33,7 @@ def convert(request: Request, file: Path) -> None:
         if error is not None
         else ""
     )
-    size, ops = units.byte_count(made.file.content.size), units.plural(len(made.graph.ops), "op")
+    size, ops = units.byte_count(made.file.content.size), plural(len(made.graph.ops), "op")
     print(printable(f"Wrote {file}: {size}, {ops}, input {', '.join(made.case.inputs)}.{checked}"))
     for warning in made.case.warnings:
         say("warning", warning.message, warning.advice)

@@ -12,7 +12,7 @@ from jaxprof.errors import RequestError, RunError
 from jaxprof.remote import replies
 from jaxprof.remote.faults import AgentFault
 from jaxprof.remote.link import Link, LinkLost
-from jaxprof.remote.ssh import OLD_PYTHON, RUN_FIRST_LINE, Ssh, can_ask
+from jaxprof.remote.ssh import OLD_PYTHON, RUN_FIRST_LINE, SSH_FAILED, Ssh, can_ask
 from jaxprof.remote.target import Target, silence_s
 from jaxprof.results.decoding import decode
 
@@ -30,7 +30,7 @@ class Agent:
 
     @property
     def is_connected(self) -> bool:
-        return self._link is not None and not self._link.has_ended
+        return self._link is not None and self._link.exit_status is None
 
     def connect(self) -> replies.Platform:
         """A fresh process each time."""
@@ -87,7 +87,11 @@ class Agent:
             raise AgentFault("garbled", str(error)) from None
         except LinkLost as lost:
             self._link.close()
-            last_words = self._link.complaints().strip().rpartition("\n")[2]
+            status = self._link.exit_status or 0
+            if lost.how == "closed" and (not self.target.host or 0 < status != SSH_FAILED):
+                raise AgentFault("killed", "") from None
+            said = self._link.complaints().strip().rpartition("\n")[2]
+            last_words = "" if said.startswith("INFO: ") else said  # That is the runtime's log.
             details = {"silent": f"{self._silence_s:g} s", "garbled": "it is not whole JSON"}
             raise AgentFault(lost.how, details.get(lost.how, last_words)) from None
 

@@ -43,10 +43,10 @@ def explain(target: Target, fault: AgentFault) -> JaxprofError:
             return RunError(f"The agent on {where} crashed ({detail}).", fix)
         case "damaged":
             return RunError(f"A file changed on its way to {where}.", doctor)
-        case "closed" if target.host:
+        case "closed":
             said = f" ssh said: {detail}" if detail else ""
             return RunError(f"The connection to {where} was lost.{said}", doctor)
-        case "closed":
+        case "killed":
             return RunError(f"The agent on {where} was killed.", doctor)
         case "silent":
             fix = "Check its power and its network. JAXPROF_BOARD_TIMEOUT sets how long to wait."

@@ -42,8 +42,8 @@ class Link:
             threading.Thread(target=work, daemon=True).start()
 
     @property
-    def has_ended(self) -> bool:
-        return self._process.poll() is not None
+    def exit_status(self) -> int | None:
+        return self._process.poll()
 
     def send(self, message: dict[str, Any], file: Path | None = None) -> None:
         """From the first request on, the agent ends if it hears nothing."""

@@ -13,12 +13,14 @@ from jaxprof.errors import RequestError
 from jaxprof.remote.target import Target
 
 NO_PYTHON, OLD_PYTHON = "jaxprof-no-python", "jaxprof-old-python"
+SSH_FAILED = 255
 RUN_FIRST_LINE = 'import sys;exec(getattr(sys.stdin,"buffer",sys.stdin).readline())'
 # The only text that the board's shell sees. The choice of Python comes on standard input.
+# The shell outlives Python, so that a killed agent does not end as a lost connection does, in 255.
 _SCRIPT = (
     'read -r p; case $p in "~/"*) p=$HOME/${p#??};; "") p=python3; '
     'command -v $p >/dev/null || p=python;; esac; command -v "$p" >/dev/null || '
-    f'{{ echo {NO_PYTHON} >&2; exit 127; }}; exec "$p" -c "$0"'
+    f'{{ echo {NO_PYTHON} >&2; exit 127; }}; "$p" -c "$0"; exit $?'
 )
 
 
@@ -45,7 +47,7 @@ class Ssh:
             raise RequestError("There is no ssh program here.", "Install the OpenSSH client.")
         settings = [f"ConnectTimeout={math.ceil(silence_s)}", "RemoteCommand=none"]
         settings += ["ClearAllForwardings=yes", *([] if can_ask() else ["BatchMode=yes"])]
-        remote = f"sh -c '{_SCRIPT}' '{RUN_FIRST_LINE}'"
+        remote = f"exec sh -c '{_SCRIPT}' '{RUN_FIRST_LINE}'"
         options = [word for setting in settings for word in ("-o", setting)]
         return ["ssh", "-T", "-a", "-x", *options, *self._destination(target), remote]
 

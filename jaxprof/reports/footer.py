@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from jaxprof.analysis.trust import NOISY_SPREAD
-from jaxprof.errors import first_few
+from jaxprof.errors import first_few, plural
 from jaxprof.reports import edge_facts, units
 from jaxprof.reports.time_columns import (
     FLOOR_MARK,
@@ -18,7 +18,7 @@ from jaxprof.results.profile import LAYOUT_ROW, UNUSED_ROW, Case, Row, Tracing, 
 
 def totals(case: Case) -> Iterator[tuple[str, str]]:
     layers = [row for row in case.rows if row.is_layer]
-    label = f"Sum of {units.plural(len(layers), 'layer')}"
+    label = f"Sum of {plural(len(layers), 'layer')}"
     if case.runtime is None:
         known = sum(row.flops or 0 for row in case.rows)
         at_least = "at least " if any(row.flops is None for row in case.rows) else ""
@@ -27,7 +27,7 @@ def totals(case: Case) -> Iterator[tuple[str, str]]:
         return
 
     if case.deployment:
-        ops = units.plural(sum(len(row.kernels) for row in case.rows), "slice")
+        ops = plural(sum(len(row.kernels) for row in case.rows), "slice")
         known = case.rows_ms is not None
         yield (
             "Sum of all rows",
@@ -70,7 +70,7 @@ def _whole_model(case: Case) -> Iterator[tuple[str, str]]:
         yield "Whole model", "not timed without tracing" if case.tracing else units.UNKNOWN
         return
     time = units.duration(model.median_ms) + " untraced" * bool(case.tracing)
-    samples = units.plural(model.samples or 0, "sample")
+    samples = plural(model.samples or 0, "sample")
     yield "Whole model", f"{time}, spread {units.percent(model.spread, 0)}, {samples}"
     if case.rows_ms is not None and (case.tracing or case.deployment):
         excess = case.rows_ms - model.median_ms

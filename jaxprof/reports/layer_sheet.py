@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from jaxprof.analysis.views import View, roll_up, select
+from jaxprof.errors import plural
 from jaxprof.reports import edge_facts, footer, units
 from jaxprof.reports.sheet import Column, Sheet
 from jaxprof.reports.time_columns import fusion_remarks, time_columns, with_kernels
@@ -47,7 +48,7 @@ def header(profile: Profile, case: Case) -> list[list[str]]:
         case.mode and f"{case.mode} mode",
     ]
     inputs = [text.removesuffix(f":{case.dtype}") for text in case.inputs]
-    threads = f", {units.plural(case.threads, 'thread')}" if case.threads else ""
+    threads = f", {plural(case.threads, 'thread')}" if case.threads else ""
     setting = [
         case.device
         and case.device + (f" ({case.device_name}{threads})" if case.device_name else ""),

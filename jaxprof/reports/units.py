@@ -43,10 +43,6 @@ def error(fraction: float | None) -> str:
     return f"{fraction:.0e}".replace("e-0", "e-") if fraction else "0"
 
 
-def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def count(number: int | None) -> str:
     if number is None:
         return UNKNOWN

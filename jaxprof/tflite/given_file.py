@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxprof.errors import RequestError, did_you_mean
+from jaxprof.errors import RequestError, did_you_mean, plural
 from jaxprof.results.profile import Case, format_shape
 from jaxprof.sources import notation
 from jaxprof.sources.npy import is_npy, read_npy
@@ -77,7 +77,7 @@ def _inputs(
     count = len(graph.subgraph.inputs)
     if given and len(given) != count:
         shapes = ", ".join(_pattern(graph, tensor) for tensor in graph.subgraph.inputs)
-        cause = f"The model takes {count} inputs, not {len(given)}."
+        cause = f"The model takes {plural(count, 'input')}, not {len(given)}."
         raise RequestError(cause, f"Give one --input for each of: {shapes}.")
     generator, arrays, was_resized = np.random.default_rng(0), [], False
     for tensor, each in _paired(graph, given or [None] * count):

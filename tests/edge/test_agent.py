@@ -7,7 +7,6 @@ import io
 import os
 import subprocess
 import time
-from glob import glob
 from pathlib import Path
 
 import numpy as np
@@ -25,9 +24,13 @@ condition, deviation, power, sensors, store = (
 
 def test_every_module_imports_and_compares_arrays_on_python_3_6():
     modules = ", ".join(f"edge.{file.stem}" for file in (ROOT / "edge").glob("[a-z]*.py"))
-    code = f"import numpy, {modules}; print(edge.deviation.deviation(numpy.ones(2), numpy.arange(2.)))"
+    code = (
+        f"import numpy, {modules}; print(edge.deviation.deviation(numpy.ones(2), numpy.arange(2.)))"
+    )
     environment = {"PYTHONPATH": f"{ROOT}:{part('numpy-3.6')}", "PYTHONDONTWRITEBYTECODE": "1"}
-    said = subprocess.check_output([part("python3.6"), "-S", "-c", code], env=environment, text=True)
+    said = subprocess.check_output(
+        [part("python3.6"), "-S", "-c", code], env=environment, text=True
+    )
     assert ast.literal_eval(said) == {"rms": 1.0, "most": 1.0, "finite": True}
 
 
@@ -41,7 +44,9 @@ def test_deviation_scales_integers_skips_masks_and_reports_nan():
 def board_files(monkeypatch, tmp_path):
     """The sensors' folders, below the test's own."""
     for module in (condition, power):
-        monkeypatch.setattr(module, "glob", lambda pattern: glob(f"{tmp_path}{pattern}"))
+        monkeypatch.setattr(
+            module, "glob", lambda pattern: list(map(str, tmp_path.glob(pattern[1:])))
+        )
     monkeypatch.setenv("PATH", f"{tmp_path}/bin:/bin")
 
     def lay_out(files):
@@ -109,7 +114,10 @@ def test_a_pis_flags_and_sensors_that_are_off(board_files):
     )
     found = condition.snapshot()
     assert (found["temperature_c"], found["slowed_by"]) == (52, ["under-voltage"])
-    assert [name for name, count in found["events"].items() if count] == ["under-voltage", "throttling"]
+    assert [name for name, count in found["events"].items() if count] == [
+        "under-voltage",
+        "throttling",
+    ]
 
 
 def test_a_sensor_that_hangs_is_unknown(monkeypatch):

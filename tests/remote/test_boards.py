@@ -53,11 +53,15 @@ def test_a_flax_model_gives_one_table_for_the_host_and_a_jetson(jetson):
     assert board.board.os.startswith("Ubuntu 20.04.6 LTS, L4T 35.4.1")
     assert (board.power.source, board.power.idle_w, board.power.model_w) == ("VDD_IN", 4, 4)
     assert board.energy_mj == 4 * board.model_ms
-    assert board.rows[0].energy_mj == 4 * board.rows[0].alone_ms and not board.rows[0].watts_estimated
+    assert (
+        board.rows[0].energy_mj == 4 * board.rows[0].alone_ms and not board.rows[0].watts_estimated
+    )
     assert host.power is None and here.board.machine == os.uname().machine
 
     (trace,) = Path("traces").rglob("case2-*.xplane.pb")
-    stats, _ = raw_to_tool_data.xspace_to_tool_data([str(trace)], "framework_op_stats", {"use_saved_result": False})
+    stats, _ = raw_to_tool_data.xspace_to_tool_data(
+        [str(trace)], "framework_op_stats", {"use_saved_result": False}
+    )
     cells = [[cell["v"] for cell in row["c"]] for row in json.loads(stats)[0]["rows"]]
     times = {name: us / 1000 for _, _, _, name, _, us, *_ in cells if name != "IDLE"}
     assert times == pytest.approx({r.layer: r.alone_ms for r in board.rows if r.alone_ms}, rel=1e-3)
@@ -81,7 +85,9 @@ def test_int8_on_a_jetson_that_heats_up_and_throttles(jetson):
         done = command("layers", *SMALL_ARGS, *jetson.options, "--quantize", "int8", "--runs", "5")
         heating.result()
     assert "throttled during the run, by thermal throttling (cpu-balanced), a lowered" in done.err
-    assert "-5.5 °C before, 97.0 °C after" in done.out and "no power sensor could be read" in done.out
+    assert (
+        "-5.5 °C before, 97.0 °C after" in done.out and "no power sensor could be read" in done.out
+    )
     (case,) = load().cases
     assert case.board.throttled and case.power is None and case.rows[0].watts is None
     assert case.rows[0].ran_by == "builtin"  # This runtime does not give int8 to XNNPACK.
@@ -108,7 +114,9 @@ def test_the_oldest_python_with_a_wheel_is_set_up_once(board, model, no_index, m
     board.use_bare_python("3.7")
     heard = board.keep_input()
     first = command("layers", model, *board.options, *ONCE)
-    assert first.code == 0 and "tflite-runtime 2.11.0 on the CPU · Python 3.7" in first.out, first.err
+    assert first.code == 0 and "tflite-runtime 2.11.0 on the CPU · Python 3.7" in first.out, (
+        first.err
+    )
     assert heard.stat().st_size > 10**7
 
     monkeypatch.setenv("PIP_FIND_LINKS", "nowhere")
@@ -121,7 +129,9 @@ def test_a_runtime_that_is_there_is_used_and_only_a_changed_model_is_sent(board,
     board.use_bare_python("3.8", "2.13")
     heard, sent = board.keep_input(), []
     for layers in (2, 2, 3):
-        done = command("layers", dense_chain(tmp_path / "a.tflite", layers, 512), *board.options, *ONCE)
+        done = command(
+            "layers", dense_chain(tmp_path / "a.tflite", layers, 512), *board.options, *ONCE
+        )
         assert "tflite-runtime 2.13.0" in done.out, done.err
         sent.append(heard.stat().st_size)
     assert sent[1] < 100_000 and sent[0] > 10**6 < sent[2] < 1.5 * 10**6  # The weights go once.
@@ -164,7 +174,9 @@ def test_python_3_6_runs_the_agent_and_is_told_what_to_install(board, model):
 def test_which_wheels_fit_or_what_to_install(machine, python, glibc, has_numpy, expected):
     platform = Platform(machine, python, glibc)
     found = [" ".join(each.requirements) for each in wheels.fitting(platform, has_numpy)]
-    assert found == expected or (not found and expected in wheels.what_to_install(platform, has_numpy))
+    assert found == expected or (
+        not found and expected in wheels.what_to_install(platform, has_numpy)
+    )
 
 
 def test_a_user_a_port_and_a_jump_host_go_through_the_users_config(new_board, model):

@@ -1,4 +1,4 @@
-"""Each fault ends in bounded time with its cause. The fixture checks that nothing is left running."""
+"""Each fault ends in bounded time with its cause. The fixture checks that nothing runs on."""
 
 import os
 import signal
@@ -81,7 +81,18 @@ def test_ssh_is_given_no_config_and_no_word_on_host_keys():
 
 @pytest.mark.parametrize(
     "address",
-    ["", "-oProxyCommand=x", "a;b", "$(x)", "a b", "-l@a", "me:secret@a", "a/path", "a:0", "a:99999"],
+    [
+        "",
+        "-oProxyCommand=x",
+        "a;b",
+        "$(x)",
+        "a b",
+        "-l@a",
+        "me:secret@a",
+        "a/path",
+        "a:0",
+        "a:99999",
+    ],
 )
 def test_an_address_that_could_be_an_option_or_code_is_refused(address):
     with pytest.raises(jaxprof.JaxprofError, match="Cannot read the address"):
@@ -136,7 +147,9 @@ def measuring(board, model):
         "main()"
     )
     arguments = [COMMAND[0], "-c", spy, "layers", model, *board.options, *ENDLESS]
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as run:
+    with subprocess.Popen(
+        arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as run:
         try:
             wait_for(Path("begun").exists)
             yield run
@@ -204,8 +217,12 @@ def test_a_killed_client_leaves_nothing_running(board, model):
 
 def tampered(board, old, new):
     """Rewrites what the agent says, as a broken or hostile board might."""
-    script = f"import re, sys\nfor line in sys.stdin: print(re.sub({old!r}, {new!r}, line), flush=True)"
-    board.use_python("/bin/sh", "-c", '"$0" "$@" | "$0" -c "$FILTER"', sys.executable, FILTER=script)
+    script = (
+        f"import re, sys\nfor line in sys.stdin: print(re.sub({old!r}, {new!r}, line), flush=True)"
+    )
+    board.use_python(
+        "/bin/sh", "-c", '"$0" "$@" | "$0" -c "$FILTER"', sys.executable, FILTER=script
+    )
 
 
 def test_layers_that_were_finished_before_a_fault_are_kept(board, model):

@@ -119,13 +119,15 @@ class Board:
         for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
                 is_here = f"HOME={self.home}\0".encode() in (process / "environ").read_bytes()
-                if is_here and b"readline" in (process / "cmdline").read_bytes():
+                words = (process / "cmdline").read_bytes()
+                if is_here and b"readline" in words and not words.startswith((b"sh\0", b"/bin/sh")):
                     found[int(process.name)] = _parent_of(int(process.name))
         return sorted(found, key=lambda pid: found[pid] in found)
 
     def connection(self):
         """The ID of the sshd process that serves the agent."""
-        return _parent_of(self.agents()[0])
+        shell = _parent_of(self.agents()[0])
+        return _parent_of(shell)
 
     def keep_input(self):
         """Returns a file that will hold all that the latest connection sent to Python."""

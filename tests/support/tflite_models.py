@@ -79,5 +79,7 @@ def dense_chain(path, layers=3, width=16, rows=1, name="dense{}"):
     weights = built.tensor("weights", [width, width], data=np.full([width, width], 1 / width))
     for index in range(layers):
         tensors.append(built.tensor(name.format(index), [rows, width]))
-        built.op("FULLY_CONNECTED", [tensors[-2], weights, -1], tensors[-1:], "FullyConnectedOptions")
+        built.op(
+            "FULLY_CONNECTED", [tensors[-2], weights, -1], tensors[-1:], "FullyConnectedOptions"
+        )
     return built.write(path, tensors[:1], tensors[-1:])

@@ -109,15 +109,21 @@ def conversions(tmp_path, monkeypatch):
 
 def test_layers_keep_their_names_and_merged_ones_say_where():
     write("small.py", SMALL)
-    rows = command("layers", *SMALL_ARGS, "--device", "tflite", "--runs", "2", "--format", "csv").rows
+    rows = command(
+        "layers", *SMALL_ARGS, "--device", "tflite", "--runs", "2", "--format", "csv"
+    ).rows
     on_paper = command("summary", *SMALL_ARGS, "--format", "csv").rows
     facts = ("layer", "kind", "params", "flops", "bytes")
-    assert [[row[f] for f in facts] for row in rows] == [[row[f] for f in facts] for row in on_paper]
+    assert [[row[f] for f in facts] for row in rows] == [
+        [row[f] for f in facts] for row in on_paper
+    ]
     fused = {row["layer"]: row["fused_into"] for row in rows if row["fused_into"]}
     assert {"bn": "conv1", "relu": "conv1"}.items() <= fused.items()
     assert all((row["alone_ms"] == "") == (row["layer"] in fused) for row in rows)
     assert all(0 < float(row["error"]) < 1e-5 for row in rows)
-    assert {(row["device"], row["runtime"], row["threads"]) for row in rows} == {("tflite", "tflite", "1")}
+    assert {(row["device"], row["runtime"], row["threads"]) for row in rows} == {
+        ("tflite", "tflite", "1")
+    }
 
 
 class Twins(nn.Module):
@@ -188,14 +194,20 @@ def test_an_nnx_scan_with_several_inputs_and_outputs_has_a_row_for_all_its_calls
     inputs = np.array([[1, 4, 2]], "int32"), normal(1, 3, 8)
     case = on_tflite(Scanned(nnx.Rngs(0)), *inputs)
     assert_accounted_for(case)
-    assert [row.layer for row in case.rows if row.is_layer] == names_of(Scanned(nnx.Rngs(0)), *inputs)
+    assert [row.layer for row in case.rows if row.is_layer] == names_of(
+        Scanned(nnx.Rngs(0)), *inputs
+    )
     dense = by_name(case)["blocks/dense"]
     assert (dense.calls, ops_of(dense).count("FULLY_CONNECTED")) == (3, 3)
 
 
 def test_channels_first_layers_are_matched_through_the_converters_transposes():
     key = jax.random.key(0)
-    layers = [eqx.nn.Conv2d(3, 4, 3, key=key), eqx.nn.MaxPool2d(2, 2), eqx.nn.Conv2d(4, 5, 3, key=key)]
+    layers = [
+        eqx.nn.Conv2d(3, 4, 3, key=key),
+        eqx.nn.MaxPool2d(2, 2),
+        eqx.nn.Conv2d(4, 5, 3, key=key),
+    ]
     case = on_tflite(eqx.nn.Sequential(layers), normal(3, 12, 12))
     assert_accounted_for(case)
     assert ["CONV_2D" in ops_of(row) for row in case.rows] == [True, False, True]
@@ -205,7 +217,12 @@ def test_each_quantisation_shows_its_types_its_errors_and_what_stayed_float():
     write("small.py", SMALL)
     np.save("data.npy", normal(16, 8, 8, 3))
     modes = ["none", "fp16", "dynamic", "int8"]
-    cases = on_tflite("small.py:Net", jax.ShapeDtypeStruct((1, 8, 8, 3), "float32"), quantize=modes, calibration="data.npy")
+    cases = on_tflite(
+        "small.py:Net",
+        jax.ShapeDtypeStruct((1, 8, 8, 3), "float32"),
+        quantize=modes,
+        calibration="data.npy",
+    )
     convs = [by_name(case)["conv2"] for case in cases]
     assert [case.quantize for case in cases] == [None, *modes[1:]]
     assert [(row.compute_dtype, row.weight_dtype) for row in convs] == [

@@ -26,7 +26,9 @@ def test_each_row_says_what_ran_it_and_its_error_is_from_what_the_delegate_gave(
 
 
 def test_a_delegate_that_takes_no_op_is_warned_of(delegate):
-    done = command("layers", dense_chain(Path("a.tflite")), *delegate, "--delegate-arg", "takes=none")
+    done = command(
+        "layers", dense_chain(Path("a.tflite")), *delegate, "--delegate-arg", "takes=none"
+    )
     assert done.code == 0 and "took none of the ops" in done.err
 
 

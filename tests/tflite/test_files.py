@@ -38,7 +38,11 @@ def cases_of(file, *inputs, **options):
 def test_every_op_of_a_sample_is_timed_and_its_slices_give_its_output(name, rows, dtype):
     (case,) = cases_of(name)
     timed = {row.layer for row in case.rows if row.alone_ms}
-    assert (len(case.rows), len({row.layer for row in case.rows}), case.dtype) == (rows, rows, dtype)
+    assert (len(case.rows), len({row.layer for row in case.rows}), case.dtype) == (
+        rows,
+        rows,
+        dtype,
+    )
     assert all(row.layer in timed or row.fused_into in timed for row in case.rows)
     assert all(row.error is None for row in case.rows)
     assert case.output_error < 1e-5 if dtype == "float32" else case.model_ms
@@ -85,7 +89,10 @@ def test_ops_that_share_a_variable_are_timed_as_a_group():
 
 def test_integer_inputs_are_valid_indices_and_a_shape_found_at_run_time_is_passed_on():
     built = Builder()
-    tokens, size = built.tensor("tokens", [1, 3], "INT32", free_batch=True), built.tensor("size", [3], "INT32")
+    tokens, size = (
+        built.tensor("tokens", [1, 3], "INT32", free_batch=True),
+        built.tensor("size", [3], "INT32"),
+    )
     table = built.tensor("table", [2, 5], data=np.arange(10))
     rows, filled = built.tensor("rows", [1, 3, 5]), built.tensor("filled", [1, 3, 5])
     built.op("GATHER", [table, tokens], [rows], "GatherOptions")
@@ -101,7 +108,9 @@ def test_an_op_that_does_ten_times_the_work_gets_most_of_the_time():
         tensors.append(built.tensor(name, [64, width]))
         if name != "input":
             weights = built.tensor("w", [width, 256], data=np.ones([width, 256]))
-            built.op("FULLY_CONNECTED", [tensors[-2], weights, -1], tensors[-1:], "FullyConnectedOptions")
+            built.op(
+                "FULLY_CONNECTED", [tensors[-2], weights, -1], tensors[-1:], "FullyConnectedOptions"
+            )
     file = built.write(Path("two.tflite"), tensors[:1], tensors[-1:])
     small, large = jaxprof.profile(file, runs=20, save=False).rows
     assert large.flops == 10 * small.flops and large.alone.min_ms > 3 * small.alone.min_ms
@@ -143,7 +152,11 @@ def test_an_ops_name_is_its_own_layers(tensor, layer):
 )
 def test_a_bad_request_exits_2_with_its_cause_and_saves_nothing(arguments, words):
     whole = Path(dense_chain(Path("ok.tflite"))).read_bytes()
-    for name, content in (("empty", b""), ("text", b"version https://git-lfs"), ("cut", whole[:-700])):
+    for name, content in (
+        ("empty", b""),
+        ("text", b"version https://git-lfs"),
+        ("cut", whole[:-700]),
+    ):
         Path(f"{name}.tflite").write_bytes(content)
     done = command("layers", *arguments)
     assert (done.code, done.out) == (2, "") and words in done.err, done.err
@@ -189,6 +202,6 @@ def test_the_cache_here_drops_the_longest_unused_but_nothing_in_use():
         Path(name, "model").write_bytes(bytes(100))
         os.utime(name, (time.time() - 3600 * hours_ago,) * 2)
     cache.trim(Path(), 1000)
-    assert sorted(os.listdir()) == ["new", "old", "recent"]
+    assert sorted(map(str, Path().iterdir())) == ["new", "old", "recent"]
     cache.trim(Path(), 150)
-    assert sorted(os.listdir()) == ["new", "recent"]
+    assert sorted(map(str, Path().iterdir())) == ["new", "recent"]
