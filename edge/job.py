@@ -9,11 +9,12 @@ import json
 import os
 import time
 from contextlib import contextmanager
-from typing import Any, Dict, Iterator, List, Optional, Tuple, Union
+from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple, Union
 
 import numpy as np
 
 from . import memory
+from .caches import Caches
 from .deviation import deviation
 from .power import Meter
 from .runtime import Runtime, is_delegated, outputs_of
@@ -40,7 +41,7 @@ class Job:
             raise Fault("memory", detail)
         knows_peak = is_first_job or memory.reset_peak()
         before, inputs = memory.peak(), self._inputs(self._whole)
-        with _blamed_on("model"):
+        with _blamed_on("model"), self._short_of_memory(inputs):
             model = self._model(self._whole)
             start = time.perf_counter()
             interpreter = self._runtime.load(model, inputs)
@@ -64,10 +65,15 @@ class Job:
             send({"whole": self._time_alone(self._whole, pace)})
             send({"probes": [self._time_alone(probe, pace) for probe in self._plan["probes"]]})
 
+        empty_call = self._load(self._plan["probes"][0]).invoke
+        # Other threads would fall asleep meanwhile, and have caches of their own.
+        caches = Caches(self._plan["working_bytes"] * (self._runtime.threads == 1), empty_call)
         results = []
         for index, interpreter, outputs, is_external in self._walk(ask_external=is_first):
             with _blamed_on("slice", index):
-                result = {"slice": index, "samples": _timed(interpreter, pace)}
+                own_bytes = sum(size for _, _, size in self._plan["slices"][index]["parts"])
+                samples = _timed(interpreter, pace, caches.preparer(interpreter, own_bytes))
+                result = {"slice": index, "samples": samples}
             if is_first:
                 is_taken = is_delegated(interpreter)
                 name = "external" if is_external else "xnnpack" if is_taken else "builtin"
@@ -95,6 +101,17 @@ class Job:
             if index in wanted:
                 send({"slice": index, "watts": meter.watts_during(interpreter.invoke)})
             del interpreter
+
+    @contextmanager
+    def _short_of_memory(self, inputs: List[Any]) -> Iterator[None]:
+        """XNNPACK fails in the same words for a bad shape as for a failed allocation."""
+        try:
+            yield
+        except RuntimeError as error:
+            needed = self._plan["working_bytes"] + sum(array.nbytes for array in inputs)
+            if "XNNP" in str(error) and not memory.can_take(needed):
+                raise Fault("memory", "the model's activations do not fit") from error
+            raise
 
     def _walk(
         self, ask_external: bool
@@ -162,20 +179,22 @@ def _are_floats(chained: Any, whole: Any) -> bool:
     return bool(whole.dtype.kind == "f" and chained.shape == whole.shape)
 
 
-def _timed(interpreter: Any, pace: Message) -> List[float]:
-    """Warmed just before it is timed: another model in between would take the caches."""
+def _timed(
+    interpreter: Any, pace: Message, prepare: Callable[[], None] = lambda: None
+) -> List[float]:
     calls, start = 0, time.perf_counter()
     while calls < pace["warm_calls"] and time.perf_counter() - start < pace["warm_s"]:
         interpreter.invoke()
         calls += 1
-    return _burst(interpreter, pace["size"])
+    return _burst(interpreter, pace["size"], prepare)
 
 
-def _burst(interpreter: Any, size: int) -> List[float]:
+def _burst(interpreter: Any, size: int, prepare: Callable[[], None] = lambda: None) -> List[float]:
     invoke, clock, seconds = interpreter.invoke, time.perf_counter, []
     gc.disable()
     try:
         for _ in range(size):
+            prepare()
             start = clock()
             invoke()
             seconds.append(clock() - start)

@@ -1,5 +1,6 @@
 """This process's memory and the board's, in bytes."""
 
+import mmap
 import resource
 import sys
 from contextlib import suppress
@@ -11,6 +12,14 @@ from . import sensors
 def available() -> Optional[int]:
     free, swap = (sensors.table_entry("/proc/meminfo", n) for n in ("MemAvailable", "SwapFree"))
     return None if free is None else 1024 * (free + (swap or 0))
+
+
+def can_take(size: int) -> bool:
+    try:
+        mmap.mmap(-1, size).close()
+    except (OSError, OverflowError):
+        return False
+    return size <= (available() or size)
 
 
 def peak() -> int:

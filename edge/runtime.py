@@ -33,18 +33,18 @@ class Runtime:
             raise Fault("import", f"it needs NumPy 1, and finds {numpy.__version__}")
         version = getattr(sys.modules[package], "__version__", "")
         self.name = f"{package.replace('_', '-')} {version}".strip()
-        self._threads = 1
+        self.threads = 1
         self._delegate: Optional[Message] = None
 
     def configure(self, threads: int, delegate: Optional[Message]) -> None:
-        self._threads, self._delegate = threads, delegate
+        self.threads, self._delegate = threads, delegate
         self._external()
 
     def load(self, model: Union[str, bytes], inputs: Sequence[Any], **options: Any) -> Any:
         """An interpreter that holds its inputs, and has not run yet."""
         options["model_path" if isinstance(model, str) else "model_content"] = model
         interpreter = self._module.Interpreter(
-            num_threads=self._threads, experimental_delegates=self._external(), **options
+            num_threads=self.threads, experimental_delegates=self._external(), **options
         )
         details = interpreter.get_input_details()
         for detail, array in zip(details, inputs):

@@ -126,7 +126,7 @@ def _ops_difference(case: Case) -> Iterator[Notice]:
     if abs(excess) < NOTABLE_DIFFERENCE:
         return
     if excess < 0:
-        cause = "Alone, an op finds its weights in the caches, which in the model it may not."
+        cause = "Alone, an op can find more of its data in the caches than in the model."
     elif case.deployment.delegate:
         cause = "Alone, each op pays for handing its data to the delegate and back."
     else:

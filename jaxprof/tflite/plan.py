@@ -12,6 +12,7 @@ import numpy as np
 from jaxprof.tflite.conversion import REFERENCES
 from jaxprof.tflite.deployable import Deployable
 from jaxprof.tflite.model_file import ModelFile
+from jaxprof.tflite.op_costs import bytes_moved
 from jaxprof.tflite.probes import probes
 from jaxprof.tflite.slices import cut
 from jaxprof.tflite.writer import parts_of
@@ -41,6 +42,7 @@ def write_plan(deployable: Deployable, folder: Path) -> dict[str, Path]:
                 }
                 for index, each in enumerate(deployable.slices)
             ],
+            "working_bytes": _working_bytes(deployable, last_user),
             "references": {
                 entry["tensor"]: {"file": "references", **entry}
                 for entry in (conversion.references if conversion else ())
@@ -50,6 +52,17 @@ def write_plan(deployable: Deployable, folder: Path) -> dict[str, Path]:
     return files | (
         {"references": deployable.file.path.with_name(REFERENCES)} if conversion else {}
     )
+
+
+def _working_bytes(deployable: Deployable, last_user: dict[int, int]) -> int:
+    """What one call reads or writes: the weights, and the most activations that live at once."""
+    graph, most = deployable.graph, 0
+    alive = set(graph.subgraph.inputs)
+    for index, each in enumerate(deployable.slices):
+        alive.update(each.outputs)
+        most = max(most, bytes_moved(graph, each.main, (), alive, graph.shape) or 0)
+        alive = {tensor for tensor in alive if last_user.get(tensor, -1) > index}
+    return int(deployable.file.content.size + most)
 
 
 class _Data:

@@ -1,0 +1,44 @@
+"""Leaves the CPU's caches as an op finds them inside its model.
+
+Between two of its runs there, the other ops read their weights and activations, which pushes its
+own weights out. Called back to back, it would find everything warm, and seem too fast.
+"""
+
+from contextlib import suppress
+from typing import Any, Callable
+
+import numpy as np
+
+_LINE = 64
+# More than a board's caches, and as much as one core of a desktop can use.
+_MOST_BYTES = 32 * 2**20
+
+
+class Caches:
+    def __init__(self, model_bytes: int, empty_call: Callable[[], object]) -> None:
+        self._model_bytes, self._empty_call = model_bytes, empty_call
+        self._others = np.ones(min(model_bytes, _MOST_BYTES), np.uint8)
+
+    def preparer(self, interpreter: Any, own_bytes: int) -> Callable[[], None]:
+        """Returns what to call before each timed call of this slice."""
+        if not self._model_bytes:
+            return lambda: None
+        others = self._others[: max(self._model_bytes - own_bytes, 0)]
+        details = interpreter.get_output_details() + interpreter.get_input_details()
+        tensors = [
+            interpreter.tensor(d["index"]) for d in details if np.issubdtype(d["dtype"], np.number)
+        ]
+
+        def prepare() -> None:
+            _read(others)
+            for tensor in tensors:
+                with suppress(ValueError):  # An empty tensor has no memory.
+                    _read(tensor())
+            self._empty_call()  # The model does not pay for Python's own code having gone cold.
+
+        return prepare
+
+
+def _read(array: Any) -> None:
+    if array.size:
+        array.reshape(-1).view(np.uint8)[::_LINE].max()
