@@ -109,7 +109,7 @@ def _difference(case: Case) -> Iterator[Notice]:
         cause = f"traced calls took {traced_ms / model_ms:.2f} times as long as untraced ones"
         advice = "Tracing slows very short kernels. Otherwise it is noise: raise --runs."
         if case.tracing and case.tracing.changed_settings:
-            advice = f"Traced, each kernel is launched by itself, which adds to {IDLE_ROW}."
+            advice = f"That adds to {IDLE_ROW}, and not to the layers, which the GPU times itself."
     side = "less" if rows_ms < model_ms else "more"
     yield Notice(
         "rows-differ",

@@ -13,7 +13,7 @@ from jaxprof.reports.time_columns import (
     alone_mark,
     in_model_mark,
 )
-from jaxprof.results.profile import LAYOUT_ROW, UNUSED_ROW, Case, Row, Tracing, total
+from jaxprof.results.profile import IDLE_ROW, LAYOUT_ROW, UNUSED_ROW, Case, Row, Tracing, total
 
 
 def totals(case: Case) -> Iterator[tuple[str, str]]:
@@ -76,6 +76,10 @@ def _whole_model(case: Case) -> Iterator[tuple[str, str]]:
         excess = case.rows_ms - model.median_ms
         size = f"{'-' if excess < 0 else '+'}{units.duration(abs(excess), 2)}"
         yield "Difference", f"{size} ({excess / model.median_ms:+.1%}), rows against the model"
+    if case.in_model_ms and (case.device or "").startswith("gpu"):
+        busy_ms = sum(row.in_model_ms or 0 for row in case.rows if row.layer != IDLE_ROW)
+        share = units.percent(busy_ms / model.median_ms, 0)
+        yield "GPU busy", f"{units.duration(busy_ms)} in kernels, {share} of the untraced model"
     per_second = units.rate((case.batch or 1) * 1000 / model.median_ms)
     yield "Throughput", f"{per_second} {'examples' if case.batch else 'calls'}/s"
 
@@ -138,4 +142,7 @@ def _in_model_notes(case: Case, tracing: Tracing) -> Iterator[str]:
         settings = ", ".join(
             f'{name}="{value}"' for name, value in tracing.changed_settings.items()
         )
-        yield f"Traced with {settings}. The whole model was timed with JAX's own settings."
+        yield (
+            f"Traced with {settings}; the whole model ran with JAX's own settings. "
+            f"Tracing slows each launch, so {IDLE_ROW} is an upper limit."
+        )

@@ -7,7 +7,7 @@ from jaxprof.errors import plural
 from jaxprof.reports import edge_facts, footer, units
 from jaxprof.reports.sheet import Column, Sheet
 from jaxprof.reports.time_columns import fusion_remarks, time_columns, with_kernels
-from jaxprof.results.profile import OVERHEAD_ROWS, Case, Profile, Row, total
+from jaxprof.results.profile import IDLE_ROW, OVERHEAD_ROWS, Case, Profile, Row, total
 
 _FRAMEWORKS = {"linen": "Linen", "nnx": "NNX", "equinox": "Equinox", "tflite": "TFLite file"}
 _WEIGHTS = {"random": "random weights", "model": "its own weights", "given": "given weights"}
@@ -16,8 +16,10 @@ _WEIGHTS = {"random": "random weights", "model": "its own weights", "given": "gi
 def layer_sheet(profile: Profile, case: Case, view: View) -> Sheet:
     lines, available = select(case, view)
     is_measured = case.runtime is not None
-    longest = max((line.share or 0 for line in lines), default=0)
-    bars = [line.share / longest if line.share and longest else None for line in lines]
+    # On a GPU the gaps can dwarf every layer.
+    shares = [line.share if line.row.layer != IDLE_ROW else None for line in lines]
+    longest = max((share or 0 for share in shares), default=0)
+    bars = [share / longest if share and longest else None for share in shares]
     rows = [line.row for line in lines]
     columns = list(static_columns(rows, is_measured))
     if case.deployment:

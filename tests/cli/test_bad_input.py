@@ -108,7 +108,7 @@ def files(in_scratch_folder):
 
 @pytest.mark.parametrize("arguments", CASES)
 def test_a_short_message_and_exit_2_before_any_measuring(arguments, monkeypatch):
-    monkeypatch.setattr("jaxprof.runner.run.measure", lambda *_: pytest.fail("it measured"))
+    monkeypatch.setattr("jaxprof.runner.on_xla.measure", lambda *_: pytest.fail("it measured"))
     result = jaxprof("layers", *arguments.split())
     assert (result.code, result.out) == (2, "")
     for text in CASES[arguments]:

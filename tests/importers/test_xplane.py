@@ -192,7 +192,7 @@ def test_eight_gpus_are_eight_cases_and_a_step_that_lost_its_labels_is_left_out(
     assert [row["device"] for row in convolutions] == [f"gpu:{n}" for n in range(8)]
     assert [row["traced_calls"] for row in convolutions] == ["4"] + ["5"] * 7
     assert all(0.3 < float(row["in_model_ms"]) < 0.33 for row in convolutions)
-    assert "Case 0: Kernels are missing or unlabelled in 1 of" in result.err
+    assert "gpu:0: Kernels are missing or unlabelled in 1 of" in result.err
 
 
 def h100_trace(name, rename=lambda name: name):

@@ -44,7 +44,7 @@ def test_the_whole_table_with_its_kernels():
         "4 (layout)                         -  1.00 ms     0%       - 13.2% ###",
         "    > copy.1 for stem                 1.00 ms                13.2%",
         "5 (other)                          -     0 us      -       -  0.0%",
-        "6 (idle)                           -   600 us     0%       -  7.9% ##",
+        "6 (idle)                           -   600 us     0%       -  7.9%",
         "----------------------------------------------------------------------------",
         "Sum of 4 layers  6.00 ms in the model; 12.0 ms alone, 1.50 times the whole",
         "  model",

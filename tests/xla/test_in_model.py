@@ -13,7 +13,6 @@ from support.tracing import normal, traced
 
 import jaxprof
 from jaxprof.results.timing import Burst, Timing
-from jaxprof.runner import run
 from jaxprof.xla import recorder, traced_model
 from jaxprof.xla.devices import Device
 from jaxprof.xla.precision import uses_tf32
@@ -281,7 +280,7 @@ def test_calls_that_the_profiler_made_fault_are_left_out():
 def cpu_as_gpu(monkeypatch):
     """The GPU's path, run on the CPU. Its trace has no device plane, as without CUPTI."""
     stand_in = Device("gpu:0", "Stand-in", jax.devices("cpu")[0])
-    monkeypatch.setattr(run, "find_device", lambda text: stand_in)
+    monkeypatch.setattr("jaxprof.xla.devices.find_device", lambda text: stand_in)
     write("net.py", NET)
 
 

@@ -1,0 +1,40 @@
+"""A trace and a run from a real H100."""
+
+import gzip
+from pathlib import Path
+
+import pytest
+from jax.profiler import ProfileData
+from support.commands import jaxprof
+from support.samples import ROOT
+
+from jaxprof import load
+
+DATA = ROOT / "tests" / "data"
+
+
+def test_each_kernel_of_jaxs_trace_goes_to_its_layer():
+    trace = DATA / "h100.xplane.pb.gz"
+    assert jaxprof("import", str(trace)).code == 0
+    (case,) = load().cases
+    rows = {row.layer: row for row in case.rows}
+    assert (case.device_name, case.tracing.calls) == ("NVIDIA H100 80GB HBM3", 5)
+    assert [kernel.serves for kernel in rows["(layout)"].kernels] == ["conv1", "conv2"]
+    assert rows["(other)"].kernels == [] and rows["fc"].kernels[0].name.startswith("gemm_fusion")
+
+    space = ProfileData.from_serialized_xspace(gzip.decompress(trace.read_bytes()))
+    lines = space.find_plane_with_name("/device:GPU:0").lines
+    events = [event for line in lines if line.name.startswith("Stream") for event in line.events]
+    first = [event.duration_ns for event in events if "convolve_common" in event.name]
+    assert rows["conv1"].in_model_ms == pytest.approx(sum(first) / 5e6, rel=0.02)
+    busy_ms = case.in_model_ms - rows["(idle)"].in_model_ms
+    assert busy_ms == pytest.approx(sum(event.duration_ns for event in events) / 5e6, rel=0.02)
+
+
+def test_the_gaps_that_tracing_widens_do_not_hide_the_layers():
+    Path("run.json").write_bytes(gzip.decompress((DATA / "h100_tinyyolo.json.gz").read_bytes()))
+    shown = jaxprof("show", "run.json").out
+    (idle,) = [line for line in shown.splitlines() if "51.4%" in line]
+    assert "(idle)" in idle and "█" not in idle
+    assert "202 µs in kernels, 34% of the untraced model" in shown
+    assert "(idle) is an upper limit" in " ".join(shown.split())
