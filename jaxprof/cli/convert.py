@@ -5,14 +5,19 @@ import sys
 import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from jaxprof.cli.output import check_writable
 from jaxprof.errors import RequestError, RunError, plural
 from jaxprof.reports import units
 from jaxprof.reports.messages import progress_bar, say
 from jaxprof.reports.sheet import printable
+from jaxprof.results.profile import format_shape
 from jaxprof.runner.request import Request
 from jaxprof.runner.subject import loaded
+
+if TYPE_CHECKING:
+    from jaxprof.tflite.model_file import Graph
 
 
 def convert(request: Request, file: Path) -> None:
@@ -34,9 +39,19 @@ def convert(request: Request, file: Path) -> None:
         else ""
     )
     size, ops = units.byte_count(made.file.content.size), plural(len(made.graph.ops), "op")
-    print(printable(f"Wrote {file}: {size}, {ops}, input {', '.join(made.case.inputs)}.{checked}"))
+    graph = made.graph
+    print(printable(f"Wrote {file}: {size}, {ops}.{checked}"))
+    for prefix, tensors in (("input", graph.subgraph.inputs), ("output", graph.subgraph.outputs)):
+        for position, tensor in enumerate(tensors):
+            print(f"  {prefix}_{position}: {_described(graph, tensor)}")
     for warning in made.case.warnings:
         say("warning", warning.message, warning.advice)
+
+
+def _described(graph: "Graph", tensor: int) -> str:
+    found = graph.quantization(tensor)
+    scaling = ", scale {:.8g}, zero point {:.0f}".format(*found) if found else ""
+    return f"{format_shape(graph.shape(tensor))} {graph.dtype(tensor)}{scaling}"
 
 
 def _copy(source: Path, file: Path) -> None:

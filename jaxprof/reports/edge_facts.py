@@ -113,6 +113,8 @@ def notes(case: Case, rows: Sequence[Row]) -> Iterator[str]:
             "Error is the RMS difference from JAX over the RMS of JAX's values, at the layer's "
             "output on the device. It includes what earlier layers added."
         )
+        if any(row.error is None and row.is_layer and row.alone_ms for row in rows):
+            yield f"Error is {units.UNKNOWN} where no tensor on the device holds that output."
     if any(row.weight_dtype not in (None, row.compute_dtype) for row in rows):
         yield "A type such as f32/int8 is that of the outputs, and then that of the weights."
     floats = [row for row in case.rows if row.is_layer and row.compute_dtype == "float32"]

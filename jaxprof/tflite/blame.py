@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from jaxprof.errors import JaxprofError, RequestError, RunError, first_few, firs
 from jaxprof.graph import primitives
 from jaxprof.graph.layers import Layer, LayerGraph
 from jaxprof.tflite import cache
-from jaxprof.tflite.calls import SCOPE_PREFIX, Call, named_in
+from jaxprof.tflite.calls import QUANTIZING, SCOPE_PREFIX, Call, named_in
 
 REWRITE_IT = "Write that layer with other operations, or profile the model with --device cpu."
 EXPORT_ERRORS = (ValueError, NotImplementedError)
@@ -42,8 +43,17 @@ def explain(
     if "No space left on device" in said:
         return cache.no_room("No space left on device")
     last = said.strip().rpartition("\n")[2]
-    if last.startswith("error: ") and (named := named_in(last)):
-        return _cannot_convert(graph.layers[calls[max(named)].layer], _reason(last))
+    named = named_in(last) if last.startswith("error: ") else []
+    layer = graph.layers[calls[max(named)].layer] if named else None
+    if mode := re.search(rf"^{QUANTIZING} (\w+)$", done.stdout, re.MULTILINE):
+        what = f"The layer {layer.name}" if layer else "The model"
+        reason = _reason(said).removesuffix(".") or "the quantiser gave up"
+        return RequestError(
+            f"{what} converts, but cannot be quantised to {mode[1]}: {reason}.",
+            "Try another --quantize, or none.",
+        )
+    if layer:
+        return _cannot_convert(layer, _reason(last))
     return layer_by_layer(graph, export, work, _reason(said))
 
 
@@ -72,7 +82,7 @@ def _reason(said: str) -> str:
         return ""
     found = re.findall(r"\berror: (.*)", said) or re.findall(r"^\w*Error: (.*)", said, re.MULTILINE)
     reason = re.sub(rf"\S*{SCOPE_PREFIX}\S*", "", found[0] if found else "").strip()
-    return "" if reason.endswith(":") else f"{reason:.240}"
+    return "" if reason.endswith(":") else textwrap.shorten(reason, 300, placeholder=" ...")
 
 
 def _cannot_convert(layer: Layer | None, reason: str) -> RequestError:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 # Followed by the call's number. A layer's own name could hold any character.
 SCOPE_PREFIX = "jaxprof_call_"
+# The converter prints this, and the mode, once the float model has passed its check.
+QUANTIZING = "quantizing"
 
 
 @dataclass(frozen=True)

@@ -16,16 +16,16 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from jaxprof.tflite import model_file
-from jaxprof.tflite.calls import SCOPE_PREFIX, Call
+from jaxprof.tflite.calls import QUANTIZING, SCOPE_PREFIX, Call, named_in
 from jaxprof.tflite.conversion import MODEL, REFERENCES, Conversion
 from jaxprof.tflite.interpreting import ran_once
 from jaxprof.tflite.mapping import OpMap, map_ops
 from jaxprof.tflite.matching import Matcher
 from jaxprof.tflite.model_file import Graph
+from jaxprof.tflite.quantizing import SIGNATURE, quantized
 from jaxprof.tflite.references import largest_error, write_references
 from jaxprof.tflite.writer import write_model
 
-_SIGNATURE = "serving_default"
 _INSERTED = ("QUANTIZE", "DEQUANTIZE")
 
 
@@ -39,7 +39,8 @@ def main(work: Path, result: Path) -> None:
     graph = Graph(model_file.parse(_converted((work / "model.stablehlo").read_bytes())))
     _narrow_paddings(graph)
     write_model(graph.model, work / MODEL)
-    interpreter = _checked_run(work / MODEL, graph, inputs, keeps_all=True)
+    scopes = [" ".join(map(graph.name, graph.writes(op))) for op in graph.ops]
+    interpreter = _checked_run(work / MODEL, graph, scopes, inputs, keeps_all=True)
     matcher, equal = Matcher(_arrays(work, "layer")), {}
 
     def matches(tensor: int) -> Mapping[int, Any]:
@@ -53,16 +54,19 @@ def main(work: Path, result: Path) -> None:
 
     final = graph
     if job["quantize"]:
+        print(QUANTIZING, job["quantize"], flush=True)
         write_model(graph.model, work / "named.tflite")
         final = Graph(
-            model_file.parse(_quantized(work / "named.tflite", job["quantize"], examples))
+            model_file.parse(quantized(work / "named.tflite", graph, job["quantize"], examples))
         )
     write_model(final.model, result / MODEL)
-    error = largest_error(final, _checked_run(result / MODEL, final, inputs), expected)
-
     # The quantiser adds ops between the others, and keeps their order.
     kept = [[op for op in g.ops if g.kind(op) not in _INSERTED] for g in (final, graph)]
     original = dict(zip(*kept, strict=True))
+    owners = [found.owners.get(original.get(op, -1)) for op in final.ops]
+    scopes = ["" if call is None else f"{SCOPE_PREFIX}{call}" for call in owners]
+    error = largest_error(final, _checked_run(result / MODEL, final, scopes, inputs), expected)
+
     held = {
         ours: (calls[found.holds[theirs]].layer, equal[theirs][found.holds[theirs]])
         for op in original
@@ -76,7 +80,6 @@ def main(work: Path, result: Path) -> None:
     ends: dict[int | None, list[int]] = {}
     for call, op in found.ended_by.items():
         ends.setdefault(op, []).append(calls[call].layer)
-    owners = [found.owners.get(original.get(op, -1)) for op in final.ops]
     varying = {call.layer for call in calls if call.varies}
     matched = max(found.holds.values(), default=-1)
     Conversion(
@@ -136,15 +139,18 @@ def _narrow_paddings(graph: Graph) -> None:
                 graph.subgraph.tensors.append(tensor)
 
 
-def _checked_run(path: Path, graph: Graph, inputs: Sequence[Any], keeps_all: bool = False) -> Any:
+def _checked_run(
+    path: Path, graph: Graph, scopes: Sequence[str], inputs: Sequence[Any], keeps_all: bool = False
+) -> Any:
+    """`scopes` names the calls that each op may belong to."""
     try:
         return ran_once(path, graph, inputs, keeps_all)
     except (RuntimeError, ValueError) as error:
         said = " ".join(str(error).split())
         nodes = [int(n) for n in re.findall(r"Node number (\d+)", said) if int(n) in graph.ops]
         blamed = nodes[-1:] or [op for op in graph.ops if re.search(rf"\b{graph.kind(op)}\b", said)]
-        names = [graph.name(tensor) for op in blamed[:1] for tensor in graph.writes(op)]
-        sys.exit(f"error: {said} {' '.join(name for name in names if SCOPE_PREFIX in name)}")
+        names = [f"{SCOPE_PREFIX}{call}" for op in blamed[:1] for call in named_in(scopes[op])]
+        sys.exit(f"error: {said} {' '.join(names)}")
 
 
 def _name_tensors(graph: Graph, found: OpMap, names: Sequence[str]) -> None:
@@ -171,29 +177,10 @@ def _add_signature(graph: Graph) -> None:
             yield entry
 
     signature = schema.SignatureDefT()
-    signature.signatureKey, signature.subgraphIndex = _SIGNATURE.encode(), 0
+    signature.signatureKey, signature.subgraphIndex = SIGNATURE.encode(), 0
     signature.inputs = list(entries("input", graph.subgraph.inputs))
     signature.outputs = list(entries("output", graph.subgraph.outputs))
     graph.model.signatureDefs = [signature]
-
-
-def _quantized(path: Path, mode: str, examples: Sequence[Any]) -> bytes:
-    from ai_edge_quantizer import algorithm_manager, qtyping, quantizer, recipe
-
-    recipes = {"int8": recipe.static_wi8_ai8, "dynamic": recipe.dynamic_wi8_afp32}
-    job = quantizer.Quantizer(path, recipes[mode]() if mode in recipes else None)
-    if mode == "fp16":
-        casting = algorithm_manager.AlgorithmName.FLOAT_CASTING
-        job.add_weight_only_config(
-            ".*", qtyping.TFLOperationName.ALL_SUPPORTED, 16, algorithm_key=casting
-        )
-    batches = [
-        {f"input_{position}": np.asarray(array) for position, array in enumerate(arrays)}
-        for arrays in zip(*examples, strict=True)
-    ]
-    ranges = job.calibrate({_SIGNATURE: batches}) if job.need_calibration else None
-    done = job.quantize(ranges, enable_progress_bar=False, enable_progress_report=False)
-    return bytes(done.quantized_model)
 
 
 def _digest(path: Path) -> str:

@@ -33,6 +33,7 @@ def map_ops(
     ended = dict.fromkeys(graph.subgraph.inputs, 0)
     begun = dict(ended)
     found = OpMap()
+    contracted: set[int | None] = set()  # the calls that already have a matmul or a convolution
 
     for op in graph.ops:
         reads, writes = [t for t in graph.reads(op) if t in ended], graph.writes(op)
@@ -60,8 +61,12 @@ def map_ops(
         if graph.kind(op) in CONTRACTIONS:
             heavy = [c for c in candidates if calls[c].contracts]
             candidates = heavy or [c for c in ending + fresh if calls[c].contracts] or candidates
+            # A dense layer's bias can be folded into the next one, whose op then ends them both.
+            candidates = [c for c in candidates if c not in contracted] or candidates
         if candidates:
             found.owners[op] = max(sorted(candidates), key=lambda c: calls[c].flops)
+        if graph.kind(op) in CONTRACTIONS:
+            contracted.add(found.owners.get(op))
         found.ended_by.update(dict.fromkeys(ending, op))
         for tensor in writes if reads else ():
             ended[tensor] = done | ends

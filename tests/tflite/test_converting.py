@@ -252,9 +252,49 @@ def test_the_error_column_shows_the_layer_where_int8_goes_wrong():
         with jax.named_scope("ruined"):
             return x @ np.eye(8, dtype="float32")[:, 1:]
 
-    rows = by_name(on_tflite(model, normal(32, 8, seed=1), quantize="int8"))
+    case = on_tflite(model, normal(32, 8, seed=1), quantize="int8")
+    rows = by_name(case)
     assert rows["fine"].error < 0.03 and rows["outlier"].error < 0.05
     assert rows["ruined"].error > 0.8
+    assert any(w.code == "large-error" and "most at ruined" in w.message for w in case.warnings)
+
+
+def test_weights_on_the_left_of_a_matmul_survive_quantising():
+    def model(x):
+        return jax.image.resize(normal(6, 8) @ x, (1, 12, 8), "bilinear")
+
+    for case in on_tflite(model, normal(1, 8, 4, seed=1), quantize=["dynamic", "int8"]):
+        assert case.deployment.conversion_error < 0.05
+
+
+def test_a_bias_folded_into_the_next_dense_layer_leaves_each_its_own_op():
+    class Pair(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(8)(nn.Dense(64)(x))
+
+    case = on_tflite(Pair(), normal(4, 64))
+    assert [ops_of(row) for row in case.rows] == [["FULLY_CONNECTED"]] * 2
+    assert "Error is ? where no tensor" in jaxprof.Profile("net", [case]).render()
+
+
+def test_a_model_that_fails_only_once_it_is_quantised_says_so_with_its_layer():
+    from types import SimpleNamespace
+
+    from jaxprof.tflite.calls import Call
+
+    graph = SimpleNamespace(layers=[SimpleNamespace(name="resize")])
+    said = "error: lhs->type == rhs->type was not true. jaxprof_call_0"
+    done = subprocess.CompletedProcess([], 1, "quantizing dynamic\n", said)
+    error = blame.explain(graph, [Call(0, [], True, 1, True)], done, None, Path())
+    assert error.cause.startswith("The layer resize converts, but cannot be quantised to dynamic")
+
+
+def test_convert_says_how_to_scale_the_data_of_an_int8_file():
+    write("small.py", SMALL)
+    done = command("convert", *SMALL_ARGS, "--quantize", "int8", "-o", "net.tflite")
+    scale, zero = Interpreter("net.tflite").get_input_details()[0]["quantization"]
+    assert f"input_0: 1x8x8x3 int8, scale {scale:.8g}, zero point {zero}\n" in done.out
 
 
 @pytest.mark.parametrize(
