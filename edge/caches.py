@@ -15,8 +15,8 @@ _MOST_BYTES = 32 * 2**20
 
 
 class Caches:
-    def __init__(self, model_bytes: int, empty_call: Callable[[], object]) -> None:
-        self._model_bytes, self._empty_call = model_bytes, empty_call
+    def __init__(self, model_bytes: int) -> None:
+        self._model_bytes = model_bytes
         self._others = np.ones(min(model_bytes, _MOST_BYTES), np.uint8)
 
     def preparer(self, interpreter: Any, own_bytes: int) -> Callable[[], None]:
@@ -34,7 +34,6 @@ class Caches:
             for tensor in tensors:
                 with suppress(ValueError):  # An empty tensor has no memory.
                     _read(tensor())
-            self._empty_call()  # The model does not pay for Python's own code having gone cold.
 
         return prepare
 

@@ -3,21 +3,22 @@
 One interpreter is open at a time, and only the tensors that a later slice reads are kept.
 """
 
-import gc
 import io
 import json
 import os
 import time
 from contextlib import contextmanager
-from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple, Union
+from typing import Any, Dict, Iterator, List, Optional, Tuple, Union
 
 import numpy as np
 
 from . import memory
 from .caches import Caches
+from .counters import Counter
 from .deviation import deviation
 from .power import Meter
 from .runtime import Runtime, is_delegated, outputs_of
+from .stopwatch import burst, net_burst, warm_up
 from .wire import Fault, Message, Send
 
 _CHUNK = 2**20
@@ -46,10 +47,10 @@ class Job:
             start = time.perf_counter()
             interpreter = self._runtime.load(model, inputs)
             load_ms = 1000 * (time.perf_counter() - start)
-            (first_ms,) = _burst(interpreter, 1)
+            (first_ms,) = burst(interpreter.invoke, 1)
             peak = memory.peak()
             self._expected = dict(zip(self._whole["outputs"], outputs_of(interpreter)))
-            (second_ms,) = _burst(interpreter, 1)
+            (second_ms,) = burst(interpreter.invoke, 1)
         return {
             "load_ms": load_ms,
             "first_call_ms": first_ms,
@@ -67,13 +68,16 @@ class Job:
 
         empty_call = self._load(self._plan["probes"][0]).invoke
         # Other threads would fall asleep meanwhile, and have caches of their own.
-        caches = Caches(self._plan["working_bytes"] * (self._runtime.threads == 1), empty_call)
+        caches = Caches(self._plan["working_bytes"] * (self._runtime.threads == 1))
         results = []
         for index, interpreter, outputs, is_external in self._walk(ask_external=is_first):
             with _blamed_on("slice", index):
                 own_bytes = sum(size for _, _, size in self._plan["slices"][index]["parts"])
-                samples = _timed(interpreter, pace, caches.preparer(interpreter, own_bytes))
+                warm_up(interpreter.invoke, pace)
+                prepare = caches.preparer(interpreter, own_bytes)
+                samples = net_burst(interpreter.invoke, pace["size"], prepare, empty_call)
                 result = {"slice": index, "samples": samples}
+                del prepare
             if is_first:
                 is_taken = is_delegated(interpreter)
                 name = "external" if is_external else "xnnpack" if is_taken else "builtin"
@@ -83,6 +87,7 @@ class Job:
                 result["ran_by"] = None if is_taken is None else name
                 result["shapes"] = {tensor: array.shape for tensor, array in outputs.items()}
                 result["errors"] = self._errors(outputs)
+                result["is_finite"] = all(map(_is_finite, outputs.values()))
                 result["against_whole"] = [
                     deviation(*pair) for pair in finals if _are_floats(*pair)
                 ]
@@ -93,7 +98,7 @@ class Job:
         for result in results:
             send(result)
 
-    def power(self, meter: Meter, wanted: List[int], send: Send) -> None:
+    def power(self, meter: Union[Meter, Counter], wanted: List[int], send: Send) -> None:
         send({"idle_w": meter.watts_during(lambda: time.sleep(meter.lag_s))})
         with _blamed_on("model"):
             send({"model_w": meter.watts_during(self._load(self._whole).invoke)})
@@ -135,7 +140,8 @@ class Job:
     def _time_alone(self, piece: Message, pace: Message) -> List[float]:
         interpreter = self._load(piece)
         interpreter.invoke()
-        samples = _timed(interpreter, pace)
+        warm_up(interpreter.invoke, pace)
+        samples = burst(interpreter.invoke, pace["size"])
         del interpreter
         memory.release()
         return samples
@@ -175,32 +181,14 @@ class Job:
         return errors
 
 
+def _is_finite(array: Any) -> bool:
+    """Attention masks with minus infinity on purpose."""
+    with np.errstate(invalid="ignore"):
+        return bool(array.dtype.kind != "f" or not array.size or array.max() < np.inf)
+
+
 def _are_floats(chained: Any, whole: Any) -> bool:
     return bool(whole.dtype.kind == "f" and chained.shape == whole.shape)
-
-
-def _timed(
-    interpreter: Any, pace: Message, prepare: Callable[[], None] = lambda: None
-) -> List[float]:
-    calls, start = 0, time.perf_counter()
-    while calls < pace["warm_calls"] and time.perf_counter() - start < pace["warm_s"]:
-        interpreter.invoke()
-        calls += 1
-    return _burst(interpreter, pace["size"], prepare)
-
-
-def _burst(interpreter: Any, size: int, prepare: Callable[[], None] = lambda: None) -> List[float]:
-    invoke, clock, seconds = interpreter.invoke, time.perf_counter, []
-    gc.disable()
-    try:
-        for _ in range(size):
-            prepare()
-            start = clock()
-            invoke()
-            seconds.append(clock() - start)
-    finally:
-        gc.enable()
-    return [round(1000 * each, 6) for each in seconds]
 
 
 @contextmanager

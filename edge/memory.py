@@ -1,17 +1,54 @@
 """This process's memory and the board's, in bytes."""
 
 import mmap
+import os
 import resource
 import sys
 from contextlib import suppress
-from typing import Optional
+from typing import Iterator, Optional
 
 from . import sensors
 
+_CGROUPS, _OWN_CGROUPS = "/sys/fs/cgroup", "/proc/self/cgroup"
+# By the controller's name, which version 2 leaves empty.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 
-def available() -> Optional[int]:
+
+def available(with_swap: bool = True) -> Optional[int]:
+    """The least that the machine, this process's container and its own limit leave."""
     free, swap = (sensors.table_entry("/proc/meminfo", n) for n in ("MemAvailable", "SwapFree"))
-    return None if free is None else 1024 * (free + (swap or 0))
+    rooms = list(_left_by_cgroups())
+    if free is not None:
+        rooms.append(1024 * (free + (swap or 0) * with_swap))
+    limit, mapped = resource.getrlimit(resource.RLIMIT_AS)[0], _own("VmSize")
+    if limit != resource.RLIM_INFINITY and mapped is not None:
+        rooms.append(limit - mapped)
+    return max(min(rooms), 0) if rooms else None
+
+
+def _left_by_cgroups() -> Iterator[int]:
+    """Each group's limit holds for those below it. Cached files give way, so count as free."""
+    for line in (sensors.text(_OWN_CGROUPS) or "").splitlines():
+        _, controllers, path = (line + "::").split(":")[:3]
+        if controllers not in _CGROUP_FILES:
+            continue
+        limit_file, used_file, prefix = _CGROUP_FILES[controllers]
+        parts = [part for part in path.split("/") if part]
+        for depth in range(len(parts) + 1):
+            folder = os.path.join(_CGROUPS, controllers, *parts[:depth])
+            limit, used = (sensors.number(f"{folder}/{name}") for name in (limit_file, used_file))
+            if limit is not None and used is not None:
+                names = (f"{prefix}inactive_file", f"{prefix}active_file")
+                cached = [sensors.table_entry(f"{folder}/memory.stat", n) or 0 for n in names]
+                yield limit - used + sum(cached)
+
+
+def _own(name: str) -> Optional[int]:
+    kilobytes = sensors.table_entry("/proc/self/status", name)
+    return None if kilobytes is None else 1024 * kilobytes
 
 
 def can_take(size: int) -> bool:
@@ -23,9 +60,9 @@ def can_take(size: int) -> bool:
 
 
 def peak() -> int:
-    kilobytes = sensors.table_entry("/proc/self/status", "VmHWM")
-    if kilobytes is not None:
-        return 1024 * kilobytes
+    highest = _own("VmHWM")
+    if highest is not None:
+        return highest
     unit = 1 if sys.platform == "darwin" else 1024
     return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 

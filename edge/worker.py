@@ -2,9 +2,9 @@
 
 import json
 import traceback
-from typing import TYPE_CHECKING, Any, BinaryIO, Dict, List, Optional
+from typing import TYPE_CHECKING, Any, BinaryIO, Dict, List, Optional, Union
 
-from . import condition, identity, memory, power, runtime
+from . import condition, counters, identity, memory, power, runtime
 from .lock import Lock
 from .store import Store
 from .wire import Fault, Message, encode
@@ -40,7 +40,7 @@ class _Worker:
         self._lock, self._store = Lock(), Store()
         self._runtime: Optional[runtime.Runtime] = None
         self._job: Optional[Job] = None
-        self._meter: Optional[power.Meter] = None
+        self._meter: Union[power.Meter, counters.Counter, None] = None
 
     def send(self, message: Message) -> None:
         self._replies.write(encode(message))
@@ -49,13 +49,19 @@ class _Worker:
     def do_lock(self, wait: bool) -> bool:
         return self._lock.take(wait)
 
-    def do_describe(self) -> Message:
-        self._meter = power.find_meter()
+    def do_describe(self, wants_rapl: bool = False) -> Message:
+        self._meter, no_meter = power.find_meter(), None
+        if wants_rapl and not self._meter:
+            try:
+                self._meter = counters.rapl()
+            except OSError as error:
+                no_meter = str(error)
         return {
             **identity.describe(),
             "packages": runtime.installed(),
             "meter": self._meter and {"source": self._meter.source, "lag_s": self._meter.lag_s},
             "has_unreadable_sensors": not self._meter and power.has_unreadable_sensors(),
+            "no_meter": no_meter,
         }
 
     def do_resources(self) -> Message:
@@ -98,6 +104,15 @@ class _Worker:
     def do_power(self, slices: List[int]) -> None:
         assert self._job and self._meter
         self._job.power(self._meter, slices, self.send)
+
+    def do_kernel(self, **kernel: Any) -> float:
+        from .kernels import best_seconds
+
+        assert self._runtime
+        try:
+            return best_seconds(self._runtime, **kernel)
+        except (RuntimeError, ValueError) as error:
+            raise Fault("model", str(error)) from error
 
     def do_remove(self) -> Message:
         found = self._store.describe()

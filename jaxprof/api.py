@@ -23,13 +23,16 @@ def profile(
     args: Mapping[str, Any] | None = None,
     call_args: Mapping[str, Any] | None = None,
     method: str | None = None,
+    backward: bool = False,
+    threads: int | Sequence[int] | None = None,
+    energy: bool = False,
+    power: float | None = None,
     runs: int | None = None,
     warmup: int | None = None,
     alone: bool = True,
     in_model: bool = True,
     quantize: str | Sequence[str | None] | None = None,
     calibration: Any = None,
-    threads: int | Sequence[int] | None = None,
     delegate: str | os.PathLike[str] | None = None,
     delegate_args: Mapping[str, Any] | None = None,
     ssh_config: str | os.PathLike[str] | None = None,
@@ -53,13 +56,17 @@ def profile(
         args: Keyword arguments for the constructor or factory.
         call_args: Keyword arguments for the call, such as `{"train": False}`.
         method: The method to call, if not `__call__`, or a .tflite file's signature.
+        backward: Whether each layer's backward pass is added. A function that takes a gradient
+            itself, such as a training step, needs no such option.
+        threads: On a CPU. By default, XLA takes every core and TFLite one.
+        energy: Whether NVML or RAPL is read. A board's sensors always are.
+        power: A draw in watts to assume, in place of any sensor's.
         runs: Samples of each layer. By default, until the medians are steady or time is up.
         warmup: Untimed calls before each burst of samples.
         alone: Whether each layer is timed by itself.
         in_model: Whether each layer is timed inside the compiled model.
-        quantize: "fp16", "dynamic" or "int8". This and the next six apply to TFLite devices.
+        quantize: "fp16", "dynamic" or "int8". This and the next five apply to TFLite devices.
         calibration: Examples for int8: an array or a .npy file, or a list with one for each input.
-        threads: The runtime's threads; one by default.
         delegate: An external delegate's library, by its path on the device.
         delegate_args: Its options.
         ssh_config: A file for ssh to read in place of ~/.ssh/config.
@@ -88,13 +95,16 @@ def profile(
         args=args or {},
         call_args=call_args or {},
         method=method,
+        backward=backward,
+        threads=_as_text(threads),
+        energy=energy,
+        power=power,
         runs=runs,
         warmup=warmup,
         alone=alone,
         in_model=in_model,
         edge=EdgeOptions(
             _as_text(quantize),
-            _as_text(threads),
             [] if calibration is None else _as_list(calibration),
             None if delegate is None else os.fspath(delegate),
             {name: str(value) for name, value in (delegate_args or {}).items()},

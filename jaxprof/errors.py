@@ -31,6 +31,10 @@ class RunError(JaxprofError):
     """A valid request failed while it ran."""
 
 
+class OutOfMemory(RunError):
+    """One case is too large. A sweep records that, and goes on."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the nearest known word, or nothing if none is near."""
     by_lowercase = {name.lower(): name for name in known}

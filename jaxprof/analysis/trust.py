@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import accumulate
 
 from jaxprof.analysis.views import BLOCK_KIND
 from jaxprof.errors import first_few
-from jaxprof.results.profile import IDLE_ROW, OTHER_ROW, Case, Notice, Row
+from jaxprof.results.profile import FORWARD, IDLE_ROW, OTHER_ROW, Case, Notice, Row
 from jaxprof.results.timing import Timing
 
 # An interquartile range of a tenth of the median is where PyTorch's benchmark tool warns too.
@@ -18,6 +19,8 @@ NOTABLE_SHARE = 0.01
 FEWEST_SAMPLES = 5
 # The rows usually add up to within a few percent of the model. This is well past noise.
 NOTABLE_DIFFERENCE = 0.10
+# int8 and bfloat16 leave a sound model a few percent off. At this, its answers may well change.
+LARGE_ERROR = 0.25
 
 # A page fault costs at least this much. Faults are warned of when they are as large as noise.
 PAGE_FAULT_MS = 0.0005
@@ -45,6 +48,7 @@ def assess(case: Case) -> Case:
             *_floor(marked),
             *_copies(marked),
             *_paging(marked),
+            *_large_error(marked),
         ],
     )
 
@@ -56,6 +60,7 @@ def _marked(row: Row, floor_ms: float | None, is_tflite: bool) -> Row:
     per_call = row.alone_ms / (len(row.kernels) if is_tflite else row.calls or 1)
     if row.alone_on_host:  # The device's own clock has no floor.
         floor_ms = 0.0
+    per_call += (floor_ms or 0) * is_tflite  # It was taken off.
     return replace(
         row,
         noisy=None if spread is None else spread >= NOISY_SPREAD,
@@ -75,7 +80,7 @@ def _noise(case: Case) -> Iterator[Notice]:
 
     least_ms = NOTABLE_SHARE * sum(case.time_of(row) or 0 for row in case.rows)
     timings = [
-        (row.layer, row.in_model if case.tracing else row.alone)
+        (row.label, row.in_model if case.tracing else row.alone)
         for row in case.rows
         if row.is_layer
         and (case.time_of(row) or 0) >= least_ms
@@ -130,7 +135,9 @@ def _ops_difference(case: Case) -> Iterator[Notice]:
     elif case.deployment.delegate:
         cause = "Alone, each op pays for handing its data to the delegate and back."
     else:
-        cause = "Alone, each op pays for a call, and XNNPACK cannot merge it with its neighbours."
+        cause = (
+            "Alone, each op starts the runtime afresh, and cannot be merged with its neighbours."
+        )
     yield Notice(
         "rows-differ",
         f"The ops add up to {abs(excess):.0%} {'less' if excess < 0 else 'more'} than the whole "
@@ -154,8 +161,8 @@ def doubtful_credit(case: Case) -> Iterator[Notice]:
         )
         yield Notice(
             "shared-kernel",
-            f"The in-model time of {first_few([row.layer for row in shared])} is that of several "
-            f"heavy layers, which XLA made into one kernel. {shared[0].layer} is "
+            f"The in-model time of {first_few([row.label for row in shared])} is that of several "
+            f"heavy layers, which XLA made into one kernel. {shared[0].label} is "
             f"{kernel.own_work:.0%} of that kernel's FLOPs.",
             "To compare the layers within it, go by their times alone.",
         )
@@ -169,13 +176,11 @@ def doubtful_credit(case: Case) -> Iterator[Notice]:
 
 
 def _floor(case: Case) -> Iterator[Notice]:
-    # TFLite's floor is about a microsecond, and every reshape is on it.
-    least_ms = NOTABLE_SHARE * (case.rows_ms or 0) if case.deployment else 0
-    rows = [row for row in case.rows if row.on_floor and (row.alone_ms or 0) >= least_ms]
-    if rows and case.dispatch_floor.median_ms:
+    rows = [row for row in case.rows if row.on_floor]
+    if rows and case.dispatch_floor.median_ms and not case.deployment:  # TFLite's is taken off.
         yield Notice(
             "dispatch-floor",
-            f"The dispatch floor hides the cost of {first_few([row.layer for row in rows])} alone: "
+            f"The dispatch floor hides the cost of {first_few([row.label for row in rows])} alone: "
             f"any call takes {case.dispatch_floor.median_ms * 1000:.1f} µs here, "
             "which is most of the time shown.",
             "Go by the in-model time, which has no such floor."
@@ -187,7 +192,7 @@ def _floor(case: Case) -> Iterator[Notice]:
 def _copies(case: Case) -> Iterator[Notice]:
     least_ms = NOTABLE_SHARE * (case.layers_ms or 0)
     updates = [row for row in case.rows if row.kind in _UPDATES and not row.on_floor]
-    names = [row.layer for row in updates if (row.alone_ms or 0) > least_ms]
+    names = [row.label for row in updates if (row.alone_ms or 0) > least_ms]
     if names and not case.deployment:
         yield Notice(
             "copied-update",
@@ -204,7 +209,7 @@ def _paging(case: Case) -> Iterator[Notice]:
         ]
         return sum(slowed) > len(slowed) / 2
 
-    names = [row.layer for row in case.rows if is_paging(row.alone, row.calls or 1)]
+    names = [row.label for row in case.rows if is_paging(row.alone, row.calls or 1)]
     if is_paging(case.whole_model, 1):
         names.insert(0, "the whole model")
     if names:
@@ -214,3 +219,23 @@ def _paging(case: Case) -> Iterator[Notice]:
             f"The time of {first_few(names)} includes getting fresh memory from the system.",
             f"To time the computation alone, on Linux, set {settings}",
         )
+
+
+def _large_error(case: Case) -> Iterator[Notice]:
+    forward = [row for row in case.rows if row.direction == FORWARD]
+    errors = [(row.layer, row.error) for row in forward if row.error is not None]
+    if not errors or errors[-1][1] < LARGE_ERROR:
+        return
+    before = [0.0, *accumulate((error for _, error in errors), max)]
+    worst = max(range(len(errors)), key=lambda index: errors[index][1] - before[index])
+    advice = "Keep that layer in float32, or check how this device computes it."
+    if case.quantize:
+        advice = "Look for outliers in its input, calibrate on like data, or try --quantize fp16."
+    elif case.deployment:
+        advice = "The device computes something else than this machine did. Try without --delegate."
+    yield Notice(
+        "large-error",
+        f"The output is {errors[-1][1]:.0%} off that of {case.reference or 'JAX'}. The error grows "
+        f"most at {errors[worst][0]}, from {before[worst]:.1%} to {errors[worst][1]:.1%}.",
+        advice,
+    )

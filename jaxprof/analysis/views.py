@@ -6,8 +6,8 @@ from operator import attrgetter
 from typing import TypeVar
 
 from jaxprof.errors import RequestError
-from jaxprof.results.profile import ESTIMATED_SHARE, Case, Row, total
-from jaxprof.results.timing import Timing
+from jaxprof.results.profile import BACKWARD, ESTIMATED_SHARE, OVERHEAD_ROWS, Case, Row, most, total
+from jaxprof.results.timing import Timing, summed
 
 SORT_KEYS = ("order", "time", "flops", "params")
 BLOCK_KIND = "block"
@@ -21,6 +21,7 @@ class View:
     top: int | None = None
     depth: int | None = None
     kernels: bool = False
+    columns: tuple[str, ...] = ()  # groups and single ones; none leaves the usual table
 
     def __post_init__(self) -> None:
         if self.sort not in SORT_KEYS:
@@ -71,21 +72,36 @@ def roll_up(case: Case, depth: int | None) -> list[Row]:
     if depth is None:
         return case.rows
     groups: dict[tuple[str, str], list[Row]] = {}
-    block_of: dict[str | None, str] = {}
+    block_of: dict[tuple[str, str] | None, tuple[str, str]] = {}
     for row in case.rows:
         is_deeper = len(row.path) + (row.operation is not None) > depth
-        block_of[row.layer] = "/".join(row.path[:depth]) if is_deeper else row.layer
-        groups.setdefault((block_of[row.layer], row.direction), []).append(row)
+        block_of[row.key] = row.direction, "/".join(row.path[:depth]) if is_deeper else row.layer
+        groups.setdefault(block_of[row.key], []).append(row)
+    # A bracketed row holds the work of both passes.
+    block_of |= {(BACKWARD, row.layer): row.key for row in case.rows if not row.is_layer}
 
     rows = []
-    for (name, _), members in groups.items():
+    for (direction, name), members in groups.items():
         row = members[0]
         if [member.layer for member in members] != [name]:
-            add_details = _with_tflite if case.deployment else _with_in_model
-            row = add_details(_block(name, members, depth), members, case)
+            row = _block(name, members, depth)
+            row = (
+                _with_tflite(row, members)
+                if case.deployment
+                else _with_in_model(row, members, case)
+            )
+            row = _with_energy(row, members)
         # A block was fused into another only if all of its work was.
-        hosts = {block_of.get(m.fused_into) for m in members if m.fused_into or case.time_of(m)}
-        rows.append(replace(row, fused_into=_shared(list(hosts)) if name not in hosts else None))
+        hosts = {block_of.get(m.host_key) for m in members if m.fused_into or case.time_of(m)}
+        host = _shared(list(hosts)) if row.key not in hosts else None
+        is_across = host is not None and host[0] != direction and host[1] not in OVERHEAD_ROWS
+        rows.append(
+            replace(
+                row,
+                fused_into=host[1] if host else None,
+                fused_into_direction=host[0] if host and is_across else None,
+            )
+        )
     return rows
 
 
@@ -95,38 +111,36 @@ def _with_in_model(block: Row, members: Sequence[Row], case: Case) -> Row:
     if not times or (has_unknown and case.in_model_ms is None):
         return block
     # The members were timed in the same calls, so their sum in each call was measured too.
-    rounds = zip(*(row.in_model.bursts for row in members if row.in_model.bursts), strict=False)
-    bursts = [
-        replace(
-            same[0], samples_ms=list(map(sum, zip(*(b.samples_ms for b in same), strict=False)))
-        )
-        for same in rounds
-    ]
+    bursts = summed([row.in_model.bursts for row in members if row.in_model.bursts], by_rank=False)
     kernels = [kernel for row in members for kernel in row.kernels]
     return replace(
         block, in_model_ms=_rounded(sum(times)), in_model=Timing.of(bursts), kernels=kernels
     )
 
 
-def _with_tflite(block: Row, members: Sequence[Row], case: Case) -> Row:
+def _with_tflite(block: Row, members: Sequence[Row]) -> Row:
     timed = [row for row in members if row.alone_ms]
-    energy = total(row.energy_mj for row in timed)
-    estimated_ms = sum(row.alone_ms or 0 for row in timed if row.watts_estimated)
     runners = {name for row in timed for name in (row.ran_by or "").split("+")}
     dtypes = dict.fromkeys(row.compute_dtype for row in timed if row.compute_dtype)
-    block = replace(
+    return replace(
         block,
         compute_dtype="+".join(dtypes) or block.compute_dtype,
         kernels=[kernel for row in members for kernel in row.kernels],
-        error=members[-1].error,
-        max_error=members[-1].max_error,
+        # The others' data never leaves the op that they were merged into.
+        bytes=total(row.bytes for row in members if not row.is_merged),
         weight_dtype=_shared([row.weight_dtype for row in timed if row.weight_dtype]),
         ran_by="+".join(sorted(runners)) if runners and "" not in runners else None,
     )
-    if not (energy and block.alone_ms):
+
+
+def _with_energy(block: Row, members: Sequence[Row]) -> Row:
+    timed = [row for row in members if row.own_ms]
+    energy, time_ms = total(row.energy_mj for row in timed), sum(row.own_ms or 0 for row in timed)
+    if not energy:
         return block
-    is_estimate = estimated_ms > ESTIMATED_SHARE * block.alone_ms
-    return replace(block, watts=energy / block.alone_ms, watts_estimated=is_estimate)
+    estimated_ms = sum(row.own_ms or 0 for row in timed if row.watts_estimated)
+    is_estimate = estimated_ms > ESTIMATED_SHARE * time_ms
+    return replace(block, watts=energy / time_ms, watts_estimated=is_estimate)
 
 
 def _block(name: str, members: Sequence[Row], depth: int) -> Row:
@@ -136,6 +150,9 @@ def _block(name: str, members: Sequence[Row], depth: int) -> Row:
         median_ms=_rounded(total(row.alone_ms for row in timed)),
         mean_ms=_rounded(total(row.alone.mean_ms for row in timed)),
     )
+    working = [row for row in members if row.flops]
+    # A backward pass runs last layer first, and its rows have the forward pass's shapes.
+    in_order = members[::-1] if members[0].direction == BACKWARD else members
     block = Row(
         index=members[0].index,
         layer=name,
@@ -143,13 +160,20 @@ def _block(name: str, members: Sequence[Row], depth: int) -> Row:
         path=members[0].path[:depth],
         direction=members[0].direction,
         calls=_shared([row.calls for row in members]),
-        input_shapes=next((row.input_shapes for row in members if row.input_shapes), []),
-        output_shapes=members[-1].output_shapes,
-        compute_dtype=_shared([row.compute_dtype for row in members]),
+        input_shapes=next((row.input_shapes for row in in_order if row.input_shapes), []),
+        output_shapes=in_order[-1].output_shapes,
+        compute_dtype=_shared([row.compute_dtype for row in working or members]),
         params=total(row.params for row in members),
         flops=total(row.flops for row in members),
         bytes=total(row.bytes for row in members),
+        weight_bytes=total(row.weight_bytes for row in timed),
+        output_bytes=timed[-1].output_bytes,
+        temp_bytes=most(row.temp_bytes for row in members),
+        saved_bytes=total(row.saved_bytes for row in members),
+        live_bytes=most(row.live_bytes for row in members),
         alone=alone,
+        error=members[-1].error,
+        max_error=members[-1].max_error,
     )
     if not alone.median_ms:
         return block

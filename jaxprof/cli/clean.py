@@ -11,7 +11,7 @@ from jaxprof.reports import units
 from jaxprof.reports.sheet import printable
 
 # The cache's own folder may be the user's, so only what is in it under these names is removed.
-_CACHES = ("xla", "tflite", "wheels")
+_CACHES = ("xla", "tflite", "wheels", "peaks")
 
 
 def clean(device: str | None, ssh: Ssh) -> None:

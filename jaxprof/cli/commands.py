@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from jaxprof.analysis.column_names import NEED_POWER, parse_columns
+from jaxprof.analysis.energy import assuming, check_watts
 from jaxprof.analysis.views import View
 from jaxprof.cli import options
 from jaxprof.cli.output import Output
@@ -51,6 +53,8 @@ def _global_options(
 @app.command(
     epilog="jaxprof layers squeezenet --device gpu --sort time --top 10\n\n"
     "jaxprof layers net.py:Net --input 8x224x224x3 --call-arg train=False\n\n"
+    "jaxprof layers resnet50 --backward --columns memory --depth 1\n\n"
+    "jaxprof layers vgg16 --batch 1,2,4,...,32\n\n"
     "jaxprof layers mobilenetv2 --device cpu --device ssh://jetson --quantize int8"
 )
 def layers(
@@ -63,14 +67,17 @@ def layers(
     args: options.Args = None,
     call_args: options.CallArgs = None,
     method: options.Method = None,
+    backward: options.Backward = False,
     devices: options.Devices = None,
     runs: options.Runs = None,
     warmup: options.Warmup = None,
+    threads: options.Threads = None,
+    energy: options.Energy = False,
+    power: options.Power = None,
     no_alone: options.NoAlone = False,
     no_in_model: options.NoInModel = False,
     quantize: options.Quantize = None,
     calibration: options.Calibration = None,
-    threads: options.Threads = None,
     delegate: options.Delegate = None,
     delegate_args: options.DelegateArgs = None,
     ssh_config: options.SshConfig = None,
@@ -78,6 +85,7 @@ def layers(
     sort: options.Sort = options.SortKey.order,
     top: options.Top = None,
     depth: options.Depth = None,
+    columns: options.Columns = None,
     kernels: options.Kernels = False,
     format: options.OutputRunFormat = None,
     file: options.OutputFile = None,
@@ -85,7 +93,8 @@ def layers(
     no_save: options.NoSave = False,
 ) -> None:
     """Time each layer inside the compiled model and alone, print the table, and save the run."""
-    view, output = View(sort, top, depth, kernels), Output(format, file)
+    view, output = View(sort, top, depth, kernels, parse_columns(columns)), Output(format, file)
+    output.check_measurable(alone=not no_alone)
     request = Request(
         model,
         input_texts=inputs or (),
@@ -97,13 +106,16 @@ def layers(
         args=parse_settings(args or (), "--arg"),
         call_args=parse_settings(call_args or (), "--call-arg"),
         method=method,
+        backward=backward,
+        threads=threads,
+        energy=energy or not set(view.columns).isdisjoint(NEED_POWER),
+        power=power,
         runs=runs,
         warmup=warmup,
         alone=not no_alone,
         in_model=not no_in_model,
         edge=EdgeOptions(
             quantize,
-            threads,
             calibration or (),
             delegate,
             parse_pairs(delegate_args or (), "--delegate-arg"),
@@ -124,7 +136,10 @@ def layers(
     output.show_profile(outcome.profile, view)
     if isinstance(outcome.failure, KeyboardInterrupt):
         saved = f" and is saved as {outcome.profile.id}" if outcome.profile.id else ""
-        say("interrupted", f"The run is partial{saved}.")
+        lacks = f" Nothing was measured on {', '.join(outcome.unreached)}." * bool(
+            outcome.unreached
+        )
+        say("interrupted", f"The run is partial{saved}.{lacks}")
     if outcome.failure:
         raise outcome.failure
 
@@ -140,14 +155,16 @@ def summary(
     args: options.Args = None,
     call_args: options.CallArgs = None,
     method: options.Method = None,
+    backward: options.Backward = False,
     sort: options.Sort = options.SortKey.order,
     top: options.Top = None,
     depth: options.Depth = None,
+    columns: options.Columns = None,
     format: options.OutputFormat = None,
     file: options.OutputFile = None,
 ) -> None:
     """List the layers with their shapes, parameters, FLOPs and bytes, without running them."""
-    view, output = View(sort, top, depth), Output(format, file)
+    view, output = View(sort, top, depth, columns=parse_columns(columns)), Output(format, file)
     request = Request(
         model,
         input_texts=inputs or (),
@@ -158,6 +175,7 @@ def summary(
         args=parse_settings(args or (), "--arg"),
         call_args=parse_settings(call_args or (), "--call-arg"),
         method=method,
+        backward=backward,
         command=["jaxprof", *sys.argv[1:]],
     )
     with redirect_stdout(sys.stderr):
@@ -203,7 +221,8 @@ def convert(
 
 
 @app.command(
-    epilog="jaxprof show --depth 1 --sort time\n\njaxprof show --format chrome -o trace.json"
+    epilog="jaxprof show --depth 1 --sort time\n\njaxprof show --columns roofline --top 10\n\n"
+    "jaxprof show --format chrome -o trace.json"
 )
 def show(
     run: Annotated[
@@ -213,13 +232,19 @@ def show(
     sort: options.Sort = options.SortKey.order,
     top: options.Top = None,
     depth: options.Depth = None,
+    columns: options.Columns = None,
     kernels: options.Kernels = False,
+    power: options.Power = None,
     format: options.OutputRunFormat = None,
     file: options.OutputFile = None,
     logdir: options.Logdir = _LOGDIR,
 ) -> None:
     """Print a saved run again; the latest by default."""
-    Output(format, file).show_profile(RunStore(logdir).load(run), View(sort, top, depth, kernels))
+    check_watts(power)
+    view, output = View(sort, top, depth, kernels, parse_columns(columns)), Output(format, file)
+    profile = RunStore(logdir).load(run)
+    cases = [assuming(case, power) for case in profile.cases]
+    output.show_profile(replace(profile, cases=cases), view)
 
 
 @app.command("import", epilog="jaxprof import /tmp/jax-trace --sort time --top 20")
@@ -236,6 +261,7 @@ def import_(
     sort: options.Sort = options.SortKey.order,
     top: options.Top = None,
     depth: options.Depth = None,
+    columns: options.Columns = None,
     kernels: options.Kernels = False,
     format: options.OutputRunFormat = None,
     file: options.OutputFile = None,
@@ -246,7 +272,8 @@ def import_(
     from jaxprof.importers.xplane import import_xplane
     from jaxprof.runner.saving import save
 
-    view, output, store = View(sort, top, depth, kernels), Output(format, file), RunStore(logdir)
+    view = View(sort, top, depth, kernels, parse_columns(columns))
+    output, store = Output(format, file), RunStore(logdir)
     if not no_save:
         store.check_writable()
     profile = replace(import_xplane(path.expanduser()), command=["jaxprof", *sys.argv[1:]])

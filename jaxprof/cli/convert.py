@@ -12,7 +12,7 @@ from jaxprof.errors import RequestError, RunError, plural
 from jaxprof.reports import units
 from jaxprof.reports.messages import progress_bar, say
 from jaxprof.reports.sheet import printable
-from jaxprof.results.profile import format_shape
+from jaxprof.results.profile import Case, format_shape
 from jaxprof.runner.request import Request
 from jaxprof.runner.subject import loaded
 
@@ -31,6 +31,7 @@ def convert(request: Request, file: Path) -> None:
         progress("Tracing", 0.0)
         with loaded(request) as subject:
             (made,) = subject.deployables(request, progress)
+    assert not isinstance(made, Case)
     _copy(made.file.path, file)
     error = made.conversion.error if made.conversion else None
     checked = (

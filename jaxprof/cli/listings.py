@@ -60,7 +60,7 @@ def list_runs(store: RunStore, output: Output) -> None:
         Column("Batch", [str(case.batch or units.UNKNOWN) for *_, case in cases], numeric=True),
         Column("Size", [case.size or "-" for *_, case in cases], hide_rank=3),
         Column("Dtype", [case.dtype or units.UNKNOWN for *_, case in cases], hide_rank=4),
-        Column("Time", [units.duration(case.model_ms) for *_, case in cases], numeric=True),
+        Column("Time", [_time_of(case) for *_, case in cases], numeric=True),
     ]
     records = [
         {
@@ -73,6 +73,10 @@ def list_runs(store: RunStore, output: Output) -> None:
     output.show_listing(Sheet(columns), _RUN_COLUMNS, records)
     if not cases:
         say("note", f"There are no runs in {store.logdir}.", "Try `jaxprof layers squeezenet`.")
+
+
+def _time_of(case: Case) -> str:
+    return "out of memory" if case.out_of_memory else units.duration(case.model_ms)
 
 
 def _local_time(created: str | None) -> str:

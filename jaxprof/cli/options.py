@@ -20,6 +20,7 @@ class RunFormat(StrEnum):
     json = "json"
     md = "md"
     chrome = "chrome"
+    deeppool = "deeppool"
 
 
 class SortKey(StrEnum):
@@ -51,15 +52,25 @@ Inputs = Annotated[
     ),
 ]
 Batch = Annotated[
-    str | None, _option("Model", "--batch", metavar="N", help="Resize axis 0 of the inputs.")
+    str | None,
+    _option(
+        "Model",
+        "--batch",
+        metavar="N",
+        help="Resize axis 0 of the inputs. A list is a sweep: 1,2,4,...,64.",
+    ),
 ]
 Size = Annotated[
     str | None,
-    _option("Model", "--size", metavar="N|HxW", help="Resize an image or a sequence."),
+    _option(
+        "Model", "--size", metavar="N|HxW", help="Resize an image or a sequence. Takes a list."
+    ),
 ]
 Dtype = Annotated[
     str | None,
-    _option("Model", "--dtype", metavar="DTYPE", help="Cast weights and inputs: bfloat16."),
+    _option(
+        "Model", "--dtype", metavar="DTYPE", help="Cast weights and inputs: bfloat16. Takes a list."
+    ),
 ]
 Weights = Annotated[
     str | None,
@@ -87,6 +98,9 @@ Method = Annotated[
         help="Call this method, or signature, and not __call__.",
     ),
 ]
+Backward = Annotated[
+    bool, _option("Model", "--backward", help="Add each layer's backward pass, as in training.")
+]
 
 Devices = Annotated[
     list[str] | None,
@@ -113,6 +127,23 @@ Warmup = Annotated[
         "Measuring", "--warmup", metavar="N", help="Untimed calls before each burst of samples."
     ),
 ]
+Threads = Annotated[
+    str | None,
+    _option(
+        "Measuring",
+        "--threads",
+        metavar="N",
+        help="On a CPU. By default, XLA takes every core and TFLite one. Takes a list.",
+    ),
+]
+Energy = Annotated[
+    bool,
+    _option("Measuring", "--energy", help="Read NVML or RAPL, which takes up to half a minute."),
+]
+Power = Annotated[
+    float | None,
+    _option("Measuring", "--power", metavar="WATTS", help="Assume this draw, and read no sensor."),
+]
 NoAlone = Annotated[
     bool, _option("Measuring", "--no-alone", help="Do not time each layer by itself.")
 ]
@@ -135,10 +166,6 @@ Calibration = Annotated[
         metavar="FILE.npy",
         help="Real examples for int8, stacked on axis 0. One file for each input.",
     ),
-]
-Threads = Annotated[
-    str | None,
-    _option(_EDGE, "--threads", metavar="N", help="The runtime's threads; 1 by default."),
 ]
 Delegate = Annotated[
     str | None,
@@ -172,6 +199,15 @@ Depth = Annotated[
     int | None,
     _option("Output", "--depth", metavar="N", help="Roll rows up to blocks N levels deep."),
 ]
+Columns = Annotated[
+    list[str] | None,
+    _option(
+        "Output",
+        "--columns",
+        metavar="NAMES",
+        help="latency, memory, roofline or energy, or single columns, as in time,flops,bound.",
+    ),
+]
 Kernels = Annotated[
     bool, _option("Output", "--kernels", help="List each layer's kernels, with their times.")
 ]
@@ -181,7 +217,7 @@ OutputRunFormat = Annotated[
         "Output",
         "--format",
         metavar="FORMAT",
-        help="table, csv, json, md, or chrome (a trace for Perfetto). "
+        help="table, csv, json, md, deeppool, or chrome (a trace for Perfetto). "
         "By default, the file's extension, or else table.",
     ),
 ]

@@ -7,14 +7,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from jaxprof.analysis.column_names import NEED_POWER
 from jaxprof.analysis.views import View
 from jaxprof.cli.options import Format, RunFormat
 from jaxprof.errors import RequestError, RunError
+from jaxprof.reports.deeppool import omissions
 from jaxprof.reports.messages import say, screen_of, show_warnings
 from jaxprof.reports.render import render_listing, render_profile
+from jaxprof.reports.resource_facts import no_energy
 from jaxprof.reports.sheet import Sheet
 from jaxprof.reports.terminal import Screen
 from jaxprof.results.profile import Profile
+
+_ALWAYS_WHOLE = {"json": "JSON", "chrome": "A trace", "deeppool": "DeepPool's format"}
 
 
 class Output:
@@ -27,11 +32,22 @@ class Output:
         if self._file:
             check_writable(self._file)
 
+    def check_measurable(self, alone: bool) -> None:
+        if self._format == "deeppool" and not alone:
+            raise RequestError("DeepPool's format holds the times alone.", "Drop --no-alone.")
+
     def show_profile(self, profile: Profile, view: View) -> None:
         self._write(render_profile(profile, self._format, view, self._screen()))
-        if self._format in ("json", "chrome") and replace(view, kernels=False) != View():
-            whole = f"{'JSON' if self._format == 'json' else 'A trace'} always holds the whole run."
+        if self._format in _ALWAYS_WHOLE and replace(view, kernels=False, columns=()) != View():
+            whole = f"{_ALWAYS_WHOLE[self._format]} always holds the whole run."
             say("note", whole, "Use CSV for --sort, --top or --depth.")
+        for note in omissions(profile) if self._format == "deeppool" else ():
+            say("note", note)
+        if self._format in ("csv", "json"):  # A table says this itself.
+            is_wanted = not set(view.columns).isdisjoint(NEED_POWER)
+            lacking = [c for c in profile.cases if not c.power and (is_wanted or c.energy_missing)]
+            for note in dict.fromkeys(map(no_energy, lacking)):
+                say("note", note)
         if view.kernels and not any(row.kernels for row in profile.rows):
             say("note", "This run has no kernels to list.", "They come with the in-model times.")
         show_warnings(profile)

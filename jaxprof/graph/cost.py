@@ -40,7 +40,7 @@ def _op_flops(op: Op) -> int | None:
         (contracted, _), _ = settings["dimension_numbers"]
         return 2 * op.outputs[0].size * math.prod(op.inputs[0].shape[axis] for axis in contracted)
     if name == "conv_general_dilated":
-        return _convolution_flops(op)
+        return _convolution_flops(op.mirrors or op)
     if name == "scan" and op.body:
         each = flops(op.body.ops)
         return None if each is None else each * int(settings["length"])
@@ -55,11 +55,13 @@ def _op_flops(op: Op) -> int | None:
         elements = op.inputs[0].size
     elif name in primitives.WINDOWS:
         elements = op.outputs[0].size * math.prod(settings["window_dimensions"])
+    elif name == "select_and_scatter_add":  # A max pool's gradient searches each window again.
+        elements = op.inputs[0].size * math.prod(settings["window_dimensions"])
     elif name in primitives.SCATTER_UPDATES:
         elements = op.inputs[2].size
     else:
         return None
-    return elements if any(map(_is_float, op.inputs)) else 0
+    return elements if any(map(is_float, op.inputs)) else 0
 
 
 def _convolution_flops(op: Op) -> int:
@@ -96,12 +98,31 @@ def bytes_moved(piece: Piece) -> int:
     return read + sum(value.nbytes for value in piece.outputs)
 
 
+def largest_product(piece: Piece) -> Op | None:
+    products = [op for op in nested_ops(piece.ops) if op.primitive in primitives.CONTRACTIONS]
+    return max(products, key=lambda op: _op_flops(op) or 0, default=None)
+
+
+def matrix_sizes(piece: Piece) -> list[int] | None:
+    """M, N and K of the largest product, taken as one matmul of 2MNK FLOPs."""
+    op = largest_product(piece)
+    if op is None or not (work := _op_flops(op)):
+        return None
+    op = op.mirrors or op
+    right, numbers = op.inputs[1], op.equation.params["dimension_numbers"]
+    if op.primitive == "dot_general":
+        depth, batch = (math.prod(right.shape[axis] for axis in pair[1]) for pair in numbers)
+        columns = right.size // (depth * batch)
+    else:
+        columns = right.shape[numbers[1][0]]
+        depth = right.size // columns
+    return [work // (2 * columns * depth), columns, depth]
+
+
 def compute_dtype(piece: Piece) -> str | None:
     """The dtype of the layer's largest matmul or convolution, or else of its largest output."""
-    contractions = [op for op in nested_ops(piece.ops) if op.primitive in primitives.CONTRACTIONS]
-    if contractions:
-        operands = max(contractions, key=lambda op: _op_flops(op) or 0).inputs
-        return str(max((value.aval.dtype for value in operands), key=lambda d: d.itemsize))
+    if product := largest_product(piece):
+        return str(max((value.aval.dtype for value in product.inputs), key=lambda d: d.itemsize))
     largest = max(piece.outputs, key=lambda value: value.size, default=None)
     return str(largest.aval.dtype) if largest else None
 
@@ -133,5 +154,5 @@ def parameters_by_layer(layers: Sequence[Layer], parameters: Collection[Value]) 
     return counts
 
 
-def _is_float(value: Value) -> bool:
+def is_float(value: Value) -> bool:
     return bool(jnp.issubdtype(value.aval.dtype, jnp.inexact))

@@ -1,30 +1,31 @@
 """Cuts a traced model into layers. Every operation lands in exactly one of them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import replace
 from itertools import groupby
 
 from jaxprof.errors import RequestError
 from jaxprof.graph import internals, naming
 from jaxprof.graph.internals import Program
-from jaxprof.graph.layers import Block, Layer, LayerGraph, Loop, Piece, Step
+from jaxprof.graph.layers import Block, Layer, LayerGraph, Loop, Piece, Step, pieces_of
 from jaxprof.graph.marks import ModulePath
 from jaxprof.graph.ops import Body, Flattener, Frames, Op, Value, nested_ops
 
 
-def cut(program: Program, weight_count: int) -> LayerGraph:
+def cut(program: Program, weight_count: int, keeps_derivatives: bool = False) -> LayerGraph:
     """Makes the layer graph of a program whose first `weight_count` arguments are weights."""
     avals = [variable.aval for variable in program.variables[len(program.constants) :]]
     inputs = [*map(Value.weight, avals[:weight_count]), *map(Value, avals[weight_count:])]
-    flattener = Flattener()
+    flattener = Flattener(keeps_derivatives)
     body = flattener.flatten(program, inputs)
-    (whole,) = _pieces([body.ops], body.outputs)
-    return LayerGraph(_Cutter(body).block(body, calls=1), whole, flattener.constants)
+    (whole,) = pieces_of([body.ops], body.outputs)
+    return LayerGraph(Cutter(body).block(body, calls=1), whole, flattener.constants)
 
 
-class _Cutter:
-    def __init__(self, model: Body) -> None:
-        self._namer = naming.Namer()
+class Cutter:
+    def __init__(self, model: Body, left_out: Container[Op] = ()) -> None:
+        self._namer, self._left_out = naming.Namer(), left_out
         outermost = (
             next((f.call for f in op.frames if f.call), None) for op in nested_ops(model.ops)
         )
@@ -32,8 +33,10 @@ class _Cutter:
         self._has_several_roots = len(roots) > 1
 
     def block(self, body: Body, calls: int) -> Block:
-        groups = list(_groups(body))
-        steps = [self._step(piece, calls) for piece in _pieces(groups, body.outputs)]
+        kept = [op for op in body.ops if op not in self._left_out]
+        read = [value for op in body.ops if op in self._left_out for value in op.inputs]
+        groups = list(_groups(replace(body, ops=kept)))
+        steps = [self._step(piece, calls) for piece in pieces_of(groups, [*body.outputs, *read])]
         return Block(body.inputs, steps, body.outputs)
 
     def _step(self, piece: Piece, calls: int) -> Step:
@@ -149,16 +152,3 @@ def _units(ops: Iterable[Op]) -> Iterator[list[Op]]:
             yield call
         else:
             yield from ([op] for op in call)
-
-
-def _pieces(groups: list[list[Op]], results: list[Value]) -> list[Piece]:
-    """Works out what each group of operations takes from outside, and what it must hand on."""
-    needed = set(results)
-    pieces = []
-    for ops in reversed(groups):
-        made = dict.fromkeys(value for op in ops for value in op.outputs)
-        read = dict.fromkeys(value for op in ops for value in op.inputs if value.literal is None)
-        inputs = [value for value in read if value not in made]
-        pieces.append(Piece(ops, inputs, [value for value in made if value in needed]))
-        needed.update(inputs)
-    return pieces[::-1]

@@ -1,5 +1,6 @@
 """Everything that depends on one JAX release, above all on its jaxprs. Checked on 0.10 and 0.12."""
 
+import importlib
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack
@@ -24,9 +25,9 @@ _ARRAY_LIBRARY = tuple(
 _FLAX_POOLING = str(Path("flax", "linen", "pooling.py"))
 
 # Primitives that call one jaxpr once, with their own operands.
-_CALLS = frozenset(
-    {"jit", "closed_call", "call", "remat2", "remat", "custom_jvp_call", "custom_vjp_call"}
-)
+REMATS = frozenset({"remat2", "remat"})
+OWN_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+_CALLS = frozenset({"jit", "closed_call", "call"}) | REMATS | OWN_DERIVATIVES
 
 # JAX caches the traces of jitted functions. A new value of this context, which is part of the
 # cache's key, keeps unmarked traces out of ours and our marks out of the user's.
@@ -85,6 +86,11 @@ def only_on(device: Any) -> Any:
     sharding: Any = jax.sharding
     make = getattr(sharding, "make_single_device_sharding", None) or sharding.SingleDeviceSharding
     return make(device)
+
+
+def new_cpu_device() -> Any:
+    """A CPU with thread pools of its own, which JAX's default one does not share."""
+    return importlib.import_module("jax._src.xla_bridge").make_cpu_client().local_devices()[0]
 
 
 def is_literal(atom: Any) -> bool:
@@ -151,6 +157,12 @@ def scopes(equation: Equation) -> list[Any]:
     """
     stack = equation.source_info.name_stack.stack
     return [entry for entry in stack if type(entry).__name__ == "Scope"]
+
+
+def transformations(equation: Equation) -> frozenset[str]:
+    """Those that made an equation, such as `jvp` and `transpose`, relative to its own jaxpr."""
+    stack = equation.source_info.name_stack.stack
+    return frozenset(entry.name for entry in stack if type(entry).__name__ == "Transform")
 
 
 @dataclass(frozen=True)

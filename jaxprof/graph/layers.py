@@ -11,6 +11,7 @@ from jaxprof.graph import internals
 from jaxprof.graph.internals import Program
 from jaxprof.graph.marks import ModulePath
 from jaxprof.graph.ops import Op, Value, primitive_ops
+from jaxprof.results.profile import FORWARD, label_of
 
 
 @dataclass(eq=False)
@@ -56,6 +57,19 @@ class Piece:
         return list(primitive_ops(self.ops))
 
 
+def pieces_of(groups: Sequence[list[Op]], results: Sequence[Value]) -> list[Piece]:
+    """Works out what each group of operations takes from outside, and what it must hand on."""
+    needed = set(results)
+    pieces = []
+    for ops in reversed(groups):
+        made = dict.fromkeys(value for op in ops for value in op.outputs)
+        read = dict.fromkeys(value for op in ops for value in op.inputs if value.literal is None)
+        inputs = [value for value in read if value not in made]
+        pieces.append(Piece(ops, inputs, [value for value in made if value in needed]))
+        needed.update(inputs)
+    return pieces[::-1]
+
+
 def _literal_key(aval: Any, literal: Any) -> Hashable:
     # By bytes, since 0.0 == -0.0 and nan != nan.
     return aval, np.asarray(literal).tobytes()
@@ -78,7 +92,10 @@ def _program_key(program: Program) -> Hashable:
 
 @dataclass(eq=False)
 class Layer:
-    """One row of the table. Its identity is its path, operation and occurrence."""
+    """One row of the table. Its identity is its path, operation and occurrence.
+
+    In a gradient, work that cannot run in one go is several with one label, and still one row.
+    """
 
     piece: Piece
     path: ModulePath
@@ -87,6 +104,12 @@ class Layer:
     name: str
     kind: str
     calls: int  # more than one inside a scan
+    direction: str = FORWARD
+    origin: "Layer | None" = None  # in a gradient, the layer as the model alone has it
+
+    @property
+    def label(self) -> str:
+        return label_of(self.name, self.direction)
 
 
 @dataclass(eq=False)

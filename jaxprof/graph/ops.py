@@ -66,6 +66,13 @@ class Op:
     frames: Frames
     # What a call or a scan runs. A call's body reads the call's own input values.
     body: "Body | None" = None
+    transformations: frozenset[str] = frozenset()  # that made it, or a call around it
+    remats: tuple["Op", ...] = ()  # the opened ones that it came from, outermost first
+    mirrors: "Op | None" = None  # the convolution of which it computes a gradient
+
+    @property
+    def is_transposed(self) -> bool:
+        return "transpose" in self.transformations
 
     @property
     def primitive(self) -> str:
@@ -114,10 +121,14 @@ def nested_ops(ops: Iterable[Op]) -> Iterator[Op]:
 class Flattener:
     """Turns programs into `Body`s, and collects the arrays that they close over."""
 
+    # A call with a derivative of its own would lose it if it were opened.
+    keeps_derivatives: bool = False
+    opens_all: bool = False
     constants: dict[Value, Any] = field(default_factory=dict)
     _constant_by_id: dict[int, Value] = field(default_factory=dict)
 
-    def flatten(self, program: Program, inputs: Sequence[Value], outer: Frames = ()) -> Body:
+    def flatten(self, program: Program, inputs: Sequence[Value], caller: Op | None = None) -> Body:
+        outer = caller.frames if caller else ()
         count = len(program.constants)
         constants = map(self._constant, program.constants, program.variables[:count])
         values = dict(zip(program.variables, [*constants, *inputs], strict=True))
@@ -133,8 +144,14 @@ class Flattener:
         ops: list[Op] = []
         for equation in program.equations:
             frames = _frames_of(equation, outer, frame_by_scope)
-            op = self._op(equation, [read(atom) for atom in equation.invars], frames)
-            if op.callee and op.body and self._must_open(op.callee, op.body, frames):
+            op = Op(equation, list(map(read, equation.invars)), [], frames)
+            op.transformations = internals.transformations(equation).union(
+                caller.transformations if caller else ()
+            )
+            self._fill_in(op)
+            if op.callee and op.body and self._must_open(op, op.callee, op.body):
+                for inner in op.body.ops if op.primitive in internals.REMATS else ():
+                    inner.remats = (op, *inner.remats)
                 ops += op.body.ops
                 values.update(zip(equation.outvars, op.body.outputs, strict=True))
             else:
@@ -148,10 +165,11 @@ class Flattener:
             self.constants[value] = array
         return self._constant_by_id[id(array)]
 
-    def _op(self, equation: Equation, inputs: list[Value], frames: Frames) -> Op:
-        op = Op(equation, inputs, [Value(var.aval) for var in equation.outvars], frames)
+    def _fill_in(self, op: Op) -> None:
+        equation, inputs = op.equation, op.inputs
+        op.outputs = [Value(var.aval) for var in equation.outvars]
         if op.callee:
-            op.body = self.flatten(op.callee, inputs, frames)
+            op.body = self.flatten(op.callee, inputs, op)
             for output, result in zip(op.outputs, op.body.outputs, strict=True):
                 output.weights, output.part_of_weights = result.weights, result.part_of_weights
         elif op.primitive == "scan":
@@ -159,18 +177,21 @@ class Flattener:
             variables = program.variables[len(program.constants) :]
             pairs = zip(variables, inputs, strict=True)
             op.body = self.flatten(
-                program, [Value(v.aval, x.weights, x.part_of_weights) for v, x in pairs], frames
+                program, [Value(v.aval, x.weights, x.part_of_weights) for v, x in pairs], op
             )
         elif op.primitive in primitives.VIEWS and len(inputs) == 1:
             for output in op.outputs:
                 part = min(output.size / max(inputs[0].size, 1), 1)
                 output.weights = inputs[0].weights
                 output.part_of_weights = inputs[0].part_of_weights * part
-        return op
 
-    def _must_open(self, callee: Program, body: Body, frames: Frames) -> bool:
+    def _must_open(self, call: Op, callee: Program, body: Body) -> bool:
         """Whether a call gives way to its body. A call that is one layer's work stays whole."""
-        inner = list(nested_ops(body.ops))
+        if self.opens_all:
+            return True
+        if self.keeps_derivatives and call.primitive in internals.OWN_DERIVATIVES:
+            return False
+        inner, frames = list(nested_ops(body.ops)), call.frames
         read = {value for op in inner for value in op.inputs}.difference(body.inputs)
         if not callee.is_library and any(value in self.constants for value in read):
             return True  # Weights that it closes over must become arguments.

@@ -2,7 +2,7 @@
 
 import re
 
-from jaxprof.errors import JaxprofError, RequestError, RunError
+from jaxprof.errors import JaxprofError, OutOfMemory, RequestError, RunError
 from jaxprof.remote.target import Target
 
 
@@ -30,7 +30,7 @@ def explain(target: Target, fault: AgentFault) -> JaxprofError:
         case "memory":
             how = "the system killed the agent" if detail == "SIGKILL" else detail
             fix = "Lower --batch or --size, try --quantize int8, or stop other programs there."
-            return RunError(f"There is too little memory on {where}: {how}.", fix)
+            return OutOfMemory(f"There is too little memory on {where}: {how}.", fix)
         case "delegate":
             fix = "Give the path that the library has there, built for that runtime's version."
             return RequestError(f"The delegate did not load on {where}: {detail}.", fix)

@@ -9,12 +9,9 @@ from typing import Any
 from jaxprof.remote import replies
 from jaxprof.remote.agent import Agent
 from jaxprof.remote.faults import AgentFault
-from jaxprof.results.sampling import Sampling
+from jaxprof.results.sampling import Sampling, worth_metering
 from jaxprof.results.timing import Burst
 
-# A sensor needs most of a second for each slice, so only the costliest get a reading of their own.
-_POWER_BUDGET_S = 30.0
-_LEAST_METERED_SHARE = 0.005
 _RUNNERS = (None, "xnnpack", "builtin", "external")
 
 
@@ -85,16 +82,5 @@ def measure(
 
     if meter:
         progress("Reading power", 0.0)
-        agent.ask("power", object, keep, slices=_worth_metering(readings, meter))
-
-
-def _worth_metering(readings: Readings, meter: replies.Meter) -> list[int]:
-    times = {i: statistics.median(bursts[-1].samples_ms) for i, bursts in readings.slices.items()}
-    least_ms, spent_s = _LEAST_METERED_SHARE * sum(times.values()), 0.0
-    chosen: list[int] = []
-    for index in sorted(times, key=times.__getitem__, reverse=True):
-        spent_s += 2 * meter.lag_s + times[index] / 1000
-        if chosen and (spent_s > _POWER_BUDGET_S or times[index] < least_ms):
-            break
-        chosen.append(index)
-    return chosen
+        times = {i: statistics.median(b[-1].samples_ms) for i, b in readings.slices.items()}
+        agent.ask("power", object, keep, slices=worth_metering(times, 2 * meter.lag_s))

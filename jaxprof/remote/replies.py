@@ -33,6 +33,7 @@ class Description:
     packages: list[str]
     meter: Meter | None
     has_unreadable_sensors: bool
+    no_meter: str | None = None  # why RAPL cannot be read, if it was asked for
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ class Event:
     shapes: dict[str, list[int]] = field(default_factory=dict)  # of a slice's outputs, by tensor
     errors: dict[str, Deviation] = field(default_factory=dict)
     against_whole: list[Deviation] = field(default_factory=list)
+    is_finite: bool | None = None
     watts: float | None = None
     idle_w: float | None = None
     model_w: float | None = None

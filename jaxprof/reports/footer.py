@@ -1,11 +1,11 @@
 """What stands below the table of a case: its totals, and notes on how to read it."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from jaxprof.analysis.trust import NOISY_SPREAD
 from jaxprof.errors import first_few, plural
-from jaxprof.reports import edge_facts, units
+from jaxprof.reports import edge_facts, resource_facts, units
 from jaxprof.reports.time_columns import (
     FLOOR_MARK,
     NOISY_MARK,
@@ -13,12 +13,48 @@ from jaxprof.reports.time_columns import (
     alone_mark,
     in_model_mark,
 )
-from jaxprof.results.profile import IDLE_ROW, LAYOUT_ROW, UNUSED_ROW, Case, Row, Tracing, total
+from jaxprof.results.profile import (
+    BACKWARD,
+    FORWARD,
+    IDLE_ROW,
+    LAYOUT_ROW,
+    UNUSED_ROW,
+    Case,
+    Row,
+    Tracing,
+    total,
+)
 
 
-def totals(case: Case) -> Iterator[tuple[str, str]]:
+def totals(case: Case, names: Collection[str]) -> Iterator[tuple[str, str]]:
+    """`names` are the columns shown."""
+    if case.out_of_memory:
+        yield "Out of memory", case.out_of_memory
+    elif "time" in names or case.runtime is None:
+        yield from (*_passes(case), *_sums(case))
+    else:
+        yield "Whole model", units.duration(case.model_ms)
+        yield from edge_facts.totals(case) if case.deployment else ()
+    yield from resource_facts.totals(case, names)
+
+
+def _passes(case: Case) -> Iterator[tuple[str, str]]:
+    for direction in (FORWARD, BACKWARD) if case.has_backward else ():
+        rows = [r for r in case.rows if r.is_layer and r.direction == direction and not r.is_update]
+        facts = []
+        if case.in_model_ms is not None:
+            facts.append(f"{units.duration(sum(r.in_model_ms or 0 for r in rows))} in the model")
+        if alone_ms := total(row.alone_ms for row in rows):
+            facts.append(f"{units.duration(alone_ms)} alone")
+        if (flops := total(row.flops for row in rows)) is not None:
+            facts.append(f"{units.count(flops)} FLOPs")
+        if facts:
+            yield direction.capitalize(), "; ".join(facts)
+
+
+def _sums(case: Case) -> Iterator[tuple[str, str]]:
     layers = [row for row in case.rows if row.is_layer]
-    label = f"Sum of {plural(len(layers), 'layer')}"
+    label = f"Sum of {plural(len({row.layer for row in layers}), 'layer')}"
     if case.runtime is None:
         known = sum(row.flops or 0 for row in case.rows)
         at_least = "at least " if any(row.flops is None for row in case.rows) else ""
@@ -76,12 +112,17 @@ def _whole_model(case: Case) -> Iterator[tuple[str, str]]:
         excess = case.rows_ms - model.median_ms
         size = f"{'-' if excess < 0 else '+'}{units.duration(abs(excess), 2)}"
         yield "Difference", f"{size} ({excess / model.median_ms:+.1%}), rows against the model"
-    if case.in_model_ms and (case.device or "").startswith("gpu"):
-        busy_ms = sum(row.in_model_ms or 0 for row in case.rows if row.layer != IDLE_ROW)
-        share = units.percent(busy_ms / model.median_ms, 0)
-        yield "GPU busy", f"{units.duration(busy_ms)} in kernels, {share} of the untraced model"
-    per_second = units.rate((case.batch or 1) * 1000 / model.median_ms)
-    yield "Throughput", f"{per_second} {'examples' if case.batch else 'calls'}/s"
+    if case.busy_ms and case.is_on_gpu:
+        share = units.percent(case.busy_ms / model.median_ms, 0)
+        yield (
+            "GPU busy",
+            f"{units.duration(case.busy_ms)} in kernels, {share} of the untraced model",
+        )
+    yield "Throughput", throughput(case)
+
+
+def throughput(case: Case) -> str:
+    return f"{units.number(case.throughput)} {'examples' if case.batch else 'calls'}/s"
 
 
 def shown_of(shown: int, available: int) -> Iterator[str]:
@@ -91,33 +132,60 @@ def shown_of(shown: int, available: int) -> Iterator[str]:
 
 def is_legend(note: str) -> bool:
     """Whether it explains a mark or a column, and so is the same for every device."""
-    return note.startswith(("→ ", f"{NOISY_MARK} ", f"{SHARED_MARK} ", *edge_facts.LEGENDS))
+    legends = (*edge_facts.LEGENDS, *resource_facts.LEGENDS)
+    return note.startswith(("→ ", f"{NOISY_MARK} ", f"{SHARED_MARK} ", *legends))
 
 
-def notes(case: Case, rows: Sequence[Row]) -> Iterator[str]:
+def topic_of(note: str) -> str:
+    """The same for notes that differ from case to case only in their figures."""
+    starts = (
+        f"{FLOOR_MARK} ",
+        f"{LAYOUT_ROW} has",
+        "No kernel bears",
+        "Error is the RMS difference from the",
+    )
+    return next((start for start in starts if note.startswith(start)), note)
+
+
+def notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterator[str]:
+    """`names` are the columns shown."""
     yield from case.notes
-    if any(row.fused_into for row in rows):
+    if "time" in names or "alone" in names:
+        yield from _time_notes(case, rows, names)
+    if not {"min", "mean", "p50", "p90", "p99", "max"}.isdisjoint(names) and case.tracing:
+        has_alone = any(row.alone_ms is not None for row in case.rows)
+        yield f"Min to Max are of the times {'alone' if has_alone else 'in the model'}."
+    if case.deployment:
+        yield from edge_facts.notes(case, rows)
+    yield from resource_facts.notes(case, rows, names)
+    if any(row.layer == UNUSED_ROW for row in rows):
+        yield f"{UNUSED_ROW} holds the parameters that the output does not depend on."
+
+
+def _time_notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterator[str]:
+    if "time" in names and any(row.fused_into for row in rows):
         yield "→ Fused: one kernel does several layers' work, and the row named holds its time."
-    marks = {mark(row) for row in rows for mark in (alone_mark, in_model_mark)}
+    marks = {alone_mark(row) for row in rows}
+    marks |= {in_model_mark(row) for row in rows if "time" in names}
     if SHARED_MARK in marks:
         yield f"{SHARED_MARK} Includes the matmuls or convolutions of layers fused into it."
     if FLOOR_MARK in marks:
         floor = units.duration(case.dispatch_floor.median_ms, 2)
-        yield f"{FLOOR_MARK} On the dispatch floor: any call takes {floor}."
+        yield (
+            f"{FLOOR_MARK} Rough: it is less than the {floor} of an empty call, which is taken off."
+            if case.deployment
+            else f"{FLOOR_MARK} On the dispatch floor: any call takes {floor}."
+        )
     if NOISY_MARK in marks:
         noisy = units.percent(NOISY_SPREAD, 0)
         yield f"{NOISY_MARK} Noisy: the spread (interquartile range / median) is {noisy} or more."
-    if case.tracing:
+    if case.tracing and "time" in names:
         yield from _in_model_notes(case, case.tracing)
-    if case.deployment:
-        yield from edge_facts.notes(case, rows)
     if any(row.alone_on_host for row in case.rows):
         yield "Alone is the time that the device was busy, without the launch and the wait."
     is_repeated = any((row.calls or 1) > 1 and row.alone_ms is not None for row in case.rows)
     if is_repeated and not case.deployment:  # TFLite's loops are unrolled.
         yield "In a scan, a time alone is an estimate: one call's time, times the number of calls."
-    if any(row.layer == UNUSED_ROW for row in rows):
-        yield f"{UNUSED_ROW} holds the parameters that the output does not depend on."
 
 
 def _in_model_notes(case: Case, tracing: Tracing) -> Iterator[str]:
@@ -126,10 +194,13 @@ def _in_model_notes(case: Case, tracing: Tracing) -> Iterator[str]:
         if kernel.serves:
             served.update({kernel.serves: kernel.time_ms})
     if served:
-        largest = [f"{layer} ({units.duration(ms, 2)})" for layer, ms in served.most_common()]
+        largest = [
+            f"{layer} ({units.duration(ms, 2)})".replace(") (", ", ")
+            for layer, ms in served.most_common()
+        ]
         yield f"{LAYOUT_ROW} has copies made for {first_few(largest)}. --kernels lists them."
     unknown = [
-        row.layer
+        row.label
         for row in case.rows
         if row.is_layer and row.in_model_ms is None and not row.fused_into
     ]

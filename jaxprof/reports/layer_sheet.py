@@ -1,13 +1,16 @@
 """What the table of one case says."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 from jaxprof.analysis.views import View, roll_up, select
 from jaxprof.errors import plural
 from jaxprof.reports import edge_facts, footer, units
-from jaxprof.reports.sheet import Column, Sheet
-from jaxprof.reports.time_columns import fusion_remarks, time_columns, with_kernels
-from jaxprof.results.profile import IDLE_ROW, OVERHEAD_ROWS, Case, Profile, Row, total
+from jaxprof.reports.columns import Columns, key_columns, shown_names
+from jaxprof.reports.findings import findings
+from jaxprof.reports.sheet import Sheet
+from jaxprof.reports.time_columns import fusion_remarks, with_kernels
+from jaxprof.results.profile import IDLE_ROW, Case, Profile, total
 
 _FRAMEWORKS = {"linen": "Linen", "nnx": "NNX", "equinox": "Equinox", "tflite": "TFLite file"}
 _WEIGHTS = {"random": "random weights", "model": "its own weights", "given": "given weights"}
@@ -15,29 +18,31 @@ _WEIGHTS = {"random": "random weights", "model": "its own weights", "given": "gi
 
 def layer_sheet(profile: Profile, case: Case, view: View) -> Sheet:
     lines, available = select(case, view)
-    is_measured = case.runtime is not None
+    rows, all_rows = [line.row for line in lines], roll_up(case, view.depth)
+    names = shown_names(case, view.columns)
+    if "share" in names and any(line.cumulative_share is not None for line in lines):
+        names.insert(names.index("share") + 1, "cumulative_share")
+    columns = list(map(Columns(case, lines, all_rows).named, names))
+    if view.columns:  # What was asked for is never hidden.
+        columns = [replace(column, hide_rank=None) for column in columns]
     # On a GPU the gaps can dwarf every layer.
     shares = [line.share if line.row.layer != IDLE_ROW else None for line in lines]
-    longest = max((share or 0 for share in shares), default=0)
-    bars = [share / longest if share and longest else None for share in shares]
-    rows = [line.row for line in lines]
-    columns = list(static_columns(rows, is_measured))
-    if case.deployment:
-        columns += edge_facts.type_column(case, rows)
-    if is_measured:
-        columns += time_columns(case, lines)
-    if case.deployment:
-        columns += edge_facts.detail_columns(case, rows)
+    longest = max((share or 0 for share in shares), default=0) if "share" in names else 0
     sheet = Sheet(
-        columns,
-        title=profile.model + (" (partial run)" if profile.partial else ""),
+        [*key_columns(rows, case.has_backward), *columns],
+        title=title_of(profile),
         header=header(profile, case),
-        bars=bars if longest else None,
-        remarks=fusion_remarks(rows, roll_up(case, view.depth)),
-        totals=list(footer.totals(case)),
-        notes=[*footer.shown_of(len(rows), available), *footer.notes(case, rows)],
+        bars=[share / longest if share else None for share in shares] if longest else None,
+        remarks=fusion_remarks(rows, all_rows) if "time" in names else None,
+        totals=list(footer.totals(case, names)),
+        findings=findings({"": case}),
+        notes=[*footer.shown_of(len(rows), available), *footer.notes(case, rows, names)],
     )
     return with_kernels(sheet, case, lines) if view.kernels else sheet
+
+
+def title_of(profile: Profile) -> str:
+    return profile.model + " (partial run)" * profile.partial
 
 
 def header(profile: Profile, case: Case) -> list[list[str]]:
@@ -48,6 +53,7 @@ def header(profile: Profile, case: Case) -> list[list[str]]:
         None if parameters is None else f"{parameters:,} parameters",
         weights and _WEIGHTS.get(weights, f"weights from {weights}"),
         case.mode and f"{case.mode} mode",
+        "forward and backward" if case.has_backward and case.inputs else None,
     ]
     inputs = [text.removesuffix(f":{case.dtype}") for text in case.inputs]
     threads = f", {plural(case.threads, 'thread')}" if case.threads else ""
@@ -74,24 +80,3 @@ def header(profile: Profile, case: Case) -> list[list[str]]:
         [*versions, profile.id and f"run {profile.id}"],
     ]
     return [[fact for fact in group if fact] for group in groups]
-
-
-def static_columns(rows: Sequence[Row], is_measured: bool) -> Iterator[Column]:
-    def cells(cell: Callable[[Row], str]) -> list[str]:
-        return ["-" if row.layer in OVERHEAD_ROWS else cell(row) for row in rows]
-
-    yield Column("#", [str(row.index) for row in rows], numeric=True)
-    yield Column("Layer", [row.layer for row in rows], wraps=True)
-    if any(row.direction != "forward" for row in rows):
-        yield Column("Pass", cells(lambda row: row.direction))
-    yield Column("Kind", [row.kind for row in rows], hide_rank=2)
-    if all(row.params is None for row in rows):  # An imported trace has none of what follows.
-        return
-    yield Column("Input", cells(lambda row: units.shapes(row.input_shapes)), hide_rank=1)
-    yield Column("Output", cells(lambda row: units.shapes(row.output_shapes)), hide_rank=4)
-    if any((row.calls or 1) > 1 for row in rows):
-        yield Column("Calls", cells(lambda row: str(row.calls or "-")), numeric=True)
-    yield Column("Params", cells(lambda row: units.count(row.params)), True, hide_rank=3)
-    yield Column("FLOPs", cells(lambda row: units.count(row.flops)), True, hide_rank=5)
-    if not is_measured:
-        yield Column("Bytes", cells(lambda row: units.byte_count(row.bytes)), True, hide_rank=6)

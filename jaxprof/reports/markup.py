@@ -29,7 +29,7 @@ def render_markdown(sheet: Sheet) -> str:
         [f"- {_markdown_text(' · '.join(facts))}" for facts in sheet.header],
         [row(titles), row(alignments), *map(row, body)],
         [f"- **{_markdown_text(label)}:** {_markdown_text(text)}" for label, text in sheet.totals],
-        *([_markdown_text(note)] for note in sheet.notes),
+        *([_markdown_text(note)] for note in (*sheet.findings, *sheet.notes)),
     ]
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
@@ -65,6 +65,7 @@ def render_html(sheet: Sheet, warnings: Sequence[Notice]) -> str:
     body = "".join(f"<tr>{''.join(cells)}</tr>\n" for cells in zip(*columns, strict=True))
     paragraphs = [
         [f"<b>{_html_text(label)}:</b> {_html_text(text)}" for label, text in sheet.totals],
+        [_html_text(finding) for finding in sheet.findings],
         [_html_text(note) for note in sheet.notes],
         [f"<b>Warning:</b> {_html_text(f'{w.message} {w.advice}')}" for w in warnings],
     ]

@@ -8,11 +8,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
+from jaxprof.reports.case_titles import titles_of
 from jaxprof.reports.sheet import printable
 from jaxprof.reports.terminal import Screen
 from jaxprof.results.profile import Notice, Profile
 
 _REDRAW_S = 0.1
+_ROUTINE = ("noisy", "dispatch-floor", "page-faults", "shared-kernel", "rows-differ")
+_MOST_ALIKE = 2
 _LABEL_STYLES = {"error": "1;31", "warning": "1;33"}
 
 
@@ -49,16 +52,21 @@ def say(label: str, message: str, advice: str = "") -> None:
 
 
 def show_warnings(profile: Profile) -> None:
-    """One that several cases share is given once."""
-    devices = [case.device for case in profile.cases]
+    """One that several cases share is given once, and so is a routine one in a sweep."""
     whose: dict[Notice, list[str]] = {}
-    for index, case in enumerate(profile.cases):
-        name = case.device if case.device and devices.count(case.device) == 1 else f"Case {index}"
+    for title, case in zip(titles_of(profile.cases), profile.cases, strict=True):
         for warning in case.warnings:
-            whose.setdefault(warning, []).append(name)
-    for warning, names in whose.items():
-        which = f"{', '.join(names)}: " if len(profile.cases) > 1 else ""
-        say("warning", printable(which + warning.message), warning.advice)
+            whose.setdefault(warning, []).append(title)
+    alike: dict[str, list[Notice]] = {}
+    for warning in whose:
+        alike.setdefault(warning.code, []).append(warning)
+    for code, warnings in alike.items():
+        is_repeated = code in _ROUTINE and len(warnings) > _MOST_ALIKE
+        for warning in warnings[:1] if is_repeated else warnings:
+            which = f"{', '.join(whose[warning])}: " if len(profile.cases) > 1 else ""
+            others = [title for each in warnings[1:] for title in whose[each]]
+            more = f" The like holds for {', '.join(others)}." if is_repeated else ""
+            say("warning", printable(which + warning.message + more), warning.advice)
 
 
 @contextmanager

@@ -3,10 +3,12 @@
 import json
 from collections.abc import Mapping, Sequence
 
+from jaxprof.analysis.column_names import GROUPS
 from jaxprof.analysis.views import View
 from jaxprof.errors import RequestError
 from jaxprof.reports.chrome_trace import chrome_trace
 from jaxprof.reports.csv_format import profile_csv, records_csv
+from jaxprof.reports.deeppool import deeppool
 from jaxprof.reports.layer_sheet import layer_sheet
 from jaxprof.reports.markup import render_html, render_markdown
 from jaxprof.reports.sheet import Sheet
@@ -25,7 +27,12 @@ def render_profile(profile: Profile, format: str, view: View, screen: Screen = _
         return chrome_trace(profile)
     if format == "csv":
         return profile_csv(profile, view)
-    groups = [[case] for case in profile.cases] if view.kernels else comparable(profile.cases)
+    if format == "deeppool":
+        return deeppool(profile)
+    is_one_column = len(view.columns) < 2 and GROUPS.keys().isdisjoint(view.columns)
+    groups = [[case] for case in profile.cases]
+    if is_one_column and not view.kernels:
+        groups = comparable(profile.cases)
     sheets = [
         (
             side_by_side(profile, cases, view)
@@ -61,5 +68,5 @@ def _render_sheet(sheet: Sheet, format: str, screen: Screen) -> str:
     if format == "md":
         return render_markdown(sheet)
     raise RequestError(
-        f"Unknown format '{format}'.", "Choose table, csv, json, md, html or chrome."
+        f"Unknown format '{format}'.", "Choose table, csv, json, md, html, chrome or deeppool."
     )

@@ -14,6 +14,7 @@ class Column:
     wraps: bool = False
     # A character after each cell, kept out of the alignment of its digits.
     marks: list[str] | None = None
+    is_key: bool = False  # it is in each part of a table that is too wide for a terminal
 
     def marked_cells(self) -> list[str]:
         marks = self.marks or [""] * len(self.cells)
@@ -36,6 +37,7 @@ class Sheet:
     bars: list[float | None] | None = None  # for each row, a part of the longest bar
     remarks: list[Remark | None] | None = None
     totals: list[tuple[str, str]] = field(default_factory=list)
+    findings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def columns_with_remarks(self) -> list[Column]:

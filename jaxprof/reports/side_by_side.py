@@ -1,132 +1,209 @@
-"""One table for the same layers on several devices, with a column for each."""
+"""One table for several cases, with a column for each: devices, or the steps of a sweep."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from jaxprof.analysis.views import View, roll_up, select
-from jaxprof.reports import edge_facts, footer, units
-from jaxprof.reports.layer_sheet import header, static_columns
+from jaxprof.analysis import sweeps
+from jaxprof.analysis.views import Line, View, roll_up, select
+from jaxprof.reports import footer, resource_facts, units
+from jaxprof.reports.case_titles import titles_of
+from jaxprof.reports.columns import Columns, key_columns, shown_names
+from jaxprof.reports.findings import findings
+from jaxprof.reports.layer_sheet import header, title_of
 from jaxprof.reports.sheet import Column, Sheet
-from jaxprof.reports.time_columns import alone_mark, in_model_mark, time_cell
 from jaxprof.results.profile import UNUSED_ROW, Case, Profile, Row
 
 # Below this an error is float32's rounding, and gets no column.
 _NOTABLE_ERROR = 1e-4
-# Stands for a bracketed row that only other devices have.
+# Stands for a row that only other cases have.
 _ABSENT = Row(0, UNUSED_ROW, "", calls=0)
+_STATIC = ("kind", "input", "output", "calls", "params", "flops")
+_SAME_IN_A_SWEEP = ("kind", "calls", "params")
+_EXTRAS = {"type": "type", "joules": "energy", "error": "error"}
 
 
 def comparable(cases: Sequence[Case]) -> list[list[Case]]:
-    """Groups the cases that ran the same layers on the same inputs."""
+    """Groups the cases that ran the same model."""
     groups: dict[Hashable, list[Case]] = {}
     for index, case in enumerate(cases):
-        names = tuple(row.layer for row in case.rows if row.is_layer)
         is_own = case.runtime and case.inputs  # Not an imported trace, nor a summary.
-        key = (*case.inputs, case.dtype, case.signature, names) if is_own else index
-        groups.setdefault(key, []).append(case)
+        groups.setdefault(case.signature if is_own else index, []).append(case)
     return list(groups.values())
 
 
 def side_by_side(profile: Profile, cases: Sequence[Case], view: View) -> Sheet:
-    """Sorting goes by the first case."""
-    lines, available = select(cases[0], view)
-    tables = [{row.layer: row for row in roll_up(case, view.depth)} for case in cases]
-    rows = [line.row for line in lines]
-    if not view.top:
-        others = {name: row for table in tables for name, row in table.items()}
-        rows += [row for name, row in others.items() if name not in tables[0]]
-    places = {name: row.index for name, row in tables[0].items()}
-    last = max(places.values())
-    rows = [r if r.layer in places else replace(r, index=(last := last + 1)) for r in rows]
+    """Sorting goes by the first case that was measured. `view` has one column at most."""
+    titled = dict(zip(titles_of(cases), cases, strict=True))
+    measured = {title: case for title, case in titled.items() if not case.out_of_memory}
+    first = next(iter(measured.values()), cases[0])
+    lines, available = select(first, view)
+    tables = {title: roll_up(case, view.depth) for title, case in measured.items()}
+    rows, numbers = _rows_of_all(lines, roll_up(first, view.depth), tables, view)
 
-    titles, columns, notes = _titles(cases), list(static_columns(rows, is_measured=True)), []
-    for case, table, title in zip(cases, tables, titles, strict=True):
-        own = [table.get(row.layer, _ABSENT) for row in rows]
-        has_errors = any((row.error or 0) > _NOTABLE_ERROR for row in case.rows)
-        columns.append(_times(case, own, title, table))
-        if case.deployment:
-            columns += edge_facts.type_column(case, own, f"{title} type")
-            columns += edge_facts.energy_column(case, own, f"{title} energy")
-            columns += edge_facts.error_column(case, own, f"{title} error") if has_errors else ()
-        # The floor is that of the times alone, which a traced case does not show here.
-        shown = [
-            replace(r, on_floor=r.on_floor and not case.tracing) for r in own if r is not _ABSENT
-        ]
-        shown = shown if has_errors else [replace(row, error=None) for row in shown]
-        notes += [(note, title) for note in footer.notes(case, shown)]
+    is_sweep = len({tuple(text.partition(":")[0] for text in case.inputs) for case in cases}) > 1
+    static = [n for n in shown_names(first, ()) if n in (_SAME_IN_A_SWEEP if is_sweep else _STATIC)]
+    columns = key_columns(rows, first.has_backward)
+    columns += map(Columns(first, _lines_of(first, rows), rows).named, static)
+    notes: list[tuple[str, str]] = []
+    for title, case in measured.items():
+        own_columns, own_notes = _of_case(case, tables[title], rows, numbers, view)
+        columns += [replace(c, title=f"{title} {c.title}".strip()) for c in own_columns]
+        notes += [(note, title) for note in own_notes]
 
-    headers = [header(profile, case) for case in cases]
-    settings = [groups[1][1:] for groups in headers]
-    shared = [fact for fact in settings[0] if all(fact in each for each in settings)]
+    series = sweeps.batch_series(cases)
+    names = titles_of([each[0] for each in series])
+    columns += [_saturations(*pair, rows, view) for pair in zip(series, names, strict=True)]
     return Sheet(
         columns,
-        title=profile.model + (" (partial run)" if profile.partial else ""),
-        header=[
-            [*headers[0][0], *shared],
-            *(
-                _line(title, groups[1:-1], shared)
-                for title, groups in zip(titles, headers, strict=True)
-            ),
-            headers[0][-1],
+        title=title_of(profile),
+        header=_header(profile, cases),
+        totals=[
+            *((title, _summary(case)) for title, case in titled.items()),
+            *(_level_of_model(*pair) for pair in zip(series, names, strict=True)),
         ],
-        totals=[(title, _summary(case)) for title, case in zip(titles, cases, strict=True)],
-        notes=[*footer.shown_of(len(lines), available), _meaning(cases), *_merged(notes)],
+        findings=findings(measured),
+        notes=[
+            *footer.shown_of(len(lines), available),
+            _meaning(list(measured.values()), view),
+            *[_SATURATION_NOTE] * bool(series),
+            *_merged(notes, len(measured)),
+        ],
     )
 
 
-def _titles(cases: Sequence[Case]) -> list[str]:
-    """Each has only what sets its case apart."""
-    facts: list[Callable[[Case], str | None]] = [
-        lambda case: (case.device or "").removeprefix("ssh://"),
-        lambda case: case.quantize or ("float32" if case.deployment else None),
-        lambda case: f"x{case.threads}" if case.deployment else None,
-    ]
-    telling = [fact for fact in facts if len(set(map(fact, cases)) - {None}) > 1]
-    titles = [" ".join(filter(None, (fact(case) for fact in telling))) for case in cases]
-    is_clear = all(titles) and len(set(titles)) == len(titles)
-    return titles if is_clear else [f"{title} case {i}".strip() for i, title in enumerate(titles)]
+def _rows_of_all(
+    lines: Sequence[Line], first: Sequence[Row], tables: dict[str, list[Row]], view: View
+) -> tuple[list[Row], dict[tuple[str, str], int]]:
+    """The first case's rows and then those that only others have, and each one's number."""
+    numbers = {row.key: row.index for row in first}
+    others = {row.key: row for table in tables.values() for row in table if row.key not in numbers}
+    numbers |= {key: at for at, key in enumerate(others, start=max(numbers.values()) + 1)}
+    extra = [] if view.top else [replace(row, index=numbers[key]) for key, row in others.items()]
+    return [*(line.row for line in lines), *extra], numbers
 
 
-def _line(title: str, groups: Sequence[Sequence[str]], shared: Sequence[str]) -> list[str]:
-    first, *rest = (fact for group in groups for fact in group if fact not in shared)
+def _lines_of(case: Case, rows: Sequence[Row]) -> list[Line]:
+    whole, times = case.rows_ms, map(case.time_of, rows)
+    shares = [time / whole if whole and time is not None else None for time in times]
+    return [Line(row, share, None) for row, share in zip(rows, shares, strict=True)]
+
+
+def _of_case(
+    case: Case,
+    table: Sequence[Row],
+    rows: Sequence[Row],
+    numbers: dict[tuple[str, str], int],
+    view: View,
+) -> tuple[list[Column], list[str]]:
+    """Its columns, titled with what follows the case's own title, and its notes."""
+    by_key = {row.key: row for row in table}
+    own = [by_key.get(row.key, _ABSENT) for row in rows]
+    names = shown_names(case, view.columns)
+    if not view.columns:
+        has_errors = any((row.error or 0) > _NOTABLE_ERROR for row in case.rows)
+        names = ["time", *(n for n in names if n in _EXTRAS and (n != "error" or has_errors))]
+    main, *extras = map(Columns(case, _lines_of(case, own), table).named, names)
+    if names[0] == "time":
+        hosts = [
+            numbers.get(row.host_key) if row.host_key and case.time_of(row) is None else None
+            for row in own
+        ]
+        cells = [
+            cell if host is None else f"→ #{host}"
+            for cell, host in zip(main.cells, hosts, strict=True)
+        ]
+        main = replace(main, cells=cells)
+    # The floor is that of the times alone, which a traced case does not show here.
+    has_alone = "alone" in names or (names[0] == "time" and not case.tracing)
+    shown = [replace(r, on_floor=r.on_floor and has_alone) for r in own if r is not _ABSENT]
+    return (
+        [
+            replace(main, title="", hide_rank=None),
+            *(replace(c, title=_EXTRAS[n]) for n, c in zip(names[1:], extras, strict=True)),
+        ],
+        list(footer.notes(case, shown, names)),
+    )
+
+
+_SATURATION_NOTE = (
+    "Gains to is the smallest batch whose time for each example is within "
+    f"{sweeps.NOTABLE_GAIN:.0%} of the best. + means that it still gained at the largest."
+)
+
+
+def _saturations(series: Sequence[Case], name: str, rows: Sequence[Row], view: View) -> Column:
+    found = sweeps.of_layers(series, view.depth)
+    cells = [str(found[row.key].batch) if row.key in found else "-" for row in rows]
+    marks = ["+" * (row.key in found and found[row.key].still_gains) for row in rows]
+    return Column(f"{name} gains to" if name else "Gains to", cells, numeric=True, marks=marks)
+
+
+def _level_of_model(series: Sequence[Case], name: str) -> tuple[str, str]:
+    found = sweeps.of_model(series)
+    assert found
+    trend = "still gains at" if found.still_gains else "stops gaining at"
+    return name or "Throughput", f"the whole model {trend} batch {found.batch}"
+
+
+def _header(profile: Profile, cases: Sequence[Case]) -> list[list[str]]:
+    """What all cases share, and then a line for each device with what its own cases share."""
+    by_device: dict[str | None, list[Case]] = {}
+    for case in cases:
+        by_device.setdefault(case.device, []).append(case)
+    lines = []
+    for own in by_device.values():
+        threads = own[0].threads if len({case.threads for case in own}) == 1 else None
+        boards = [case.board for case in own if case.board]
+        board = boards[0] if boards else None
+        if board:  # Its state over all of its cases.
+            board = replace(
+                board,
+                temperature_after_c=boards[-1].temperature_after_c,
+                throttled=any(each.throttled for each in boards),
+            )
+        ran = [case for case in own if not case.out_of_memory] or own
+        headers = [header(profile, replace(case, threads=threads, board=board)) for case in own]
+        facts = header(profile, replace(ran[0], threads=threads, board=board))
+        lines.append((_common([each[1] for each in headers]), facts[2:-1]))
+    shared = _common([setting[1:] for setting, _ in lines])
+    model, *_, versions = header(profile, cases[0])
     return [
-        first if first.removeprefix("ssh://").startswith(f"{title} ") else f"{title}: {first}",
-        *rest,
+        [*model, *shared],
+        *(
+            [*(fact for fact in setting if fact not in shared), *(x for g in rest for x in g)]
+            for setting, rest in lines
+        ),
+        versions,
     ]
 
 
-def _times(case: Case, rows: Sequence[Row], title: str, table: dict[str, Row]) -> Column:
-    marks = list(map(in_model_mark if case.tracing else alone_mark, rows))
-
-    def cell(row: Row, mark: str) -> str:
-        if row.layer == UNUSED_ROW:
-            return "-"
-        if case.time_of(row) is None and row.fused_into in table:
-            return f"→ #{table[row.fused_into].index}"
-        return time_cell(case.time_of(row), mark)
-
-    return Column(title, list(map(cell, rows, marks)), numeric=True, marks=marks)
+def _common(lists: Sequence[Sequence[str]]) -> list[str]:
+    return [fact for fact in lists[0] if all(fact in each for each in lists)]
 
 
 def _summary(case: Case) -> str:
+    if case.out_of_memory:
+        return f"out of memory: {case.out_of_memory}"
     rows_ms, model_ms, found = case.rows_ms, case.model_ms, case.deployment
     difference = f" ({rows_ms / model_ms - 1:+.1%})" if rows_ms and model_ms else ""
-    facts = [
-        f"whole model {units.duration(model_ms)}",
-        f"rows {units.duration(rows_ms)}{difference}",
-    ]
+    facts = [f"whole model {units.duration(model_ms)}"]
+    facts += [footer.throughput(case)] if case.throughput else []
+    facts += [f"rows {units.duration(rows_ms)}{difference}"]
+    if case.memory:
+        facts.append(f"memory {units.byte_count(case.memory.total)}")
     if found:
         facts += [f"load {units.duration(found.load_ms)}"]
         facts += [f"peak memory {units.byte_count(found.memory_peak_bytes)}"]
     if errors := [row.error for row in case.rows if row.error is not None]:
         facts.append(f"largest error {units.error(max(errors))}")
     if case.power:
-        draw = f"{units.power(case.power.model_w)}, idle {units.power(case.power.idle_w)}"
-        facts.append(f"{units.energy(case.energy_mj)} a call at {draw}")
+        facts.append(resource_facts.energy(case))
     return "; ".join(facts)
 
 
-def _meaning(cases: Sequence[Case]) -> str:
+def _meaning(cases: Sequence[Case], view: View) -> str:
+    if view.columns and view.columns != ("time",):
+        return f"Each case's column is its {view.columns[0]}."
     sentences = [
         "XLA's times are of each layer inside the compiled model."
         if case.tracing
@@ -135,13 +212,20 @@ def _meaning(cases: Sequence[Case]) -> str:
         else "Without tracing, XLA's times are of each layer alone."
         for case in cases
     ]
-    return " ".join([*dict.fromkeys(sentences), "--kernels prints each column's own table."])
+    advice = "--columns alone shows the times alone, and --kernels each case's own table."
+    if not any(case.tracing for case in cases):
+        advice = "--kernels prints each case's own table."
+    return " ".join([*dict.fromkeys(sentences), advice])
 
 
-def _merged(notes: Sequence[tuple[str, str]]) -> Iterator[str]:
-    """A note on how to read the table holds for all of it, and any other for its own columns."""
+def _merged(notes: Sequence[tuple[str, str]], count: int) -> Iterator[str]:
+    """A note that holds for only some cases names them. Of those that differ only in their
+    figures, the last is given.
+    """
     whose: dict[str, list[str]] = {}
     for note, title in notes:
         whose.setdefault(note, []).append(title)
-    for note, titles in whose.items():
-        yield note if footer.is_legend(note) else f"{', '.join(titles)}: {note}"
+    latest = {footer.topic_of(note): note for note in whose}
+    for note in latest.values():
+        is_general = footer.is_legend(note) or len(whose[note]) == count
+        yield note if is_general else f"{', '.join(whose[note])}: {note}"

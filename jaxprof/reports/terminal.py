@@ -19,6 +19,9 @@ _ARROW = "→ "
 _LAST_MINOR_RANK = 2
 _COMFORTABLE_WRAP = 22
 _NARROWEST_WRAP = 8
+# Names wrap further for this many columns. More go on below, without those up to this rank.
+_MOST_SQUEEZED = 5
+_LAST_STATIC_RANK = 6
 _BOLD, _DIM, _CYAN, _YELLOW = "1", "2", "36", "33"
 
 
@@ -51,20 +54,31 @@ def render_terminal(sheet: Sheet, screen: Screen) -> str:
     ]
     shortest = [cell_len(_ARROW + printable(r.short)) for r in sheet.remarks or () if r]
     least_bar = max([_SHORTEST_BAR * (sheet.bars is not None), *shortest])
-    layout = _fit(columns, least_bar, screen.width)
-    rule = screen.paint(("─" if screen.unicode else "-") * layout.width, _DIM)
+    *firsts, last = _parts(columns, least_bar, screen.width)
+    layouts = [
+        *(_fit(part, 0, screen.width) for part in firsts),
+        _fit(last, least_bar, screen.width),
+    ]
 
     lines = list(_header(sheet, screen))
-    titles = layout.line([(column.title, "") for column in layout.columns], screen)
-    lines += [screen.paint(titles.rstrip(), _BOLD), rule, *_body(sheet, layout, screen)]
+    for layout in layouts:
+        rule = screen.paint(("─" if screen.unicode else "-") * layout.width, _DIM)
+        titles = layout.line([(column.title, "") for column in layout.columns], screen)
+        is_last = layout is layouts[-1]
+        body = _body(sheet if is_last else replace(sheet, bars=None, remarks=None), layout, screen)
+        lines += [screen.paint(titles.rstrip(), _BOLD), rule, *body, *[""] * (not is_last)]
     if sheet.totals:
         lines.append(rule)
         label_width = max(len(label) for label, _ in sheet.totals) + 2
         for label, text in sheet.totals:
             lines += screen.wrap(printable(label.ljust(label_width) + text), _INDENT)
 
-    notes = list(sheet.notes)
-    if hidden := [column.title for column in columns if column not in layout.columns]:
+    if sheet.findings:
+        lines.append("")
+        lines += [line for text in sheet.findings for line in screen.wrap(printable(text), _INDENT)]
+
+    notes, shown = list(sheet.notes), [column for each in layouts for column in each.columns]
+    if hidden := [column.title for column in columns if column not in shown]:
         notes.append(
             f"Not shown at this width: {', '.join(hidden)}. --format csv has every column."
         )
@@ -98,6 +112,33 @@ class _Layout:
                 part + screen.paint(mark or " ", _YELLOW) if any(column.marks or ()) else part
             )
         return (" " * self.gap).join(parts)
+
+
+def _parts(columns: list[Column], least_bar: int, width: int | None) -> list[list[Column]]:
+    """Where the columns that may not be hidden cannot fit, they go on in a table below."""
+
+    def room_for(column: Column) -> int:
+        natural = max(map(cell_len, [column.title, *column.cells]))
+        return (
+            (min(natural, _COMFORTABLE_WRAP) if column.wraps else natural)
+            + 1
+            + any(column.marks or ())
+        )
+
+    keys, kept = [c for c in columns if c.is_key], [c for c in columns if not c.hide_rank]
+    free = (width or 0) + 1 - sum(map(room_for, keys)) - (least_bar + 1) * bool(least_bar)
+    others = [column for column in kept if not column.is_key]
+    is_few = len(others) <= _MOST_SQUEEZED
+    if not (width and keys) or is_few or sum(map(room_for, others)) <= free:
+        return [columns]
+    parts: list[list[Column]] = [[]]
+    for column in columns:
+        if column.is_key or 0 < (column.hide_rank or 0) <= _LAST_STATIC_RANK:
+            continue
+        if parts[-1] and sum(map(room_for, [*parts[-1], column])) > free:
+            parts.append([])
+        parts[-1].append(column)
+    return [[*keys, *part] for part in parts]
 
 
 def _fit(columns: list[Column], least_bar: int, width: int | None) -> _Layout:

@@ -1,7 +1,7 @@
 """The columns of a table that hold times, and the lines of `--kernels`."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -17,7 +17,7 @@ _IN_MODEL, _ON_TFLITE, _SHARE = "In model", "Time", "Share"
 _Cell = TypeVar("_Cell")
 
 
-def time_columns(case: Case, lines: Sequence[Line]) -> Iterator[Column]:
+def named(name: str, case: Case, lines: Sequence[Line]) -> Column:
     def cells(cell: Callable[[Line], str]) -> list[str]:
         return [
             "-" if line.row.layer == UNUSED_ROW or _is_all_fused(line.row) else cell(line)
@@ -31,19 +31,35 @@ def time_columns(case: Case, lines: Sequence[Line]) -> Iterator[Column]:
         return "-" if is_sum or is_nothing else units.percent(timing.spread, 0)
 
     rows = [line.row for line in lines]
-    spreads = Column("Spread", cells(spread), numeric=True, hide_rank=6)
-    if not case.tracing:
-        yield from (_alone(rows, _ON_TFLITE if case.deployment else "Alone"), spreads)
-    else:
-        times = cells(lambda line: time_cell(line.row.in_model_ms, in_model_mark(line.row)))
-        yield Column(_IN_MODEL, times, numeric=True, marks=[in_model_mark(row) for row in rows])
-        if case.tracing.calls:
-            yield spreads
-        if any(row.alone_ms is not None for row in case.rows):
-            yield _alone(rows, "Alone")
-    yield Column(_SHARE, cells(lambda line: units.percent(line.share)), numeric=True)
-    if any(line.cumulative_share is not None for line in lines):
-        yield Column("Cum.", cells(lambda line: units.percent(line.cumulative_share)), numeric=True)
+    match name:
+        case "time" if case.tracing:
+            times = cells(lambda line: time_cell(line.row.in_model_ms, in_model_mark(line.row)))
+            return Column(_IN_MODEL, times, True, marks=[in_model_mark(row) for row in rows])
+        case "time" | "alone":
+            return _alone(rows, _ON_TFLITE if case.deployment else "Alone")
+        case "spread":
+            return Column("Spread", cells(spread), numeric=True, hide_rank=6)
+        case "share":
+            return Column(_SHARE, cells(lambda line: units.percent(line.share)), numeric=True)
+        case "cumulative_share":
+            return Column("Cum.", cells(lambda line: units.percent(line.cumulative_share)), True)
+    return _statistic(name, case, rows)
+
+
+def _statistic(name: str, case: Case, rows: Sequence[Row]) -> Column:
+    """Of the times alone, or in a run without those, of the times in the model."""
+    has_alone = any(row.alone_ms is not None for row in case.rows)
+
+    def cell(row: Row) -> str:
+        timing = row.alone if has_alone else row.in_model
+        if timing.median_ms is None and (row.fused_into or not row.is_layer):
+            return "-"
+        if name == "samples":
+            return units.count(timing.samples)
+        return units.duration(getattr(timing, f"{name}_ms"))
+
+    title = name if name[1].isdecimal() else name.replace("_", " ").capitalize()
+    return Column(title, list(map(cell, rows)), numeric=True)
 
 
 def _alone(rows: Sequence[Row], title: str) -> Column:
@@ -76,16 +92,16 @@ def alone_mark(row: Row) -> str:
 
 
 def fusion_remarks(rows: Sequence[Row], all_rows: Sequence[Row]) -> list[Remark | None] | None:
-    numbers = {row.layer: row.index for row in reversed(all_rows)}
-    numbers_by_direction = {(row.direction, row.layer): row.index for row in all_rows}
+    by_name = {row.layer: row for row in reversed(all_rows)}
+    by_key = {row.key: row for row in all_rows}
 
     def remark(row: Row) -> Remark | None:
-        if row.fused_into is None:
+        if row.fused_into is None or row.host_key is None:
             return None
-        host = numbers_by_direction.get(
-            (row.direction, row.fused_into), numbers.get(row.fused_into)
-        )
-        return Remark(row.fused_into, row.fused_into if host is None else f"#{host}")
+        host = by_key.get(row.host_key, by_name.get(row.fused_into))
+        across = f" ({row.fused_into_direction})" if row.fused_into_direction else ""
+        text = row.fused_into + across * (not (host and host.is_update))
+        return Remark(text, text if host is None else f"#{host.index}")
 
     remarks = [remark(row) for row in rows]
     return remarks if any(remarks) else None

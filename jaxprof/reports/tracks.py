@@ -103,7 +103,7 @@ def _layer_slice(row: Row, start_ns: int, duration_ns: int) -> Slice:
         "energy": units.energy(row.energy_mj) if row.energy_mj else None,
     }
     details = {key: fact for key, fact in facts.items() if fact}
-    return Slice(row.layer, start_ns, duration_ns, "layer", details, row)
+    return Slice(row.label, start_ns, duration_ns, "layer", details, row)
 
 
 def _nested(layers: Sequence[list[Slice]], depth: int) -> Iterator[Slice]:

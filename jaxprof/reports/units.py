@@ -43,10 +43,18 @@ def error(fraction: float | None) -> str:
     return f"{fraction:.0e}".replace("e-0", "e-") if fraction else "0"
 
 
-def count(number: int | None) -> str:
+def count(number: float | None) -> str:
     if number is None:
         return UNKNOWN
-    return str(number) if number < 1000 else _scaled(number, ("", "k", "M", "G", "T", "P"), 3)
+    return f"{number:.0f}" if number < 1000 else _scaled(number, ("", "k", "M", "G", "T", "P"), 3)
+
+
+def number(value: float | None) -> str:
+    return UNKNOWN if value is None else rate(value) if value else "0"
+
+
+def giga(per_second: float | None) -> str:
+    return number(None if per_second is None else per_second / 1e9)
 
 
 def byte_count(number: int | None) -> str:

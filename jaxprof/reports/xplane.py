@@ -19,8 +19,7 @@ def xplane_name(index: int, case: Case) -> str:
 def xplane(case: Case, host: str) -> bytes:
     space = XSpace(hostnames=[host])
     # XProf gives op statistics for planes of these two names only.
-    on_gpu = (case.device or "").startswith("gpu")
-    plane = _Plane(space.planes.add(name="/device:GPU:0" if on_gpu else "/host:CPU"))
+    plane = _Plane(space.planes.add(name="/device:GPU:0" if case.is_on_gpu else "/host:CPU"))
     tracks = tracks_of(case)
     # Framework Op Stats adds up the events that have a `tf_op`. These give it the table's times.
     counted = next((track for track in tracks if not track.is_measured), None)

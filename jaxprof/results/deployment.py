@@ -1,4 +1,4 @@
-"""What a case records when TFLite ran it: the runtime, the machine's state, and its power."""
+"""What a case records when TFLite ran it: the runtime, and the machine's state."""
 
 from dataclasses import dataclass, field
 from typing import NewType
@@ -43,12 +43,3 @@ class Board:
     @property
     def is_arm(self) -> bool:
         return self.machine.startswith(("aarch", "arm"))
-
-
-@dataclass(frozen=True)
-class Power:
-    """The whole board's draw."""
-
-    source: str  # the rails that were read
-    idle_w: float | None = None
-    model_w: float | None = None

@@ -1,19 +1,27 @@
 """A run: its cases, and their rows. Every back end makes these, and every report reads them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from jaxprof.results.deployment import Board, Deployment, Power
+from jaxprof.results.deployment import Board, Deployment
+from jaxprof.results.resources import Memory, Peaks, Power
 from jaxprof.results.timing import Timing
 
+FORWARD, BACKWARD = "forward", "backward"
+
 UNUSED_ROW = "(unused)"
+# What a training step does beside its model.
+LOSS_ROW, OPTIMIZER_ROW = "(loss)", "(optimizer)"
 # Time in the compiled model that is no layer's: the compiler's own copies, kernels that could
 # not be named, and the gaps between kernels.
 LAYOUT_ROW, OTHER_ROW, IDLE_ROW = OVERHEAD_ROWS = ("(layout)", "(other)", "(idle)")
 
 # A row's power counts as an estimate once this much of its time had no reading of its own.
 ESTIMATED_SHARE = 0.1
+
+# XLA's errors are from at most this many values of each output.
+SAMPLED_VALUES = 2**14
 
 _Number = TypeVar("_Number", int, float)
 
@@ -65,7 +73,7 @@ class Row:
     path: list[str] = field(default_factory=list)
     operation: str | None = None
     occurrence: int = 1
-    direction: str = "forward"
+    direction: str = FORWARD
     calls: int | None = 1
     input_shapes: list[list[int]] = field(default_factory=list)
     output_shapes: list[list[int]] = field(default_factory=list)
@@ -73,6 +81,13 @@ class Row:
     params: int | None = None
     flops: int | None = None
     bytes: int | None = None
+    mnk: list[int] | None = None  # its largest matmul or convolution, as a matmul
+    settings: dict[str, list[int]] = field(default_factory=dict, repr=False)  # such as a stride
+    weight_bytes: int | None = None
+    output_bytes: int | None = None  # of one call
+    temp_bytes: int | None = None  # the compiler's, for the layer alone
+    saved_bytes: int | None = None  # what its backward pass keeps of the forward one
+    live_bytes: int | None = None  # all that is held while it runs, if layers run one by one
     alone: Timing = field(default_factory=Timing)
     noisy: bool | None = None
     on_floor: bool | None = None
@@ -81,19 +96,40 @@ class Row:
     in_model_ms: float | None = None
     in_model: Timing = field(default_factory=Timing, repr=False)  # in each traced call
     fused_into: str | None = None  # the layer whose row holds most of this one's work
+    fused_into_direction: str | None = None  # of that row, if it is not this one's
     kernels: list[Kernel] = field(default_factory=list, repr=False)
-    # Its output on the device against JAX's: the RMS of the difference over that of JAX's values,
+    # Its output against the case's reference: the RMS of the difference over that of its values,
     # and the largest difference over their range. Both include what earlier layers added.
     error: float | None = None
     max_error: float | None = None
     weight_dtype: str | None = None
     ran_by: str | None = None  # xnnpack, builtin or external, or several joined by +
-    watts: float | None = None  # of the whole board, while it runs this layer
+    watts: float | None = None  # of the whole device, while it runs this layer
     watts_estimated: bool | None = None  # if so, they are the whole model's
 
     @property
     def is_layer(self) -> bool:
         return self.layer != UNUSED_ROW and self.layer not in OVERHEAD_ROWS
+
+    @property
+    def is_update(self) -> bool:
+        """The optimiser's, which comes after both passes."""
+        return self.layer == OPTIMIZER_ROW
+
+    @property
+    def label(self) -> str:
+        return label_of(self.layer, self.direction)
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """What sets it apart from its case's other rows."""
+        return self.direction, self.layer
+
+    @property
+    def host_key(self) -> tuple[str, str] | None:
+        """The key of the row that it was fused into."""
+        direction = self.fused_into_direction or self.direction
+        return None if self.fused_into is None else (direction, self.fused_into)
 
     @property
     def alone_ms(self) -> float | None:
@@ -106,8 +142,15 @@ class Row:
         return self.fused_into is not None and self.in_model_ms is None and self.alone_ms is None
 
     @property
+    def own_ms(self) -> float | None:
+        """The time of this layer's work and no other's, as nearly as it is known."""
+        if self.alone_ms is not None or self.fused_into:
+            return self.alone_ms
+        return self.in_model_ms
+
+    @property
     def energy_mj(self) -> float | None:
-        return None if self.watts is None or self.alone_ms is None else self.watts * self.alone_ms
+        return None if self.watts is None or self.own_ms is None else self.watts * self.own_ms
 
 
 @dataclass(frozen=True)
@@ -148,6 +191,11 @@ class Case:
     deployment: Deployment | None = field(default=None, repr=False)  # None unless TFLite ran it
     board: Board | None = field(default=None, repr=False)
     power: Power | None = field(default=None, repr=False)
+    energy_missing: str | None = None  # why there is no `power`, if it was asked for
+    memory: Memory | None = field(default=None, repr=False)
+    peaks: Peaks | None = field(default=None, repr=False)
+    reference: str | None = None  # the case that its rows' errors are against; on TFLite, JAX
+    out_of_memory: str | None = None  # if so, what was said, and nothing was measured
     notes: list[str] = field(default_factory=list)
     warnings: list[Notice] = field(default_factory=list)
 
@@ -169,6 +217,30 @@ class Case:
         """Of one call of the whole model, with the idle draw."""
         watts = self.power.model_w if self.power else None
         return None if watts is None or self.model_ms is None else watts * self.model_ms
+
+    @property
+    def has_backward(self) -> bool:
+        return any(row.direction == BACKWARD for row in self.rows)
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return (self.device or "").startswith("gpu")
+
+    @property
+    def busy_ms(self) -> float | None:
+        """The time of one call's kernels, without the gaps between them."""
+        if self.in_model_ms is None:
+            return None
+        return sum(row.in_model_ms or 0.0 for row in self.rows if row.layer != IDLE_ROW)
+
+    @property
+    def launches(self) -> int:
+        return sum(kernel.launches for row in self.rows for kernel in row.kernels)
+
+    @property
+    def throughput(self) -> float | None:
+        """Examples in a second, or calls if the batch is unknown."""
+        return (self.batch or 1) * 1000 / self.model_ms if self.model_ms else None
 
     @property
     def model_ms(self) -> float | None:
@@ -227,13 +299,15 @@ class Profile:
         top: int | None = None,
         depth: int | None = None,
         kernels: bool = False,
+        columns: str | Sequence[str] | None = None,
     ) -> str:
-        """The run as `table`, `csv`, `json`, `md`, `html` or `chrome` text, as `show` gives it."""
+        """The run as `table`, `csv`, `json`, `md`, `html`, `chrome` or `deeppool` text."""
         # Reports are built on results, so these imports must wait until they are needed.
+        from jaxprof.analysis.column_names import parse_columns
         from jaxprof.analysis.views import View
         from jaxprof.reports.render import render_profile
 
-        return render_profile(self, format, View(sort, top, depth, kernels))
+        return render_profile(self, format, View(sort, top, depth, kernels, parse_columns(columns)))
 
     def __repr__(self) -> str:
         return self.render().rstrip()
@@ -246,6 +320,16 @@ def total(values: Iterable[_Number | None]) -> _Number | None:
     """The sum, which is unknown if any part of it is."""
     numbers = list(values)
     return None if None in numbers else sum(n for n in numbers if n is not None)
+
+
+def most(values: Iterable[_Number | None]) -> _Number | None:
+    """The largest of those that are known."""
+    return max((value for value in values if value is not None), default=None)
+
+
+def label_of(layer: str, direction: str) -> str:
+    is_plain = direction == FORWARD or layer == OPTIMIZER_ROW
+    return layer if is_plain else f"{layer} ({direction})"
 
 
 def format_shape(shape: Iterable[int]) -> str:

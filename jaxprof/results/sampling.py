@@ -2,8 +2,9 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from jaxprof.results.timing import Burst
 
@@ -27,6 +28,11 @@ _MOST_WARM_CALLS = 5
 # By the whole model's time. A longer burst spends less on warming up, but leaves fewer rounds.
 _BURST_SIZES = ((0.05, 10), (0.2, 5), (2.0, 3), (math.inf, 2))
 
+_POWER_BUDGET_S = 30.0
+_LEAST_METERED_SHARE = 0.005
+
+_Key = TypeVar("_Key")
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -34,6 +40,7 @@ class Sampling:
     warmup: int | None = None  # untimed calls before each burst; None decides by their length
     alone: bool = True
     in_model: bool = True
+    energy: bool = False
 
     def warm_limits(self) -> tuple[int, float]:
         """Warming ends after this many calls or this many seconds, whichever comes first."""
@@ -69,6 +76,18 @@ class Sampling:
     @staticmethod
     def _planned_rounds(runs: int) -> int:
         return min(runs, max(USUAL_ROUNDS, runs // 10))
+
+
+def worth_metering(times_ms: Mapping[_Key, float], reading_s: float) -> list[_Key]:
+    """A sensor needs most of a second for each, so only the costliest get their own reading."""
+    least_ms, spent_s = _LEAST_METERED_SHARE * sum(times_ms.values()), 0.0
+    chosen: list[_Key] = []
+    for key in sorted(times_ms, key=times_ms.__getitem__, reverse=True):
+        spent_s += reading_s + times_ms[key] / 1000
+        if chosen and (spent_s > _POWER_BUDGET_S or times_ms[key] < least_ms):
+            break
+        chosen.append(key)
+    return chosen
 
 
 def _estimate(bursts: Sequence[Burst]) -> tuple[float, bool]:

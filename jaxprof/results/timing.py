@@ -1,7 +1,7 @@
 """Timed samples and their statistics."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 
@@ -57,6 +57,24 @@ class Timing:
     def spread(self) -> float | None:
         """The interquartile range as a fraction of the median."""
         return self.iqr_ms / self.median_ms if self.iqr_ms is not None and self.median_ms else None
+
+
+def summed(parts: Sequence[Sequence[Burst]], by_rank: bool) -> list[Burst]:
+    """Adds each round's samples: those of one call, or, if they were timed apart, of one rank.
+
+    By rank, the sum's median is near the medians' sum, and its spread is an upper estimate.
+    """
+    order = sorted if by_rank and len(parts) > 1 else list
+    return [
+        replace(
+            same[0],
+            samples_ms=[
+                round(sum(samples), 6)
+                for samples in zip(*(order(burst.samples_ms) for burst in same), strict=False)
+            ],
+        )
+        for same in zip(*parts, strict=False)
+    ]
 
 
 def quantile(ordered: Sequence[float], fraction: float) -> float:

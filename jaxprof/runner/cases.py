@@ -6,11 +6,10 @@ from dataclasses import replace
 
 from jaxprof.analysis.trust import assess
 from jaxprof.errors import first_few
-from jaxprof.graph import cost
-from jaxprof.graph.layers import Layer
 from jaxprof.results.machine import usable_cores
-from jaxprof.results.profile import UNUSED_ROW, Case, Notice, Row, format_shape
+from jaxprof.results.profile import Case, Notice, Row, format_shape
 from jaxprof.runner.input_checks import describe_inputs
+from jaxprof.runner.layer_rows import Errors, layer_rows
 from jaxprof.runner.tracing import Prepared
 from jaxprof.sources.notation import FLOAT_DTYPES
 from jaxprof.xla.devices import Device
@@ -24,12 +23,7 @@ _USUAL_OUTPUT_TOLERANCE = 0.02
 
 def static_case(prepared: Prepared) -> Case:
     """All that is known of a case without running it."""
-    layers, parameters = prepared.graph.layers, prepared.parameters()
-    counts = cost.parameters_by_layer(layers, parameters)
-    rows = [_row(index, layer, counts[layer]) for index, layer in enumerate(layers)]
-    if unused := sum(value.size for value in parameters) - sum(counts.values()):
-        rows.append(Row(len(rows), UNUSED_ROW, "weights", calls=0, params=unused, flops=0, bytes=0))
-
+    rows = layer_rows(prepared)[0]
     model, inputs = prepared.model, prepared.inputs
     if prepared.is_one_example:
         inputs = inputs.with_batch_axis()
@@ -42,7 +36,9 @@ def static_case(prepared: Prepared) -> Case:
         dtype=prepared.variant.dtype or _main_dtype(rows),
         framework=model.framework,
         mode=model.mode,
-        weights="model" if model.weights.origin == "none" and parameters else model.weights.origin,
+        weights="model"
+        if model.weights.origin == "none" and prepared.parameters()
+        else model.weights.origin,
         inputs=describe_inputs(prepared.inputs),
         warnings=[
             *prepared.warnings,
@@ -52,25 +48,38 @@ def static_case(prepared: Prepared) -> Case:
     )
 
 
-def measured_case(prepared: Prepared, device: Device, measurement: Measurement) -> Case:
-    case, layers, in_model = static_case(prepared), prepared.graph.layers, measurement.in_model
-    rows = [_timed(row, layer, measurement) for row, layer in zip(case.rows, layers, strict=False)]
-    if in_model:
-        rows += in_model.breakdown.bracket_rows(len(rows), counted=0)
-    rows += [replace(unused, index=len(rows)) for unused in case.rows[len(layers) :]]
-    case = replace(
-        case,
-        rows=rows,
+def unmeasured_case(prepared: Prepared, device: Device) -> Case:
+    return replace(
+        static_case(prepared),
         device=device.label,
         device_name=device.name,
         location="local",
         runtime="xla",
-        threads=usable_cores() if device.platform == "cpu" else None,
+        threads=(device.threads or usable_cores()) if device.platform == "cpu" else None,
+    )
+
+
+def measured_case(
+    prepared: Prepared,
+    device: Device,
+    measurement: Measurement,
+    errors: Errors,
+    reference: str | None,
+) -> Case:
+    case, in_model, draw = unmeasured_case(prepared, device), measurement.in_model, measurement.draw
+    rows, tracing = layer_rows(prepared, measurement, errors)
+    case = replace(
+        case,
+        rows=rows,
+        memory=measurement.memory,
+        reference=reference,
+        power=draw.power if draw else None,
+        energy_missing=draw.missing if draw else None,
         whole_model=measurement.whole_model,
         dispatch_floor=measurement.dispatch_floor,
         calibration=measurement.calibration,
         output_error=measurement.outputs.error if measurement.outputs else None,
-        tracing=in_model.tracing if in_model else None,
+        tracing=tracing,
         tf32=uses_tf32(prepared.graph, device),
         warnings=[
             *case.warnings,
@@ -80,36 +89,6 @@ def measured_case(prepared: Prepared, device: Device, measurement: Measurement) 
         ],
     )
     return assess(case)
-
-
-def _timed(row: Row, layer: Layer, measurement: Measurement) -> Row:
-    if measurement.alone_on_device:
-        on_device, on_host = measurement.alone_on_device[layer], measurement.alone[layer]
-        row = replace(row, alone=on_device, alone_on_host=on_host)
-    elif measurement.alone:
-        row = replace(row, alone=measurement.alone[layer])
-    in_model = measurement.in_model
-    return in_model.breakdown.layers[layer].added_to(row) if in_model else row
-
-
-def _row(index: int, layer: Layer, parameters: int) -> Row:
-    piece = layer.piece
-    flops = cost.flops(piece.ops)
-    return Row(
-        index=index,
-        layer=layer.name,
-        kind=layer.kind,
-        path=list(layer.path),
-        operation=layer.operation,
-        occurrence=layer.occurrence,
-        calls=layer.calls,
-        input_shapes=[list(value.shape) for value in piece.inputs if not value.weights],
-        output_shapes=[list(value.shape) for value in piece.outputs],
-        compute_dtype=cost.compute_dtype(piece),
-        params=parameters,
-        flops=None if flops is None else flops * layer.calls,
-        bytes=cost.bytes_moved(piece) * layer.calls,
-    )
 
 
 def _main_dtype(rows: Sequence[Row]) -> str | None:
@@ -140,7 +119,7 @@ def _dtype_mismatch(rows: Sequence[Row], asked: str | None) -> Iterator[Notice]:
         others.sort(key=lambda row: -(row.flops or 0))
         yield Notice(
             "dtype-mismatch",
-            f"{first_few([row.layer for row in others])} computed in "
+            f"{first_few([row.label for row in others])} computed in "
             f"{others[0].compute_dtype}, not in {asked}.",
             "The model fixes that dtype itself, or closes over weights that --dtype cannot reach. "
             f"If it has a dtype argument, pass --arg dtype={asked}.",
@@ -149,12 +128,17 @@ def _dtype_mismatch(rows: Sequence[Row], asked: str | None) -> Iterator[Notice]:
 
 def _wrong_outputs(case: Case, measurement: Measurement) -> Iterator[Notice]:
     check = measurement.outputs
-    if check and not check.is_finite:
-        yield Notice(
-            "not-finite",
-            "The model's output holds NaN or infinity, and real data may take a different time.",
-            "Give real data with --input FILE.npy, and trained weights with --weights.",
+    advice = "Give real data with --input FILE.npy, and trained weights with --weights."
+    if case.dtype == "float16":
+        advice = f"float16 ends at 65,504, so try bfloat16. {advice}"
+    if found := measurement.values.first_not_finite:
+        message = f"{found[0]} is the first layer to give {found[1]}"
+        yield Notice("not-finite", f"{message}, and real data may take a different time.", advice)
+    elif check and not check.is_finite:
+        message = (
+            "The model's output holds NaN or infinity, and real data may take a different time."
         )
+        yield Notice("not-finite", message, advice)
     tolerance = _OUTPUT_TOLERANCE.get(case.dtype or "", _USUAL_OUTPUT_TOLERANCE)
     if check and check.error and check.error > tolerance:
         yield Notice(

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxprof.errors import RequestError, first_few
+from jaxprof.errors import OutOfMemory, RequestError, first_few
+from jaxprof.graph.layers import LayerGraph
 from jaxprof.results.profile import Case, Notice, format_shape
 from jaxprof.runner.cases import static_case
 from jaxprof.runner.tracing import Prepared
@@ -19,11 +19,13 @@ from jaxprof.tflite.convert import USUAL_ERROR, Source, convert, is_key
 from jaxprof.tflite.deployable import Deployable
 from jaxprof.tflite.interpreting import as_fed
 from jaxprof.tflite.model_file import Graph, read_model
+from jaxprof.xla.room import require_room
 
 _RANDOM_BATCHES = 4
 
 
 def converted(prepared: Prepared, quantize: str | None, calibration: Sequence[Any]) -> Deployable:
+    _check_room(prepared.graph)
     values = prepared.graph.block.inputs[len(prepared.model.weights.items) :]
     given = dict(zip(values, prepared.inputs.arrays, strict=True))
     arrays = dict(zip(values, prepared.inputs.data(), strict=True))
@@ -32,7 +34,7 @@ def converted(prepared: Prepared, quantize: str | None, calibration: Sequence[An
         raise RequestError("The model has no array input, so it is a constant.", "Give it --input.")
     weights = {v: _typed(load(), v) for v, load in prepared.loaders().items() if v not in inputs}
 
-    is_random = {value: isinstance(given[value], jax.ShapeDtypeStruct) for value in inputs}
+    is_random = {v: i not in prepared.inputs.originals for i, v in enumerate(values) if v in inputs}
     examples = dict(zip(inputs, _read(calibration, list(inputs.values())), strict=False))
     # Errors are found on the input, and random data would not be what it was calibrated for.
     inputs |= {value: batches[0] for value, batches in examples.items() if is_random[value]}
@@ -56,6 +58,16 @@ def converted(prepared: Prepared, quantize: str | None, calibration: Sequence[An
     warnings = [*case.warnings, *_doubts(case, source), *_checks(case, graph, conversion)]
     fed = [as_fed(graph, t, x) for t, x in zip(graph.subgraph.inputs, inputs.values(), strict=True)]
     return Deployable(file, graph, fed, replace(case, warnings=warnings), conversion)
+
+
+def _check_room(graph: LayerGraph) -> None:
+    """Checking a conversion holds every layer's output at once, in JAX and again in TFLite."""
+    made = sum(v.nbytes * layer.calls for layer in graph.layers for v in layer.piece.outputs)
+    try:
+        require_room(sum(value.nbytes for value in graph.whole.inputs) + 2 * made)
+    except MemoryError as error:
+        cause = f"This machine has too little memory to convert the model: {error}"
+        raise OutOfMemory(cause, "Lower --batch or --size.") from None
 
 
 def _typed(array: Any, value: Any) -> Any:

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import accumulate
 
 from jaxprof.analysis.trust import assess
 from jaxprof.errors import first_few
@@ -17,8 +16,6 @@ from jaxprof.tflite.deployable import Deployable
 
 # Slices round as the whole does, except where XNNPACK merges or quantises across ops.
 _CHAIN_TOLERANCE = 0.02
-# int8 leaves a sound model a few percent off. At this, its answers are likely to change.
-_LARGE_ERROR = 0.25
 
 
 def edge_case(deployable: Deployable, setting: Case, readings: Readings) -> Case:
@@ -50,8 +47,8 @@ def edge_case(deployable: Deployable, setting: Case, readings: Readings) -> Case
         and replace(setting.power, idle_w=readings.idle_w, model_w=readings.model_w),
         notes=[*setting.notes, *_notes(deployable, credit)],
     )
-    warnings = [*_results_differ(case, readings, credit), *_large_error(case)]
-    return assess(replace(case, warnings=[*case.warnings, *warnings, *_device(case, readings)]))
+    warnings = [*case.warnings, *_results_differ(case, readings, credit), *_device(case, readings)]
+    return assess(replace(case, warnings=warnings))
 
 
 def _results(readings: Readings) -> Mapping[int, SliceResult]:
@@ -84,6 +81,13 @@ def _results_differ(case: Case, readings: Readings, credit: Credit) -> Iterator[
             f"From {credit.owners[lost[0]]} on, the device gives NaN or infinity, unlike JAX.",
             "Those errors are shown as unknown. Try without --quantize or --delegate.",
         )
+    elif lost := [index for index, event in events if event.is_finite is False]:
+        yield Notice(
+            "not-finite",
+            f"{credit.owners[lost[0]]} is the first layer to give a NaN or an infinity, and real "
+            "data may take a different time.",
+            "Give real data with --input FILE.npy.",
+        )
     if (case.output_error or 0) > _CHAIN_TOLERANCE:
         yield Notice(
             "output-differs",
@@ -91,23 +95,6 @@ def _results_differ(case: Case, readings: Readings, credit: Credit) -> Iterator[
             "The model may magnify rounding errors, or not be deterministic. "
             "Errors, and times that depend on the data, may differ too.",
         )
-
-
-def _large_error(case: Case) -> Iterator[Notice]:
-    errors = [(row.layer, row.error) for row in case.rows if row.error is not None]
-    if not errors or errors[-1][1] < _LARGE_ERROR:
-        return
-    before = [0.0, *accumulate((error for _, error in errors), max)]
-    worst = max(range(len(errors)), key=lambda index: errors[index][1] - before[index])
-    yield Notice(
-        "large-error",
-        f"The output is {errors[-1][1]:.0%} off JAX's. The error grows most at {errors[worst][0]}, "
-        f"from {before[worst]:.1%} to {errors[worst][1]:.1%}.",
-        "Look for outliers in that layer's input, calibrate on data like the input, or try "
-        "--quantize fp16."
-        if case.quantize
-        else "The device computes something else than this machine did. Try without --delegate.",
-    )
 
 
 def _device(case: Case, readings: Readings) -> Iterator[Notice]:

@@ -9,13 +9,11 @@ from jaxprof.errors import RequestError, did_you_mean
 
 _QUANTIZATIONS = ("none", "fp16", "dynamic", "int8")
 _SPELLINGS = {"float16": "fp16", "f16": "fp16", "float32": "none", "fp32": "none"}
-_MOST_THREADS = 256
 
 
 @dataclass(frozen=True)
 class EdgeOptions:
-    quantize: str | None = None  # these two are lists with commas
-    threads: str | None = None
+    quantize: str | None = None  # a list with commas
     calibration: Sequence[Any] = ()  # for each input, an array or a .npy file
     delegate: str | None = None  # a path on the device
     delegate_args: Mapping[str, str] = field(default_factory=dict)
@@ -23,7 +21,6 @@ class EdgeOptions:
     board_python: str | None = None
 
     def __post_init__(self) -> None:
-        self.thread_counts()
         if "int8" not in self.quantizations() and len(self.calibration):
             raise RequestError(
                 "Only int8 is calibrated.", "Add --quantize int8, or drop --calibration."
@@ -42,16 +39,6 @@ class EdgeOptions:
                 cause = f"Cannot quantise to '{name}'."
                 raise RequestError(cause, did_you_mean(name, _QUANTIZATIONS) + choices)
         return [None if name == "none" else name for name in dict.fromkeys(names)]
-
-    def thread_counts(self) -> list[int]:
-        texts = (
-            ["1"] if self.threads is None else [text.strip() for text in self.threads.split(",")]
-        )
-        for text in texts:
-            if not (text.isdecimal() and len(text) < 9 and 0 < int(text) <= _MOST_THREADS):
-                fix = f"Give a whole number from 1 to {_MOST_THREADS}."
-                raise RequestError(f"--threads cannot be '{text}'.", fix)
-        return list(dict.fromkeys(map(int, texts)))
 
     def given(self) -> dict[str, Any]:
         """Those that were set, by the names that the command line has for them."""

@@ -1,44 +1,88 @@
-"""Measures prepared models on one of JAX's devices."""
+"""Measures prepared models on JAX's devices."""
 
+import gc
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 
 from jaxprof.errors import RunError, first_line
 from jaxprof.results.profile import Case, Notice
-from jaxprof.runner.cases import measured_case
+from jaxprof.runner.cases import measured_case, static_case, unmeasured_case
+from jaxprof.runner.numerics import References
+from jaxprof.runner.peaks import peaks_for
 from jaxprof.runner.request import Request
 from jaxprof.runner.tracing import Prepared
 from jaxprof.xla.devices import Device, has_nvidia_driver, how_to_get
+from jaxprof.xla.peak_kernels import XlaKernels
+from jaxprof.xla.room import release_memory
 from jaxprof.xla.rounds import Progress, measure
+from jaxprof.xla.threads import limited_to
 
 
-def cases_on(
-    device: Device, variants: Sequence[Prepared], request: Request, progress: Progress
-) -> Iterator[tuple[Case, bool]]:
-    """Each case, and whether Ctrl-C cut it short."""
-    for prepared in variants:
-        with _running_on(device):
-            found = measure(prepared.graph, prepared.loaders(), device, request.sampling, progress)
-        case = measured_case(prepared, device, found)
-        warnings = [*_idle_gpu(request, device), *case.warnings]
-        yield replace(case, warnings=warnings), found.interrupted
+class XlaCases:
+    def __init__(
+        self,
+        devices: Sequence[Device],
+        variants: Sequence[Prepared],
+        request: Request,
+        progress: Progress,
+    ) -> None:
+        self._variants, self._request, self._progress = variants, request, progress
+        dtypes = {prepared.variant.dtype for prepared in variants}
+        self._references = References() if len(devices) > 1 or len(dtypes) > 1 else None
 
+    def on(self, device: Device) -> Iterator[tuple[Case, bool]]:
+        """Each case, and whether Ctrl-C cut it short."""
+        counts = self._request.thread_counts() if device.platform == "cpu" else []
+        cases = [(each, threads) for each in self._variants for threads in counts or (None,)]
+        for number, (prepared, threads) in enumerate(cases, start=1):
+            place = f"Case {number} of {len(cases)}: " if cases[1:] else ""
+            with limited_to(device, threads) as limited:
+                result = self._attempt(prepared, limited, place)
+            yield result
+            if cases[number:]:  # Or the next case's arrays would come on top of this one's.
+                gc.collect()
+                release_memory()
 
-@contextmanager
-def _running_on(device: Device) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError, ValueError, NotImplementedError) as error:
-        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-            raise RunError(
-                f"Out of memory on {device.label}: {first_line(error)}",
-                "Lower --batch or --size, or try --dtype bfloat16.",
-            ) from error
-        raise RunError(
-            f"The model failed on {device.label}: {first_line(error)}",
-            "Check that it runs under jax.jit on that one device.",
-        ) from error
+    def _attempt(self, prepared: Prepared, device: Device, place: str) -> tuple[Case, bool]:
+        """`place` is empty outside a sweep."""
+        try:
+            return self._measured(prepared, device, lambda s, done: self._progress(place + s, done))
+        except (RuntimeError, MemoryError, ValueError, NotImplementedError) as error:
+            if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)):
+                raise RunError(
+                    f"The model failed on {device.label}: {first_line(error)}",
+                    "Check that it runs under jax.jit on that one device.",
+                ) from error
+            if not place:
+                raise RunError(
+                    f"Out of memory on {device.label}: {first_line(error)}",
+                    "Lower --batch or --size, or try --dtype bfloat16.",
+                ) from error
+            return replace(
+                unmeasured_case(prepared, device), out_of_memory=first_line(error)
+            ), False
+
+    def _measured(
+        self, prepared: Prepared, device: Device, progress: Progress
+    ) -> tuple[Case, bool]:
+        sampling, references = self._request.sampling, self._references
+        found = measure(
+            prepared.graph, prepared.loaders(), device, sampling, progress, references is not None
+        )
+        errors, reference = {}, None
+        if references:
+            label = ", ".join(filter(None, [device.label, static_case(prepared).dtype]))
+            errors = dict(references.errors(prepared, found.values))
+            reference = references.add(prepared, label, found.values)
+        case = measured_case(prepared, device, found, errors, reference)
+        case = replace(case, warnings=[*_idle_gpu(self._request, device), *case.warnings])
+        if found.interrupted:
+            return case, True
+        try:
+            release_memory()
+            return replace(case, peaks=peaks_for(case, XlaKernels(device), progress)), False
+        except KeyboardInterrupt:
+            return case, True
 
 
 def _idle_gpu(request: Request, device: Device) -> Iterator[Notice]:

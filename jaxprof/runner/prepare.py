@@ -10,9 +10,10 @@ import jax
 
 from jaxprof.errors import RequestError
 from jaxprof.runner import image_layout, input_checks
+from jaxprof.runner.backward import with_passes
 from jaxprof.runner.request import Request, Variant
 from jaxprof.runner.tracing import Prepared, Tracer
-from jaxprof.sources import checkpoints, weight_args
+from jaxprof.sources import checkpoints, training, weight_args
 from jaxprof.sources.frameworks import framework_of
 from jaxprof.sources.inputs import Inputs, read_input
 from jaxprof.sources.resolve import resolve
@@ -26,17 +27,22 @@ def prepare(request: Request) -> list[Prepared]:
     origin = None
     if checkpoint:
         origin = str(request.weights) if request.weights_are_a_path else "given"
-    inputs = Inputs.of(source.inputs, request.call_args)
+    source, call_args = replace(source, is_training=request.backward), request.call_args
+    if request.backward:
+        call_args = training.with_training_on(source, call_args)
+    inputs = Inputs.of(source.inputs, call_args)
     sources = weight_args.from_checkpoint(source, checkpoint, request.call_args)
     input_checks.check_inputs(source, inputs)
 
     # Weights that a function got from the checkpoint need no restoring from it.
     to_restore = checkpoint if sources[0] is source else {}
     tracers = [Tracer(each, to_restore, origin, _advice(request)) for each in sources]
-    return [
+    forward = (
         _first_that_works([partial(_fitted, each, inputs, variant) for each in tracers])
         for variant in request.variants()
-    ]
+    )
+    switch = training.switch_of(source, call_args)
+    return [with_passes(prepared, request, switch) for prepared in forward]
 
 
 def _fitted(tracer: Tracer, inputs: Inputs, variant: Variant) -> Prepared:

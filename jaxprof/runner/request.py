@@ -1,12 +1,14 @@
 """What to profile, whether it came from the command line or from Python."""
 
 import itertools
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from jaxprof.analysis.energy import check_watts
 from jaxprof.errors import RequestError
 from jaxprof.remote.target import LOCAL, Target
 from jaxprof.results.sampling import Sampling
@@ -29,9 +31,11 @@ class Request:
     inputs: Sequence[Any] = ()
     input_texts: Sequence[str] = ()  # as --input takes them
     devices: Sequence[Any] = ("auto",)
-    batch: str | None = None  # these three are lists with commas, as on the command line
+    batch: str | None = None  # these four are lists with commas, as on the command line
     size: str | None = None
     dtype: str | None = None
+    threads: str | None = None
+    backward: bool = False
     weights: Any = None  # a path, or a tree of arrays
     args: Mapping[str, Any] = field(default_factory=dict)
     call_args: Mapping[str, Any] = field(default_factory=dict)
@@ -40,6 +44,8 @@ class Request:
     warmup: int | None = None
     alone: bool = True
     in_model: bool = True
+    energy: bool = False
+    power: float | None = None  # assumed, in watts
     edge: EdgeOptions = field(default_factory=EdgeOptions)
     command: list[str] | None = None
 
@@ -54,7 +60,8 @@ class Request:
             )
         if not self.devices:
             raise RequestError("No device was given.", f"Choose {notation.DEVICES}.")
-        self.variants()
+        check_watts(self.power)
+        self._check_size()
         self._check_devices()
 
     @property
@@ -65,11 +72,26 @@ class Request:
 
     @property
     def sampling(self) -> Sampling:
-        return Sampling(self.runs, self.warmup, self.alone, self.in_model)
+        return Sampling(
+            self.runs, self.warmup, self.alone, self.in_model, self.energy and self.power is None
+        )
 
     def target_of(self, device: Any) -> Target | None:
         """None for a device of JAX's."""
         return Target.named_by(LOCAL if self.tflite_file and device == "auto" else device)
+
+    def thread_counts(self) -> list[int]:
+        """Empty leaves each runtime its own."""
+        return list(dict.fromkeys(map(notation.parse_threads, notation.parse_list(self.threads))))
+
+    def _check_size(self) -> None:
+        lists = [*self._choices(), self.thread_counts(), self.edge.quantizations(), self.devices]
+        count = math.prod(len(each) or 1 for each in lists)
+        if count > notation.MOST_CASES:
+            raise RequestError(
+                f"This sweep has at least {count:,} cases, and the most is {notation.MOST_CASES}.",
+                "Each combination of the lists is a case. Shorten one, or make several runs.",
+            )
 
     def _check_devices(self) -> None:
         """An option that no device would heed is a mistake, and is never passed over."""
@@ -80,6 +102,10 @@ class Request:
         if flags and not any(targets):
             fix = "Add --device tflite or --device ssh://host."
             raise RequestError(f"--{next(iter(flags))} applies to TFLite alone.", fix)
+        if self.backward and any(targets):
+            raise RequestError(
+                "TFLite has no backward pass.", "Drop --backward, or use --device cpu or gpu."
+            )
         if all(targets) and not self.alone:
             raise RequestError("TFLite's layers can only be timed alone.", "Drop --no-alone.")
         if self.tflite_file:
@@ -101,11 +127,16 @@ class Request:
             raise RequestError(f"--{flag} cannot change a .tflite file.", fix)
 
     def variants(self) -> list[Variant]:
-        batches = [notation.parse_batch(text) for text in _items(self.batch)]
-        sizes = [notation.parse_size(text) for text in _items(self.size)]
-        dtypes = [notation.parse_dtype(text, notation.FLOAT_DTYPES) for text in _items(self.dtype)]
-        choices: list[Sequence[Any]] = [values or [None] for values in (batches, sizes, dtypes)]
-        return [Variant(*values) for values in dict.fromkeys(itertools.product(*choices))]
+        choices = [values or [None] for values in self._choices()]
+        return [Variant(*values) for values in itertools.product(*choices)]
+
+    def _choices(self) -> list[list[Any]]:
+        readers: list[tuple[str | None, Callable[[str], Any]]] = [
+            (self.batch, notation.parse_batch),
+            (self.size, notation.parse_size),
+            (self.dtype, lambda text: notation.parse_dtype(text, notation.FLOAT_DTYPES)),
+        ]
+        return [list(dict.fromkeys(map(read, notation.parse_list(text)))) for text, read in readers]
 
     def settings(self) -> dict[str, str]:
         """The options that are not in each case's own fields, for whoever repeats the run."""
@@ -113,6 +144,7 @@ class Request:
             "args": dict(self.args),
             "call_args": dict(self.call_args),
             "method": self.method,
+            "backward": self.backward or None,
             "runs": self.runs,
             "warmup": self.warmup,
             **{name: False for name in ("alone", "in_model") if not getattr(self, name)},
@@ -123,7 +155,3 @@ class Request:
     @property
     def weights_are_a_path(self) -> bool:
         return isinstance(self.weights, (str, os.PathLike))
-
-
-def _items(text: str | None) -> list[str]:
-    return [] if text is None else text.split(",")

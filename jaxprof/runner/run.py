@@ -1,36 +1,27 @@
 """Runs a request: checks all of it first, then measures each case and saves as it goes."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from jaxprof.errors import JaxprofError, RequestError
+from jaxprof.errors import JaxprofError, RequestError, plural
 from jaxprof.remote.agent import Agent
 from jaxprof.remote.ssh import Ssh
 from jaxprof.remote.target import Target
-from jaxprof.results.machine import machine_facts, versions_in_use
+from jaxprof.results.machine import machine_facts, usable_cores, versions_in_use
 from jaxprof.results.profile import Case, Profile
 from jaxprof.results.store import RunStore
+from jaxprof.runner.collecting import Outcome, Results
 from jaxprof.runner.request import Request
-from jaxprof.runner.saving import save
-from jaxprof.runner.subject import Subject, loaded, require_edge_extra
+from jaxprof.runner.subject import loaded, require_edge_extra
 
 if TYPE_CHECKING:
-    from jaxprof.runner.edge import Job
+    from jaxprof.runner.edge_visitor import Job
     from jaxprof.xla.devices import Device
 
 Progress = Callable[[str, float], None]
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """A run, and what cut it short if anything did. A failure before any result is raised."""
-
-    profile: Profile
-    failure: JaxprofError | KeyboardInterrupt | None = None
 
 
 def summarise(request: Request) -> Profile:
@@ -48,7 +39,7 @@ def run(request: Request, store: RunStore | None, progress: Progress) -> Outcome
         store.check_writable()
     devices = _devices(request)
     on_xla = [device for device in devices if not isinstance(device, Target)]
-    results = _Results(store)
+    results = Results(store, request.power, [device.label for device in devices])
     with ExitStack() as open_things:
         if request.tflite_file:  # It is quicker to check than a connection.
             subject = open_things.enter_context(loaded(request))
@@ -58,20 +49,27 @@ def run(request: Request, store: RunStore | None, progress: Progress) -> Outcome
         if not request.tflite_file:
             progress("Tracing", 0.0)
             subject = open_things.enter_context(loaded(request, on_xla and on_xla[0].jax_device))
-        jobs: list[Job] = []
+        jobs: list[Job | Case] = []
         if agents:
             from jaxprof.runner.edge import jobs_for
 
             jobs = open_things.enter_context(jobs_for(subject.deployables(request, progress)))
-        per_agent = len(jobs) * len(request.edge.thread_counts())
+        threads = len(request.thread_counts()) or 1
+        on_each = [threads if device.platform == "cpu" else 1 for device in on_xla]
         results.start(
             _profile(request, subject.name, []),
-            len(on_xla) * len(subject.variants) + len(agents) * per_agent,
+            sum(on_each) * len(subject.variants) + len(agents) * len(jobs) * threads,
         )
+        xla = None
+        if on_xla:
+            from jaxprof.runner.on_xla import XlaCases
+
+            xla = XlaCases(on_xla, subject.variants, request, progress)
         try:
             for device in devices:
                 if not isinstance(device, Target):
-                    _measure_on_xla(device, subject, request, results, progress)
+                    assert xla
+                    _collect(xla.on(device), results)
                 elif device in agents:
                     # This machine is measured while it does nothing else, and boards all at once.
                     together = [t for t in agents if bool(t.host) == bool(device.host)]
@@ -91,13 +89,26 @@ def _devices(request: Request) -> "list[Device | Target]":
             from jaxprof.xla.devices import find_device
 
             found.append(find_device(text))
+    if counts := request.thread_counts():
+        _check_threads(max(counts), found)
     return list(dict.fromkeys(found))
+
+
+def _check_threads(most: int, devices: "Sequence[Device | Target]") -> None:
+    platforms = {"tflite" if isinstance(each, Target) else each.platform for each in devices}
+    if not platforms & {"cpu", "tflite"}:
+        raise RequestError("--threads is for a CPU or for TFLite.", "Drop it, or add --device cpu.")
+    if "cpu" in platforms and most > usable_cores():
+        raise RequestError(
+            f"XLA cannot have {most} threads on {plural(usable_cores(), 'core')}.",
+            f"Pass --threads {usable_cores()} or fewer.",
+        )
 
 
 def _connected(
     request: Request,
     devices: "Sequence[Device | Target]",
-    results: "_Results",
+    results: Results,
     open_things: ExitStack,
 ) -> dict[Target, Agent]:
     """One after another, since ssh may ask for a password, and before any long conversion."""
@@ -113,13 +124,9 @@ def _connected(
     return agents
 
 
-def _measure_on_xla(
-    device: "Device", subject: Subject, request: Request, results: "_Results", progress: Progress
-) -> None:
-    from jaxprof.runner.on_xla import cases_on
-
+def _collect(cases: Iterator[tuple[Case, bool]], results: Results) -> None:
     try:
-        for case, is_interrupted in cases_on(device, subject.variants, request, progress):
+        for case, is_interrupted in cases:
             results.add([case], KeyboardInterrupt() if is_interrupted else None)
             if is_interrupted:
                 raise KeyboardInterrupt
@@ -129,14 +136,14 @@ def _measure_on_xla(
 
 def _visit(
     agents: list[Agent],
-    jobs: "list[Job]",
+    jobs: "list[Job | Case]",
     request: Request,
-    results: "_Results",
+    results: Results,
     progress: Progress,
 ) -> None:
     from jaxprof.runner.edge import visit_all
 
-    for visit in visit_all(agents, jobs, request.edge, request.sampling, progress):
+    for visit in visit_all(agents, jobs, request, progress):
         if not (
             visit.failure is None or isinstance(visit.failure, (JaxprofError, KeyboardInterrupt))
         ):
@@ -144,57 +151,6 @@ def _visit(
         results.add(visit.cases, visit.failure)
     if results.interrupt:
         raise KeyboardInterrupt
-
-
-@dataclass
-class _Results:
-    store: RunStore | None
-    profile: Profile | None = None
-    planned: int = 0
-    errors: list[JaxprofError] = field(default_factory=list)
-    interrupt: KeyboardInterrupt | None = None
-
-    def start(self, profile: Profile, planned: int) -> None:
-        self.profile, self.planned = profile, planned
-
-    def fail(self, failure: JaxprofError | KeyboardInterrupt) -> None:
-        if isinstance(failure, KeyboardInterrupt):
-            self.interrupt = failure
-        else:
-            self.errors.append(failure)
-
-    def add(self, more: Sequence[Case], failure: JaxprofError | KeyboardInterrupt | None) -> None:
-        assert self.profile
-        if failure:
-            self.fail(failure)
-        if more:
-            cases = [*self.profile.cases, *more]
-            partial = bool(self.errors or self.interrupt) or len(cases) < self.planned
-            self.profile = replace(self.profile, cases=cases, partial=partial)
-            try:
-                self.profile = save(self.store, self.profile) if self.store else self.profile
-            except JaxprofError as error:
-                self.errors.append(error)
-                self.store = None
-
-    def outcome(self) -> Outcome:
-        failure = self.interrupt or (_as_one(self.errors) if self.errors else None)
-        if self.profile and self.profile.cases:
-            if isinstance(failure, JaxprofError):
-                failure.profile = self.profile
-            return Outcome(self.profile, failure)
-        assert failure
-        raise failure
-
-
-def _as_one(errors: Sequence[JaxprofError]) -> JaxprofError:
-    """The gravest, which carries the others."""
-    gravest = max(reversed(errors), key=lambda error: error.exit_code)
-    for error in errors:
-        if error is not gravest:
-            gravest.others.append(error)
-            gravest.add_note(f"Also: {error}")
-    return gravest
 
 
 def _profile(request: Request, model: str, cases: list[Case]) -> Profile:

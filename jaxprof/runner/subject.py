@@ -1,12 +1,12 @@
 """The model of a request, in the forms that its devices need. A .tflite file needs no JAX."""
 
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from jaxprof.errors import RequestError
+from jaxprof.errors import OutOfMemory, RequestError
 from jaxprof.remote.readying import INSTALL_EDGE
 from jaxprof.results.profile import Case
 from jaxprof.runner.request import Request
@@ -31,17 +31,26 @@ class Subject:
 
     def deployables(
         self, request: Request, progress: Callable[[str, float], None]
-    ) -> "list[Deployable]":
+    ) -> "Sequence[Deployable | Case]":
+        """In a sweep, one that is too large to convert is a case that says so."""
         if self.from_file:
             return self.from_file
         require_edge_extra()
+        from jaxprof.runner.cases import static_case
         from jaxprof.runner.converting import converted
 
         wanted = [(each, mode) for each in self.variants for mode in request.edge.quantizations()]
-        found: list[Deployable] = []
+        found: list[Deployable | Case] = []
         for prepared, mode in wanted:
             progress("Converting", len(found) / len(wanted))
-            found.append(converted(prepared, mode, request.edge.calibration))
+            try:
+                found.append(converted(prepared, mode, request.edge.calibration))
+            except OutOfMemory as error:
+                if len(wanted) == 1:
+                    raise
+                found.append(
+                    replace(static_case(prepared), quantize=mode, out_of_memory=error.cause)
+                )
         return found
 
 

@@ -7,6 +7,7 @@ from functools import cache, partial
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxprof.errors import first_few
 from jaxprof.graph import internals
@@ -22,6 +23,7 @@ from jaxprof.sources.frameworks import adapter, framework_of
 from jaxprof.sources.inputs import Inputs
 from jaxprof.sources.model import Model, Source
 from jaxprof.sources.restore import restore
+from jaxprof.sources.stand_ins import random_input
 from jaxprof.sources.trees import TreePath, split_arrays
 from jaxprof.sources.weights import PARAMETERS
 
@@ -37,6 +39,8 @@ class Prepared:
     graph: LayerGraph
     is_one_example: bool  # the inputs have no batch axis
     warnings: list[Notice]
+    output_count: int  # of the graph's outputs, those that are no updated state
+    cotangents: int = 0  # the graph's last inputs
 
     def parameters(self) -> list[Value]:
         weights = zip(self.model.weights.items, self.graph.block.inputs, strict=False)
@@ -50,6 +54,8 @@ class Prepared:
         loaders = [weight.load for weight in self.model.weights.items]
         loaders += [partial(lambda i: data()[i], i) for i in range(len(self.inputs.arrays))]
         block, constants = self.graph.block, self.graph.constants
+        cotangents = block.inputs[len(block.inputs) - self.cotangents :]
+        loaders += [partial(_cotangent, value, seed) for seed, value in enumerate(cotangents, 1)]
         read = {*self.graph.whole.inputs, *block.outputs}
         given = {v: load for v, load in zip(block.inputs, loaders, strict=True) if v in read}
         return given | {value: partial(constants.__getitem__, value) for value in constants}
@@ -86,9 +92,9 @@ class Tracer:
             if vmap:
                 model = adapter("equinox").vmapped(model, inputs)
             model, warnings = self._with_weights(model, variant)
-            program = _trace(model, inputs)
+            program, output_count = _trace(model, inputs)
 
-        graph = cut(program, len(model.weights.items))
+        graph = cut(program, len(model.weights.items), keeps_derivatives=source.is_training)
         warnings += input_checks.check_graph(source, inputs, graph)
         inputs = replace(
             inputs, channels_first=image_layout.is_channels_first(graph, inputs.main_shape)
@@ -96,7 +102,9 @@ class Tracer:
         is_one_example = not vmap and image_layout.is_one_image(graph, inputs.main_shape)
         if is_one_example and framework != "equinox":
             input_checks.refuse_resizing_one_image(source, variant)
-        return Prepared(source.name, variant, model, inputs, graph, is_one_example, warnings)
+        return Prepared(
+            source.name, variant, model, inputs, graph, is_one_example, warnings, output_count
+        )
 
     def _with_weights(self, model: Model, variant: Variant) -> tuple[Model, list[Notice]]:
         weights, warnings = model.weights, []
@@ -113,15 +121,22 @@ class Tracer:
         return replace(model, weights=weights), warnings
 
 
-def _trace(model: Model, inputs: Inputs) -> internals.Program:
-    count = len(model.weights.items)
+def _cotangent(value: Value, seed: int) -> Any:
+    """Random, since the sum of a softmax has no gradient. A scalar is taken for a loss."""
+    return random_input(value.aval, np.random.default_rng(seed)) if value.shape else 1.0
+
+
+def _trace(model: Model, inputs: Inputs) -> tuple[internals.Program, int]:
+    count, output_count = len(model.weights.items), 0
 
     def forward(*arrays: Any) -> list[Any]:
+        nonlocal output_count
         with linen_model.marking_calls(model.on_root), instances.marking_calls(model.on_root):
             results = model.apply(arrays[:count], *inputs.arguments(arrays[count:]))
+        output_count = len(split_arrays(results[0])[1])
         return split_arrays(results)[1]
 
     program = internals.trace(forward, *(w.like for w in model.weights.items), *inputs.shapes)
     if any(isinstance(constant, jax.core.Tracer) for constant in program.constants):
         raise jax.errors.UnexpectedTracerError("The model holds an array from an earlier trace.")
-    return program
+    return program, output_count

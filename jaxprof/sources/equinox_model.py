@@ -50,7 +50,8 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
         module = source.target
         if inspect.isclass(module):
             key = {"key": jax.random.key(0)} if "key" in parameters_of(module.__init__) else {}
-            module = eqx.nn.inference_mode(module(**key | dict(source.constructor_args)))
+            module = module(**key | dict(source.constructor_args))
+            module = module if source.is_training else eqx.nn.inference_mode(module)
         return collections_of(module)
 
     if inspect.isclass(source.target) and trace_constructor:

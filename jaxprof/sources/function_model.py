@@ -13,6 +13,7 @@ from jaxprof.sources.closures import Closure, modules_in
 from jaxprof.sources.frameworks import adapter, framework_of
 from jaxprof.sources.model import Model, Source, parameters_of
 from jaxprof.sources.trees import TreePath, split_arrays
+from jaxprof.sources.weight_args import is_optimizer_state
 from jaxprof.sources.weights import PARAMETERS, Weights, changed_arrays
 
 
@@ -21,7 +22,13 @@ def adapt(source: Source) -> Model:
     names = dict(enumerate(parameters_of(function)))
     prefixes = {at: (names.get(at, str(at)),) if len(given) > 1 else () for at in given}
     skeleton, leaves = split_arrays(given)
-    paths = [path for at in sorted(given) for path in _weight_paths(given[at], prefixes[at])]
+    paths = [
+        path
+        for at in sorted(given)
+        for path in _weight_paths(
+            given[at], prefixes[at], is_optimizer_state(names.get(at, ""), given[at])
+        )
+    ]
     weights = Weights.of_arrays(replace(skeleton, paths=paths), leaves)
     closure = Closure(function)
 
@@ -42,13 +49,15 @@ def adapt(source: Source) -> Model:
     return Model("function", weights, apply, is_parameter=is_parameter, on_root=closure.learn)
 
 
-def _weight_paths(argument: Any, prefix: TreePath) -> Iterator[TreePath]:
+def _weight_paths(argument: Any, prefix: TreePath, is_state: bool) -> Iterator[TreePath]:
     """Each array's collection, and then its path as a checkpoint would have it."""
     skeleton, arrays = split_arrays(argument)
-    parameters = set(map(id, _parameters_in(argument)))
+    parameters = set() if is_state else set(map(id, _parameters_in(argument)))
     for path, array in zip(skeleton.paths, arrays, strict=True):
         if id(array) in parameters:
             yield PARAMETERS, *prefix, *(path[1:] if path[:1] == (PARAMETERS,) else path)
+        elif is_state:
+            yield "optimizer", *prefix, *path
         else:
             yield path[0], *prefix, *path[1:]
 

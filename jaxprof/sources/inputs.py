@@ -1,7 +1,7 @@
 """A model's example inputs: reading them, resizing them, and filling them with data."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import jax
@@ -33,6 +33,8 @@ class Inputs:
     examples: list[int]
     # Whether the model convolves them with the channels on axis 1. None if that is not known.
     channels_first: bool | None = None
+    # Real data, by position. It is repeated or cut to its new shape only when its case runs.
+    originals: Mapping[int, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Self:
@@ -55,7 +57,8 @@ class Inputs:
             for index, array in enumerate(arrays)
             if array.shape and not is_random_key(shapes[index]) and id(array) not in state
         ]
-        return cls(skeleton, arrays, examples)
+        originals = {i: x for i, x in enumerate(arrays) if not isinstance(x, jax.ShapeDtypeStruct)}
+        return cls(skeleton, arrays, examples, originals=originals)
 
     @property
     def shapes(self) -> list[jax.ShapeDtypeStruct]:
@@ -96,7 +99,7 @@ class Inputs:
         return args, kwargs
 
     def with_batch_axis(self) -> Self:
-        return self._map(lambda x: _reshaped(x, (1, *x.shape)))
+        return self._map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype))
 
     def without_batch_axis(self) -> Self:
         return self._map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype))
@@ -134,16 +137,15 @@ class Inputs:
         return self._map(resize)
 
     def with_dtype(self, dtype: str) -> Self:
-        def cast(x: Any) -> Any:
-            return describe(x, dtype) if isinstance(x, jax.ShapeDtypeStruct) else x.astype(dtype)
-
-        return replace(self, arrays=[cast(x) if is_float(x) else x for x in self.arrays])
+        return replace(self, arrays=[describe(x, dtype) if is_float(x) else x for x in self.arrays])
 
     def data(self) -> list[Any]:
         generator = np.random.default_rng(0)
         return [
-            random_input(describe(x), generator) if isinstance(x, jax.ShapeDtypeStruct) else x
-            for x in self.arrays
+            _fitted(self.originals[index], x)
+            if index in self.originals
+            else random_input(describe(x), generator)
+            for index, x in enumerate(self.arrays)
         ]
 
     def _map(self, change: Callable[[Any], Any]) -> Self:
@@ -156,13 +158,17 @@ def is_state(argument: object) -> bool:
     return type(argument).__name__ == "State" and type(argument).__module__.startswith("equinox")
 
 
-def _reshaped(array: Any, shape: tuple[int, ...]) -> Any:
-    if isinstance(array, jax.ShapeDtypeStruct):
-        return jax.ShapeDtypeStruct(shape, array.dtype)
-    return np.asarray(array).reshape(shape)
-
-
 def _resized(array: Any, axis: int, length: int) -> Any:
-    if isinstance(array, jax.ShapeDtypeStruct):
-        return _reshaped(array, (*array.shape[:axis], length, *array.shape[axis + 1 :]))
-    return np.asarray(array).take(np.arange(length), axis, mode="wrap")
+    shape = (*array.shape[:axis], length, *array.shape[axis + 1 :])
+    return jax.ShapeDtypeStruct(shape, array.dtype)
+
+
+def _fitted(original: Any, like: Any) -> Any:
+    if original is like:
+        return original
+    array = np.asarray(original, like.dtype)
+    array = array.reshape((1,) * (len(like.shape) - array.ndim) + array.shape)
+    for axis, length in enumerate(like.shape):
+        if array.shape[axis] != length:
+            array = array.take(np.arange(length), axis, mode="wrap")
+    return array

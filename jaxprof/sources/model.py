@@ -26,6 +26,7 @@ class Source:
     # Weights that came beside the model, by the position of the argument that takes them.
     weight_args: Mapping[int, Any] = field(default_factory=dict)
     dtype: str | None = None  # what its weights will be cast to
+    is_training: bool = False
 
     @property
     def call(self) -> Callable[..., Any]:

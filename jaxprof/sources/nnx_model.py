@@ -63,8 +63,9 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
             needs_rngs = "rngs" in parameters_of(module.__init__)
             rngs = {"rngs": nnx.Rngs(0)} if needs_rngs else {}
             module = module(**rngs | dict(source.constructor_args))
-            module.eval()
-        mode = _mode(module)
+            if not source.is_training:
+                module.eval()
+        mode = "training" if source.is_training else _mode(module)
         with instances.tagged(module):
             definition, collections = _split(module)
         return collections
@@ -78,6 +79,8 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
         arrays: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Any, list[Any]]:
         module = nnx.merge(definition, *weights.tree(arrays).values())
+        if source.is_training:
+            module.train()
         for _, submodule in submodules(module) if source.dtype else ():
             # An `Embed` notes its table's dtype when it is built, and would undo --dtype.
             if isinstance(submodule, nnx.Embed) and submodule.dtype == submodule.param_dtype:

@@ -18,7 +18,13 @@ _DTYPES = (
 )
 _DTYPE_WORDS = {"float": "float32", "half": "float16", "double": "float64", "int": "int32"}
 _DTYPE_PREFIXES = {"f": "float", "fp": "float", "bf": "bfloat", "i": "int", "u": "uint"}
-_SWITCHES = ("train", "training", "is_training", "deterministic", "inference")
+# Arguments that set a model's mode, with their value in training.
+TRAINING_SWITCHES = {
+    **dict.fromkeys(("train", "training", "is_training"), True),
+    **dict.fromkeys(("deterministic", "inference", "use_running_average"), False),
+}
+MOST_CASES = 200
+_MOST_THREADS = 256
 
 Size = tuple[int, ...]
 
@@ -77,6 +83,37 @@ def parse_batch(text: str) -> int:
     return batch[0]
 
 
+def parse_threads(text: str) -> int:
+    text = text.strip()
+    if not (text.isdecimal() and len(text) < 9 and 0 < int(text) <= _MOST_THREADS):
+        fix = f"Give a whole number from 1 to {_MOST_THREADS}."
+        raise RequestError(f"--threads cannot be '{text}'.", fix)
+    return int(text)
+
+
+def parse_list(text: str | None) -> list[str]:
+    """Splits at commas. `1,2,4,...,128` goes on by the factor, and `2,4,...,10` by the step."""
+    items = [] if text is None else [item.strip() for item in text.split(",")]
+    gap = next((at for at, item in enumerate(items) if item in ("...", "…")), None)
+    if gap is None:
+        return items
+    known = [*items[max(gap - 3, 0) : gap], *items[gap + 1 : gap + 2]]
+    if gap >= 2 and items[gap + 1 :] and all(re.fullmatch(r"[1-9][0-9]{0,11}", x) for x in known):
+        *first, before, last, end = map(int, known)
+        factor = last // before if first and first[0] * last == before * before else 1
+        step = 0 if factor > 1 else last - before
+        is_regular = last % before == 0 if factor > 1 else not first or before - first[0] == step
+        more: list[str] = []
+        while is_regular and before < last < end and len(more) <= MOST_CASES:
+            more.append(str(last := last * factor + step))
+        if more and (last == end or len(more) > MOST_CASES):
+            return [*items[:gap], *more, *parse_list(",".join(items[gap + 2 :]) or None)]
+    raise RequestError(
+        f"Cannot tell how '{text}' goes on.",
+        "Give each number, or a series that ends on its last: 1,2,4,...,128 or 8,16,...,64.",
+    )
+
+
 def parse_pairs(pairs: Iterable[str], flag: str) -> dict[str, str]:
     """Reads `name=value` pairs as text."""
     found = {}
@@ -99,7 +136,7 @@ def parse_settings(pairs: Iterable[str], flag: str) -> dict[str, Any]:
         if isinstance(value, str) and name.endswith("dtype"):
             with suppress(RequestError):
                 settings[name] = parse_dtype(value)
-        elif isinstance(value, str) and name in _SWITCHES:  # Any text would count as true.
+        elif isinstance(value, str) and name in TRAINING_SWITCHES:  # Any text would count as true.
             raise RequestError(
                 f"Cannot read {flag} '{pair}'.", f"Give {name}=True or {name}=False."
             )

@@ -23,6 +23,7 @@ from jaxprof.sources.weights import PARAMETERS, without_box
 _WEIGHTS_NAME = re.compile(
     r"(\w+_)?(params?|parameters|weights?|variables|theta|kernel|bias)|p|ws|w_?\d*", re.IGNORECASE
 )
+_OPTIMIZER_NAME = re.compile(r"opt(im|imi[sz]er)?_state|momentum|momenta|velocity|velocities")
 _BIAS_NAME = re.compile(r"bs|b_?\d*")
 
 
@@ -38,11 +39,23 @@ def with_weights_apart(source: Source, call_args: Mapping[str, Any]) -> Source:
             named = {at for at in _named_positions(function) if at < len(inputs)}
             positions |= named if len(named) < len(inputs) else set()
             positions = positions or _used_as_kernels(function, inputs, call_args)
+        names = list(parameters_of(function))
+        positions |= {
+            at for at, x in enumerate(inputs) if is_optimizer_state("".join(names[at : at + 1]), x)
+        }
     return replace(
         source,
         inputs=tuple(value for at, value in enumerate(inputs) if at not in positions),
         weight_args={at: inputs[at] for at in sorted(positions)},
     )
+
+
+def is_optimizer_state(name: str, value: Any) -> bool:
+    def is_optax(node: Any) -> bool:
+        return type(node).__module__.startswith("optax")
+
+    is_named = bool(_OPTIMIZER_NAME.fullmatch(name)) and not holds_weights(value)
+    return is_named or all(map(is_optax, jax.tree.leaves(value, is_leaf=is_optax) or [None]))
 
 
 def holds_weights(value: Any) -> bool:

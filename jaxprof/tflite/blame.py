@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from jaxprof.errors import JaxprofError, RequestError, RunError, first_few, first_line
+from jaxprof.errors import JaxprofError, OutOfMemory, RequestError, first_few, first_line
 from jaxprof.graph import primitives
 from jaxprof.graph.layers import Layer, LayerGraph
 from jaxprof.tflite import cache
@@ -36,7 +36,7 @@ def explain(
 ) -> JaxprofError:
     said = done.stderr
     if done.returncode == -9 or "MemoryError" in said or "bad_alloc" in said:
-        return RunError(
+        return OutOfMemory(
             "The converter ran out of memory.",
             "It needs about seven times the size of the weights. Close other programs.",
         )

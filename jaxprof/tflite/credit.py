@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from jaxprof.results.profile import ESTIMATED_SHARE, LAYOUT_ROW, OTHER_ROW, Kernel, Row
-from jaxprof.results.timing import Burst, Timing
+from jaxprof.results.profile import ESTIMATED_SHARE, LAYOUT_ROW, OTHER_ROW, Kernel, Row, most
+from jaxprof.results.timing import Burst, Timing, summed
 from jaxprof.tflite import op_costs
 from jaxprof.tflite.deployable import Deployable
 from jaxprof.tflite.file_rows import file_rows, running_ops
@@ -43,6 +43,7 @@ class Credit:
         else:
             self._layers = file_rows(graph, self._shape)
             self._op_layers = {op: index for index, op in enumerate(running_ops(graph))}
+        self._live = deployable.live_bytes(self._shape)
         self.owners = [self._owner(index) for index in range(len(deployable.slices))]
 
     def rows(self) -> list[Row]:
@@ -55,6 +56,8 @@ class Credit:
 
         rows = []
         for row in self._layers:
+            # JAX's figures are not TFLite's, which merges layers and may store other types.
+            row = replace(row, weight_bytes=None, output_bytes=None, live_bytes=None)
             if row.layer in owned:
                 row = self._timed(row, owned[row.layer], set(owned))
             elif conversion and row.index in conversion.constant_layers:
@@ -105,6 +108,7 @@ class Credit:
 
     def _timed(self, row: Row, indices: list[int], have_rows: set[str]) -> Row:
         row = replace(row, compute_dtype=self._dtype(indices), weight_dtype=self._weights(indices))
+        row = self._with_memory(row, indices)
         if self._deployable.case.quantize:
             row = replace(row, bytes=self._bytes(indices))
         if not all(index in self._results for index in indices):
@@ -123,7 +127,7 @@ class Credit:
         runners = {result.ran_by for result in results}
         row = replace(
             row,
-            alone=Timing.of(_summed([result.bursts for result in results])),
+            alone=Timing.of(summed([result.bursts for result in results], by_rank=True)),
             kernels=kernels,
             ran_by=None if None in runners else "+".join(sorted(map(str, runners))),
         )
@@ -133,6 +137,19 @@ class Credit:
         guessed_ms = sum(time for r, time in zip(results, times, strict=True) if not r.watts)
         watts = round(sum(joules) / sum(times), 3)
         return replace(row, watts=watts, watts_estimated=guessed_ms > ESTIMATED_SHARE * sum(times))
+
+    def _with_memory(self, row: Row, indices: Sequence[int]) -> Row:
+        graph, pieces = self._graph, [self._deployable.slices[index] for index in indices]
+        read = {tensor for piece in pieces for tensor in piece.inputs}
+        outputs = [tensor for piece in pieces for tensor in piece.outputs if tensor not in read]
+        of_all_calls = op_costs.size_of(graph, outputs, self._shape)
+        stored = (tensor for index in indices for tensor in self._stored(index))
+        return replace(
+            row,
+            weight_bytes=op_costs.size_of(graph, stored, self._shape),
+            output_bytes=of_all_calls and of_all_calls // (row.calls or 1),
+            live_bytes=most(self._live[index] for index in indices),
+        )
 
     def _dtype(self, indices: Sequence[int]) -> str | None:
         """That of its heavy op. Without one, a layer that is float in any part counts as float."""
@@ -192,20 +209,4 @@ class Credit:
 
 
 def _worst(errors: Sequence[tuple[float | None, float | None]], which: int) -> float | None:
-    return max((value for pair in errors if (value := pair[which]) is not None), default=None)
-
-
-def _summed(of_slices: Sequence[Sequence[Burst]]) -> list[Burst]:
-    """A round's samples are paired by rank, so that the sum's median is near the medians' sum."""
-    if len(of_slices) == 1:
-        return list(of_slices[0])
-    return [
-        replace(
-            same[0],
-            samples_ms=[
-                round(sum(samples), 6)
-                for samples in zip(*(sorted(burst.samples_ms) for burst in same), strict=False)
-            ],
-        )
-        for same in zip(*of_slices, strict=False)
-    ]
+    return most(pair[which] for pair in errors)

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 
 from jaxprof.results.profile import Row
-from jaxprof.tflite import op_costs
+from jaxprof.tflite import op_costs, op_settings
 from jaxprof.tflite.model_file import CONTRACTIONS, Graph
 from jaxprof.tflite.slices import reachable, stored_as, unpacked_weights
 
@@ -46,6 +46,10 @@ def file_rows(graph: Graph, shape: op_costs.Shapes) -> list[Row]:
                 params=sum(weights[key] for key in weights.keys() - counted),
                 flops=op_costs.flops(graph, op, shape),
                 bytes=op_costs.bytes_moved(graph, op, reads, writes, shape),
+                mnk=op_settings.matrix_sizes(graph, op, shape),
+                settings=op_settings.settings_of(graph, op, shape),
+                weight_bytes=op_costs.size_of(graph, filter(graph.is_stored, reads), shape),
+                output_bytes=op_costs.size_of(graph, writes, shape),
             )
         )
         counted.update(weights)

@@ -67,8 +67,16 @@ def bytes_moved(
     for table, result in zip(graph.reads(op)[position:], graph.writes(op)[:1], strict=False):
         if table in elements:
             elements[table] = min(elements[table], math.prod(shape(result)))
+    return _bytes_of(graph, elements)
+
+
+def size_of(graph: Graph, tensors: Iterable[int], shape: Shapes) -> int | None:
+    return _bytes_of(graph, {tensor: math.prod(shape(tensor)) for tensor in tensors})
+
+
+def _bytes_of(graph: Graph, elements: dict[int, int]) -> int | None:
     bits = [re.search(r"\d+|bool", graph.dtype(tensor)) for tensor in elements]
     sizes = [int(found[0].replace("bool", "8")) for found in bits if found]
     if len(sizes) < len(elements):
         return None
-    return sum(count * size for count, size in zip(elements.values(), sizes, strict=True)) // 8
+    return max(sum(n * size for n, size in zip(elements.values(), sizes, strict=True)) // 8, 0)

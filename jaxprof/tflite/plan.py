@@ -9,10 +9,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from jaxprof.results.profile import most
 from jaxprof.tflite.conversion import REFERENCES
 from jaxprof.tflite.deployable import Deployable
 from jaxprof.tflite.model_file import ModelFile
-from jaxprof.tflite.op_costs import bytes_moved
 from jaxprof.tflite.probes import probes
 from jaxprof.tflite.slices import cut
 from jaxprof.tflite.writer import parts_of
@@ -23,7 +23,7 @@ def write_plan(deployable: Deployable, folder: Path) -> dict[str, Path]:
     graph, conversion = deployable.graph, deployable.conversion
     files = {"model": deployable.file.path, "data": folder / "data", "plan": folder / "plan"}
     ends = {"inputs": graph.subgraph.inputs, "outputs": graph.subgraph.outputs}
-    last_user = {t: i for i, s in enumerate(deployable.slices) for t in (*s.inputs, *s.outputs)}
+    last_user = deployable.last_users
     with files["data"].open("wb") as file:
         data = _Data(file, deployable.file)
         # Only the first subgraph runs when a file is invoked, so another gets a model of its own.
@@ -42,7 +42,8 @@ def write_plan(deployable: Deployable, folder: Path) -> dict[str, Path]:
                 }
                 for index, each in enumerate(deployable.slices)
             ],
-            "working_bytes": _working_bytes(deployable, last_user),
+            "working_bytes": most(deployable.live_bytes(graph.shape))
+            or len(deployable.file.content),
             "references": {
                 entry["tensor"]: {"file": "references", **entry}
                 for entry in (conversion.references if conversion else ())
@@ -52,17 +53,6 @@ def write_plan(deployable: Deployable, folder: Path) -> dict[str, Path]:
     return files | (
         {"references": deployable.file.path.with_name(REFERENCES)} if conversion else {}
     )
-
-
-def _working_bytes(deployable: Deployable, last_user: dict[int, int]) -> int:
-    """What one call reads or writes: the weights, and the most activations that live at once."""
-    graph, most = deployable.graph, 0
-    alive = set(graph.subgraph.inputs)
-    for index, each in enumerate(deployable.slices):
-        alive.update(each.outputs)
-        most = max(most, bytes_moved(graph, each.main, (), alive, graph.shape) or 0)
-        alive = {tensor for tensor in alive if last_user.get(tensor, -1) > index}
-    return int(deployable.file.content.size + most)
 
 
 class _Data:

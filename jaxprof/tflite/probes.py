@@ -12,25 +12,34 @@ _ROWS, _WIDTH = 64, 256
 
 def probes() -> list[tuple[Any, Any]]:
     """Each model with its input."""
-    floor = _one_op("ADD", [1], np.ones([1], "<f4"), schema.AddOptionsT())
-    weights = np.full([_WIDTH, _WIDTH], 1 / _WIDTH, "<f4")
-    load = _one_op("FULLY_CONNECTED", [_ROWS, _WIDTH], weights, schema.FullyConnectedOptionsT())
-    return [(floor, np.ones([1], "<f4")), (load, np.ones([_ROWS, _WIDTH], "<f4"))]
+    floor = one_op("ADD", [1], [np.ones([1], "<f4")], [1], schema.AddOptionsT())
+    floor.subgraphs[0].operators, floor.subgraphs[0].outputs = [], [0]
+    weights, shape = np.full([_WIDTH, _WIDTH], 1 / _WIDTH, "<f4"), [_ROWS, _WIDTH]
+    load = one_op("FULLY_CONNECTED", shape, [weights], shape, schema.FullyConnectedOptionsT())
+    return [(floor, np.ones([1], "<f4")), (load, np.ones(shape, "<f4"))]
 
 
-def _one_op(kind: str, shape: Sequence[int], weights: Any, options: Any) -> Any:
+def one_op(
+    kind: str, given: Sequence[int], constants: Sequence[Any], result: Sequence[int], options: Any
+) -> Any:
+    """Its input and its output have these shapes, and the type of its first constant."""
     model, subgraph = schema.ModelT(), schema.SubGraphT()
     code, operator = schema.OperatorCodeT(), schema.OperatorT()
     code.builtinCode = code.deprecatedBuiltinCode = getattr(schema.BuiltinOperator, kind)
-    operator.inputs, operator.outputs = [0, 1] if kind == "ADD" else [0, 1, -1], [2]
     operator.builtinOptions = options
     operator.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__[:-1])
-    subgraph.tensors = [schema.TensorT() for _ in range(3)]
-    for tensor, each in zip(subgraph.tensors, (shape, weights.shape, shape), strict=True):
-        tensor.shape = list(each)
-    subgraph.tensors[1].buffer = 1
-    subgraph.operators, subgraph.inputs, subgraph.outputs = [operator], [0], [2]
+    model.buffers, subgraph.tensors = [schema.BufferT()], []
+    for shape, array in [(given, None), *((x.shape, x) for x in constants), (result, None)]:
+        tensor, dtype = schema.TensorT(), (constants[0] if array is None else array).dtype
+        tensor.shape, tensor.type = list(shape), getattr(schema.TensorType, dtype.name.upper())
+        if array is not None:
+            tensor.buffer = len(model.buffers)
+            model.buffers.append(schema.BufferT())
+            model.buffers[-1].data = array.reshape(-1).view(np.uint8)
+        subgraph.tensors.append(tensor)
+    last = len(constants) + 1
+    operator.inputs = [*range(last), *[-1] * (kind == "FULLY_CONNECTED")]
+    operator.outputs = subgraph.outputs = [last]
+    subgraph.operators, subgraph.inputs = [operator], [0]
     model.version, model.operatorCodes, model.subgraphs = 3, [code], [subgraph]
-    model.buffers = [schema.BufferT(), schema.BufferT()]
-    model.buffers[1].data = weights.reshape(-1).view(np.uint8)
     return model

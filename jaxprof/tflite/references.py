@@ -1,6 +1,5 @@
 """JAX's own values, which a device compares its tensors with."""
 
-import importlib
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxprof.agent_code import agent_module
 from jaxprof.tflite.model_file import Graph
 
 # They go to the board once. Past this many values in all, each tensor gives an even sample.
@@ -37,7 +37,7 @@ def write_references(
 
 def largest_error(graph: Graph, interpreter: Any, expected: Sequence[Any]) -> float | None:
     """Of the outputs, as a fraction of their range. Infinite if they are wrongly not finite."""
-    deviation = importlib.import_module("jaxprof.edge.deviation").deviation
+    deviation = agent_module("deviation").deviation
     errors = []
     for tensor, array in zip(graph.subgraph.outputs, expected, strict=True):
         actual = np.asarray(interpreter.get_tensor(tensor))

@@ -24,6 +24,7 @@ from jaxprof.xla.stopwatch import Stopwatch, counts_page_faults
 DEVICE_CLOCK_PLATFORMS = ("gpu",)
 
 _RunLayer = Callable[[Layer, list[Any]], list[Any]]
+_Watch = Callable[[Step, list[Any]], None]  # is shown each step's outputs
 
 
 class Alone:
@@ -45,7 +46,9 @@ class Alone:
         self._on_device: dict[Layer, list[Burst]] = {layer: [] for layer in graph.layers}
         self.device_clock_failure: TracingError | None = None
 
-    def round(self, size: int, on_progress: Callable[[float], None]) -> list[Any]:
+    def round(
+        self, size: int, on_progress: Callable[[float], None], watch: _Watch | None = None
+    ) -> list[Any]:
         """Times a burst of each layer, and returns what the layers gave in the end."""
         done = iter(range(len(self.stopwatches)))
 
@@ -54,7 +57,7 @@ class Alone:
             self.stopwatches[layer].warm_up(arrays)
             return self.stopwatches[layer].burst(arrays, size)
 
-        results = dict(zip(self._graph.block.outputs, self._walk(time_layer), strict=True))
+        results = dict(zip(self._graph.block.outputs, self._walk(time_layer, watch), strict=True))
         if self._device.platform in DEVICE_CLOCK_PLATFORMS and not self.device_clock_failure:
             try:
                 self._trace_round(size)
@@ -76,8 +79,17 @@ class Alone:
 
     def without_device_time(self) -> list[str]:
         """The layers that have none, when others do."""
-        names = [layer.name for layer, bursts in self._on_device.items() if not bursts]
+        names = [layer.label for layer, bursts in self._on_device.items() if not bursts]
         return names if len(names) < len(self._on_device) else []
+
+    def visit(self, visitor: Callable[[Layer, Executable, list[Any]], None]) -> None:
+        """Hands over each layer with the arrays that reach it."""
+
+        def run_layer(layer: Layer, arrays: list[Any]) -> list[Any]:
+            visitor(layer, self._executables[layer.piece], arrays)
+            return self._executables[layer.piece].run(*arrays)
+
+        jax.block_until_ready(self._walk(run_layer))
 
     def _trace_round(self, size: int) -> None:
         """A walk of its own, since tracing slows the calls that the host's clock times."""
@@ -109,8 +121,14 @@ class Alone:
                 number = len(self.stopwatches[layer].bursts) - 1
                 self._on_device[layer].append(Burst(0, number, samples))
 
-    def _walk(self, run_layer: _RunLayer) -> list[Any]:
+    def _walk(self, run_layer: _RunLayer, watch: _Watch | None = None) -> list[Any]:
         def run_step(step: Step, alive: Arrays) -> list[Any]:
+            outputs = outputs_of(step, alive)
+            if watch:
+                watch(step, outputs)
+            return outputs
+
+        def outputs_of(step: Step, alive: Arrays) -> list[Any]:
             arrays = [alive[value] for value in step.piece.inputs]
             if not isinstance(step, Loop):
                 return run_layer(step, arrays)

@@ -5,13 +5,16 @@ import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 
 from jaxprof.graph import internals
+from jaxprof.graph.cut import cut
 from jaxprof.graph.layers import Piece
 from jaxprof.results.machine import usable_cores
+from jaxprof.results.resources import Memory
 from jaxprof.xla.cache import caching_compilations
 from jaxprof.xla.devices import Device
 
@@ -24,6 +27,7 @@ class Executable:
     run: Callable[..., list[Any]]
     compile_ms: float
     from_cache: bool
+    memory: Memory | None = None
 
 
 def compile_pieces(
@@ -47,7 +51,7 @@ def compile_pieces(
         this_thread.hit, start = False, time.perf_counter()
         compiled = lowered.compile(dict(options) if options else None)
         seconds = lowering_s + time.perf_counter() - start
-        return Executable(compiled, round(seconds * 1000, 3), this_thread.hit)
+        return Executable(compiled, round(seconds * 1000, 3), this_thread.hit, _memory_of(compiled))
 
     pool = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
     jax.monitoring.register_event_listener(on_event)
@@ -71,4 +75,20 @@ def compile_pieces(
 def _lower(piece: Piece, function: Callable[..., list[Any]], device: Device) -> Any:
     here = internals.only_on(device.jax_device)
     shapes = [jax.ShapeDtypeStruct(v.shape, v.aval.dtype, sharding=here) for v in piece.inputs]
+    if device.threads:  # XLA splits work by threads. Its cache ignores that, and heeds the name.
+        renamed: Any = partial(function)
+        renamed.__name__, function = f"{function.__name__}_{device.threads}", renamed
     return jax.jit(function, out_shardings=here).lower(*shapes)
+
+
+def _memory_of(compiled: Any) -> Memory | None:
+    found = compiled.memory_analysis()
+    if found is None:
+        return None
+    outputs = found.output_size_in_bytes - found.alias_size_in_bytes
+    return Memory(found.argument_size_in_bytes, outputs, found.temp_size_in_bytes)
+
+
+def piece_of(function: Callable[..., Any], *shapes: Sequence[int], dtype: str = "float32") -> Piece:
+    arguments = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    return cut(internals.trace(function, *arguments), 0).whole

@@ -23,6 +23,7 @@ class Device:
     label: str  # as --device takes it
     name: str
     jax_device: Any
+    threads: int | None = None  # of a CPU, if they were chosen
 
     @property
     def platform(self) -> str:

@@ -73,7 +73,7 @@ class TracedCalls:
         missing = {instruction for call in whole for instruction in call.census.missing}
         sources = [*(source for call in whole for source in call.tally.times), *missing]
         credits = self._labels.with_hidden_members(credit_each(sources, self._labels))
-        breakdown = break_down(bursts, credits, lambda layer: layer.name)
+        breakdown = break_down(bursts, credits, lambda layer: layer.label)
         owners = {credits[instruction].layer for instruction in missing}
         unknown = [layer for layer in self._graph.layers if layer in owners]
 
@@ -98,7 +98,7 @@ class TracedCalls:
         said = f" The profiler said: {next(iter(self._complaints))}" if self._complaints else ""
         advice = "The profiler's buffers may be full. Close other profilers, or lower --runs."
         if in_every_call:
-            names = first_few([*(layer.name for layer in unknown), IDLE_ROW])
+            names = first_few([*(layer.label for layer in unknown), IDLE_ROW])
             message = f"Every traced call lacks some kernels, so the time of {names} is unknown."
             yield Notice("lost-events", message + said, advice)
         elif lost := len(self._calls) - kept:

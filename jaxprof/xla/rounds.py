@@ -10,20 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxprof.errors import first_few
-from jaxprof.graph import internals
-from jaxprof.graph.cut import cut
-from jaxprof.graph.layers import Layer, LayerGraph, Piece
+from jaxprof.graph.layers import Layer, LayerGraph
 from jaxprof.graph.ops import Value
 from jaxprof.graph.scoped import ScopedModel
 from jaxprof.results.profile import Notice
+from jaxprof.results.resources import Memory
 from jaxprof.results.sampling import Sampling
 from jaxprof.results.timing import Timing
 from jaxprof.xla.alone import Alone
-from jaxprof.xla.compiler import compile_pieces
+from jaxprof.xla.compiler import compile_pieces, piece_of
 from jaxprof.xla.devices import Device
+from jaxprof.xla.energy import Draw, draw_of
 from jaxprof.xla.in_model import InModel
+from jaxprof.xla.layer_values import LayerValues
 from jaxprof.xla.outputs import OutputCheck, check_outputs
 from jaxprof.xla.placement import place
+from jaxprof.xla.room import check_room, peak_bytes
 from jaxprof.xla.stopwatch import Stopwatch, counts_page_faults
 from jaxprof.xla.traced_model import TracedModel
 
@@ -43,6 +45,10 @@ class Measurement:
     dispatch_floor: Timing
     calibration: Timing
     outputs: OutputCheck | None
+    values: LayerValues
+    memory: Memory | None
+    temporaries: dict[Layer, int]
+    draw: Draw | None  # None unless it was asked for
     warnings: list[Notice]
     interrupted: bool
 
@@ -53,10 +59,11 @@ def measure(
     device: Device,
     sampling: Sampling,
     progress: Progress,
+    keeps_values: bool = False,
 ) -> Measurement:
-    """After Ctrl-C this returns what it has, unless that is nothing."""
+    """After Ctrl-C this returns what it has, unless that is nothing. Raises MemoryError."""
     with jax.default_device(device.jax_device):
-        rounds = _Rounds(graph, loaders, device, sampling, progress)
+        rounds = _Rounds(graph, loaders, device, sampling, progress, keeps_values)
         try:
             rounds.run()
         except KeyboardInterrupt:
@@ -74,8 +81,29 @@ class _Rounds:
         device: Device,
         sampling: Sampling,
         progress: Progress,
+        keeps_values: bool,
     ) -> None:
-        self._sampling, self._progress = sampling, progress
+        self._sampling, self._progress, self._device = sampling, progress, device
+        check_room(graph, device, {}, sampling.alone)
+
+        floor = piece_of(lambda x: x + 1, ())
+        calibration = piece_of(lambda x: jnp.dot(x, x, precision="highest"), _CALIBRATION_SHAPE)
+        steps = [step.piece for step in graph.block.nested_steps() if sampling.alone]
+        executables = compile_pieces(
+            [graph.whole, *steps, floor, calibration],
+            device,
+            lambda done: progress("Compiling", done),
+            {graph.whole: ScopedModel(graph)},
+        )
+        whole = executables[graph.whole]
+        self.whole_model = Stopwatch(whole, sampling, 1, counts_page_faults(device))
+        self._traced = TracedModel(graph, whole, device, sampling) if sampling.in_model else None
+        sizes = {piece: each.memory for piece, each in executables.items() if each.memory}
+        check_room(graph, device, sizes, sampling.alone)
+        self._memory, self._earlier_peak = whole.memory, peak_bytes(device)
+        self._temporaries = {
+            layer: sizes[layer.piece].temporaries for layer in graph.layers if layer.piece in sizes
+        }
 
         # Largest first: each array is in memory twice while it is copied.
         given: dict[Value, Any] = {}
@@ -84,19 +112,6 @@ class _Rounds:
             given[value] = place(loaders[value](), value, device)
         self._arrays = [given[value] for value in graph.whole.inputs]
 
-        floor = _probe(lambda x: x + 1, ())
-        calibration = _probe(lambda x: jnp.dot(x, x, precision="highest"), _CALIBRATION_SHAPE)
-        steps = [step.piece for step in graph.block.nested_steps() if sampling.alone]
-        executables = compile_pieces(
-            [graph.whole, *steps, floor, calibration],
-            device,
-            lambda done: progress("Compiling", done),
-            {graph.whole: ScopedModel(graph)} if sampling.in_model else None,
-        )
-
-        whole = executables[graph.whole]
-        self.whole_model = Stopwatch(whole, sampling, 1, counts_page_faults(device))
-        self._traced = TracedModel(graph, whole, device, sampling) if sampling.in_model else None
         self._alone = Alone(graph, given, executables, device, sampling) if sampling.alone else None
         self._probes = [
             (
@@ -106,6 +121,8 @@ class _Rounds:
             for piece in (floor, calibration)
         ]
         self._outputs: OutputCheck | None = None
+        self._values = LayerValues(keeps_values)
+        self._draw: Draw | None = None
         self._model_s = 0.0
         self._start = time.perf_counter()
 
@@ -113,6 +130,9 @@ class _Rounds:
         while not self._is_done():
             self._show_progress(len(self.whole_model.bursts))
             self._round(len(self.whole_model.bursts))
+        if self._sampling.energy:
+            whole = self.whole_model.executable
+            self._draw = draw_of(self._device, whole, self._arrays, self._alone, self._progress)
 
     def measurement(self, interrupted: bool) -> Measurement:
         floor, calibration = (probe.timing() for probe, _ in self._probes)
@@ -126,12 +146,22 @@ class _Rounds:
             floor,
             calibration,
             self._outputs,
+            self._values,
+            self._memory,
+            self._temporaries,
+            self._draw,
             self._tracing_failures(in_model),
             interrupted,
         )
 
     def _round(self, number: int) -> None:
         warm_s = self.whole_model.warm_up(self._arrays)
+        if (
+            number == 0
+            and self._memory
+            and (peak := peak_bytes(self._device)) != self._earlier_peak
+        ):
+            self._memory = replace(self._memory, device_peak=peak)  # The counter cannot be reset.
         self._model_s = self._model_s or warm_s or 0.0
         size = self._sampling.burst_size(number, self._model_s)
         expected = self._time_whole_model(number, size)
@@ -140,7 +170,10 @@ class _Rounds:
             probe.burst(operands, size)
 
         if self._alone:
-            chained = self._alone.round(size, lambda done: self._show_progress(number + done))
+            watch = self._values.watch if number == 0 else None
+            chained = self._alone.round(
+                size, lambda done: self._show_progress(number + done), watch
+            )
             self._outputs = self._outputs or check_outputs(chained, expected)
         else:  # There is nothing to compare them with, but they may not be finite.
             self._outputs = self._outputs or replace(check_outputs(expected, expected), error=None)
@@ -184,7 +217,3 @@ class _Rounds:
             advice = "The profiler's buffers may be full: lower --runs."
             notices.append(Notice("lost-events-alone", message, advice))
         return notices
-
-
-def _probe(function: Callable[[Any], Any], shape: tuple[int, ...]) -> Piece:
-    return cut(internals.trace(function, jax.ShapeDtypeStruct(shape, "float32")), 0).whole

@@ -159,4 +159,4 @@ def test_a_file_that_cannot_fit_or_arrives_changed_is_not_kept(files):
 def test_thread_counts_are_cases_side_by_side():
     done = command("layers", dense_chain(Path("a.tflite")), "--threads", "1,200", "--runs", "1")
     (titles,) = [line.split() for line in done.out.splitlines() if "Layer" in line]
-    assert titles[-2:] == ["x1", "x200"] and "200 threads ran on" in done.err
+    assert titles[-4:] == ["1", "thread", "200", "threads"] and "200 threads ran on" in done.err

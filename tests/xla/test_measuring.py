@@ -213,7 +213,7 @@ def test_an_interrupt_before_any_sample_saves_nothing(monkeypatch):
     assert not Path("traces").exists()
 
 
-def test_a_case_that_runs_out_of_memory_loses_no_earlier_one(monkeypatch):
+def test_a_sweep_goes_on_past_a_case_that_runs_out_of_memory(monkeypatch):
     place = rounds.place
 
     def small_device(array, value, device):
@@ -222,7 +222,10 @@ def test_a_case_that_runs_out_of_memory_loses_no_earlier_one(monkeypatch):
         return place(array, value, device)
 
     monkeypatch.setattr(rounds, "place", small_device)
+    jaxprof.profile(MLP, X, batch=[1, 64, 2], runs=1)
+    first, large, last = jaxprof.load().cases
+    assert first.model_ms and last.model_ms and not jaxprof.load().partial
+    assert (large.batch, large.model_ms) == (64, None) and "allocating" in large.out_of_memory
     with pytest.raises(jaxprof.JaxprofError, match="Out of memory") as caught:
-        jaxprof.profile(MLP, X, batch=[1, 64], runs=1)
+        jaxprof.profile(MLP, X, batch=64, runs=1)
     assert caught.value.exit_code == 3
-    assert (jaxprof.load().partial, [case.batch for case in jaxprof.load().cases]) == (True, [1])

@@ -1,0 +1,34 @@
+"""Energy from a power that the user assumes, and the work done for it."""
+
+from dataclasses import replace
+
+from jaxprof.errors import RequestError
+from jaxprof.results.profile import Case
+from jaxprof.results.resources import Power
+
+_MOST_WATTS = 10**6
+
+
+def check_watts(watts: object) -> None:
+    is_number = isinstance(watts, (int, float)) and not isinstance(watts, bool)
+    if watts is not None and not (is_number and 1e-6 <= watts <= _MOST_WATTS):  # type: ignore[operator]
+        raise RequestError(f"--power cannot be {watts!r}.", "Give watts above zero, as in 200.")
+
+
+def assuming(case: Case, watts: float | None) -> Case:
+    """It takes the place of any sensor's readings."""
+    if watts is None:
+        return case
+    rows = [
+        replace(row, watts=float(watts), watts_estimated=True)
+        if row.own_ms is not None
+        else replace(row, watts=None, watts_estimated=None)
+        for row in case.rows
+    ]
+    power = Power("assumed", model_w=float(watts), is_assumed=True)
+    return replace(case, rows=rows, power=power, energy_missing=None)
+
+
+def gflops_per_watt(flops: int | None, millijoules: float | None) -> float | None:
+    """GFLOP/s for each watt, which is GFLOP for each joule."""
+    return flops / millijoules / 1e6 if flops is not None and millijoules else None

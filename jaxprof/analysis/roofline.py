@@ -1,0 +1,72 @@
+"""Holds each layer against what its device can do. See docs/why-slow.md."""
+
+from dataclasses import dataclass
+
+from jaxprof.results.profile import Case, Row
+
+COMPUTE, MEMORY, LAUNCH = "compute", "memory", "launch"
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a layer is under the roofline. None is unknown."""
+
+    flops_per_byte: float | None = None
+    flops_per_s: float | None = None
+    bytes_per_s: float | None = None
+    compute_share: float | None = None  # of the peak for its dtype
+    bandwidth_share: float | None = None
+    bound: str | None = None
+
+    @property
+    def share(self) -> float | None:
+        """The time that the peaks allow, as a part of the time that it takes."""
+        if self.compute_share is None or self.bandwidth_share is None:
+            return None
+        return max(self.compute_share, self.bandwidth_share)
+
+
+class Roofline:
+    def __init__(self, case: Case) -> None:
+        self._peaks = case.peaks
+        # On a GPU, a row's time is the device's own. What a launch adds shows in the whole model.
+        self._launch_ms = 0.0
+        if case.is_on_gpu and case.model_ms and case.busy_ms and case.launches:
+            self._launch_ms = (case.model_ms - case.busy_ms) / case.launches
+
+    def place_of(self, row: Row) -> Place:
+        if not row.is_layer:
+            return Place()
+        intensity = row.flops / row.bytes if row.flops is not None and row.bytes else None
+        if not row.own_ms:
+            return Place(intensity)
+        flop_rate, byte_rate = flops_per_s(row), _per_second(row.bytes, row.own_ms)
+        peak = bandwidth = None
+        if self._peaks:
+            peak = self._peaks.flops_per_s.get(arithmetic_of(row) or "")
+            bandwidth = self._peaks.bandwidth((row.bytes or 0) // (row.calls or 1))
+        compute = flop_rate / peak if flop_rate and peak else 0.0 if row.flops == 0 else None
+        memory = byte_rate / bandwidth if byte_rate is not None and bandwidth else None
+
+        launches = sum(kernel.launches for kernel in row.kernels) or row.calls or 1
+        bound = None
+        if row.on_floor or row.own_ms < launches * self._launch_ms:
+            bound = LAUNCH
+        elif compute is not None and memory is not None:
+            bound = COMPUTE if compute > memory else MEMORY
+        return Place(intensity, flop_rate, byte_rate, compute, memory, bound)
+
+
+def arithmetic_of(row: Row) -> str | None:
+    """A dynamically quantised op takes floats, and multiplies integers."""
+    if {row.weight_dtype, row.compute_dtype} & {"int8", "uint8"}:
+        return "int8"
+    return row.compute_dtype
+
+
+def flops_per_s(row: Row) -> float | None:
+    return _per_second(row.flops, row.own_ms)
+
+
+def _per_second(amount: int | None, milliseconds: float | None) -> float | None:
+    return 1000 * amount / milliseconds if amount is not None and milliseconds else None

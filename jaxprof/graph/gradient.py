@@ -1,0 +1,57 @@
+"""The layer graph of a model's gradient."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jaxprof.graph import internals
+from jaxprof.graph.layers import Layer, LayerGraph, pieces_of
+from jaxprof.graph.ops import Flattener, Op, Value, nested_ops
+from jaxprof.graph.passes import cut_passes
+from jaxprof.graph.scoped import SCOPE_PREFIX, ScopedModel
+
+_PULLBACK = "jaxprof_pullback"
+
+
+def gradient_of(
+    graph: LayerGraph, outputs: Sequence[Value], variables: Sequence[Value]
+) -> LayerGraph | None:
+    """It takes a cotangent for each of `outputs` after the model's own inputs, since XLA would
+    fold a constant one. It returns what the model computes, and then the variables' gradients.
+    None if no gradient reaches them.
+    """
+    model, whole = ScopedModel(graph, is_differentiated=True), graph.whole
+    cotangents = [Value(value.aval) for value in outputs]
+    inputs = [*whole.inputs, *cotangents]
+
+    def step(*arrays: Any) -> list[Any]:
+        given = dict(zip(inputs, arrays, strict=True))
+
+        def forward(varied: list[Any]) -> tuple[list[Any], list[Any]]:
+            known = given | dict(zip(variables, varied, strict=True))
+            results = model(*(known[value] for value in whole.inputs))
+            by_value = dict(zip(whole.outputs, results, strict=True))
+            return [by_value[value] for value in outputs], results
+
+        _, pull_back, results = jax.vjp(forward, [given[v] for v in variables], has_aux=True)
+        with jax.named_scope(_PULLBACK):
+            (gradients,) = pull_back([given[value] for value in cotangents])
+        return [*results, *gradients]
+
+    shapes = [jax.ShapeDtypeStruct(value.shape, value.aval.dtype) for value in inputs]
+    flattener = Flattener(opens_all=True)
+    body = flattener.flatten(internals.trace(step, *shapes), inputs)
+    body.inputs = [*graph.block.inputs, *cotangents]
+
+    by_scope = {f"{SCOPE_PREFIX}{index}": layer for index, layer in enumerate(graph.layers)}
+    layers: dict[Op, Layer] = {}
+    backward: set[Op] = set()
+    for op in nested_ops(body.ops):
+        layers.update((op, by_scope[frame.name]) for frame in op.frames if frame.name in by_scope)
+        backward.update(op for frame in op.frames if frame.name == _PULLBACK)
+    (piece,) = pieces_of([body.ops], body.outputs)
+    if set(cotangents).isdisjoint(piece.inputs):
+        return None
+    constants = graph.constants | flattener.constants
+    return LayerGraph(cut_passes(body, layers, backward), piece, constants)

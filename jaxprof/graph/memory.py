@@ -1,0 +1,84 @@
+"""What each layer holds in memory when the layers run one by one, from shapes alone."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from jaxprof.graph import internals
+from jaxprof.graph.layers import Block, Layer, LayerGraph, Loop
+from jaxprof.graph.ops import Value
+from jaxprof.results.profile import BACKWARD, FORWARD, OPTIMIZER_ROW
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weights: int
+    outputs: int  # of one call
+    live: int  # all weights and inputs, and the activations that are yet to be read
+    saved: int | None  # for its backward pass
+
+
+def footprints(graph: LayerGraph, cotangents: int = 0) -> dict[Layer, Footprint]:
+    """The graph's last `cotangents` inputs are no activations."""
+    given = sum(value.nbytes for value in graph.whole.inputs)
+    saved = _saved(graph, cotangents)
+    has_backward = any(layer.direction == BACKWARD for layer in graph.layers)
+    return {
+        layer: Footprint(
+            _weights(layer),
+            sum(value.nbytes for value in layer.piece.outputs),
+            live,
+            saved.pop(layer.name, 0) if has_backward and layer.direction == FORWARD else None,
+        )
+        for layer, live in _live(graph.block, given)
+    }
+
+
+def _weights(layer: Layer) -> int:
+    parts: dict[Value, float] = {}
+    for value in layer.piece.inputs:
+        for weight in value.weights:
+            parts[weight] = parts.get(weight, 0.0) + value.part_of_weights
+    return sum(round(weight.nbytes * min(part, 1)) for weight, part in parts.items())
+
+
+def _live(block: Block, outside: int) -> Iterator[tuple[Layer, int]]:
+    live, given = outside, set(block.inputs)
+    made = {value for step in block.steps for value in step.piece.outputs} - given
+    for step in block.steps:
+        live += sum(value.nbytes for value in step.piece.outputs)
+        yield from _live(step.body, live) if isinstance(step, Loop) else [(step, live)]
+        live -= sum(value.nbytes for value in block.last_reads[step] if value in made)
+
+
+def _saved(graph: LayerGraph, cotangents: int) -> Counter[str]:
+    """By layer. An array that several keep counts on the first of them in the model."""
+    inputs = graph.block.inputs[: len(graph.block.inputs) - cotangents]
+    keepers = dict(_keepers(graph.block, {value: value for value in inputs}))
+    saved: Counter[str] = Counter()
+    for value, layer in keepers.items():
+        saved[layer.name] += value.nbytes
+    return saved
+
+
+def _keepers(block: Block, outer: Mapping[Value, Value]) -> Iterator[tuple[Value, Layer]]:
+    """`outer` gives the whole array for each input of the block that the forward pass had."""
+    known = dict(outer)
+    for step in block.steps:
+        if isinstance(step, Loop):
+            constant, carried = internals.scan_layout(step.scan.equation)
+            pairs = list(zip(step.body.inputs, step.scan.inputs, strict=True))
+            del pairs[constant : constant + carried]
+            yield from _keepers(step.body, {own: known[v] for own, v in pairs if v in known})
+            is_forward = all(
+                inner.direction == FORWARD
+                for inner in step.body.nested_steps()
+                if isinstance(inner, Layer)
+            )
+        else:
+            is_forward = step.direction == FORWARD
+            if not is_forward and step.name != OPTIMIZER_ROW:
+                reads = (value for value in step.piece.inputs if not value.weights)
+                yield from ((known[value], step) for value in reads if value in known)
+        if is_forward:
+            known.update((value, value) for value in step.piece.outputs)

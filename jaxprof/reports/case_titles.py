@@ -1,0 +1,31 @@
+"""Short names for a run's cases, each with only what sets it apart from the others."""
+
+from collections.abc import Callable, Sequence
+
+from jaxprof.errors import plural
+from jaxprof.results.profile import Case
+
+_SETTINGS: list[Callable[[Case], str | None]] = [
+    lambda case: case.signature,
+    lambda case: f"batch {case.batch}" if case.batch else None,
+    lambda case: case.size,
+    lambda case: case.quantize or case.dtype,
+    lambda case: plural(case.threads, "thread") if case.threads else None,
+]
+
+
+def titles_of(cases: Sequence[Case]) -> list[str]:
+    """A setting is named on the devices where it varies."""
+    by_device: dict[str | None, list[Case]] = {}
+    for case in cases:
+        by_device.setdefault(case.device, []).append(case)
+    telling = {
+        device: [fact for fact in _SETTINGS if len(set(map(fact, own))) > 1]
+        for device, own in by_device.items()
+    }
+    titles = []
+    for case in cases:
+        device = (case.device or "").removeprefix("ssh://") if len(by_device) > 1 else None
+        titles.append(" ".join(filter(None, [device, *(f(case) for f in telling[case.device])])))
+    is_clear = len(cases) == 1 or (all(titles) and len(set(titles)) == len(titles))
+    return titles if is_clear else [f"{title} case {i}".strip() for i, title in enumerate(titles)]

@@ -1,0 +1,99 @@
+"""Sentences on what stands out in a case. Each comes from measured figures, and gives them."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from jaxprof.analysis.roofline import LAUNCH, Roofline
+from jaxprof.analysis.trust import FEWEST_SAMPLES
+from jaxprof.errors import plural
+from jaxprof.reports import units
+from jaxprof.results.profile import LAYOUT_ROW, Case
+
+# A finding is about at least this much of the model's time, and names no layer with less than that.
+_NOTABLE_SHARE, _NOTABLE_LAYER = 0.10, 0.03
+# Good kernels reach half of the roofline, and hardly any reaches all of it.
+_FAR_BELOW = 0.5
+_MOSTLY = 0.5
+_MOST_NAMED = 3
+
+
+class _Finding(NamedTuple):
+    share: float  # of the model's time
+    text: str
+
+
+def findings(cases: Mapping[str, Case]) -> list[str]:
+    """Takes the cases by their titles. Of each sort, it gives the one where most is at stake."""
+    sorts: list[Callable[[Case], _Finding | None]] = [_launches, _below_roofline, _layout]
+    sentences = []
+    for find in sorts:
+        found = [
+            (finding, title)
+            for title, case in cases.items()
+            if (case.whole_model.samples or FEWEST_SAMPLES) >= FEWEST_SAMPLES
+            and (finding := find(case))
+            and finding.share >= _NOTABLE_SHARE
+        ]
+        for finding, title in sorted(found)[-1:]:
+            sentences.append(f"{title}: {finding.text}" if len(cases) > 1 else finding.text)
+    return sentences
+
+
+def _launches(case: Case) -> _Finding | None:
+    model_ms, floor_ms = case.model_ms, case.dispatch_floor.median_ms
+    if not model_ms:
+        return None
+    start, whole = "The model is bound by launch overhead:", units.duration(model_ms)
+    if case.busy_ms is not None and case.busy_ms < _MOSTLY * model_ms:
+        busy = f"{units.duration(case.busy_ms)} of its {whole}"
+        return _Finding(
+            1 - case.busy_ms / model_ms,
+            f"{start} the device runs its {plural(case.launches, 'kernel')} in {busy}.",
+        )
+    if not case.tracing and floor_ms and floor_ms > _MOSTLY * model_ms:
+        empty = f"an empty call takes {units.duration(floor_ms)}"
+        return _Finding(floor_ms / model_ms, f"{start} it takes {whole}, and {empty}.")
+    return None
+
+
+def _below_roofline(case: Case) -> _Finding | None:
+    if not case.model_ms or _launches(case):  # Faster kernels would then save nothing.
+        return None
+    roofline, stakes = Roofline(case), []
+    whole_ms = max(case.model_ms, case.rows_ms or 0)
+    for row in case.rows:
+        place = roofline.place_of(row)
+        # Fused, a light layer costs the model next to nothing, whatever it takes alone.
+        if not (row.own_ms and place.share) or (row.fused_into and not row.mnk):
+            continue
+        is_own = row.in_model_ms is not None and not row.fused_into
+        cost_ms = min(row.own_ms, row.in_model_ms or 0) if is_own else row.own_ms
+        stake_ms = cost_ms - place.share * row.own_ms
+        is_far = place.share < _FAR_BELOW and place.bound != LAUNCH
+        if is_far and stake_ms >= _NOTABLE_LAYER * whole_ms:
+            stakes.append((stake_ms, f"{row.label} at {place.share:.0%} of the {place.bound} peak"))
+    worst = sorted(stakes, reverse=True)[:_MOST_NAMED]
+    if not worst:
+        return None
+    stake_ms, (*others, last) = sum(ms for ms, _ in worst), [name for _, name in worst]
+    names = f"are {', '.join(others)} and {last}" if others else f"is {last}"
+    return _Finding(
+        stake_ms / whole_ms,
+        f"Furthest below the roofline {names}: up to {units.duration(stake_ms)} of the model's "
+        f"{units.duration(case.model_ms)} is at stake.",
+    )
+
+
+def _layout(case: Case) -> _Finding | None:
+    row = next((row for row in case.rows if row.layer == LAYOUT_ROW), None)
+    if not (row and case.rows_ms and (time_ms := case.time_of(row))):
+        return None
+    changes = "Conversions and copies between layers" if case.deployment else "Layout changes"
+    largest = max(row.kernels, key=lambda kernel: kernel.time_ms, default=None)
+    example = ""
+    if largest and largest.serves:
+        example = f"; the largest, {units.duration(largest.time_ms)}, is for {largest.serves}"
+    share = time_ms / case.rows_ms
+    return _Finding(
+        share, f"{changes} take {units.duration(time_ms)}, {share:.0%} of all rows{example}."
+    )

@@ -1,0 +1,46 @@
+"""What a whole case takes of its device, and what that device can give."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Power:
+    """The whole device's draw."""
+
+    source: str  # the sensor that was read
+    idle_w: float | None = None
+    model_w: float | None = None
+    is_assumed: bool = False
+
+
+@dataclass(frozen=True)
+class Memory:
+    """XLA's own figures for the compiled model, in bytes."""
+
+    arguments: int
+    outputs: int
+    temporaries: int
+    device_peak: int | None = None  # the allocator's, if it reached a new one in this case
+
+    @property
+    def total(self) -> int:
+        return self.arguments + self.outputs + self.temporaries
+
+
+@dataclass(frozen=True)
+class Bandwidth:
+    size: int  # the bytes that the kernel moved; a small one stays in the caches
+    bytes_per_s: float
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """The most that small kernels reached on the device."""
+
+    flops_per_s: dict[str, float] = field(default_factory=dict)  # by dtype
+    bandwidths: list[Bandwidth] = field(default_factory=list)  # smallest first
+
+    def bandwidth(self, size: int) -> float | None:
+        """The best from the last kernel that moved no more than this, and from any larger one."""
+        start = max((each.size for each in self.bandwidths if each.size <= size), default=0)
+        return max((b.bytes_per_s for b in self.bandwidths if b.size >= start), default=None)

@@ -1,0 +1,76 @@
+"""Gets the peaks that a case's rows need: from the cache, or else from small kernels."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from jaxprof.analysis.roofline import arithmetic_of, flops_per_s
+from jaxprof.cache_folder import cache_folder
+from jaxprof.results.decoding import decode
+from jaxprof.results.profile import Case
+from jaxprof.results.resources import Bandwidth, Peaks
+
+# A layer is held against a kernel of about its own size, which lies in the same cache. No kernel is
+# larger than the model's largest layer, so none needs more memory than that.
+_SIZES = tuple(2**20 * 4**step for step in range(5))
+
+
+class Kernels(Protocol):
+    """A back end's. Each measurement is None where the device cannot run it."""
+
+    @property
+    def identity(self) -> Sequence[object]:
+        """All that the peaks depend on."""
+
+    @property
+    def least_size(self) -> int:
+        """A kernel that moves less shows the cost of a call, and not the bandwidth."""
+
+    def flops_per_s(self, dtype: str) -> float | None: ...
+
+    def bytes_per_s(self, size: int) -> float | None: ...
+
+
+def peaks_for(case: Case, kernels: Kernels, progress: Callable[[str, float], None]) -> Peaks:
+    reached: dict[str, float] = {}
+    for row in case.rows:
+        if row.flops and (dtype := arithmetic_of(row)):
+            reached[dtype] = max(reached.get(dtype, 0), flops_per_s(row) or 0)
+    largest = max((row.bytes or 0) // (row.calls or 1) for row in case.rows)
+    sizes = [s for s in _SIZES if kernels.least_size <= s <= max(largest, kernels.least_size)]
+
+    file = _file_for(kernels)
+    known = _read(file)
+    # A layer that beats the peak shows that the peak was measured while the machine was busy.
+    dtypes = [dtype for dtype, rate in reached.items() if known.get(dtype, -1) < rate]
+    wanted = [*dtypes, *(str(size) for size in sizes if str(size) not in known)]
+    for done, key in enumerate(wanted):
+        progress("Finding the device's peaks", done / len(wanted))
+        rate = kernels.bytes_per_s(int(key)) if key.isdecimal() else kernels.flops_per_s(key)
+        if rate:
+            known[key] = max(known.get(key, 0), float(round(rate)))
+    if wanted and file:
+        with suppress(OSError):
+            draft = file.with_suffix(f".{os.getpid()}")
+            draft.write_text(json.dumps(known))
+            draft.replace(file)
+    return Peaks(
+        {dtype: known[dtype] for dtype in reached if dtype in known},
+        [Bandwidth(size, known[str(size)]) for size in sizes if str(size) in known],
+    )
+
+
+def _file_for(kernels: Kernels) -> Path | None:
+    folder, name = cache_folder("peaks"), hashlib.sha256(repr(kernels.identity).encode())
+    return folder and folder / f"{name.hexdigest()[:32]}.json"
+
+
+def _read(file: Path | None) -> dict[str, float]:
+    with suppress(OSError, ValueError):
+        rates = decode(dict[str, float], json.loads(file.read_bytes()) if file else {})
+        return {key: rate for key, rate in rates.items() if rate}
+    return {}

@@ -1,0 +1,54 @@
+"""Looks at what each layer gives: for the first NaN or infinity, and to keep a sample of it."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxprof.graph.layers import Layer, Loop, Step
+from jaxprof.graph.ops import nested_ops
+from jaxprof.results.profile import SAMPLED_VALUES
+
+
+class LayerValues:
+    def __init__(self, keeps_samples: bool) -> None:
+        self._keeps_samples, self._has_mask = keeps_samples, False
+        # For each floating-point output, its shape and an even sample of its values.
+        self.samples: dict[Layer, list[tuple[tuple[int, ...], Any]]] = {}
+        self.first_not_finite: tuple[str, str] | None = None  # the layer, and what it gave
+
+    def watch(self, step: Step, outputs: list[Any]) -> None:
+        for output in outputs:
+            if not (output.size and jnp.issubdtype(output.dtype, jnp.floating)):
+                continue
+            values = np.asarray(output).reshape(-1)
+            if not self.first_not_finite and (found := self._fault_in(values, step)):
+                self.first_not_finite = _name_of(step), found
+            if self._keeps_samples and isinstance(step, Layer):
+                self.samples.setdefault(step, []).append((output.shape, _sample_of(values)))
+
+    def _fault_in(self, values: Any, step: Step) -> str | None:
+        with np.errstate(invalid="ignore"):
+            lowest, highest = float(values.min()), float(values.max())
+        if math.isnan(highest):
+            return "a NaN"
+        if lowest == -math.inf and highest != math.inf:  # Attention masks with it on purpose.
+            self._has_mask |= any(op.primitive == "select_n" for op in nested_ops(step.piece.ops))
+            return None if self._has_mask else "an infinity"
+        return "an infinity" if highest == math.inf else None
+
+
+def _name_of(step: Step) -> str:
+    """A loop's layers are seen in its first iteration only."""
+    if not isinstance(step, Loop):
+        return step.label
+    first = next(inner for inner in step.body.nested_steps() if isinstance(inner, Layer))
+    return f"A later iteration of the scan around {first.label}"
+
+
+def _sample_of(values: Any) -> Any:
+    stride = math.ceil(values.size / SAMPLED_VALUES)
+    while math.gcd(stride, values.size) > 1:  # Or it would see only some channels.
+        stride += 1
+    return np.array(values[::stride], np.promote_types(values.dtype, np.float32))
