@@ -5,15 +5,20 @@ import sys
 from importlib.metadata import version
 
 from benchmarks.command_costs import agreement, memory, scaling, speed, start_up
-from benchmarks.in_model import accounting, planted, second_column
+from benchmarks.in_model import accounting, backward, planted, second_column
 from benchmarks.on_tflite import agent_memory, second_run, tflite_conversions, tflite_sums
+from benchmarks.resources import peaks, sweep, temporaries
 from jaxprof.results.machine import cpu_name, usable_cores
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         accounting,
+        backward,
         planted,
+        peaks,
+        temporaries,
+        sweep,
         second_column,
         speed,
         agreement,

@@ -43,3 +43,16 @@ class _Products(nn.Module):
         for index in range(self.count):
             x @= self.param(f"kernel{index}", nn.initializers.lecun_normal(), (x.shape[-1],) * 2)
         return x
+
+
+class Gram(nn.Module):
+    """One layer, whose product of all pairs of rows is gone by its end."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return _Nearest(name="nearest")(x)
+
+
+class _Nearest(nn.Module):
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return (x @ x.T).argmin(axis=1)

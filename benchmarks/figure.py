@@ -26,3 +26,14 @@ def ratio_of(name: str, pairs: Sequence[tuple[float, float]], target: float, uni
     ours, theirs = (statistics.median(side) for side in zip(*pairs, strict=True))
     detail = f"{ours:.3g} {unit} / {theirs:.3g} {unit}; {min(ratios):.2f} to {max(ratios):.2f}"
     return Figure(name, statistics.median(ratios), target, detail)
+
+
+def error_of(name: str, errors: Sequence[float], target: float) -> Figure:
+    detail = ", ".join(f"{error:+.1%}" for error in sorted(errors))
+    return Figure(name, statistics.median(map(abs, errors)), target, detail)
+
+
+def known(number: float | None) -> float:
+    if number is None:
+        raise RuntimeError("A figure that this benchmark needs was not measured.")
+    return number

@@ -1,58 +1,55 @@
 """How right the in-model column is, and what it costs."""
 
 import statistics
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
-import jaxprof
-from benchmarks.figure import Figure, folders, ratio_of
-from benchmarks.processes import HERE, command
-from jaxprof.results.profile import IDLE_ROW, OTHER_ROW, Case, Row
+from benchmarks.figure import Figure, error_of, folders, known, ratio_of
+from benchmarks.processes import HERE, command, measured
+from jaxprof.results.profile import OTHER_ROW, Case, Row
 from jaxprof.sources.catalog import BUILT_INS
 
-
-def _case(*arguments: str, folder: Path) -> Case:
-    command("layers", *arguments, folder=folder)
-    return jaxprof.load(logdir=folder / "traces").cases[0]
+_UNNAMED = "Kernel time on neither a layer nor `(layout)`"
 
 
 def _row(case: Case, name: str) -> Row:
     return next(row for row in case.rows if row.layer == name)
 
 
-def _known(milliseconds: float | None) -> float:
-    if milliseconds is None:
-        raise RuntimeError("A time that this benchmark needs was not measured.")
-    return milliseconds
-
-
 def accounting() -> Iterator[Figure]:
-    """Five runs of each network, with default settings."""
-    unnamed = {}
+    unnamed = []
     for network in BUILT_INS:
-        for folder in folders(1):
-            cases = [_case(network, folder=folder) for _ in range(5)]
-        errors = sorted(_known(case.in_model_ms) / _known(case.model_ms) - 1 for case in cases)
-        yield Figure(
-            f"In-model rows against the untraced model, `{network}`",
-            statistics.median(map(abs, errors)),
-            0.05,
-            ", ".join(f"{error:+.1%}" for error in errors),
-        )
-        unnamed[network] = max(
-            _known(_row(case, OTHER_ROW).in_model_ms)
-            / (_known(case.in_model_ms) - _known(_row(case, IDLE_ROW).in_model_ms))
-            for case in cases
-        )
+        cases = _cases(5, network)
+        yield _against_model(f"In-model rows against the untraced model, `{network}`", cases)
+        unnamed += map(_unnamed_share, cases)
         if network == "squeezenet":
             conv10, pool10 = _row(cases[0], "conv10"), _row(cases[0], "pool10")
-            pool10_ms, conv10_ms = pool10.in_model_ms or 0.0, _known(conv10.in_model_ms)
+            pool10_ms, conv10_ms = pool10.in_model_ms or 0.0, known(conv10.in_model_ms)
             detail = f"{pool10_ms:.3f} ms / {conv10_ms:.2f} ms; fused into `{pool10.fused_into}`"
             yield Figure("`pool10` / `conv10`, in the model", pool10_ms / conv10_ms, 0.1, detail)
-    name = "Kernel time on neither a layer nor `(layout)`"
-    yield Figure(
-        name, max(unnamed.values()), 0.01, f"the most in any run of {len(unnamed)} networks"
-    )
+    yield Figure(_UNNAMED, max(unnamed), 0.01, f"the most in {len(unnamed)} runs")
+
+
+def backward() -> Iterator[Figure]:
+    unnamed = []
+    for network in BUILT_INS:
+        cases = _cases(3, network, "--backward", "--no-alone")
+        yield _against_model(f"Both passes' rows against the gradient step, `{network}`", cases)
+        unnamed += map(_unnamed_share, cases)
+    yield Figure(f"{_UNNAMED}, backward", max(unnamed), 0.02, f"the most in {len(unnamed)} runs")
+
+
+def _cases(count: int, *arguments: str) -> list[Case]:
+    for folder in folders(1):
+        cases = [measured(*arguments, folder=folder) for _ in range(count)]
+    return cases
+
+
+def _against_model(name: str, cases: Sequence[Case]) -> Figure:
+    return error_of(name, [known(c.in_model_ms) / known(c.model_ms) - 1 for c in cases], 0.05)
+
+
+def _unnamed_share(case: Case) -> float:
+    return known(_row(case, OTHER_ROW).in_model_ms) / known(case.busy_ms)
 
 
 def planted() -> Iterator[Figure]:
@@ -64,7 +61,7 @@ def planted() -> Iterator[Figure]:
         for folder in folders(1):
             for _ in range(9):
                 usual, slowed = (
-                    _case(*model, "--arg", f"factor={factor}", "--no-alone", folder=folder)
+                    measured(*model, "--arg", f"factor={factor}", "--no-alone", folder=folder)
                     for factor in (1, 4)
                 )
                 ratios.append(_explained(usual, slowed))
@@ -83,8 +80,8 @@ def _explained(usual: Case, slowed: Case) -> float:
 
     def row_and_model(case: Case) -> tuple[float, float]:
         row = _row(case, _row(case, "layer2").fused_into or "layer2")
-        unit = _known(case.calibration.median_ms)
-        return _known(row.in_model_ms) / unit, _known(case.model_ms) / unit
+        unit = known(case.calibration.median_ms)
+        return known(row.in_model_ms) / unit, known(case.model_ms) / unit
 
     (row_before, model_before), (row_after, model_after) = map(row_and_model, (usual, slowed))
     return (row_after - row_before) / (model_after - model_before)

@@ -2,7 +2,6 @@
 
 import importlib
 import re
-import statistics
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -11,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import jaxprof
-from benchmarks.figure import Figure, folders, ratio_of
-from benchmarks.processes import HERE, command, python
+from benchmarks.figure import Figure, error_of, folders, known, ratio_of
+from benchmarks.processes import HERE, command, measured, python
 from jaxprof.results.profile import Case
 from jaxprof.sources.catalog import BUILT_INS
 from jaxprof.tflite.model_file import CONTRACTIONS
@@ -32,8 +31,7 @@ def _sample(name: str) -> str:
 
 
 def _case(model: str, folder: Path, *options: str) -> Case:
-    command("layers", model, "--device", "tflite", *options, folder=folder)
-    return jaxprof.load(logdir=folder / "traces").cases[0]
+    return measured(model, "--device", "tflite", *options, folder=folder)
 
 
 def tflite_sums() -> Iterator[Figure]:
@@ -42,13 +40,8 @@ def tflite_sums() -> Iterator[Figure]:
             cases = [
                 _case(_sample(name) if name in _MLPERF else name, folder) for _ in range(_RUNS)
             ]
-        errors = sorted((case.rows_ms or 0) / (case.model_ms or 0) - 1 for case in cases)
-        yield Figure(
-            f"TFLite ops against the whole model, `{name}`",
-            statistics.median(map(abs, errors)),
-            0.1,
-            ", ".join(f"{error:+.1%}" for error in errors),
-        )
+        errors = [known(case.rows_ms) / known(case.model_ms) - 1 for case in cases]
+        yield error_of(f"TFLite ops against the whole model, `{name}`", errors, 0.1)
 
 
 def tflite_conversions() -> Iterator[Figure]:

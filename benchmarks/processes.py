@@ -8,6 +8,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import jaxprof
+from jaxprof.results.profile import Case
+
 HERE = Path(__file__).parent
 
 
@@ -46,3 +49,9 @@ def python(
 
 def command(*arguments: str, folder: Path) -> Finished:
     return python("-m", "jaxprof", *arguments, folder=folder)
+
+
+def measured(*arguments: str, folder: Path) -> Case:
+    """The first case of a run of `jaxprof layers`."""
+    command("layers", *arguments, folder=folder)
+    return jaxprof.load(logdir=folder / "traces").cases[0]

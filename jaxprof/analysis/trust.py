@@ -130,7 +130,9 @@ def _ops_difference(case: Case) -> Iterator[Notice]:
     excess = case.rows_ms / case.model_ms - 1
     if abs(excess) < NOTABLE_DIFFERENCE:
         return
-    if excess < 0:
+    if excess < 0 and 2 * (case.dispatch_floor.median_ms or 0) > case.model_ms - case.rows_ms:
+        cause = "The call itself is in no row, and is much of so short a model's time."
+    elif excess < 0:
         cause = "Alone, an op can find more of its data in the caches than in the model."
     elif case.deployment.delegate:
         cause = "Alone, each op pays for handing its data to the delegate and back."

@@ -1,7 +1,7 @@
 """Decides whose time each kernel is. See "From kernels to layers" in docs/method.md."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Generic
 
@@ -33,19 +33,26 @@ Credits = Mapping[Source, Credit[Label]]
 def credit_each(sources: Iterable[Source], naming: Naming[Label]) -> Credits[Label]:
     """`sources` come in the order in which they ran."""
     origins, unique = Origins(naming), dict.fromkeys(sources)
+    copies: Counter[Hashable] = Counter()
     # Equal matmuls are told apart by their order, so none may be looked up ahead of its turn.
     for kernel in unique:
-        for leaf in kernel.leaves() if isinstance(kernel, Instruction) else ():
-            origins.of(leaf)
-    return {source: _credit(source, origins) for source in unique}
+        leaves = kernel.leaves() if isinstance(kernel, Instruction) else ()
+        copies.update({_work_of(leaf, origins.of(leaf)) for leaf in leaves})
+    return {source: _credit(source, origins, copies) for source in unique}
 
 
-def _credit(source: Source, origins: Origins[Label]) -> Credit[Label]:
+def _work_of(leaf: Instruction, label: Hashable) -> Hashable:
+    return label, leaf.op_name, leaf.opcode, leaf.flops
+
+
+def _credit(source: Source, origins: Origins[Label], copies: Counter[Hashable]) -> Credit[Label]:
+    """`copies` counts the kernels that do each piece of work."""
     if isinstance(source, Stray):
         return Credit(bracket=LAYOUT_ROW if source.is_copy else OTHER_ROW)
     computed: Counter[Label] = Counter()
     moved: Counter[Label] = Counter()
     products: dict[Label, int] = {}
+    repeats: dict[Label, int] = {}
     unnamed = copied = 0
     for leaf in source.leaves():
         label = origins.of(leaf)
@@ -55,6 +62,8 @@ def _credit(source: Source, origins: Origins[Label]) -> Credit[Label]:
             copied = max(copied, leaf.moved)
         elif leaf.flops:
             computed[label] += _MOVES_IN_A_FLOP * leaf.flops
+            count = copies[_work_of(leaf, label)]
+            repeats[label] = min(repeats.get(label, count), count)
             if leaf.is_product:
                 products[label] = max(products.get(label, 0), leaf.elements)
         else:
@@ -67,5 +76,7 @@ def _credit(source: Source, origins: Origins[Label]) -> Credit[Label]:
         return Credit(None, LAYOUT_ROW, members, serves=origins.served_by(source))
     if unnamed > most:
         return Credit(None, OTHER_ROW, members)
-    # Of equals, the first wins: a convolution holds its bias and the ReLU after it.
-    return Credit(max(members, key=members.__getitem__), members=members, products=products)
+    # XLA repeats a chain of cheap layers in each kernel that needs its end, so of equals the least
+    # repeated wins. Then the first does: a convolution holds its bias and the ReLU after it.
+    layer = max(members, key=lambda label: (members[label], -repeats.get(label, 1)))
+    return Credit(layer, members=members, products=products)

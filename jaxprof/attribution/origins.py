@@ -45,9 +45,15 @@ class Origins(Generic[Label]):
         """The layers that need a layout change."""
         labels = {self._naming.label(leaf.op_name) for leaf in (kernel, *kernel.leaves())} - {None}
         if len(labels) != 1:
-            readers = _search(kernel, _users, lambda i: bool(i.flops) or self.of(i) is not None)
-            labels = set(map(self.of, readers))
+            # A copy that nothing reads lays out a result, such as a weight's gradient.
+            ends = [*_search(kernel, _users, self._is_work)] or _search(
+                kernel, _operands, self._is_work
+            )
+            labels = set(map(self.of, ends))
         return frozenset(label for label in labels if label is not None)
+
+    def _is_work(self, instruction: Instruction) -> bool:
+        return bool(instruction.flops) or self.of(instruction) is not None
 
     def _of_work(self, leaf: Instruction) -> Label | None:
         if leaf.op_name and not leaf.is_product:

@@ -141,9 +141,7 @@ class Columns:
             case "joules":
                 return self._of_energy("Energy", lambda row: units.energy(row.energy_mj), 9)
             case "efficiency":
-                return self._of_energy(
-                    "GFLOP/s/W", lambda r: units.number(gflops_per_watt(r.flops, r.energy_mj)), 4
-                )
+                return self._of_energy("GFLOP/s/W", _efficiency, 4)
         return time_columns.named(name, case, lines)
 
     @cached_property
@@ -193,6 +191,10 @@ def peak_row(rows: Sequence[Row]) -> Row | None:
 def _has_own_time(row: Row) -> bool:
     is_in_another = row.fused_into is not None and row.own_ms is None
     return not (is_in_another or row.own_ms == 0 or row.calls == 0)
+
+
+def _efficiency(row: Row) -> str:
+    return units.number(gflops_per_watt(row.flops, row.energy_mj)) if row.is_layer else "-"
 
 
 def _type_of(row: Row) -> str:

@@ -7,7 +7,7 @@ from jaxprof.analysis.roofline import LAUNCH, Roofline
 from jaxprof.analysis.trust import FEWEST_SAMPLES
 from jaxprof.errors import plural
 from jaxprof.reports import units
-from jaxprof.results.profile import LAYOUT_ROW, Case
+from jaxprof.results.profile import LAYOUT_ROW, Case, Row
 
 # A finding is about at least this much of the model's time, and names no layer with less than that.
 _NOTABLE_SHARE, _NOTABLE_LAYER = 0.10, 0.03
@@ -60,18 +60,16 @@ def _below_roofline(case: Case) -> _Finding | None:
     if not case.model_ms or _launches(case):  # Faster kernels would then save nothing.
         return None
     roofline, stakes = Roofline(case), []
-    whole_ms = max(case.model_ms, case.rows_ms or 0)
-    for row in case.rows:
+    whole_ms = case.model_ms
+    for row, cost_ms in _costs_in_model(case, whole_ms):
         place = roofline.place_of(row)
-        # Fused, a light layer costs the model next to nothing, whatever it takes alone.
-        if not (row.own_ms and place.share) or (row.fused_into and not row.mnk):
+        if not (row.own_ms and place.share):
             continue
-        is_own = row.in_model_ms is not None and not row.fused_into
-        cost_ms = min(row.own_ms, row.in_model_ms or 0) if is_own else row.own_ms
         stake_ms = cost_ms - place.share * row.own_ms
         is_far = place.share < _FAR_BELOW and place.bound != LAUNCH
         if is_far and stake_ms >= _NOTABLE_LAYER * whole_ms:
-            stakes.append((stake_ms, f"{row.label} at {place.share:.0%} of the {place.bound} peak"))
+            reached = f"{place.share:.0%}" if place.share >= 0.01 else "under 1%"
+            stakes.append((stake_ms, f"{row.label} at {reached} of the {place.bound} peak"))
     worst = sorted(stakes, reverse=True)[:_MOST_NAMED]
     if not worst:
         return None
@@ -82,6 +80,23 @@ def _below_roofline(case: Case) -> _Finding | None:
         f"Furthest below the roofline {names}: up to {units.duration(stake_ms)} of the model's "
         f"{units.duration(case.model_ms)} is at stake.",
     )
+
+
+def _costs_in_model(case: Case, model_ms: float) -> list[tuple[Row, float]]:
+    """The most that each layer can be costing the model. These never add up to more than it."""
+    sharing: dict[tuple[str, str], list[Row]] = {}
+    for row in case.rows:
+        # Fused, a light layer costs the model next to nothing, whatever it takes alone.
+        if row.is_layer and row.own_ms and (row.mnk or not row.fused_into):
+            sharing.setdefault(row.host_key or row.key, []).append(row)
+    in_model = {row.key: row.in_model_ms for row in case.rows}
+    costs = []
+    for key, rows in sharing.items():
+        alone_ms = sum(row.own_ms or 0 for row in rows)
+        part = min(1, (in_model.get(key) or 0) / alone_ms) if case.tracing else 1
+        costs += [(row, part * (row.own_ms or 0)) for row in rows]
+    part = model_ms / max(model_ms, sum(ms for _, ms in costs))
+    return [(row, part * ms) for row, ms in costs]
 
 
 def _layout(case: Case) -> _Finding | None:

@@ -126,7 +126,7 @@ def _of_case(
 
 
 _SATURATION_NOTE = (
-    "Gains to is the smallest batch whose time for each example is within "
+    "Gains to is the smallest batch whose time for each example, alone if known, is within "
     f"{sweeps.NOTABLE_GAIN:.0%} of the best. + means that it still gained at the largest."
 )
 
@@ -203,7 +203,7 @@ def _summary(case: Case) -> str:
 
 def _meaning(cases: Sequence[Case], view: View) -> str:
     if view.columns and view.columns != ("time",):
-        return f"Each case's column is its {view.columns[0]}."
+        return f"Each case's cells are those of --columns {view.columns[0]}."
     sentences = [
         "XLA's times are of each layer inside the compiled model."
         if case.tracing

@@ -1,0 +1,51 @@
+"""How right the roofline and the memory columns are, and what a sweep costs."""
+
+from collections.abc import Iterator
+
+from benchmarks.figure import Figure, folders, known, ratio_of
+from benchmarks.processes import HERE, command, measured
+from jaxprof.analysis.roofline import Roofline
+from jaxprof.sources.catalog import BUILT_INS
+
+_BATCHES = ("1", "2", "3", "4", "6", "8", "12", "16")
+
+
+def peaks() -> Iterator[Figure]:
+    settings = {
+        "XLA": (BUILT_INS, ["--no-in-model"]),
+        "XLA in bfloat16": (["squeezenet", "vit"], ["--no-in-model", "--dtype", "bfloat16"]),
+        "TFLite": (["squeezenet", "resnet50", "vit"], ["--device", "tflite"]),
+        "TFLite in int8": (
+            ["squeezenet", "resnet50"],
+            ["--device", "tflite", "--quantize", "int8"],
+        ),
+    }
+    for setting, (networks, options) in settings.items():
+        shares = {}
+        for network, folder in zip(networks, folders(len(networks)), strict=True):
+            case = measured(network, *options, folder=folder)
+            for row in case.rows:
+                if share := Roofline(case).place_of(row).compute_share:
+                    shares[f"`{network}` {row.layer}"] = share
+        highest = max(shares, key=shares.__getitem__)
+        name = f"Highest share of the compute peak, {setting}"
+        yield Figure(name, shares[highest], 1.1, f"{highest}, of {len(shares):,} layers")
+
+
+def temporaries() -> Iterator[Figure]:
+    for folder in folders(1):
+        case = measured(f"{HERE / 'chains.py'}:Gram", "--input", "5000x16", folder=folder)
+    found = known(case.rows[0].temp_bytes)
+    name = "A layer's temporaries against its 100 MB intermediate"
+    yield Figure(name, abs(found / 1e8 - 1), 0.1, f"{found / 1e6:.1f} MB")
+
+
+def sweep() -> Iterator[Figure]:
+    seconds, peak_gb = [], []
+    for together, apart in zip(folders(3), folders(3), strict=True):
+        swept = command("layers", "squeezenet", "--batch", ",".join(_BATCHES), folder=together)
+        singles = [command("layers", "squeezenet", "--batch", n, folder=apart) for n in _BATCHES]
+        seconds.append((swept.seconds, sum(each.seconds for each in singles)))
+        peak_gb.append((swept.peak_bytes / 1e9, singles[-1].peak_bytes / 1e9))
+    yield ratio_of("Peak memory, a sweep of eight batches / its largest case", peak_gb, 1.2, "GB")
+    yield ratio_of("A sweep of eight batches / eight commands", seconds, 1, "s")
