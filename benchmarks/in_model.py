@@ -16,7 +16,7 @@ def _row(case: Case, name: str) -> Row:
 
 
 def accounting() -> Iterator[Figure]:
-    unnamed = []
+    unnamed: list[float] = []
     for network in BUILT_INS:
         cases = _cases(5, network)
         yield _against_model(f"In-model rows against the untraced model, `{network}`", cases)
@@ -30,7 +30,7 @@ def accounting() -> Iterator[Figure]:
 
 
 def backward() -> Iterator[Figure]:
-    unnamed = []
+    unnamed: list[float] = []
     for network in BUILT_INS:
         cases = _cases(3, network, "--backward", "--no-alone")
         yield _against_model(f"Both passes' rows against the gradient step, `{network}`", cases)

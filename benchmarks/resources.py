@@ -17,7 +17,7 @@ def peaks() -> Iterator[Figure]:
         "TFLite": (["squeezenet", "resnet50", "vit"], ["--device", "tflite"]),
         "TFLite in int8": (
             ["squeezenet", "resnet50"],
-            ["--device", "tflite", "--quantize", "int8"],
+            ["--device=tflite", "--quantize=int8"],
         ),
     }
     for setting, (networks, options) in settings.items():

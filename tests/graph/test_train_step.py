@@ -1,0 +1,107 @@
+"""A user's own training step, profiled whole."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+from support.tracing import case_of, normal, run_in_order, traced
+
+import jaxprof
+
+X, LABELS = normal(16, 8), jnp.arange(16) % 4
+LABELS_IN_ORDER = [
+    *("hidden", "relu", "head", "(loss)"),
+    *(f"{name} (backward)" for name in ("(loss)", "head", "relu", "hidden")),
+    "(optimizer)",
+]
+
+
+class LinenNet(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(4, name="head")(nn.relu(nn.Dense(32, name="hidden")(x)))
+
+
+class NnxNet(nnx.Module):
+    def __init__(self, rngs):
+        self.hidden, self.head = nnx.Linear(8, 32, rngs=rngs), nnx.Linear(32, 4, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(nnx.relu(self.hidden(x)))
+
+
+def cross_entropy(logits, labels):
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+
+@jax.jit
+def linen_step(state, x, labels):
+    def loss_of(params):
+        return cross_entropy(state.apply_fn({"params": params}, x), labels)
+
+    loss, gradients = jax.value_and_grad(loss_of)(state.params)
+    return state.apply_gradients(grads=gradients), loss
+
+
+@nnx.jit
+def nnx_step(model, optimizer, x, labels):
+    loss, gradients = nnx.value_and_grad(lambda m: cross_entropy(m(x), labels))(model)
+    optimizer.update(model, gradients)
+    return loss
+
+
+@pytest.fixture(scope="module")
+def state():
+    params = LinenNet().init(jax.random.key(0), X)["params"]
+    return TrainState.create(apply_fn=LinenNet().apply, params=params, tx=optax.adam(0.1))
+
+
+def test_the_loss_and_the_update_are_rows_and_the_moments_are_no_parameters(state):
+    (case,) = jaxprof.profile(linen_step, state, X, LABELS, runs=2, save=False).cases
+    rows = {row.label: row for row in case.rows if row.is_layer}
+    assert list(rows) == LABELS_IN_ORDER and all(row.alone_ms for row in rows.values())
+    assert sum(row.params for row in rows.values()) == 9 * 32 + 33 * 4
+    assert rows["(optimizer)"].in_model_ms > 0
+    assert rows["head (backward)"].flops == pytest.approx(2 * rows["head"].flops, rel=0.05)
+
+
+def test_the_rows_in_order_take_the_same_step(state):
+    results = run_in_order(traced(linen_step, state, X, LABELS))
+    expected = jax.tree.leaves(linen_step(state, X, LABELS))
+    assert not np.allclose(expected[1], jax.tree.leaves(state)[1])
+    for ours, theirs in zip(results, expected, strict=False):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+def test_an_nnx_step_has_the_same_rows_and_trains_nothing():
+    model = NnxNet(nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+    before = np.array(model.head.kernel[...])
+    run = jaxprof.profile(nnx_step, model, optimizer, X, LABELS, runs=1, save=False)
+    assert [row.label for row in run.rows if row.is_layer] == LABELS_IN_ORDER
+    assert (model.head.kernel[...] == before).all() and optimizer.step[...] == 0
+
+
+def test_layers_made_by_one_line_of_a_loop_keep_their_own_backward_passes():
+    def step(params, x):
+        def loss_of(weights):
+            y = x
+            for w in weights:
+                y = jnp.tanh(y @ w)
+            return (y**2).mean()
+
+        return jax.tree.map(lambda w, g: w - g, params, jax.grad(loss_of)(params))
+
+    rows = case_of(step, [normal(8, 64), normal(64, 16), normal(16, 2)], X).rows
+    flops = {row.key: row.flops for row in rows if row.mnk}
+    forward = [name for direction, name in flops if direction == "forward"]
+    assert [flops["backward", name] / flops["forward", name] for name in forward] == [1, 2, 2]
+
+
+def test_tflite_refuses_a_training_step(state):
+    with pytest.raises(jaxprof.JaxprofError, match="takes a gradient"):
+        jaxprof.profile(linen_step, state, X, LABELS, device="tflite")

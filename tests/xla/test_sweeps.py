@@ -1,0 +1,145 @@
+"""Several cases in one run, and the checks between them."""
+
+import os
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import pytest
+from support.commands import NET, NET_ARGS, write
+from support.commands import jaxprof as command
+from support.tracing import normal
+
+import jaxprof
+from jaxprof.results.machine import usable_cores
+from jaxprof.results.store import RunStore
+from jaxprof.runner import on_xla
+from jaxprof.sources.notation import parse_list
+
+
+@pytest.fixture(autouse=True)
+def net():
+    write("net.py", NET)
+
+
+@pytest.mark.parametrize(
+    ("text", "numbers"),
+    [
+        ("1,2,4,…,32", [1, 2, 4, 8, 16, 32]),
+        ("8, 16, ..., 40", [8, 16, 24, 32, 40]),
+        ("1,2,3,...,5,100", [1, 2, 3, 4, 5, 100]),
+    ],
+)
+def test_a_series_goes_on_by_its_factor_or_its_step(text, numbers):
+    assert parse_list(text) == list(map(str, numbers))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--batch", "1,0"], "batch of '0'"),
+        (["--batch", "1,2,4,...,100"], "Cannot tell how"),
+        (["--batch", "1,2,...,999999999"], "the most is 200"),
+        (["--batch", "1,2,...,20", "--size", "8,9,...,20"], "260 cases"),
+        (["--backward", "--device", "tflite"], "TFLite has no backward pass"),
+        (["--threads", "1,255"], "cannot have 255 threads"),
+        (["--power", "0"], "--power cannot be"),
+        (["--power", "nan"], "--power cannot be"),
+        (["--columns", "memry"], "Did you mean"),
+        (["--format", "deeppool", "--no-alone"], "Drop --no-alone"),
+    ],
+)
+def test_a_bad_request_is_refused_before_any_measuring(options, cause, monkeypatch):
+    monkeypatch.setattr(on_xla, "measure", None)
+    done = command("layers", *NET_ARGS, *options)
+    assert done.code == 2 and cause in done.err
+
+
+def test_a_size_that_the_network_cannot_take_stops_the_sweep_before_it_starts(monkeypatch):
+    monkeypatch.setattr(on_xla, "measure", None)
+    done = command("layers", "tinyyolo", "--size", "64,100")
+    assert done.code == 2 and "multiples of 32" in done.err
+
+
+def test_each_case_has_its_own_samples_and_is_saved_as_it_finishes(monkeypatch):
+    measure, saved = on_xla.measure, []
+
+    def noting(*arguments):
+        try:
+            saved.append(len(RunStore("traces").load("latest").cases))
+        except jaxprof.JaxprofError:
+            saved.append(0)
+        return measure(*arguments)
+
+    monkeypatch.setattr(on_xla, "measure", noting)
+    done = command("layers", *NET_ARGS, "--batch", "1,2", "--size", "8,12", "--runs", "3")
+    assert done.code == 0 and saved == [0, 1, 2, 3]
+    assert "batch 2 12x12" in done.out and "examples/s" in done.out and "gains to" in done.out
+    cases = jaxprof.load().cases
+    assert {row.alone.samples for case in cases for row in case.rows if row.is_layer} == {3}
+    first = cases[0].rows[0].flops
+    assert [case.rows[0].flops / first for case in cases] == [1, 2.25, 2, 4.5]
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")
+def test_each_thread_count_runs_on_that_many_cores_and_the_caller_gets_its_own_back(monkeypatch):
+    measure, cores, own = on_xla.measure, [], usable_cores()
+
+    def noting(*arguments):
+        cores.append(usable_cores())
+        return measure(*arguments)
+
+    monkeypatch.setattr(on_xla, "measure", noting)
+    counts = sorted({1, own})
+    run = jaxprof.profile(nn.Dense(4), normal(2, 4), device="cpu", threads=counts, runs=1)
+    assert cores == counts == [case.threads for case in run.cases] and usable_cores() == own
+
+
+def cancelling(x):
+    with jax.named_scope("scale"):
+        x = 2 * x
+    with jax.named_scope("cancel"):
+        return (x + 1000) - 1000
+
+
+def test_a_dtype_that_gives_wrong_values_shows_at_the_layer_where_it_happens():
+    run = jaxprof.profile(cancelling, normal(64, 64), dtype=["float32", "bfloat16"], runs=1)
+    exact, rough = run.cases
+    assert {row.error for row in exact.rows} == {None} and rough.reference.endswith("float32")
+    scale, cancel = rough.rows[:2]
+    assert 0 < scale.error < 0.01 and cancel.error > 0.3
+    (warning,) = (w for w in rough.warnings if w.code == "large-error")
+    assert "cancel" in warning.message and "bfloat16 error" in run.render()
+
+
+def test_a_second_device_is_checked_against_the_first():
+    run = jaxprof.profile(nn.Dense(4), normal(2, 4), device=jax.devices("cpu"), runs=1)
+    assert [case.rows[0].error for case in run.cases] == [None, 0]
+
+
+@pytest.mark.parametrize(
+    ("function", "found"), [(jnp.log, "a NaN"), (lambda x: jnp.exp(200 * x), "an infinity")]
+)
+def test_the_first_layer_that_is_not_finite_is_named(function, found):
+    def model(x):
+        with jax.named_scope("fine"):
+            x = x @ x
+        with jax.named_scope("culprit"):
+            x = function(x)
+        with jax.named_scope("hides"):
+            return jnp.nan_to_num(x)
+
+    (case,) = jaxprof.profile(model, normal(8, 8), runs=1, save=False).cases
+    (message,) = (w.message for w in case.warnings if w.code == "not-finite")
+    assert message.startswith(f"culprit is the first layer to give {found}")
+
+
+def test_an_attention_mask_is_no_infinity_to_warn_of():
+    def model(x):
+        with jax.named_scope("mask"):
+            x = jnp.where(jnp.tri(8, dtype=bool), x, -jnp.inf)
+        with jax.named_scope("softmax"):
+            return jax.nn.softmax(x)
+
+    (case,) = jaxprof.profile(model, normal(8, 8), runs=1, save=False).cases
+    assert "not-finite" not in {warning.code for warning in case.warnings}
