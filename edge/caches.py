@@ -12,6 +12,9 @@ import numpy as np
 _LINE = 64
 # More than a board's caches, and as much as one core of a desktop can use.
 _MOST_BYTES = 32 * 2**20
+# Intel's vector units fall asleep within a millisecond, and slow the next op while they wake.
+# Inside a model they never rest, so this much of each array is read with vector instructions.
+_DENSE_BYTES = 2 * 2**20
 
 
 class Caches:
@@ -40,4 +43,6 @@ class Caches:
 
 def _read(array: Any) -> None:
     if array.size:
-        array.reshape(-1).view(np.uint8)[::_LINE].max()
+        content = array.reshape(-1).view(np.uint8)
+        content[::_LINE][: max((content.size - _DENSE_BYTES) // _LINE, 1)].max()
+        content[-_DENSE_BYTES:].max()

@@ -124,6 +124,7 @@ class Job:
         """Each slice runs on what the slices before it produced, here."""
         alive = dict(zip(self._whole["inputs"], self._inputs(self._whole)))
         for index, piece in enumerate(self._plan["slices"]):
+            memory.release()
             with _blamed_on("slice", index):
                 model, inputs = self._model(piece), [alive[i] for i in piece["inputs"]]
                 is_external = ask_external and self._runtime.is_external(model, inputs)
