@@ -5,6 +5,7 @@ import sys
 from importlib.metadata import version
 
 from benchmarks.command_costs import agreement, memory, scaling, speed, start_up
+from benchmarks.comparing import gate, reading, report
 from benchmarks.in_model import accounting, backward, planted, second_column
 from benchmarks.on_tflite import agent_memory, second_run, tflite_conversions, tflite_sums
 from benchmarks.resources import peaks, sweep, temporaries
@@ -29,6 +30,9 @@ BENCHMARKS = {
         tflite_conversions,
         second_run,
         agent_memory,
+        gate,
+        reading,
+        report,
     )
 }
 
@@ -44,9 +48,10 @@ print("| Figure | Measured | Target | Met | Detail |\n|:---|---:|---:|:---|:---|
 for name in names:
     for figure in BENCHMARKS[name]():
         met = "yes" if figure.ratio <= figure.target else "no"
+        digits = 0 if isinstance(figure.ratio, int) else 3 if figure.target < 1 else 2
         cells = [
             figure.name,
-            f"{figure.ratio:.{3 if figure.target < 1 else 2}f}",
+            f"{figure.ratio:.{digits}f}",
             f"≤ {figure.target:g}",
             met,
             figure.detail,

@@ -56,3 +56,26 @@ class Gram(nn.Module):
 class _Nearest(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         return (x @ x.T).argmin(axis=1)
+
+
+class Blocks(nn.Module):
+    """Eight equal layers. The fourth has `widened` times the work."""
+
+    widened: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for index in range(8):
+            width = round(640 * (self.widened if index == 3 else 1))
+            x = _Widening(width, name=f"block{index}")(x)
+        return x
+
+
+class _Widening(nn.Module):
+    width: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        up = self.param("up", nn.initializers.lecun_normal(), (x.shape[-1], self.width))
+        down = self.param("down", nn.initializers.lecun_normal(), (self.width, x.shape[-1]))
+        return nn.tanh(x @ up) @ down

@@ -1,8 +1,6 @@
 """How right TFLite's rows are, and what a run on a board costs."""
 
-import importlib
 import re
-import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
@@ -11,7 +9,7 @@ from typing import Any
 
 import jaxprof
 from benchmarks.figure import Figure, error_of, folders, known, ratio_of
-from benchmarks.processes import HERE, command, measured, python
+from benchmarks.processes import HERE, command, measured, python, test_support
 from jaxprof.results.profile import Case
 from jaxprof.sources.catalog import BUILT_INS
 from jaxprof.tflite.model_file import CONTRACTIONS
@@ -21,13 +19,8 @@ _MLPERF = ("mlperf_resnet8_f32", "mlperf_resnet8_int8", "mlperf_kws_hybrid")
 _RUNS = 5
 
 
-def _test_support(name: str) -> Any:
-    sys.path.append(str(HERE.parent / "tests"))
-    return importlib.import_module(f"support.{name}")
-
-
 def _sample(name: str) -> str:
-    return str(_test_support("samples").sample(f"tflite/{name}.tflite"))
+    return str(test_support("samples").sample(f"tflite/{name}.tflite"))
 
 
 def _case(model: str, folder: Path, *options: str) -> Case:
@@ -70,7 +63,7 @@ def tflite_conversions() -> Iterator[Figure]:
 @contextmanager
 def _board(folder: Path) -> Iterator[Any]:
     """This machine's Python behind a real sshd. An emulated board's times would mean nothing."""
-    board = _test_support("boards").Board(folder / "board", "board", folder / "ssh_config")
+    board = test_support("boards").Board(folder / "board", "board", folder / "ssh_config")
     try:
         yield board
     finally:

@@ -1,5 +1,6 @@
 """Runs a command in a fresh process, and reports its time and peak memory."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jaxprof
 from jaxprof.results.profile import Case
@@ -55,3 +57,8 @@ def measured(*arguments: str, folder: Path) -> Case:
     """The first case of a run of `jaxprof layers`."""
     command("layers", *arguments, folder=folder)
     return jaxprof.load(logdir=folder / "traces").cases[0]
+
+
+def test_support(name: str) -> Any:
+    sys.path.append(str(HERE.parent / "tests"))
+    return importlib.import_module(f"support.{name}")

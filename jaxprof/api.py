@@ -5,7 +5,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxprof.reports.messages import progress_bar, show_warnings
+from jaxprof.comparing.comparison import Comparison, compare_runs
+from jaxprof.comparing.gate import Gate
+from jaxprof.reports.messages import show_warnings
 from jaxprof.results.profile import Profile
 from jaxprof.results.store import DEFAULT_LOGDIR, RunStore
 from jaxprof.runner.edge_options import EdgeOptions
@@ -29,6 +31,7 @@ def profile(
     power: float | None = None,
     runs: int | None = None,
     warmup: int | None = None,
+    repeat: int = 1,
     alone: bool = True,
     in_model: bool = True,
     quantize: str | Sequence[str | None] | None = None,
@@ -63,6 +66,7 @@ def profile(
         power: A draw in watts to assume, in place of any sensor's.
         runs: Samples of each layer. By default, until the medians are steady or time is up.
         warmup: Untimed calls before each burst of samples.
+        repeat: The number of fresh processes to measure in. Above 1, `model` must be a name.
         alone: Whether each layer is timed by itself.
         in_model: Whether each layer is timed inside the compiled model.
         quantize: "fp16", "dynamic" or "int8". This and the next five apply to TFLite devices.
@@ -82,7 +86,7 @@ def profile(
             Its `profile` holds what was measured all the same, as on other boards, or is None.
         KeyboardInterrupt: After saving what was measured, marked as partial.
     """
-    from jaxprof.runner.run import run
+    from jaxprof.runner.starting import start
 
     request = Request(
         model,
@@ -101,6 +105,7 @@ def profile(
         power=power,
         runs=runs,
         warmup=warmup,
+        repeat=repeat,
         alone=alone,
         in_model=in_model,
         edge=EdgeOptions(
@@ -112,8 +117,7 @@ def profile(
             board_python,
         ),
     )
-    with progress_bar() as progress:
-        outcome = run(request, RunStore(logdir) if save else None, progress)
+    outcome = start(request, RunStore(logdir) if save else None)
     if outcome.failure:
         if outcome.profile.id:
             print(f"What was measured is saved as run {outcome.profile.id}.", file=sys.stderr)
@@ -126,8 +130,32 @@ def profile(
 def load(
     run: str | os.PathLike[str] = "latest", *, logdir: str | os.PathLike[str] = DEFAULT_LOGDIR
 ) -> Profile:
-    """Opens a saved run by its ID or the start of it, its folder, a JSON file, or "latest"."""
+    """Opens a saved run: by its ID or the start of it, its folder, a JSON file, "latest",
+    "previous" or "published:NAME". "RUN@1" and "RUN@batch=8" give only some of its cases.
+    """
     return RunStore(logdir).load(run)
+
+
+def compare(
+    *runs: Profile | str | os.PathLike[str],
+    fail_above: str | None = None,
+    budget: str | None = None,
+    alone: bool = False,
+    depth: int | None = None,
+    logdir: str | os.PathLike[str] = DEFAULT_LOGDIR,
+) -> Comparison:
+    """Compares runs with the first, layer by layer, as `jaxprof compare` does.
+
+    Args:
+        *runs: Runs, or anything that `load` takes. One run compares its own cases.
+        fail_above: A percentage, such as "10%". What is clearly slower by more is in `failures`.
+        budget: A time, such as "30ms". A model that takes longer is in `failures`.
+        alone: Whether the times alone are compared, and not those in the model.
+        depth: Rolls rows up to blocks this many levels deep.
+        logdir: Where runs that are given by their IDs are kept.
+    """
+    profiles = [run if isinstance(run, Profile) else load(run, logdir=logdir) for run in runs]
+    return compare_runs(profiles, Gate.of(fail_above, budget), alone, depth)
 
 
 def _size_as_text(size: Any) -> str | None:

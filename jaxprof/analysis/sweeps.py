@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from jaxprof.analysis.views import roll_up
+from jaxprof.results.choosing import SETTINGS
 from jaxprof.results.profile import Case
 
 # Less than this is within a layer's usual noise, and not worth a larger batch's memory.
@@ -20,10 +21,14 @@ def batch_series(cases: Sequence[Case]) -> list[list[Case]]:
     """The measured cases that differ in their batch alone."""
     series: dict[Hashable, list[Case]] = {}
     for case in cases:
-        if case.batch and case.model_ms:
-            key = case.device, case.size, case.dtype, case.threads, case.quantize, case.signature
+        if case.batch and (case.model_ms or (case.tool and not _is_doubted(case))):
+            key = tuple(getattr(case, name) for name in SETTINGS if name != "batch")
             series.setdefault(key, []).append(case)
     return [each for each in series.values() if len({case.batch for case in each}) > 1]
+
+
+def _is_doubted(case: Case) -> bool:
+    return any(warning.code == "cumulative" for warning in case.warnings)
 
 
 def of_model(series: Sequence[Case]) -> Saturation | None:

@@ -32,6 +32,15 @@ STEADY_ALLOCATOR = {
 }
 
 _UPDATES = ("dynamic_update_slice", "scatter")
+_OWN_CODES = (
+    *("few-samples", "noisy", "rows-differ", "shared-kernel", "unnamed-kernels"),
+    *("dispatch-floor", "copied-update", "page-faults", "large-error"),
+)
+
+
+def reassess(case: Case) -> Case:
+    """For a case that has gained samples."""
+    return assess(replace(case, warnings=[w for w in case.warnings if w.code not in _OWN_CODES]))
 
 
 def assess(case: Case) -> Case:

@@ -150,6 +150,8 @@ def _block(name: str, members: Sequence[Row], depth: int) -> Row:
         median_ms=_rounded(total(row.alone_ms for row in timed)),
         mean_ms=_rounded(total(row.alone.mean_ms for row in timed)),
     )
+    if alone.typical_ms is None:  # A source that has only minima.
+        alone = Timing(min_ms=_rounded(total(row.alone.min_ms for row in timed)))
     working = [row for row in members if row.flops]
     # A backward pass runs last layer first, and its rows have the forward pass's shapes.
     in_order = members[::-1] if members[0].direction == BACKWARD else members

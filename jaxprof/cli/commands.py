@@ -11,10 +11,10 @@ import typer
 from jaxprof.analysis.column_names import NEED_POWER, parse_columns
 from jaxprof.analysis.energy import assuming, check_watts
 from jaxprof.analysis.views import View
-from jaxprof.cli import options
+from jaxprof.cli import compare, options
 from jaxprof.cli.output import Output
-from jaxprof.reports.messages import progress_bar, say
-from jaxprof.results.store import DEFAULT_LOGDIR, RunStore
+from jaxprof.reports.messages import say
+from jaxprof.results.store import RunStore
 from jaxprof.runner.edge_options import EdgeOptions
 from jaxprof.runner.request import Request
 from jaxprof.sources.notation import parse_pairs, parse_settings
@@ -28,8 +28,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-_LOGDIR = Path(DEFAULT_LOGDIR)
 
 
 def _print_version(wanted: bool) -> None:
@@ -71,6 +69,7 @@ def layers(
     devices: options.Devices = None,
     runs: options.Runs = None,
     warmup: options.Warmup = None,
+    repeat: options.Repeat = 1,
     threads: options.Threads = None,
     energy: options.Energy = False,
     power: options.Power = None,
@@ -89,7 +88,7 @@ def layers(
     kernels: options.Kernels = False,
     format: options.OutputRunFormat = None,
     file: options.OutputFile = None,
-    logdir: options.Logdir = _LOGDIR,
+    logdir: options.Logdir = options.LOGDIR,
     no_save: options.NoSave = False,
 ) -> None:
     """Time each layer inside the compiled model and alone, print the table, and save the run."""
@@ -112,6 +111,7 @@ def layers(
         power=power,
         runs=runs,
         warmup=warmup,
+        repeat=repeat,
         alone=not no_alone,
         in_model=not no_in_model,
         edge=EdgeOptions(
@@ -126,10 +126,10 @@ def layers(
     )
     try:
         # What the model prints must not end up among the results.
-        with redirect_stdout(sys.stderr), progress_bar() as progress:
-            from jaxprof.runner.run import run
+        with redirect_stdout(sys.stderr):
+            from jaxprof.runner.starting import start
 
-            outcome = run(request, None if no_save else RunStore(logdir), progress)
+            outcome = start(request, None if no_save else RunStore(logdir))
     except KeyboardInterrupt:
         say("interrupted", "Nothing had been measured yet.")
         raise
@@ -227,7 +227,7 @@ def convert(
 def show(
     run: Annotated[
         str,
-        typer.Argument(metavar="[RUN]", help="An ID or its start, a run's folder, or a JSON file."),
+        typer.Argument(metavar="[RUN]", help=f"{options.RUN} RUN@N is one case."),
     ] = "latest",
     sort: options.Sort = options.SortKey.order,
     top: options.Top = None,
@@ -237,7 +237,7 @@ def show(
     power: options.Power = None,
     format: options.OutputRunFormat = None,
     file: options.OutputFile = None,
-    logdir: options.Logdir = _LOGDIR,
+    logdir: options.Logdir = options.LOGDIR,
 ) -> None:
     """Print a saved run again; the latest by default."""
     check_watts(power)
@@ -247,15 +247,28 @@ def show(
     output.show_profile(replace(profile, cases=cases), view)
 
 
-@app.command("import", epilog="jaxprof import /tmp/jax-trace --sort time --top 20")
+app.command(
+    epilog="jaxprof compare previous latest\n\n"
+    "jaxprof compare base.json new.json --fail-above 10% --format md\n\n"
+    "jaxprof compare latest published:squeezenet-jetson-tx1"
+)(compare.compare)
+app.command(epilog="jaxprof report\n\njaxprof report previous latest -o change.html")(
+    compare.report
+)
+
+
+@app.command(
+    "import",
+    epilog="jaxprof import /tmp/jax-trace --sort time --top 20\n\njaxprof import caffe_time.log",
+)
 def import_(
-    path: Annotated[
-        Path,
+    source: Annotated[
+        str,
         typer.Argument(
             metavar="FILE",
-            help="An .xplane.pb file, or a log folder that jax.profiler wrote.",
+            help="A trace or log folder of jax.profiler, a profile from trtexec, benchmark_model, "
+            "caffe time or another tool, or jaxprof's own CSV. - reads standard input.",
             show_default=False,
-            readable=False,
         ),
     ],
     sort: options.Sort = options.SortKey.order,
@@ -265,18 +278,19 @@ def import_(
     kernels: options.Kernels = False,
     format: options.OutputRunFormat = None,
     file: options.OutputFile = None,
-    logdir: options.Logdir = _LOGDIR,
+    logdir: options.Logdir = options.LOGDIR,
     no_save: options.NoSave = False,
 ) -> None:
-    """Make a run of a trace from a real job, print its table, and save it."""
-    from jaxprof.importers.xplane import import_xplane
+    """Make a run of a job's trace or of another tool's profile, print its table, and save it."""
+    from jaxprof.importers.formats import import_run
     from jaxprof.runner.saving import save
 
     view = View(sort, top, depth, kernels, parse_columns(columns))
     output, store = Output(format, file), RunStore(logdir)
     if not no_save:
         store.check_writable()
-    profile = replace(import_xplane(path.expanduser()), command=["jaxprof", *sys.argv[1:]])
+    profile = import_run(source)
+    profile = replace(profile, command=profile.command or ["jaxprof", *sys.argv[1:]])
     output.show_profile(profile if no_save else save(store, profile), view)
 
 
@@ -286,7 +300,7 @@ def view(
         int | None,
         typer.Option(metavar="N", help="By default, the first free one from 6006."),
     ] = None,
-    logdir: options.Logdir = _LOGDIR,
+    logdir: options.Logdir = options.LOGDIR,
 ) -> None:
     """Start TensorBoard on the saved runs, on loopback, and print its address."""
     from jaxprof.cli.view import serve
@@ -296,14 +310,17 @@ def view(
 
 @app.command()
 def runs(
+    published: Annotated[
+        bool, typer.Option("--published", help="List the reference runs that come with jaxprof.")
+    ] = False,
     format: options.OutputFormat = None,
     file: options.OutputFile = None,
-    logdir: options.Logdir = _LOGDIR,
+    logdir: options.Logdir = options.LOGDIR,
 ) -> None:
     """List the saved runs, newest first."""
     from jaxprof.cli.listings import list_runs
 
-    list_runs(RunStore(logdir), Output(format, file))
+    list_runs(RunStore(logdir), Output(format, file), published)
 
 
 @app.command()
@@ -323,7 +340,7 @@ def doctor(
     board_python: options.BoardPython = None,
     format: options.OutputFormat = None,
     file: options.OutputFile = None,
-    logdir: options.Logdir = _LOGDIR,
+    logdir: options.Logdir = options.LOGDIR,
 ) -> None:
     """Check what works here or on a board, and say how to mend what does not."""
     from jaxprof.cli.doctor import examine

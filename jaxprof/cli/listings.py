@@ -7,6 +7,7 @@ from jaxprof.errors import RequestError
 from jaxprof.reports import units
 from jaxprof.reports.messages import say
 from jaxprof.reports.sheet import Column, Sheet
+from jaxprof.results import published
 from jaxprof.results.profile import Case, Profile, format_shape
 from jaxprof.results.store import RunStore
 from jaxprof.sources.catalog import BUILT_INS
@@ -38,12 +39,12 @@ def list_models(output: Output) -> None:
     output.show_listing(Sheet(columns), _MODEL_COLUMNS, records)
 
 
-def list_runs(store: RunStore, output: Output) -> None:
+def list_runs(store: RunStore, output: Output, is_published: bool) -> None:
     """Newest first, with a line for each case. A damaged run is reported and passed over."""
     cases: list[tuple[str, Profile, int, Case]] = []
-    for run_id in reversed(store.ids()):
+    for run_id in published.ids() if is_published else reversed(store.ids()):
         try:
-            profile = store.read(run_id)
+            profile = published.load(run_id) if is_published else store.read(run_id)
         except RequestError as error:
             say("warning", error.cause)
         else:
@@ -76,7 +77,7 @@ def list_runs(store: RunStore, output: Output) -> None:
 
 
 def _time_of(case: Case) -> str:
-    return "out of memory" if case.out_of_memory else units.duration(case.model_ms)
+    return "out of memory" if case.out_of_memory else units.duration(case.whole_model.typical_ms)
 
 
 def _local_time(created: str | None) -> str:

@@ -6,6 +6,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from jaxprof.results.store import DEFAULT_LOGDIR
+
+LOGDIR = Path(DEFAULT_LOGDIR)
+RUN = "An ID or its start, latest, previous, published:NAME, a folder or a JSON file."
+
 
 class Format(StrEnum):
     table = "table"
@@ -125,6 +130,12 @@ Warmup = Annotated[
     int | None,
     _option(
         "Measuring", "--warmup", metavar="N", help="Untimed calls before each burst of samples."
+    ),
+]
+Repeat = Annotated[
+    int,
+    _option(
+        "Measuring", "--repeat", metavar="N", help="Measure in N fresh processes, for `compare`."
     ),
 ]
 Threads = Annotated[

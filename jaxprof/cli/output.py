@@ -28,22 +28,22 @@ class Output:
     def __init__(self, format: Format | RunFormat | None, file: Path | None) -> None:
         self._file = file.expanduser() if file and str(file) != "-" else None
         extension = self._file.suffix[1:].lower() if self._file else ""
-        self._format = format or Format.__members__.get(extension, Format.table)
+        self.format = format or Format.__members__.get(extension, Format.table)
         if self._file:
             check_writable(self._file)
 
     def check_measurable(self, alone: bool) -> None:
-        if self._format == "deeppool" and not alone:
+        if self.format == "deeppool" and not alone:
             raise RequestError("DeepPool's format holds the times alone.", "Drop --no-alone.")
 
     def show_profile(self, profile: Profile, view: View) -> None:
-        self._write(render_profile(profile, self._format, view, self._screen()))
-        if self._format in _ALWAYS_WHOLE and replace(view, kernels=False, columns=()) != View():
-            whole = f"{_ALWAYS_WHOLE[self._format]} always holds the whole run."
+        self.write(render_profile(profile, self.format, view, self.screen))
+        if self.format in _ALWAYS_WHOLE and replace(view, kernels=False, columns=()) != View():
+            whole = f"{_ALWAYS_WHOLE[self.format]} always holds the whole run."
             say("note", whole, "Use CSV for --sort, --top or --depth.")
-        for note in omissions(profile) if self._format == "deeppool" else ():
+        for note in omissions(profile) if self.format == "deeppool" else ():
             say("note", note)
-        if self._format in ("csv", "json"):  # A table says this itself.
+        if self.format in ("csv", "json"):  # A table says this itself.
             is_wanted = not set(view.columns).isdisjoint(NEED_POWER)
             lacking = [c for c in profile.cases if not c.power and (is_wanted or c.energy_missing)]
             for note in dict.fromkeys(map(no_energy, lacking)):
@@ -55,12 +55,13 @@ class Output:
     def show_listing(
         self, sheet: Sheet, columns: Sequence[str], records: Sequence[Mapping[str, object]]
     ) -> None:
-        self._write(render_listing(sheet, columns, records, self._format, self._screen()))
+        self.write(render_listing(sheet, columns, records, self.format, self.screen))
 
-    def _screen(self) -> Screen:
+    @property
+    def screen(self) -> Screen:
         return Screen() if self._file else screen_of(sys.stdout)
 
-    def _write(self, text: str) -> None:
+    def write(self, text: str) -> None:
         try:
             if self._file:
                 self._file.write_text(text, encoding="utf-8")

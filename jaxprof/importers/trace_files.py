@@ -1,11 +1,10 @@
 """Finds and decodes the xplane files at a path."""
 
-import gzip
-import zlib
 from pathlib import Path
 
 from jaxprof.attribution.events import Trace, read_trace
 from jaxprof.errors import RequestError
+from jaxprof.importers.files import bytes_of
 from jaxprof.protos import DecodeError, XSpace
 from jaxprof.results.store import RUN_FILE
 
@@ -41,7 +40,9 @@ def _is_run(folder: Path) -> bool:
 
 
 def read_file(file: Path) -> Trace:
-    data = _bytes_of(file)
+    data = bytes_of(file, _MOST_BYTES + 1, _WHAT_TO_GIVE)
+    if len(data) > _MOST_BYTES:
+        raise RequestError(f"{file} is over 2 GB, which no xplane is.", _WHAT_TO_GIVE)
     if not data:
         raise RequestError(
             f"{file} is empty.", "The profiler writes it in stop_trace(): let the job get that far."
@@ -58,20 +59,6 @@ def read_file(file: Path) -> Trace:
     if not any(plane.name for plane in space.planes):
         raise _not_an_xplane(file)
     return read_trace(space)
-
-
-def _bytes_of(file: Path) -> bytes:
-    try:
-        with file.open("rb") as stream:
-            is_packed = stream.peek(2)[:2] == b"\x1f\x8b"
-            source = gzip.GzipFile(fileobj=stream) if is_packed else stream
-            chunks = [chunk for _ in range(_MOST_BYTES >> 24) if (chunk := source.read(1 << 24))]
-            if source.read(1):
-                raise RequestError(f"{file} is over 2 GB, which no xplane is.", _WHAT_TO_GIVE)
-            return b"".join(chunks)
-    except (OSError, EOFError, zlib.error) as error:
-        reason = getattr(error, "strerror", None) or "its compression is truncated or damaged"
-        raise RequestError(f"Cannot read {file}: {reason}.", _WHAT_TO_GIVE) from error
 
 
 def _not_an_xplane(file: Path) -> RequestError:

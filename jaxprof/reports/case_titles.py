@@ -6,6 +6,7 @@ from jaxprof.errors import plural
 from jaxprof.results.profile import Case
 
 _SETTINGS: list[Callable[[Case], str | None]] = [
+    lambda case: case.runtime,
     lambda case: case.signature,
     lambda case: f"batch {case.batch}" if case.batch else None,
     lambda case: case.size,

@@ -33,6 +33,8 @@ def shown_names(case: Case, chosen: Sequence[str]) -> list[str]:
         for name in GROUPS.get(each, [each])
         if each not in GROUPS or _applies(name, case)
     ]
+    if case.tool and "time" in names:  # It is that statistic.
+        names = [name for name in names if name != case.statistic or name in chosen]
     if not case.tracing:  # Then the two are one column.
         names = ["time" if name == "alone" else name for name in names]
     elif all(row.alone_ms is None for row in case.rows):
@@ -49,6 +51,8 @@ def _applies(name: str, case: Case) -> bool:
 
 
 def _usual_names(case: Case) -> list[str]:
+    if case.tool:
+        return _known_names(case)
     rows, is_measured = case.rows, case.runtime is not None
     is_own = any(row.params is not None for row in rows)  # An imported trace has no shapes.
     types = {_type_of(row) for row in rows} - {"-", "int32", "bool"}
@@ -71,6 +75,23 @@ def _usual_names(case: Case) -> list[str]:
     return [name for name, is_wanted in wanted.items() if is_wanted]
 
 
+def _known_names(case: Case) -> list[str]:
+    """Another tool's table has the columns that the tool gave."""
+    rows = case.rows
+    statistics = [name for name in ("mean", "p90", "p99", "max") if name != case.statistic]
+    known = {
+        "kind": any(row.kind not in ("unknown", "split") for row in rows),
+        "input": any(row.input_shapes for row in rows),
+        "output": any(row.output_shapes for row in rows),
+        "calls": any((row.calls or 1) > 1 for row in rows),
+        "flops": any(row.flops for row in rows),
+        "time": True,
+        **{name: any(getattr(row.alone, f"{name}_ms") for row in rows) for name in statistics},
+        "share": True,
+    }
+    return [name for name, is_known in known.items() if is_known]
+
+
 class Columns:
     """`all_rows` are those of the case at the view's depth, of which `lines` may be some."""
 
@@ -83,14 +104,17 @@ class Columns:
             *(self._case, self._lines),
             *(self._of_layers, self._of_timed, self._of_places),
         )
+
+        def shapes(own: Sequence[Sequence[int]]) -> str:
+            return units.shapes(own) if own or not case.tool else units.UNKNOWN
+
         match name:
             case "kind":
                 return Column("Kind", [row.kind for row in self._rows], hide_rank=2)
             case "input":
-                return Column("Input", layers(lambda r: units.shapes(r.input_shapes)), hide_rank=1)
+                return Column("Input", layers(lambda r: shapes(r.input_shapes)), hide_rank=1)
             case "output":
-                shapes = layers(lambda row: units.shapes(row.output_shapes))
-                return Column("Output", shapes, hide_rank=4)
+                return Column("Output", layers(lambda r: shapes(r.output_shapes)), hide_rank=4)
             case "calls":
                 return Column("Calls", layers(lambda row: str(row.calls or "-")), True)
             case "params":

@@ -32,6 +32,7 @@ COLUMNS = (
     *("m", "n", "k", "flops_per_byte", "flops_per_s", "bytes_per_s"),
     *("compute_share", "bandwidth_share", "roofline_share", "bound"),
     *("power_source", "gflops_per_watt", "throughput", "saturation_batch", "out_of_memory"),
+    *("tool", "model_mean_ms", "processes"),
 )
 
 
@@ -54,9 +55,11 @@ def profile_csv(profile: Profile, view: View) -> str:
 
 def _of_case(case: Case) -> dict[str, object]:
     memory, power, deployment = case.memory, case.power, case.deployment
-    own = (*_CASE_COLUMNS, "model_ms", "signature", "mode", "throughput")
+    own = (*_CASE_COLUMNS, "model_ms", "signature", "mode", "throughput", "tool")
     return {
         **{name: getattr(case, name) for name in own},
+        "model_mean_ms": case.whole_model.mean_ms,
+        "processes": case.whole_model.processes or None,
         "traced_calls": case.tracing and case.tracing.calls,
         "idle_watts": power and power.idle_w,
         "model_watts": power and power.model_w,
@@ -122,7 +125,7 @@ def _cell(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):
-        return f"{value:.6f}".rstrip("0").removesuffix(".")
+        return f"{round(value, 6) + 0.0:.6f}".rstrip("0").removesuffix(".")
     text = printable(str(value))
     # A spreadsheet would run these as formulas.
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

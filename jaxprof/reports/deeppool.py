@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from jaxprof.errors import RequestError, first_few
 from jaxprof.results.profile import Case, Profile, Row
@@ -18,7 +19,7 @@ def deeppool(profile: Profile) -> str:
     cases = [case for case in profile.cases if case.batch and any(_timed_layers(case))]
     if not cases:
         raise RequestError(
-            "DeepPool's format needs a batch and each layer's own times, which this run lacks.",
+            "DeepPool's format needs a batch and each layer's percentiles, which this run lacks.",
             "Measure a model whose inputs have a batch axis, without --no-alone.",
         )
     return "".join(f"{line}\n" for case in cases for line in _section(case))
@@ -49,13 +50,19 @@ def _section(case: Case) -> Iterator[str]:
 def _timed_layers(case: Case) -> Iterator[tuple[Row, Timing]]:
     passes: dict[str, list[Row]] = {}
     for row in case.rows:
-        if row.is_layer and row.alone.bursts and not _LEFT_OUT.fullmatch(row.kind):
+        if row.is_layer and row.alone.p99_ms and not _LEFT_OUT.fullmatch(row.kind):
             passes.setdefault(row.layer, []).append(row)
-    for rows in passes.values():
-        yield rows[0], Timing.of(summed([row.alone.bursts for row in rows], by_rank=True))
+    for first, *others in passes.values():
+        if not others:
+            yield first, first.alone
+        elif first.alone.bursts:
+            bursts = [row.alone.bursts for row in (first, *others)]
+            yield first, Timing.of(summed(bursts, by_rank=True))
 
 
 def _configuration(row: Row, case: Case) -> str:
+    if case.runtime == "deeppool":  # Its shapes and settings are in this format's terms already.
+        row = replace(row, settings={**row.settings, "input": row.input_shapes[0][1:]})
     settings = {name: _one_if_equal(values) for name, values in row.settings.items()}
     shape = row.settings.get("input") or _example_shape(row, case)
     settings.pop("input", None)
@@ -64,7 +71,7 @@ def _configuration(row: Row, case: Case) -> str:
         name, settings["in_channels"] = f"conv{len(shape) - 1}d", shape[0]
         settings = {key: x for key, x in settings.items() if (key, x) != ("groups", 1)}
     elif "kernel_size" in settings:
-        name = f"{name.partition('_')[0]}Pool{len(shape) - 1}d"
+        name = f"{name.partition('_')[0]}Pool{len(shape) - 1}d" if "_" in name else name
     elif "in_features" in settings:
         name, settings["bias"] = "linear", bool(settings.get("bias"))
     elif row.kind == "reshape" and [len(each) for each in row.output_shapes] == [2]:

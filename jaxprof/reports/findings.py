@@ -7,7 +7,7 @@ from jaxprof.analysis.roofline import LAUNCH, Roofline
 from jaxprof.analysis.trust import FEWEST_SAMPLES
 from jaxprof.errors import plural
 from jaxprof.reports import units
-from jaxprof.results.profile import LAYOUT_ROW, Case, Row
+from jaxprof.results.profile import LAYOUT_KIND, LAYOUT_ROW, Case, Row
 
 # A finding is about at least this much of the model's time, and names no layer with less than that.
 _NOTABLE_SHARE, _NOTABLE_LAYER = 0.10, 0.03
@@ -100,11 +100,11 @@ def _costs_in_model(case: Case, model_ms: float) -> list[tuple[Row, float]]:
 
 
 def _layout(case: Case) -> _Finding | None:
-    row = next((row for row in case.rows if row.layer == LAYOUT_ROW), None)
-    if not (row and case.rows_ms and (time_ms := case.time_of(row))):
+    rows = [r for r in case.rows if r.layer == LAYOUT_ROW or (case.tool and r.kind == LAYOUT_KIND)]
+    if not (case.rows_ms and (time_ms := sum(case.time_of(row) or 0 for row in rows))):
         return None
     changes = "Conversions and copies between layers" if case.deployment else "Layout changes"
-    largest = max(row.kernels, key=lambda kernel: kernel.time_ms, default=None)
+    largest = max(rows[0].kernels, key=lambda kernel: kernel.time_ms, default=None)
     example = ""
     if largest and largest.serves:
         example = f"; the largest, {units.duration(largest.time_ms)}, is for {largest.serves}"

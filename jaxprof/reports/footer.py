@@ -30,12 +30,36 @@ def totals(case: Case, names: Collection[str]) -> Iterator[tuple[str, str]]:
     """`names` are the columns shown."""
     if case.out_of_memory:
         yield "Out of memory", case.out_of_memory
+    elif case.tool:
+        yield from _sums_of_source(case)
     elif "time" in names or case.runtime is None:
         yield from (*_passes(case), *_sums(case))
     else:
         yield "Whole model", units.duration(case.model_ms)
         yield from edge_facts.totals(case) if case.deployment else ()
     yield from resource_facts.totals(case, names)
+
+
+def _sums_of_source(case: Case) -> Iterator[tuple[str, str]]:
+    def sum_of(rows: Sequence[Row]) -> str:
+        text = units.duration(total(map(case.time_of, rows)), 4)
+        if case.statistic != "median":
+            return f"{text} by their {'means' if case.statistic == 'mean' else 'minima'}"
+        means = total(row.alone.mean_ms for row in rows)
+        return f"{text}; {units.duration(means, 4)} by their means" if means else text
+
+    for direction in (FORWARD, BACKWARD) if case.has_backward else ():
+        yield direction.capitalize(), sum_of([r for r in case.rows if r.direction == direction])
+    yield f"Sum of {plural(len({row.layer for row in case.rows}), 'layer')}", sum_of(case.rows)
+    yield "Whole model", whole_model_time(case)
+
+
+def whole_model_time(case: Case) -> str:
+    statistic = case.whole_model.statistic
+    if statistic is None:
+        return "not in the source" if case.tool else units.UNKNOWN
+    time = units.duration(case.whole_model.typical_ms, 4 if case.tool else 3)
+    return time if statistic == "median" else f"{time}, a {statistic}"
 
 
 def _passes(case: Case) -> Iterator[tuple[str, str]]:
@@ -107,7 +131,9 @@ def _whole_model(case: Case) -> Iterator[tuple[str, str]]:
         return
     time = units.duration(model.median_ms) + " untraced" * bool(case.tracing)
     samples = plural(model.samples or 0, "sample")
-    yield "Whole model", f"{time}, spread {units.percent(model.spread, 0)}, {samples}"
+    samples += f" from {model.processes} processes" * (model.processes > 1)
+    spread = f", spread {units.percent(model.spread, 0)}, {samples}"
+    yield "Whole model", time + spread * bool(model.samples)
     if case.rows_ms is not None and (case.tracing or case.deployment):
         excess = case.rows_ms - model.median_ms
         size = f"{'-' if excess < 0 else '+'}{units.duration(abs(excess), 2)}"
@@ -169,7 +195,9 @@ def _time_notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iter
     marks |= {in_model_mark(row) for row in rows if "time" in names}
     if SHARED_MARK in marks:
         yield f"{SHARED_MARK} Includes the matmuls or convolutions of layers fused into it."
-    if FLOOR_MARK in marks:
+    if FLOOR_MARK in marks and not case.dispatch_floor.median_ms:
+        yield f"{FLOOR_MARK} Too short to tell from the cost of an empty call."
+    elif FLOOR_MARK in marks:
         floor = units.duration(case.dispatch_floor.median_ms, 2)
         yield (
             f"{FLOOR_MARK} Rough: it is less than the {floor} of an empty call, which is taken off."
@@ -184,7 +212,7 @@ def _time_notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iter
     if any(row.alone_on_host for row in case.rows):
         yield "Alone is the time that the device was busy, without the launch and the wait."
     is_repeated = any((row.calls or 1) > 1 and row.alone_ms is not None for row in case.rows)
-    if is_repeated and not case.deployment:  # TFLite's loops are unrolled.
+    if is_repeated and case.runtime == "xla":  # TFLite's loops are unrolled.
         yield "In a scan, a time alone is an estimate: one call's time, times the number of calls."
 
 

@@ -36,7 +36,11 @@ def layer_sheet(profile: Profile, case: Case, view: View) -> Sheet:
         remarks=fusion_remarks(rows, all_rows) if "time" in names else None,
         totals=list(footer.totals(case, names)),
         findings=findings({"": case}),
-        notes=[*footer.shown_of(len(rows), available), *footer.notes(case, rows, names)],
+        notes=[
+            *footer.shown_of(len(rows), available),
+            *footer.notes(case, rows, names),
+            *filter(None, [profile.credit]),
+        ],
     )
     return with_kernels(sheet, case, lines) if view.kernels else sheet
 
@@ -53,13 +57,16 @@ def header(profile: Profile, case: Case) -> list[list[str]]:
         None if parameters is None else f"{parameters:,} parameters",
         weights and _WEIGHTS.get(weights, f"weights from {weights}"),
         case.mode and f"{case.mode} mode",
-        "forward and backward" if case.has_backward and case.inputs else None,
+        "forward and backward" if case.has_backward and (case.inputs or case.tool) else None,
+        case.tool and f"imported from {case.tool}",
     ]
     inputs = [text.removesuffix(f":{case.dtype}") for text in case.inputs]
     threads = f", {plural(case.threads, 'thread')}" if case.threads else ""
     setting = [
         case.device
         and case.device + (f" ({case.device_name}{threads})" if case.device_name else ""),
+        case.runtime if case.tool else None,
+        None if case.device_name else threads.removeprefix(", "),
         f"on {case.location}" if case.location not in (None, "local") and not case.board else None,
         case.signature and f"signature {case.signature}",
         f"{case.quantize} quantised" if case.quantize else case.dtype,

@@ -16,8 +16,7 @@ def render_markdown(sheet: Sheet) -> str:
         return f"| {' | '.join(cells)} |"
 
     columns = [
-        list(map(_markdown_text, [c.title, *c.marked_cells()]))
-        for c in sheet.columns_with_remarks()
+        list(map(markdown_text, [c.title, *c.marked_cells()])) for c in sheet.columns_with_remarks()
     ]
     alignments = ["---:" if column.numeric else ":---" for column in sheet.columns_with_remarks()]
     if sheet.bars:
@@ -25,16 +24,17 @@ def render_markdown(sheet: Sheet) -> str:
         alignments.append(":---")
     titles, *body = zip(*columns, strict=True)
     blocks = [
-        [f"### {_markdown_text(sheet.title)}"] if sheet.title else [],
-        [f"- {_markdown_text(' · '.join(facts))}" for facts in sheet.header],
+        [f"### {markdown_text(sheet.title)}"] if sheet.title else [],
+        [f"- {markdown_text(' · '.join(facts))}" for facts in sheet.header if facts],
+        *([markdown_text(text)] for text in sheet.lead),
         [row(titles), row(alignments), *map(row, body)],
-        [f"- **{_markdown_text(label)}:** {_markdown_text(text)}" for label, text in sheet.totals],
-        *([_markdown_text(note)] for note in (*sheet.findings, *sheet.notes)),
+        [f"- **{markdown_text(label)}:** {markdown_text(text)}" for label, text in sheet.totals],
+        *([markdown_text(note)] for note in (*sheet.findings, *sheet.notes)),
     ]
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
 
-def _markdown_text(text: str) -> str:
+def markdown_text(text: str) -> str:
     escaped = html.escape(printable(text), quote=False)
     # An underscore between letters or digits is plain text, and most layer names have one.
     return re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", escaped)
@@ -71,7 +71,8 @@ def render_html(sheet: Sheet, warnings: Sequence[Notice]) -> str:
     ]
     header = [
         f"<b>{_html_text(sheet.title)}</b>",
-        *(_html_text(" · ".join(f)) for f in sheet.header),
+        *(_html_text(" · ".join(f)) for f in sheet.header if f),
+        *map(_html_text, sheet.lead),
     ]
     return (
         f'<div class="jaxprof tex2jax_ignore mathjax_ignore"><p>{"<br>".join(header)}</p>\n'

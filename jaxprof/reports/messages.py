@@ -14,9 +14,12 @@ from jaxprof.reports.terminal import Screen
 from jaxprof.results.profile import Notice, Profile
 
 _REDRAW_S = 0.1
-_ROUTINE = ("noisy", "dispatch-floor", "page-faults", "shared-kernel", "rows-differ")
+_ROUTINE = (
+    *("noisy", "dispatch-floor", "page-faults", "shared-kernel", "rows-differ"),
+    *("statistics-disordered", "total-differs"),
+)
 _MOST_ALIKE = 2
-_LABEL_STYLES = {"error": "1;31", "warning": "1;33"}
+_LABEL_STYLES = {"error": "1;31", "failed": "1;31", "passed": "1;32", "warning": "1;33"}
 
 
 def screen_of(stream: TextIO) -> Screen:

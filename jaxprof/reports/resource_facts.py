@@ -44,6 +44,9 @@ def totals(case: Case, names: Collection[str]) -> Iterator[tuple[str, str]]:
 
 
 def flops_of(case: Case) -> int | None:
+    """Another tool counts only the layers that it knows, and its own totals are of those."""
+    if case.tool:
+        return sum(row.flops or 0 for row in case.rows) or None
     return total(row.flops for row in case.rows if row.is_layer)
 
 

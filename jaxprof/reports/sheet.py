@@ -34,6 +34,7 @@ class Sheet:
     columns: list[Column]
     title: str = ""
     header: list[list[str]] = field(default_factory=list)  # lines of short facts
+    lead: list[str] = field(default_factory=list)  # what is said before the table
     bars: list[float | None] | None = None  # for each row, a part of the longest bar
     remarks: list[Remark | None] | None = None
     totals: list[tuple[str, str]] = field(default_factory=list)

@@ -11,7 +11,7 @@ from jaxprof.reports.columns import Columns, key_columns, shown_names
 from jaxprof.reports.findings import findings
 from jaxprof.reports.layer_sheet import header, title_of
 from jaxprof.reports.sheet import Column, Sheet
-from jaxprof.results.profile import UNUSED_ROW, Case, Profile, Row
+from jaxprof.results.profile import UNUSED_ROW, Case, Profile, Row, total
 
 # Below this an error is float32's rounding, and gets no column.
 _NOTABLE_ERROR = 1e-4
@@ -26,8 +26,9 @@ def comparable(cases: Sequence[Case]) -> list[list[Case]]:
     """Groups the cases that ran the same model."""
     groups: dict[Hashable, list[Case]] = {}
     for index, case in enumerate(cases):
-        is_own = case.runtime and case.inputs  # Not an imported trace, nor a summary.
-        groups.setdefault(case.signature if is_own else index, []).append(case)
+        # Neither an imported trace nor a summary.
+        is_known = case.inputs or case.tool or any(row.params for row in case.rows)
+        groups.setdefault(case.signature if case.runtime and is_known else index, []).append(case)
     return list(groups.values())
 
 
@@ -40,7 +41,7 @@ def side_by_side(profile: Profile, cases: Sequence[Case], view: View) -> Sheet:
     tables = {title: roll_up(case, view.depth) for title, case in measured.items()}
     rows, numbers = _rows_of_all(lines, roll_up(first, view.depth), tables, view)
 
-    is_sweep = len({tuple(text.partition(":")[0] for text in case.inputs) for case in cases}) > 1
+    is_sweep = len({(case.batch, case.size) for case in cases}) > 1
     static = [n for n in shown_names(first, ()) if n in (_SAME_IN_A_SWEEP if is_sweep else _STATIC)]
     columns = key_columns(rows, first.has_backward)
     columns += map(Columns(first, _lines_of(first, rows), rows).named, static)
@@ -59,7 +60,7 @@ def side_by_side(profile: Profile, cases: Sequence[Case], view: View) -> Sheet:
         header=_header(profile, cases),
         totals=[
             *((title, _summary(case)) for title, case in titled.items()),
-            *(_level_of_model(*pair) for pair in zip(series, names, strict=True)),
+            *filter(None, map(_level_of_model, series, names)),
         ],
         findings=findings(measured),
         notes=[
@@ -67,6 +68,7 @@ def side_by_side(profile: Profile, cases: Sequence[Case], view: View) -> Sheet:
             _meaning(list(measured.values()), view),
             *[_SATURATION_NOTE] * bool(series),
             *_merged(notes, len(measured)),
+            *filter(None, [profile.credit]),
         ],
     )
 
@@ -138,9 +140,9 @@ def _saturations(series: Sequence[Case], name: str, rows: Sequence[Row], view: V
     return Column(f"{name} gains to" if name else "Gains to", cells, numeric=True, marks=marks)
 
 
-def _level_of_model(series: Sequence[Case], name: str) -> tuple[str, str]:
-    found = sweeps.of_model(series)
-    assert found
+def _level_of_model(series: Sequence[Case], name: str) -> tuple[str, str] | None:
+    if not (found := sweeps.of_model(series)):
+        return None
     trend = "still gains at" if found.still_gains else "stops gaining at"
     return name or "Throughput", f"the whole model {trend} batch {found.batch}"
 
@@ -186,9 +188,12 @@ def _summary(case: Case) -> str:
         return f"out of memory: {case.out_of_memory}"
     rows_ms, model_ms, found = case.rows_ms, case.model_ms, case.deployment
     difference = f" ({rows_ms / model_ms - 1:+.1%})" if rows_ms and model_ms else ""
-    facts = [f"whole model {units.duration(model_ms)}"]
+    facts = [f"whole model {footer.whole_model_time(case)}"]
     facts += [footer.throughput(case)] if case.throughput else []
     facts += [f"rows {units.duration(rows_ms)}{difference}"]
+    if case.tool and case.statistic == "median":
+        means = total(row.alone.mean_ms for row in case.rows)
+        facts += [f"their means {units.duration(means, 4)}"] if means else []
     if case.memory:
         facts.append(f"memory {units.byte_count(case.memory.total)}")
     if found:
@@ -204,11 +209,14 @@ def _summary(case: Case) -> str:
 def _meaning(cases: Sequence[Case], view: View) -> str:
     if view.columns and view.columns != ("time",):
         return f"Each case's cells are those of --columns {view.columns[0]}."
+    if cases and cases[0].tool:
+        which = {"mean": " means", "min": " minima"}.get(cases[0].statistic, "")
+        return f"Times are the source's{which}. RUN@N shows one case's own table."
     sentences = [
         "XLA's times are of each layer inside the compiled model."
         if case.tracing
         else "TFLite's times are of each layer's ops alone."
-        if case.deployment
+        if case.runtime == "tflite"
         else "Without tracing, XLA's times are of each layer alone."
         for case in cases
     ]

@@ -61,6 +61,8 @@ def render_terminal(sheet: Sheet, screen: Screen) -> str:
     ]
 
     lines = list(_header(sheet, screen))
+    lines += [line for text in sheet.lead for line in screen.wrap(printable(text), _INDENT)]
+    lines += [""] * bool(sheet.lead)
     for layout in layouts:
         rule = screen.paint(("─" if screen.unicode else "-") * layout.width, _DIM)
         titles = layout.line([(column.title, "") for column in layout.columns], screen)

@@ -13,6 +13,7 @@ from jaxprof.results.profile import UNUSED_ROW, Case, Kernel, Row
 
 FLOOR_MARK, NOISY_MARK, SHARED_MARK = "*", "~", "+"
 _IN_MODEL, _ON_TFLITE, _SHARE = "In model", "Time", "Share"
+_TITLES = {"median": "Time", "mean": "Mean", "min": "Min"}
 
 _Cell = TypeVar("_Cell")
 
@@ -36,7 +37,8 @@ def named(name: str, case: Case, lines: Sequence[Line]) -> Column:
             times = cells(lambda line: time_cell(line.row.in_model_ms, in_model_mark(line.row)))
             return Column(_IN_MODEL, times, True, marks=[in_model_mark(row) for row in rows])
         case "time" | "alone":
-            return _alone(rows, _ON_TFLITE if case.deployment else "Alone")
+            title = _ON_TFLITE if case.runtime == "tflite" else "Alone"
+            return _alone(rows, _TITLES[case.statistic] if case.tool else title)
         case "spread":
             return Column("Spread", cells(spread), numeric=True, hide_rank=6)
         case "share":
@@ -48,7 +50,7 @@ def named(name: str, case: Case, lines: Sequence[Line]) -> Column:
 
 def _statistic(name: str, case: Case, rows: Sequence[Row]) -> Column:
     """Of the times alone, or in a run without those, of the times in the model."""
-    has_alone = any(row.alone_ms is not None for row in case.rows)
+    has_alone = any(row.alone.statistic for row in case.rows)
 
     def cell(row: Row) -> str:
         timing = row.alone if has_alone else row.in_model
@@ -64,7 +66,7 @@ def _statistic(name: str, case: Case, rows: Sequence[Row]) -> Column:
 
 def _alone(rows: Sequence[Row], title: str) -> Column:
     times = [
-        time_cell(row.alone_ms, NOISY_MARK if row.noisy else "")
+        time_cell(row.alone.typical_ms, NOISY_MARK if row.noisy else "")
         if (row.is_layer and not row.is_merged) or row.alone_ms is not None
         else "-"
         for row in rows

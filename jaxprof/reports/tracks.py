@@ -32,8 +32,9 @@ class Track:
 def tracks_of(case: Case) -> list[Track]:
     tracks = list(_measured(case, case.tracing)) if case.tracing else []
     in_model = [(row, row.in_model_ms) for row in case.rows if row.layer != IDLE_ROW]
-    alone = [(row, row.alone_ms) for row in case.rows]
-    tracks += [_laid_out(_IN_MODEL_TRACK, in_model), _laid_out(_ALONE_TRACK, alone)]
+    alone = [(row, row.alone.typical_ms) for row in case.rows]
+    name = "Imported: laid out end to end" if case.tool else _ALONE_TRACK
+    tracks += [_laid_out(_IN_MODEL_TRACK, in_model), _laid_out(name, alone)]
     return [track for track in tracks if track.slices]
 
 

@@ -9,7 +9,11 @@ from jaxprof.results.profile import Profile
 
 FORMAT_VERSION = 1
 
-_WHAT_TO_GIVE = "Give a run's ID or folder, or a file that --format json wrote."
+_MOST_BYTES = 2**29
+_WHAT_TO_GIVE = (
+    "Give a run's ID or folder, or a file that --format json wrote. "
+    "`jaxprof import` makes a run of other formats."
+)
 
 
 def to_json(profile: Profile) -> str:
@@ -20,9 +24,21 @@ def to_json(profile: Profile) -> str:
 def read_json(file: Path) -> Profile:
     try:
         # As bytes, so that a byte-order mark, or the UTF-16 of a PowerShell redirect, is detected.
-        document = json.loads(file.read_bytes())
+        with file.open("rb") as stream:
+            content = b"" if file.stat().st_size > _MOST_BYTES else stream.read(_MOST_BYTES + 1)
+            is_whole = len(content) <= _MOST_BYTES and not stream.read(1)
     except OSError as error:
         raise RequestError(f"Cannot read {file}: {error.strerror}.", _WHAT_TO_GIVE) from error
+    if not is_whole:
+        raise RequestError(
+            f"{file} is over {_MOST_BYTES >> 20} MiB, which no run is.", _WHAT_TO_GIVE
+        )
+    return from_json(content, str(file))
+
+
+def from_json(content: str | bytes, file: str) -> Profile:
+    try:
+        document = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise RequestError(f"{file} is not whole JSON: {error}.", _WHAT_TO_GIVE) from error
 

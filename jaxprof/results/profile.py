@@ -16,6 +16,8 @@ LOSS_ROW, OPTIMIZER_ROW = "(loss)", "(optimizer)"
 # Time in the compiled model that is no layer's: the compiler's own copies, kernels that could
 # not be named, and the gaps between kernels.
 LAYOUT_ROW, OTHER_ROW, IDLE_ROW = OVERHEAD_ROWS = ("(layout)", "(other)", "(idle)")
+# The kind of an imported row that is a copy or a transpose, and keeps its source's name.
+LAYOUT_KIND = "layout"
 
 # A row's power counts as an estimate once this much of its time had no reading of its own.
 ESTIMATED_SHARE = 0.1
@@ -139,13 +141,13 @@ class Row:
     @property
     def is_merged(self) -> bool:
         """It has no time of its own, because another row holds all of it."""
-        return self.fused_into is not None and self.in_model_ms is None and self.alone_ms is None
+        return self.fused_into is not None and self.in_model_ms is None and self.own_ms is None
 
     @property
     def own_ms(self) -> float | None:
         """The time of this layer's work and no other's, as nearly as it is known."""
-        if self.alone_ms is not None or self.fused_into:
-            return self.alone_ms
+        if self.alone.typical_ms is not None or self.fused_into:
+            return self.alone.typical_ms
         return self.in_model_ms
 
     @property
@@ -196,6 +198,7 @@ class Case:
     peaks: Peaks | None = field(default=None, repr=False)
     reference: str | None = None  # the case that its rows' errors are against; on TFLite, JAX
     out_of_memory: str | None = None  # if so, what was said, and nothing was measured
+    tool: str | None = None  # the other profiler that measured it, whose times are in `alone`
     notes: list[str] = field(default_factory=list)
     warnings: list[Notice] = field(default_factory=list)
 
@@ -217,6 +220,11 @@ class Case:
         """Of one call of the whole model, with the idle draw."""
         watts = self.power.model_w if self.power else None
         return None if watts is None or self.model_ms is None else watts * self.model_ms
+
+    @property
+    def statistic(self) -> str:
+        """Which one its rows' times are."""
+        return next(filter(None, (row.alone.statistic for row in self.rows)), "median")
 
     @property
     def has_backward(self) -> bool:
@@ -250,7 +258,9 @@ class Case:
     @property
     def layers_ms(self) -> float | None:
         """The sum of the layers' times alone, if every layer has one."""
-        return total(row.alone_ms for row in self.rows if row.is_layer and not row.is_merged)
+        return total(
+            row.alone.typical_ms for row in self.rows if row.is_layer and not row.is_merged
+        )
 
     @property
     def rows_ms(self) -> float | None:
@@ -258,7 +268,7 @@ class Case:
         if self.tracing:
             return self.in_model_ms
         timed = [row for row in self.rows if row.is_layer or row.layer in OVERHEAD_ROWS]
-        return total(row.alone_ms for row in timed if not row.is_merged)
+        return total(row.alone.typical_ms for row in timed if not row.is_merged)
 
     @property
     def in_model_ms(self) -> float | None:
@@ -269,7 +279,7 @@ class Case:
 
     def time_of(self, row: Row) -> float | None:
         """The time that shares and sorting go by: in the model where that was measured."""
-        return row.in_model_ms if self.tracing else row.alone_ms
+        return row.in_model_ms if self.tracing else row.alone.typical_ms
 
 
 @dataclass(frozen=True, repr=False)
@@ -285,6 +295,7 @@ class Profile:
     settings: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     machine: dict[str, str] = field(default_factory=dict)
+    credit: str | None = None  # whose figures these are, if they were published
 
     @property
     def rows(self) -> list[Row]:

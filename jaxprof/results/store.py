@@ -6,11 +6,14 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from jaxprof.errors import RequestError, RunError, did_you_mean
+from jaxprof.results import published
+from jaxprof.results.choosing import chosen
 from jaxprof.results.json_format import read_json, to_json
 from jaxprof.results.profile import Profile
 
 DEFAULT_LOGDIR = "traces"
 RUN_FILE = "profile.json"
+_FROM_THE_END = {"latest": 0, "previous": 1}
 
 
 class RunStore:
@@ -68,13 +71,26 @@ class RunStore:
         return read_json(self._runs / run_id / RUN_FILE)
 
     def load(self, run: str | os.PathLike[str]) -> Profile:
-        """`run` is `latest`, an ID or its start, a run's folder or a JSON file."""
-        run, path, ids = os.fspath(run), Path(run).expanduser(), self.ids()
+        """`run` is `latest`, `previous`, an ID or its start, `published:NAME`, a run's folder
+        or a JSON file. `@` and a choice of cases may follow.
+        """
+        run = os.fspath(run)
+        name, at, choice = run.rpartition("@")
+        if at and name and "/" not in choice.replace("://", "") and not _exists(run):
+            return chosen(self._load(name), choice)
+        return self._load(run)
+
+    def _load(self, run: str) -> Profile:
+        if run.startswith(published.PREFIX):
+            return published.load(run)
+        path, ids = Path(os.path.expanduser(run)), self.ids()  # noqa: PTH111 - It never raises.
         if run in ids:
             return self.read(run)
-        if run != "latest" and os.path.exists(path):  # noqa: PTH110 - False for too long a name
+        if run not in _FROM_THE_END and _exists(run):
             return read_json(path / RUN_FILE if path.is_dir() else path)
-        matches = ids[-1:] if run == "latest" else [i for i in ids if i.startswith(run)]
+        matches = [each for each in ids if each.startswith(run)]
+        if run in _FROM_THE_END:
+            matches = ids[::-1][_FROM_THE_END[run] :][:1]
         if len(matches) == 1:
             return self.read(matches[0])
         if matches:
@@ -82,14 +98,16 @@ class RunStore:
                 f"{len(matches)} runs start with '{run}', the latest being {matches[-1]}.",
                 "Give more of the ID. `jaxprof runs` lists them.",
             )
-        if run == "latest":
+        if run in _FROM_THE_END:
+            count = "is only one saved run" if ids else "are no saved runs"
             raise RequestError(
-                f"There are no saved runs in {self.logdir}.",
+                f"There {count} in {self.logdir}.",
                 "Make one with `jaxprof layers squeezenet`, or name another folder with --logdir.",
             )
         raise RequestError(
             f"'{run}' is neither a file nor a run in {self.logdir}.",
-            f"{did_you_mean(run, ['latest', *ids])}`jaxprof runs` lists the saved runs.",
+            did_you_mean(run, [*_FROM_THE_END, *ids, *published.ids()])
+            + "`jaxprof runs` lists the saved runs.",
         )
 
     def _cannot_save(self, error: OSError) -> RunError:
@@ -97,3 +115,8 @@ class RunStore:
             f"Could not save the run in {self.logdir}: {error.strerror}.",
             "Free some space there, or choose another folder with --logdir.",
         )
+
+
+def _exists(path: str) -> bool:
+    """Unlike pathlib's, this is False for too long a name."""
+    return os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111

@@ -54,6 +54,23 @@ class Timing:
         )
 
     @property
+    def statistic(self) -> str | None:
+        """The best that it has. Another tool's profile may have no median."""
+        return next(
+            (n for n in ("median", "mean", "min") if getattr(self, f"{n}_ms") is not None), None
+        )
+
+    @property
+    def typical_ms(self) -> float | None:
+        if self.median_ms is not None:
+            return self.median_ms
+        return self.min_ms if self.mean_ms is None else self.mean_ms
+
+    @property
+    def processes(self) -> int:
+        return len({burst.process for burst in self.bursts})
+
+    @property
     def spread(self) -> float | None:
         """The interquartile range as a fraction of the median."""
         return self.iqr_ms / self.median_ms if self.iqr_ms is not None and self.median_ms else None

@@ -15,6 +15,8 @@ from jaxprof.results.sampling import Sampling
 from jaxprof.runner.edge_options import EdgeOptions
 from jaxprof.sources import notation
 
+_MOST_PROCESSES = 100
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -42,6 +44,7 @@ class Request:
     method: str | None = None
     runs: int | None = None
     warmup: int | None = None
+    repeat: int = 1  # processes
     alone: bool = True
     in_model: bool = True
     energy: bool = False
@@ -53,6 +56,14 @@ class Request:
         for name, value, least in (("runs", self.runs, 1), ("warmup", self.warmup, 0)):
             if value is not None and (not isinstance(value, int) or value < least):
                 raise RequestError(f"--{name} cannot be {value!r}.", f"Give {least} or more.")
+        if not isinstance(self.repeat, int) or not 1 <= self.repeat <= _MOST_PROCESSES:
+            fix = f"Give a number from 1 to {_MOST_PROCESSES}."
+            raise RequestError(f"--repeat cannot be {self.repeat!r}.", fix)
+        if self.repeat > 1 and not isinstance(self.model, (str, os.PathLike)):
+            raise RequestError(
+                "repeat builds the model anew in each process, so it needs the model's name.",
+                'Give "file.py:name" or "package.module:name".',
+            )
         if not (self.alone or self.in_model):
             raise RequestError(
                 "--no-alone and --no-in-model leave no layer's time to measure.",
@@ -147,6 +158,7 @@ class Request:
             "backward": self.backward or None,
             "runs": self.runs,
             "warmup": self.warmup,
+            "repeat": self.repeat if self.repeat > 1 else None,
             **{name: False for name in ("alone", "in_model") if not getattr(self, name)},
             **{name.replace("-", "_"): value for name, value in self.edge.given().items()},
         }

@@ -98,7 +98,11 @@ def test_the_first_layer_gets_no_input_gradient_and_later_ones_get_both():
     assert ratio("first") == pytest.approx(1, abs=0.05)
     assert ratio("second") == pytest.approx(2, abs=0.05)
     names = [layer for direction, layer in rows if direction == FORWARD]
-    assert [layer for direction, layer in rows if direction == BACKWARD] == names[::-1]
+    assert [layer for direction, layer in rows if direction == BACKWARD] == [
+        name
+        for name in names[::-1]
+        if name != "add"  # It hands its gradient on as it is.
+    ]
 
 
 def test_recomputation_is_charged_to_the_backward_pass_and_saves_memory():

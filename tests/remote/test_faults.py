@@ -5,12 +5,13 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 from support.boards import wait_for, write_files
-from support.commands import COMMAND
+from support.commands import COMMAND, in_terminal, plain
 from support.commands import jaxprof as command
 from support.tflite_models import dense_chain
 
@@ -250,3 +251,15 @@ def test_layers_that_were_finished_before_a_fault_are_kept(board, model):
 def test_a_reply_that_makes_no_sense_is_refused(board, model, old, new):
     tampered(board, old, new)
     assert_fails(board, model, 3, "sent a reply that makes no sense")
+
+
+def test_ctrl_c_keeps_a_boards_layers_and_names_the_device_that_was_not_reached(board, model):
+    interrupt = (r"Timing[^%]* \d+%", _interrupt_soon)
+    arguments = ["layers", str(model), *board.options, "--device=tflite", *ENDLESS]
+    code, drawn = in_terminal(*arguments, columns=200, when_shown=interrupt)
+    assert code == 130 and "Nothing was measured on tflite" in plain(drawn)
+    assert jaxprof.load().partial and jaxprof.load().cases[0].model_ms
+
+
+def _interrupt_soon(process):
+    threading.Timer(1, process.send_signal, [signal.SIGINT]).start()

@@ -1,5 +1,8 @@
 """Runs with known numbers, for the tests of what reads a run."""
 
+import random
+from pathlib import Path
+
 from jaxprof.analysis.trust import assess
 from jaxprof.results.profile import Case, Kernel, Profile, Row, Span, Tracing
 from jaxprof.results.timing import Burst, Timing
@@ -77,3 +80,29 @@ def traced_run(**fields):
     ]
     spans = [Span(i, name, 1000 * start, 1000 * length) for i, name, start, length in microseconds]
     return run_of(rows, **{"tracing": Tracing(5, steady(8), timeline=spans)} | fields)
+
+
+def noisy_run(times, seed=0, pace=1.0, processes=1, noise=0.02, drift=0.1, **fields):
+    """Layers with these times, on a machine that takes `pace` times as long, and drifts."""
+    rng = random.Random(seed)
+    speeds = {
+        (process, number): pace * rng.lognormvariate(0, drift)
+        for process in range(processes)
+        for number in range(12)
+    }
+
+    def measured(ms):
+        bursts = [
+            Burst(*key, [ms * speed * rng.lognormvariate(0, noise)] * 3)
+            for key, speed in speeds.items()
+        ]
+        return Timing.of(bursts)
+
+    rows = [row(index, name, measured(ms)) for index, (name, ms) in enumerate(times.items())]
+    own = {"whole_model": measured(sum(times.values())), "calibration": measured(0.2)}
+    return run_of(rows, **own | {"inputs": ["1x8"]} | fields)
+
+
+def saved(run, name):
+    Path(name).write_text(run.render("json"))
+    return name

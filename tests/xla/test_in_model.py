@@ -352,3 +352,16 @@ def test_whether_float32_means_tf32(capability, precision, dtype, expected):
         graph = traced(MLP, X, dtype=dtype).graph
     gpu = Device("gpu:0", "", SimpleNamespace(compute_capability=capability))
     assert uses_tf32(graph, gpu) is expected
+
+
+def test_a_chain_that_xla_repeats_is_credited_to_the_layer_that_each_kernel_ends_in():
+    def chain(x):
+        outputs = []
+        for index in range(3):
+            with jax.named_scope(f"step{index}"):
+                x = x * (index + 2.0) + 1
+            outputs.append(x)
+        return outputs
+
+    _, rows = measure(chain, normal(512, 512), runs=1)
+    assert [len(rows[f"step{index}"].kernels) for index in range(3)] == [1, 1, 1]

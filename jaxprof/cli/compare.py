@@ -1,0 +1,94 @@
+"""`compare` and `report`, the commands that read several saved runs."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxprof.cli import options
+from jaxprof.cli.output import Output
+from jaxprof.reports.messages import say
+from jaxprof.results.store import RunStore
+
+GATE_FAILED = 1
+
+
+class SortKey(StrEnum):
+    change = "change"
+    order = "order"
+    time = "time"
+
+
+def compare(
+    runs: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="RUN...", help=f"The baseline first. {options.RUN} RUN@N is one case."
+        ),
+    ],
+    fail_above: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PERCENT",
+            help="Exit with 1 if the model, or a layer that matters, is clearly slower by more.",
+        ),
+    ] = None,
+    budget: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="Exit with 1 if the model takes longer, as in 30ms."),
+    ] = None,
+    alone: Annotated[bool, typer.Option("--alone", help="Compare the times alone.")] = False,
+    sort: Annotated[
+        SortKey,
+        typer.Option(metavar="KEY", help="change, order or time.", rich_help_panel="Output"),
+    ] = SortKey.change,
+    top: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Show only N rows of most note.", rich_help_panel="Output"),
+    ] = None,
+    depth: options.Depth = None,
+    format: options.OutputFormat = None,
+    file: options.OutputFile = None,
+    logdir: options.Logdir = options.LOGDIR,
+) -> None:
+    """Compare runs layer by layer, and optionally fail if the later ones are slower."""
+    from jaxprof.comparing.comparison import compare_runs
+    from jaxprof.comparing.gate import Gate
+    from jaxprof.reports.comparison_formats import render_comparison
+    from jaxprof.reports.comparison_sheet import doubts_of, passed
+
+    gate, output, store = Gate.of(fail_above, budget), Output(format, file), RunStore(logdir)
+    comparison = compare_runs([store.load(run) for run in runs], gate, alone, depth)
+    if comparison.tables or output.format != "table":
+        output.write(render_comparison(comparison, output.format, sort, top, output.screen))
+    for doubt in doubts_of(comparison):
+        say("warning", doubt)
+    for failure in comparison.failures:
+        say("failed", failure)
+    if comparison.findings:
+        raise typer.Exit(GATE_FAILED)
+    if gate.is_set:
+        say("passed", passed(comparison).partition(": ")[2].capitalize())
+
+
+def report(
+    runs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[RUN...]", help=f"The latest by default. {options.RUN}", show_default=False
+        ),
+    ] = None,
+    file: Annotated[
+        Path,
+        typer.Option("--output", "-o", metavar="FILE", help="The page.", readable=False),
+    ] = Path("report.html"),
+    logdir: options.Logdir = options.LOGDIR,
+) -> None:
+    """Write one HTML file with charts and a searchable table. It works offline."""
+    from jaxprof.reports.page import render_page
+
+    output, store = Output(None, file), RunStore(logdir)
+    output.write(render_page([store.load(run) for run in runs or ["latest"]]))
+    if str(file) != "-":
+        say("wrote", str(file))

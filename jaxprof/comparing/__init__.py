@@ -1,0 +1,1 @@
+"""Two or more runs, layer by layer: which rows pair, what changed, and whether it is real."""

@@ -1,0 +1,95 @@
+"""A comparison as data. Reports turn it into text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jaxprof.analysis.views import View
+from jaxprof.comparing.changes import ComparedRow, Table, table_of
+from jaxprof.comparing.gate import Finding, Gate
+from jaxprof.comparing.pairing import Side, pair_cases
+from jaxprof.errors import RequestError
+from jaxprof.results.profile import Profile
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """Runs side by side. It prints as its table, and renders as one in a notebook."""
+
+    tables: list[Table]
+    left_out: list[Side]
+    gate: Gate
+    candidates: list[Side]  # the cases that the gate looks at
+    findings: list[Finding]
+
+    @property
+    def rows(self) -> list[ComparedRow]:
+        """Those of every set of cases, each set's ending with `(model)`."""
+        return [row for table in self.tables for row in (*table.rows, table.model)]
+
+    @property
+    def failures(self) -> list[str]:
+        """Why the gate fails. It is empty if the gate passes, or if there is none."""
+        from jaxprof.reports.comparison_sheet import failures_of
+
+        return failures_of(self)
+
+    def render(self, format: str = "table", *, sort: str = "change", top: int | None = None) -> str:
+        """The comparison as `table`, `csv`, `json`, `md` or `html` text."""
+        from jaxprof.reports.comparison_formats import render_comparison
+
+        return render_comparison(self, format, sort, top)
+
+    def __repr__(self) -> str:
+        return self.render().rstrip()
+
+    def _repr_html_(self) -> str:
+        return self.render("html")
+
+
+def compare_runs(
+    profiles: Sequence[Profile], gate: Gate, alone: bool = False, depth: int | None = None
+) -> Comparison:
+    View(depth=depth)  # It checks the depth.
+    _check(profiles, gate, alone)
+    pairing = pair_cases(profiles)
+    sets = [[side for side in sides if not side.case.out_of_memory] for sides in pairing.sets]
+    tables = [
+        table_of(fitting, alone, depth)
+        for sides, fitting in zip(pairing.sets, sets, strict=True)
+        if fitting[1:] and fitting[0] is sides[0]
+    ]
+    compared = {id(side) for table in tables for side in table.sides}
+    everything = [*(side for sides in pairing.sets for side in sides), *pairing.left_out]
+    candidates = [side for side in everything if side.letter != "A" or len(profiles) == 1]
+
+    failures: list[Finding] = []
+    for table in tables:
+        gate.check_can_judge(table)
+        failures += gate.regressions(table)
+    if gate.is_set:
+        ran = [sides for sides in pairing.sets if not sides[0].case.out_of_memory]
+        failures += [Finding(side) for sides in ran for side in sides if side.case.out_of_memory]
+    failures += [
+        Finding(side, after_ms=side.case.whole_model.typical_ms)
+        for side in candidates
+        if gate.is_over_budget(side.case)
+    ]
+    left_out = [side for side in everything if id(side) not in compared]
+    return Comparison(tables, left_out if everything[1:] else [], gate, candidates, failures)
+
+
+def _check(profiles: Sequence[Profile], gate: Gate, alone: bool) -> None:
+    is_single = sum(len(profile.cases) for profile in profiles) < 2
+    if not profiles or (is_single and (gate.fail_above is not None or gate.budget_ms is None)):
+        raise RequestError(
+            "There is nothing to compare this run with.",
+            "Give two runs, as in `jaxprof compare previous latest`, or one with several cases.",
+        )
+    for profile in profiles:
+        name, cases = profile.id or profile.model, [c for c in profile.cases if not c.out_of_memory]
+        if not profile.cases or any(case.runtime is None for case in cases):
+            raise RequestError(f"{name} has no times.", "Measure it with `jaxprof layers`.")
+        if gate.is_set and profile.partial:
+            raise RequestError(f"{name} is a partial run, so no gate can pass it.", "Run it again.")
+        if alone and not all(any(row.alone.statistic for row in case.rows) for case in cases):
+            raise RequestError(f"{name} has no times alone.", "Drop --alone.")

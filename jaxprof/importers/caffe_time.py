@@ -1,0 +1,79 @@
+"""The log of `caffe time`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from jaxprof.importers import doubts
+from jaxprof.importers.reading import Reading, doubt, layer, numbered, shape_in, with_input
+from jaxprof.importers.text import NUMBER, Line, fact, matches, number, sections, table, until
+from jaxprof.results.profile import BACKWARD, FORWARD, Case
+from jaxprof.results.timing import Timing
+
+_HEADER = r"Average time per layer:?"
+_ROW = rf"(.+) ({FORWARD}|{BACKWARD}): ({NUMBER}) ms\.?"
+
+
+def read(lines: Sequence[Line]) -> Reading | None:
+    ends = [at + 1 for at, line in enumerate(lines) if line.match(r"\*+ Benchmark ends \*+")]
+    logs = [lines[a:b] for a, b in zip([0, *ends], [*ends, None], strict=True)]
+    parts = [_case(log, part[1:]) for log in logs for part in sections(log, _HEADER)]
+    if not parts:
+        return None
+    model = fact(until(lines, r"layers? \{"), r'name: "(.+)"')
+    return Reading([case for case, _ in parts], [x for _, unread in parts for x in unread], model)
+
+
+def _case(log: Sequence[Line], body: Sequence[Line]) -> tuple[Case, list[Line]]:
+    found = table(until(body, r"Average Forward pass.*"), _ROW, resembles=r"ward:|ms\.?$")
+    iterations = [number(x[1]) for x in matches(log, rf"Iteration: .* time: ({NUMBER}) ms\.?")]
+    samples, kinds, (inputs, outputs) = len(iterations) or None, _kinds(log), _shapes(log)
+    rows, warnings = [], []
+    for direction, step in ((FORWARD, 1), (BACKWARD, -1)):
+        own = [each for each in found.rows if each[2] == direction][::step]
+        for name, _, time in (each.groups() for each in own):
+            row = layer(
+                name, kinds.get(name), Timing(mean_ms=number(time), samples=samples), direction
+            )
+            rows.append(
+                replace(row, input_shapes=inputs.get(name, []), output_shapes=outputs.get(name, []))
+            )
+        stated = fact(body, rf"Average {direction.title()} pass: ({NUMBER}) ms\.?")
+        if stated is None:
+            warnings.append(doubt("no-end", f"The log ends before the {direction} pass's total."))
+    mean = fact(body, rf"Average Forward-Backward: ({NUMBER}) ms\.?")
+    gpu = fact(log, r"Use GPU with device ID (\d+)")
+    case = Case(
+        numbered(rows),
+        device=f"gpu:{gpu}" if gpu else "cpu" if fact(log, r"(Use CPU)\.?") else None,
+        runtime="caffe",
+        tool="caffe time",
+        whole_model=Timing(
+            mean_ms=number(mean) if mean else None,
+            min_ms=min(iterations, default=None),
+            max_ms=max(iterations, default=None),
+            samples=samples,
+        ),
+        warnings=warnings + doubts.of_count(str(2 * len(outputs)) if outputs else None, len(rows)),
+    )
+    return with_input(
+        case, next((each[0] for each in outputs.values() if each), None)
+    ), found.unread
+
+
+def _kinds(log: Sequence[Line]) -> dict[str, str]:
+    """From the network's definition. A later `type` in a layer is that of a filler."""
+    parts = (until(part, r"\w+ \{") for part in (each[1:] for each in sections(log, r"layers? \{")))
+    pairs = ((fact(part, r'name: "(.+)"'), fact(part, r'type: "?(\w+)"?')) for part in parts)
+    return {name: kind for name, kind in pairs if name and kind}
+
+
+def _shapes(log: Sequence[Line]) -> tuple[dict[str, list[list[int]]], dict[str, list[list[int]]]]:
+    """Each layer's inputs and outputs."""
+    blobs: dict[str, list[int]] = {}
+    inputs, outputs = {}, {}
+    for first, *part in sections(log, r"Creating Layer .+"):
+        name = first.text.split(maxsplit=2)[2]
+        inputs[name] = [blobs[x[1]] for x in matches(part, r"\S+ <- (\S+)") if x[1] in blobs]
+        outputs[name] = [shape_in(x[1]) for x in matches(part, r"Top shape: ([\d ]*)\(\d+\)")]
+        blobs |= zip((x[1] for x in matches(part, r"\S+ -> (\S+).*")), outputs[name], strict=False)
+    return inputs, outputs

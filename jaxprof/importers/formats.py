@@ -1,0 +1,116 @@
+"""Recognises a file's format, and makes a run of it."""
+
+import re
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from jaxprof.errors import RequestError
+from jaxprof.importers import (
+    benchmark_model,
+    boda,
+    caffe_time,
+    collective_knowledge,
+    deeppool,
+    doubts,
+    mlmodelscope,
+    onnx_nodes,
+    own_csv,
+    trtexec,
+)
+from jaxprof.importers.files import bytes_of
+from jaxprof.importers.reading import Reading
+from jaxprof.importers.text import Line, decoded, lines_of
+from jaxprof.results import published
+from jaxprof.results.json_format import from_json
+from jaxprof.results.profile import Profile
+from jaxprof.version import __version__
+
+# Each returns None for a file that is not of its format.
+READERS: dict[str, Callable[[Sequence[Line]], Reading | None]] = {
+    "jaxprof's CSV": own_csv.read,
+    "trtexec --exportProfile": trtexec.read,
+    "benchmark_model": benchmark_model.read,
+    "caffe time": caffe_time.read,
+    "DeepPool": deeppool.read,
+    "Boda": boda.read,
+    "ONNX node timings": onnx_nodes.read,
+    "MLModelScope": mlmodelscope.read,
+    "Collective Knowledge": collective_knowledge.read,
+}
+_KNOWN = (
+    f"The known formats are {', '.join(READERS)}, jaxprof's JSON, and the .xplane.pb files of "
+    "jax.profiler. A table needs its header line."
+)
+MOST_TEXT_BYTES = 2**27
+MOST_ROWS = 200_000
+
+
+def import_run(source: str) -> Profile:
+    """`source` is a path, a published run's name, or `-` for standard input."""
+    if source.startswith(published.PREFIX):
+        return replace(published.load(source), id=None)
+    path = Path(source).expanduser()
+    if source == "-":
+        data = sys.stdin.buffer.read(MOST_TEXT_BYTES + 1)
+    elif ".pb" in path.suffixes or (not path.suffix and not path.is_file()) or path.is_dir():
+        return _xplane(path)
+    else:
+        data = bytes_of(path, MOST_TEXT_BYTES + 1, _KNOWN)
+    name = "standard input" if source == "-" else str(path)
+    if decoded(data[:8000]) is None:
+        if data.startswith(b"\n") and source != "-":  # as an xplane does
+            return _xplane(path)
+        raise RequestError(f"{name} is neither text nor an xplane trace.", _KNOWN)
+    if len(data) > MOST_TEXT_BYTES:
+        fix = "Cut the table out of it, and import that."
+        raise RequestError(f"{name} is over {MOST_TEXT_BYTES >> 20} MiB of text.", fix)
+    return import_text(decoded(data) or "", name)
+
+
+def import_text(text: str, name: str) -> Profile:
+    if re.match(r'\W*\{\s*"format_version"', text):
+        return replace(from_json(text.lstrip("\ufeff"), name), id=None)
+    lines = lines_of(text)
+    if not lines:
+        raise RequestError(f"{name} is empty.", _KNOWN)
+    for format, read in READERS.items():
+        if reading := read(lines):
+            return _profile(reading, format, name)
+    raise RequestError(f"The format of {name} is not known.", _KNOWN)
+
+
+def _profile(reading: Reading, format: str, name: str) -> Profile:
+    unread = list(doubts.of_unread(reading.unread))
+    cases = [
+        replace(case, warnings=[*unread, *case.warnings, *doubts.of_case(case)])
+        for case in reading.cases
+        if case.rows
+    ]
+    if not cases:
+        raise RequestError(
+            " ".join(
+                [f"{name} looks like {format}, but has no rows.", *(n.message for n in unread[:1])]
+            ),
+            "Check that the whole table was copied, with its columns as they were.",
+        )
+    if (count := sum(len(case.rows) for case in cases)) > MOST_ROWS:
+        cause = f"{name} has {count:,} rows, and the most is {MOST_ROWS:,}."
+        raise RequestError(cause, "Import its sections from files of their own.")
+    return Profile(
+        reading.model or Path(name).stem,
+        cases,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        partial=bool(unread) or len(cases) < len(reading.cases),
+        settings={**reading.settings, "imported_from": name},
+        versions={**reading.versions, "jaxprof": __version__},
+        machine=reading.machine,
+    )
+
+
+def _xplane(path: Path) -> Profile:
+    from jaxprof.importers.xplane import import_xplane
+
+    return import_xplane(path)

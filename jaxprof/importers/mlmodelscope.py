@@ -1,0 +1,46 @@
+"""MLModelScope's table of layers, copied from its page or downloaded as CSV."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from jaxprof.importers import doubts
+from jaxprof.importers.reading import Reading, layer, numbered, shape_in, with_input
+from jaxprof.importers.text import NUMBER, Line, fact, number, table
+from jaxprof.results.profile import Case
+from jaxprof.results.timing import Timing
+
+_GAP = r'"? ?[ ,;] ?"?'
+_HEADER = rf'"?layer_index{_GAP}layer_name{_GAP}layer_type{_GAP}layer_shape{_GAP}layer_duration.*'
+_START = rf'"?(\d+){_GAP}(.+?){_GAP}(\w+){_GAP}(\[[\d,; ]*\])'
+_ROWS = (
+    # Between commas, only a quoted number can have a decimal comma.
+    rf'{_START}"?,(\d{{1,15}}(?:\.\d+)?|"{NUMBER}")(?:,.*)?',
+    rf'{_START}"? ?[ ;] ?("?{NUMBER}"?)(?:[ ;].*)?',
+)
+
+
+def read(lines: Sequence[Line]) -> Reading | None:
+    first = next((at for at, line in enumerate(lines) if line.match(_HEADER)), None)
+    if first is None:
+        return None
+    body = [line for line in lines[first:] if not line.match(_HEADER)]
+    found = table(body, "|".join(_ROWS), resembles=r'^"?\d+\W.*\[|^\d+\s+\w+_')
+    to_ms = 1 if "(ms)" in lines[first].text else 1e-3
+    rows = {}
+    for place, each in enumerate(found.rows):
+        index, name, kind, shape, time = (text for text in each.groups() if text is not None)
+        timing = Timing(mean_ms=round(to_ms * number(time.strip('"')), 6))
+        row = replace(layer(name, kind, timing), input_shapes=[shape_in(shape)])
+        rows[int(index[:12]), place] = row
+    ordered = numbered([rows[key] for key in sorted(rows)])  # The page can be sorted by any column.
+    case = Case(
+        ordered,
+        runtime="mlmodelscope",
+        tool="MLModelScope",
+        notes=["Shapes are each layer's input, with the channels first."],
+        warnings=doubts.of_count(fact(lines, r"Showing .* of (\d{1,9}) entries.*"), len(rows)),
+    )
+    is_whole = any(index == 0 for index, _ in rows)
+    return Reading(
+        [with_input(case, ordered[0].input_shapes[0] if is_whole else None)], found.unread
+    )

@@ -1,0 +1,173 @@
+"""jaxprof's own CSV, also after a spreadsheet has saved it."""
+
+import csv
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+
+from jaxprof.importers.reading import Reading, doubt, numbered, shape_in
+from jaxprof.importers.text import Line
+from jaxprof.results.profile import BACKWARD, FORWARD, Case, Row, Tracing
+from jaxprof.results.resources import Power
+from jaxprof.results.timing import Timing
+
+_TIMES = {"alone_ms", "in_model_ms"}
+_TRUE = {"true", "wahr", "vrai", "verdadero", "vero", "waar", "verdadeiro", "1"}
+_WHOLE_NUMBERS = (
+    *("calls", "params", "flops", "bytes"),
+    *("weight_bytes", "output_bytes", "temp_bytes", "saved_bytes", "live_bytes"),
+)
+_TEXTS = ("compute_dtype", "fused_into", "fused_into_direction", "weight_dtype", "ran_by")
+
+
+@dataclass(frozen=True)
+class _Record:
+    """Each method raises ValueError for a cell that is not what it should be."""
+
+    cells: Mapping[str, str]
+    has_decimal_commas: bool
+
+    def text(self, name: str) -> str | None:
+        cell = self.cells.get(name, "")
+        return re.sub(r"^'(?=\s*[-=+@])", "", cell) if cell.strip() else None
+
+    def flag(self, name: str) -> bool | None:
+        cell = self.text(name)
+        return None if cell is None else cell.strip().lower() in _TRUE
+
+    def number(self, name: str, is_whole: bool = False) -> float | None:
+        if (cell := self.text(name)) is None:
+            return None
+        point, group = ",." if self.has_decimal_commas else ".,"
+        cell = cell.replace(" ", "")
+        if re.fullmatch(rf"[1-9]\d{{0,2}}(\{group}\d{{3}})+(\{point}\d+)?", cell):
+            if not (is_whole or point in cell):
+                raise ValueError(name)  # Its separator could be either kind.
+            cell = cell.replace(group, "")
+        if not re.fullmatch(r"\d{1,25}([.,]\d+)?([eE][-+]?\d\d?)?", cell):
+            raise ValueError(name)
+        if (value := float(cell.replace(",", "."))) >= 1e29:
+            raise ValueError(name)
+        return value
+
+    def whole(self, name: str) -> int | None:
+        if re.fullmatch(r"\d{1,25}", self.cells.get(name, "")):
+            return int(self.cells[name])
+        value = self.number(name, is_whole=True)
+        return None if value is None else round(value)
+
+
+def read(lines: Sequence[Line]) -> Reading | None:
+    at, delimiter, names = next(filter(None, map(_header, range(len(lines)), lines)), (0, "", []))
+    if not names:
+        return None
+    body = [(line, _cells(line, delimiter)) for line in lines[at + 1 :]]
+    body = [(line, cells) for line, cells in body if any(cells) and cells != names]
+    has_commas = any(
+        name.endswith("_ms") and re.fullmatch(r"\d+,(\d{1,2}|\d{4,})|0,\d+", cell)
+        for _, cells in body
+        for name, cell in zip(names, cells, strict=False)
+    ) or (delimiter == ";" and not any(re.search(r";\d+\.\d+;", line.text) for line, _ in body))
+
+    by_case: dict[int | None, list[tuple[Row, Case, _Record]]] = {}
+    unread, last_read = [], 0
+    for line, cells in body:
+        record = _Record(dict(zip(names, cells, strict=False)), has_commas)
+        try:
+            # Tabs at a line's end are often lost.
+            if any(cells[len(names) :]) or (len(cells) < len(names) and delimiter != "\t"):
+                raise ValueError("cells")
+            entry = _row(record), _case(record), record
+            record.number("share"), record.whole("traced_calls")
+            by_case.setdefault(record.whole("case"), []).append(entry)
+            last_read = line.number
+        except ValueError:
+            unread.append((line, len(cells)))
+    # Text below the table has few cells.
+    inside = [line for line, count in unread if line.number < last_read or count > 4]
+    return Reading([_completed(entries) for entries in by_case.values()], inside)
+
+
+def _header(at: int, line: Line) -> tuple[int, str, list[str]] | None:
+    for delimiter in ",;\t" if "layer" in line.text.lower() else "":
+        names = [cell.strip().lower() for cell in _cells(line, delimiter)]
+        if "layer" in names and not _TIMES.isdisjoint(names):
+            while not names[-1]:
+                names.pop()
+            return at, delimiter, names
+    return None
+
+
+def _cells(line: Line, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line.text], delimiter=delimiter, skipinitialspace=True))
+    except csv.Error:
+        return [line.text]
+
+
+def _row(record: _Record) -> Row:
+    name, direction = record.text("layer"), (record.text("direction") or FORWARD).strip()
+    if name is None or direction not in (FORWARD, BACKWARD):
+        raise ValueError("layer")
+    times = [each.name for each in fields(Timing) if each.name.endswith("_ms")]
+    alone = Timing(samples=record.whole("samples"), compile_cached=record.flag("compile_cached"))
+    alone = replace(alone, **{n: record.number(n.replace("median", "alone")) for n in times})  # type: ignore[arg-type]
+    in_model_ms, mnk = record.number("in_model_ms"), [record.whole(size) for size in "mnk"]
+    on_host_ms = record.number("alone_on_host_ms")
+    row = Row(
+        record.whole("index") or 0,
+        name,
+        record.text("kind") or "unknown",
+        name.split("/"),
+        direction=direction,
+        input_shapes=list(map(shape_in, (record.text("input_shapes") or "").split())),
+        output_shapes=list(map(shape_in, (record.text("output_shapes") or "").split())),
+        mnk=[size or 0 for size in mnk] if all(mnk) else None,
+        alone=alone,
+        alone_on_host=None if on_host_ms is None else Timing(on_host_ms),
+        in_model_ms=in_model_ms,
+        in_model=Timing(in_model_ms, record.number("in_model_iqr_ms")),
+    )
+    others: dict[str, object] = {name: record.whole(name) for name in _WHOLE_NUMBERS}
+    others |= {name: record.text(name) for name in _TEXTS}
+    others |= {name: record.number(name) for name in ("error", "max_error", "watts")}
+    others |= {name: record.flag(name) for name in ("noisy", "on_floor", "watts_estimated")}
+    return replace(row, **others)  # type: ignore[arg-type]
+
+
+def _case(record: _Record) -> Case:
+    source = record.text("power_source")
+    watts = record.number("idle_watts"), record.number("model_watts")
+    return Case(
+        [],
+        device=record.text("device"),
+        runtime=record.text("runtime"),
+        tool=record.text("tool"),
+        batch=record.whole("batch"),
+        size=record.text("size"),
+        dtype=record.text("dtype"),
+        threads=record.whole("threads"),
+        quantize=record.text("quantize"),
+        mode=record.text("mode"),
+        whole_model=Timing(record.number("model_ms"), mean_ms=record.number("model_mean_ms")),
+        power=Power(source, *watts, is_assumed=source == "assumed") if source else None,
+        out_of_memory="the CSV says so." if record.flag("out_of_memory") else None,
+    )
+
+
+def _completed(entries: Sequence[tuple[Row, Case, _Record]]) -> Case:
+    rows = numbered(sorted((row for row, _, _ in entries), key=lambda row: row.index))
+    _, case, first = entries[0]
+    is_traced = any(row.in_model_ms is not None for row in rows)
+    share = sum(record.number("share") or 0 for _, _, record in entries)
+    warnings = []
+    if share and abs(share - 1) > 0.01:
+        message = f"The rows of this CSV hold {share:.0%} of their run's time."
+        warnings.append(doubt("rows-missing", message, "Shares here are of those rows alone."))
+    return replace(
+        case,
+        rows=rows,
+        tracing=Tracing(first.whole("traced_calls")) if is_traced else None,
+        notes=["A CSV has no samples, kernels or peaks. --format json keeps the whole run."],
+        warnings=warnings,
+    )

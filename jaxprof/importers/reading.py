@@ -1,0 +1,56 @@
+"""What a reader of one text format returns, and the parts that all of them build it from."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from jaxprof.importers.text import Line
+from jaxprof.results.profile import FORWARD, Case, Notice, Row, format_shape
+from jaxprof.results.timing import Timing
+
+
+@dataclass(frozen=True)
+class Reading:
+    cases: list[Case]
+    unread: list[Line] = field(default_factory=list)  # lines inside a table
+    model: str | None = None
+    machine: dict[str, str] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, str] = field(default_factory=dict)
+
+
+def layer(name: str, kind: str | None, timing: Timing, direction: str = FORWARD) -> Row:
+    """`kind` is the source's own word, which is only put in snake case."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|\W+", "_", kind or "unknown").strip("_").lower()
+    return Row(0, name, words, name.split("/"), direction=direction, alone=timing)
+
+
+def numbered(rows: Sequence[Row]) -> list[Row]:
+    """Gives each row its index, and a name that comes again its number."""
+    counts: Counter[tuple[str, str]] = Counter()
+    taken, result = {row.key for row in rows}, []
+    for index, row in enumerate(rows):
+        counts[row.key] += 1
+        while counts[row.key] > 1 and (row.direction, f"{row.layer}#{counts[row.key]}") in taken:
+            counts[row.key] += 1
+        count = counts[row.key]
+        name = row.layer if count == 1 else f"{row.layer}#{count}"
+        result.append(replace(row, index=index, layer=name, occurrence=count))
+    return result
+
+
+def with_input(case: Case, shape: Sequence[int] | None) -> Case:
+    """Takes the model's input, with an image's channels first."""
+    if not shape:
+        return case
+    size = format_shape(shape[2:]) if len(shape) == 4 else None
+    return replace(case, batch=shape[0], size=size, inputs=[format_shape(shape)])
+
+
+def shape_in(text: str) -> list[int]:
+    return [int(digits) for digits in re.findall(r"\d{1,12}", text)]
+
+
+def doubt(code: str, message: str, advice: str = "") -> Notice:
+    return Notice(code, message, advice or "The figures are kept as the source gives them.")

@@ -1,0 +1,115 @@
+"""A text file as people save it, and the tables in it."""
+
+import codecs
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+# With a decimal point or, as some locales print it, a comma.
+NUMBER = r"\d{1,15}(?:[.,]\d{1,20})?(?:[eE][-+]?0{0,2}\d)?"
+# No row is this long, and a pattern could take very long over such a line.
+_LONGEST_ROW = 2000
+
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_CONTROL = re.compile(r"[\x00-\x06\x0e-\x19]")
+_INVISIBLE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\ufeff\u200b\x1a]")
+_ODD_SPACE = re.compile(r"[\xa0\u2009\u202f]")
+_LEVEL = r"(?:INFO|DEBUG|VERBOSE|WARN(?:ING)?|ERROR)"
+_CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[-+]\d\d:?\d\d)?"
+_DATE = r"(?:\d{2,4}[-/]\d\d(?:[-/]\d{2,4})?[-T ]|[A-Z][a-z]{2} [ \d]\d )"
+_LOG_PREFIXES = (
+    rf"[IWEF]\d{{4,8}} {_CLOCK}\s+\d+ \S+\]",  # glog
+    rf"{_DATE}{_CLOCK}\s+\d+\s+\d+ [VDIWE] [^:]{{1,40}}:",  # logcat
+    r"[VDIWE]/[\w.]+ *\( *\d+\):",
+    rf"{_DATE}?{_CLOCK}: [IWE] \S+\]",  # TensorFlow
+    rf"{_DATE}?{_CLOCK} \S+ [\w.-]+\[\d+\]:",  # syslog
+    rf"{_DATE}?{_CLOCK}(?: - [\w.]+ - {_LEVEL} -| -|:)?(?=\s|$)",
+    rf"\[(?:{_DATE}?{_CLOCK}|{_LEVEL}|[IWEV]|TRT| *\d+\.\d{{6}})\]:?",
+    rf"{_LEVEL}(?::[\w.]+:(?!\s)|:| -|(?=\s))",
+    r"[\w.-]+ +\|(?=\s|$)",  # docker compose
+    r">(?=\s|$)",  # a quoted email
+)
+_LOG_PREFIX = re.compile(rf"(?:\s*(?:{'|'.join(_LOG_PREFIXES)})){{1,6}}")
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    text: str
+
+    def match(self, pattern: str) -> re.Match[str] | None:
+        """Of the whole line. A space in the pattern stands for any run of spaces or tabs."""
+        if len(self.text) > _LONGEST_ROW:
+            return None
+        return re.fullmatch(pattern, " ".join(self.text.split()))
+
+
+def decoded(data: bytes) -> str | None:
+    """None if it is no text."""
+    start = data[:400]
+    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and 0.4 * len(start) < start.count(0):
+        encoding = "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        text = data.decode("cp1252" if encoding == "utf-8" else encoding, "replace")
+    return None if len(_CONTROL.findall(text[:4000])) > 2 else text
+
+
+def lines_of(text: str) -> list[Line]:
+    """Those that are not blank, without what a logger put before them."""
+    text = _ODD_SPACE.sub(" ", _INVISIBLE.sub("", text))
+    lines = []
+    for number, line in enumerate(re.split(r"\r*\n|\r", text), start=1):
+        prefix = _LOG_PREFIX.match(line[:_LONGEST_ROW])
+        if line := line[prefix.end() if prefix else 0 :].strip():
+            lines.append(Line(number, line))
+    return lines
+
+
+def number(text: str) -> float:
+    return float(text.replace(",", "."))
+
+
+def matches(lines: Sequence[Line], pattern: str) -> Iterator[re.Match[str]]:
+    return filter(None, (line.match(pattern) for line in lines))
+
+
+def fact(lines: Sequence[Line], pattern: str) -> str | None:
+    """The pattern's group, from the first line that has it."""
+    return next((found[1] for found in matches(lines, pattern)), None)
+
+
+def sections(lines: Sequence[Line], start: str) -> list[Sequence[Line]]:
+    """Each runs from a line that matches `start` up to the next."""
+    starts = [at for at, line in enumerate(lines) if line.match(start)]
+    return [lines[first:end] for first, end in pairwise([*starts, len(lines)])]
+
+
+def until(lines: Sequence[Line], end: str) -> Sequence[Line]:
+    return lines[: next((at for at, line in enumerate(lines) if line.match(end)), len(lines))]
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: list[re.Match[str]]
+    unread: list[Line]
+
+
+def table(lines: Sequence[Line], row: str, resembles: str) -> Table:
+    """`lines` start below its header. Past the last row, only what resembles one belongs to it."""
+    found = [line.match(row) for line in lines]
+    end = max((at for at, each in enumerate(found) if each), default=0)
+    unread = [
+        line
+        for at, (line, each) in enumerate(zip(lines, found, strict=True))
+        if not each and (at < end or re.search(resembles, line.text[:_LONGEST_ROW]))
+    ]
+    return Table([each for each in found if each], unread)

@@ -1,0 +1,142 @@
+// The sections that are charts. Each returns null where there is no data for it.
+
+function rooflineSection(found) {
+  const rows = found.rows.filter((row) => row.rate && row.intensity).sort((a, b) => a.intensity - b.intensity);
+  if (!rows.length) return null;
+  const compute = found.peaks?.compute ?? [];
+  const memory = (found.peaks?.memory ?? []).filter((_, i, all) => i === 0 || i === all.length - 1);
+  const ceiling = largest(compute.map(([, rate]) => rate));
+  const ridges = compute.length ? memory.map(([, rate]) => ceiling / rate) : [];
+  const ratios = [...rows.map((row) => row.intensity), ...ridges];
+  const rates = rows.map((row) => row.rate);
+  const plain = (x) => (x < 1 ? String(Number(x.toPrecision(3))) : count(x));
+  const xAxis = logAxis(smallest(ratios), largest(ratios), plain, "FLOPs for each byte");
+  const yAxis = logAxis(smallest(rates), Math.max(largest(rates), 1.3 * ceiling), plain, "FLOP/s");
+  const longest = largest(rows.map((row) => row.flops / row.rate));
+
+  function draw(x, y, area) {
+    const [first, lowest] = [xAxis.ticks[0], yAxis.ticks[0]];
+    const slopes = ridges.map((ridge, i) => {
+      const start = Math.max(first, lowest / memory[i][1]);
+      const pairs = [[x(start), y(start * memory[i][1])], [x(ridge), y(ceiling)]];
+      return curve(pairs, "var(--soft)", { "stroke-dasharray": i ? "5 4" : null });
+    });
+    const roofs = compute.map(([type, rate]) => {
+      const start = Math.max(first, smallest([xAxis.ticks.at(-1), ...memory.map(([, speed]) => rate / speed)]));
+      return [
+        curve([[memory.length ? x(start) : area.left, y(rate)], [area.right, y(rate)]], "var(--soft)"),
+        callout(area.right + 8, y(rate) - 6, `${count(rate)} in ${type}`, area),
+      ];
+    });
+    const points = rows.map((row) => ({
+      x: x(row.intensity),
+      y: y(row.rate),
+      text: `${labelOf(row)}: ${count(row.rate)} FLOP/s` +
+        (row.ofPeak == null ? "" : `, ${percent(row.ofPeak)} of the roofline`) + (row.bound ? `, bound by ${row.bound}` : ""),
+    }));
+    const dots = rows.map((row, i) => {
+      const r = 2.5 + 6 * Math.sqrt(row.flops / row.rate / longest);
+      return shape("circle", { cx: points[i].x, cy: points[i].y, r, fill: colour(familyOf(row)), "fill-opacity": 0.6 });
+    });
+    return { marks: [slopes, roofs, dots], points };
+  }
+
+  const speeds = memory.map(([size, rate]) => `${scaled(rate / 1e9, [""])} GB/s at ${size / 2 ** 20} MiB`);
+  const hint = `A larger dot is a longer time. ${speeds.length ? `Slopes: ${speeds.join("; dashed, ")}.` : "The device's peaks are unknown."}`;
+  return section("roofline", "Roofline", familyLegend(rows), plot("Roofline", xAxis, yAxis, draw, hint));
+}
+
+function memorySection(found) {
+  const rows = found.rows.filter((row) => row.live != null);
+  if (!rows.length) return null;
+  const most = largest(rows.map((row) => row.live));
+  const peak = rows.findIndex((row) => row.live === most);
+  const xAxis = linearAxis(0, Math.max(rows.length, 5), count, "Layers, in the order in which they run");
+
+  function draw(x, y, area) {
+    const steps = rows.flatMap((row, i) => [[x(i), y(row.live)], [x(i + 1), y(row.live)]]);
+    const fill = pathOf([[x(0), y(0)], ...steps, [x(rows.length), y(0)]]);
+    const points = rows.map((row, i) => ({ x: x(i + 0.5), y: y(row.live), text: `${labelOf(row)}: ${byteCount(row.live)} alive` }));
+    const marks = [
+      shape("path", { d: fill, fill: colour(0), "fill-opacity": 0.18 }),
+      curve(steps, colour(0), { "stroke-width": 1.5 }),
+      shape("circle", { cx: points[peak].x, cy: points[peak].y, r: 4, fill: colour(1) }),
+      callout(points[peak].x, points[peak].y - 6, `${labelOf(rows[peak])}: ${byteCount(most)}`, area),
+    ];
+    return { marks, points };
+  }
+
+  const hint = "An estimate of all that is held, with the weights, if layers run one by one.";
+  return section("memory", "Live memory", null, plot("Live memory", xAxis, linearAxis(0, most * 1.05, byteCount, "Bytes"), draw, hint));
+}
+
+function distributionSection(found) {
+  const rows = found.rows.filter((row) => row.spread).sort((a, b) => (b.ms ?? 0) - (a.ms ?? 0));
+  if (!rows.length) return null;
+  const box = el("div", null, distribution(rows[0]));
+  const change = (event) => refill(box, distribution(rows[event.target.selectedIndex]));
+  const choice = el("select", { class: "control", "aria-label": "Layer", change }, rows.map((row) => el("option", null, labelOf(row))));
+  return section("distribution", "Distribution", choice, box);
+}
+
+function distribution(row) {
+  const { marks: known, bins, low, high, samples, where } = row.spread;
+  const figures = known.map(([name, ms]) => `${name} ${duration(ms)}`).join(" · ");
+  if (!bins) {
+    const names = stepAxis(known.map(([name]) => name), "The statistics that the source gives");
+    const times = known.map(([, ms]) => ms);
+    return curves(labelOf(row), names, linearAxis(0, largest(times), duration, "Time"), [[labelOf(row), times]], duration, figures);
+  }
+  const edge = (i) => low + (i * (high - low)) / bins.length;
+  const { median, max } = Object.fromEntries(known);
+
+  function draw(x, y, area) {
+    const range = (i) => `${duration(edge(i))} to ${duration(i + 1 < bins.length ? edge(i + 1) : max)}`;
+    const width = Math.max(x(edge(1)) - x(edge(0)) - 1, 1);
+    const marks = bins.map((n, i) => shape("rect", { x: x(edge(i)), y: y(n), width, height: y(0) - y(n), rx: 2, fill: colour(familyOf(row)) }));
+    marks.push(curve([[x(median), area.top], [x(median), area.bottom]], "var(--text)", { "stroke-dasharray": "4 3", "stroke-width": 1 }));
+    marks.push(callout(x(median), area.top - 3, "median", area));
+    return { marks, points: bins.map((n, i) => ({ x: x(edge(i + 0.5)), y: y(n), text: `${range(i)}: ${n} of ${samples}` })) };
+  }
+
+  const xAxis = linearAxis(low, high, duration, `Time ${where}${max > high * 1.001 ? "; the last bar holds all longer ones" : ""}`, 4);
+  return plot(labelOf(row), xAxis, linearAxis(0, Math.max(largest(bins), 5), count, `Samples, of ${samples}`), draw, figures);
+}
+
+function curves(name, xAxis, yAxis, series, format, hint) {
+  return plot(name, xAxis, yAxis, (x, y) => {
+    const lines = series.map(([label, values]) =>
+      values.flatMap((value, i) => (value == null ? [] : [{ x: x(i), y: y(value), text: `${label}, ${xAxis.format(i)}: ${format(value)}` }])));
+    const marks = lines.map((points, i) => points.length > 0 && [
+      curve(points.map((point) => [point.x, point.y]), colour(i)),
+      points.map((point) => shape("circle", { cx: point.x, cy: point.y, r: 3.5, fill: colour(i) })),
+    ]);
+    return { marks, points: lines.flat() };
+  }, hint);
+}
+
+function sweepSection(run) {
+  if (!run.sweeps.length) return null;
+  return section("sweeps", "Sweeps", null, run.sweeps.map((sweep) => {
+    const xAxis = stepAxis(sweep.steps, sweep.axis[0].toUpperCase() + sweep.axis.slice(1));
+    const isBatch = sweep.axis === "batch";
+    const model = isBatch ? sweep.model.map((ms) => ms && 1000 / ms) : sweep.model;
+    const format = isBatch ? (x) => scaled(x, ["", "k", "M"]) : duration;
+    const modelAxis = linearAxis(0, largest(model), format, isBatch ? "Examples in a second" : "Time");
+    const times = sweep.layers.flatMap(([, values]) => values.filter(Boolean));
+    const layerAxis = linearAxis(0, Math.max(largest(times), 0), duration, isBatch ? "Time for each example" : "Time");
+    const of = sweep.title ? `, ${sweep.title}` : "";
+    return el("div", { class: "columns" },
+      el("div", null, el("h3", null, sweep.whole + of), curves(sweep.whole, xAxis, modelAxis, [[sweep.whole, model]], format)),
+      el("div", null, el("h3", null, `The costliest layers, each by itself${of}`),
+        curves("Layers", xAxis, layerAxis, sweep.layers, duration), legend(sweep.layers.map(([name], i) => [name, colour(i)]))));
+  }));
+}
+
+function pairedBars(sides, bars) {
+  const longest = largest(bars.flatMap(([, times]) => times));
+  const bar = (ms, side) => el("div", null,
+    ms != null && el("i", { style: `width:calc((100% - 6.5em) * ${ms / longest || 0});background:${colour(side)}` }),
+    `${sides[side]} ${ms == null ? "-" : duration(ms)}`);
+  return el("div", { class: "pairs" }, bars.map(([name, times]) => [el("span", null, name), el("div", null, times.map(bar))]));
+}

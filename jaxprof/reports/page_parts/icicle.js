@@ -1,0 +1,77 @@
+// Time by module: each level divides the one above it.
+
+const LEVEL_PIXELS = 36;
+// A narrower cell is not drawn until its module is opened.
+const NARROWEST_CELL = 0.0008;
+
+function byPass(tree) {
+  if (!tree.children.some((node) => node.backward)) return tree;
+  const isOfPass = (node) => node.family !== "overhead" && node.name !== "(optimizer)";
+  const layers = tree.children.filter(isOfPass);
+  const passes = ["Forward", "Backward"].map((name) => (
+    { name, short: name, children: layers.filter((node) => Boolean(node.backward) === (name === "Backward")) }));
+  passes.forEach(addUp);
+  return { ...tree, children: [...passes, ...tree.children.filter((node) => !isOfPass(node))] };
+}
+
+function icicleSection(found) {
+  if (!found.tree.ms) return null;
+  const box = el("div", { class: "icicle", role: "group", "aria-label": "Time by module", keydown });
+  const said = readout("Width is time. Choose a module to open it, and a cell above it to go back.");
+
+  function keydown(event) {
+    const cells = [...box.children];
+    const at = cells.indexOf(event.target);
+    const { offsetLeft: left, offsetTop: top } = event.target;
+    const next = {
+      ArrowRight: cells.slice(at + 1).find((cell) => cell.offsetTop === top),
+      ArrowLeft: cells.slice(0, at).findLast((cell) => cell.offsetTop === top),
+      ArrowUp: cells.slice(0, at).findLast((cell) => cell.offsetTop < top),
+      ArrowDown: cells[at + 1]?.offsetTop > top && cells[at + 1].offsetLeft >= left ? cells[at + 1] : undefined,
+    };
+    if (!(event.key in next)) return;
+    event.preventDefault();
+    next[event.key]?.focus();
+  }
+
+  // `trail` runs from the root to the module that fills the width.
+  function show(trail, takesFocus) {
+    const cells = [];
+    let levels = 0;
+
+    function add(own, start, width) {
+      const node = own.at(-1);
+      const text = `${labelOf(node)}: ${duration(node.ms)}, ${percent(node.ms / found.tree.ms)}`;
+      const fill = node.children ? "" : `background:${colour(familyOf(node))}`;
+      const tell = () => (said.textContent = text);
+      const cell = el("button", {
+        class: node.children && "module",
+        style: `left:${100 * start}%;width:${100 * width}%;top:${(own.length - 1) * LEVEL_PIXELS}px;${fill}`,
+        "aria-label": text,
+        tabindex: node === trail.at(-1) ? 0 : -1,
+        pointerenter: tell,
+        focus: tell,
+        click: () => (node.children ? show(own, true) : tell()),
+      }, width * innerWidth > 34 && (width === 1 ? text : node.short));
+      cells.push(cell);
+      levels = Math.max(levels, own.length);
+    }
+
+    function addAll(own, start, width) {
+      add(own, start, width);
+      for (const child of own.at(-1).children ?? []) {
+        const part = (width * (child.ms ?? 0)) / own.at(-1).ms;
+        if (part >= NARROWEST_CELL) addAll([...own, child], start, part);
+        start += part;
+      }
+    }
+
+    for (let depth = 1; depth < trail.length; depth++) add(trail.slice(0, depth), 0, 1);
+    addAll(trail, 0, 1);
+    refill(box, cells).style.height = `${levels * LEVEL_PIXELS}px`;
+    if (takesFocus) cells[trail.length - 1].focus();
+  }
+
+  show([byPass(found.tree)], false);
+  return section("modules", "Time by module", familyLegend(found.rows.filter((row) => row.ms)), box, said);
+}

@@ -1,0 +1,15 @@
+"""Runs a request, here or in fresh processes, with its progress on standard error."""
+
+from jaxprof.reports.messages import progress_bar
+from jaxprof.results.store import RunStore
+from jaxprof.runner.collecting import Outcome
+from jaxprof.runner.repeating import run_repeated
+from jaxprof.runner.request import Request
+from jaxprof.runner.run import run
+
+
+def start(request: Request, store: RunStore | None) -> Outcome:
+    if request.repeat > 1:
+        return run_repeated(request, store)
+    with progress_bar() as progress:
+        return run(request, store, progress)

@@ -1,0 +1,130 @@
+"""The HTML report, in a real browser."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+from support.browser import chromium, opened
+from support.commands import NET, NET_ARGS, write
+from support.commands import jaxprof as command
+from support.runs import named_run, noisy_run, saved, small_run, traced_run
+
+from jaxprof.results import published
+
+pytestmark = [pytest.mark.one_python, pytest.mark.xdist_group("browser")]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as running:
+        yield running
+
+
+@pytest.fixture
+def report(browser):
+    def of(*runs, **options):
+        names = [r if isinstance(r, str) else saved(r, f"{i}.json") for i, r in enumerate(runs)]
+        assert command("report", *names, "-o", "report.html").code == 0
+        return opened(browser, Path("report.html"), **options)
+
+    return of
+
+
+def names(page):
+    return page.locator("#layers td.name").all_inner_texts()
+
+
+def sections(page):
+    return page.eval_on_selector_all("section", "all => all.map((each) => each.id)")
+
+
+def test_search_sort_fold_and_download(report):
+    with report(small_run()) as page:
+        page.get_by_role("button", name="Time", exact=True).click()
+        assert names(page) == ["fire2/expand", "head", "fire2/squeeze", "stem"]
+        page.get_by_label("Search layers").fill("FIRE")
+        assert names(page) == ["fire2/expand", "fire2/squeeze"]
+        expect(page.get_by_role("status")).to_have_text("2 of 4 rows: 6.00 ms, 60.0%")
+        page.get_by_label("Search layers").fill("")
+        page.get_by_role("button", name="Fold by module").click()
+        assert names(page) == ["fire2", "head", "stem"]
+        assert "6.00 ms" in page.locator("#layers tr.module").inner_text()
+        page.locator("#layers [aria-expanded]").click()
+        assert names(page) == ["fire2", "expand", "squeeze", "head", "stem"]
+        with page.expect_download() as download:
+            page.get_by_role("button", name="Download CSV").click()
+        assert download.value.path().read_text() == small_run().render("csv")
+
+
+def test_the_keyboard_reaches_the_table_the_icicle_and_a_charts_points(report):
+    with report(small_run()) as page:
+        page.keyboard.type("/head")
+        assert names(page) == ["head"]
+        page.locator(".icicle [tabindex='0']").focus()
+        for key in ("ArrowDown", "ArrowRight", "Enter", "ArrowDown"):
+            page.keyboard.press(key)
+        expect(page.locator("#modules .readout")).to_have_text("fire2/squeeze: 2.00 ms, 20.0%")
+        assert page.locator(".icicle button").count() == 4
+        page.locator("#roofline svg").focus()
+        page.keyboard.press("ArrowRight")
+        expect(page.locator("#roofline .readout")).to_have_text("stem: 2.00M FLOP/s")
+
+
+def test_a_real_sweep_has_every_section_and_fits_a_phone_in_the_dark(report):
+    write("net.py", NET)
+    assert command("layers", *NET_ARGS, "--batch=1,4", "--backward", "--runs=5").code == 0
+    with report("latest", viewport={"width": 360, "height": 700}, color_scheme="dark") as page:
+        wanted = {"modules", "roofline", "memory", "sweeps", "layers", "distribution", "beside"}
+        assert wanted <= set(sections(page)) and "jaxprof layers net.py:Net" in page.inner_text(
+            "#about"
+        )
+        expect(page.locator("svg[tabindex]")).to_have_count(5)
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        assert not any(word in page.inner_html("main") for word in ("NaN", "undefined", "Infinity"))
+        expect(page.locator("body")).to_have_css("background-color", "rgb(15, 19, 24)")
+        page.get_by_role("button", name="Light or dark").click()
+        expect(page.locator("body")).to_have_css("background-color", "rgb(245, 246, 248)")
+        page.get_by_label("Run and case").select_option("batch 4")
+        assert "4x8x8x3" in page.inner_text("header")
+
+
+@pytest.mark.parametrize("run", published.ids())
+def test_a_published_run_has_its_credit_and_only_the_sections_that_it_has_data_for(report, run):
+    with report(run) as page:
+        assert "Figures from" in page.inner_text("#about") and "memory" not in sections(page)
+        assert ("roofline" in sections(page)) == ("boda" in run)
+        assert ("sweeps" in sections(page)) == ("a100" in run or "onnx" in run)
+        assert not any(word in page.inner_html("main") for word in ("NaN", "undefined", "Infinity"))
+
+
+def test_two_runs_are_compared(report):
+    times = dict.fromkeys("abcde", 1.0)
+    with report(noisy_run(times), noisy_run(times | {"c": 2.0})) as page:
+        assert page.locator("#beside tbody td").first.inner_text() == "c"
+        expect(page.locator("#beside td.slower")).to_have_count(1)
+
+
+def test_names_stay_text(report):
+    hostile = ["</script><script>console.log(1)</script>", "<img src=x>/<!--", "$data", "[red]"]
+    run = replace(named_run(*hostile), model="</title><b>", command=["jaxprof", "<i>"])
+    with report(run, run) as page:
+        assert names(page) == hostile and page.title() == "</title><b> · jaxprof"
+        assert page.locator("img").count() == 0
+
+
+def test_five_thousand_rows_are_all_searched_and_sorted_but_drawn_a_page_at_a_time(report):
+    with report(named_run(*(f"block{i // 10}/layer{i}" for i in range(5000)))) as page:
+        assert len(names(page)) == 200
+        page.get_by_role("button", name="#", exact=True).click()
+        assert names(page)[0] == "block499/layer4999"
+        page.locator("#layers .scroll").evaluate("(box) => (box.scrollTop = box.scrollHeight)")
+        expect(page.locator("#layers tbody tr")).to_have_count(400)
+        page.get_by_label("Search layers").fill("layer1234")
+        assert names(page) == ["block123/layer1234"]
+
+
+def test_a_fused_row_says_where_its_time_is_and_is_not_shown_as_zero(report):
+    with report(traced_run()) as page:
+        fused = page.locator("#layers tbody tr").nth(2).inner_text()
+        assert "→ fire2/left" in fused and "0 µs" not in fused

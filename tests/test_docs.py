@@ -1,0 +1,87 @@
+"""The docs' commands run, and their links lead somewhere."""
+
+import re
+import shlex
+
+import jax
+import numpy as np
+import orbax.checkpoint as orbax
+import pytest
+from support.commands import NET, write
+from support.commands import jaxprof as command
+from support.runs import small_run
+from support.samples import ROOT
+from support.tflite_models import dense_chain
+
+from jaxprof.results.machine import usable_cores
+from jaxprof.results.store import RunStore
+from jaxprof.runner.saving import save
+from jaxprof.sources.catalog import BUILT_INS
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DECODER = """
+import flax.linen as nn
+
+class Decoder(nn.Module):
+    depth: int
+
+    @nn.compact
+    def __call__(self, tokens):
+        return nn.Embed(2, self.depth, name="embed")(tokens)
+"""
+
+
+def commands_of(page):
+    text = page.read_text().replace("\\\n", " ")
+    return [
+        shlex.split(line, comments=True) for line in re.findall(r"^\$ jaxprof (.+)", text, re.M)
+    ]
+
+
+def quick(words):
+    """A small network stands in for the built-in ones, and this machine for a board or a GPU."""
+    if words[0] in ("view", "clean", "doctor") and words != ["doctor"]:
+        return [*words, "--help"]
+    stand_ins = dict.fromkeys(BUILT_INS, "net.py:Net --input 1x32x32x3") | {"gpu": "cpu"}
+    text = " ".join(stand_ins.get(word, word) for word in words)
+    text = re.sub(r"ssh://\S+", "tflite", text)
+    text = re.sub(r"--batch [\d,.]+", "--batch 1,2", re.sub(r"\b(\d{3,4})(?=[x, ]|$)", "16", text))
+    return text.split() + ["--runs=1", "--warmup=0"] * (words[0] == "layers")
+
+
+@pytest.fixture
+def users_files(tmp_path):
+    write("net.py", NET)
+    write("mypackage/lm.py", DECODER)
+    names = {}
+    exec(NET, names)
+    variables = names["Net"]().init(jax.random.key(0), np.ones((1, 8, 8, 3)))
+    embedding = {"params": {"embed": {"embedding": np.ones((2, 6), "float32")}}}
+    with orbax.StandardCheckpointer() as saver:
+        saver.save(tmp_path / "ckpt", variables)
+        saver.save(tmp_path / "checkpoints", embedding)
+    np.save("images.npy", np.random.default_rng(0).random((4, 96, 96, 3), "float32"))
+    for name in ("detector", "any_model"):
+        dense_chain(tmp_path / f"{name}.tflite")
+    with jax.profiler.trace("log"):
+        jax.jit(lambda x: x @ x)(np.ones((64, 64), "float32")).block_until_ready()
+    save(RunStore("traces"), small_run())
+
+
+@pytest.mark.one_python
+@pytest.mark.parametrize("page", list(filter(commands_of, PAGES)), ids=lambda page: page.name)
+def test_a_pages_commands_run_in_order(page, users_files):
+    for words in commands_of(page):
+        if "--threads" not in words or usable_cores() > 1:
+            done = command(*quick(words))
+            assert done.code == 0 or (done.code == 1 and "--fail-above" in words), (words, done.err)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_to_a_file_and_a_heading(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", target.read_text(), re.M)
+            assert anchor in {re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings}
