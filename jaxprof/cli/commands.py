@@ -241,7 +241,8 @@ def show(
 ) -> None:
     """Print a saved run again; the latest by default."""
     check_watts(power)
-    view, output = View(sort, top, depth, kernels, parse_columns(columns)), Output(format, file)
+    view = View(sort, top, depth, kernels, parse_columns(columns))
+    output = Output(format, file, [run])
     profile = RunStore(logdir).load(run)
     cases = [assuming(case, power) for case in profile.cases]
     output.show_profile(replace(profile, cases=cases), view)
@@ -286,7 +287,7 @@ def import_(
     from jaxprof.runner.saving import save
 
     view = View(sort, top, depth, kernels, parse_columns(columns))
-    output, store = Output(format, file), RunStore(logdir)
+    output, store = Output(format, file, [source]), RunStore(logdir)
     if not no_save:
         store.check_writable()
     profile = import_run(source)

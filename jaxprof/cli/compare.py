@@ -58,7 +58,7 @@ def compare(
     from jaxprof.reports.comparison_formats import render_comparison
     from jaxprof.reports.comparison_sheet import doubts_of, passed
 
-    gate, output, store = Gate.of(fail_above, budget), Output(format, file), RunStore(logdir)
+    gate, output, store = Gate.of(fail_above, budget), Output(format, file, runs), RunStore(logdir)
     comparison = compare_runs([store.load(run) for run in runs], gate, alone, depth)
     if comparison.tables or output.format != "table":
         output.write(render_comparison(comparison, output.format, sort, top, output.screen))
@@ -88,7 +88,7 @@ def report(
     """Write one HTML file with charts and a searchable table. It works offline."""
     from jaxprof.reports.page import render_page
 
-    output, store = Output(None, file), RunStore(logdir)
+    output, store = Output(None, file, runs or ()), RunStore(logdir)
     output.write(render_page([store.load(run) for run in runs or ["latest"]]))
     if str(file) != "-":
         say("wrote", str(file))

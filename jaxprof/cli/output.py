@@ -4,6 +4,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from jaxprof.reports.resource_facts import no_energy
 from jaxprof.reports.sheet import Sheet
 from jaxprof.reports.terminal import Screen
 from jaxprof.results.profile import Profile
+from jaxprof.results.store import RUN_FILE
 
 _ALWAYS_WHOLE = {"json": "JSON", "chrome": "A trace", "deeppool": "DeepPool's format"}
 
@@ -25,12 +27,15 @@ _ALWAYS_WHOLE = {"json": "JSON", "chrome": "A trace", "deeppool": "DeepPool's fo
 class Output:
     """Checks the file when it is made, so that a bad path is found before any measuring."""
 
-    def __init__(self, format: Format | RunFormat | None, file: Path | None) -> None:
+    def __init__(
+        self, format: Format | RunFormat | None, file: Path | None, reads: Sequence[str] = ()
+    ) -> None:
         self._file = file.expanduser() if file and str(file) != "-" else None
         extension = self._file.suffix[1:].lower() if self._file else ""
         self.format = format or Format.__members__.get(extension, Format.table)
         if self._file:
             check_writable(self._file)
+            _check_is_no_input(self._file, reads)
 
     def check_measurable(self, alone: bool) -> None:
         if self.format == "deeppool" and not alone:
@@ -89,3 +94,11 @@ def check_writable(file: Path) -> None:
             f"Cannot write {file}: {error.strerror}.",
             "Give -o a file in a folder that exists and that you can write to.",
         ) from error
+
+
+def _check_is_no_input(file: Path, reads: Sequence[str]) -> None:
+    for name in reads:
+        for path in (Path(name), Path(name, RUN_FILE), Path(name.rpartition("@")[0])):
+            with suppress(OSError, RuntimeError):
+                if file.is_file() and path.expanduser().samefile(file):
+                    raise RequestError(f"-o would overwrite {name}.", "Give it another file.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from jaxprof.comparing import evidence
 from jaxprof.comparing.differences import is_one_machine
-from jaxprof.comparing.evidence import Judgement, Pace, Series, Shift
+from jaxprof.comparing.evidence import Judgement, KernelPace, Pace, Series, Shift
 from jaxprof.comparing.grouping import Group, groups_of, is_copy
 from jaxprof.comparing.matching import Matches, match
 from jaxprof.comparing.pairing import Side
@@ -23,7 +23,8 @@ from jaxprof.results.profile import (
 from jaxprof.results.timing import Timing
 
 ADDED, REMOVED, UNKNOWN = "added", "removed", "unknown"
-MODEL_ROW = "(model)"
+# The second stands in where a source does not give the whole model's time.
+MODEL_ROW, SUM_ROW = "(model)", "(all rows)"
 # A row matters if it has this much of either case's time. Smaller ones are mostly noise.
 MATTERS = 0.02
 
@@ -91,10 +92,14 @@ def table_of(sides: Sequence[Side], alone: bool, depth: int | None) -> Table:
         rows.append(whole := compared(entry))
         rows += [compared(part, whole.label) for part in parts.get(id(entry), ())]
     times = [case.whole_model.typical_ms for case in cases]
+    model = ComparedRow(MODEL_ROW, FORWARD, times, [each.change_of_model() for each in judges])
+    if None in times:
+        times = [sum(entry.times[at] or 0 for entry in entries) for at in range(len(cases))]
+        model = ComparedRow(SUM_ROW, FORWARD, times, [each.change_of_sum() for each in judges])
     return Table(
         list(sides),
         in_model,
-        ComparedRow(MODEL_ROW, FORWARD, times, [each.change_of_model() for each in judges]),
+        model,
         rows,
         matches,
         [each.basis for each in judges],
@@ -217,7 +222,7 @@ class _Judge:
         before, after = (case.calibration.median_ms for case in self._cases)
         is_comparable = before and after and len({case.runtime for case in self._cases}) == 1
         self.machine_ratio = after / before if before and after and is_comparable else None
-        self._paces: dict[bool, Pace | None] = dict.fromkeys(notable)
+        self._paces: dict[bool, Pace | KernelPace | None] = dict.fromkeys(notable)
         if self.basis != evidence.NO_SAMPLES and is_one_machine(sides[0], sides[at]):
             calibration = self._series([[case.calibration] for case in self._cases])
             margin = evidence.MARGINS[self.basis]
@@ -249,6 +254,10 @@ class _Judge:
         times = before.typical_ms, after.typical_ms
         return self._judged(times, series, self._paces[False], matters=True, is_whole=True)
 
+    def change_of_sum(self) -> Change:
+        before, after = self._totals[False]
+        return self._judged((before, after), ({}, {}), None, matters=True)
+
     def _matters(self, entry: _Entry, is_part: bool) -> bool:
         rows = [row for side in (0, self._at) for row in entry.rows[side]]
         if any(row.layer == IDLE_ROW or (is_part and row.on_floor) for row in rows):
@@ -268,7 +277,7 @@ class _Judge:
         self,
         times: tuple[float | None, float | None],
         series: tuple[Series, Series],
-        pace: Pace | None,
+        pace: Pace | KernelPace | None,
         matters: bool,
         is_whole: bool = False,
     ) -> Change:
@@ -286,7 +295,7 @@ class _Judge:
             # As measured, the ratio that is shown is the one that is judged.
             spread = evidence.shift_between(*series) or Shift(0)
             raw = replace(spread, value=math.log(after / before))
-            net = pace.judge(series, tests, self.basis, is_whole) if pace else None
+            net = pace.judge(raw, series, tests, self.basis, is_whole) if pace else None
             found = net or evidence.judge(raw, tests, self.basis)
         return Change(
             found.verdict,

@@ -66,9 +66,12 @@ def compare_runs(
     for table in tables:
         gate.check_can_judge(table)
         failures += gate.regressions(table)
-    if gate.is_set:
-        ran = [sides for sides in pairing.sets if not sides[0].case.out_of_memory]
-        failures += [Finding(side) for sides in ran for side in sides if side.case.out_of_memory]
+    ran = [side for sides in pairing.sets if not sides[0].case.out_of_memory for side in sides]
+    must_fit = candidates if gate.budget_ms is not None else ran * gate.is_set
+    failures += [Finding(side) for side in must_fit if side.case.out_of_memory]
+    if not (tables or failures) and (gate.fail_above is not None or not gate.is_set):
+        cause = "No two cases can be compared, since the baseline or all others ran out of memory."
+        raise RequestError(cause, "Choose cases that were measured, as in latest@batch=1.")
     failures += [
         Finding(side, after_ms=side.case.whole_model.typical_ms)
         for side in candidates

@@ -120,7 +120,7 @@ class Pace:
     readings: tuple[float, ...] = ()
 
     def judge(
-        self, series: tuple[Series, Series], tests: int, basis: str, is_whole: bool
+        self, raw: Shift, series: tuple[Series, Series], tests: int, basis: str, is_whole: bool
     ) -> "Judgement | None":
         own = shift_between(less(series[0], self.before), less(series[1], self.after))
         if own is None:
@@ -138,9 +138,25 @@ class Pace:
         return replace(found, verdict=NOISY) if is_doubtful.get(found.verdict) else found
 
 
+@dataclass(frozen=True)
+class KernelPace:
+    """For a model with too few layers to have a typical one."""
+
+    machine: Shift
+
+    def judge(
+        self, raw: Shift, series: tuple[Series, Series], tests: int, basis: str, is_whole: bool
+    ) -> "Judgement":
+        shift = raw.plus(-self.machine)
+        net, measured = judge(shift, tests, basis), judge(raw, tests, basis)
+        is_clear = abs(shift.value) > shift.reach(1, _CALIBRATION_MARGIN)
+        is_backed = net.verdict in (measured.verdict, SAME) or is_clear
+        return net if is_backed else replace(net, verdict=NOISY)
+
+
 def pace_of(
     layers: Sequence[tuple[Series, Series]], calibration: tuple[Series, Series], margin: float
-) -> Pace | None:
+) -> Pace | KernelPace | None:
     """`layers` are those that matter, before and after.
 
     The typical layer follows the machine's speed more closely than the calibration kernel does, but
@@ -151,11 +167,7 @@ def pace_of(
     if machine is None or machine.variance is None:
         return None
     if len(layers) < _FEWEST_PACERS:
-        is_real = abs(machine.value) > machine.reach(1, 0)
-        still = [dict.fromkeys(series, 0.0) for series in calibration]
-        # If the machine may have changed, so much of each layer's change may be the machine's.
-        shared = -machine if is_real else Shift(0, machine.value**2 / 4)
-        return Pace(still[0], still[1], shared)
+        return KernelPace(machine)
 
     usual = [statistics.median(before.values()) for before, _ in layers]
     before, after = (_typical([pair[side] for pair in layers], usual) for side in (0, 1))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from jaxprof.comparing.changes import MODEL_ROW, UNKNOWN, Change, ComparedRow, Table
+from jaxprof.comparing.changes import MODEL_ROW, SUM_ROW, UNKNOWN, Change, ComparedRow, Table
 from jaxprof.comparing.evidence import NOISY, SLOWER
 from jaxprof.comparing.pairing import Side
 from jaxprof.errors import RequestError
@@ -65,7 +65,8 @@ class Gate:
     def check_can_judge(self, table: Table) -> None:
         """A gate that has nothing to look at must not pass."""
         for at, side in enumerate(table.sides[1:] if self.fail_above is not None else ()):
-            changes = [row.changes[at] for row in (table.model, *table.rows)]
+            rows = [*table.rows, *[table.model] * (table.model.layer == MODEL_ROW)]
+            changes = [row.changes[at] for row in rows]
             if all(change.ratio is None or change.verdict == UNKNOWN for change in changes):
                 raise RequestError(
                     f"A and {side.letter} have no layer and no total that can be compared.",
@@ -87,7 +88,7 @@ class Gate:
 
 
 def _layers_first(finding: Finding) -> tuple[bool, float]:
-    is_model = finding.row is not None and finding.row.layer == MODEL_ROW
+    is_model = finding.row is not None and finding.row.layer in (MODEL_ROW, SUM_ROW)
     return is_model, (finding.before_ms or 0) - (finding.after_ms or 0)
 
 

@@ -14,7 +14,11 @@ from jaxprof.results.profile import (
     Row,
 )
 
+FUSED_BY_TENSORRT = " + "
+
 _Node = tuple[int, Key]  # a case's place in the comparison, and its row
+# Nodes of no case, at which rows meet.
+_NEW, _COPIES, _TENSORRT, _BLOCKS = -1, -2, -3, -4
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ def groups_of(
     for side, found in enumerate(matches, start=1):
         for row in cases[side].rows:
             if row.key not in found.partners and cases[side].tool == cases[1].tool:
-                join((side, row.key), (-1, row.key))
+                join((side, row.key), (_NEW, row.key))
 
     is_one_tool = len({case.tool for case in cases}) == 1
     for side, case in enumerate(cases):
@@ -52,10 +56,13 @@ def groups_of(
             if row.host_key and is_fused:
                 join((side, row.key), (side, row.host_key))
             if row.layer == LAYOUT_ROW or is_copy(row, case):
-                join((side, row.key), (-2, (FORWARD, LAYOUT_ROW)))
+                join((side, row.key), (_COPIES, (FORWARD, LAYOUT_ROW)))
+            elif case.runtime == "tensorrt":
+                for part in row.layer.split(FUSED_BY_TENSORRT):
+                    join((side, row.key), (_TENSORRT, (row.direction, part)))
             if depth and row.is_layer and len(row.path) + bool(row.operation) > depth:
                 block = row.direction, "/".join(row.path[:depth])
-                join((side, row.key), (-3 - side * (not is_one_tool), block))
+                join((side, row.key), (_BLOCKS - side * (not is_one_tool), block))
 
     groups: dict[_Node, Group] = {}
     for side, case in enumerate(cases):

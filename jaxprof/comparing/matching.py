@@ -24,6 +24,7 @@ _FAMILIES = {
     "dropout": r"dropout",
     "add": r"^(add|eltwise)$",
 }
+_SETTINGS = ("out_channels", "out_features", "kernel_size", "stride", "padding", "groups")
 # What a framework counts up: `relu#2`, and Linen's `Dense_1`.
 _COUNTER = re.compile(r"#\d+(?=/|$)|(?<=[A-Za-z0-9])_\d+(?=/|#|$)")
 
@@ -62,7 +63,9 @@ def family_of(row: Row) -> str | None:
 
 
 def _series(row: Row) -> Key:
-    return row.direction, _COUNTER.sub("", row.layer)
+    """Another tool's rows have no parameters, and their numbers are part of their names."""
+    name = row.layer.partition("#")[0] if row.params is None else _COUNTER.sub("", row.layer)
+    return row.direction, name
 
 
 def _recounted(ours: Sequence[Row], theirs: Sequence[Row]) -> set[Key]:
@@ -85,7 +88,7 @@ def _alike(own: Row, base: Case, row: Row, other: Case) -> bool:
 
     def facts(each: Row, case: Case) -> list[object]:
         shapes = [_shape(each, case, x) for x in (each.input_shapes, each.output_shapes)]
-        sizes = [each.settings.get(n) for n in ("out_channels", "out_features", "kernel_size")]
+        sizes = [each.settings.get(n) for n in _SETTINGS]
         return [*shapes, each.params or None, *(size and set(size) for size in sizes)]
 
     pairs = zip(facts(own, base), facts(row, other), strict=True)
@@ -100,7 +103,11 @@ def _by_shape(
     alike: dict[Hashable, tuple[list[Row], list[Row]]] = defaultdict(lambda: ([], []))
     for side, (rows, case) in enumerate([(ours, base), (theirs, other)]):
         for row in rows:
-            kind = family_of(row) if is_foreign else (_series(row), row.kind, row.params)
+            kind = (
+                family_of(row)
+                if is_foreign
+                else (_series(row), row.kind, row.params, str(row.settings))
+            )
             if kind and (shape := _shape(row, case, row.input_shapes)) is not None:
                 alike[row.direction, kind, shape][side].append(row)
     both = [(own, rows) for own, rows in alike.values() if own and rows]

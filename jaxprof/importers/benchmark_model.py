@@ -12,7 +12,8 @@ from jaxprof.results.profile import Case, Row
 from jaxprof.results.timing import Timing
 
 _RUN_ORDER = r"=+ Run Order =+"
-_END = r"=+ .* =+|Number of nodes executed.*|Timings \(.*"
+_HEADER = r"\[node type\].*"
+_END = rf"{_HEADER}|=+ .* =+|Number of nodes executed.*|Timings \(.*"
 # Later versions have no start column, and the memory that an op takes can be negative.
 _ROW = (
     rf"(?P<kind>.+?)(?: -?{NUMBER})? (?P<first>{NUMBER}) (?P<mean>{NUMBER}) (?P<percent>{NUMBER})% "
@@ -38,8 +39,9 @@ def read(lines: Sequence[Line]) -> Reading | None:
 def _case(log: Sequence[Line]) -> tuple[Case, list[Line]] | None:
     tables = []
     for section in sections(log, _RUN_ORDER):
-        body = [line for line in until(section[1:], _END) if not line.match(r"\[node type\].*")]
-        found = table(body, _ROW, resembles=r"%|^[A-Z][A-Z_0-9]+\s+\d")
+        # The next table has the same header, and the same ops again.
+        body = until(section[2 if section[1:] and section[1].match(_HEADER) else 1 :], _END)
+        found = table(body, _ROW, resembles=r"\d%\s+\S+%|^[A-Z][A-Z_0-9]+\s+\d")
         if any(row["kind"] not in _SETTING_UP for row in found.rows):
             tables.append((section, found))
     if not tables:

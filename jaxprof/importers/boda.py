@@ -48,7 +48,7 @@ def _profile(lines: Sequence[Line]) -> tuple[Case, list[Line]]:
         header,
     )
     unread = table(lines[first:header], either, r"^\S+\s+(input|FWD)\s+\d").unread
-    timed = table(lines[header + 1 :], _TIMED, r"\d%")
+    timed = table(lines[header + 1 :], _TIMED, r"^\d\S*\s+\S+%|^\S+\s+\S+%\s+\S+\s+\S+%")
     times = {found[2]: _milliseconds(found[1]) for found in timed.rows}
 
     shapes = {found[1]: found for found in matches(lines, _SHAPES)}

@@ -24,7 +24,7 @@ def read(lines: Sequence[Line]) -> Reading | None:
 
 
 def _case(log: Sequence[Line], body: Sequence[Line]) -> tuple[Case, list[Line]]:
-    found = table(until(body, r"Average Forward pass.*"), _ROW, resembles=r"ward:|ms\.?$")
+    found = table(until(body, r"Average Forward pass.*"), _ROW, resembles=r"(for|back)ward:")
     iterations = [number(x[1]) for x in matches(log, rf"Iteration: .* time: ({NUMBER}) ms\.?")]
     samples, kinds, (inputs, outputs) = len(iterations) or None, _kinds(log), _shapes(log)
     rows, warnings = [], []

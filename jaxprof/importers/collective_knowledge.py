@@ -19,7 +19,7 @@ def read(lines: Sequence[Line]) -> Reading | None:
         return None
     above = lines[:header]
     body = [line for line in lines[header:] if not line.match(_HEADER)]
-    found = table(body, _ROW, resembles=r"^\d+:|\b(for|back)ward\b")
+    found = table(body, _ROW, resembles=r"^\d+:\s|(for|back)ward\s+\d")
     # The page is sorted by time. A layer's number gives its place.
     ordered = sorted(
         found.rows, key=lambda r: (1, -int(r[1])) if r[3] == BACKWARD else (0, int(r[1]))

@@ -23,7 +23,7 @@ def read(lines: Sequence[Line]) -> Reading | None:
     cases, unread = [], []
     for section in sections(lines, _HEADER):
         body = until(section[1:], _SUM)
-        found = table(body, _ROW, resembles=r"[{}]|^SUM")
+        found = table(body, _ROW, resembles=r"^\w+\{|\}\[|^SUM")
         # What follows the sum belongs to no section, as when a header was lost.
         unread += found.unread + [line for line in section[len(body) + 1 :] if line.match(_ROW)]
         stated = fact(section, _SUM)

@@ -71,8 +71,8 @@ def import_run(source: str) -> Profile:
 
 
 def import_text(text: str, name: str) -> Profile:
-    if re.match(r'\W*\{\s*"format_version"', text):
-        return replace(from_json(text.lstrip("\ufeff"), name), id=None)
+    if '"format_version"' in text and (start := re.search(r"^\ufeff?(\{)", text, re.M)):
+        return replace(from_json(text[start.start(1) : text.rfind("}") + 1], name), id=None)
     lines = lines_of(text)
     if not lines:
         raise RequestError(f"{name} is empty.", _KNOWN)

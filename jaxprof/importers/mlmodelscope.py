@@ -1,5 +1,6 @@
 """MLModelScope's table of layers, copied from its page or downloaded as CSV."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,8 +15,8 @@ _HEADER = rf'"?layer_index{_GAP}layer_name{_GAP}layer_type{_GAP}layer_shape{_GAP
 _START = rf'"?(\d+){_GAP}(.+?){_GAP}(\w+){_GAP}(\[[\d,; ]*\])'
 _ROWS = (
     # Between commas, only a quoted number can have a decimal comma.
-    rf'{_START}"?,(\d{{1,15}}(?:\.\d+)?|"{NUMBER}")(?:,.*)?',
-    rf'{_START}"? ?[ ;] ?("?{NUMBER}"?)(?:[ ;].*)?',
+    rf'{_START}"?,(\d{{1,15}}(?:\.\d+)?|"{NUMBER}")(?:(?:,[^,]*){{8}})?',
+    rf'{_START}"? ?[ ;] ?("?{NUMBER}"?)(?:(?:[ ;][^ ;]*){{7,8}})?',
 )
 
 
@@ -24,14 +25,17 @@ def read(lines: Sequence[Line]) -> Reading | None:
     if first is None:
         return None
     body = [line for line in lines[first:] if not line.match(_HEADER)]
-    found = table(body, "|".join(_ROWS), resembles=r'^"?\d+\W.*\[|^\d+\s+\w+_')
+    row = "|".join(_ROWS)
+    if any(re.search(r"\]\W+\d+\.\d", line.text) for line in body):  # Then a comma is no point.
+        row = row.replace("[.,]", r"\.")
+    found = table(body, row, resembles=r'^"?\d+\W.*\[|^\d+\s+\w+_')
     to_ms = 1 if "(ms)" in lines[first].text else 1e-3
     rows = {}
     for place, each in enumerate(found.rows):
         index, name, kind, shape, time = (text for text in each.groups() if text is not None)
         timing = Timing(mean_ms=round(to_ms * number(time.strip('"')), 6))
-        row = replace(layer(name, kind, timing), input_shapes=[shape_in(shape)])
-        rows[int(index[:12]), place] = row
+        shaped = replace(layer(name, kind, timing), input_shapes=[shape_in(shape)])
+        rows[int(index[:12]), place] = shaped
     ordered = numbered([rows[key] for key in sorted(rows)])  # The page can be sorted by any column.
     case = Case(
         ordered,

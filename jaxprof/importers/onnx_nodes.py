@@ -20,7 +20,9 @@ def read(lines: Sequence[Line]) -> Reading | None:
     above = lines[: len(lines) - sum(map(len, parts))]
     cases, unread = [], [line for line in above if line.match(_ROW)]
     for header, *body in parts:
-        found = table([line for line in body if not line.match(f"{_TOTAL}|=+")], _ROW, r"^Node|ms$")
+        found = table(
+            [line for line in body if not line.match(f"{_TOTAL}|=+")], _ROW, r"^Node\b|\W: \S+ ms$"
+        )
         unread += found.unread
         total = next(matches(body, _TOTAL), None)
         samples = int(total[1]) if total else None

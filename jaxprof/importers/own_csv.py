@@ -29,7 +29,7 @@ class _Record:
 
     def text(self, name: str) -> str | None:
         cell = self.cells.get(name, "")
-        return re.sub(r"^'(?=\s*[-=+@])", "", cell) if cell.strip() else None
+        return re.sub(r"^'(?=\s*[-=+@])", "", cell.strip()) or None
 
     def flag(self, name: str) -> bool | None:
         cell = self.text(name)
@@ -62,29 +62,33 @@ def read(lines: Sequence[Line]) -> Reading | None:
     if not names:
         return None
     body = [(line, _cells(line, delimiter)) for line in lines[at + 1 :]]
-    body = [(line, cells) for line, cells in body if any(cells) and cells != names]
+    body = [(line, cells) for line, cells in body if any(cells)]
     has_commas = any(
         name.endswith("_ms") and re.fullmatch(r"\d+,(\d{1,2}|\d{4,})|0,\d+", cell)
         for _, cells in body
         for name, cell in zip(names, cells, strict=False)
     ) or (delimiter == ";" and not any(re.search(r";\d+\.\d+;", line.text) for line, _ in body))
 
-    by_case: dict[int | None, list[tuple[Row, Case, _Record]]] = {}
-    unread, last_read = [], 0
+    by_case: dict[tuple[int, int | None], list[tuple[Row, Case, _Record]]] = {}
+    unread, last_read, tables = [], 0, 0
     for line, cells in body:
+        if [cell.strip().lower() for cell in cells] == names:  # Another file was pasted below.
+            tables += 1
+            continue
         record = _Record(dict(zip(names, cells, strict=False)), has_commas)
         try:
             # Tabs at a line's end are often lost.
-            if any(cells[len(names) :]) or (len(cells) < len(names) and delimiter != "\t"):
+            if any(cells[len(names) :]) or (any(names[len(cells) :]) and delimiter != "\t"):
                 raise ValueError("cells")
             entry = _row(record), _case(record), record
             record.number("share"), record.whole("traced_calls")
-            by_case.setdefault(record.whole("case"), []).append(entry)
+            by_case.setdefault((tables, record.whole("case")), []).append(entry)
             last_read = line.number
         except ValueError:
             unread.append((line, len(cells)))
     # Text below the table has few cells.
-    inside = [line for line, count in unread if line.number < last_read or count > 4]
+    least = min(len(names), 5)
+    inside = [line for line, count in unread if line.number < last_read or count >= least]
     return Reading([_completed(entries) for entries in by_case.values()], inside)
 
 
@@ -92,8 +96,6 @@ def _header(at: int, line: Line) -> tuple[int, str, list[str]] | None:
     for delimiter in ",;\t" if "layer" in line.text.lower() else "":
         names = [cell.strip().lower() for cell in _cells(line, delimiter)]
         if "layer" in names and not _TIMES.isdisjoint(names):
-            while not names[-1]:
-                names.pop()
             return at, delimiter, names
     return None
 
@@ -167,6 +169,7 @@ def _completed(entries: Sequence[tuple[Row, Case, _Record]]) -> Case:
     return replace(
         case,
         rows=rows,
+        runtime=case.runtime or ("unknown" if any(row.own_ms for row in rows) else None),
         tracing=Tracing(first.whole("traced_calls")) if is_traced else None,
         notes=["A CSV has no samples, kernels or peaks. --format json keeps the whole run."],
         warnings=warnings,

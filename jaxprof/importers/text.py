@@ -29,6 +29,8 @@ _LOG_PREFIXES = (
     r"[VDIWE]/[\w.]+ *\( *\d+\):",
     rf"{_DATE}?{_CLOCK}: [IWE] \S+\]",  # TensorFlow
     rf"{_DATE}?{_CLOCK} \S+ [\w.-]+\[\d+\]:",  # syslog
+    rf"{_DATE}?{_CLOCK} {_LEVEL} +[\w.]+:(?=\s|$)",
+    rf"[^\t]{{1,80}}\t[^\t]{{1,80}}\t{_DATE}{_CLOCK}",  # gh run view --log
     rf"{_DATE}?{_CLOCK}(?: - [\w.]+ - {_LEVEL} -| -|:)?(?=\s|$)",
     rf"\[(?:{_DATE}?{_CLOCK}|{_LEVEL}|[IWEV]|TRT| *\d+\.\d{{6}})\]:?",
     rf"{_LEVEL}(?::[\w.]+:(?!\s)|:| -|(?=\s))",

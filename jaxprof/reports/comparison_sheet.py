@@ -8,6 +8,7 @@ from jaxprof.comparing.changes import (
     MATTERS,
     MODEL_ROW,
     REMOVED,
+    SUM_ROW,
     UNKNOWN,
     Change,
     ComparedRow,
@@ -17,7 +18,7 @@ from jaxprof.comparing.changes import (
 from jaxprof.comparing.comparison import Comparison
 from jaxprof.comparing.differences import differences
 from jaxprof.comparing.gate import Finding
-from jaxprof.comparing.grouping import is_copy
+from jaxprof.comparing.grouping import FUSED_BY_TENSORRT, is_copy
 from jaxprof.comparing.pairing import Side
 from jaxprof.errors import RequestError, first_few, plural
 from jaxprof.reports import footer, units
@@ -30,6 +31,7 @@ _MOST_LEADING = 3
 _NOTABLE_DRIFT = 0.05
 _SHORT = {evidence.SAME: "no change", evidence.NOISY: "too noisy", UNKNOWN: units.UNKNOWN}
 _STATISTICS = {"median": "times", "mean": "means", "min": "minima"}
+_WHOLES = {MODEL_ROW: "The model", SUM_ROW: "The sum of all rows"}
 _JUDGED_BY = {
     evidence.PROCESSES: "Verdicts go by the spread between processes, and a margin of {:.0%}.",
     evidence.ROUNDS: "With fewer than three processes a side, verdicts go by the spread between "
@@ -138,7 +140,7 @@ def _about(table: Table, index: int) -> list[str]:
     case, run = side.case, side.profile
     times = "times in the model" if table.in_model[index] else "times alone"
     about = [
-        f"{side.letter}: {run.id or run.model}{' (partial)' * run.partial}",
+        f"{side.letter}: {run.id or 'a run with no ID'}{' (partial)' * run.partial}",
         case.device and case.device + f" ({case.device_name})" * bool(case.device_name),
         case.batch and f"batch {case.batch}",
         case.size,
@@ -153,7 +155,8 @@ def _lead(table: Table, at: int) -> Iterator[str]:
     letter, model = table.sides[at + 1].letter, table.model.changes[at]
     if model.ratio is not None:
         times = f"{units.duration(table.model.times_ms[0])} to {_time(table.model, at + 1)}"
-        yield f"Whole model, A to {letter}: {model.verdict}, {times} ({_percent(model)})."
+        name = "Whole model" if table.model.layer == MODEL_ROW else "Sum of all rows"
+        yield f"{name}, A to {letter}: {model.verdict}, {times} ({_percent(model)})."
     rows = list(leading(table, at))
     if not rows:
         if any(row.changes[at].ratio for row in table.rows):
@@ -172,7 +175,7 @@ def _lead(table: Table, at: int) -> Iterator[str]:
 
 def _percent(change: Change) -> str:
     def of(ratio: float) -> str:
-        return f"{ratio - 1:+.0%}" if 0.2 < ratio < 3 else f"{_ratio(ratio)} times"
+        return f"{round(100 * (ratio - 1)):+}%" if 0.2 < ratio < 3 else f"{_ratio(ratio)} times"
 
     if change.ratio is None:
         return change.verdict
@@ -202,6 +205,8 @@ def _totals(table: Table) -> Iterator[tuple[str, str]]:
         added = [r.label for r in _layers(side) if r.key not in found.partners]
         kept = set(found.partners.values())
         removed = [row.label for key, row in base.items() if key not in kept]
+        if side.case.runtime == table.sides[0].case.runtime == "tensorrt":
+            added, removed = _unfused(added, removed), _unfused(removed, added)
         words = ("Added in", "Removed in")
         labels = [f"{word} {side.letter}" for word in words]
         if _is_foreign(table, at):
@@ -212,6 +217,12 @@ def _totals(table: Table) -> Iterator[tuple[str, str]]:
         for label, names in zip(labels, (added, removed), strict=True):
             if names:
                 yield label, first_few(names)
+
+
+def _unfused(names: Sequence[str], others: Sequence[str]) -> list[str]:
+    """The layers of TensorRT's that are in none of the others."""
+    known = {part for name in others for part in name.split(FUSED_BY_TENSORRT)}
+    return [part for name in names for part in name.split(FUSED_BY_TENSORRT) if part not in known]
 
 
 def _layers(side: Side) -> list[Row]:
@@ -264,7 +275,11 @@ def doubts_of(comparison: Comparison) -> list[str]:
     names = first_few(
         [f"{f.row.label} ({_percent(f.change)})" for f in found if f.row and f.change]
     )
-    sentences = [f"Too noisy to tell, but past the limit: {names}. --repeat helps."] * bool(found)
+    advice = "--repeat helps."
+    if any(evidence.NO_SAMPLES in table.bases for table in comparison.tables):
+        least = evidence.MARGINS[evidence.NO_SAMPLES]
+        advice = f"A run without samples can fail the gate only from {least:.0%}."
+    sentences = [f"Too noisy to tell, but past the limit: {names}. {advice}"] * bool(found)
     for is_large, why in ((True, "it ran out of memory"), (False, "no measured case is like it")):
         whose = [_whose(s) for s in comparison.left_out if bool(s.case.out_of_memory) == is_large]
         sentences += [f"Not compared, as {why}: {first_few(whose)}."] * bool(whose)
@@ -299,13 +314,13 @@ def _whose(side: Side) -> str:
 def _sentence(finding: Finding, comparison: Comparison) -> str:
     whose, after = _whose(finding.side), units.duration(finding.after_ms)
     if finding.side.case.out_of_memory:
-        return f"{whose} runs out of memory, and A did not."
+        return f"{whose} runs out of memory."
     if not (finding.row and finding.change):
         return (
             f"{whose} takes {after}, and the budget is {units.duration(comparison.gate.budget_ms)}."
         )
     row = finding.row
-    name = "The model" if row.layer == MODEL_ROW else row.label + " alone" * bool(row.part_of)
+    name = _WHOLES.get(row.layer, row.label + " alone" * bool(row.part_of))
     name += f", with {first_few(row.members)}," * bool(row.members)
     times = f"{units.duration(finding.before_ms)} to {after}"
     return f"{name} is slower in {whose}: {times} ({_percent(finding.change)})."

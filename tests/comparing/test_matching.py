@@ -1,5 +1,6 @@
 """Which cases and which layers are compared with each other."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ from support.runs import row, run_of, steady, traced_run
 
 import jaxprof
 from jaxprof.comparing.matching import match
+from jaxprof.importers.formats import import_text
 from jaxprof.results.timing import Timing
 from jaxprof.runner.request import Request
 from jaxprof.runner.run import summarise
@@ -127,3 +129,27 @@ def test_real_runs_of_xla_and_tflite_and_a_changed_model():
         name for r in rows for name in (r["layer"], *r["members"].split("; "))
     }
     assert all(r["ratio"] for r in rows if r["layer"] in ("conv", "head", "(model)"))
+
+
+def test_equal_shapes_with_other_settings_are_other_layers():
+    def convolutions(*paddings):
+        rows = [dense(i, f"Conv_{i}", 8, settings={"padding": [p]}) for i, p in enumerate(paddings)]
+        return run_of(rows).cases[0]
+
+    found = match(convolutions(1, 4), convolutions(2, 1, 4))
+    assert [(old[1], new[1]) for new, old in found.partners.items()] == [
+        ("Conv_0", "Conv_1"),
+        ("Conv_1", "Conv_2"),
+    ]
+
+
+def test_tensorrts_fusions_are_grouped_and_a_source_with_no_total_is_gated_by_its_sum():
+    def engine(times):
+        return import_text(
+            json.dumps([{"name": n, "averageMs": ms} for n, ms in times.items()]), ""
+        )
+
+    fused = engine({"Conv_0": 1, "Conv_1 + Relu_2": 5})
+    found = jaxprof.compare(fused, engine({"Conv_0": 1, "Conv_1": 9, "Relu_2": 1}), fail_above="9%")
+    assert [row.times_ms for row in found.rows] == [[1, 1], [5, 10], [6, 11]]
+    assert found.failures[-1].startswith("The sum of all rows") and "Added" not in found.render()

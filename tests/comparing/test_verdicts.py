@@ -160,3 +160,23 @@ def test_saved_runs_and_text_need_no_jax(files, arguments):
     done = jaxprof_process(*arguments, "base.json", PYTHONPROFILEIMPORTTIME="1")
     imported = {line.rpartition("|")[2].strip() for line in done.err.splitlines()}
     assert done.code == 0 and "typer" in imported and "jax" not in imported
+
+
+def test_a_calibration_kernel_that_differs_a_little_fails_no_model_of_few_layers():
+    base, new = (noisy_run({"a": 5, "b": 5}, seed, processes=5, drift=0.01) for seed in (0, 1))
+    quick = noisy_run({"a": 5}, pace=0.85, processes=5, drift=0.01).cases[0].calibration
+    new = replace(new, cases=[replace(new.cases[0], calibration=quick)])
+    assert set(verdicts(base, new).values()) == {"too noisy to tell"}
+
+
+def test_a_run_that_ran_out_of_memory_passes_no_gate(files):
+    run = jaxprof.load(files[0])
+    large = saved(replace(run, cases=[replace(run.cases[0], out_of_memory="no room")]), "x.json")
+    assert command("compare", large, "--budget=1s").code == 1
+    assert command("compare", large, files[0], "--fail-above=10%").code == 2
+
+
+@pytest.mark.parametrize("name", ["compare", "report", "show", "import"])
+def test_no_command_writes_over_the_run_that_it_reads(files, name):
+    done = command(name, *files[: 1 + (name == "compare")], "-o", f"./{files[0]}")
+    assert done.code == 2 and jaxprof.load(files[0]).rows

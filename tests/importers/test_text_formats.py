@@ -87,8 +87,10 @@ AS_SAVED = {
     "old Mac": lambda text: text.replace("\n", "\r").encode(),
     "spaces for tabs": lambda text: text.expandtabs().encode(),
     "blank lines": lambda text: text.replace("\n", " \n\n").encode(),
-    "text around": lambda text: f"Hi, café!\nThe profile:\n{text}\nThanks, bye".encode(
-        "cp1252", "replace"
+    "text around": lambda text: (
+        f"Hi, café!\nThe profile:\n{text}\nAbout 50% is the forward pass of 5 ms".encode(
+            "cp1252", "replace"
+        )
     ),
     "gzip": lambda text: gzip.compress(text.encode()),
     "colours": lambda text: text.replace("\n", "\x1b[0m\n\x1b[32m").encode(),
@@ -96,6 +98,8 @@ AS_SAVED = {
     "INFO": prefixed("INFO: "),
     "logcat": prefixed("01-02 03:04:05.678  1234  1234 I tflite  : "),
     "trtexec's log": prefixed("[01/02/2026-03:04:05] [I] "),
+    "Python's logging": prefixed("2026-01-02 03:04:05,678 INFO bench: "),
+    "gh": prefixed("build\tRun it\t2026-01-02T03:04:05.1234567Z "),
     "quoted": prefixed("> "),
 }
 
@@ -249,3 +253,18 @@ def test_a_run_from_a_newer_format_says_to_upgrade():
     for arguments in (["import"], ["report"], ["compare", "new.json"]):
         done = command(*arguments, "new.json")
         assert done.code == 2 and "Upgrade" in done.err
+
+
+@pytest.mark.parametrize("time", ["2,250", "2 250"])
+def test_a_thousands_separator_is_not_taken_for_a_point(time):
+    assert codes(imported(SMALL["mlmodelscope"].replace("2250", time))) == {"unread-line"}
+
+
+@pytest.mark.parametrize("format", ["csv", "trtexec", "deeppool", "onnx"])
+def test_two_profiles_in_one_file_are_two_cases(format):
+    assert [len(c.rows) for c in imported(f"{SMALL[format]}\n{SMALL[format]}").cases] == [2, 2]
+
+
+def test_a_csv_of_two_columns_is_a_run_and_its_last_line_is_not_dropped():
+    run = imported("layer,alone_ms\na,1\nb,2\nc,oops")
+    assert codes(run) == {"unread-line"} and jaxprof.compare(run, run).rows[0].times_ms == [1, 1]

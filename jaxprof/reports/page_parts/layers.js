@@ -107,9 +107,10 @@ function layersSection(run, found) {
     const title = row.children
       ? el("button", { class: "plain", "aria-expanded": state.open.has(row), click: (event) => toggle(row, event.target.closest("tr").sectionRowIndex) }, name)
       : name;
+    const pass = row.backward && el("span", { class: "soft pass" }, " backward");
     const indent = depth == null ? null : `padding-left:${0.5 + 1.1 * (depth + !row.children)}em`;
     return el("tr", { class: row.children && "module" }, columns.map((column) =>
-      el("td", { class: column.look, style: column.cell ? null : indent }, column.cell ? column.cell(row) : title)));
+      el("td", { class: column.look, style: column.cell ? null : indent }, column.cell ? column.cell(row) : [title, pass])));
   }
 
   function update(keepsPlace) {
