@@ -122,7 +122,9 @@ def _difference(case: Case) -> Iterator[Notice]:
     else:
         cause = f"traced calls took {traced_ms / model_ms:.2f} times as long as untraced ones"
         advice = "Tracing slows very short kernels. Otherwise it is noise: raise --runs."
-        if case.tracing and case.tracing.changed_settings:
+        if slowdown < 0:
+            advice = "That is noise: close other programs, and raise --runs."
+        elif case.tracing and case.tracing.changed_settings:
             advice = f"That adds to {IDLE_ROW}, and not to the layers, which the GPU times itself."
     side = "less" if rows_ms < model_ms else "more"
     yield Notice(

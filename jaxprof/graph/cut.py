@@ -34,7 +34,9 @@ class Cutter:
 
     def block(self, body: Body, calls: int) -> Block:
         kept = [op for op in body.ops if op not in self._left_out]
-        read = [value for op in body.ops if op in self._left_out for value in op.inputs]
+        # What only a backward pass reads is saved by a layer, and is not its output.
+        later = [op for op in body.ops if op in self._left_out and not op.is_transposed]
+        read = [value for op in later for value in op.inputs]
         groups = list(_groups(replace(body, ops=kept)))
         steps = [self._step(piece, calls) for piece in pieces_of(groups, [*body.outputs, *read])]
         return Block(body.inputs, steps, body.outputs)

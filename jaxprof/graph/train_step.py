@@ -4,10 +4,12 @@ JAX gives a backward operation the scopes and the call site of the forward one t
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from itertools import groupby
 
-from jaxprof.graph import primitives
+from jaxprof.graph import internals, primitives
 from jaxprof.graph.cut import Cutter
+from jaxprof.graph.internals import Equation
 from jaxprof.graph.layers import Layer, LayerGraph, pieces_of
 from jaxprof.graph.ops import Body, Op, Value, nested_ops, primitive_ops
 from jaxprof.graph.passes import cut_passes
@@ -21,21 +23,35 @@ def takes_gradient(graph: LayerGraph) -> bool:
     return any(op.is_transposed for op in nested_ops(graph.whole.ops))
 
 
+def hidden_gradient(graph: LayerGraph) -> str | None:
+    """The primitive that holds a gradient, if it is one that stays a single row."""
+    ops = (op for op in nested_ops(graph.whole.ops) if not op.body and not op.transformations)
+    return next((op.primitive for op in ops if _holds_gradient(op.equation)), None)
+
+
+def _holds_gradient(equation: Equation) -> bool:
+    inner = (each for program in internals.inner_programs(equation) for each in program.equations)
+    return "transpose" in internals.transformations(equation) or any(map(_holds_gradient, inner))
+
+
 def trains(graph: LayerGraph, parameters: Collection[Value]) -> bool:
-    """Whether it returns its parameters' gradients, or new parameters that are made with them."""
-    from_gradient = _reached(graph.whole.ops, "transpose")
+    """Whether it returns the gradients of some parameters, or new ones that are made with them."""
+    from_gradient = _reached(graph.whole.ops, lambda op: _holds_gradient(op.equation))
+    from_gradient |= _reached(graph.whole.ops, _made_by("transpose"))
     shapes = {value.shape for value in graph.block.outputs if value in from_gradient}
-    largest = max(parameters, key=lambda value: value.size, default=None)
-    return largest is not None and largest.shape in shapes
+    # A vector's shape is too easily that of something else.
+    telling = [value for value in parameters if len(value.shape) > 1] or parameters
+    return any(value.shape in shapes for value in telling)
 
 
 def cut_train_step(graph: LayerGraph, parameters: Collection[Value]) -> LayerGraph:
     body = Body(graph.block.inputs, graph.whole.ops, graph.block.outputs)
     transposed = [op for op in nested_ops(body.ops) if op.is_transposed]
-    loss, update = [], []
-    if trains(graph, parameters):
-        loss, update = _loss_of(body), _update_of(body)
-    cutter = Cutter(body, left_out={*transposed, *loss, *update})
+    steps = list(_steps_in(body)) if trains(graph, parameters) else []
+    loss = [op for step in steps for op in _loss_of(step)]
+    update = [op for step in steps for op in _update_of(step)]
+    hoisted = [op for step in steps for op in _hoisted_views(step)]
+    cutter = Cutter(body, left_out={*transposed, *loss, *update, *hoisted})
     known = [step for step in cutter.block(body, 1).nested_steps() if isinstance(step, Layer)]
     known += [_row_for(loss, LOSS_ROW, "loss")] if loss else []
 
@@ -46,23 +62,53 @@ def cut_train_step(graph: LayerGraph, parameters: Collection[Value]) -> LayerGra
     return LayerGraph(block, graph.whole, graph.constants)
 
 
+def _steps_in(body: Body) -> Iterator[Body]:
+    """The step, and each of its loops that takes a gradient, as over micro-batches."""
+    yield body
+    for op in body.ops:
+        is_loop = op.primitive == "scan" and op.transformations.isdisjoint({"jvp", "transpose"})
+        if is_loop and op.body and _made_by("transpose")(op):
+            yield from _steps_in(op.body)
+
+
+def _hoisted_views(body: Body) -> set[Op]:
+    """JAX lifts a view of weights, such as a reshaped bias, out of a scan. It is no layer."""
+    hoisted: set[Op] = set()
+    by_scans: set[Value] = set()
+    by_others = set(body.outputs)
+    for op in (op for op in reversed(body.ops) if not op.is_transposed):
+        is_view = all(value.weights and value in by_scans for value in op.outputs)
+        if is_view and op.frames and by_others.isdisjoint(op.outputs):
+            hoisted.add(op)
+        (by_scans if op.primitive == "scan" or op in hoisted else by_others).update(op.inputs)
+    return hoisted
+
+
 def _row_for(ops: list[Op], name: str, kind: str) -> Layer:
     return Layer(pieces_of([ops], ())[0], (), name, 1, name, kind, calls=1)
 
 
-def _reached(ops: Sequence[Op], transformation: str) -> set[Value]:
-    """The values that depend on any operation which the transformation made."""
+def _made_by(transformation: str) -> Callable[[Op], bool]:
+    return lambda op: any(transformation in each.transformations for each in nested_ops([op]))
+
+
+def _reached(ops: Sequence[Op], is_source: Callable[[Op], bool]) -> set[Value]:
+    """The values that depend on any such operation."""
     reached: set[Value] = set()
     for op in ops:
-        is_own = any(transformation in each.transformations for each in nested_ops([op]))
-        if is_own or not reached.isdisjoint(op.inputs):
+        if not reached.isdisjoint(op.inputs) or is_source(op):
             reached.update(op.outputs)
     return reached
 
 
-def _loss_of(body: Body) -> list[Op]:
-    """What the differentiated function does after its model."""
-    forward = [op for op in body.ops if op.transformations & {"jvp", "transpose"} == {"jvp"}]
+def _loss_of(body: Body) -> Iterator[Op]:
+    """What each differentiated function does after its model."""
+    inside = (op for op in body.ops if not op.transformations.isdisjoint({"jvp", "transpose"}))
+    for is_backward, ops in groupby(inside, key=lambda op: op.is_transposed):
+        yield from () if is_backward else _after_the_model(list(ops))
+
+
+def _after_the_model(forward: Sequence[Op]) -> list[Op]:
     has_modules = any(frame.call for op in nested_ops(forward) for frame in op.frames)
 
     def is_models(op: Op) -> bool:
@@ -77,7 +123,7 @@ def _loss_of(body: Body) -> list[Op]:
 
 def _update_of(body: Body) -> list[Op]:
     """What follows the gradient, but for metrics, which need only the model's output."""
-    from_gradient, from_model = _reached(body.ops, "transpose"), _reached(body.ops, "jvp")
+    from_gradient, from_model = (_reached(body.ops, _made_by(x)) for x in ("transpose", "jvp"))
     update, has_begun = [], False
     for op in body.ops:
         if any("jvp" in each.transformations or each.is_transposed for each in nested_ops([op])):
@@ -137,6 +183,7 @@ class _Matcher:
         is_sum = all(
             each.primitive in ("add_any", "broadcast_in_dim") for each in primitive_ops([op])
         )
+        is_sum |= all(not value.shape for value in op.outputs)  # The loss's own cotangent.
         if not place or place[0] in self._functions or is_sum or op.primitive == "scan":
             return None
         calls = [frame.call for frame in op.frames if frame.call]

@@ -68,7 +68,8 @@ def _configuration(row: Row, case: Case) -> str:
     settings.pop("input", None)
     name = re.sub(r"\W", "_", row.kind)
     if "out_channels" in settings:
-        name, settings["in_channels"] = f"conv{len(shape) - 1}d", shape[0]
+        name = f"conv{'Transpose' * ('transpose' in name)}{len(shape) - 1}d"
+        settings["in_channels"] = shape[0]
         settings = {key: x for key, x in settings.items() if (key, x) != ("groups", 1)}
     elif "kernel_size" in settings:
         name = f"{name.partition('_')[0]}Pool{len(shape) - 1}d" if "_" in name else name

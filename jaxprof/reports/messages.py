@@ -1,6 +1,7 @@
 """What goes to standard error: progress, warnings and errors."""
 
 import os
+import re
 import stat
 import sys
 import time
@@ -60,10 +61,11 @@ def show_warnings(profile: Profile) -> None:
     for title, case in zip(titles_of(profile.cases), profile.cases, strict=True):
         for warning in case.warnings:
             whose.setdefault(warning, []).append(title)
-    alike: dict[str, list[Notice]] = {}
-    for warning in whose:
-        alike.setdefault(warning.code, []).append(warning)
-    for code, warnings in alike.items():
+    alike: dict[tuple[str, str, bool], list[Notice]] = {}
+    for warning in whose:  # They must have one cause, and point one way.
+        key = warning.code, re.sub(r"\d", "", warning.advice), "% less" in warning.message
+        alike.setdefault(key, []).append(warning)
+    for (code, _, _), warnings in alike.items():
         is_repeated = code in _ROUTINE and len(warnings) > _MOST_ALIKE
         for warning in warnings[:1] if is_repeated else warnings:
             which = f"{', '.join(whose[warning])}: " if len(profile.cases) > 1 else ""

@@ -199,7 +199,9 @@ def _summary(case: Case) -> str:
     if found:
         facts += [f"load {units.duration(found.load_ms)}"]
         facts += [f"peak memory {units.byte_count(found.memory_peak_bytes)}"]
-    if errors := [row.error for row in case.rows if row.error is not None]:
+    if any(warning.code == "not-finite" for warning in case.warnings):
+        facts.append("values that are not finite")
+    elif errors := [row.error for row in case.rows if row.error is not None]:
         facts.append(f"largest error {units.error(max(errors))}")
     if case.power:
         facts.append(resource_facts.energy(case))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from jaxprof.errors import RequestError, first_line
 from jaxprof.graph.cost import is_float
 from jaxprof.graph.gradient import gradient_of
-from jaxprof.graph.train_step import cut_train_step, takes_gradient, trains
+from jaxprof.graph.train_step import cut_train_step, hidden_gradient, takes_gradient, trains
 from jaxprof.results.profile import Notice
 from jaxprof.runner.request import Request
 from jaxprof.runner.tracing import Prepared
@@ -16,6 +16,10 @@ from jaxprof.sources.notation import TRAINING_SWITCHES
 def with_passes(prepared: Prepared, request: Request, switch: tuple[str, bool] | None) -> Prepared:
     """`switch` is the argument that sets the model's mode, and whether it says training."""
     graph, parameters = prepared.graph, prepared.parameters()
+    if (holder := hidden_gradient(graph)) and trains(graph, parameters):
+        message = f"{prepared.name} takes its gradient inside a {holder}, which is a single row."
+        notice = Notice("hidden-gradient", message, f"Profile the function that the {holder} runs.")
+        return replace(prepared, warnings=[*prepared.warnings, notice])
     if takes_gradient(graph) and (trains(graph, parameters) or not request.backward):
         if any(map(request.target_of, request.devices)):
             cause = f"{prepared.name} takes a gradient, and TFLite only runs a forward pass."

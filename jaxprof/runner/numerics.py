@@ -1,10 +1,15 @@
 """Compares each layer's output with that of the first case which had the same inputs."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+import numpy as np
+
 from jaxprof.agent_code import agent_module
-from jaxprof.graph.layers import Layer
+from jaxprof.graph import internals
+from jaxprof.graph.layers import Layer, Loop
+from jaxprof.results.profile import FORWARD
 from jaxprof.runner.layer_rows import Errors
 from jaxprof.runner.tracing import Prepared
 from jaxprof.xla.layer_values import LayerValues
@@ -20,18 +25,23 @@ class References:
     def errors(self, prepared: Prepared, values: LayerValues) -> Errors:
         _, expected = self._firsts.get(_inputs_of(prepared), ("", {}))
         deviation = agent_module("deviation").deviation
-        errors: dict[Layer, tuple[float, float]] = {}
-        for layer, key, sample in _keyed(values):
-            if key in expected and (found := deviation(sample, expected[key]))["rms"] is not None:
-                errors[layer] = max(errors.get(layer, (0, 0)), (found["rms"], found["most"]))
-        return errors
+        pairs: dict[Layer, list[tuple[Any, Any]]] = {}
+        for layer, key, sample in _keyed(prepared, values):
+            if key in expected:
+                pairs.setdefault(layer, []).append((sample, expected[key]))
+        # Together, since a gradient that should be zero is all rounding, and so all error.
+        found = {
+            layer: deviation(*map(np.concatenate, zip(*each, strict=True)))
+            for layer, each in pairs.items()
+        }
+        return {layer: (d["rms"], d["most"]) for layer, d in found.items() if d["rms"] is not None}
 
     def add(self, prepared: Prepared, label: str, values: LayerValues) -> str | None:
         """Returns the label of the case that this one was compared with."""
         if first := self._firsts.get(_inputs_of(prepared)):
             return first[0]
         if values.samples:
-            samples = {key: sample for _, key, sample in _keyed(values)}
+            samples = {key: sample for _, key, sample in _keyed(prepared, values)}
             self._firsts[_inputs_of(prepared)] = label, samples
         return None
 
@@ -40,9 +50,16 @@ def _inputs_of(prepared: Prepared) -> Hashable:
     return prepared.variant.batch, prepared.variant.size
 
 
-def _keyed(values: LayerValues) -> Iterator[tuple[Layer, _Key, Any]]:
-    seen: dict[tuple[str, tuple[int, ...]], int] = {}
+def _keyed(prepared: Prepared, values: LayerValues) -> Iterator[tuple[Layer, _Key, Any]]:
+    """Without what a layer only saves for its backward pass, which differs with the dtype."""
+    graph, seen = prepared.graph, Counter[tuple[str, tuple[int, ...]]]()
+    forward = [layer for layer in graph.layers if layer.direction == FORWARD]
+    handed_on = {*graph.block.outputs, *(v for layer in forward for v in layer.piece.inputs)}
+    for loop in (step for step in graph.block.nested_steps() if isinstance(step, Loop)):
+        carried = internals.scan_layout(loop.scan.equation)[1]
+        handed_on |= {*loop.piece.inputs, *loop.body.outputs[:carried]}
     for layer, samples in values.samples.items():
-        for shape, sample in samples:
-            count = seen[layer.label, shape] = seen.get((layer.label, shape), -1) + 1
-            yield layer, (layer.label, shape, count), sample
+        for value, sample in samples.items():
+            if layer.origin is None or layer.direction != FORWARD or value in handed_on:
+                seen[layer.label, value.shape] += 1
+                yield layer, (layer.label, value.shape, seen[layer.label, value.shape]), sample

@@ -51,7 +51,9 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
         if inspect.isclass(module):
             key = {"key": jax.random.key(0)} if "key" in parameters_of(module.__init__) else {}
             module = module(**key | dict(source.constructor_args))
-            module = module if source.is_training else eqx.nn.inference_mode(module)
+            module = eqx.nn.inference_mode(module, value=not source.is_training)
+        elif source.is_training:
+            module = eqx.nn.inference_mode(module, value=False)
         return collections_of(module)
 
     if inspect.isclass(source.target) and trace_constructor:

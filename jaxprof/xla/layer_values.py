@@ -7,26 +7,26 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxprof.graph.layers import Layer, Loop, Step
-from jaxprof.graph.ops import nested_ops
+from jaxprof.graph.ops import Value, nested_ops
 from jaxprof.results.profile import SAMPLED_VALUES
 
 
 class LayerValues:
     def __init__(self, keeps_samples: bool) -> None:
         self._keeps_samples, self._has_mask = keeps_samples, False
-        # For each floating-point output, its shape and an even sample of its values.
-        self.samples: dict[Layer, list[tuple[tuple[int, ...], Any]]] = {}
+        # For each floating-point output, an even sample of its values.
+        self.samples: dict[Layer, dict[Value, Any]] = {}
         self.first_not_finite: tuple[str, str] | None = None  # the layer, and what it gave
 
     def watch(self, step: Step, outputs: list[Any]) -> None:
-        for output in outputs:
+        for value, output in zip(step.piece.outputs, outputs, strict=True):
             if not (output.size and jnp.issubdtype(output.dtype, jnp.floating)):
                 continue
             values = np.asarray(output).reshape(-1)
             if not self.first_not_finite and (found := self._fault_in(values, step)):
                 self.first_not_finite = _name_of(step), found
             if self._keeps_samples and isinstance(step, Layer):
-                self.samples.setdefault(step, []).append((output.shape, _sample_of(values)))
+                self.samples.setdefault(step, {})[value] = _sample_of(values)
 
     def _fault_in(self, values: Any, step: Step) -> str | None:
         with np.errstate(invalid="ignore"):

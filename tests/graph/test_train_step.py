@@ -105,3 +105,54 @@ def test_layers_made_by_one_line_of_a_loop_keep_their_own_backward_passes():
 def test_tflite_refuses_a_training_step(state):
     with pytest.raises(jaxprof.JaxprofError, match="takes a gradient"):
         jaxprof.profile(linen_step, state, X, LABELS, device="tflite")
+
+
+def gradient_of(params, x, labels):
+    return jax.grad(lambda p: cross_entropy(LinenNet().apply({"params": p}, x), labels))(params)
+
+
+def descend(params, gradients):
+    return jax.tree.map(lambda w, g: w - 0.1 * g, params, gradients)
+
+
+def frozen(params, x, labels):
+    gradients = gradient_of(params, x, labels)
+    return descend(params["head"], gradients["head"])
+
+
+def accumulating(params, x, labels):
+    def add(total, batch):
+        return jax.tree.map(jnp.add, total, gradient_of(params, *batch)), None
+
+    batches = x.reshape(4, 4, 8), labels.reshape(4, 4)
+    return descend(params, jax.lax.scan(add, params, batches)[0])
+
+
+def several(params, x, labels):
+    return jax.lax.fori_loop(0, 3, lambda _, p: descend(p, gradient_of(p, x, labels)), params)
+
+
+@pytest.mark.parametrize("step", [frozen, accumulating, several])
+def test_fine_tuning_and_steps_in_loops_have_a_loss_and_an_update(step, state):
+    rows = {row.label: row for row in case_of(step, state.params, X, LABELS, backward=True).rows}
+    assert {"(loss)", "(loss) (backward)", "(optimizer)"} <= set(rows)
+    working = [name for name, row in rows.items() if row.direction == "forward" and row.flops]
+    assert working == LABELS_IN_ORDER[:4] and [s[1:] for s in rows["head"].output_shapes] == [[4]]
+
+
+def test_a_gradient_that_cannot_be_seen_into_is_said_so_and_not_differentiated_again(state):
+    def step(params, x, labels):
+        return jax.lax.cond(x.sum() > 0, lambda: gradient_of(params, x, labels), lambda: params)
+
+    case = case_of(step, state.params, X, LABELS, backward=True)
+    assert [warning.code for warning in case.warnings] == ["hidden-gradient"]
+    assert not case.has_backward
+
+
+def test_a_recurrent_cells_layers_keep_their_names():
+    model, x = nn.RNN(nn.GRUCell(4)), normal(2, 3, 4)
+    step = jax.grad(lambda params, x: model.apply(params, x).sum())
+    rows = case_of(step, model.init(jax.random.key(0), x), x).rows
+    assert {row.layer for row in rows if row.params} == {
+        f"cell/{a}{b}" for a in "ih" for b in "rzn"
+    }

@@ -174,3 +174,9 @@ def test_batch_norm_in_training_needs_no_batch_flag_and_has_flops():
     case = case_of(Normalised(KEY), X)
     assert (case.batch, case.mode) == (1, "training")
     assert all(row.flops for row in case.rows)
+
+
+def test_backward_puts_a_copy_of_the_model_into_training_mode():
+    layers = [eqx.nn.Linear(4, 4, key=jax.random.key(0)), eqx.nn.Dropout(0.5, inference=True)]
+    case = case_of(eqx.nn.Sequential(layers), normal(4), backward=True)
+    assert case.mode == "training" and [row.kind for row in case.rows].count("dropout") == 2

@@ -143,3 +143,10 @@ def test_an_attention_mask_is_no_infinity_to_warn_of():
 
     (case,) = jaxprof.profile(model, normal(8, 8), runs=1, save=False).cases
     assert "not-finite" not in {warning.code for warning in case.warnings}
+
+
+def test_saved_arrays_and_gradients_that_should_be_zero_give_no_false_error():
+    model = nn.Sequential([nn.Dense(32), nn.BatchNorm(use_running_average=False), nn.Dense(4)])
+    options = {"dtype": ["float32", "bfloat16"], "backward": True, "runs": 1, "in_model": False}
+    rows = jaxprof.profile(model, normal(8, 16), **options).cases[1].rows
+    assert len(rows) == 6 and all(0 < row.error < 0.05 for row in rows)
