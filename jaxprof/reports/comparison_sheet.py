@@ -35,7 +35,7 @@ _WHOLES = {MODEL_ROW: "The model", SUM_ROW: "The sum of all rows"}
 _JUDGED_BY = {
     evidence.PROCESSES: "Verdicts go by the spread between processes, and a margin of {:.0%}.",
     evidence.ROUNDS: "With fewer than three processes a side, verdicts go by the spread between "
-    "rounds, and a wider margin of {:.0%}. `jaxprof layers --repeat 5` gives firmer ones.",
+    "rounds, and a wider margin of {:.0%}. Measuring with --repeat 5 gives firmer ones.",
     evidence.NO_SAMPLES: "A side has no samples, so its noise is unknown: only a change of over "
     "{:.0%} gets a verdict.",
 }

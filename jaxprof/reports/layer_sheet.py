@@ -28,6 +28,8 @@ def layer_sheet(profile: Profile, case: Case, view: View) -> Sheet:
     # On a GPU the gaps can dwarf every layer.
     shares = [line.share if line.row.layer != IDLE_ROW else None for line in lines]
     longest = max((share or 0 for share in shares), default=0) if "share" in names else 0
+    is_by_time = any(line.cumulative_share is not None for line in lines)
+    is_sorted_unseen = bool(case.tracing) and is_by_time and "time" not in names
     sheet = Sheet(
         [*key_columns(rows, case.has_backward), *columns],
         title=title_of(profile),
@@ -38,6 +40,7 @@ def layer_sheet(profile: Profile, case: Case, view: View) -> Sheet:
         findings=findings({"": case}),
         notes=[
             *footer.shown_of(len(rows), available),
+            *["Rows are in the order of their in-model time."] * is_sorted_unseen,
             *footer.notes(case, rows, names),
             *filter(None, [profile.credit]),
         ],

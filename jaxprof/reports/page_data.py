@@ -144,7 +144,7 @@ def _row(row: Row, case: Case, roofline: Roofline) -> _Data:
         "modules": row.path if row.operation else row.path[:-1],
         "backward": (is_layer and not row.is_update and row.direction == "backward") or None,
         "kind": None if row.kind == "unknown" else row.kind,
-        "family": (family_of(row) or "other") if is_layer else "overhead",
+        "family": (family_of(row) or ("dense" if row.mnk else "other")) if is_layer else "overhead",
         "shape": units.shapes(row.output_shapes) if row.output_shapes else None,
         "params": row.params if is_layer or row.params else None,
         "flops": row.flops if is_layer else None,
