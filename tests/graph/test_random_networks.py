@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from support.tracing import assert_faithful, count_of, normal, run_in_order, traced
 
+pytestmark = pytest.mark.one_python
 WIDTH = 6
 LIGHT = [nn.relu, jnp.tanh, nn.softmax, lambda x: x - x.mean(1, keepdims=True), jnp.flip]
 
