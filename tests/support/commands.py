@@ -17,12 +17,6 @@ from jaxprof.cli import main
 
 COMMAND = [sys.executable, "-m", "jaxprof"]
 
-# Tests that a shell started in the background would pass on that it ignores Ctrl-C.
-_WITH_CTRL_C = (
-    "import os, signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); "
-    "os.execv(sys.argv[1], sys.argv[1:])"
-)
-
 NET = """
 import flax.linen as nn
 
@@ -88,11 +82,7 @@ def in_terminal(*arguments, columns, when_shown=None):
     termios.tcsetwinsize(terminal, (50, columns))
     environment = os.environ | {"TERM": "xterm", "PYTHONIOENCODING": "utf-8"}
     process = subprocess.Popen(
-        [sys.executable, "-c", _WITH_CTRL_C, *COMMAND, *arguments],
-        stdin=terminal,
-        stdout=terminal,
-        stderr=terminal,
-        env=environment,
+        [*COMMAND, *arguments], stdin=terminal, stdout=terminal, stderr=terminal, env=environment
     )
     os.close(terminal)
     drawn = b""
