@@ -67,6 +67,15 @@ def _descending(value: float | None) -> float:
     return 1.0 if value is None else -value
 
 
+def is_deeper(row: Row, depth: int) -> bool:
+    return len(row.path) + (row.operation is not None) > depth
+
+
+def name_at(row: Row, depth: int) -> str:
+    """That of the block which holds the row at this depth, or else its own."""
+    return "/".join(row.path[:depth]) if is_deeper(row, depth) else row.layer
+
+
 def roll_up(case: Case, depth: int | None) -> list[Row]:
     """Merges the rows below each path of `depth` parts."""
     if depth is None:
@@ -74,8 +83,7 @@ def roll_up(case: Case, depth: int | None) -> list[Row]:
     groups: dict[tuple[str, str], list[Row]] = {}
     block_of: dict[tuple[str, str] | None, tuple[str, str]] = {}
     for row in case.rows:
-        is_deeper = len(row.path) + (row.operation is not None) > depth
-        block_of[row.key] = row.direction, "/".join(row.path[:depth]) if is_deeper else row.layer
+        block_of[row.key] = row.direction, name_at(row, depth)
         groups.setdefault(block_of[row.key], []).append(row)
     # A bracketed row holds the work of both passes.
     block_of |= {(BACKWARD, row.layer): row.key for row in case.rows if not row.is_layer}

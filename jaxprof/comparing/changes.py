@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from jaxprof.analysis.views import name_at
 from jaxprof.comparing import evidence
 from jaxprof.comparing.differences import is_one_machine
 from jaxprof.comparing.evidence import Judgement, KernelPace, Pace, Series, Shift
@@ -108,16 +109,12 @@ def table_of(sides: Sequence[Side], alone: bool, depth: int | None) -> Table:
     )
 
 
-def _has_alone(case: Case) -> bool:
-    return any(row.alone.statistic for row in case.rows)
-
-
 def _uses_in_model(cases: Sequence[Case], alone: bool) -> list[bool]:
     """Like goes with like. Other profilers run layers one by one, and TFLite fuses as XLA does."""
     has_only_alone = any(
         not case.tracing and (case.tool or case.runtime == "xla") for case in cases
     )
-    is_alone = alone or (has_only_alone and all(map(_has_alone, cases)))
+    is_alone = alone or (has_only_alone and all(case.has_alone for case in cases))
     return [bool(case.tracing) and not is_alone for case in cases]
 
 
@@ -151,7 +148,7 @@ def _parts_of(
     in_model: Sequence[bool],
 ) -> dict[int, list[_Entry]]:
     """Heavy layers that share a kernel can be told apart only by their times alone."""
-    if not any(in_model) or not all(map(_has_alone, cases)):
+    if not any(in_model) or not all(case.has_alone for case in cases):
         return {}
     alone = [False] * len(cases)
     heavy = {}
@@ -182,17 +179,12 @@ def _names(
     others = [row.layer for row, own in theirs if own == main.key and row.layer != main.layer]
     members = [*rows, *(row for row, own in theirs if own is None)]
     if depth:
-        name = _block_of(main, depth)
-        outside = [label_of(_block_of(row, depth), row.direction) for row in members]
+        name = name_at(main, depth)
+        outside = [label_of(name_at(row, depth), row.direction) for row in members]
         names = [each for each in outside if each != label_of(name, main.direction)]
         return name, main.direction, list(dict.fromkeys(names)), []
     names = [row.label for row in members if row.key != main.key]
     return main.layer, main.direction, list(dict.fromkeys(names)), list(dict.fromkeys(others))
-
-
-def _block_of(row: Row, depth: int) -> str:
-    is_deeper = len(row.path) + bool(row.operation) > depth
-    return "/".join(row.path[:depth]) if is_deeper else row.layer
 
 
 class _Judge:

@@ -94,5 +94,5 @@ def _check(profiles: Sequence[Profile], gate: Gate, alone: bool) -> None:
             raise RequestError(f"{name} has no times.", "Measure it with `jaxprof layers`.")
         if gate.is_set and profile.partial:
             raise RequestError(f"{name} is a partial run, so no gate can pass it.", "Run it again.")
-        if alone and not all(any(row.alone.statistic for row in case.rows) for case in cases):
+        if alone and not all(case.has_alone for case in cases):
             raise RequestError(f"{name} has no times alone.", "Drop --alone.")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from jaxprof.analysis.views import is_deeper, name_at
 from jaxprof.comparing.matching import Key, Matches
 from jaxprof.results.profile import (
     FORWARD,
@@ -60,8 +61,8 @@ def groups_of(
             elif case.runtime == "tensorrt":
                 for part in row.layer.split(FUSED_BY_TENSORRT):
                     join((side, row.key), (_TENSORRT, (row.direction, part)))
-            if depth and row.is_layer and len(row.path) + bool(row.operation) > depth:
-                block = row.direction, "/".join(row.path[:depth])
+            if depth and row.is_layer and is_deeper(row, depth):
+                block = row.direction, name_at(row, depth)
                 join((side, row.key), (_BLOCKS - side * (not is_one_tool), block))
 
     groups: dict[_Node, Group] = {}

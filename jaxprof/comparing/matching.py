@@ -43,8 +43,7 @@ def match(base: Case, other: Case) -> Matches:
     partners = {}
     for key, row in theirs.items():
         if own := ours.get(key):
-            families = {family_of(own), family_of(row)} - {None}
-            is_another = is_foreign and len(families) > 1
+            is_another = is_foreign and len({family_of(own), family_of(row)} - {None}) > 1
             has_moved = _series(row) in recounted and not _alike(own, base, row, other)
             if not (is_another or has_moved):
                 partners[key] = key

@@ -36,8 +36,10 @@ def _holds_gradient(equation: Equation) -> bool:
 
 def trains(graph: LayerGraph, parameters: Collection[Value]) -> bool:
     """Whether it returns the gradients of some parameters, or new ones that are made with them."""
-    from_gradient = _reached(graph.whole.ops, lambda op: _holds_gradient(op.equation))
-    from_gradient |= _reached(graph.whole.ops, _made_by("transpose"))
+    is_backward = _made_by("transpose")
+    from_gradient = _reached(
+        graph.whole.ops, lambda op: is_backward(op) or _holds_gradient(op.equation)
+    )
     shapes = {value.shape for value in graph.block.outputs if value in from_gradient}
     # A vector's shape is too easily that of something else.
     telling = [value for value in parameters if len(value.shape) > 1] or parameters

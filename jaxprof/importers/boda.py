@@ -21,6 +21,7 @@ _WORK = (
     rf"(\S+) FWD ({_AMOUNT})F ({_AMOUNT})B(?: FWD_AI \S+)?(?: MxNxK=([\dx]+))?"
     rf"(?: --- ({_AMOUNT})s \S+)?"
 )
+_LIKE_A_CONVOLUTION = r"^\S+\s+(input|FWD)\s+\d"
 _TIMED = rf"({_AMOUNT})s {NUMBER}% {_AMOUNT}s {NUMBER}% (\S+)"
 _HEADER = r"time time% cum_time cum_time% func_name"
 _TITLE = r"profile-(\S+)\.txt"
@@ -44,10 +45,10 @@ def _profile(lines: Sequence[Line]) -> tuple[Case, list[Line]]:
     either = f"{_SHAPES}|{_WORK}"
     header = next((at for at, line in enumerate(lines) if line.match(_HEADER)), len(lines))
     first = next(
-        (at for at, line in enumerate(lines) if re.match(r"\S+\s+(input|FWD)\s+\d", line.text)),
+        (at for at, line in enumerate(lines) if re.match(_LIKE_A_CONVOLUTION, line.text)),
         header,
     )
-    unread = table(lines[first:header], either, r"^\S+\s+(input|FWD)\s+\d").unread
+    unread = table(lines[first:header], either, _LIKE_A_CONVOLUTION).unread
     timed = table(lines[header + 1 :], _TIMED, r"^\d\S*\s+\S+%|^\S+\s+\S+%\s+\S+\s+\S+%")
     times = {found[2]: _milliseconds(found[1]) for found in timed.rows}
 

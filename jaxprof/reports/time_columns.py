@@ -50,7 +50,7 @@ def named(name: str, case: Case, lines: Sequence[Line]) -> Column:
 
 def _statistic(name: str, case: Case, rows: Sequence[Row]) -> Column:
     """Of the times alone, or in a run without those, of the times in the model."""
-    has_alone = any(row.alone.statistic for row in case.rows)
+    has_alone = case.has_alone
 
     def cell(row: Row) -> str:
         timing = row.alone if has_alone else row.in_model

@@ -227,6 +227,10 @@ class Case:
         return next(filter(None, (row.alone.statistic for row in self.rows)), "median")
 
     @property
+    def has_alone(self) -> bool:
+        return any(row.alone.statistic for row in self.rows)
+
+    @property
     def has_backward(self) -> bool:
         return any(row.direction == BACKWARD for row in self.rows)
 
