@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import jaxprof
 from benchmarks.figure import folders, known
 from benchmarks.processes import python
+from jaxprof.backends.xla.devices import has_nvidia_driver
 from jaxprof.results.profile import IDLE_ROW, LAYOUT_ROW, OTHER_ROW, Case
 from jaxprof.sources.catalog import BUILT_INS
-from jaxprof.xla.devices import has_nvidia_driver
 
 
 @dataclass(frozen=True)

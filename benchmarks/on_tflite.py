@@ -10,9 +10,9 @@ from typing import Any
 import jaxprof
 from benchmarks.figure import Figure, error_of, folders, known, ratio_of
 from benchmarks.processes import HERE, command, measured, python, test_support
+from jaxprof.backends.tflite.flatbuffer.model_file import CONTRACTIONS
 from jaxprof.results.profile import Case
 from jaxprof.sources.catalog import BUILT_INS
-from jaxprof.tflite.model_file import CONTRACTIONS
 
 _CONVOLUTIONAL = [name for name in BUILT_INS if name not in ("vit", "gpt")]
 _MLPERF = ("mlperf_resnet8_f32", "mlperf_resnet8_int8", "mlperf_kws_hybrid")

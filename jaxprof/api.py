@@ -7,11 +7,11 @@ from typing import Any
 
 from jaxprof.comparing.comparison import Comparison, compare_runs
 from jaxprof.comparing.gate import Gate
-from jaxprof.reports.messages import show_warnings
+from jaxprof.reports.terminal.messages import show_warnings
+from jaxprof.request import Request
 from jaxprof.results.profile import Profile
 from jaxprof.results.store import DEFAULT_LOGDIR, RunStore
 from jaxprof.runner.edge_options import EdgeOptions
-from jaxprof.runner.request import Request
 
 
 def profile(

@@ -15,7 +15,8 @@ from support.samples import ROOT
 from support.tflite_models import dense_chain
 
 from jaxprof.cli.commands import app
-from jaxprof.reports import comparison_formats, csv_format
+from jaxprof.reports.comparison import formats as comparison_formats
+from jaxprof.reports.exports import csv_format
 from jaxprof.results.machine import usable_cores
 from jaxprof.results.store import RunStore
 from jaxprof.runner.saving import save

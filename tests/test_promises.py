@@ -13,8 +13,9 @@ from support.commands import jaxprof as command
 import jaxprof
 from jaxprof.analysis.column_names import GROUPS, SINGLES
 from jaxprof.cli.commands import app
-from jaxprof.reports import comparison_formats, csv_format
-from jaxprof.runner.request import Request
+from jaxprof.reports.comparison import formats as comparison_formats
+from jaxprof.reports.exports import csv_format
+from jaxprof.request import Request
 from jaxprof.runner.run import summarise
 from jaxprof.sources.catalog import BUILT_INS
 

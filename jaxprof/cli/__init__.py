@@ -6,7 +6,7 @@ import sys
 
 from jaxprof.errors import JaxprofError
 from jaxprof.interrupts import reliable_ctrl_c
-from jaxprof.reports.messages import say
+from jaxprof.reports.terminal.messages import say
 
 
 def main() -> None:

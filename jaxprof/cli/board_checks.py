@@ -5,14 +5,15 @@ from contextlib import closing
 
 from jaxprof.cli.checks import ABSENT, FAILED, OK, WARNING, Check
 from jaxprof.errors import JaxprofError, plural
-from jaxprof.remote import replies
-from jaxprof.remote.agent import Agent
-from jaxprof.remote.board_state import board_of
-from jaxprof.remote.faults import AgentFault, explain
-from jaxprof.remote.readying import Setup
-from jaxprof.remote.ssh import Ssh
-from jaxprof.remote.target import Target
-from jaxprof.reports import edge_facts, units
+from jaxprof.hosts import replies
+from jaxprof.hosts.agent import Agent
+from jaxprof.hosts.board_setup import Setup
+from jaxprof.hosts.board_state import board_of
+from jaxprof.hosts.faults import AgentFault, explain
+from jaxprof.hosts.ssh import Ssh
+from jaxprof.hosts.target import Target
+from jaxprof.reports import units
+from jaxprof.reports.tables import deployment_facts as edge_facts
 
 _ENOUGH_DISK = 200 * 10**6
 

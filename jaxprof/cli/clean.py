@@ -5,15 +5,15 @@ from contextlib import closing
 
 from jaxprof.cache_folder import cache_folder
 from jaxprof.errors import RequestError
-from jaxprof.remote import replies
-from jaxprof.remote.agent import Agent
-from jaxprof.remote.faults import AgentFault, explain
-from jaxprof.remote.readying import Setup
-from jaxprof.remote.ssh import Ssh
-from jaxprof.remote.target import Target
+from jaxprof.hosts import replies
+from jaxprof.hosts.agent import Agent
+from jaxprof.hosts.board_setup import Setup
+from jaxprof.hosts.faults import AgentFault, explain
+from jaxprof.hosts.ssh import Ssh
+from jaxprof.hosts.target import Target
 from jaxprof.reports import units
-from jaxprof.reports.messages import say
 from jaxprof.reports.sheet import printable
+from jaxprof.reports.terminal.messages import say
 
 # The cache's own folder may be the user's, so only what is in it under these names is removed.
 _CACHES = ("xla", "tflite", "wheels", "peaks")

@@ -8,7 +8,7 @@ import typer
 
 from jaxprof.cli import options
 from jaxprof.cli.output import Output
-from jaxprof.reports.messages import say
+from jaxprof.reports.terminal.messages import say
 from jaxprof.results.store import RunStore
 
 GATE_FAILED = 1
@@ -55,8 +55,8 @@ def compare(
     """Compare runs layer by layer, and optionally fail if the later ones are slower."""
     from jaxprof.comparing.comparison import compare_runs
     from jaxprof.comparing.gate import Gate
-    from jaxprof.reports.comparison_formats import render_comparison
-    from jaxprof.reports.comparison_sentences import doubts_of, why_it_passes
+    from jaxprof.reports.comparison.formats import render_comparison
+    from jaxprof.reports.comparison.sentences import doubts_of, why_it_passes
 
     gate, output, store = Gate.of(fail_above, budget), Output(format, file, runs), RunStore(logdir)
     comparison = compare_runs([store.load(run) for run in runs], gate, alone, depth)
@@ -86,7 +86,7 @@ def report(
     logdir: options.Logdir = options.LOGDIR,
 ) -> None:
     """Write one HTML file with charts and a searchable table. It works offline."""
-    from jaxprof.reports.page import render_page
+    from jaxprof.reports.page.document import render_page
 
     output, store = Output(None, file, runs or ()), RunStore(logdir)
     output.write(render_page([store.load(run) for run in runs or ["latest"]]))

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 from jaxprof.cli.output import check_writable
 from jaxprof.errors import RequestError, RunError, plural
 from jaxprof.reports import units
-from jaxprof.reports.messages import progress_bar, say
 from jaxprof.reports.sheet import printable
+from jaxprof.reports.terminal.messages import progress_bar, say
+from jaxprof.request import Request
 from jaxprof.results.profile import Case, format_shape
-from jaxprof.runner.request import Request
 from jaxprof.runner.subject import loaded
 
 if TYPE_CHECKING:
-    from jaxprof.tflite.model_file import Graph
+    from jaxprof.backends.tflite.flatbuffer.model_file import Graph
 
 
 def write_tflite(request: Request, file: Path) -> None:

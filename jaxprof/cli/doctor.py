@@ -12,16 +12,16 @@ from jaxprof.cli.checks import ABSENT, FAILED, OK, WARNING, Check
 from jaxprof.cli.output import Output
 from jaxprof.cli.view import INSTALL_TENSORBOARD, missing_for_tensorboard
 from jaxprof.errors import RequestError, first_line
-from jaxprof.remote.readying import INSTALL_EDGE
-from jaxprof.remote.ssh import Ssh
-from jaxprof.remote.target import Target
+from jaxprof.hosts.board_setup import INSTALL_EDGE
+from jaxprof.hosts.ssh import Ssh
+from jaxprof.hosts.target import Target
 from jaxprof.reports.sheet import Column, Sheet
 from jaxprof.results.machine import installed_version, usable_cores
 from jaxprof.results.store import RunStore
 from jaxprof.version import __version__
 
 if TYPE_CHECKING:
-    from jaxprof.xla.devices import Device
+    from jaxprof.backends.xla.devices import Device
 
 
 def examine(device: str | None, ssh: Ssh, store: RunStore, output: Output) -> None:
@@ -63,7 +63,7 @@ def _devices(wanted: str | None) -> Iterator[Check]:
     import jax
     import numpy as np
 
-    from jaxprof.xla.devices import PLATFORMS, devices_of, find_device
+    from jaxprof.backends.xla.devices import PLATFORMS, devices_of, find_device
 
     for name in PLATFORMS if wanted is None else [wanted]:
         try:
@@ -85,7 +85,7 @@ def _devices(wanted: str | None) -> Iterator[Check]:
 
 
 def _tracing(device: "Device", array: Any) -> Check:
-    from jaxprof.xla.recorder import TracingError, recording
+    from jaxprof.backends.xla.recorder import TracingError, recording
 
     name = f"{device.label} trace"
     try:

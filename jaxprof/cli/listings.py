@@ -5,8 +5,8 @@ from datetime import datetime
 from jaxprof.cli.output import Output
 from jaxprof.errors import RequestError
 from jaxprof.reports import units
-from jaxprof.reports.messages import say
 from jaxprof.reports.sheet import Column, Sheet
+from jaxprof.reports.terminal.messages import say
 from jaxprof.results import published
 from jaxprof.results.profile import Case, Profile, format_shape
 from jaxprof.results.store import RunStore

@@ -21,7 +21,7 @@ def doctor(
 ) -> None:
     """Check what works here or on a board, and say how to mend what does not."""
     from jaxprof.cli.doctor import examine
-    from jaxprof.remote.ssh import Ssh
+    from jaxprof.hosts.ssh import Ssh
 
     examine(device, Ssh.of(ssh_config, board_python), RunStore(logdir), Output(format, file))
 
@@ -35,6 +35,6 @@ def clean(
 ) -> None:
     """Remove what jaxprof put on a board, or its caches here. Saved runs stay."""
     from jaxprof.cli.clean import remove_kept_files
-    from jaxprof.remote.ssh import Ssh
+    from jaxprof.hosts.ssh import Ssh
 
     remove_kept_files(device, Ssh.of(ssh_config, board_python))

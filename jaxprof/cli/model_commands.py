@@ -12,11 +12,11 @@ from jaxprof.analysis.column_names import need_power, parse_columns
 from jaxprof.analysis.views import View
 from jaxprof.cli import options
 from jaxprof.cli.output import Output
-from jaxprof.reports.messages import say
+from jaxprof.reports.terminal.messages import say
+from jaxprof.request import Request
 from jaxprof.results.paths import expanded
 from jaxprof.results.store import RunStore
 from jaxprof.runner.edge_options import EdgeOptions
-from jaxprof.runner.request import Request
 from jaxprof.sources.notation import parse_pairs, parse_settings
 
 

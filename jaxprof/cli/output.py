@@ -12,12 +12,12 @@ from jaxprof.analysis.column_names import need_power
 from jaxprof.analysis.views import View
 from jaxprof.cli.options import Format, RunFormat
 from jaxprof.errors import RequestError, RunError
-from jaxprof.reports.deeppool import omissions
-from jaxprof.reports.messages import say, screen_of, show_warnings
+from jaxprof.reports.exports.deeppool import omissions
 from jaxprof.reports.render import render_listing, render_profile
-from jaxprof.reports.resource_facts import no_energy
 from jaxprof.reports.sheet import Sheet
-from jaxprof.reports.terminal import Screen
+from jaxprof.reports.tables.resource_facts import no_energy
+from jaxprof.reports.terminal.layout import Screen
+from jaxprof.reports.terminal.messages import say, screen_of, show_warnings
 from jaxprof.results.paths import expanded
 from jaxprof.results.profile import Profile
 from jaxprof.results.store import RUN_FILE

@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from jaxprof.errors import JaxprofError, RequestError, RunError, first_line
-from jaxprof.reports.messages import say
+from jaxprof.reports.terminal.messages import say
 from jaxprof.results.store import RunStore
 from jaxprof.runner.saving import add_traces
 

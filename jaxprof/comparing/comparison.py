@@ -30,13 +30,13 @@ class Comparison:
     @property
     def failures(self) -> list[str]:
         """Why the gate fails. It is empty if the gate passes, or if there is none."""
-        from jaxprof.reports.comparison_sentences import failures_of
+        from jaxprof.reports.comparison.sentences import failures_of
 
         return failures_of(self)
 
     def render(self, format: str = "table", *, sort: str = "change", top: int | None = None) -> str:
         """The comparison as `table`, `csv`, `json`, `md` or `html` text."""
-        from jaxprof.reports.comparison_formats import render_comparison
+        from jaxprof.reports.comparison.formats import render_comparison
 
         return render_comparison(self, format, sort, top)
 

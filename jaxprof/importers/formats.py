@@ -24,7 +24,7 @@ from jaxprof.importers.files import bytes_of
 from jaxprof.importers.reading import Reading
 from jaxprof.importers.text import Line, decoded, lines_of
 from jaxprof.results import published
-from jaxprof.results.json_format import from_json
+from jaxprof.results.file_format.json_file import from_json
 from jaxprof.results.paths import exists, expanded
 from jaxprof.results.profile import Profile
 from jaxprof.version import __version__

@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from jaxprof.analysis.column_names import GROUPS
 from jaxprof.analysis.views import View
 from jaxprof.errors import RequestError
-from jaxprof.reports.chrome_trace import chrome_trace
-from jaxprof.reports.csv_format import profile_csv, records_csv
-from jaxprof.reports.deeppool import deeppool
-from jaxprof.reports.layer_sheet import layer_sheet
-from jaxprof.reports.markup import render_html, render_markdown
+from jaxprof.reports.exports.chrome_trace import chrome_trace
+from jaxprof.reports.exports.csv_format import profile_csv, records_csv
+from jaxprof.reports.exports.deeppool import deeppool
+from jaxprof.reports.exports.markup import render_html, render_markdown
 from jaxprof.reports.sheet import Sheet
-from jaxprof.reports.side_by_side import comparable, side_by_side
-from jaxprof.reports.terminal import Screen, render_terminal
-from jaxprof.results.json_format import to_json
+from jaxprof.reports.tables.layer_sheet import layer_sheet
+from jaxprof.reports.tables.side_by_side import comparable, side_by_side
+from jaxprof.reports.terminal.layout import Screen, render_terminal
+from jaxprof.results.file_format.json_file import to_json
 from jaxprof.results.profile import Profile
 
 _WIDE = Screen()

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from jaxprof.errors import RequestError, did_you_mean
-from jaxprof.results.json_format import read_json
+from jaxprof.results.file_format.json_file import read_json
 from jaxprof.results.profile import Profile
 
 PREFIX = "published:"

@@ -8,7 +8,7 @@ from pathlib import Path
 from jaxprof.errors import RequestError, RunError, did_you_mean
 from jaxprof.results import published
 from jaxprof.results.choosing import chosen
-from jaxprof.results.json_format import read_json, to_json
+from jaxprof.results.file_format.json_file import read_json, to_json
 from jaxprof.results.paths import exists, expanded
 from jaxprof.results.profile import Profile
 

@@ -1,1 +1,1 @@
-"""From a request to a saved run."""
+"""A request to a plan of cases, and their outcomes to a saved run."""

@@ -7,20 +7,20 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from jaxprof.errors import JaxprofError, RequestError, plural
-from jaxprof.remote.agent import Agent
-from jaxprof.remote.ssh import Ssh
-from jaxprof.remote.target import Target
+from jaxprof.hosts.agent import Agent
+from jaxprof.hosts.ssh import Ssh
+from jaxprof.hosts.target import Target
+from jaxprof.request import Request
 from jaxprof.results.machine import machine_facts, usable_cores, versions_in_use
 from jaxprof.results.profile import Case, Profile
 from jaxprof.results.store import RunStore
 from jaxprof.runner.collecting import Outcome, Results
-from jaxprof.runner.request import Request
 from jaxprof.runner.subject import loaded, require_edge_extra
 
 if TYPE_CHECKING:
-    from jaxprof.runner.edge_visitor import Job
-    from jaxprof.xla.devices import Device
-    from jaxprof.xla.rounds import Progress
+    from jaxprof.backends.tflite.device import Job
+    from jaxprof.backends.xla.devices import Device
+    from jaxprof.backends.xla.rounds import Progress
 
 
 def summarise(request: Request) -> Profile:
@@ -50,7 +50,7 @@ def run(request: Request, store: RunStore | None, progress: "Progress") -> Outco
             subject = open_things.enter_context(loaded(request, on_xla and on_xla[0].jax_device))
         jobs: list[Job | Case] = []
         if agents:
-            from jaxprof.runner.edge import jobs_for
+            from jaxprof.runner.executors.agent_lines import jobs_for
 
             jobs = open_things.enter_context(jobs_for(subject.deployables(request, progress)))
         threads = len(request.thread_counts()) or 1
@@ -61,7 +61,7 @@ def run(request: Request, store: RunStore | None, progress: "Progress") -> Outco
         )
         xla = None
         if on_xla:
-            from jaxprof.runner.on_xla import XlaCases
+            from jaxprof.backends.xla.backend import XlaCases
 
             xla = XlaCases(on_xla, subject.variants, request, progress)
         try:
@@ -85,7 +85,7 @@ def _devices(request: Request) -> "list[Device | Target]":
             require_edge_extra()
             found.append(target)
         else:
-            from jaxprof.xla.devices import find_device
+            from jaxprof.backends.xla.devices import find_device
 
             found.append(find_device(text))
     if counts := request.thread_counts():
@@ -140,7 +140,7 @@ def _visit(
     results: Results,
     progress: "Progress",
 ) -> None:
-    from jaxprof.runner.edge import visit_all
+    from jaxprof.runner.executors.agent_lines import visit_all
 
     for visit in visit_all(agents, jobs, request, progress):
         if not (

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from jaxprof.reports.xplane import xplane, xplane_name
+from jaxprof.reports.exports.xplane import xplane, xplane_name
 from jaxprof.results.profile import Profile
 from jaxprof.results.store import RunStore
 

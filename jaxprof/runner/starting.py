@@ -1,11 +1,11 @@
 """Runs a request, here or in fresh processes, with its progress on standard error."""
 
 from jaxprof.interrupts import reliable_ctrl_c
-from jaxprof.reports.messages import progress_bar
+from jaxprof.reports.terminal.messages import progress_bar
+from jaxprof.request import Request
 from jaxprof.results.store import RunStore
 from jaxprof.runner.collecting import Outcome
-from jaxprof.runner.repeating import run_repeated
-from jaxprof.runner.request import Request
+from jaxprof.runner.executors.fresh_processes import run_repeated
 from jaxprof.runner.run import run
 
 

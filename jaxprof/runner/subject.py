@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from jaxprof.errors import OutOfMemory, RequestError
-from jaxprof.remote.readying import INSTALL_EDGE
+from jaxprof.hosts.board_setup import INSTALL_EDGE
+from jaxprof.request import Request
 from jaxprof.results.profile import Case
-from jaxprof.runner.request import Request
 
 if TYPE_CHECKING:
-    from jaxprof.runner.tracing import Prepared
-    from jaxprof.tflite.deployable import Deployable
+    from jaxprof.backends.tflite.deployable import Deployable
+    from jaxprof.sources.tracing.tracer import Prepared
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Subject:
     def static_cases(self) -> list[Case]:
         if self.from_file:
             return [each.case for each in self.from_file]
-        from jaxprof.runner.cases import static_case
+        from jaxprof.backends.xla.cases import static_case
 
         return [static_case(prepared) for prepared in self.variants]
 
@@ -36,8 +36,8 @@ class Subject:
         if self.from_file:
             return self.from_file
         require_edge_extra()
-        from jaxprof.runner.cases import static_case
-        from jaxprof.runner.converting import converted
+        from jaxprof.backends.tflite.converter.model_data import converted
+        from jaxprof.backends.xla.cases import static_case
 
         wanted = [(each, mode) for each in self.variants for mode in request.edge.quantizations()]
         found: list[Deployable | Case] = []
@@ -59,7 +59,7 @@ def loaded(request: Request, jax_device: Any = None) -> Iterator[Subject]:
     """`jax_device` is where a model that makes its own arrays puts them."""
     if path := request.tflite_file:
         require_edge_extra()
-        from jaxprof.tflite.given_file import open_file
+        from jaxprof.backends.tflite.given_file import open_file
 
         given = [*request.inputs, *request.input_texts]
         resizes = [(variant.batch, variant.size) for variant in request.variants()]
@@ -68,9 +68,9 @@ def loaded(request: Request, jax_device: Any = None) -> Iterator[Subject]:
 
     import jax
 
-    from jaxprof.runner.prepare import prepare
+    from jaxprof.backends.xla.devices import start_backends
     from jaxprof.sources.spec import import_path
-    from jaxprof.xla.devices import start_backends
+    from jaxprof.sources.tracing.variants import prepare
 
     start_backends()
     with import_path(request.model):

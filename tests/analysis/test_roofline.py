@@ -7,11 +7,11 @@ from support.runs import row, run_of, steady, traced_run
 
 from jaxprof.analysis import sweeps
 from jaxprof.analysis.roofline import Roofline
-from jaxprof.reports.findings import findings
-from jaxprof.reports.page_data import page_data
+from jaxprof.backends.peaks import peaks_for
+from jaxprof.reports.page.data import page_data
+from jaxprof.reports.tables.findings import findings
 from jaxprof.results.profile import Kernel, Profile, Tracing
 from jaxprof.results.resources import Bandwidth, Peaks
-from jaxprof.runner.peaks import peaks_for
 
 PEAKS = Peaks({"float32": 100e9}, [Bandwidth(2**20, 50e9), Bandwidth(2**24, 10e9)])
 

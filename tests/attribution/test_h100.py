@@ -7,8 +7,8 @@ from support.h100 import compiled_for_h100
 from support.xplanes import NvidiaTrace
 
 from jaxprof.attribution.events import read_trace
+from jaxprof.backends.xla.in_model import TracedCalls
 from jaxprof.results.timing import Timing
-from jaxprof.xla.in_model import TracedCalls
 
 pytestmark = pytest.mark.xdist_group("h100")
 MODELS = ["squeezenet", "resnet50", "gpt", "scanned"]

@@ -109,7 +109,9 @@ def files(in_scratch_folder):
 
 @pytest.mark.parametrize("arguments", CASES)
 def test_a_short_message_and_exit_2_before_any_measuring(arguments, monkeypatch):
-    monkeypatch.setattr("jaxprof.runner.on_xla.measure", lambda *_: pytest.fail("it measured"))
+    monkeypatch.setattr(
+        "jaxprof.backends.xla.backend.measure", lambda *_: pytest.fail("it measured")
+    )
     result = jaxprof("layers", *arguments.split())
     assert (result.code, result.out) == (2, "")
     for text in CASES[arguments]:
@@ -206,7 +208,7 @@ def test_a_path_in_an_unknown_users_home_is_a_missing_file(words):
 
 def test_too_many_layers_are_refused_before_any_is_compiled(monkeypatch):
     monkeypatch.setattr("jaxprof.results.limits.MOST_LAYERS", 1)
-    monkeypatch.setattr("jaxprof.xla.rounds.compile_pieces", None)
+    monkeypatch.setattr("jaxprof.backends.xla.rounds.compile_pieces", None)
     for model in ("tinyyolo", dense_chain(Path("a.tflite"))):
         done = jaxprof("layers", model)
         assert done.code == 2 and "layers, and the most is 1." in done.err

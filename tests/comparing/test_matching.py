@@ -11,8 +11,8 @@ from support.runs import row, run_of, steady, traced_run
 import jaxprof
 from jaxprof.comparing.matching import match
 from jaxprof.importers.formats import import_text
+from jaxprof.request import Request
 from jaxprof.results.timing import Timing
-from jaxprof.runner.request import Request
 from jaxprof.runner.run import summarise
 
 

@@ -20,7 +20,7 @@ from support.samples import ROOT
 from support.tflite_models import dense_chain
 
 import jaxprof
-from jaxprof.remote import measuring
+from jaxprof.backends.tflite.timing import rounds as measuring
 from jaxprof.results.sampling import Sampling
 
 stopwatch = importlib.import_module("jaxprof.edge.stopwatch")

@@ -15,10 +15,10 @@ from support.samples import sample
 
 from jaxprof.analysis.column_names import GROUPS, SINGLES
 from jaxprof.analysis.views import View
-from jaxprof.reports.deeppool import deeppool
+from jaxprof.reports.exports.deeppool import deeppool
 from jaxprof.reports.render import render_profile
-from jaxprof.reports.terminal import Screen
-from jaxprof.runner.request import Request
+from jaxprof.reports.terminal.layout import Screen
+from jaxprof.request import Request
 from jaxprof.runner.run import summarise
 
 

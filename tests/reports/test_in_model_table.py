@@ -8,7 +8,7 @@ from support.runs import run_of, steady, timing, traced_run
 
 from jaxprof.analysis.views import View
 from jaxprof.reports.render import render_profile
-from jaxprof.reports.terminal import Screen
+from jaxprof.reports.terminal.layout import Screen
 from jaxprof.results.profile import Kernel, Tracing
 from jaxprof.results.timing import Timing
 

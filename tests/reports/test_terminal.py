@@ -7,7 +7,7 @@ from support.runs import named_run, row, run_of, small_run, timing
 from jaxprof.analysis.views import View
 from jaxprof.reports import units
 from jaxprof.reports.render import render_profile
-from jaxprof.reports.terminal import Screen
+from jaxprof.reports.terminal.layout import Screen
 
 LONG = "encoder/layer/11/attention/self/query_projection_with_a_long_name"
 

@@ -13,7 +13,7 @@ import pytest
 from support.commands import jaxprof as command
 from support.samples import ROOT
 
-from jaxprof.results.json_format import from_json, to_json
+from jaxprof.results.file_format.json_file import from_json, to_json
 from jaxprof.results.profile import Profile
 from jaxprof.results.store import RunStore
 

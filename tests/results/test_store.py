@@ -6,7 +6,7 @@ import pytest
 from support.runs import small_run
 
 import jaxprof
-from jaxprof.results.json_format import to_json
+from jaxprof.results.file_format.json_file import to_json
 from jaxprof.results.store import RunStore
 
 

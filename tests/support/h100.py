@@ -8,11 +8,11 @@ import flax.linen as nn
 import jax
 
 from jaxprof.attribution.hlo import Program
+from jaxprof.backends.xla.profiled_model import WITHOUT_COMMAND_BUFFERS
 from jaxprof.graph.scoped import ScopedModel
 from jaxprof.protos import HloModule
-from jaxprof.runner.prepare import prepare
-from jaxprof.runner.request import Request
-from jaxprof.xla.traced_model import WITHOUT_COMMAND_BUFFERS
+from jaxprof.request import Request
+from jaxprof.sources.tracing.variants import prepare
 
 
 class Block(nn.Module):

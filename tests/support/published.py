@@ -5,7 +5,7 @@ from dataclasses import MISSING, fields, replace
 
 from jaxprof.importers.formats import import_run
 from jaxprof.results import published
-from jaxprof.results.json_format import FORMAT_VERSION
+from jaxprof.results.file_format.json_file import FORMAT_VERSION
 from support.samples import sample
 
 # Each one's sample, model, credit, and what the page around its table says of the device.

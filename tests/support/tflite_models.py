@@ -4,7 +4,7 @@ import flax.linen as nn
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from jaxprof.tflite.writer import write_model
+from jaxprof.backends.tflite.flatbuffer.writer import write_model
 
 SMALL = """
 import flax.linen as nn

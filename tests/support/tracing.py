@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxprof
+from jaxprof.backends.xla.cases import static_case
 from jaxprof.graph import internals
 from jaxprof.graph.layers import Layer
 from jaxprof.graph.walk import read, walk
-from jaxprof.runner.cases import static_case
-from jaxprof.runner.prepare import prepare
-from jaxprof.runner.request import Request
+from jaxprof.request import Request
+from jaxprof.sources.tracing.variants import prepare
 
 
 def traced(model, *inputs, **options):

@@ -18,9 +18,9 @@ from support.tflite_models import SMALL, SMALL_ARGS, Wrapped
 from support.tracing import names_of, normal
 
 import jaxprof
+from jaxprof.backends.tflite.converter import blame
+from jaxprof.backends.tflite.flatbuffer.model_file import CONTRACTIONS
 from jaxprof.sources.catalog import BUILT_INS
-from jaxprof.tflite import blame
-from jaxprof.tflite.model_file import CONTRACTIONS
 
 # Every kind of layer that each network has, at less cost. benchmarks/ converts them whole.
 SMALLER = {
@@ -137,7 +137,7 @@ class Twins(nn.Module):
 
 
 def test_an_op_goes_to_the_layer_whose_weights_it_has(conversions):
-    from jaxprof.tflite.model_file import Graph, read_model
+    from jaxprof.backends.tflite.flatbuffer.model_file import Graph, read_model
 
     x = normal(1, 8, 8, 4)
     case = on_tflite(Twins().bind(Twins().init(jax.random.key(0), x)), x)
@@ -281,7 +281,7 @@ def test_a_bias_folded_into_the_next_dense_layer_leaves_each_its_own_op():
 def test_a_model_that_fails_only_once_it_is_quantised_says_so_with_its_layer():
     from types import SimpleNamespace
 
-    from jaxprof.tflite.calls import Call
+    from jaxprof.backends.tflite.converter.calls import Call
 
     graph = SimpleNamespace(layers=[SimpleNamespace(name="resize")])
     said = "error: lhs->type == rhs->type was not true. jaxprof_call_0"

@@ -14,8 +14,8 @@ from support.samples import sample
 from support.tflite_models import Builder, dense_chain
 
 import jaxprof
-from jaxprof.tflite import cache
-from jaxprof.tflite.file_rows import layer_name
+from jaxprof.backends.tflite.converter import cache
+from jaxprof.backends.tflite.flatbuffer.file_rows import layer_name
 
 
 def cases_of(file, *inputs, **options):

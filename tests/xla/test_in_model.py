@@ -12,12 +12,13 @@ from support.commands import jaxprof as command
 from support.tracing import normal, traced
 
 import jaxprof
+from jaxprof.backends.xla import profiled_model as traced_model
+from jaxprof.backends.xla import recorder
+from jaxprof.backends.xla.devices import Device
+from jaxprof.backends.xla.precision import uses_tf32
+from jaxprof.backends.xla.profiled_model import WITHOUT_COMMAND_BUFFERS, disturbed_calls
+from jaxprof.backends.xla.stopwatch import Stopwatch
 from jaxprof.results.timing import Burst, Timing
-from jaxprof.xla import recorder, traced_model
-from jaxprof.xla.devices import Device
-from jaxprof.xla.precision import uses_tf32
-from jaxprof.xla.stopwatch import Stopwatch
-from jaxprof.xla.traced_model import WITHOUT_COMMAND_BUFFERS, disturbed_calls
 
 X, W = normal(64, 256), normal(256, 256, seed=1) / 16
 MLP = nn.Sequential([nn.Dense(256), nn.relu, nn.Dense(3)])
@@ -285,7 +286,7 @@ def test_calls_that_the_profiler_made_fault_are_left_out():
 def cpu_as_gpu(monkeypatch):
     """The GPU's path, run on the CPU. Its trace has no device plane, as without CUPTI."""
     stand_in = Device("gpu:0", "Stand-in", jax.devices("cpu")[0])
-    monkeypatch.setattr("jaxprof.xla.devices.find_device", lambda text: stand_in)
+    monkeypatch.setattr("jaxprof.backends.xla.devices.find_device", lambda text: stand_in)
     write("net.py", NET)
 
 

@@ -11,13 +11,13 @@ import pytest
 from support.tracing import normal, traced
 
 import jaxprof
+from jaxprof.backends.xla import cache, rounds, stopwatch
+from jaxprof.backends.xla.compiler import compile_pieces
+from jaxprof.backends.xla.devices import find_device
+from jaxprof.backends.xla.outputs import check_outputs
 from jaxprof.graph.walk import walk
 from jaxprof.results.sampling import BUDGET_S, SLOW_BUDGET_S, Sampling
 from jaxprof.results.timing import Burst
-from jaxprof.xla import cache, rounds, stopwatch
-from jaxprof.xla.compiler import compile_pieces
-from jaxprof.xla.devices import find_device
-from jaxprof.xla.outputs import check_outputs
 
 X = normal(2, 8)
 MLP = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(8), nn.relu, nn.Dense(3)])

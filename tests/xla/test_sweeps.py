@@ -11,9 +11,9 @@ from support.commands import jaxprof as command
 from support.tracing import normal
 
 import jaxprof
+from jaxprof.backends.xla import backend as on_xla
 from jaxprof.results.machine import usable_cores
 from jaxprof.results.store import RunStore
-from jaxprof.runner import on_xla
 from jaxprof.sources.notation import parse_list
 
 pytestmark = pytest.mark.one_python
@@ -166,7 +166,7 @@ def test_memory_that_ran_out_during_autotuning_is_named_as_the_cause(monkeypatch
     def fail(*_):
         raise RuntimeError(f"NOT_FOUND: Failed to get configs.\nEXECUTION FAILED: {cause} [tf='']")
 
-    monkeypatch.setattr("jaxprof.runner.on_xla.measure", fail)
+    monkeypatch.setattr("jaxprof.backends.xla.backend.measure", fail)
     with pytest.raises(jaxprof.JaxprofError) as caught:
         jaxprof.profile(nn.Dense(4), normal(2, 4), device="cpu", save=False)
     assert caught.value.cause == f"Out of memory on cpu: {cause}"

@@ -1,0 +1,1 @@
+"""How a case is measured: one protocol, and a folder for each runtime."""

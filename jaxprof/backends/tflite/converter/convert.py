@@ -1,0 +1,161 @@
+"""Exports a layer graph with JAX's values for it, and has the converter's process convert it."""
+
+import hashlib
+import json
+import math
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxprof.backends.tflite.converter import blame, cache
+from jaxprof.backends.tflite.converter.conversion import Conversion
+from jaxprof.backends.tflite.converter.lowering.flat_model import FlatModel
+from jaxprof.errors import RequestError, RunError, first_line
+from jaxprof.graph.layers import Layer, LayerGraph
+from jaxprof.graph.ops import Value
+from jaxprof.results.machine import installed_version
+
+# Float32 rounding stays below the first, and nothing but a fault reaches the second.
+USUAL_ERROR, _WRONG_ERROR = 1e-4, 1e-2
+_MOST_BYTES = 2**31 - 2**24
+_TOOLS = ("litert-converter", "ai-edge-quantizer", "ai-edge-litert", "jax")
+
+
+@dataclass(frozen=True)
+class Source:
+    graph: LayerGraph
+    weights: Mapping[Value, Any]  # all that is fixed in the file
+    inputs: Mapping[Value, Any]
+    examples: Sequence[Any] = ()  # for each input, batches to calibrate on
+    quantize: str | None = None
+
+
+def convert(source: Source) -> tuple[Path, Conversion]:
+    """Returns the folder that holds it."""
+    if not installed_version("litert-converter"):
+        raise RequestError(
+            "Converting to TFLite needs litert-converter, which is not installed.",
+            'Run: pip install "jaxprof[edge]". It has wheels for x86-64 Linux and ARM macOS; '
+            "elsewhere, give a .tflite file that `jaxprof convert` wrote on one of those.",
+        )
+    if (size := sum(value.nbytes for value in source.weights)) > _MOST_BYTES:
+        raise RequestError(
+            f"The weights take {size / 1e9:.1f} GB, and a .tflite file holds 2.1 GB.",
+            "Profile fewer of the model's blocks, or use --device cpu.",
+        )
+    try:
+        cpu = jax.local_devices(backend="cpu")[0]
+    except RuntimeError as error:
+        cause = "A conversion is checked on the CPU, which JAX does not offer."
+        raise RequestError(cause, "Add cpu to JAX_PLATFORMS, or unset it.") from error
+    with jax.default_device(cpu), jax.set_mesh(None):  # The converter cannot read shardings.
+        keys = {value: _off_the_mesh(x) for value, x in source.weights.items() if is_key(value)}
+        source = replace(source, weights={**source.weights, **keys})
+        folder, conversion = cache.kept(_key(source), lambda result: _make(source, result))
+    if (conversion.float_error or 0) > _WRONG_ERROR:
+        raise _wrong(source.graph, conversion)
+    return folder, conversion
+
+
+def _off_the_mesh(keys: Any) -> Any:
+    data = jax.numpy.asarray(np.asarray(jax.random.key_data(keys)))
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(keys))
+
+
+def _wrong(graph: LayerGraph, conversion: Conversion) -> RunError:
+    error = conversion.float_error or 0
+    how = "is not finite" if math.isinf(error) else f"is off by {error:.0%} of its range"
+    where = conversion.first_unmatched
+    after = "" if where is None else f" The two part at {graph.layers[where].name}."
+    return RunError(
+        f"The converted model does not compute what JAX does: its output {how}.{after}",
+        blame.REWRITE_IT,
+    )
+
+
+def _key(source: Source) -> str:
+    """Of all that the result depends on, this package's own code included."""
+    flat, values = FlatModel(source.graph), [*source.weights, *source.inputs]
+
+    def model(*arrays: Any) -> list[Any]:
+        return flat.evaluate(dict(zip(values, arrays, strict=True)), list(source.inputs))
+
+    shapes = [jax.ShapeDtypeStruct(value.shape, value.aval.dtype) for value in values]
+    with jax.default_matmul_precision(None):
+        text = jax.jit(model).lower(*shapes).as_text()
+    names = [layer.name for layer in source.graph.layers]
+    facts = [text, flat.calls, names, source.quantize, *map(installed_version, _TOOLS)]
+    digest = hashlib.sha256(repr(facts).encode(errors="replace"))
+    for file in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(file.read_bytes())
+    for array in (*source.weights.values(), *source.inputs.values(), *source.examples):
+        holds_keys = jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key)
+        plain = np.ascontiguousarray(jax.random.key_data(array) if holds_keys else array)
+        digest.update(plain.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()[:32]
+
+
+def _make(source: Source, result: Path) -> None:
+    graph, flat = source.graph, FlatModel(source.graph)
+
+    def model(*arrays: Any) -> list[Any]:
+        inputs = dict(zip(source.inputs, arrays, strict=True))
+        return flat.evaluate({**source.weights, **inputs}, list(inputs))
+
+    def export_alone(layer: Layer) -> bytes:
+        if any(map(is_key, (*layer.piece.inputs, *layer.piece.outputs))):
+            return b""  # In the whole model, what it draws is a constant.
+        return _export(partial(FlatModel(graph).evaluate_alone, layer), layer.piece.inputs)
+
+    with tempfile.TemporaryDirectory(prefix="work-", dir=result) as name:
+        work = Path(name)
+        try:
+            (work / "model.stablehlo").write_bytes(_export(model, list(source.inputs)))
+        except blame.EXPORT_ERRORS as error:
+            raise blame.layer_by_layer(graph, export_alone, work, first_line(error)) from error
+        _save_arrays(source, work)
+        job = {
+            "calls": [asdict(call) for call in flat.calls],
+            "output_calls": flat.output_calls,
+            "layers": [layer.name for layer in graph.layers],
+            "quantize": source.quantize,
+        }
+        (work / "job.json").write_text(json.dumps(job))
+        done = blame.run_converter(work, result)
+        if done.returncode:
+            raise blame.explain(graph, flat.calls, done, export_alone, work)
+
+
+def is_key(value: Value) -> bool:
+    return bool(jax.numpy.issubdtype(value.aval.dtype, jax.dtypes.prng_key))
+
+
+def _export(function: Callable[..., Any], values: Sequence[Value]) -> bytes:
+    shapes = [jax.ShapeDtypeStruct(value.shape, value.aval.dtype) for value in values]
+    jitted = jax.jit(function, keep_unused=True)
+    return bytes(jax.export.export(jitted, platforms=["cpu"])(*shapes).mlir_module_serialized)
+
+
+def _save_arrays(source: Source, work: Path) -> None:
+    flat, given = FlatModel(source.graph, as_written=True), {**source.weights, **source.inputs}
+
+    def every_output(*arrays: Any) -> tuple[list[Any], list[list[Any]]]:
+        outputs = flat.evaluate(dict(zip(given, arrays, strict=True)), list(source.inputs))
+        wanted = [
+            [x for x in arrays if call.varies and jax.numpy.result_type(x) == np.float32]
+            for call, arrays in zip(flat.calls, flat.layer_outputs, strict=True)
+        ]
+        return outputs, wanted
+
+    outputs, of_calls = jax.jit(every_output)(*given.values())
+    named = {"input": source.inputs.values(), "output": outputs, "calibration": source.examples}
+    named |= {f"layer-{number}": arrays for number, arrays in enumerate(of_calls)}
+    for prefix, arrays in named.items():
+        for position, array in enumerate(arrays):
+            np.save(work / f"{prefix}-{position}.npy", array, allow_pickle=False)

@@ -1,0 +1,1 @@
+"""Rewrites a model into the forms that the converter gets right."""

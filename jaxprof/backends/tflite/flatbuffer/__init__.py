@@ -1,0 +1,1 @@
+"""Reads, cuts and writes .tflite files, and counts what their ops cost."""

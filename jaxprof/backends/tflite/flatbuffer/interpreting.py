@@ -1,0 +1,36 @@
+"""Runs a model once in this process, to check it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxprof.backends.tflite.flatbuffer.model_file import Graph
+
+
+def as_fed(graph: Graph, tensor: int, array: Any) -> Any:
+    """Real numbers for a quantised input are scaled as the model says."""
+    dtype, array = np.dtype(graph.dtype(tensor)), np.asarray(array)
+    if array.dtype.kind == "f" and (quantization := graph.quantization(tensor)):
+        scale, zero = quantization
+        limits = np.iinfo(dtype)
+        array = np.clip(np.round(array / scale) + zero, limits.min, limits.max)
+    return np.asarray(array, dtype, order="C")
+
+
+def ran_once(path: Path, graph: Graph, inputs: Sequence[Any], keeps_all: bool = False) -> Any:
+    """Returns the interpreter. With `keeps_all` every tensor can be read, which XNNPACK forbids."""
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    interpreter = Interpreter(
+        model_path=str(path),
+        experimental_preserve_all_tensors=keeps_all,
+        experimental_op_resolver_type=plain if keeps_all else OpResolverType.AUTO,
+    )
+    interpreter.allocate_tensors()
+    for tensor, array in zip(graph.subgraph.inputs, inputs, strict=True):
+        interpreter.set_tensor(tensor, as_fed(graph, tensor, array))
+    interpreter.invoke()
+    return interpreter

@@ -1,0 +1,145 @@
+"""A user's .tflite file, with inputs for each of its signatures."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxprof.analysis.dtypes import main_dtype
+from jaxprof.backends.tflite.deployable import Deployable
+from jaxprof.backends.tflite.flatbuffer.file_rows import file_rows
+from jaxprof.backends.tflite.flatbuffer.interpreting import as_fed
+from jaxprof.backends.tflite.flatbuffer.model_file import Graph, read_model
+from jaxprof.errors import RequestError, did_you_mean, plural
+from jaxprof.results.limits import check_layer_count
+from jaxprof.results.profile import Case, format_shape
+from jaxprof.sources import notation
+from jaxprof.sources.npy import is_npy, read_npy
+
+_MOST_INPUT_VALUES = 2**29
+
+
+def open_file(
+    path: Path,
+    given: Sequence[Any],
+    resizes: Sequence[tuple[int | None, notation.Size | None]],
+    signature: str | None,
+) -> list[Deployable]:
+    """`given` holds arrays, or texts as --input takes them. `resizes` are batches and sizes."""
+    file = read_model(path)
+    graphs = file.signatures()
+    if signature is not None and signature not in graphs:
+        known = f"It has: {', '.join(graphs)}." if any(graphs) else "It has none: drop --method."
+        cause = f"{path} has no signature '{signature}'."
+        raise RequestError(cause, did_you_mean(signature, graphs) + known)
+    found = []
+    for name in graphs if signature is None else [signature]:
+        graph = graphs[name]
+        if not graph.ops:
+            raise RequestError(f"{path} has no ops to time.", "Give a model that computes.")
+        check_layer_count(str(path), len(graph.ops), "Convert a part of the model.")
+        for batch, size in resizes:
+            inputs = _inputs(graph, given, batch, size)
+            shown = name if len(graphs) > 1 else None
+            found.append(Deployable(file, graph, inputs, _case(graph, inputs), signature=shown))
+    return found
+
+
+def _case(graph: Graph, inputs: Sequence[Any]) -> Case:
+    rows = file_rows(graph, graph.shape)
+    # Axis 0 of a fixed matrix need not be a batch.
+    batches = {
+        x.shape[0]
+        for tensor, x in _paired(graph, inputs)
+        if x.ndim > 2 or (x.ndim == 2 and _free_or_fixed(graph, tensor)[0] in (-1, 1))
+    }
+    images = [x.shape[1:3] for x in inputs if x.ndim == 4]
+    return Case(
+        rows,
+        batch=batches.pop() if len(batches) == 1 else None,
+        size=format_shape(images[0]) if images else None,
+        dtype=main_dtype(rows),
+        framework="tflite",
+        weights="model",
+        inputs=[f"{format_shape(x.shape)}:{graph.dtype(t)}" for t, x in _paired(graph, inputs)],
+    )
+
+
+def _paired(graph: Graph, values: Sequence[Any]) -> list[tuple[int, Any]]:
+    return list(zip(graph.subgraph.inputs, values, strict=True))
+
+
+def _inputs(
+    graph: Graph, given: Sequence[Any], batch: int | None, size: notation.Size | None
+) -> list[Any]:
+    count = len(graph.subgraph.inputs)
+    if given and len(given) != count:
+        shapes = ", ".join(_pattern(graph, tensor) for tensor in graph.subgraph.inputs)
+        cause = f"The model takes {plural(count, 'input')}, not {len(given)}."
+        raise RequestError(cause, f"Give one --input for each of: {shapes}.")
+    generator, arrays, was_resized = np.random.default_rng(0), [], False
+    for tensor, each in _paired(graph, given or [None] * count):
+        if isinstance(each, str):
+            each = read_npy(each) if is_npy(each) else notation.parse_input(each)[0]
+        shape = list(
+            each if isinstance(each, tuple) else getattr(each, "shape", graph.shape(tensor))
+        )
+        lengths = {0: batch} if batch and len(shape) > 1 else {}
+        if size and len(shape) in (2, 3, 4):
+            lengths |= dict(zip((1, 2)[: 1 + (len(shape) == 4)], size * 2, strict=False))
+        was_resized |= bool(lengths)
+        shape = [lengths.get(axis, max(length, 0)) for axis, length in enumerate(shape)]
+        _check_shape(graph, tensor, shape)
+        if hasattr(each, "__array__"):
+            for axis, length in lengths.items():
+                each = np.asarray(each).take(np.arange(length), axis, mode="wrap")
+            arrays.append(as_fed(graph, tensor, each))
+        else:
+            arrays.append(_made_up(graph, tensor, shape, generator))
+    if (batch or size) and not was_resized:
+        raise RequestError("The model has no input to resize.", "Drop --batch and --size.")
+    return arrays
+
+
+def _free_or_fixed(graph: Graph, tensor: int) -> list[int]:
+    """-1 for each axis that may have any length."""
+    signature = graph.subgraph.tensors[tensor].shapeSignature
+    return graph.shape(tensor) if signature is None or not len(signature) else list(signature)
+
+
+def _pattern(graph: Graph, tensor: int) -> str:
+    return format_shape(_free_or_fixed(graph, tensor)).replace("-1", "N")
+
+
+def _check_shape(graph: Graph, tensor: int, shape: list[int]) -> None:
+    allowed = _free_or_fixed(graph, tensor)
+    fits = all(own in (-1, length) for own, length in zip(allowed, shape, strict=False))
+    if len(shape) != len(allowed) or not fits:
+        raise RequestError(
+            f"The input '{graph.name(tensor)}' is {_pattern(graph, tensor)}, and cannot be "
+            f"{format_shape(shape)}.",
+            "Only an axis shown as N can change. For other shapes, convert the model again.",
+        )
+    if np.prod(shape, dtype=float) > _MOST_INPUT_VALUES:
+        cause = f"An input of {format_shape(shape)} is too large for TFLite."
+        raise RequestError(
+            cause, "Lower --batch or --size. If you gave neither, the file is damaged."
+        )
+
+
+def _made_up(graph: Graph, tensor: int, shape: list[int], generator: np.random.Generator) -> Any:
+    name = graph.dtype(tensor)
+    if name == "string":
+        return np.full(shape, b"jaxprof")
+    if name not in np.sctypeDict or name == "bfloat16":
+        cause = f"The input '{graph.name(tensor)}' is of type {name}, which Python cannot supply."
+        raise RequestError(cause, "Convert the model with inputs that are plain numbers.")
+    dtype = np.dtype(name)
+    if dtype.kind in "fc":
+        return np.asarray(generator.standard_normal(shape), dtype)
+    if graph.quantization(tensor):
+        return np.asarray(
+            generator.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape), dtype
+        )
+    return np.ones(shape, dtype)  # Valid as a token, a length, a count, a divisor and a mask.

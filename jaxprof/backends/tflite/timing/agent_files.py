@@ -1,0 +1,77 @@
+"""Writes what the agent needs beside the model. edge/job.py reads it.
+
+The same model always gives the same bytes, so that a board need not be sent them twice.
+"""
+
+import json
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from jaxprof.backends.tflite.converter.conversion import REFERENCES
+from jaxprof.backends.tflite.deployable import Deployable
+from jaxprof.backends.tflite.flatbuffer.model_file import ModelFile
+from jaxprof.backends.tflite.flatbuffer.slices import cut
+from jaxprof.backends.tflite.flatbuffer.writer import parts_of
+from jaxprof.backends.tflite.timing.probes import probes
+from jaxprof.results.profile import most
+
+
+def write_plan(deployable: Deployable, folder: Path) -> dict[str, Path]:
+    """Returns every file that the agent opens, by the name that the plan has for it."""
+    graph, conversion = deployable.graph, deployable.conversion
+    files = {"model": deployable.file.path, "data": folder / "data", "plan": folder / "plan"}
+    ends = {"inputs": graph.subgraph.inputs, "outputs": graph.subgraph.outputs}
+    last_user = deployable.last_users
+    with files["data"].open("wb") as file:
+        data = _Data(file, deployable.file)
+        # Only the first subgraph runs when a file is invoked, so another gets a model of its own.
+        own = data.model(cut(graph, graph.ops, *ends.values())) if graph.index else None
+        plan = {
+            "whole": {"parts": own, "arrays": list(map(data.array, deployable.inputs)), **ends},
+            "probes": [
+                {"parts": data.model(model), "arrays": [data.array(x)]} for model, x in probes()
+            ],
+            "slices": [
+                {
+                    "parts": data.model(cut(graph, each.ops, each.inputs, each.outputs)),
+                    "inputs": each.inputs,
+                    "outputs": each.outputs,
+                    "frees": [t for t in (*each.inputs, *each.outputs) if last_user[t] == index],
+                }
+                for index, each in enumerate(deployable.slices)
+            ],
+            "working_bytes": most(deployable.live_bytes(graph.shape))
+            or len(deployable.file.content),
+            "references": {
+                entry["tensor"]: {"file": "references", **entry}
+                for entry in (conversion.references if conversion else ())
+            },
+        }
+    files["plan"].write_text(json.dumps(plan, separators=(",", ":")))
+    return files | (
+        {"references": deployable.file.path.with_name(REFERENCES)} if conversion else {}
+    )
+
+
+class _Data:
+    def __init__(self, file: BinaryIO, model: ModelFile) -> None:
+        self._file, self._model = file, model
+
+    def array(self, array: Any) -> dict[str, Any]:
+        _, offset, size = self._written(array.tobytes())
+        where = {"file": "data", "offset": offset, "size": size}
+        return {**where, "dtype": array.dtype.str, "shape": array.shape}
+
+    def model(self, model: Any) -> list[tuple[str, int, int]]:
+        """Weights that lie in the model's own file are only pointed to."""
+        return [
+            ("model", self._model.offset_of(part), part.size)
+            if isinstance(part, np.ndarray) and np.may_share_memory(part, self._model.content)
+            else self._written(bytes(part))
+            for part in parts_of(model)
+        ]
+
+    def _written(self, content: bytes) -> tuple[str, int, int]:
+        return "data", self._file.tell(), self._file.write(content)

@@ -1,0 +1,122 @@
+"""Makes a `Case` of what the agent measured, and says what is doubtful in it."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from jaxprof.analysis.trust import assess
+from jaxprof.backends.tflite.deployable import Deployable
+from jaxprof.backends.tflite.timing.credit import Credit, SliceResult
+from jaxprof.backends.tflite.timing.rounds import Readings
+from jaxprof.errors import first_few
+from jaxprof.hosts.board_state import slowdowns
+from jaxprof.results.profile import Case, Notice
+from jaxprof.results.timing import Timing
+
+# Slices round as the whole does, except where XNNPACK merges or quantises across ops.
+_CHAIN_TOLERANCE = 0.02
+
+
+def edge_case(deployable: Deployable, setting: Case, readings: Readings) -> Case:
+    """`setting` is the deployable's case, with all that is known of where it ran."""
+    assert readings.opened and setting.deployment
+    opened, credit = readings.opened, Credit(deployable, _results(readings), readings.model_w)
+    floor, calibration = map(Timing.of, readings.probes)
+    chained = [d.most for e in readings.first_events.values() for d in e.against_whole]
+    error = deployable.conversion.error if deployable.conversion else None
+    deployment = replace(
+        setting.deployment,
+        load_ms=round(opened.load_ms, 6),
+        memory_peak_bytes=opened.memory_peak,
+        memory_before_bytes=opened.memory_before,
+        model_bytes=deployable.file.content.size,
+        signature=deployable.signature,
+        conversion_error=error if error is not None and math.isfinite(error) else None,
+        measuring_ms=round(1000 * (time.monotonic() - readings.start), 3),
+    )
+    case = replace(
+        setting,
+        rows=credit.rows(),
+        whole_model=replace(Timing.of(readings.whole), first_call_ms=opened.first_call_ms),
+        dispatch_floor=floor,
+        calibration=calibration,
+        output_error=max((error for error in chained if error is not None), default=None),
+        deployment=deployment,
+        power=setting.power
+        and replace(setting.power, idle_w=readings.idle_w, model_w=readings.model_w),
+        notes=[*setting.notes, *_notes(deployable, credit)],
+    )
+    warnings = [*case.warnings, *_results_differ(case, readings, credit), *_device(case, readings)]
+    return assess(replace(case, warnings=warnings))
+
+
+def _results(readings: Readings) -> Mapping[int, SliceResult]:
+    return {
+        index: SliceResult(
+            readings.slices[index],
+            event.ran_by,
+            {int(tensor): shape for tensor, shape in event.shapes.items()},
+            {int(tensor): (found.rms, found.most) for tensor, found in event.errors.items()},
+            readings.watts.get(index),
+        )
+        for index, event in readings.first_events.items()
+    }
+
+
+def _notes(deployable: Deployable, credit: Credit) -> Iterator[str]:
+    pairs = zip(deployable.slices, credit.owners, strict=True)
+    if groups := [owner for piece, owner in pairs if piece.is_group]:
+        yield f"Ops that share state are timed as one group: {first_few(groups)}."
+    references = deployable.conversion.references if deployable.conversion else []
+    if (stride := max((entry["stride"] for entry in references), default=1)) > 1:
+        yield f"The errors of large outputs are estimates, from one value in {stride} or more."
+
+
+def _results_differ(case: Case, readings: Readings, credit: Credit) -> Iterator[Notice]:
+    events = sorted(readings.first_events.items())
+    # Inside a layer, a `where` may yet discard an infinity.
+    last = {owner: index for index, owner in enumerate(credit.owners)}
+    if lost := [i for i, event in events if not all(d.finite for d in event.errors.values())]:
+        yield Notice(
+            "not-finite",
+            f"From {credit.owners[lost[0]]} on, the device gives NaN or infinity, unlike JAX.",
+            "Those errors are shown as unknown. Try without --quantize or --delegate.",
+        )
+    elif lost := [i for i, event in events if event.is_finite is False and i in last.values()]:
+        yield Notice(
+            "not-finite",
+            f"{credit.owners[lost[0]]} is the first layer to give a NaN or an infinity, and real "
+            "data may take a different time.",
+            "Give real data with --input FILE.npy.",
+        )
+    if (case.output_error or 0) > _CHAIN_TOLERANCE:
+        yield Notice(
+            "output-differs",
+            f"The ops, run in order, differ from the whole model by {case.output_error:.0%}.",
+            "The model may magnify rounding errors, or not be deterministic. "
+            "Errors, and times that depend on the data, may differ too.",
+        )
+
+
+def _device(case: Case, readings: Readings) -> Iterator[Notice]:
+    assert case.board and case.deployment
+    if causes := slowdowns(readings.conditions):
+        yield Notice(
+            "throttled",
+            f"The board was throttled during the run, by {first_few(causes)}.",
+            "These times may be too long. Cool it, check its power supply, and run again.",
+        )
+    if case.board.cores and (case.threads or 1) > case.board.cores:
+        yield Notice(
+            "too-many-threads",
+            f"{case.threads} threads ran on {case.board.cores} cores, and waited for each other.",
+            f"Pass --threads {case.board.cores} or fewer.",
+        )
+    runners = {event.ran_by for event in readings.first_events.values()}
+    if case.deployment.delegate and runners and not runners & {"external", None}:
+        yield Notice(
+            "delegate-unused",
+            "The delegate loaded, but took none of the ops, so these are the CPU's times.",
+            "Check which ops and types it supports. Many need --quantize int8 or fp16.",
+        )

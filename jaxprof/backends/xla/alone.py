@@ -1,0 +1,147 @@
+"""Times each layer by itself, on a walk through the graph that holds only live activations."""
+
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from jaxprof.attribution.events import Event
+from jaxprof.attribution.losses import usual_count
+from jaxprof.attribution.tally import covered_ms
+from jaxprof.backends.xla.compiler import Executable
+from jaxprof.backends.xla.devices import Device
+from jaxprof.backends.xla.placement import place
+from jaxprof.backends.xla.recorder import TracingError, recording
+from jaxprof.backends.xla.stopwatch import Stopwatch, counts_page_faults
+from jaxprof.graph.layers import Layer, LayerGraph, Loop, Piece, Step
+from jaxprof.graph.ops import Value
+from jaxprof.graph.walk import Arrays, first_iteration, walk
+from jaxprof.results.sampling import Sampling
+from jaxprof.results.timing import Burst, Timing
+
+# On these, waiting for a result takes longer than most small layers do.
+DEVICE_CLOCK_PLATFORMS = ("gpu",)
+
+_RunLayer = Callable[[Layer, list[Any]], list[Any]]
+_Watch = Callable[[Step, list[Any]], None]  # is shown each step's outputs
+
+
+class Alone:
+    def __init__(
+        self,
+        graph: LayerGraph,
+        given: dict[Value, Any],
+        executables: Mapping[Piece, Executable],
+        device: Device,
+        sampling: Sampling,
+    ) -> None:
+        self._graph, self._given, self._device = graph, given, device
+        self._executables = executables
+        faults = counts_page_faults(device)
+        self.stopwatches = {
+            layer: Stopwatch(executables[layer.piece], sampling, layer.calls, faults)
+            for layer in graph.layers
+        }
+        self._on_device: dict[Layer, list[Burst]] = {layer: [] for layer in graph.layers}
+        self.device_clock_failure: TracingError | None = None
+
+    def round(
+        self, size: int, on_progress: Callable[[float], None], watch: _Watch | None = None
+    ) -> list[Any]:
+        """Times a burst of each layer, and returns what the layers gave in the end."""
+        done = iter(range(len(self.stopwatches)))
+
+        def time_layer(layer: Layer, arrays: list[Any]) -> list[Any]:
+            on_progress(next(done) / len(self.stopwatches))
+            self.stopwatches[layer].warm_up(arrays)
+            return self.stopwatches[layer].burst(arrays, size)
+
+        results = dict(zip(self._graph.block.outputs, self._walk(time_layer, watch), strict=True))
+        if self._device.platform in DEVICE_CLOCK_PLATFORMS and not self.device_clock_failure:
+            try:
+                self._trace_round(size)
+            except TracingError as failure:
+                self.device_clock_failure = failure
+        return [results[value] for value in self._graph.whole.outputs]
+
+    def host_timings(self) -> dict[Layer, Timing]:
+        return {layer: stopwatch.timing() for layer, stopwatch in self.stopwatches.items()}
+
+    def device_timings(self) -> dict[Layer, Timing] | None:
+        """The time that the device was busy with each call, if it could be traced."""
+        if self.device_clock_failure or not any(self._on_device.values()):
+            return None
+        return {
+            layer: self.stopwatches[layer].timing(bursts)
+            for layer, bursts in self._on_device.items()
+        }
+
+    def without_device_time(self) -> list[str]:
+        """The layers that have none, when others do."""
+        names = [layer.label for layer, bursts in self._on_device.items() if not bursts]
+        return names if len(names) < len(self._on_device) else []
+
+    def visit(self, visitor: Callable[[Layer, Executable, list[Any]], None]) -> None:
+        """Hands over each layer with the arrays that reach it."""
+
+        def run_layer(layer: Layer, arrays: list[Any]) -> list[Any]:
+            visitor(layer, self._executables[layer.piece], arrays)
+            return self._executables[layer.piece].run(*arrays)
+
+        jax.block_until_ready(self._walk(run_layer))
+
+    def _trace_round(self, size: int) -> None:
+        """A walk of its own, since tracing slows the calls that the host's clock times."""
+        order: list[Layer] = []
+
+        def trace_layer(layer: Layer, arrays: list[Any]) -> list[Any]:
+            order.append(layer)
+            stopwatch = replace(self.stopwatches[layer], bursts=[])
+            stopwatch.warm_up(arrays)
+            return stopwatch.burst(arrays, size, traced.mark)
+
+        with recording(self._device) as traced:
+            self._walk(trace_layer)
+        calls = traced.calls()
+        # A full buffer loses the end of a trace, and the last call with any events may be cut too.
+        while not calls[-1]:
+            calls.pop()
+        if len(calls) < len(order) * size:
+            calls.pop()
+        for index, layer in enumerate(order):
+            own = calls[index * size : (index + 1) * size]
+            samples = [round(ms * layer.calls, 6) for ms in busy_times_ms(own)]
+            if samples:
+                number = len(self.stopwatches[layer].bursts) - 1
+                self._on_device[layer].append(Burst(0, number, samples))
+
+    def _walk(self, run_layer: _RunLayer, watch: _Watch | None = None) -> list[Any]:
+        def run_step(step: Step, alive: Arrays) -> list[Any]:
+            outputs = outputs_of(step, alive)
+            if watch:
+                watch(step, outputs)
+            return outputs
+
+        def outputs_of(step: Step, alive: Arrays) -> list[Any]:
+            arrays = [alive[value] for value in step.piece.inputs]
+            if not isinstance(step, Loop):
+                return run_layer(step, arrays)
+            # The body's layers are timed on the first iteration. The loop then runs compiled.
+            first = zip(step.body.inputs, first_iteration(step, alive), strict=True)
+            inputs = {value: place(array, value, self._device) for value, array in first}
+            walk(step.body, ChainMap(inputs, self._given), run_step)
+            return list(jax.block_until_ready(self._executables[step.piece].run(*arrays)))
+
+        return walk(self._graph.block, self._given, run_step)
+
+
+def busy_times_ms(calls: Sequence[Sequence[Event]]) -> list[float]:
+    """How long the device was busy with each call that lost none of its events."""
+    usual = usual_count(map(len, calls))
+    return [
+        covered_ms((event.start, event.end) for event in events)
+        for events in calls
+        if events and len(events) >= usual
+    ]

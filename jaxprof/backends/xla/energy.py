@@ -1,0 +1,94 @@
+"""The power that a device draws while it repeats the model, or one layer of it."""
+
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from jaxprof.agent_code import agent_module
+from jaxprof.backends.xla import nvml
+from jaxprof.backends.xla.alone import Alone
+from jaxprof.backends.xla.compiler import Executable
+from jaxprof.backends.xla.devices import Device
+from jaxprof.graph.layers import Layer
+from jaxprof.results.resources import Power
+from jaxprof.results.sampling import worth_metering
+
+# Waiting for each call would leave a GPU idle in between.
+_QUEUED_CALLS = 16
+# Below this part of its call, a layer ends before the next is queued, and the GPU rests between.
+_LEAST_BUSY = 0.4
+
+
+@dataclass(frozen=True)
+class Draw:
+    power: Power | None = None
+    layers: dict[Layer, float] = field(default_factory=dict)  # those with a reading of their own
+    missing: str | None = None  # why there is no power
+
+
+def draw_of(
+    device: Device,
+    whole: Executable,
+    arrays: Sequence[Any],
+    alone: Alone | None,
+    progress: Callable[[str, float], None],
+) -> Draw:
+    try:
+        with _meter_of(device) as meter:
+            calls = 1 if device.platform == "cpu" else _QUEUED_CALLS
+            progress("Reading power", 0.0)
+            idle_w = meter.watts_during(lambda: time.sleep(meter.lag_s / 10))
+            if not (model_w := meter.watts_during(_repeated(whole, arrays, calls))):
+                return Draw(missing=f"the counter of {meter.source} did not move")
+            layers = _of_layers(meter, alone, calls, progress) if alone else {}
+            return Draw(Power(meter.source, idle_w, model_w), layers)
+    except OSError as error:
+        return Draw(missing=str(error))
+
+
+@contextmanager
+def _meter_of(device: Device) -> Iterator[Any]:
+    """Raises OSError, with the reason that there is none."""
+    counters = agent_module("counters")
+    if device.platform == "cpu":
+        yield counters.rapl()
+    elif device.platform == "gpu":
+        with nvml.energy_counter(device) as joules:
+            yield counters.Counter("NVML", joules, nvml.LAG_S)
+    else:
+        raise OSError(f"jaxprof knows no power sensor of a {device.platform.upper()}")
+
+
+def _repeated(executable: Executable, arrays: Sequence[Any], calls: int) -> Callable[[], None]:
+    def step() -> None:
+        for _ in range(calls - 1):
+            executable.run(*arrays)
+        jax.block_until_ready(executable.run(*arrays))
+
+    return step
+
+
+def _of_layers(
+    meter: Any, alone: Alone, calls: int, progress: Callable[[str, float], None]
+) -> dict[Layer, float]:
+    """Equal layers share a reading."""
+    times: dict[Hashable, float] = {}
+    on_host, on_device = alone.host_timings(), alone.device_timings()
+    for layer, timing in (on_device or on_host).items():
+        key, busy_ms = layer.piece.signature, timing.median_ms or 0.0
+        if not on_device or busy_ms >= _LEAST_BUSY * (on_host[layer].median_ms or 0.0):
+            times[key] = times.get(key, 0.0) + busy_ms
+    wanted = set(worth_metering(times, 2 * meter.lag_s))
+    watts: dict[Hashable, float | None] = {}
+
+    def read(layer: Layer, executable: Executable, arrays: list[Any]) -> None:
+        if (key := layer.piece.signature) in wanted and key not in watts:
+            progress("Reading power", len(watts) / len(wanted))
+            watts[key] = meter.watts_during(_repeated(executable, arrays, calls))
+
+    alone.visit(read)
+    return {layer: w for layer in alone.stopwatches if (w := watts.get(layer.piece.signature))}

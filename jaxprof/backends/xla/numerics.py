@@ -1,0 +1,65 @@
+"""Compares each layer's output with that of the first case which had the same inputs."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxprof.agent_code import agent_module
+from jaxprof.backends.xla.layer_values import LayerValues
+from jaxprof.graph import internals
+from jaxprof.graph.layers import Layer, Loop
+from jaxprof.results.profile import FORWARD
+from jaxprof.sources.tracing.static_case import Errors
+from jaxprof.sources.tracing.tracer import Prepared
+
+# A row's label, an output's shape, and how many such outputs came before it.
+_Key = tuple[str, tuple[int, ...], int]
+
+
+class References:
+    def __init__(self) -> None:
+        self._firsts: dict[Hashable, tuple[str, dict[_Key, Any]]] = {}
+
+    def errors(self, prepared: Prepared, values: LayerValues) -> Errors:
+        _, expected = self._firsts.get(_inputs_of(prepared), ("", {}))
+        deviation = agent_module("deviation").deviation
+        pairs: dict[Layer, list[tuple[Any, Any]]] = {}
+        for layer, key, sample in _keyed(prepared, values):
+            if key in expected:
+                pairs.setdefault(layer, []).append((sample, expected[key]))
+        # Together, since a gradient that should be zero is all rounding, and so all error.
+        found = {
+            layer: deviation(*map(np.concatenate, zip(*each, strict=True)))
+            for layer, each in pairs.items()
+        }
+        return {layer: (d["rms"], d["most"]) for layer, d in found.items() if d["rms"] is not None}
+
+    def add(self, prepared: Prepared, label: str, values: LayerValues) -> str | None:
+        """Returns the label of the case that this one was compared with."""
+        if first := self._firsts.get(_inputs_of(prepared)):
+            return first[0]
+        if values.samples:
+            samples = {key: sample for _, key, sample in _keyed(prepared, values)}
+            self._firsts[_inputs_of(prepared)] = label, samples
+        return None
+
+
+def _inputs_of(prepared: Prepared) -> Hashable:
+    return prepared.variant.batch, prepared.variant.size
+
+
+def _keyed(prepared: Prepared, values: LayerValues) -> Iterator[tuple[Layer, _Key, Any]]:
+    """Without what a layer only saves for its backward pass, which differs with the dtype."""
+    graph, seen = prepared.graph, Counter[tuple[str, tuple[int, ...]]]()
+    forward = [layer for layer in graph.layers if layer.direction == FORWARD]
+    handed_on = {*graph.block.outputs, *(v for layer in forward for v in layer.piece.inputs)}
+    for loop in (step for step in graph.block.nested_steps() if isinstance(step, Loop)):
+        carried = internals.scan_layout(loop.scan.equation)[1]
+        handed_on |= {*loop.piece.inputs, *loop.body.outputs[:carried]}
+    for layer, samples in values.samples.items():
+        for value, sample in samples.items():
+            if layer.origin is None or layer.direction != FORWARD or value in handed_on:
+                seen[layer.label, value.shape] += 1
+                yield layer, (layer.label, value.shape, seen[layer.label, value.shape]), sample

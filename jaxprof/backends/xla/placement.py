@@ -1,0 +1,30 @@
+"""Puts an array on the device that is measured."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxprof.backends.xla.devices import Device
+from jaxprof.graph.ops import Value
+
+
+def place(array: Any, value: Value, device: Device) -> Any:
+    """Copies to the device. NumPy's own memory would time differently: it asks for huge pages."""
+    if not isinstance(array, jax.Array):
+        host = np.asarray(array, value.aval.dtype, order="C")
+        return jax.device_put(host, device.jax_device, may_alias=False).block_until_ready()
+    if any(each.client is not device.jax_device.client for each in array.devices()):
+        array = _on_host(array, device)
+    placed = jax.device_put(array, device.jax_device)
+    if placed.dtype != value.aval.dtype:
+        placed = placed.astype(value.aval.dtype)
+    return placed.block_until_ready()
+
+
+def _on_host(array: jax.Array, device: Device) -> Any:
+    """Two CPU clients cannot hand each other an array. NumPy has no type for random keys."""
+    if not jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return np.array(array)
+    data = jax.device_put(np.array(jax.random.key_data(array)), device.jax_device)
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))

@@ -1,0 +1,227 @@
+"""Measures a model in rounds, so that drift in the machine's speed reaches every figure alike."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxprof.backends.xla.alone import Alone
+from jaxprof.backends.xla.compiler import compile_pieces, piece_of
+from jaxprof.backends.xla.devices import Device
+from jaxprof.backends.xla.energy import Draw, draw_of
+from jaxprof.backends.xla.in_model import InModel
+from jaxprof.backends.xla.layer_values import LayerValues
+from jaxprof.backends.xla.memory_check import check_room, peak_bytes
+from jaxprof.backends.xla.outputs import OutputCheck, check_outputs
+from jaxprof.backends.xla.placement import place
+from jaxprof.backends.xla.profiled_model import TracedModel
+from jaxprof.backends.xla.stopwatch import Stopwatch, counts_page_faults
+from jaxprof.errors import first_few
+from jaxprof.graph.layers import Layer, LayerGraph
+from jaxprof.graph.ops import Value
+from jaxprof.graph.scoped import ScopedModel
+from jaxprof.results.profile import Notice
+from jaxprof.results.resources import Memory
+from jaxprof.results.sampling import Sampling
+from jaxprof.results.timing import Timing
+
+# Told the stage, and how much of it is done. It is only called between bursts.
+Progress = Callable[[str, float], None]
+
+# Runs are compared by this kernel's time, so it may never change.
+_CALIBRATION_SHAPE = (256, 256)
+# A call below this is slower after a pause, in which threads fall asleep and clocks drop.
+_SHORT_CALL_S = 0.1
+
+
+@dataclass(frozen=True)
+class Measurement:
+    alone: dict[Layer, Timing]  # by the host's clock; empty if it was not asked for
+    alone_on_device: dict[Layer, Timing] | None
+    in_model: InModel | None
+    whole_model: Timing
+    dispatch_floor: Timing
+    calibration: Timing
+    outputs: OutputCheck | None
+    values: LayerValues
+    memory: Memory | None
+    temporaries: dict[Layer, int]
+    draw: Draw | None  # None unless it was asked for
+    warnings: list[Notice]
+    interrupted: bool
+
+
+def measure(
+    graph: LayerGraph,
+    loaders: Mapping[Value, Callable[[], Any]],
+    device: Device,
+    sampling: Sampling,
+    progress: Progress,
+    keeps_values: bool = False,
+) -> Measurement:
+    """After Ctrl-C this returns what it has, unless that is nothing. Raises MemoryError."""
+    with jax.default_device(device.jax_device):
+        rounds = _Rounds(graph, loaders, device, sampling, progress, keeps_values)
+        try:
+            rounds.run()
+        except KeyboardInterrupt:
+            if not rounds.whole_model.bursts:
+                raise
+            return rounds.measurement(interrupted=True)
+        return rounds.measurement(interrupted=False)
+
+
+class _Rounds:
+    def __init__(
+        self,
+        graph: LayerGraph,
+        loaders: Mapping[Value, Callable[[], Any]],
+        device: Device,
+        sampling: Sampling,
+        progress: Progress,
+        keeps_values: bool,
+    ) -> None:
+        self._sampling, self._progress, self._device = sampling, progress, device
+        check_room(graph, device, {}, sampling.alone)
+
+        floor = piece_of(lambda x: x + 1, ())
+        calibration = piece_of(lambda x: jnp.dot(x, x, precision="highest"), _CALIBRATION_SHAPE)
+        steps = [step.piece for step in graph.block.nested_steps() if sampling.alone]
+        executables = compile_pieces(
+            [graph.whole, *steps, floor, calibration],
+            device,
+            lambda done: progress("Compiling", done),
+            {graph.whole: ScopedModel(graph)},
+        )
+        whole = executables[graph.whole]
+        self.whole_model = Stopwatch(whole, sampling, 1, counts_page_faults(device))
+        self._traced = TracedModel(graph, whole, device, sampling) if sampling.in_model else None
+        sizes = {piece: each.memory for piece, each in executables.items() if each.memory}
+        check_room(graph, device, sizes, sampling.alone)
+        self._memory, self._earlier_peak = whole.memory, peak_bytes(device)
+        self._temporaries = {
+            layer: sizes[layer.piece].temporaries for layer in graph.layers if layer.piece in sizes
+        }
+
+        # Largest first: each array is in memory twice while it is copied.
+        given: dict[Value, Any] = {}
+        for value in sorted(loaders, key=lambda value: -value.nbytes):
+            progress("Loading weights", len(given) / len(loaders))
+            given[value] = place(loaders[value](), value, device)
+        self._arrays = [given[value] for value in graph.whole.inputs]
+
+        self._alone = Alone(graph, given, executables, device, sampling) if sampling.alone else None
+        self._probes = [
+            (
+                Stopwatch(executables[piece], sampling),
+                [place(np.ones(value.shape), value, device) for value in piece.inputs],
+            )
+            for piece in (floor, calibration)
+        ]
+        self._outputs: OutputCheck | None = None
+        self._values = LayerValues(keeps_values)
+        self._draw: Draw | None = None
+        self._model_s = 0.0
+        self._start = time.perf_counter()
+
+    def run(self) -> None:
+        while not self._is_done():
+            self._show_progress(len(self.whole_model.bursts))
+            self._round(len(self.whole_model.bursts))
+        if self._sampling.energy:
+            whole = self.whole_model.executable
+            self._draw = draw_of(self._device, whole, self._arrays, self._alone, self._progress)
+
+    def measurement(self, interrupted: bool) -> Measurement:
+        floor, calibration = (probe.timing() for probe, _ in self._probes)
+        whole_model = self.whole_model.timing()
+        in_model = self._traced.result(whole_model) if self._traced else None
+        return Measurement(
+            self._alone.host_timings() if self._alone else {},
+            self._alone.device_timings() if self._alone else None,
+            in_model,
+            whole_model,
+            floor,
+            calibration,
+            self._outputs,
+            self._values,
+            self._memory,
+            self._temporaries,
+            self._draw,
+            self._tracing_failures(in_model),
+            interrupted,
+        )
+
+    def _round(self, number: int) -> None:
+        warm_s = self.whole_model.warm_up(self._arrays)
+        self._model_s = self._model_s or warm_s or 0.0
+        if number == 0:
+            self._after_first_calls()
+        size = self._sampling.burst_size(number, self._model_s)
+        expected = self._time_whole_model(number, size)
+        for probe, operands in self._probes:
+            probe.warm_up(operands)
+            probe.burst(operands, size)
+
+        if self._alone:
+            watch = self._values.watch if number == 0 else None
+            chained = self._alone.round(
+                size, lambda done: self._show_progress(number + done), watch
+            )
+            self._outputs = self._outputs or check_outputs(chained, expected)
+        else:  # There is nothing to compare them with, but they may not be finite.
+            self._outputs = self._outputs or replace(check_outputs(expected, expected), error=None)
+
+    def _after_first_calls(self) -> None:
+        if self._memory and (peak := peak_bytes(self._device)) != self._earlier_peak:
+            self._memory = replace(self._memory, device_peak=peak)  # The counter cannot be reset.
+        if self._traced:
+            start = time.perf_counter()
+            self._traced.try_out(self._arrays)
+            self._start += time.perf_counter() - start  # It may compile, which is not sampling.
+            if self._model_s < _SHORT_CALL_S:
+                self.whole_model.warm_up(self._arrays)
+
+    def _time_whole_model(self, number: int, size: int) -> list[Any]:
+        """Untraced and traced in turn. Returns the outputs, if they are yet to be checked."""
+        turn = self._traced.calls_in_a_turn(self._model_s, size) if self._traced else size
+        outputs: list[Any] = []
+        try:
+            for done in range(0, size, turn):
+                outputs = self.whole_model.burst(self._arrays, min(turn, size - done))
+                if self._outputs or done + turn < size:
+                    outputs.clear()
+                if self._traced:
+                    self._traced.turn(self._arrays, min(turn, size - done), number)
+        finally:
+            self.whole_model.merge_bursts(number)
+        if self._traced and self._traced.failure and not self._alone and number == 0:
+            raise self._traced.failure
+        return outputs
+
+    def _show_progress(self, rounds: float) -> None:
+        self._progress("Timing", self._sampling.progress(rounds, time.perf_counter() - self._start))
+
+    def _is_done(self) -> bool:
+        stopwatches = self._alone.stopwatches.values() if self._alone else ()
+        layers = [stopwatch.bursts for stopwatch in stopwatches]
+        seconds = time.perf_counter() - self._start
+        return self._sampling.is_done(seconds, self.whole_model.bursts, layers)
+
+    def _tracing_failures(self, in_model: InModel | None) -> list[Notice]:
+        notices = []
+        if self._traced and (failure := self._traced.failure):
+            loss = "Tracing stopped early." if in_model else "There are no in-model times."
+            notices.append(Notice("no-trace", f"{loss} {failure.cause}", failure.fix))
+        if self._alone and (failure := self._alone.device_clock_failure):
+            message = "The times alone are by the host's clock, and include each launch and wait."
+            notices.append(Notice("host-clock", f"{message} {failure.cause}", failure.fix))
+        elif self._alone and (lost := self._alone.without_device_time()):
+            message = f"The time alone of {first_few(lost)} is unknown: the trace lost its events."
+            advice = "The profiler's buffers may be full: lower --runs."
+            notices.append(Notice("lost-events-alone", message, advice))
+        return notices

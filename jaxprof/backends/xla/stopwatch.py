@@ -1,0 +1,105 @@
+"""Times one executable: its first call, then a burst of warm calls in each round."""
+
+import gc
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from time import perf_counter_ns
+from typing import Any
+
+import jax
+
+from jaxprof.backends.xla.compiler import Executable
+from jaxprof.backends.xla.devices import Device
+from jaxprof.results.profile import total
+from jaxprof.results.sampling import Sampling
+from jaxprof.results.timing import Burst, Timing
+
+_CAN_COUNT_PAGE_FAULTS = sys.platform != "win32"
+
+
+def counts_page_faults(device: Device) -> bool:
+    return device.platform == "cpu" and _CAN_COUNT_PAGE_FAULTS
+
+
+def page_faults() -> int:
+    if not _CAN_COUNT_PAGE_FAULTS:
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
+@dataclass
+class Stopwatch:
+    executable: Executable
+    sampling: Sampling
+    calls: int = 1  # in a scan, one call is timed and stands for this many
+    counts_page_faults: bool = False
+    first_call_ms: float | None = None
+    bursts: list[Burst] = field(default_factory=list)
+
+    def warm_up(self, arrays: Sequence[Any]) -> float | None:
+        """Returns how many seconds the last call took, if it made one."""
+        nanoseconds = None
+        if self.first_call_ms is None:
+            nanoseconds = self._call(arrays)[0]
+            self.first_call_ms = nanoseconds / 1e6
+        calls, spent = 0, 0
+        while not self.sampling.is_warm(calls, spent / 1e9):
+            nanoseconds = self._call(arrays)[0]
+            calls, spent = calls + 1, spent + nanoseconds
+        return None if nanoseconds is None else nanoseconds / 1e9
+
+    def burst(
+        self,
+        arrays: Sequence[Any],
+        size: int,
+        mark: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> list[Any]:
+        """Times `size` calls, each inside a `mark`, and returns the last one's outputs."""
+        samples: list[float] = []
+        outputs: list[Any] = []
+        was_collecting = gc.isenabled()
+        gc.disable()
+        faults_before = page_faults()
+        try:
+            for _ in range(size):
+                outputs.clear()  # Freeing them is no part of the next call.
+                with mark():
+                    nanoseconds, outputs = self._call(arrays)
+                samples.append(nanoseconds * self.calls / 1e6)
+        finally:
+            if was_collecting:
+                gc.enable()
+            if samples:  # Also after Ctrl-C.
+                faults = page_faults() - faults_before if self.counts_page_faults else None
+                self.bursts.append(Burst(0, len(self.bursts), samples, faults))
+        return outputs
+
+    def merge_bursts(self, first: int) -> None:
+        """Makes one burst of those from `first` on, which were taken in turn with other calls."""
+        if parts := self.bursts[first:]:
+            samples = [sample for part in parts for sample in part.samples_ms]
+            faults = total(part.page_faults for part in parts)
+            self.bursts[first:] = [Burst(0, first, samples, faults)]
+
+    def timing(self, bursts: Sequence[Burst] | None = None) -> Timing:
+        """Of its own bursts, or of the same executable's by another clock."""
+        return replace(
+            Timing.of(self.bursts if bursts is None else bursts),
+            compile_ms=self.executable.compile_ms,
+            compile_cached=self.executable.from_cache,
+            first_call_ms=self.first_call_ms,
+        )
+
+    def _call(self, arrays: Sequence[Any]) -> tuple[int, list[Any]]:
+        run = self.executable.run
+        start = perf_counter_ns()
+        outputs = run(*arrays)
+        for output in outputs:
+            output.block_until_ready()
+        if not outputs:
+            jax.effects_barrier()
+        return perf_counter_ns() - start, outputs

@@ -1,0 +1,1 @@
+"""SSH, and the line to the agent on another machine or on this one."""

@@ -1,0 +1,123 @@
+"""Starts the agent, here or on a board, and asks it for things."""
+
+import base64
+import importlib.resources
+import sys
+import zlib
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from jaxprof.errors import RequestError, RunError
+from jaxprof.hosts import replies
+from jaxprof.hosts.faults import AgentFault, explain
+from jaxprof.hosts.link import Link, LinkLost
+from jaxprof.hosts.ssh import OLD_PYTHON, RUN_FIRST_LINE, SSH_FAILED, Ssh, can_ask
+from jaxprof.hosts.target import Target, silence_s
+from jaxprof.results.decoding import decode
+
+_Reply = TypeVar("_Reply")
+# Logging in and starting Python can take longer than a heartbeat, and typing a password longer.
+_START_S, _PASSWORD_S = 10.0, 120.0
+_EVENT_FIELDS = {field.name for field in fields(replies.Event)}
+
+
+class Agent:
+    def __init__(self, target: Target, ssh: Ssh) -> None:
+        self.target, self._ssh, self._silence_s = target, ssh, silence_s()
+        self._link: Link | None = None
+        self._is_stopped = False
+        self.platform = self.connect()
+
+    @property
+    def is_connected(self) -> bool:
+        return self._link is not None and self._link.exit_status is None
+
+    def connect(self) -> replies.Platform:
+        """A fresh process each time."""
+        if self._is_stopped:
+            raise AgentFault("closed", "")
+        if self._link:
+            self._link.close()
+        greeting, patience_s = _boot_line(self._silence_s), self._silence_s + _START_S
+        command = [sys.executable, "-c", RUN_FIRST_LINE]
+        if self.target.host:
+            command = self._ssh.command(self.target, self._silence_s)
+            greeting = f"{self._ssh.python or ''}\n".encode() + greeting
+            patience_s += _PASSWORD_S * can_ask()
+        link = self._link = Link(command, greeting)
+        try:
+            platform = decode(replies.Platform, link.receive(patience_s).get("done"))
+        except BaseException as error:
+            link.close()
+            if not isinstance(error, (LinkLost, ValueError)):
+                raise
+            if isinstance(error, ValueError):
+                raise explain(self.target, AgentFault("garbled", str(error))) from None
+            if error.how == "garbled":
+                raise explain(self.target, AgentFault(error.how, error.detail)) from None
+            if error.how == "silent":
+                cause = f"The agent on {self.target.name} did not start in {patience_s:.0f} s."
+                fix = "Check that logging in there runs nothing that waits for input."
+                raise RequestError(cause, fix) from None
+            if self.target.host:
+                raise self._ssh.failure(self.target, link.complaints(), link.exit_status) from None
+            raise RunError(f"The agent did not start.\n{link.complaints()}") from None
+        return platform
+
+    def ask(
+        self,
+        action: str,
+        expected: type[_Reply],
+        on_event: Callable[[replies.Event], None] | None = None,
+        file: Path | None = None,
+        /,
+        **arguments: Any,
+    ) -> _Reply:
+        """Raises AgentFault. `on_event` raises ValueError for one that makes no sense."""
+        assert self._link
+        self._link.send({"do": action, **arguments}, file)
+        try:
+            while True:
+                message = self._link.receive(self._silence_s)
+                if "fault" in message:
+                    failure = decode(replies.Failure, message)
+                    raise AgentFault(failure.fault, failure.detail)
+                if "done" in message:
+                    return decode(expected, message["done"])
+                # A damaged `done` would pass for an empty event, and never come.
+                if not (on_event and message and message.keys() <= _EVENT_FIELDS):
+                    raise ValueError("it was not asked for")
+                on_event(decode(replies.Event, message))
+        except ValueError as error:
+            raise AgentFault("garbled", str(error)) from None
+        except LinkLost as lost:
+            self._link.close()
+            status = self._link.exit_status or 0
+            if lost.how == "closed" and (not self.target.host or 0 < status != SSH_FAILED):
+                raise AgentFault("killed", "") from None
+            said = self._link.complaints().strip().rpartition("\n")[2]
+            last_words = "" if said.startswith("INFO: ") else said  # That is the runtime's log.
+            raise AgentFault(lost.how, lost.detail or last_words) from None
+
+    def close(self) -> None:
+        """For good. May be called from any thread."""
+        self._is_stopped = True
+        if self._link:
+            self._link.close()
+
+
+def _boot_line(silence_s: float) -> bytes:
+    """The whole agent as one line. Even Python 2 reads enough of it to say that it is too old."""
+    files = importlib.resources.files("jaxprof.edge").iterdir()
+    sources = {f.name[:-3]: f.read_text("utf-8") for f in files if f.name.endswith(".py")}
+    program = f"{sources.pop('boot')}\nstart({sources!r}, {silence_s})"
+    packed = base64.b64encode(zlib.compress(program.encode(), 9)).decode()
+    steps = (
+        f"sys.version_info<(3,6) and sys.exit('{OLD_PYTHON} '+sys.version.split()[0])",
+        "sys.path[:]=[p for p in sys.path if p]",  # A file in the home folder is no library.
+        "import base64,zlib",
+        f"exec(zlib.decompress(base64.b64decode('{packed}')))",
+    )
+    return ";".join(steps).encode() + b"\n"

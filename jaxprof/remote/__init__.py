@@ -1,1 +1,0 @@
-"""Reaches the agent, here or over SSH, and sets a board up for it."""

@@ -1,0 +1,105 @@
+"""What stands below the table of a comparison: its totals, and notes on how to read it."""
+
+from collections.abc import Iterator, Sequence
+
+from jaxprof.comparing import evidence
+from jaxprof.comparing.changes import ComparedRow, Table, has_every_time
+from jaxprof.comparing.differences import differences
+from jaxprof.comparing.grouping import FUSED_BY_TENSORRT, is_copy
+from jaxprof.comparing.pairing import Side
+from jaxprof.errors import first_few, plural
+from jaxprof.reports import units
+from jaxprof.reports.comparison.sentences import NOTABLE_DRIFT
+from jaxprof.reports.tables import footer
+from jaxprof.results.profile import OVERHEAD_ROWS, Row
+
+_JUDGED_BY = {
+    evidence.PROCESSES: "Verdicts go by the spread between processes, and a margin of {:.0%}.",
+    evidence.ROUNDS: "With fewer than three processes a side, verdicts go by the spread between "
+    "rounds, and a wider margin of {:.0%}. Measuring with --repeat 5 gives firmer ones.",
+    evidence.NO_SAMPLES: "A side has no samples, so its noise is unknown: only a change of over "
+    "{:.0%} gets a verdict.",
+}
+
+
+def totals(table: Table) -> Iterator[tuple[str, str]]:
+    def each_side(values: Sequence[str]) -> str:
+        return "; ".join(f"{s.letter} {text}" for s, text in zip(table.sides, values, strict=True))
+
+    def sums(rows: Sequence[ComparedRow]) -> list[str]:
+        times = [sum(row.times_ms[at] or 0 for row in rows) for at in range(len(table.sides))]
+        return list(map(units.duration, times))
+
+    rows = [row for row in table.rows if not row.part_of]
+    shared = [row for row in rows if None not in row.times_ms]
+    yield "Whole model", each_side([footer.whole_model_time(side.case) for side in table.sides])
+    all_rows = [
+        text if has_every_time(side.case, in_model) else f"at least {text}"
+        for side, in_model, text in zip(table.sides, table.in_model, sums(rows), strict=True)
+    ]
+    yield "Sum of all rows", each_side(all_rows)
+    if shared and any(any(row.times_ms) for row in rows if None in row.times_ms):
+        yield "Sum of shared rows", each_side(sums(shared))
+    for name, values in differences(table.sides).items():
+        yield f"Differs: {name}", each_side([value or units.UNKNOWN for value in values])
+    for at in range(len(table.matches)):
+        yield from _unmatched(table, at)
+
+
+def _unmatched(table: Table, at: int) -> Iterator[tuple[str, str]]:
+    base, side, partners = table.sides[0], table.sides[at + 1], table.matches[at].partners
+    kept = set(partners.values())
+    added = [row.label for row in _layers(side) if row.key not in partners]
+    removed = [row.label for row in _layers(base) if row.key not in kept]
+    if side.case.runtime == base.case.runtime == "tensorrt":
+        added, removed = _unfused(added, removed), _unfused(removed, added)
+    labels = f"Added in {side.letter}", f"Removed in {side.letter}"
+    if table.is_foreign(at):
+        unlike = f", not {side.letter}" if table.matches[1:] else ""
+        labels = f"Only in {side.letter}", f"Only in A{unlike}"
+    for label, names in zip(labels, (added, removed), strict=True):
+        if names:
+            yield label, first_few(names)
+
+
+def _unfused(names: Sequence[str], others: Sequence[str]) -> list[str]:
+    """The layers of TensorRT's that are in none of the others."""
+    known = {part for name in others for part in name.split(FUSED_BY_TENSORRT)}
+    return [part for name in names for part in name.split(FUSED_BY_TENSORRT) if part not in known]
+
+
+def _layers(side: Side) -> list[Row]:
+    return [row for row in side.case.rows if row.is_layer and not is_copy(row, side.case)]
+
+
+def notes(table: Table) -> Iterator[str]:
+    for at, side in enumerate(table.sides[1:]):
+        found, letter, drift = table.matches[at], side.letter, table.machine_ratios[at]
+        if found.by_shape:
+            yield (
+                f"{plural(len(found.by_shape), 'layer')} of {letter} matched by kind, shape and "
+                "order, not by name. = gives the other name."
+            )
+        if found.in_doubt:
+            yield f"{plural(found.in_doubt, 'layer')} of {letter} could be paired only by a guess."
+        if not any(
+            row.changes[at].matched_by for row in table.rows if row.layer not in OVERHEAD_ROWS
+        ):
+            why = _lack_of_shapes([table.sides[0], side]) or "so do the shapes"
+            yield f"No layer of {letter} could be matched: the names differ, and {why}."
+        if drift and abs(drift - 1) >= NOTABLE_DRIFT:
+            yield f"The calibration kernel took {drift:.2f} times as long in {letter} as in A."
+        yield _JUDGED_BY[table.bases[at]].format(evidence.MARGINS[table.bases[at]])
+    if any(table.is_net):
+        yield "Net is the ratio without the change in the machine's own speed. Verdicts go by it."
+    if any(row.members for row in table.rows):
+        yield "+N: the row holds N more layers, which share a kernel with it in at least one run."
+    if any(row.part_of for row in table.rows):
+        yield "(alone): a heavy layer in such a row, by its own time alone. It is in no sum."
+    yield from filter(None, (side.profile.credit for side in table.sides))
+
+
+def _lack_of_shapes(sides: Sequence[Side]) -> str | None:
+    letters = [side.letter for side in sides if not any(r.input_shapes for r in side.case.rows)]
+    verb = "lack" if letters[1:] else "lacks"
+    return f"{' and '.join(letters)} {verb} shapes" if letters else None

@@ -1,0 +1,1 @@
+"""Files that other programs read: CSV, Markdown, notebooks and traces."""

@@ -1,0 +1,30 @@
+"""A run in Chrome's trace format, which Perfetto opens."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from jaxprof.reports.exports.tracks import tracks_of
+from jaxprof.results.profile import Case, Profile
+
+
+def chrome_trace(profile: Profile) -> str:
+    events = [
+        event
+        for process, case in enumerate(profile.cases, start=1)
+        for event in _events(f"{profile.model}: {case.label}", case, process)
+    ]
+    return json.dumps({"displayTimeUnit": "ns", "traceEvents": events}) + "\n"
+
+
+def _events(title: str, case: Case, process: int) -> Iterator[dict[str, Any]]:
+    yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": title}}
+    for number, track in enumerate(tracks_of(case), start=1):
+        # Perfetto takes threads with one ID for one thread, whatever their process.
+        place = {"pid": process, "tid": 1000 * process + number}
+        yield {"ph": "M", "name": "thread_name", **place, "args": {"name": track.name}}
+        yield {"ph": "M", "name": "thread_sort_index", **place, "args": {"sort_index": number}}
+        for each in track.slices:
+            times = {"ts": each.start_ns / 1000, "dur": each.duration_ns / 1000}
+            named = {"name": each.name, "cat": each.category}
+            yield {"ph": "X", **named, **place, **times, "args": each.details}

@@ -1,0 +1,131 @@
+"""CSV. The columns are a contract: more may be added, and none may change."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping, Sequence
+
+from jaxprof.analysis import sweeps
+from jaxprof.analysis.energy import gflops_per_watt
+from jaxprof.analysis.roofline import Place, Roofline
+from jaxprof.analysis.views import Line, View, roll_up, select
+from jaxprof.reports.sheet import printable
+from jaxprof.reports.tables.columns import peak_row
+from jaxprof.results.profile import Case, Profile, format_shape
+
+_CASE_COLUMNS = ("device", "runtime", "batch", "size", "dtype", "threads", "quantize")
+_ROW_COLUMNS = ("direction", "calls", "layer", "kind", "params", "flops", "bytes", "alone_ms")
+_TIMING_COLUMNS = (
+    *("iqr_ms", "mean_ms", "min_ms", "max_ms", "p50_ms", "p90_ms", "p99_ms"),
+    *("samples", "compile_ms", "compile_cached", "first_call_ms"),
+)
+_TFLITE_COLUMNS = ("weight_dtype", "ran_by", "watts", "watts_estimated")
+_MEMORY_COLUMNS = ("weight_bytes", "output_bytes", "temp_bytes", "saved_bytes", "live_bytes")
+_SMALL_NUMBERS = ("error", "max_error", "energy_mj")  # Six decimals would round them to 0.
+COLUMNS = (
+    *("case", *_CASE_COLUMNS, *_ROW_COLUMNS, "in_model_ms", "fused_into", "model_ms"),
+    *("index", "input_shapes", "output_shapes", "compute_dtype", "share", "cumulative_share"),
+    *(*_TIMING_COLUMNS, "noisy", "on_floor", "partial"),
+    *("in_model_iqr_ms", "traced_calls", "alone_on_host_ms", "kernels"),
+    *(*_TFLITE_COLUMNS, *_SMALL_NUMBERS, "idle_watts", "model_watts", "model_energy_mj"),
+    *("signature", "load_ms", "peak_memory_bytes", "fused_into_direction", "mode"),
+    *(*_MEMORY_COLUMNS, "is_memory_peak", "model_memory_bytes", "model_temp_bytes"),
+    *("m", "n", "k", "flops_per_byte", "flops_per_s", "bytes_per_s"),
+    *("compute_share", "bandwidth_share", "roofline_share", "bound"),
+    *("power_source", "gflops_per_watt", "throughput", "saturation_batch", "out_of_memory"),
+    *("tool", "model_mean_ms", "processes"),
+)
+
+
+def profile_csv(profile: Profile, view: View) -> str:
+    saturations: dict[int, dict[tuple[str, str], sweeps.Saturation]] = {}  # by the case's id
+    for series in sweeps.batch_series(profile.cases):
+        saturations |= dict.fromkeys(map(id, series), sweeps.of_layers(series, view.depth))
+    records = []
+    for index, case in enumerate(profile.cases):
+        shared = {"case": index, "partial": profile.partial, **_of_case(case)}
+        roofline, peak = Roofline(case), peak_row(roll_up(case, view.depth))
+        for line in select(case, view)[0]:
+            row, level = line.row, saturations.get(id(case), {}).get(line.row.key)
+            record = shared | _record(line, view) | _of_place(roofline.place_of(row))
+            record["saturation_batch"] = level and level.batch
+            record["is_memory_peak"] = peak and row.key == peak.key
+            records.append(record)
+    return records_csv(COLUMNS, records)
+
+
+def _of_case(case: Case) -> dict[str, object]:
+    memory, power, deployment = case.memory, case.power, case.deployment
+    own = (*_CASE_COLUMNS, "model_ms", "signature", "mode", "throughput", "tool")
+    return {
+        **{name: getattr(case, name) for name in own},
+        "model_mean_ms": case.whole_model.mean_ms,
+        "processes": case.whole_model.processes or None,
+        "traced_calls": case.tracing and case.tracing.calls,
+        "idle_watts": power and power.idle_w,
+        "model_watts": power and power.model_w,
+        "power_source": power and power.source,
+        "model_energy_mj": case.energy_mj,
+        "load_ms": deployment and deployment.load_ms,
+        "peak_memory_bytes": deployment.memory_peak_bytes
+        if deployment
+        else memory and memory.device_peak,
+        "model_memory_bytes": memory and memory.total,
+        "model_temp_bytes": memory and memory.temporaries,
+        "out_of_memory": case.out_of_memory is not None,
+    }
+
+
+def _of_place(place: Place) -> dict[str, object]:
+    return {**vars(place), "roofline_share": place.share}
+
+
+def _record(line: Line, view: View) -> dict[str, object]:
+    row = line.row
+    row_columns = (
+        *_ROW_COLUMNS,
+        "in_model_ms",
+        "fused_into",
+        "index",
+        "compute_dtype",
+        "noisy",
+        "on_floor",
+        "fused_into_direction",
+        *_TFLITE_COLUMNS,
+        *_MEMORY_COLUMNS,
+    )
+    small = {name: getattr(row, name) for name in _SMALL_NUMBERS}
+    kernels = "; ".join(f"{kernel.name}={_cell(kernel.time_ms)}" for kernel in row.kernels)
+    return {
+        **{name: getattr(row, name) for name in row_columns},
+        **{name: getattr(row.alone, name) for name in _TIMING_COLUMNS},
+        "input_shapes": " ".join(map(format_shape, row.input_shapes)),
+        "output_shapes": " ".join(map(format_shape, row.output_shapes)),
+        "share": line.share,
+        "cumulative_share": line.cumulative_share,
+        "in_model_iqr_ms": row.in_model.iqr_ms,
+        "alone_on_host_ms": row.alone_on_host and row.alone_on_host.median_ms,
+        "kernels": kernels if view.kernels else None,
+        **{name: None if value is None else f"{value:.6g}" for name, value in small.items()},
+        **dict(zip("mnk", row.mnk or (), strict=False)),
+        "gflops_per_watt": gflops_per_watt(row.flops, row.energy_mj),
+    }
+
+
+def records_csv(columns: Sequence[str], records: Iterable[Mapping[str, object]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows([_cell(record.get(name)) for name in columns] for record in records)
+    return text.getvalue()
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return f"{round(value, 6) + 0.0:.6f}".rstrip("0").removesuffix(".")
+    text = printable(str(value))
+    # A spreadsheet would run these as formulas.
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

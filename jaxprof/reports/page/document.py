@@ -1,0 +1,33 @@
+"""The report: one HTML file that holds its data, its style and its code."""
+
+import base64
+import hashlib
+import html
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from string import Template
+
+from jaxprof.reports.page.data import page_data
+from jaxprof.reports.sheet import printable
+from jaxprof.results.profile import Profile
+
+_PARTS = Path(__file__).with_name("parts")
+_SCRIPTS = ("elements.js", "plot.js", "charts.js", "icicle.js", "layers.js", "main.js")
+
+
+def render_page(profiles: Sequence[Profile]) -> str:
+    def part(name: str) -> str:
+        return (_PARTS / name).read_text(encoding="utf-8")
+
+    script = "\n".join(['"use strict";', *map(part, _SCRIPTS)])
+    data = json.dumps(page_data(profiles), separators=(",", ":"), allow_nan=False)
+    models = dict.fromkeys(printable(profile.model) for profile in profiles)
+    return Template(part("page.html")).substitute(
+        title=html.escape(", ".join(models)),
+        style=part("page.css"),
+        script=script,
+        # The page's policy lets this one script run, and lets nothing be fetched.
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        data=data.replace("<", "\\u003c"),
+    )

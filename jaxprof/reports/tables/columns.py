@@ -1,0 +1,224 @@
+"""Every column that a case's table can have, by the name that `--columns` has for it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from jaxprof.analysis.column_names import GROUPS
+from jaxprof.analysis.energy import gflops_per_watt
+from jaxprof.analysis.roofline import Place, Roofline
+from jaxprof.analysis.views import Line
+from jaxprof.reports import units
+from jaxprof.reports.sheet import Column
+from jaxprof.reports.tables import time_columns
+from jaxprof.results.profile import FORWARD, OVERHEAD_ROWS, Case, Row, format_shape
+
+ESTIMATE_MARK, PEAK_MARK = "^", "<"
+_KNOWN_WITHOUT_RUNNING = {"flops", "bytes", "intensity", "mnk", *GROUPS["memory"]} - {"temp"}
+
+
+def key_columns(rows: Sequence[Row], has_backward: bool) -> list[Column]:
+    passes = [row.direction if row.is_layer and not row.is_update else "-" for row in rows]
+    return [
+        Column("#", [str(row.index) for row in rows], numeric=True, is_key=True),
+        Column("Layer", [row.layer for row in rows], wraps=True, is_key=True),
+        *[Column("Pass", passes, is_key=True)] * has_backward,
+    ]
+
+
+def shown_names(case: Case, chosen: Sequence[str]) -> list[str]:
+    """Of a group, only the columns that can say something about this case."""
+    names = [
+        name
+        for each in chosen
+        for name in GROUPS.get(each, [each])
+        if each not in GROUPS or _applies(name, case)
+    ]
+    if case.tool and "time" in names:  # It is that statistic.
+        names = [name for name in names if name != case.statistic or name in chosen]
+    if not case.tracing:  # Then the two are one column.
+        names = ["time" if name == "alone" else name for name in names]
+    elif all(row.alone_ms is None for row in case.rows):
+        names = ["time" if name == "alone" and name not in chosen else name for name in names]
+    return list(dict.fromkeys(names if chosen else _usual_names(case)))
+
+
+def _applies(name: str, case: Case) -> bool:
+    if name == "saved":
+        return case.has_backward
+    return name in _KNOWN_WITHOUT_RUNNING or (
+        case.runtime is not None and not (name in ("temp", "first_call") and case.deployment)
+    )
+
+
+def _usual_names(case: Case) -> list[str]:
+    if case.tool:
+        return _known_names(case)
+    rows, is_measured = case.rows, case.runtime is not None
+    is_own = any(row.params is not None for row in rows)  # An imported trace has no shapes.
+    types = {_type_of(row) for row in rows} - {"-", "int32", "bool"}
+    wanted = {
+        "kind": True,
+        **dict.fromkeys(("input", "output"), is_own),
+        "calls": is_own and any((row.calls or 1) > 1 for row in rows),
+        **dict.fromkeys(("params", "flops"), is_own),
+        "bytes": is_own and not is_measured,
+        "type": case.deployment and (case.quantize or len(types) > 1),
+        "time": is_measured,
+        "spread": is_measured and (not case.tracing or case.tracing.calls),
+        "alone": case.tracing and any(row.alone_ms is not None for row in rows),
+        "share": is_measured,
+        "ran_by": len({row.ran_by for row in rows} - {None}) > 1,
+        "watts": case.power and not case.power.is_assumed,
+        "joules": case.power or case.energy_missing,
+        "error": any(row.error is not None for row in rows),
+    }
+    return [name for name, is_wanted in wanted.items() if is_wanted]
+
+
+def _known_names(case: Case) -> list[str]:
+    """Another tool's table has the columns that the tool gave."""
+    rows = case.rows
+    statistics = [name for name in ("mean", "p90", "p99", "max") if name != case.statistic]
+    known = {
+        "kind": any(row.kind not in ("unknown", "split") for row in rows),
+        "input": any(row.input_shapes for row in rows),
+        "output": any(row.output_shapes for row in rows),
+        "calls": any((row.calls or 1) > 1 for row in rows),
+        "flops": any(row.flops for row in rows),
+        "time": True,
+        **{name: any(getattr(row.alone, f"{name}_ms") for row in rows) for name in statistics},
+        "share": True,
+    }
+    return [name for name, is_known in known.items() if is_known]
+
+
+class Columns:
+    """`all_rows` are those of the case at the view's depth, of which `lines` may be some."""
+
+    def __init__(self, case: Case, lines: Sequence[Line], all_rows: Sequence[Row]) -> None:
+        self._case, self._lines, self._all_rows = case, lines, all_rows
+        self._rows = [line.row for line in lines]
+
+    def named(self, name: str) -> Column:
+        layers, timed, place = self._of_layers, self._of_timed, self._of_places
+
+        def shapes(own: Sequence[Sequence[int]]) -> str:
+            return units.shapes(own) if own or not self._case.tool else units.UNKNOWN
+
+        match name:
+            case "kind":
+                return Column("Kind", [row.kind for row in self._rows], hide_rank=2)
+            case "input":
+                return Column("Input", layers(lambda r: shapes(r.input_shapes)), hide_rank=1)
+            case "output":
+                return Column("Output", layers(lambda r: shapes(r.output_shapes)), hide_rank=4)
+            case "calls":
+                return Column("Calls", layers(lambda row: str(row.calls or "-")), True)
+            case "params":
+                return Column("Params", layers(lambda r: units.count(r.params)), True, hide_rank=3)
+            case "flops":
+                return Column("FLOPs", layers(lambda r: units.count(r.flops)), True, hide_rank=5)
+            case "bytes":
+                sizes = layers(lambda row: units.byte_count(row.bytes))
+                return Column("Bytes", sizes, True, hide_rank=6)
+            case "type":
+                return Column("Type", list(map(_type_of, self._rows)), hide_rank=8)
+            case "ran_by":
+                return Column("Ran by", timed(lambda r: r.ran_by or units.UNKNOWN), hide_rank=3)
+            case "error":
+                errors = [units.error(row.error) if row.is_layer else "-" for row in self._rows]
+                return Column("Error", errors, True, hide_rank=10)
+            case "weights":
+                return self._of_memory("Weights", lambda row: row.weight_bytes)
+            case "output_bytes":
+                return self._of_memory("Outputs", lambda row: row.output_bytes)
+            case "temp":
+                return self._of_memory("Temp", lambda row: row.temp_bytes)
+            case "saved":
+                return self._saved()
+            case "live":
+                peak = peak_row(self._all_rows)
+                marks = [PEAK_MARK * bool(peak and row.key == peak.key) for row in self._rows]
+                return replace(self._of_memory("Live", lambda row: row.live_bytes), marks=marks)
+            case "intensity":
+                ratios = (each.flops_per_byte for each in self._places)
+                cells = [
+                    units.number(ratio) if row.is_layer and not row.is_merged else "-"
+                    for row, ratio in zip(self._rows, ratios, strict=True)
+                ]
+                return Column("FLOP/B", cells, True)
+            case "mnk":
+                return Column("MxNxK", layers(lambda r: format_shape(r.mnk) if r.mnk else "-"))
+            case "flop_rate":
+                return Column("FLOP/s", place(lambda each: units.count(each.flops_per_s)), True)
+            case "byte_rate":
+                return Column("GB/s", place(lambda each: units.giga(each.bytes_per_s)), True)
+            case "peak":
+                return Column("Of peak", place(lambda each: units.percent(each.share, 0)), True)
+            case "bound":
+                return Column("Bound", place(lambda each: each.bound or units.UNKNOWN))
+            case "watts":
+                return self._of_energy("Power", lambda row: units.power(row.watts), 4)
+            case "joules":
+                return self._of_energy("Energy", lambda row: units.energy(row.energy_mj), 9)
+            case "efficiency":
+                return self._of_energy("GFLOP/s/W", _efficiency, 4)
+        return time_columns.named(name, self._case, self._lines)
+
+    @cached_property
+    def _places(self) -> list[Place]:
+        return list(map(Roofline(self._case).place_of, self._rows))
+
+    def _of_layers(self, cell: Callable[[Row], str]) -> list[str]:
+        return ["-" if row.layer in OVERHEAD_ROWS else cell(row) for row in self._rows]
+
+    def _of_timed(self, cell: Callable[[Row], str]) -> list[str]:
+        return [cell(row) if _has_own_time(row) else "-" for row in self._rows]
+
+    def _of_places(self, cell: Callable[[Place], str]) -> list[str]:
+        return [
+            cell(place) if row.is_layer and _has_own_time(row) else "-"
+            for row, place in zip(self._rows, self._places, strict=True)
+        ]
+
+    def _of_memory(self, title: str, size: Callable[[Row], int | None]) -> Column:
+        def cell(row: Row) -> str:
+            is_absent = size(row) is None and (row.is_merged or not row.is_layer)
+            return "-" if is_absent else units.byte_count(size(row))
+
+        return Column(title, list(map(cell, self._rows)), numeric=True)
+
+    def _saved(self) -> Column:
+        column = self._of_memory("Saved", lambda row: row.saved_bytes)
+        applies = [self._case.has_backward and row.direction == FORWARD for row in self._rows]
+        cells = [cell if fits else "-" for cell, fits in zip(column.cells, applies, strict=True)]
+        return replace(column, cells=cells)
+
+    def _of_energy(self, title: str, cell: Callable[[Row], str], hide_rank: int) -> Column:
+        cells = self._of_timed(cell)
+        marks = [
+            ESTIMATE_MARK * bool(row.watts_estimated and text != "-")
+            for row, text in zip(self._rows, cells, strict=True)
+        ]
+        return Column(title, cells, True, hide_rank, marks=marks)
+
+
+def peak_row(rows: Sequence[Row]) -> Row | None:
+    """The first of those during which the most is alive."""
+    known = [row for row in rows if row.live_bytes is not None]
+    return max(known, key=lambda row: row.live_bytes or 0, default=None)
+
+
+def _has_own_time(row: Row) -> bool:
+    is_in_another = row.fused_into is not None and row.own_ms is None
+    return not (is_in_another or row.own_ms == 0 or row.calls == 0)
+
+
+def _efficiency(row: Row) -> str:
+    return units.number(gflops_per_watt(row.flops, row.energy_mj)) if row.is_layer else "-"
+
+
+def _type_of(row: Row) -> str:
+    weights = f"/{row.weight_dtype}" if row.weight_dtype not in (None, row.compute_dtype) else ""
+    return f"{row.compute_dtype or '-'}{weights}".replace("float", "f")

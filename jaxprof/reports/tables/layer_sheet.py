@@ -1,0 +1,94 @@
+"""What the table of one case says."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from jaxprof.analysis.views import View, roll_up, select
+from jaxprof.errors import plural
+from jaxprof.reports import units
+from jaxprof.reports.sheet import Sheet
+from jaxprof.reports.tables import deployment_facts as edge_facts
+from jaxprof.reports.tables import footer
+from jaxprof.reports.tables.columns import Columns, key_columns, shown_names
+from jaxprof.reports.tables.findings import findings
+from jaxprof.reports.tables.time_columns import fusion_remarks, with_kernels
+from jaxprof.results.profile import IDLE_ROW, Case, Profile, total
+
+_FRAMEWORKS = {"linen": "Linen", "nnx": "NNX", "equinox": "Equinox", "tflite": "TFLite file"}
+_WEIGHTS = {"random": "random weights", "model": "its own weights", "given": "given weights"}
+
+
+def layer_sheet(profile: Profile, case: Case, view: View) -> Sheet:
+    lines, available = select(case, view)
+    rows, all_rows = [line.row for line in lines], roll_up(case, view.depth)
+    names = shown_names(case, view.columns)
+    is_by_time = any(line.cumulative_share is not None for line in lines)
+    if "share" in names and is_by_time:
+        names.insert(names.index("share") + 1, "cumulative_share")
+    columns = list(map(Columns(case, lines, all_rows).named, names))
+    if view.columns:  # What was asked for is never hidden.
+        columns = [replace(column, hide_rank=None) for column in columns]
+    # On a GPU the gaps can dwarf every layer.
+    shares = [line.share if line.row.layer != IDLE_ROW else None for line in lines]
+    longest = max((share or 0 for share in shares), default=0) if "share" in names else 0
+    is_sorted_unseen = bool(case.tracing) and is_by_time and "time" not in names
+    sheet = Sheet(
+        [*key_columns(rows, case.has_backward), *columns],
+        title=title_of(profile),
+        header=header(profile, case),
+        bars=[share / longest if share else None for share in shares] if longest else None,
+        remarks=fusion_remarks(rows, all_rows) if "time" in names else None,
+        totals=list(footer.totals(case, names)),
+        findings=findings({"": case}),
+        notes=[
+            *footer.shown_of(len(rows), available),
+            *["Rows are in the order of their in-model time."] * is_sorted_unseen,
+            *footer.notes(case, rows, names),
+            *filter(None, [profile.credit]),
+        ],
+    )
+    return with_kernels(sheet, case, lines) if view.kernels else sheet
+
+
+def title_of(profile: Profile) -> str:
+    return profile.model + " (partial run)" * profile.partial
+
+
+def header(profile: Profile, case: Case) -> list[list[str]]:
+    parameters = total(row.params for row in case.rows)
+    weights = case.weights if case.runtime and case.weights != "none" else None
+    model = [
+        _FRAMEWORKS.get(case.framework or "", case.framework),
+        None if parameters is None else f"{parameters:,} parameters",
+        weights and _WEIGHTS.get(weights, f"weights from {weights}"),
+        case.mode and f"{case.mode} mode",
+        "forward and backward" if case.has_backward and (case.inputs or case.tool) else None,
+        case.tool and f"imported from {case.tool}",
+    ]
+    inputs = [text.removesuffix(f":{case.dtype}") for text in case.inputs]
+    threads = f", {plural(case.threads, 'thread')}" if case.threads else ""
+    setting = [
+        case.device
+        and case.device + (f" ({case.device_name}{threads})" if case.device_name else ""),
+        case.runtime if case.tool else None,
+        None if case.device_name else threads.removeprefix(", "),
+        f"on {case.location}" if case.location not in (None, "local") and not case.board else None,
+        case.signature and f"signature {case.signature}",
+        f"{case.quantize} quantised" if case.quantize else case.dtype,
+        "float32 products in TF32" if case.tf32 else None,
+        f"batch {case.batch or units.UNKNOWN}" if case.batch or inputs else None,
+        f"input {', '.join(inputs[:4])}{', ...' * (len(inputs) > 4)}" if inputs else None,
+    ]
+    shown = ("jax", "equinox" if case.framework == "equinox" else "flax", "jaxprof")
+    versions = [f"{name} {profile.versions[name]}" for name in shown if name in profile.versions]
+    groups: list[Sequence[str | None]] = [
+        model,
+        setting,
+        *(
+            [edge_facts.runtime_facts(case), edge_facts.board_facts(case)]
+            if case.deployment
+            else ()
+        ),
+        [*versions, profile.id and f"run {profile.id}"],
+    ]
+    return [[fact for fact in group if fact] for group in groups]

@@ -1,0 +1,124 @@
+"""What stands below a table about memory, the device's peaks, energy and errors."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from jaxprof.analysis.column_names import need_power
+from jaxprof.analysis.energy import gflops_per_watt
+from jaxprof.reports import units
+from jaxprof.reports.tables.columns import ESTIMATE_MARK, PEAK_MARK, peak_row
+from jaxprof.results.profile import SAMPLED_VALUES, Case, Row, total
+
+LEGENDS = ("Error is", "Energy is", "Live is", "Of peak is", f"{ESTIMATE_MARK} ")
+_NEED_PEAKS = ("peak", "bound")
+
+
+def totals(case: Case, names: Collection[str]) -> Iterator[tuple[str, str]]:
+    """`names` are the columns shown."""
+    if memory := case.memory:
+        parts = [memory.total, memory.arguments, memory.temporaries, memory.outputs]
+        text = "{} by XLA: {} given, {} temporary, {} returned".format(
+            *map(units.byte_count, parts)
+        )
+        yield "Memory", text
+        if memory.device_peak:
+            yield "Device peak", f"{units.byte_count(memory.device_peak)}, by its allocator"
+    if "live" in names and (peak := peak_row(case.rows)):
+        yield "Most alive", f"{units.byte_count(peak.live_bytes)}, during {peak.label}"
+    if "saved" in names and case.has_backward:
+        saved = sum(row.saved_bytes or 0 for row in case.rows)
+        yield "Saved", f"{units.byte_count(saved)} for the backward pass"
+    if case.peaks and any(name in names for name in _NEED_PEAKS):
+        rates = [
+            f"{units.giga(x)} GFLOP/s in {dtype}" for dtype, x in case.peaks.flops_per_s.items()
+        ]
+        rates += [
+            f"{units.giga(each.bytes_per_s)} GB/s at {each.size >> 20} MiB"
+            for each in case.peaks.bandwidths
+        ]
+        yield "Peaks", ", ".join(rates)
+    if "flop_rate" in names and case.model_ms and (flops := flops_of(case)):
+        rate = units.giga(1000 * flops / case.model_ms)
+        yield "Achieved", f"{rate} GFLOP/s: {units.count(flops)} FLOPs in the whole model's time"
+    if case.power:
+        yield "Energy", energy(case)
+
+
+def flops_of(case: Case) -> int | None:
+    """Another tool counts only the layers that it knows, and its own totals are of those."""
+    if case.tool:
+        return sum(row.flops or 0 for row in case.rows) or None
+    return total(row.flops for row in case.rows if row.is_layer)
+
+
+def energy(case: Case) -> str:
+    power = case.power
+    assert power
+    draw = f"{units.power(power.model_w)} on {power.source}"
+    draw += f", of which the idle draw is {units.power(power.idle_w)}"
+    if power.is_assumed:
+        draw = f"an assumed {power.model_w:g} W"
+    facts = [f"{units.energy(case.energy_mj)} a call, at {draw}"]
+    if case.energy_mj and (case.batch or 1) > 1:
+        facts.append(f"{units.energy(case.energy_mj / (case.batch or 1))} an example")
+    if efficiency := gflops_per_watt(flops_of(case), case.energy_mj):
+        facts.append(f"{units.number(efficiency)} GFLOP/s per watt")
+    return "; ".join(facts)
+
+
+def notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterator[str]:
+    if "live" in names:
+        yield (
+            "Live is an estimate of all that is held during the layer, if layers run one by one. "
+            f"{PEAK_MARK} marks the most."
+        )
+    if any(name in names for name in _NEED_PEAKS):
+        yield (
+            "Of peak is the larger of FLOP/s and GB/s as a part of the device's, and Bound says "
+            "which. launch means that starting the layer costs more than running it."
+            if case.peaks
+            else "This run has no peaks for its device, so Of peak is unknown."
+        )
+    if "error" in names:
+        yield from _error_notes(case, rows)
+    if need_power(names) or (case.board and case.location != "local"):
+        yield from _energy_notes(case, rows)
+
+
+def _error_notes(case: Case, rows: Sequence[Row]) -> Iterator[str]:
+    if all(row.error is None for row in case.rows):
+        yield "There are no errors to show: they need an earlier device or dtype in the same run."
+    elif case.deployment:
+        yield (
+            "Error is the RMS difference from JAX over the RMS of JAX's values, at the layer's "
+            "output on the device. It includes what earlier layers added."
+        )
+        if any(row.error is None and row.is_layer and row.alone_ms for row in rows):
+            yield f"Error is {units.UNKNOWN} where no tensor on the device holds that output."
+    else:
+        yield (
+            f"Error is the RMS difference from the first case ({case.reference}) over the RMS of "
+            f"its values, estimated from up to {SAMPLED_VALUES:,} of each output. It includes what "
+            "earlier layers added."
+        )
+
+
+def no_energy(case: Case) -> str:
+    reason = case.energy_missing or "this run did not read any, as --energy would"
+    if case.location not in (None, "local") and not case.energy_missing:
+        reason = "no power sensor could be read on this board"
+    return f"There is no energy to show: {reason}. --power WATTS assumes a figure."
+
+
+def _energy_notes(case: Case, rows: Sequence[Row]) -> Iterator[str]:
+    if not case.power:
+        yield no_energy(case)
+    elif case.power.is_assumed:
+        yield f"{ESTIMATE_MARK} An assumption, not a reading: the time at the watts of --power."
+    else:
+        chip = f"the whole {'GPU' if case.is_on_gpu else 'CPU'}'s"
+        whose = chip if case.location == "local" else "that of all that the board's sensors see"
+        yield f"Energy is {whose} while it repeats the layer, with the idle draw."
+        if any(row.watts_estimated for row in rows):
+            yield f"{ESTIMATE_MARK} An estimate: the layer's time at the whole model's power."
+    if case.power and case.tracing and any(row.alone_ms for row in rows):
+        yield "Energy is by each layer's time alone, so the rows need not add up to the model's."

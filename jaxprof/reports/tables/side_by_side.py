@@ -1,0 +1,236 @@
+"""One table for several cases, with a column for each: devices, or the steps of a sweep."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+
+from jaxprof.analysis import sweeps
+from jaxprof.analysis.views import Line, View, lines_of, roll_up, select
+from jaxprof.reports import units
+from jaxprof.reports.case_titles import titles_of
+from jaxprof.reports.sheet import Column, Sheet
+from jaxprof.reports.tables import footer, resource_facts
+from jaxprof.reports.tables.columns import Columns, key_columns, shown_names
+from jaxprof.reports.tables.findings import findings
+from jaxprof.reports.tables.layer_sheet import header, title_of
+from jaxprof.results.profile import UNUSED_ROW, Case, Profile, Row, total
+
+# Below this an error is float32's rounding, and gets no column.
+_NOTABLE_ERROR = 1e-4
+# Stands for a row that only other cases have.
+_ABSENT = Row(0, UNUSED_ROW, "", calls=0)
+_STATIC = ("kind", "input", "output", "calls", "params", "flops")
+_SAME_IN_A_SWEEP = ("kind", "calls", "params")
+_EXTRAS = {"type": "type", "joules": "energy", "error": "error"}
+
+
+def comparable(cases: Sequence[Case]) -> list[list[Case]]:
+    """Groups the cases that ran the same model."""
+    groups: dict[Hashable, list[Case]] = {}
+    for index, case in enumerate(cases):
+        # Neither an imported trace nor a summary.
+        is_known = case.inputs or case.tool or any(row.params for row in case.rows)
+        groups.setdefault(case.signature if case.runtime and is_known else index, []).append(case)
+    return list(groups.values())
+
+
+def side_by_side(profile: Profile, cases: Sequence[Case], view: View) -> Sheet:
+    """Sorting goes by the first case that was measured. `view` has one column at most."""
+    titled = dict(zip(titles_of(cases), cases, strict=True))
+    measured = {title: case for title, case in titled.items() if not case.out_of_memory}
+    first = next(iter(measured.values()), cases[0])
+    lines, available = select(first, view)
+    tables = {title: roll_up(case, view.depth) for title, case in measured.items()}
+    rows, numbers = _rows_of_all(lines, roll_up(first, view.depth), tables, view)
+
+    is_sweep = len({(case.batch, case.size) for case in cases}) > 1
+    static = [n for n in shown_names(first, ()) if n in (_SAME_IN_A_SWEEP if is_sweep else _STATIC)]
+    columns = key_columns(rows, first.has_backward)
+    columns += map(Columns(first, lines_of(first, rows), rows).named, static)
+    notes: list[tuple[str, str]] = []
+    for title, case in measured.items():
+        own_columns, own_notes = _of_case(case, tables[title], rows, numbers, view)
+        columns += [replace(c, title=f"{title} {c.title}".strip()) for c in own_columns]
+        notes += [(note, title) for note in own_notes]
+
+    series = sweeps.batch_series(cases)
+    names = titles_of([each[0] for each in series])
+    columns += [_saturations(*pair, rows, view) for pair in zip(series, names, strict=True)]
+    return Sheet(
+        columns,
+        title=title_of(profile),
+        header=_header(profile, cases),
+        totals=[
+            *((title, _summary(case)) for title, case in titled.items()),
+            *filter(None, map(_level_of_model, series, names)),
+        ],
+        findings=findings(measured),
+        notes=[
+            *footer.shown_of(len(lines), available),
+            _meaning(list(measured.values()), view),
+            *[_SATURATION_NOTE] * bool(series),
+            *_merged(notes, len(measured)),
+            *filter(None, [profile.credit]),
+        ],
+    )
+
+
+def _rows_of_all(
+    lines: Sequence[Line], first: Sequence[Row], tables: dict[str, list[Row]], view: View
+) -> tuple[list[Row], dict[tuple[str, str], int]]:
+    """The first case's rows and then those that only others have, and each one's number."""
+    numbers = {row.key: row.index for row in first}
+    others = {row.key: row for table in tables.values() for row in table if row.key not in numbers}
+    numbers |= {key: at for at, key in enumerate(others, start=max(numbers.values()) + 1)}
+    extra = [] if view.top else [replace(row, index=numbers[key]) for key, row in others.items()]
+    return [*(line.row for line in lines), *extra], numbers
+
+
+def _of_case(
+    case: Case,
+    table: Sequence[Row],
+    rows: Sequence[Row],
+    numbers: dict[tuple[str, str], int],
+    view: View,
+) -> tuple[list[Column], list[str]]:
+    """Its columns, titled with what follows the case's own title, and its notes."""
+    by_key = {row.key: row for row in table}
+    own = [by_key.get(row.key, _ABSENT) for row in rows]
+    names = shown_names(case, view.columns)
+    if not view.columns:
+        has_errors = any((row.error or 0) > _NOTABLE_ERROR for row in case.rows)
+        names = ["time", *(n for n in names if n in _EXTRAS and (n != "error" or has_errors))]
+    main, *extras = map(Columns(case, lines_of(case, own), table).named, names)
+    if names[0] == "time":
+        hosts = [
+            numbers.get(row.host_key) if row.host_key and case.time_of(row) is None else None
+            for row in own
+        ]
+        cells = [
+            cell if host is None else f"→ #{host}"
+            for cell, host in zip(main.cells, hosts, strict=True)
+        ]
+        main = replace(main, cells=cells)
+    # The floor is that of the times alone, which a traced case does not show here.
+    has_alone = "alone" in names or (names[0] == "time" and not case.tracing)
+    shown = [replace(r, on_floor=r.on_floor and has_alone) for r in own if r is not _ABSENT]
+    return (
+        [
+            replace(main, title="", hide_rank=None),
+            *(replace(c, title=_EXTRAS[n]) for n, c in zip(names[1:], extras, strict=True)),
+        ],
+        list(footer.notes(case, shown, names)),
+    )
+
+
+_SATURATION_NOTE = (
+    "Gains to is the smallest batch whose time for each example, alone if known, is within "
+    f"{sweeps.NOTABLE_GAIN:.0%} of the best. + means that it still gained at the largest."
+)
+
+
+def _saturations(series: Sequence[Case], name: str, rows: Sequence[Row], view: View) -> Column:
+    found = sweeps.of_layers(series, view.depth)
+    cells = [str(found[row.key].batch) if row.key in found else "-" for row in rows]
+    marks = ["+" * (row.key in found and found[row.key].still_gains) for row in rows]
+    return Column(f"{name} gains to" if name else "Gains to", cells, numeric=True, marks=marks)
+
+
+def _level_of_model(series: Sequence[Case], name: str) -> tuple[str, str] | None:
+    if not (found := sweeps.of_model(series)):
+        return None
+    trend = "still gains at" if found.still_gains else "stops gaining at"
+    return name or "Throughput", f"the whole model {trend} batch {found.batch}"
+
+
+def _header(profile: Profile, cases: Sequence[Case]) -> list[list[str]]:
+    """What all cases share, and then a line for each device with what its own cases share."""
+    by_device: dict[str | None, list[Case]] = {}
+    for case in cases:
+        by_device.setdefault(case.device, []).append(case)
+    lines = []
+    for own in by_device.values():
+        threads = own[0].threads if len({case.threads for case in own}) == 1 else None
+        boards = [case.board for case in own if case.board]
+        board = boards[0] if boards else None
+        if board:  # Its state over all of its cases.
+            board = replace(
+                board,
+                temperature_after_c=boards[-1].temperature_after_c,
+                throttled=any(each.throttled for each in boards),
+            )
+        ran = [case for case in own if not case.out_of_memory] or own
+        headers = [header(profile, replace(case, threads=threads, board=board)) for case in own]
+        facts = header(profile, replace(ran[0], threads=threads, board=board))
+        lines.append((_common([each[1] for each in headers]), facts[2:-1]))
+    shared = _common([setting[1:] for setting, _ in lines])
+    model, *_, versions = header(profile, cases[0])
+    return [
+        [*model, *shared],
+        *(
+            [*(fact for fact in setting if fact not in shared), *(x for g in rest for x in g)]
+            for setting, rest in lines
+        ),
+        versions,
+    ]
+
+
+def _common(lists: Sequence[Sequence[str]]) -> list[str]:
+    return [fact for fact in lists[0] if all(fact in each for each in lists)]
+
+
+def _summary(case: Case) -> str:
+    if case.out_of_memory:
+        return f"out of memory: {case.out_of_memory}"
+    rows_ms, model_ms, found = case.rows_ms, case.model_ms, case.deployment
+    difference = f" ({rows_ms / model_ms - 1:+.1%})" if rows_ms and model_ms else ""
+    facts = [f"whole model {footer.whole_model_time(case)}"]
+    facts += [footer.throughput(case)] if case.throughput else []
+    facts += [f"rows {units.duration(rows_ms)}{difference}"]
+    if case.tool and case.statistic == "median":
+        means = total(row.alone.mean_ms for row in case.rows)
+        facts += [f"their means {units.duration(means, 4)}"] if means else []
+    if case.memory:
+        facts.append(f"memory {units.byte_count(case.memory.total)}")
+    if found:
+        facts += [f"load {units.duration(found.load_ms)}"]
+        facts += [f"peak memory {units.byte_count(found.memory_peak_bytes)}"]
+    if any(warning.code == "not-finite" for warning in case.warnings):
+        facts.append("values that are not finite")
+    elif errors := [row.error for row in case.rows if row.error is not None]:
+        facts.append(f"largest error {units.error(max(errors))}")
+    if case.power:
+        facts.append(resource_facts.energy(case))
+    return "; ".join(facts)
+
+
+def _meaning(cases: Sequence[Case], view: View) -> str:
+    if view.columns and view.columns != ("time",):
+        return f"Each case's cells are those of --columns {view.columns[0]}."
+    if cases and cases[0].tool:
+        which = {"mean": " means", "min": " minima"}.get(cases[0].statistic, "")
+        return f"Times are the source's{which}. RUN@N shows one case's own table."
+    sentences = [
+        "XLA's times are of each layer inside the compiled model."
+        if case.tracing
+        else "TFLite's times are of each layer's ops alone."
+        if case.runtime == "tflite"
+        else "Without tracing, XLA's times are of each layer alone."
+        for case in cases
+    ]
+    advice = "--columns alone shows the times alone, and --kernels each case's own table."
+    if not any(case.tracing for case in cases):
+        advice = "--kernels prints each case's own table."
+    return " ".join([*dict.fromkeys(sentences), advice])
+
+
+def _merged(notes: Sequence[tuple[str, str]], count: int) -> Iterator[str]:
+    """A note that holds for only some cases names them. Of those that differ only in their
+    figures, the last is given.
+    """
+    whose: dict[str, list[str]] = {}
+    for note, title in notes:
+        whose.setdefault(note, []).append(title)
+    latest = {footer.topic_of(note): note for note in whose}
+    for note in latest.values():
+        is_general = footer.is_legend(note) or len(whose[note]) == count
+        yield note if is_general else f"{', '.join(whose[note])}: {note}"

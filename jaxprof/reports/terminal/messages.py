@@ -1,0 +1,99 @@
+"""What goes to standard error: progress, warnings and errors."""
+
+import os
+import re
+import stat
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from jaxprof.reports.case_titles import titles_of
+from jaxprof.reports.sheet import printable
+from jaxprof.reports.terminal.layout import Screen
+from jaxprof.results.profile import Notice, Profile
+
+_REDRAW_S = 0.1
+_ROUTINE = (
+    *("noisy", "dispatch-floor", "page-faults", "shared-kernel", "rows-differ"),
+    *("statistics-disordered", "total-differs"),
+)
+_MOST_ALIKE = 2
+_LABEL_STYLES = {"error": "1;31", "failed": "1;31", "passed": "1;32", "warning": "1;33"}
+
+
+def screen_of(stream: TextIO) -> Screen:
+    is_terminal = stream.isatty()
+    columns = os.environ.get("COLUMNS", "")
+    width = int(columns) if columns.isdecimal() else 0
+    # What is piped, as into `head` or `less`, usually ends up on the terminal after all.
+    terminal = sys.stderr if sys.stderr.isatty() and _is_pipe(stream) else stream
+    if terminal.isatty() and not width:
+        width = os.get_terminal_size(terminal.fileno()).columns or 80
+    plain = bool(os.environ.get("NO_COLOR")) or os.environ.get("TERM") == "dumb"
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return Screen(width or None, is_terminal and not plain, "utf" in encoding.lower())
+
+
+def _is_pipe(stream: TextIO) -> bool:
+    try:
+        return stat.S_ISFIFO(os.fstat(stream.fileno()).st_mode)
+    except OSError:
+        return False
+
+
+def say(label: str, message: str, advice: str = "") -> None:
+    screen = screen_of(sys.stderr)
+    first, *details = message.split("\n")
+    lines = screen.wrap(printable(f"{label}: {first}"), "  ")
+    lines[0] = screen.paint(label, _LABEL_STYLES.get(label, "1")) + lines[0].removeprefix(label)
+    lines += map(printable, details)
+    if advice:
+        lines += screen.wrap(f"  {printable(advice.strip())}", "  ")
+    text = "\n".join(lines)
+    print(text if screen.unicode else text.replace("µ", "u"), file=sys.stderr)
+
+
+def show_warnings(profile: Profile) -> None:
+    """One that several cases share is given once, and so is a routine one in a sweep."""
+    whose: dict[Notice, list[str]] = {}
+    for title, case in zip(titles_of(profile.cases), profile.cases, strict=True):
+        for warning in case.warnings:
+            whose.setdefault(warning, []).append(title)
+    alike: dict[tuple[str, str, bool], list[Notice]] = {}
+    for warning in whose:  # They must have one cause, and point one way.
+        key = warning.code, re.sub(r"\d", "", warning.advice), "% less" in warning.message
+        alike.setdefault(key, []).append(warning)
+    for (code, _, _), warnings in alike.items():
+        is_repeated = code in _ROUTINE and len(warnings) > _MOST_ALIKE
+        for warning in warnings[:1] if is_repeated else warnings:
+            which = f"{', '.join(whose[warning])}: " if len(profile.cases) > 1 else ""
+            others = [title for each in warnings[1:] for title in whose[each]]
+            more = f" The like holds for {', '.join(others)}." if is_repeated else ""
+            say("warning", printable(which + warning.message + more), warning.advice)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, float], None]]:
+    """Draws only on a terminal, and only when it is called: a thread would disturb the timing."""
+    if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
+        yield lambda stage, done: None
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn()
+    console = Console(file=sys.stderr)
+    with Progress(*columns, console=console, auto_refresh=False, transient=True) as bar:
+        task = bar.add_task("Starting", total=1.0)
+        drawn_stage, drawn_at = "", 0.0
+
+        def update(stage: str, done: float) -> None:
+            nonlocal drawn_stage, drawn_at
+            if stage != drawn_stage or time.monotonic() - drawn_at > _REDRAW_S:
+                bar.update(task, description=stage, completed=done, refresh=True)
+                drawn_stage, drawn_at = stage, time.monotonic()
+
+        yield update

@@ -1,0 +1,1 @@
+"""Traces a model to a layer graph for each batch, size and dtype, and checks its inputs."""

@@ -1,0 +1,156 @@
+"""Adapts a model to its framework, gives it its weights, and traces it to a layer graph."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxprof.errors import first_few
+from jaxprof.graph import internals
+from jaxprof.graph.cut import cut
+from jaxprof.graph.layers import LayerGraph
+from jaxprof.graph.ops import Value
+from jaxprof.request import Variant
+from jaxprof.results.profile import Notice
+from jaxprof.sources import function_model, instances, linen_model
+from jaxprof.sources.failures import ModelError, users_code
+from jaxprof.sources.frameworks import adapter, framework_of
+from jaxprof.sources.inputs import Inputs
+from jaxprof.sources.model import Model, Source
+from jaxprof.sources.restore import restore
+from jaxprof.sources.stand_ins import random_input
+from jaxprof.sources.tracing import image_layout, input_checks
+from jaxprof.sources.trees import TreePath, nnx_objects_in, split_arrays
+from jaxprof.sources.weights import PARAMETERS, changed_arrays
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A model that is ready to measure. Its weights and inputs are not in memory yet."""
+
+    name: str
+    variant: Variant
+    model: Model
+    inputs: Inputs
+    graph: LayerGraph
+    is_one_example: bool  # the inputs have no batch axis
+    warnings: list[Notice]
+    output_count: int  # of the graph's outputs, those that are no updated state
+    cotangents: int = 0  # the graph's last inputs
+
+    def parameters(self) -> list[Value]:
+        weights = zip(self.model.weights.items, self.graph.block.inputs, strict=False)
+        own = [value for weight, value in weights if weight.collection == PARAMETERS]
+        constants = self.graph.constants
+        return own + [value for value in constants if self.model.is_parameter(constants[value])]
+
+    def loaders(self) -> dict[Value, Callable[[], Any]]:
+        """How to get each array that the graph reads."""
+        data = cache(self.inputs.data)
+        loaders = [weight.load for weight in self.model.weights.items]
+        loaders += [partial(lambda i: data()[i], i) for i in range(len(self.inputs.arrays))]
+        block, constants = self.graph.block, self.graph.constants
+        cotangents = block.inputs[len(block.inputs) - self.cotangents :]
+        loaders += [partial(_cotangent, value, seed) for seed, value in enumerate(cotangents, 1)]
+        read = {*self.graph.whole.inputs, *block.outputs}
+        given = {v: load for v, load in zip(block.inputs, loaders, strict=True) if v in read}
+        return given | {value: partial(constants.__getitem__, value) for value in constants}
+
+
+@dataclass(frozen=True)
+class Tracer:
+    source: Source
+    checkpoint: Mapping[TreePath, Any]
+    origin: str | None  # of the weights, if they are not the model's own
+    advice: str  # for an error that suggests none better
+
+    def trace(self, inputs: Inputs, variant: Variant, vmap: bool = False) -> Prepared:
+        try:
+            return self._attempt(inputs, variant, vmap, trace_constructor=True)
+        except ModelError as error:
+            # A constructor that needs real values, or hides an array in a closure, must really run.
+            tracing_errors = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+            if inspect.isclass(self.source.target) and isinstance(error.__cause__, tracing_errors):
+                return self._attempt(inputs, variant, vmap, trace_constructor=False)
+            raise
+
+    def _attempt(
+        self, inputs: Inputs, variant: Variant, vmap: bool, trace_constructor: bool
+    ) -> Prepared:
+        source = replace(self.source, dtype=variant.dtype)
+        framework = framework_of(source.target)
+        action = input_checks.describe_attempt(source, inputs)
+        with users_code(action, input_checks.layout_advice(source, inputs) or self.advice):
+            if framework:
+                model = adapter(framework).adapt(source, inputs, trace_constructor)
+            else:
+                model = function_model.adapt(source)
+            if vmap:
+                model = adapter("equinox").vmapped(model, inputs)
+            model, warnings = self._with_weights(model, variant)
+            program, output_count = _trace(model, inputs)
+
+        graph = cut(program, len(model.weights.items), source.is_training, output_count)
+        warnings += input_checks.check_graph(source, inputs, graph)
+        inputs = replace(
+            inputs, channels_first=image_layout.is_channels_first(graph, inputs.main_shape)
+        )
+        is_one_example = not vmap and image_layout.is_one_image(graph, inputs.main_shape)
+        if is_one_example and framework != "equinox":
+            input_checks.refuse_resizing_one_image(source, variant)
+        return Prepared(
+            source.name, variant, model, inputs, graph, is_one_example, warnings, output_count
+        )
+
+    def _with_weights(self, model: Model, variant: Variant) -> tuple[Model, list[Notice]]:
+        weights, warnings = model.weights, []
+        if self.checkpoint:
+            weights, missing = restore(weights, self.checkpoint, str(self.origin))
+            if missing:
+                names = first_few(["/".join((w.collection, *w.path)) for w in missing])
+                message = f"{self.origin} has the parameters, but not the state {names}."
+                advice = "That state keeps its initial values. Save it too if outputs matter."
+                warnings.append(Notice("missing-state", message, advice))
+        weights = replace(weights, origin=self.origin or weights.origin)
+        if variant.dtype:
+            weights = weights.with_dtype(variant.dtype)
+        return replace(model, weights=weights), warnings
+
+
+def _cotangent(value: Value, seed: int) -> Any:
+    """Random, since the sum of a softmax has no gradient. A scalar is taken for a loss."""
+    return random_input(value.aval, np.random.default_rng(seed)) if value.shape else 1.0
+
+
+def _on_the_mesh(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    """An explicit mesh is part of an array's type, which a model may read."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.explicit_axes:
+        return like
+    whole = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=whole)
+
+
+def _trace(model: Model, inputs: Inputs) -> tuple[internals.Program, int]:
+    count, output_count = len(model.weights.items), 0
+
+    def forward(*arrays: Any) -> list[Any]:
+        nonlocal output_count
+        arguments = inputs.arguments(arrays[count:])
+        with linen_model.marking_calls(model.on_root), instances.marking_calls(model.on_root):
+            output, state = model.apply(arrays[:count], *arguments)
+        outputs = split_arrays(output)[1]
+        output_count = len(outputs)
+        # An NNX cache that is passed in is updated in place, and not returned.
+        updated = changed_arrays([*arrays, *outputs], nnx_objects_in(arguments))
+        return [*outputs, *state, *updated]
+
+    shapes = [*(w.like for w in model.weights.items), *inputs.shapes]
+    program = internals.trace(forward, *map(_on_the_mesh, shapes))
+    if any(isinstance(constant, jax.core.Tracer) for constant in program.constants):
+        raise jax.errors.UnexpectedTracerError("The model holds an array from an earlier trace.")
+    return program, output_count

@@ -1,0 +1,131 @@
+"""Loads a request's model, and fits its inputs to each batch, size and dtype."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+
+from jaxprof.errors import RequestError
+from jaxprof.request import Request, Variant
+from jaxprof.results.limits import check_layer_count
+from jaxprof.results.paths import expanded
+from jaxprof.sources import checkpoints, training, weight_args
+from jaxprof.sources.frameworks import framework_of
+from jaxprof.sources.inputs import Inputs, read_input
+from jaxprof.sources.resolve import resolve
+from jaxprof.sources.tracing import image_layout, input_checks
+from jaxprof.sources.tracing.backward import with_passes
+from jaxprof.sources.tracing.tracer import Prepared, Tracer
+from jaxprof.sources.trees import TreePath
+
+
+def prepare(request: Request) -> list[Prepared]:
+    given = [*request.inputs, *map(read_input, request.input_texts)]
+    checkpoint = _read_weights(request)
+    source = resolve(request.model, given, request.args, request.call_args, request.method)
+    origin = None
+    if checkpoint:
+        origin = str(request.weights) if request.weights_are_a_path else "given"
+    source, call_args = replace(source, is_training=request.backward), request.call_args
+    if request.backward:
+        call_args = training.with_training_on(source, call_args)
+    inputs = Inputs.of(source.inputs, call_args)
+    sources = weight_args.from_checkpoint(source, checkpoint, request.call_args)
+    input_checks.check_inputs(source, inputs)
+
+    # Weights that a function got from the checkpoint need no restoring from it.
+    to_restore = checkpoint if sources[0] is source else {}
+    tracers = [Tracer(each, to_restore, origin, _advice(request)) for each in sources]
+    forward = (
+        _first_that_works([partial(_fitted, each, inputs, variant) for each in tracers])
+        for variant in request.variants()
+    )
+    switch = training.switch_of(source, call_args)
+    return [with_passes(_within_limits(prepared), request, switch) for prepared in forward]
+
+
+def _within_limits(prepared: Prepared) -> Prepared:
+    fix = "Write its loops with jax.lax.scan, or profile a part of it with --method."
+    check_layer_count(prepared.name, len(prepared.graph.layers), fix)
+    return prepared
+
+
+def _fitted(tracer: Tracer, inputs: Inputs, variant: Variant) -> Prepared:
+    if variant.dtype == "float64" and not jax.config.values["jax_enable_x64"]:
+        raise RequestError("JAX is set to 32 bits, not float64.", "Set JAX_ENABLE_X64=1.")
+    if variant.dtype:
+        inputs = inputs.with_dtype(variant.dtype)
+    framework = framework_of(tracer.source.target)
+    if framework == "equinox" and isinstance(tracer.source.method, str):
+        return _fitted_equinox(tracer, inputs, variant)
+    if variant.size and framework not in ("linen", "nnx"):  # Only a trace shows their layout.
+        inputs = tracer.trace(inputs, variant).inputs
+    return tracer.trace(_resized(inputs, variant), variant)
+
+
+def _fitted_equinox(tracer: Tracer, inputs: Inputs, variant: Variant) -> Prepared:
+    """An Equinox model takes one example, but the inputs may already have a batch axis."""
+
+    def as_one_example(inputs: Inputs) -> Prepared:
+        prepared = tracer.trace(inputs, variant)
+        layout = image_layout.is_channels_first(prepared.graph, (1, *inputs.main_shape))
+        inputs = replace(inputs, channels_first=layout)
+        return replace(prepared, inputs=inputs, is_one_example=True)
+
+    as_a_batch = partial(tracer.trace, variant=variant, vmap=True)
+    # A batch of one gives BatchNorm the named axis that it needs.
+    attempts = [partial(as_one_example, inputs), partial(as_a_batch, inputs.with_batch_axis())]
+    if len(inputs.main_shape) > 1:
+        attempts.append(partial(as_a_batch, inputs))
+    given = _first_that_works(attempts)
+    if given.is_one_example and input_checks.mixes_examples(given.graph):
+        given = _first_that_works([partial(as_a_batch, inputs), lambda: given])
+
+    if not variant.batch and not variant.size:
+        return given
+    if not given.is_one_example:
+        return as_a_batch(_resized(given.inputs, variant))
+    resized = _resized(given.inputs.with_batch_axis(), variant)
+    return as_a_batch(resized) if variant.batch else as_one_example(resized.without_batch_axis())
+
+
+def _resized(inputs: Inputs, variant: Variant) -> Inputs:
+    inputs = inputs.with_size(variant.size) if variant.size else inputs
+    return inputs.with_batch(variant.batch) if variant.batch else inputs
+
+
+def _first_that_works(attempts: Sequence[Callable[[], Prepared]]) -> Prepared:
+    """If none works, the first one's error is the one to show."""
+    errors = []
+    for attempt in attempts:
+        try:
+            return attempt()
+        except RequestError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _advice(request: Request) -> str:
+    given = {
+        "--input": request.input_texts,
+        "--size": request.size,
+        "--batch": request.batch,
+        "--dtype": request.dtype,
+        "--arg": request.args,
+        "--call-arg": request.call_args,
+        "--weights": request.weights is not None,
+    }
+    flags = " and ".join(flag for flag, value in given.items() if value)
+    return f"Check that the model can take {f'this {flags}' if flags else 'these inputs'}."
+
+
+def _read_weights(request: Request) -> dict[TreePath, Any]:
+    if request.weights is None:
+        return {}
+    if request.weights_are_a_path:
+        return checkpoints.read_checkpoint(expanded(request.weights))
+    if arrays := checkpoints.flatten_weights(request.weights):
+        return arrays
+    raise RequestError("`weights` holds no arrays.", "Give a path, or a tree of arrays.")

@@ -1,1 +1,0 @@
-"""Converts models to TFLite, cuts them into slices, and maps their ops back to layers."""
