@@ -10,6 +10,7 @@ from typing import Optional
 from . import sensors
 from .wire import Message
 
+_BOARD_NAME = "/proc/device-tree/model"
 # ARM's /proc/cpuinfo gives the implementer's and the part's numbers, and no name.
 _CORES = {
     "0x41": {
@@ -57,9 +58,9 @@ def describe() -> Message:
         f"{system.sysname} {system.release}",
     ]
     return {
-        "model": sensors.text("/proc/device-tree/model"),
+        "model": sensors.text(_BOARD_NAME),
         "os": ", ".join(part for part in parts if part),
-        "cpu": _cpu(sensors.text("/proc/cpuinfo") or ""),
+        "cpu": cpu(),
         "cores": len(os.sched_getaffinity(0))
         if hasattr(os, "sched_getaffinity")
         else os.cpu_count(),
@@ -67,7 +68,15 @@ def describe() -> Message:
     }
 
 
-def _cpu(info: str) -> Optional[str]:
+def product() -> Optional[str]:
+    """A board has its name in its device tree, and a server in its firmware."""
+    return sensors.text(_BOARD_NAME) or sensors.text("/sys/class/dmi/id/product_name")
+
+
+def cpu() -> Optional[str]:
+    if sys.platform == "darwin":
+        return sensors.output_of("sysctl", "-n", "machdep.cpu.brand_string")
+    info = sensors.text("/proc/cpuinfo") or ""
     makers = re.findall(r"^CPU implementer\s*: (\S+)", info, re.MULTILINE)
     parts = re.findall(r"^CPU part\s*: (\S+)", info, re.MULTILINE)
     names = Counter(

@@ -217,4 +217,4 @@ def _blamed_on(kind: str, index: Optional[int] = None) -> Iterator[None]:
         said = " ".join(str(error).split())
         if any(words in said.lower() for words in _NO_MEMORY):
             raise Fault("memory", said) from error
-        raise Fault(kind, said if index is None else f"{index} {said}") from error
+        raise Fault(kind, said, index) from error

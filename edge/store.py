@@ -3,9 +3,10 @@
 import errno
 import os
 import shutil
+import zlib
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Callable, Dict, Iterator, List, Optional
+from typing import Callable, Dict, Iterator, List, Optional, Set
 
 from .wire import Fault, Message
 
@@ -23,9 +24,22 @@ class Store:
         # /tmp may be small, or refuse to run libraries.
         self.folder = Path(os.path.expanduser("~"), ".cache", "jaxprof-agent")
         self._files = self.folder / "files"
+        self._checked: Set[str] = set()
 
     def path(self, digest: str) -> str:
         return str(self._files / digest)
+
+    def drop_damaged(self, crcs: Dict[str, int]) -> None:
+        """An SD card can change a file's bytes and leave its size."""
+        for digest in set(crcs) - self._checked:
+            crc = 0
+            with suppress(OSError), open(self.path(digest), "rb") as file:
+                for chunk in iter(lambda: file.read(_CHUNK), b""):
+                    crc = zlib.crc32(chunk, crc)
+            if crc != crcs[digest]:
+                with self._writing(), suppress(FileNotFoundError):
+                    os.unlink(self.path(digest))
+        self._checked.update(crcs)
 
     def make_room(self, sizes: Dict[str, int]) -> List[str]:
         """Returns the files that are missing, having dropped the longest unused of the others."""

@@ -6,7 +6,7 @@ Each side's heartbeat counts what it has sent, or the other would wait for a los
 import json
 import zlib
 from io import BufferedReader
-from typing import Any, Callable, Dict, Iterator
+from typing import Any, Callable, Dict, Iterator, Optional
 
 MARK = b"@jaxprof "
 LONGEST_LINE = 2**24
@@ -18,9 +18,9 @@ Send = Callable[[Message], None]
 class Fault(Exception):
     """A failure that the host knows by its kind, and explains."""
 
-    def __init__(self, kind: str, detail: str) -> None:
+    def __init__(self, kind: str, detail: str, part: Optional[int] = None) -> None:
         super().__init__(detail)
-        self.kind = kind
+        self.kind, self.part = kind, part
 
 
 def encode(message: Message) -> bytes:

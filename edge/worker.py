@@ -45,7 +45,7 @@ class _Worker:
             self.send({"done": getattr(self, f"do_{action}")(**arguments)})
             return True
         except Fault as fault:
-            self.send({"fault": fault.kind, "detail": str(fault)})
+            self.send({"fault": fault.kind, "detail": str(fault), "part": fault.part})
         except MemoryError:
             self.send({"fault": "memory", "detail": "an allocation failed"})
         except Exception:
@@ -77,7 +77,8 @@ class _Worker:
     def do_condition(self) -> Message:
         return condition.snapshot()
 
-    def do_make_room(self, sizes: Dict[str, int]) -> Message:
+    def do_make_room(self, sizes: Dict[str, int], crcs: Dict[str, int]) -> Message:
+        self._store.drop_damaged(crcs)
         missing = self._store.make_room(sizes)
         return {"missing": missing, "paths": {digest: self._store.path(digest) for digest in sizes}}
 

@@ -1,8 +1,18 @@
-"""The agent's modules that are of use here too. They lie outside this package's folder."""
+"""The agent's modules that are of use here too. Each is imported when it is first asked for.
+
+They are installed as `jaxprof.edge`, but a type checker finds them where they lie, as `edge`.
+"""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING
 
+__all__ = ["counters", "deviation", "identity", "memory", "wire"]
 
-def agent_module(name: str) -> Any:
-    return importlib.import_module(f"jaxprof.edge.{name}")
+if TYPE_CHECKING:
+    from edge import counters, deviation, identity, memory, wire
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(name)
+        return importlib.import_module(f"jaxprof.edge.{name}")

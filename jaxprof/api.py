@@ -7,11 +7,13 @@ from typing import Any
 
 from jaxprof.comparing.comparison import Comparison, compare_runs
 from jaxprof.comparing.gate import Gate
+from jaxprof.interrupts import interruptible
 from jaxprof.reports.terminal.messages import show_warnings
-from jaxprof.request import Request
+from jaxprof.request import EdgeOptions, parse_request
 from jaxprof.results.profile import Profile
+from jaxprof.results.sampling import Sampling
 from jaxprof.results.store import DEFAULT_LOGDIR, RunStore
-from jaxprof.runner.edge_options import EdgeOptions
+from jaxprof.sources.model_spec import ModelSpec
 
 
 def profile(
@@ -85,46 +87,37 @@ def profile(
         JaxprofError: With the cause and the fix. If the model raised, that is its `__cause__`.
             Its `profile` holds what was measured all the same, as on other boards, or is None.
         KeyboardInterrupt: After saving what was measured, marked as partial.
+        SystemExit: Likewise, for SIGTERM or SIGHUP, unless the program handles those itself.
     """
-    from jaxprof.runner.starting import start
+    from jaxprof.runner.run import run
 
-    request = Request(
-        model,
-        inputs,
+    request = parse_request(
+        ModelSpec(model, inputs, (), weights, args or {}, call_args or {}, method, backward),
         devices=_as_list(device),
-        batch=_as_text(batch),
-        size=_size_as_text(size),
-        dtype=_as_text(dtype),
-        weights=weights,
-        args=args or {},
-        call_args=call_args or {},
-        method=method,
-        backward=backward,
-        threads=_as_text(threads),
-        energy=energy,
-        power=power,
-        runs=runs,
-        warmup=warmup,
+        batch=batch,
+        size=size,
+        dtype=dtype,
+        threads=threads,
+        quantize=quantize,
+        sampling=Sampling(runs, warmup, alone, in_model, energy, power),
         repeat=repeat,
-        alone=alone,
-        in_model=in_model,
         edge=EdgeOptions(
-            _as_text(quantize),
             [] if calibration is None else _as_list(calibration),
             None if delegate is None else os.fspath(delegate),
             {name: str(value) for name, value in (delegate_args or {}).items()},
-            ssh_config,
+            None if ssh_config is None else os.fspath(ssh_config),
             board_python,
         ),
     )
-    outcome = start(request, RunStore(logdir) if save else None)
-    if outcome.failure:
-        if outcome.profile.id:
-            print(f"What was measured is saved as run {outcome.profile.id}.", file=sys.stderr)
-        raise outcome.failure
+    with interruptible():
+        result = run(request, RunStore(logdir) if save else None)
+        if result.failure:
+            if result.profile.id:
+                print(f"What was measured is saved as run {result.profile.id}.", file=sys.stderr)
+            raise result.failure
     if "ipykernel" not in sys.modules:  # A notebook shows them under the table.
-        show_warnings(outcome.profile)
-    return outcome.profile
+        show_warnings(result.profile)
+    return result.profile
 
 
 def load(
@@ -158,19 +151,5 @@ def compare(
     return compare_runs(profiles, Gate.of(fail_above, budget), alone, depth)
 
 
-def _size_as_text(size: Any) -> str | None:
-    """A tuple is a height and a width, as everywhere else in Python; a list is several sizes."""
-    sizes = size if isinstance(size, list) else [size]
-    texts = ["x".join(map(str, item)) if isinstance(item, tuple) else item for item in sizes]
-    return None if size is None else _as_text(texts)
-
-
 def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, (list, tuple, range)) else [value]
-
-
-def _as_text(value: Any) -> str | None:
-    if value is None:
-        return None
-    items = _as_list(value)
-    return ",".join(item.__name__ if isinstance(item, type) else str(item) for item in items)

@@ -1,17 +1,24 @@
-"""Where jaxprof keeps what it could make again."""
+"""Where jaxprof keeps what it could make again, and how it knows that an entry is undamaged."""
 
 import atexit
+import hashlib
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+
+DRAFT = "draft-"
+_SEAL = "SHA256SUMS"
 
 
 def cache_folder(name: str) -> Path | None:
     """None where there is nowhere to write, which costs only time."""
+    from platformdirs.unix import Unix  # It is under ~/.cache on every system.
+
     try:
-        chosen = os.environ.get("JAXPROF_CACHE_DIR")
-        base = chosen or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxprof")
+        base = os.environ.get("JAXPROF_CACHE_DIR") or Unix("jaxprof").user_cache_path.expanduser()
         folder = Path(base, name).absolute()
         folder.mkdir(parents=True, exist_ok=True)
     except (OSError, RuntimeError):
@@ -23,3 +30,38 @@ def folder_for_this_process() -> Path:
     folder = tempfile.mkdtemp(prefix="jaxprof-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
+
+
+def ensure_entry(entry: Path, make: Callable[[Path], None]) -> None:
+    """If it is missing or damaged, `make` fills a folder, which then takes its place."""
+    if is_intact(entry):
+        return
+    with tempfile.TemporaryDirectory(prefix=DRAFT, dir=entry.parent) as draft:
+        make(Path(draft))
+        seal(Path(draft))
+        if not is_intact(entry):  # Another run may have made it meanwhile.
+            shutil.rmtree(entry, ignore_errors=True)
+            with suppress(OSError):
+                Path(draft).rename(entry)
+
+
+def seal(entry: Path) -> None:
+    """For a folder of files, once they are all there."""
+    (entry / _SEAL).write_bytes(_checksums(entry))
+
+
+def is_intact(entry: Path) -> bool:
+    try:
+        return (entry / _SEAL).read_bytes() == _checksums(entry)
+    except OSError:
+        return False
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _checksums(entry: Path) -> bytes:
+    files = sorted(file for file in entry.iterdir() if file.name != _SEAL)
+    return b"".join(os.fsencode(f"{digest_of(file)}  {file.name}\n") for file in files)

@@ -34,6 +34,10 @@ class RunError(JaxprofError):
 class OutOfMemory(RunError):
     """One case is too large. A sweep records that, and goes on."""
 
+    def __init__(self, cause: str, fix: str = "", shortage: str | None = None) -> None:
+        super().__init__(cause, fix)
+        self.shortage = shortage or cause  # what the sweep records
+
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the nearest known word, or nothing if none is near."""

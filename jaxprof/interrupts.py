@@ -1,60 +1,90 @@
-"""Makes sure that Ctrl-C arrives as a KeyboardInterrupt, whatever Python is doing.
+"""Makes Ctrl-C, SIGTERM and SIGHUP arrive as a KeyboardInterrupt, whatever Python is doing.
 
 Python drops an exception that is raised in a finaliser or in the collector's callback, which JAX
 has. And a compiled module that is interrupted while it loads raises ImportError, or crashes.
 """
 
+import _thread
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from traceback import walk_stack
 from types import FrameType
 
+_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
 _RETRY_S = 0.02
-_UNSAFE_FUNCTIONS = ("ExtensionFileLoader.", "_CtrlC.on_dropped")
+_UNSAFE_FUNCTIONS = ("ExtensionFileLoader.", "_Handler.on_dropped")
+_is_postponing = ContextVar("is_postponing", default=False)
 
 
 @contextmanager
-def reliable_ctrl_c(only_once: bool = False) -> Iterator[None]:
-    """Leaves a program's own handler alone. `only_once` also ignores Ctrl-C afterwards."""
-    handler, hook = signal.getsignal(signal.SIGINT), sys.unraisablehook
-    is_main_thread = threading.current_thread() is threading.main_thread()
-    if not is_main_thread or handler not in (signal.default_int_handler, signal.SIG_DFL):
+def interruptible(only_once: bool = False) -> Iterator[None]:
+    """After SIGTERM or SIGHUP, the block ends in an exit with 128 plus the signal.
+
+    A program's own handlers, and nohup, are left alone. `only_once` ignores any later signal.
+    """
+    usual = {
+        number: handler
+        for number in _SIGNALS
+        if (handler := signal.getsignal(number)) in (signal.default_int_handler, signal.SIG_DFL)
+    }
+    if not usual or threading.current_thread() is not threading.main_thread():
         yield
         return
-    ctrl_c = _CtrlC(only_once)
+    ours = _Handler(only_once)
     try:
-        sys.unraisablehook = ctrl_c.on_dropped
-        signal.signal(signal.SIGINT, ctrl_c.on_signal)
+        sys.unraisablehook = ours.on_dropped
+        for number in usual:
+            signal.signal(number, ours.on_signal)
         yield
     finally:
-        sys.unraisablehook = hook
-        signal.signal(signal.SIGINT, signal.SIG_IGN if only_once else handler)
+        sys.unraisablehook = ours.usual_hook
+        for number, handler in usual.items():
+            signal.signal(number, signal.SIG_IGN if only_once else handler)
+        if ours.last_signal not in (None, signal.SIGINT):
+            sys.exit(128 + (ours.last_signal or 0))
 
 
-class _CtrlC:
+@contextmanager
+def postponing_interrupts() -> Iterator[None]:
+    """For short work that would lose a result if it were left half done."""
+    token = _is_postponing.set(True)
+    try:
+        yield
+    finally:
+        _is_postponing.reset(token)
+
+
+class _Handler:
     def __init__(self, only_once: bool) -> None:
-        self._only_once, self._is_raised = only_once, False
-        self._usual_hook = sys.unraisablehook
+        self._only_once, self.usual_hook = only_once, sys.unraisablehook
+        self.last_signal: int | None = None  # of those that were raised
 
-    def on_signal(self, _: int, frame: FrameType | None) -> None:
-        if any(f.f_code.co_qualname.startswith(_UNSAFE_FUNCTIONS) for f, _ in walk_stack(frame)):
-            _send_again()
-        elif not (self._only_once and self._is_raised):
-            self._is_raised = True
-            raise KeyboardInterrupt
+    def on_signal(self, number: int, frame: FrameType | None) -> None:
+        # `timeout` and a closing terminal send theirs twice. Only a second Ctrl-C means it.
+        if self.last_signal and (self._only_once or number != signal.SIGINT):
+            return
+        functions = (each.f_code.co_qualname for each, _ in walk_stack(frame))
+        if _is_postponing.get() or any(name.startswith(_UNSAFE_FUNCTIONS) for name in functions):
+            return _send_again(number)
+        self.last_signal = number
+        raise KeyboardInterrupt
 
     def on_dropped(self, dropped: "sys.UnraisableHookArgs") -> None:
-        if dropped.exc_type is KeyboardInterrupt:
-            self._is_raised = False
-            _send_again()
-        else:
-            self._usual_hook(dropped)
+        if dropped.exc_type is not KeyboardInterrupt:
+            self.usual_hook(dropped)
+            return
+        number, self.last_signal = self.last_signal or signal.SIGINT, None
+        _send_again(number)
 
 
-def _send_again() -> None:
-    timer = threading.Timer(_RETRY_S, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
+def _send_again(number: int) -> None:
+    if hasattr(signal, "pthread_kill"):  # Unlike the other, it also ends a wait.
+        timer = threading.Timer(_RETRY_S, signal.pthread_kill, [threading.get_ident(), number])
+    else:
+        timer = threading.Timer(_RETRY_S, _thread.interrupt_main, [number])
     timer.daemon = True
     timer.start()

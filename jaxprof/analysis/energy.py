@@ -1,10 +1,9 @@
 """The power of rows, assumed or averaged, and the work done for it."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from jaxprof.errors import RequestError
-from jaxprof.results.profile import ESTIMATED_SHARE, Case, Row, total
+from jaxprof.results.profile import Case
 from jaxprof.results.resources import Power
 
 _MOST_WATTS = 10**6
@@ -28,17 +27,6 @@ def assuming(case: Case, watts: float | None) -> Case:
     ]
     power = Power("assumed", model_w=float(watts), is_assumed=True)
     return replace(case, rows=rows, power=power, energy_missing=None)
-
-
-def with_mean_power(whole: Row, parts: Sequence[Row]) -> Row:
-    """Each part counts by its time, so that their energies add up to the whole's."""
-    timed = [row for row in parts if row.own_ms]
-    energy, time_ms = total(row.energy_mj for row in timed), sum(row.own_ms or 0 for row in timed)
-    if not energy:
-        return whole
-    estimated_ms = sum(row.own_ms or 0 for row in timed if row.watts_estimated)
-    is_estimate = estimated_ms > ESTIMATED_SHARE * time_ms
-    return replace(whole, watts=energy / time_ms, watts_estimated=is_estimate)
 
 
 def gflops_per_watt(flops: int | None, millijoules: float | None) -> float | None:

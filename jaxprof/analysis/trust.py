@@ -7,6 +7,7 @@ from itertools import accumulate
 
 from jaxprof.analysis.views import BLOCK_KIND
 from jaxprof.errors import first_few
+from jaxprof.results.method import Clock, Method
 from jaxprof.results.profile import FORWARD, IDLE_ROW, OTHER_ROW, Case, Notice, Row
 from jaxprof.results.timing import Timing
 
@@ -40,21 +41,17 @@ _OWN_CODES = (
 )
 
 
-def reassess(case: Case) -> Case:
-    """For a case that has gained samples."""
-    return assess(replace(case, warnings=[w for w in case.warnings if w.code not in _OWN_CODES]))
-
-
 def assess(case: Case) -> Case:
+    """The marks and warnings of an earlier assessment are replaced."""
     floor = case.dispatch_floor.median_ms
-    marked = replace(case, rows=[_marked(row, floor, bool(case.deployment)) for row in case.rows])
+    marked = replace(case, rows=[_marked(row, floor, case.method) for row in case.rows])
     return replace(
         marked,
         warnings=[
-            *case.warnings,
+            *(warning for warning in case.warnings if warning.code not in _OWN_CODES),
             *_noise(marked),
             *_difference(marked),
-            *_ops_difference(marked),
+            *_kernels_difference(marked),
             *doubtful_credit(marked),
             *_floor(marked),
             *_copies(marked),
@@ -64,14 +61,14 @@ def assess(case: Case) -> Case:
     )
 
 
-def _marked(row: Row, floor_ms: float | None, is_tflite: bool) -> Row:
-    if row.alone_ms is None or (is_tflite and not row.kernels):
+def _marked(row: Row, floor_ms: float | None, method: Method) -> Row:
+    timed_calls = len(row.kernels) if method.per_kernel else row.calls or 1
+    if row.alone_ms is None or not timed_calls:
         return row
-    spread = row.alone.spread
-    per_call = row.alone_ms / (len(row.kernels) if is_tflite else row.calls or 1)
-    if row.alone_on_host:  # The device's own clock has no floor.
+    if method.clock == Clock.DEVICE:  # The device's own clock has no floor.
         floor_ms = 0.0
-    per_call += (floor_ms or 0) * is_tflite  # It was taken off.
+    spread = row.alone.spread
+    per_call = row.alone_ms / timed_calls + (floor_ms or 0) * method.floor_is_subtracted
     return replace(
         row,
         noisy=None if spread is None else spread >= NOISY_SPREAD,
@@ -86,6 +83,7 @@ def _noise(case: Case) -> Iterator[Notice]:
             "few-samples",
             f"Each layer has only {samples} of the {FEWEST_SAMPLES} samples needed to judge noise.",
             "Raise --runs, or leave it out to sample until the medians are steady.",
+            value=samples,
         )
         return
 
@@ -98,7 +96,8 @@ def _noise(case: Case) -> Iterator[Notice]:
         and (case.tracing or not row.on_floor)
     ]
     timings.sort(key=lambda pair: -(pair[1].iqr_ms or 0))
-    noisy = [f"{name} ({t.spread:.0%})" for name, t in timings if (t.spread or 0) >= NOISY_SPREAD]
+    spreads = {name: t.spread for name, t in timings if t.spread and t.spread >= NOISY_SPREAD}
+    noisy = [f"{name} ({spread:.0%})" for name, spread in spreads.items()]
     if (case.whole_model.spread or 0) >= NOISY_SPREAD:
         noisy.insert(0, f"the whole model ({case.whole_model.spread:.0%})")
     if noisy:
@@ -106,7 +105,26 @@ def _noise(case: Case) -> Iterator[Notice]:
             "noisy",
             f"Times varied by {NOISY_SPREAD:.0%} or more for {first_few(noisy)}.",
             f"Close other programs, and take more samples with --runs {max(100, 4 * samples)}.",
+            layers=tuple(spreads),
+            value=max([case.whole_model.spread or 0, *spreads.values()]),
         )
+
+
+# What to do when the in-model rows do not add up to the model, by its cause.
+_ADVICE = {
+    "dispatch": "That is the cost of calling the model. To dwarf it, raise --batch or --size.",
+    "busy-device": "The calls probably waited for a busy device: close other programs.",
+    "noise": "That is noise: close other programs, and raise --runs.",
+    "slow-launches": f"That adds to {IDLE_ROW}, and not to the layers, which the GPU times itself.",
+    "slow-kernels": "Tracing slows very short kernels. Otherwise it is noise: raise --runs.",
+}
+# Why kernels that were timed alone do not add up to the model.
+_REASONS = {
+    "dispatch": "The call itself is in no row, and is much of so short a model's time.",
+    "caches": "Alone, an op can find more of its data in the caches than in the model.",
+    "delegate": "Alone, each op pays for handing its data to the delegate and back.",
+    "start": "Alone, each op starts the runtime afresh, and cannot be merged with its neighbours.",
+}
 
 
 def _difference(case: Case) -> Iterator[Notice]:
@@ -114,53 +132,40 @@ def _difference(case: Case) -> Iterator[Notice]:
     traced_ms = case.tracing and case.tracing.whole_model.median_ms
     if rows_ms is None or not model_ms or not traced_ms:
         return
-    if abs(rows_ms / model_ms - 1) < NOTABLE_DIFFERENCE:
+    if abs(excess := rows_ms / model_ms - 1) < NOTABLE_DIFFERENCE:
         return
     # The difference has two parts, and the larger one is its cause.
     slowdown, outside = traced_ms - model_ms, traced_ms - rows_ms
-    if rows_ms < model_ms and outside > -slowdown:
-        cause = f"{outside / traced_ms:.0%} of a call passes before or after its kernels"
-        advice = "That is the cost of calling the model. To dwarf it, raise --batch or --size."
-        if outside > _LONGEST_DISPATCH_MS and (case.whole_model.spread or 0) >= NOISY_SPREAD:
-            advice = "The calls probably waited for a busy device: close other programs."
+    if excess < 0 and outside > -slowdown:
+        found = f"{outside / traced_ms:.0%} of a call passes before or after its kernels"
+        waited = outside > _LONGEST_DISPATCH_MS and (case.whole_model.spread or 0) >= NOISY_SPREAD
+        cause = "busy-device" if waited else "dispatch"
     else:
-        cause = f"traced calls took {traced_ms / model_ms:.2f} times as long as untraced ones"
-        advice = "Tracing slows very short kernels. Otherwise it is noise: raise --runs."
-        if slowdown < 0:
-            advice = "That is noise: close other programs, and raise --runs."
-        elif case.is_on_gpu:
-            advice = f"That adds to {IDLE_ROW}, and not to the layers, which the GPU times itself."
-    side = "less" if rows_ms < model_ms else "more"
-    yield Notice(
-        "rows-differ",
-        f"The in-model rows add up to {abs(rows_ms / model_ms - 1):.0%} {side} than the whole "
-        f"model: {cause}.",
-        advice,
-    )
+        found = f"traced calls took {traced_ms / model_ms:.2f} times as long as untraced ones"
+        cause = "noise" if slowdown < 0 else "slow-launches" if case.is_on_gpu else "slow-kernels"
+    message = f"The in-model rows add up to {_more_or_less(excess)}: {found}."
+    yield Notice("rows-differ", message, _ADVICE[cause], value=excess, cause=cause)
 
 
-def _ops_difference(case: Case) -> Iterator[Notice]:
-    if not (case.deployment and case.rows_ms and case.model_ms):
+def _kernels_difference(case: Case) -> Iterator[Notice]:
+    if not case.method.per_kernel or abs(excess := case.excess or 0) < NOTABLE_DIFFERENCE:
         return
-    excess = case.rows_ms / case.model_ms - 1
-    if abs(excess) < NOTABLE_DIFFERENCE:
-        return
-    if excess < 0 and 2 * (case.dispatch_floor.median_ms or 0) > case.model_ms - case.rows_ms:
-        cause = "The call itself is in no row, and is much of so short a model's time."
-    elif excess < 0:
-        cause = "Alone, an op can find more of its data in the caches than in the model."
-    elif case.deployment.delegate:
-        cause = "Alone, each op pays for handing its data to the delegate and back."
+    if excess > 0:
+        cause = "delegate" if case.delegate else "start"
     else:
-        cause = (
-            "Alone, each op starts the runtime afresh, and cannot be merged with its neighbours."
-        )
+        short_ms = -excess * (case.model_ms or 0)
+        cause = "dispatch" if 2 * (case.dispatch_floor.median_ms or 0) > short_ms else "caches"
     yield Notice(
         "rows-differ",
-        f"The ops add up to {abs(excess):.0%} {'less' if excess < 0 else 'more'} than the whole "
-        f"model. {cause}",
+        f"The ops add up to {_more_or_less(excess)}. {_REASONS[cause]}",
         "Go by the whole model's time, and read the rows as shares. If it is noise, --runs helps.",
+        value=excess,
+        cause=f"{cause}-alone",
     )
+
+
+def _more_or_less(excess: float) -> str:
+    return f"{abs(excess):.0%} {'less' if excess < 0 else 'more'} than the whole model"
 
 
 def is_shared(row: Row) -> bool:
@@ -179,9 +184,11 @@ def doubtful_credit(case: Case) -> Iterator[Notice]:
         yield Notice(
             "shared-kernel",
             f"The in-model time of {first_few([row.label for row in shared])} is that of several "
-            f"heavy layers, which XLA made into one kernel. {shared[0].label} is "
-            f"{kernel.own_work:.0%} of that kernel's FLOPs.",
+            f"heavy layers, which {case.method.runtime_name} made into one kernel. "
+            f"{shared[0].label} is {kernel.own_work:.0%} of that kernel's FLOPs.",
             "To compare the layers within it, go by their times alone.",
+            layers=tuple(row.label for row in shared),
+            value=kernel.own_work,
         )
     other_ms = sum(row.in_model_ms or 0 for row in case.rows if row.layer == OTHER_ROW)
     if (share := other_ms / (case.in_model_ms or math.inf)) > NOTABLE_DIFFERENCE:
@@ -189,12 +196,13 @@ def doubtful_credit(case: Case) -> Iterator[Notice]:
             "unnamed-kernels",
             f"{share:.0%} of the time is in kernels of no known layer.",
             f"--kernels lists them under {OTHER_ROW}.",
+            value=share,
         )
 
 
 def _floor(case: Case) -> Iterator[Notice]:
     rows = [row for row in case.rows if row.on_floor]
-    if rows and case.dispatch_floor.median_ms and not case.deployment:  # TFLite's is taken off.
+    if rows and case.dispatch_floor.median_ms and not case.method.floor_is_subtracted:
         yield Notice(
             "dispatch-floor",
             f"The dispatch floor hides the cost of {first_few([row.label for row in rows])} alone: "
@@ -203,6 +211,9 @@ def _floor(case: Case) -> Iterator[Notice]:
             "Go by the in-model time, which has no such floor."
             if case.tracing
             else "Read it as an upper limit. To get above the floor, raise --batch or --size.",
+            layers=tuple(row.label for row in rows),
+            value=case.dispatch_floor.median_ms,
+            cause="beside-in-model" if case.tracing else "only-alone",
         )
 
 
@@ -210,11 +221,12 @@ def _copies(case: Case) -> Iterator[Notice]:
     least_ms = NOTABLE_SHARE * (case.layers_ms or 0)
     updates = [row for row in case.rows if row.kind in _UPDATES and not row.on_floor]
     names = [row.label for row in updates if (row.alone_ms or 0) > least_ms]
-    if names and not case.deployment:
+    if names and not case.method.keeps_fusion:
         yield Notice(
             "copied-update",
             f"The time of {first_few(names)} alone includes a copy of the array that is updated.",
             "Read it as an upper limit: a program that donates the array updates it in place.",
+            layers=tuple(names),
         )
 
 
@@ -226,15 +238,14 @@ def _paging(case: Case) -> Iterator[Notice]:
         ]
         return sum(slowed) > len(slowed) / 2
 
-    names = [row.label for row in case.rows if is_paging(row.alone, row.calls or 1)]
-    if is_paging(case.whole_model, 1):
-        names.insert(0, "the whole model")
-    if names:
+    layers = tuple(row.label for row in case.rows if is_paging(row.alone, row.calls or 1))
+    if names := ["the whole model"] * is_paging(case.whole_model, 1) + list(layers):
         settings = " ".join(f"{name}={value}" for name, value in STEADY_ALLOCATOR.items())
         yield Notice(
             "page-faults",
             f"The time of {first_few(names)} includes getting fresh memory from the system.",
             f"To time the computation alone, on Linux, set {settings}",
+            layers=layers,
         )
 
 
@@ -248,11 +259,13 @@ def _large_error(case: Case) -> Iterator[Notice]:
     advice = "Keep that layer in float32, or check how this device computes it."
     if case.quantize:
         advice = "Look for outliers in its input, calibrate on like data, or try --quantize fp16."
-    elif case.deployment:
+    elif case.method.errors_against_jax:
         advice = "The device computes something else than this machine did. Try without --delegate."
     yield Notice(
         "large-error",
         f"The output is {errors[-1][1]:.0%} off that of {case.reference or 'JAX'}. The error grows "
         f"most at {errors[worst][0]}, from {before[worst]:.1%} to {errors[worst][1]:.1%}.",
         advice,
+        layers=(errors[worst][0],),
+        value=errors[-1][1],
     )

@@ -3,17 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
-from typing import TypeVar
 
-from jaxprof.analysis.energy import with_mean_power
 from jaxprof.errors import RequestError
-from jaxprof.results.profile import BACKWARD, OVERHEAD_ROWS, Case, Row, most, total
-from jaxprof.results.timing import Timing, summed
+from jaxprof.results.adding_up import BLOCK, BLOCK_OF_KERNELS, added_up
+from jaxprof.results.profile import BACKWARD, OVERHEAD_ROWS, Case, Row
+from jaxprof.results.timing import Timing
 
 SORT_KEYS = ("order", "time", "flops", "params")
 BLOCK_KIND = "block"
-
-_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -102,16 +99,10 @@ def roll_up(case: Case, depth: int | None) -> list[Row]:
     for (direction, name), members in groups.items():
         row = members[0]
         if [member.layer for member in members] != [name]:
-            row = _block(name, members, depth)
-            row = (
-                _with_tflite(row, members)
-                if case.deployment
-                else _with_in_model(row, members, case)
-            )
-            row = with_mean_power(row, members)
+            row = _block(name, members, case, depth)
         # A block was fused into another only if all of its work was.
         hosts = {block_of.get(m.host_key) for m in members if m.fused_into or case.time_of(m)}
-        host = _shared(list(hosts)) if row.key not in hosts else None
+        host = hosts.pop() if len(hosts) == 1 and row.key not in hosts else None
         is_across = host is not None and host[0] != direction and host[1] not in OVERHEAD_ROWS
         rows.append(
             replace(
@@ -123,81 +114,10 @@ def roll_up(case: Case, depth: int | None) -> list[Row]:
     return rows
 
 
-def _with_in_model(block: Row, members: Sequence[Row], case: Case) -> Row:
-    times = [row.in_model_ms for row in members if row.in_model_ms is not None]
+def _block(name: str, members: Sequence[Row], case: Case, depth: int) -> Row:
+    rules = BLOCK_OF_KERNELS if case.method.per_kernel else BLOCK
+    block = added_up(members, rules, layer=name, kind=BLOCK_KIND, path=members[0].path[:depth])
     has_unknown = any(row.in_model_ms is None and not row.fused_into for row in members)
-    if not times or (has_unknown and case.in_model_ms is None):
-        return block
-    # The members were timed in the same calls, so their sum in each call was measured too.
-    bursts = summed([row.in_model.bursts for row in members if row.in_model.bursts], by_rank=False)
-    kernels = [kernel for row in members for kernel in row.kernels]
-    return replace(
-        block, in_model_ms=_rounded(sum(times)), in_model=Timing.of(bursts), kernels=kernels
-    )
-
-
-def _with_tflite(block: Row, members: Sequence[Row]) -> Row:
-    timed = [row for row in members if row.alone_ms]
-    runners = {name for row in timed for name in (row.ran_by or "").split("+")}
-    dtypes = dict.fromkeys(row.compute_dtype for row in timed if row.compute_dtype)
-    return replace(
-        block,
-        compute_dtype="+".join(dtypes) or block.compute_dtype,
-        kernels=[kernel for row in members for kernel in row.kernels],
-        # The others' data never leaves the op that they were merged into.
-        bytes=total(row.bytes for row in members if not row.is_merged),
-        weight_dtype=_shared([row.weight_dtype for row in timed if row.weight_dtype]),
-        ran_by="+".join(sorted(runners)) if runners and "" not in runners else None,
-    )
-
-
-def _block(name: str, members: Sequence[Row], depth: int) -> Row:
-    # Medians and means are added. The other statistics of a sum were not measured.
-    timed = [row for row in members if not row.is_merged] or members
-    alone = Timing(
-        median_ms=_rounded(total(row.alone_ms for row in timed)),
-        mean_ms=_rounded(total(row.alone.mean_ms for row in timed)),
-    )
-    if alone.typical_ms is None:  # A source that has only minima.
-        alone = Timing(min_ms=_rounded(total(row.alone.min_ms for row in timed)))
-    working = [row for row in members if row.flops]
-    # A backward pass runs last layer first, and its rows have the forward pass's shapes.
-    in_order = members[::-1] if members[0].direction == BACKWARD else members
-    block = Row(
-        index=members[0].index,
-        layer=name,
-        kind=BLOCK_KIND,
-        path=members[0].path[:depth],
-        direction=members[0].direction,
-        calls=_shared([row.calls for row in members]),
-        input_shapes=next((row.input_shapes for row in in_order if row.input_shapes), []),
-        output_shapes=in_order[-1].output_shapes,
-        compute_dtype=_shared([row.compute_dtype for row in working or members]),
-        params=total(row.params for row in members),
-        flops=total(row.flops for row in members),
-        bytes=total(row.bytes for row in members),
-        weight_bytes=total(row.weight_bytes for row in timed),
-        output_bytes=timed[-1].output_bytes,
-        temp_bytes=most(row.temp_bytes for row in members),
-        saved_bytes=total(row.saved_bytes for row in members),
-        live_bytes=most(row.live_bytes for row in members),
-        alone=alone,
-        error=members[-1].error,
-        max_error=members[-1].max_error,
-    )
-    if not alone.median_ms:
-        return block
-    half = alone.median_ms / 2
-    return replace(
-        block,
-        noisy=sum(row.alone_ms or 0 for row in members if row.noisy) > half,
-        on_floor=sum(row.alone_ms or 0 for row in members if row.on_floor) > half,
-    )
-
-
-def _shared(values: Sequence[_Item]) -> _Item | None:
-    return values[0] if len(set(values)) == 1 else None
-
-
-def _rounded(milliseconds: float | None) -> float | None:
-    return None if milliseconds is None else round(milliseconds, 6)
+    if case.tracing and has_unknown and not case.tracing.is_complete:
+        return replace(block, in_model_ms=None, in_model=Timing(), kernels=[])
+    return block

@@ -2,15 +2,14 @@
 
 import hashlib
 import json
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
 from jaxprof.analysis.roofline import arithmetic_of, bytes_per_s, flops_per_s
-from jaxprof.cache_folder import cache_folder
-from jaxprof.results.decoding import decode
+from jaxprof.backends.protocol import Progress
+from jaxprof.cache_folder import cache_folder, is_intact, seal
 from jaxprof.results.profile import Case, most
 from jaxprof.results.resources import Bandwidth, Peaks
 
@@ -19,6 +18,7 @@ from jaxprof.results.resources import Bandwidth, Peaks
 _SIZES = tuple(2**20 * 4**step for step in range(5))
 # A layer's bytes are a count of its arrays, and it may move somewhat fewer.
 _CLEARLY = 1.25
+_RATES = "rates.json"
 
 
 class Kernels(Protocol):
@@ -37,7 +37,7 @@ class Kernels(Protocol):
     def bytes_per_s(self, size: int) -> float | None: ...
 
 
-def peaks_for(case: Case, kernels: Kernels, progress: Callable[[str, float], None]) -> Peaks:
+def peaks_for(case: Case, kernels: Kernels, progress: Progress) -> Peaks:
     reached: dict[str, float] = {}
     for row in case.rows:
         if row.flops and (dtype := arithmetic_of(row)):
@@ -45,8 +45,8 @@ def peaks_for(case: Case, kernels: Kernels, progress: Callable[[str, float], Non
     largest = max((row.bytes or 0) // (row.calls or 1) for row in case.rows)
     sizes = [s for s in _SIZES if kernels.least_size <= s <= max(largest, kernels.least_size)]
 
-    file = _file_for(kernels)
-    known = _read(file)
+    entry = _entry_for(kernels)
+    known = _read(entry)
     # A layer that beats the peak shows that the peak was measured while the machine was busy.
     dtypes = [dtype for dtype, rate in reached.items() if known.get(dtype, -1) < rate]
     doubted = [size for size in sizes if _CLEARLY * known.get(str(size), -1) < _rate_at(size, case)]
@@ -56,11 +56,11 @@ def peaks_for(case: Case, kernels: Kernels, progress: Callable[[str, float], Non
         rate = kernels.bytes_per_s(int(key)) if key.isdecimal() else kernels.flops_per_s(key)
         if rate:
             known[key] = max(known.get(key, 0), float(round(rate)))
-    if wanted and file:
+    if wanted and entry:
         with suppress(OSError):
-            draft = file.with_suffix(f".{os.getpid()}")
-            draft.write_text(json.dumps(known))
-            draft.replace(file)
+            entry.mkdir(exist_ok=True)
+            (entry / _RATES).write_text(json.dumps(known))
+            seal(entry)
     return Peaks(
         {dtype: known[dtype] for dtype in reached if dtype in known},
         [Bandwidth(size, known[str(size)]) for size in sizes if str(size) in known],
@@ -73,13 +73,13 @@ def _rate_at(size: int, case: Case) -> float:
     return most(rates) or 0.0
 
 
-def _file_for(kernels: Kernels) -> Path | None:
+def _entry_for(kernels: Kernels) -> Path | None:
     folder, name = cache_folder("peaks"), hashlib.sha256(repr(kernels.identity).encode())
-    return folder and folder / f"{name.hexdigest()[:32]}.json"
+    return folder and folder / name.hexdigest()[:32]
 
 
-def _read(file: Path | None) -> dict[str, float]:
-    with suppress(OSError, ValueError):
-        rates = decode(dict[str, float], json.loads(file.read_bytes()) if file else {})
-        return {key: rate for key, rate in rates.items() if rate}
+def _read(entry: Path | None) -> dict[str, float]:
+    with suppress(OSError, ValueError):  # Another run may be writing it.
+        if entry and is_intact(entry):
+            return dict(json.loads((entry / _RATES).read_bytes()))
     return {}

@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 from contextlib import closing
 
+from jaxprof.backends.tflite.timing.runtime_setup import RuntimeSetup
 from jaxprof.cli.checks import ABSENT, FAILED, OK, WARNING, Check
 from jaxprof.errors import JaxprofError, plural
 from jaxprof.hosts import replies
 from jaxprof.hosts.agent import Agent
-from jaxprof.hosts.board_setup import Setup
 from jaxprof.hosts.board_state import board_of
 from jaxprof.hosts.faults import AgentFault, explain
 from jaxprof.hosts.ssh import Ssh
 from jaxprof.hosts.target import Target
 from jaxprof.reports import units
-from jaxprof.reports.tables import deployment_facts as edge_facts
+from jaxprof.reports.tables import deployment_facts
 
 _ENOUGH_DISK = 200 * 10**6
 
@@ -38,10 +38,10 @@ def _checks(agent: Agent) -> Iterator[Check]:
     glibc = f", glibc {platform.glibc}" if platform.glibc else ""
     yield Check("python", OK, f"{platform.python} on {platform.machine}{glibc}")
 
-    setup = Setup(agent, lambda stage: None)
+    setup = RuntimeSetup(agent, lambda stage: None)
     try:
         if runtime := setup.import_runtime(found, may_install=False):
-            yield Check("runtime", OK, f"{runtime}, on the {edge_facts.processor(board)}")
+            yield Check("runtime", OK, f"{runtime}, on the {deployment_facts.processor(board)}")
         else:
             yield Check("runtime", ABSENT, "There is none yet. The first run will set one up.")
         yield from (Check("runtime", WARNING, f"{reason}.") for reason in setup.rejected)
@@ -57,7 +57,7 @@ def _checks(agent: Agent) -> Iterator[Check]:
     if resources.is_busy:
         yield Check("turn", WARNING, "Another run is measuring there, so yours will wait.")
     heat = None if condition.temperature_c is None else f"{condition.temperature_c:.1f} °C"
-    if state := "; ".join(filter(None, [*edge_facts.speed_facts(board), heat])):
+    if state := "; ".join(filter(None, [*deployment_facts.speed_facts(board), heat])):
         yield Check("state", OK, state)
     if condition.slowed_by:
         detail = f"It is slowed by {', '.join(condition.slowed_by)}."

@@ -7,7 +7,7 @@ from jaxprof.cache_folder import cache_folder
 from jaxprof.errors import RequestError
 from jaxprof.hosts import replies
 from jaxprof.hosts.agent import Agent
-from jaxprof.hosts.board_setup import Setup
+from jaxprof.hosts.board_setup import take_turn
 from jaxprof.hosts.faults import AgentFault, explain
 from jaxprof.hosts.ssh import Ssh
 from jaxprof.hosts.target import Target
@@ -26,7 +26,7 @@ def remove_kept_files(device: str | None, ssh: Ssh) -> None:
         for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)
         where = str(folders[0].parent) if folders else "this machine"
-    elif (target := Target.named_by(device)) and target.host:
+    elif target := Target.at(device):
         folder_there, size = _remove_from(target, ssh)
         where = f"{folder_there} on {target.label}"
     else:
@@ -39,7 +39,7 @@ def _remove_from(target: Target, ssh: Ssh) -> tuple[str, int]:
     """Waits for any run that is using it. Returns the folder, and how much it held."""
     with closing(Agent(target, ssh)) as agent:
         try:
-            Setup(agent, lambda stage: say("note", f"{stage} on {target.label}.")).take_turn()
+            take_turn(agent, lambda stage: say("note", f"{stage} on {target.label}."))
             found = agent.ask("remove", replies.Resources)
         except AgentFault as fault:
             raise explain(target, fault) from None

@@ -8,6 +8,7 @@ import typer
 
 from jaxprof.cli import options
 from jaxprof.cli.output import Output
+from jaxprof.errors import RunError
 from jaxprof.reports.terminal.messages import say
 from jaxprof.results.store import RunStore
 
@@ -61,7 +62,12 @@ def compare(
     gate, output, store = Gate.of(fail_above, budget), Output(format, file, runs), RunStore(logdir)
     comparison = compare_runs([store.load(run) for run in runs], gate, alone, depth)
     if comparison.tables or output.format != "table":
-        output.write(render_comparison(comparison, output.format, sort, top, output.screen))
+        try:
+            output.write(render_comparison(comparison, output.format, sort, top, output.screen))
+        except RunError as error:
+            if not gate.is_set:
+                raise
+            say("error", error.cause)  # The exit code stays the gate's verdict.
     for doubt in doubts_of(comparison):
         say("warning", doubt)
     for failure in comparison.failures:

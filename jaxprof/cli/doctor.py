@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from jaxprof.backends.registry import unknown_device
+from jaxprof.backends.tflite.runtime import INSTALL_EDGE, target_of
+from jaxprof.backends.xla.runtime import PLATFORMS, label_of
 from jaxprof.cache_folder import cache_folder
 from jaxprof.cli.board_checks import board_checks
 from jaxprof.cli.checks import ABSENT, FAILED, OK, WARNING, Check
 from jaxprof.cli.output import Output
 from jaxprof.cli.view import INSTALL_TENSORBOARD, missing_for_tensorboard
 from jaxprof.errors import RequestError, first_line
-from jaxprof.hosts.board_setup import INSTALL_EDGE
 from jaxprof.hosts.ssh import Ssh
-from jaxprof.hosts.target import Target
 from jaxprof.reports.sheet import Column, Sheet
 from jaxprof.results.machine import installed_version, usable_cores
 from jaxprof.results.store import RunStore
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 def examine(device: str | None, ssh: Ssh, store: RunStore, output: Output) -> None:
     """A device that is absent is a failure only if it was asked for."""
     checks = [Check("jaxprof", OK, f"{__version__} on Python {platform.python_version()}")]
-    if target := Target.named_by(device):
+    if target := target_of(device):
         checks += [_converter(), *board_checks(target, ssh)]
     else:
         checks += _packages()
@@ -63,11 +64,13 @@ def _devices(wanted: str | None) -> Iterator[Check]:
     import jax
     import numpy as np
 
-    from jaxprof.backends.xla.devices import PLATFORMS, devices_of, find_device
+    from jaxprof.backends.xla.devices import devices_of, find_device
 
     for name in PLATFORMS if wanted is None else [wanted]:
         try:
-            devices = devices_of(name) if wanted is None else [find_device(name)]
+            if not (label := label_of(name)):
+                raise unknown_device(name)
+            devices = devices_of(name) if wanted is None else [find_device(label)]
         except RequestError as error:
             yield Check(name, ABSENT if wanted is None else FAILED, error.cause, error.fix)
             continue
@@ -85,14 +88,14 @@ def _devices(wanted: str | None) -> Iterator[Check]:
 
 
 def _tracing(device: "Device", array: Any) -> Check:
-    from jaxprof.backends.xla.recorder import TracingError, recording
+    from jaxprof.backends.xla.recorder import ProfilerError, recording
 
     name = f"{device.label} trace"
     try:
         with recording(device) as traced, traced.mark():
             (array + 1).block_until_ready()
         traced.calls()
-    except TracingError as error:
+    except ProfilerError as error:
         return Check(name, WARNING, f"No in-model times: {error.cause}", error.fix)
     return Check(name, OK, "The profiler sees its kernels.")
 

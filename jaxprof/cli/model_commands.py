@@ -13,10 +13,11 @@ from jaxprof.analysis.views import View
 from jaxprof.cli import options
 from jaxprof.cli.output import Output
 from jaxprof.reports.terminal.messages import say
-from jaxprof.request import Request
+from jaxprof.request import EdgeOptions, parse_request
 from jaxprof.results.paths import expanded
+from jaxprof.results.sampling import Sampling
 from jaxprof.results.store import RunStore
-from jaxprof.runner.edge_options import EdgeOptions
+from jaxprof.sources.model_spec import ModelSpec
 from jaxprof.sources.notation import parse_pairs, parse_settings
 
 
@@ -59,28 +60,19 @@ def layers(
     """Time each layer inside the compiled model and alone, print the table, and save the run."""
     view, output = View(sort, top, depth, kernels, parse_columns(columns)), Output(format, file)
     output.check_measurable(alone=not no_alone)
-    request = Request(
-        model,
-        input_texts=inputs or (),
+    request = parse_request(
+        _model_spec(model, inputs, weights, args, call_args, method, backward),
         devices=devices or ["auto"],
         batch=batch,
         size=size,
         dtype=dtype,
-        weights=weights,
-        args=parse_settings(args or (), "--arg"),
-        call_args=parse_settings(call_args or (), "--call-arg"),
-        method=method,
-        backward=backward,
         threads=threads,
-        energy=energy or need_power(view.columns),
-        power=power,
-        runs=runs,
-        warmup=warmup,
+        quantize=quantize,
+        sampling=Sampling(
+            runs, warmup, not no_alone, not no_in_model, energy or need_power(view.columns), power
+        ),
         repeat=repeat,
-        alone=not no_alone,
-        in_model=not no_in_model,
         edge=EdgeOptions(
-            quantize,
             calibration or (),
             delegate,
             parse_pairs(delegate_args or (), "--delegate-arg"),
@@ -92,17 +84,30 @@ def layers(
     try:
         # What the model prints must not end up among the results.
         with redirect_stdout(sys.stderr):
-            from jaxprof.runner.starting import start
+            from jaxprof.runner.run import run
 
-            outcome = start(request, None if no_save else RunStore(logdir))
+            result = run(request, None if no_save else RunStore(logdir))
     except KeyboardInterrupt:
         say("interrupted", "Nothing had been measured yet.")
         raise
-    output.show_profile(outcome.profile, view)
-    if isinstance(outcome.failure, KeyboardInterrupt):
-        say("interrupted", _what_is_left(outcome.profile.id, outcome.unreached))
-    if outcome.failure:
-        raise outcome.failure
+    output.show_profile(result.profile, view)
+    if isinstance(result.failure, KeyboardInterrupt):
+        say("interrupted", _what_is_left(result.profile.id, result.unreached))
+    if result.failure:
+        raise result.failure
+
+
+def _model_spec(
+    model: str,
+    inputs: list[str] | None,
+    weights: str | None,
+    args: list[str] | None,
+    call_args: list[str] | None,
+    method: str | None,
+    backward: bool = False,
+) -> ModelSpec:
+    settings = parse_settings(args or (), "--arg"), parse_settings(call_args or (), "--call-arg")
+    return ModelSpec(model, (), inputs or (), weights, *settings, method, backward)
 
 
 def _what_is_left(run_id: str | None, unreached: Sequence[str]) -> str:
@@ -131,17 +136,11 @@ def summary(
 ) -> None:
     """List the layers with their shapes, parameters, FLOPs and bytes, without running them."""
     view, output = View(sort, top, depth, columns=parse_columns(columns)), Output(format, file)
-    request = Request(
-        model,
-        input_texts=inputs or (),
+    request = parse_request(
+        _model_spec(model, inputs, weights, args, call_args, method, backward),
         batch=batch,
         size=size,
         dtype=dtype,
-        weights=weights,
-        args=parse_settings(args or (), "--arg"),
-        call_args=parse_settings(call_args or (), "--call-arg"),
-        method=method,
-        backward=backward,
         command=["jaxprof", *sys.argv[1:]],
     )
     with redirect_stdout(sys.stderr):
@@ -170,17 +169,13 @@ def convert(
     """Convert a model to TFLite, check it against JAX, and write the file."""
     from jaxprof.cli.convert import write_tflite
 
-    request = Request(
-        model,
-        input_texts=inputs or (),
+    request = parse_request(
+        _model_spec(model, inputs, weights, args, call_args, method),
         devices=["tflite"],
         batch=batch,
         size=size,
-        weights=weights,
-        args=parse_settings(args or (), "--arg"),
-        call_args=parse_settings(call_args or (), "--call-arg"),
-        method=method,
-        edge=EdgeOptions(quantize, calibration=calibration or ()),
+        quantize=quantize,
+        edge=EdgeOptions(calibration or ()),
     )
     write_tflite(request, expanded(file))
 

@@ -1,6 +1,5 @@
 """Where a command's result goes."""
 
-import os
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -11,7 +10,7 @@ from pathlib import Path
 from jaxprof.analysis.column_names import need_power
 from jaxprof.analysis.views import View
 from jaxprof.cli.options import Format, RunFormat
-from jaxprof.errors import RequestError, RunError
+from jaxprof.errors import RequestError
 from jaxprof.reports.exports.deeppool import omissions
 from jaxprof.reports.render import render_listing, render_profile
 from jaxprof.reports.sheet import Sheet
@@ -21,6 +20,8 @@ from jaxprof.reports.terminal.messages import say, screen_of, show_warnings
 from jaxprof.results.paths import expanded
 from jaxprof.results.profile import Profile
 from jaxprof.results.store import RUN_FILE
+from jaxprof.streams import cannot_write, check_output
+from jaxprof.whole_files import write_whole
 
 _ALWAYS_WHOLE = {"json": "JSON", "chrome": "A trace", "deeppool": "DeepPool's format"}
 
@@ -68,20 +69,16 @@ class Output:
         return Screen() if self._file else screen_of(sys.stdout)
 
     def write(self, text: str) -> None:
+        if not self._file:
+            encoding = sys.stdout.encoding or "utf-8"
+            sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            return check_output()
         try:
-            if self._file:
-                self._file.write_text(text, encoding="utf-8")
-            else:
-                encoding = sys.stdout.encoding or "utf-8"
-                sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
-                sys.stdout.flush()
-        except BrokenPipeError:  # `| head` has all that it wants.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            write_whole(self._file, text.encode())
+        except BrokenPipeError:  # Its reader has all that it wants.
+            pass
         except OSError as error:
-            raise RunError(
-                f"Could not write {self._file or 'the output'}: {error.strerror}.",
-                "If the run was saved, `jaxprof show` prints it again.",
-            ) from error
+            raise cannot_write(self._file, error) from error
 
 
 def check_writable(file: Path) -> None:

@@ -13,6 +13,8 @@ _OF_THE_MACHINE = (
     *("device", "hardware", "runtime", "threads", "jaxlib", "XLA_FLAGS"),
     *("delegate", "power mode", "governor"),
 )
+# All that early runs, and systems that do not say, have for a CPU's name.
+_ARCHITECTURES = (None, "aarch64", "arm64", "arm", "armv7l", "i386", "x86_64")
 
 
 def facts_of(side: Side) -> dict[str, str | None]:
@@ -24,7 +26,7 @@ def facts_of(side: Side) -> dict[str, str | None]:
         "measured by": case.tool or "jaxprof",
         "device": case.device,
         "hardware": case.device_name,
-        "runtime": case.deployment.runtime if case.deployment else case.runtime,
+        "runtime": case.runtime_version,
         "passes": "forward and backward" if case.has_backward else "forward",
         **{n: getattr(case, n) for n in ("signature", "batch", "size", "dtype", "threads", "mode")},
         "quantize": case.quantize or "none",
@@ -32,8 +34,8 @@ def facts_of(side: Side) -> dict[str, str | None]:
         "weights": case.weights,
         "power mode": board and board.power_mode,
         "governor": board and board.governor,
-        **profile.machine,
-        **profile.versions,
+        **(case.machine or profile.machine),
+        **(case.versions or profile.versions),
         **{name: text for name, text in profile.settings.items() if name not in _INCIDENTAL},
     }
     if case.tool:
@@ -59,4 +61,5 @@ def differences(sides: Sequence[Side]) -> dict[str, list[str | None]]:
 
 def is_one_machine(one: Side, another: Side) -> bool:
     ours, theirs = facts_of(one), facts_of(another)
-    return all(ours.get(name) == theirs.get(name) for name in _OF_THE_MACHINE)
+    unnamed = ("os", "cores") if ours["hardware"] in _ARCHITECTURES else ()
+    return all(ours.get(name) == theirs.get(name) for name in (*_OF_THE_MACHINE, *unnamed))

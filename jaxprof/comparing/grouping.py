@@ -16,11 +16,9 @@ from jaxprof.results.profile import (
 )
 from jaxprof.results.timing import Timing
 
-FUSED_BY_TENSORRT = " + "
-
 _Node = tuple[int, Key]  # a case's place in the comparison, and its row
 # Nodes of no case, at which rows meet.
-_NEW, _COPIES, _TENSORRT, _BLOCKS = -1, -2, -3, -4
+_NEW, _COPIES, _FUSED, _BLOCKS = -1, -2, -3, -4
 
 
 class Group:
@@ -77,9 +75,9 @@ def groups_of(
                 join((side, row.key), (side, row.host_key))
             if row.layer == LAYOUT_ROW or is_copy(row, case):
                 join((side, row.key), (_COPIES, (FORWARD, LAYOUT_ROW)))
-            elif case.runtime == "tensorrt":
-                for part in row.layer.split(FUSED_BY_TENSORRT):
-                    join((side, row.key), (_TENSORRT, (row.direction, part)))
+            elif case.method.name_separator:
+                for part in row.layer.split(case.method.name_separator):
+                    join((side, row.key), (_FUSED, (row.direction, part)))
             if depth and row.is_layer and is_deeper(row, depth):
                 block = row.direction, name_at(row, depth)
                 join((side, row.key), (_BLOCKS - side * (not is_one_tool), block))

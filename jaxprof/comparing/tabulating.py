@@ -52,10 +52,8 @@ def table_of(sides: Sequence[Side], alone: bool, depth: int | None) -> Table:
 
 
 def _uses_in_model(cases: Sequence[Case], alone: bool) -> list[bool]:
-    """Like goes with like. Other profilers run layers one by one, and TFLite fuses as XLA does."""
-    has_only_alone = any(
-        not case.tracing and (case.tool or case.runtime == "xla") for case in cases
-    )
+    """Like goes with like. Times alone that keep the model's fusion are like in-model ones."""
+    has_only_alone = any(not case.tracing and case.method.keeps_fusion is False for case in cases)
     is_alone = alone or (has_only_alone and all(case.has_alone for case in cases))
     return [bool(case.tracing) and not is_alone for case in cases]
 

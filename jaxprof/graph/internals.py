@@ -2,10 +2,12 @@
 
 import importlib
 import itertools
+import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from types import CodeType
 from typing import Any, TypeAlias
@@ -13,6 +15,8 @@ from typing import Any, TypeAlias
 import jax
 from jax.extend import core
 from jax.interpreters import partial_eval
+
+from jaxprof.errors import first_line
 
 Equation: TypeAlias = Any
 Aval: TypeAlias = Any
@@ -88,9 +92,32 @@ def only_on(device: Any) -> Any:
     return make(device)
 
 
+@cache
+def start_platforms() -> list[str]:
+    """Returns why any plugin failed, which JAX would log with a traceback and then pass over."""
+    failures = []
+
+    def keep(record: logging.LogRecord) -> bool:
+        error = record.exc_info and record.exc_info[1]
+        if error:
+            failures.append(first_line(error))
+        return not error
+
+    log = logging.getLogger("jax._src.xla_bridge")
+    log.addFilter(keep)
+    with suppress(RuntimeError, AssertionError):  # Asking for a device reports these.
+        jax.devices()
+    log.removeFilter(keep)
+    return failures
+
+
 def new_cpu_device() -> Any:
     """A CPU with thread pools of its own, which JAX's default one does not share."""
     return importlib.import_module("jax._src.xla_bridge").make_cpu_client().local_devices()[0]
+
+
+def is_traced(array: Any) -> bool:
+    return isinstance(array, jax.core.Tracer)
 
 
 def is_literal(atom: Any) -> bool:

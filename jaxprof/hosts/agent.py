@@ -2,10 +2,10 @@
 
 import base64
 import importlib.resources
+import os
 import sys
 import zlib
 from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,9 +18,9 @@ from jaxprof.hosts.target import Target, silence_s
 from jaxprof.results.decoding import decode
 
 _Reply = TypeVar("_Reply")
+_Event = TypeVar("_Event")
 # Logging in and starting Python can take longer than a heartbeat, and typing a password longer.
 _START_S, _PASSWORD_S = 10.0, 120.0
-_EVENT_FIELDS = {field.name for field in fields(replies.Event)}
 
 
 class Agent:
@@ -28,6 +28,11 @@ class Agent:
         self.target, self._ssh, self._silence_s = target, ssh, silence_s()
         self._link: Link | None = None
         self._is_stopped = False
+        if not (target.host or hasattr(os, "fork")):
+            raise RequestError(
+                f"The device {target.label} needs Linux or macOS, since its agent forks.",
+                "On Windows, run jaxprof in WSL, or measure on a board with --device ssh://host.",
+            )
         self.platform = self.connect()
 
     @property
@@ -70,12 +75,14 @@ class Agent:
         self,
         action: str,
         expected: type[_Reply],
-        on_event: Callable[[replies.Event], None] | None = None,
+        events: tuple[type[_Event], Callable[[_Event], None]] | None = None,
         file: Path | None = None,
         /,
         **arguments: Any,
     ) -> _Reply:
-        """Raises AgentFault. `on_event` raises ValueError for one that makes no sense."""
+        """Raises AgentFault. `events` is the dataclass of those that may come before the reply,
+        and what takes each. That raises ValueError for one that makes no sense.
+        """
         assert self._link
         self._link.send({"do": action, **arguments}, file)
         try:
@@ -83,13 +90,13 @@ class Agent:
                 message = self._link.receive(self._silence_s)
                 if "fault" in message:
                     failure = decode(replies.Failure, message)
-                    raise AgentFault(failure.fault, failure.detail)
+                    raise AgentFault(failure.fault, failure.detail, failure.part)
                 if "done" in message:
                     return decode(expected, message["done"])
                 # A damaged `done` would pass for an empty event, and never come.
-                if not (on_event and message and message.keys() <= _EVENT_FIELDS):
+                if not (events and message and message.keys() <= events[0].__annotations__.keys()):
                     raise ValueError("it was not asked for")
-                on_event(decode(replies.Event, message))
+                events[1](decode(events[0], message))
         except ValueError as error:
             raise AgentFault("garbled", str(error)) from None
         except LinkLost as lost:

@@ -43,3 +43,9 @@ def slowdowns(conditions: Sequence[Condition]) -> list[str]:
 
 def _lowest_mhz(readings: Sequence[int | None]) -> float | None:
     return min((khz / 1000 for khz in readings if khz), default=None)
+
+
+def machine_of(found: Description) -> dict[str, str]:
+    """Under the names that `machine_facts` has for this machine's."""
+    facts = {"os": found.os, "cpu": found.cpu, "cores": found.cores}
+    return {name: str(value) for name, value in facts.items() if value}

@@ -1,8 +1,6 @@
 """The agent's faults, and a lost line to it, as errors with a cause and a fix."""
 
-import re
-
-from jaxprof.errors import JaxprofError, OutOfMemory, RequestError, RunError
+from jaxprof.errors import JaxprofError, OutOfMemory, RunError
 from jaxprof.hosts.target import Target
 
 _STREAM_FIX = "Check that nothing in the board's login scripts reads or alters the stream."
@@ -11,13 +9,18 @@ _STREAM_FIX = "Check that nothing in the board's login scripts reads or alters t
 class AgentFault(Exception):
     """Raised as the agent reported it, for whoever knows what was being done."""
 
-    def __init__(self, kind: str, detail: str) -> None:
+    def __init__(self, kind: str, detail: str, part: int | None = None) -> None:
         super().__init__(f"{kind}: {detail}")
-        self.kind, self.detail = kind, detail
+        self.kind, self.detail, self.part = kind, detail, part
+
+    @property
+    def brief(self) -> str:
+        """The detail, to end a sentence with."""
+        return f"{self.detail:.400}".removesuffix(".")
 
 
 def explain(target: Target, fault: AgentFault) -> JaxprofError:
-    where, detail = target.name, f"{fault.detail:.400}".removesuffix(".")
+    where, detail = target.name, fault.brief
     doctor = f"Run it again. If it fails again, try `jaxprof doctor {target.label}`."
     match fault.kind:
         case "disk":
@@ -31,18 +34,12 @@ def explain(target: Target, fault: AgentFault) -> JaxprofError:
             return RunError(f"Cannot take turns with other runs on {where} ({detail}).", fix)
         case "memory":
             how = "the system killed the agent" if detail == "SIGKILL" else detail
-            fix = "Lower --batch or --size, try --quantize int8, or stop other programs there."
+            fix = "Lower --batch or --size, or stop other programs there."
             return OutOfMemory(f"There is too little memory on {where}: {how}.", fix)
-        case "delegate":
-            fix = "Give the path that the library has there, built for that runtime's version."
-            return RequestError(f"The delegate did not load on {where}: {detail}.", fix)
-        case "model":
-            return _unloadable(where, detail)
         case "died" if detail in ("SIGKILL", "SIGTERM"):
             return RunError(f"The agent on {where} was killed ({detail}).", doctor)
         case "died":
-            fix = "The model may be damaged, or too new for that runtime or delegate."
-            return RunError(f"The agent on {where} crashed ({detail}).", fix)
+            return RunError(f"The agent on {where} crashed ({detail}).", doctor)
         case "damaged":
             return RunError(f"A file changed on its way to {where}.", doctor)
         case "closed":
@@ -59,24 +56,3 @@ def explain(target: Target, fault: AgentFault) -> JaxprofError:
             return RunError(f"{where} got a request that makes no sense: {detail}.", _STREAM_FIX)
     cause = f"The agent on {where} failed.\n{fault.detail[-2000:]}"
     return RunError(cause, "This is a fault in jaxprof. Please report it with the lines above.")
-
-
-def _unloadable(where: str, detail: str) -> RequestError:
-    if "Flex" in detail or "Select TensorFlow op" in detail:
-        return RequestError(
-            f"The model needs TensorFlow's own ops (Flex), which the runtime on {where} lacks.",
-            "Convert it again with builtin ops only.",
-        )
-    if custom := re.search(r"unresolved custom op: ([\w-]+)", detail):
-        return RequestError(
-            f"The model needs the custom op {custom[1]}, which the runtime on {where} lacks.",
-            "Give --delegate a library that provides it, or convert the model without it.",
-        )
-    detail = re.split(r"\.(?=[a-z]\w+ )", detail)[0]  # It repeats itself for each tensor.
-    is_too_new = "Didn't find op" in detail or ("out of range" in detail and "builtin" in detail)
-    return RequestError(
-        f"The runtime on {where} cannot run the model: {detail}.",
-        "Install a newer runtime there, or name a Python that has one with --board-python."
-        if is_too_new
-        else "Check that the file is whole and for this runtime, and that it takes these inputs.",
-    )

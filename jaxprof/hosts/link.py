@@ -11,9 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jaxprof.agent_code import agent_module
+from jaxprof.agent_code import wire
 
-_wire = agent_module("wire")
 _PING_S = 1.0
 _CHUNK = 2**18
 _KEPT_COMPLAINTS = 2**14
@@ -109,13 +108,13 @@ class Link:
                 item = self._outgoing.get(timeout=_PING_S)
             except queue.Empty:
                 if count:
-                    yield _wire.sealed(count)
+                    yield wire.sealed(count)
                 continue
             if item is None:
                 return
             request, path = item
             count += 1
-            yield _wire.sealed(count, request)
+            yield wire.sealed(count, request)
             if path:  # If it cannot be read, the agent says that it is not whole.
                 with suppress(OSError), path.open("rb") as file:
                     yield from iter(partial(file.read, _CHUNK), b"")
@@ -123,8 +122,8 @@ class Link:
     def _read(self) -> None:
         assert self._process.stdout
         with self._process.stdout as pipe:
-            while line := pipe.readline(_wire.LONGEST_LINE):
-                if line.startswith(_wire.MARK):  # A login may print lines of its own.
+            while line := pipe.readline(wire.LONGEST_LINE):
+                if line.startswith(wire.MARK):  # A login may print lines of its own.
                     self._hand_over(line)
         self._hand_over(None)
 
@@ -141,9 +140,9 @@ class Link:
 
 
 def _parsed(line: bytes) -> dict[str, Any]:
-    if len(line) == _wire.LONGEST_LINE:
-        raise LinkLost("garbled", f"it is over {_wire.LONGEST_LINE >> 20} MiB")
+    if len(line) == wire.LONGEST_LINE:
+        raise LinkLost("garbled", f"it is over {wire.LONGEST_LINE >> 20} MiB")
     with suppress(ValueError, RecursionError):
-        if isinstance(message := json.loads(line.removeprefix(_wire.MARK)), dict):
+        if isinstance(message := json.loads(line.removeprefix(wire.MARK)), dict):
             return message
     raise LinkLost("garbled", "it is not whole JSON")

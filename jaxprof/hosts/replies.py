@@ -1,8 +1,6 @@
 """What the agent may say. Anything else is a fault: a board's words are data, and are checked."""
 
-from dataclasses import dataclass, field
-
-from jaxprof.results.deployment import Celsius
+from dataclasses import dataclass
 
 UNREADABLE_SENSORS = (
     "The board has power sensors that this user cannot read.",
@@ -14,6 +12,7 @@ UNREADABLE_SENSORS = (
 class Failure:
     fault: str
     detail: str
+    part: int | None = None  # which part of the job it was at
 
 
 @dataclass(frozen=True)
@@ -68,40 +67,6 @@ class Clock:
 @dataclass(frozen=True)
 class Condition:
     clocks: list[Clock]
-    temperature_c: Celsius | None
+    temperature_c: float | None
     slowed_by: list[str] | None  # None if the board does not say
     events: dict[str, int]
-
-
-@dataclass(frozen=True)
-class Opened:
-    load_ms: float
-    first_call_ms: float
-    second_call_ms: float
-    memory_before: int | None
-    memory_peak: int | None
-
-
-@dataclass(frozen=True)
-class Deviation:
-    rms: float | None
-    most: float | None
-    finite: bool
-
-
-@dataclass(frozen=True)
-class Event:
-    """A part of a round's results, or of the power's."""
-
-    whole: list[float] | None = None
-    probes: list[list[float]] | None = None
-    slice: int | None = None
-    samples: list[float] | None = None
-    ran_by: str | None = None
-    shapes: dict[str, list[int]] = field(default_factory=dict)  # of a slice's outputs, by tensor
-    errors: dict[str, Deviation] = field(default_factory=dict)
-    against_whole: list[Deviation] = field(default_factory=list)
-    is_finite: bool | None = None
-    watts: float | None = None
-    idle_w: float | None = None
-    model_w: float | None = None

@@ -3,11 +3,10 @@
 import os
 import re
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from jaxprof.errors import RequestError
 
-LOCAL = "tflite"
 # ssh hands hosts and users to the shell in a ProxyCommand, so only these characters may pass.
 _ADDRESS = re.compile(
     r"ssh://(?:(?P<user>\w[\w.@-]*)@)?(?P<host>\w[\w.+-]*|\[[0-9a-f:.]+(?:%\w+)?\])"
@@ -25,11 +24,9 @@ class Target:
     port: int | None = None
 
     @classmethod
-    def named_by(cls, device: Any) -> Self | None:
-        """None for a device of JAX's."""
-        text = device.strip() if isinstance(device, str) else ""
-        if text.lower() == LOCAL:
-            return cls(LOCAL)
+    def at(cls, address: str) -> Self | None:
+        """None unless it starts as an address does."""
+        text = address.strip()
         if not text.lower().startswith("ssh:"):
             return None
         found = _ADDRESS.fullmatch(text)

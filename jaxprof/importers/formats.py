@@ -25,6 +25,7 @@ from jaxprof.importers.reading import Reading
 from jaxprof.importers.text import Line, decoded, lines_of
 from jaxprof.results import published
 from jaxprof.results.file_format.json_file import from_json
+from jaxprof.results.file_format.unstated_method import with_method
 from jaxprof.results.paths import exists, expanded
 from jaxprof.results.profile import Profile
 from jaxprof.version import __version__
@@ -86,7 +87,7 @@ def import_text(text: str, name: str) -> Profile:
 def _profile(reading: Reading, format: str, name: str) -> Profile:
     unread = list(doubts.of_unread(reading.unread))
     cases = [
-        replace(case, warnings=[*unread, *case.warnings, *doubts.of_case(case)])
+        replace(with_method(case), warnings=[*unread, *case.warnings, *doubts.of_case(case)])
         for case in reading.cases
         if case.rows
     ]

@@ -18,6 +18,7 @@ from jaxprof.importers.scope_names import Place, ScopeNames
 from jaxprof.importers.steps import Steps, find_steps
 from jaxprof.importers.trace_files import find_session, read_file
 from jaxprof.protos import DecodeError, HloProto
+from jaxprof.results.file_format.unstated_method import with_method
 from jaxprof.results.profile import (
     BACKWARD,
     FORWARD,
@@ -77,7 +78,7 @@ def _cases(trace: Trace) -> Iterator[Case]:
             warnings.append(Notice("damaged-hlo", message, "Copy the trace again."))
     # Beside a GPU, what the CPU ran is the job's bookkeeping, so it comes last.
     for device in sorted(trace.events, key=lambda name: (name.startswith("cpu"), len(name), name)):
-        case = _case(trace.events[device], programs)
+        case = with_method(_case(trace.events[device], programs))
         yield replace(
             case,
             device=device,

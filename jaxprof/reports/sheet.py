@@ -30,6 +30,16 @@ class Remark:
 
 
 @dataclass(frozen=True)
+class Note:
+    """A sentence below a table."""
+
+    text: str
+    is_legend: bool = False  # it explains a mark or a column, and so holds for every case
+    topic: str | None = None  # the same for notes that differ only in their figures
+    names_an_option: bool = False  # it is of no use away from the command line
+
+
+@dataclass(frozen=True)
 class Sheet:
     columns: list[Column]
     title: str = ""
@@ -39,7 +49,7 @@ class Sheet:
     remarks: list[Remark | None] | None = None
     totals: list[tuple[str, str]] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
     def columns_with_remarks(self) -> list[Column]:
         """For a medium that has room for them."""

@@ -1,71 +1,34 @@
 """Builds dataclasses from JSON that may be damaged, checking it against their annotations."""
 
-import dataclasses
-import types
-import typing
-from collections.abc import Callable
-from functools import cache
 from typing import Any, TypeVar
 
-from jaxprof.results.deployment import Celsius
+import msgspec
 
 _Record = TypeVar("_Record")
+_ABSOLUTE_ZERO_C, _TOO_LARGE = -273, 1e30
 
 
 def decode(expected: type[_Record], value: Any) -> _Record:
     """Raises ValueError, with the place of the first fault."""
-    record: _Record = _decoder(typing.cast(Any, expected))(value)
+    try:
+        record = msgspec.convert(value, expected)
+    except (msgspec.ValidationError, OverflowError) as error:
+        raise ValueError(error) from None
+    if expected is not object:
+        _check_figures(record, "the value")
     return record
 
 
-@cache
-def _decoder(expected: Any) -> Callable[[Any], Any]:
-    """A function that checks a JSON value against an annotation, and builds the dataclasses."""
-    origin, arguments = typing.get_origin(expected), typing.get_args(expected)
-    if origin is types.UnionType or origin is typing.Union:
-        present = _decoder(arguments[0])
-        return lambda value: None if value is None else present(value)
-    if origin is list:
-        item = _decoder(arguments[0])
-        return lambda value: [item(entry) for entry in _checked(value, list)]
-    if origin is dict:
-        item = _decoder(arguments[1])
-        return lambda value: {key: item(entry) for key, entry in _checked(value, dict).items()}
-    if isinstance(expected, type) and dataclasses.is_dataclass(expected):
-        return _dataclass_decoder(expected)
-    if expected is Celsius:
-        return lambda value: _number(value, float, least=-273)
-    if expected in (int, float):
-        return lambda value: _number(value, expected)
-    return lambda value: _checked(value, expected)
-
-
-def _dataclass_decoder(record_type: type) -> Callable[[Any], Any]:
-    fields = {name: _decoder(hint) for name, hint in typing.get_type_hints(record_type).items()}
-
-    def decode_record(value: Any) -> Any:
-        decoded = {}
-        for name, entry in _checked(value, dict).items():
-            try:
-                if name in fields:
-                    decoded[name] = fields[name](entry)
-            except ValueError as error:
-                raise ValueError(f"in '{name}', {error}") from None
-        try:
-            return record_type(**decoded)
-        except TypeError:
-            raise ValueError(f"a {record_type.__name__.lower()} lacks a field it needs") from None
-
-    return decode_record
-
-
-def _number(value: Any, expected: type, least: int = 0) -> Any:
-    if type(value) not in (int, expected) or not least <= value < 1e30:
-        raise ValueError(f"{value!r:.40} is not a count or a time")
-    return expected(value)
-
-
-def _checked(value: Any, expected: type) -> Any:
-    if not isinstance(value, expected):
-        raise ValueError(f"{value!r:.40} is not a {expected.__name__}")
-    return value
+def _check_figures(value: Any, name: str) -> None:
+    """Only a temperature, or the value of a warning, can be negative."""
+    if type(value) in (int, float):
+        least = -_TOO_LARGE if name == "value" else _ABSOLUTE_ZERO_C * name.endswith("_c")
+        if not least <= value < _TOO_LARGE:
+            raise ValueError(f"in '{name}', {value!r:.40} is not a count or a time")
+    elif type(value) in (list, dict):
+        for item in value.values() if type(value) is dict else value:
+            _check_figures(item, name)
+    elif hasattr(value, "__dataclass_fields__"):
+        for field, item in vars(value).items():
+            if item is not None:
+                _check_figures(item, field)

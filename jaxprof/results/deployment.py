@@ -1,9 +1,6 @@
-"""What a case records when TFLite ran it: the runtime, and the machine's state."""
+"""What a case records when an agent loaded it from a file: that load, and the machine's state."""
 
 from dataclasses import dataclass, field
-from typing import NewType
-
-Celsius = NewType("Celsius", float)  # the one number in a run that can be negative
 
 
 @dataclass(frozen=True)
@@ -36,8 +33,8 @@ class Board:
     # For each cluster of cores: its clock after each round's work, at the lowest, and its limit.
     clocks_mhz: list[float | None] = field(default_factory=list)
     most_clocks_mhz: list[float | None] = field(default_factory=list)
-    temperature_before_c: Celsius | None = None
-    temperature_after_c: Celsius | None = None
+    temperature_before_c: float | None = None
+    temperature_after_c: float | None = None
     throttled: bool | None = None
 
     @property

@@ -2,23 +2,25 @@
 
 import os
 import platform
-import re
 import sys
+from functools import cache
 from importlib import metadata
-from pathlib import Path
 
+from jaxprof import agent_code
 from jaxprof.version import __version__
 
 # Settings in the environment that change what XLA compiles or how it runs.
 _VARIABLES = ("XLA_FLAGS", "JAX_DEFAULT_MATMUL_PRECISION", "JAX_ENABLE_X64", "CUDA_VISIBLE_DEVICES")
 
 
+@cache
 def cpu_name() -> str:
-    try:
-        found = re.search(r"^model name\s*:\s*(.+)$", Path("/proc/cpuinfo").read_text(), re.M)
-    except OSError:
-        found = None
-    return found[1].strip() if found else platform.processor() or platform.machine()
+    """Unlike machines share an ARM core, so on Linux that comes with the board's name."""
+    identity = agent_code.identity
+    name = identity.cpu() or platform.processor() or platform.machine()
+    if platform.machine().startswith(("aarch", "arm")) and (board := identity.product()):
+        return f"{name} in {board}"
+    return name
 
 
 def usable_cores() -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from jaxprof.results.deployment import Board, Deployment
+from jaxprof.results.method import Method
 from jaxprof.results.resources import Memory, Peaks, Power
 from jaxprof.results.timing import Timing
 
@@ -90,7 +91,7 @@ class Row:
     temp_bytes: int | None = None  # the compiler's, for the layer alone
     saved_bytes: int | None = None  # what its backward pass keeps of the forward one
     live_bytes: int | None = None  # all that is held while it runs, if layers run one by one
-    alone: Timing = field(default_factory=Timing)
+    alone: Timing = field(default_factory=Timing)  # The case's method says how it was timed.
     noisy: bool | None = None
     on_floor: bool | None = None
     # Where `alone` is the device's own time, the same calls by the host's clock.
@@ -157,11 +158,14 @@ class Row:
 
 @dataclass(frozen=True)
 class Notice:
-    """A warning about a case, with what to do about it."""
+    """A warning about a case, with what to do about it. Its sentences are for people only."""
 
     code: str
     message: str
     advice: str
+    layers: tuple[str, ...] = field(default=(), compare=False)  # the labels of all that it is about
+    value: float | None = field(default=None, compare=False)  # the figure that raised it
+    cause: str | None = field(default=None, compare=False)  # if its code can have several
 
 
 @dataclass(frozen=True)
@@ -190,22 +194,26 @@ class Case:
     output_error: float | None = None
     tracing: Tracing | None = field(default=None, repr=False)  # None without in-model times
     tf32: bool | None = None  # whether float32 matmuls and convolutions may round to TF32
-    deployment: Deployment | None = field(default=None, repr=False)  # None unless TFLite ran it
+    deployment: Deployment | None = field(default=None, repr=False)  # of a model in a file
     board: Board | None = field(default=None, repr=False)
     power: Power | None = field(default=None, repr=False)
     energy_missing: str | None = None  # why there is no `power`, if it was asked for
     memory: Memory | None = field(default=None, repr=False)
     peaks: Peaks | None = field(default=None, repr=False)
-    reference: str | None = None  # the case that its rows' errors are against; on TFLite, JAX
+    reference: str | None = None  # the earlier case that its rows' errors are against
     out_of_memory: str | None = None  # if so, what was said, and nothing was measured
     tool: str | None = None  # the other profiler that measured it, whose times are in `alone`
     notes: list[str] = field(default_factory=list)
     warnings: list[Notice] = field(default_factory=list)
+    method: Method = field(default_factory=Method, repr=False)
+    # Where it ran, and with what. If they are empty, they are the run's.
+    machine: dict[str, str] = field(default_factory=dict, repr=False)
+    versions: dict[str, str] = field(default_factory=dict, repr=False)
 
     @property
     def label(self) -> str:
         """What sets it apart from the run's other cases."""
-        host = self.location if self.location != "local" and not self.deployment else None
+        host = self.location if self.location != "local" and not self.board else None
         batch = f"batch {self.batch}" if self.batch else None
         facts = [host, self.device, self.signature, batch, self.size, self.quantize or self.dtype]
         return ", ".join(filter(None, facts))
@@ -214,6 +222,26 @@ class Case:
     def signature(self) -> str | None:
         """Which of a .tflite file's several signatures ran."""
         return self.deployment.signature if self.deployment else None
+
+    @property
+    def delegate(self) -> str | None:
+        return self.deployment.delegate if self.deployment else None
+
+    @property
+    def runtime_version(self) -> str | None:
+        """With its name. It is only the name where `versions` has the rest."""
+        return self.deployment.runtime if self.deployment else self.runtime
+
+    @property
+    def load_ms(self) -> float | None:
+        return self.deployment.load_ms if self.deployment else None
+
+    @property
+    def peak_memory_bytes(self) -> int | None:
+        """Of the process that loaded it, or else of the device's allocator."""
+        if self.deployment:
+            return self.deployment.memory_peak_bytes
+        return self.memory.device_peak if self.memory else None
 
     @property
     def energy_mj(self) -> float | None:
@@ -280,6 +308,11 @@ class Case:
         if not (self.tracing and self.tracing.is_complete):
             return None
         return sum(row.in_model_ms or 0.0 for row in self.rows)
+
+    @property
+    def excess(self) -> float | None:
+        """By what fraction the rows are over the whole model. It is negative if they are short."""
+        return self.rows_ms / self.model_ms - 1 if self.rows_ms and self.model_ms else None
 
     def time_of(self, row: Row) -> float | None:
         """The time that shares and sorting go by: in the model where that was measured."""

@@ -41,6 +41,11 @@ class Sampling:
     alone: bool = True
     in_model: bool = True
     energy: bool = False
+    assumed_watts: float | None = None  # in place of any sensor's reading
+
+    @property
+    def reads_power(self) -> bool:
+        return self.energy and self.assumed_watts is None
 
     def warm_limits(self) -> tuple[int, float]:
         """Warming ends after this many calls or this many seconds, whichever comes first."""

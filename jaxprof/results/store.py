@@ -11,6 +11,7 @@ from jaxprof.results.choosing import chosen
 from jaxprof.results.file_format.json_file import read_json, to_json
 from jaxprof.results.paths import exists, expanded
 from jaxprof.results.profile import Profile
+from jaxprof.whole_files import write_whole
 
 DEFAULT_LOGDIR = "traces"
 RUN_FILE = "profile.json"
@@ -53,14 +54,8 @@ class RunStore:
         self.write(str(profile.id), RUN_FILE, to_json(profile).encode())
 
     def write(self, run_id: str, name: str, content: bytes) -> None:
-        """Writes by rename, so that a reader never sees half of a file."""
-        draft = self.folder(run_id) / f".{name}.draft"
         try:
-            with draft.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self.folder(run_id) / name)
+            write_whole(self.folder(run_id) / name, content)
         except OSError as error:
             raise self._cannot_save(error) from error
 

@@ -76,6 +76,20 @@ class Timing:
         return self.iqr_ms / self.median_ms if self.iqr_ms is not None and self.median_ms else None
 
 
+def pooled(timings: Sequence[Timing | None]) -> Timing:
+    """Takes one for each process. One-off costs are the first's, which had a cold cache."""
+    first = timings[0] or Timing()
+    bursts = [
+        replace(burst, process=process)
+        for process, timing in enumerate(timings)
+        for burst in (timing.bursts if timing else ())
+    ]
+    once = {
+        name: getattr(first, name) for name in ("compile_ms", "compile_cached", "first_call_ms")
+    }
+    return replace(Timing.of(bursts), **once) if bursts else first
+
+
 def summed(parts: Sequence[Sequence[Burst]], by_rank: bool) -> list[Burst]:
     """Adds each round's samples: those of one call, or, if they were timed apart, of one rank.
 

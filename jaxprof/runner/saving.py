@@ -7,17 +7,16 @@ from jaxprof.results.profile import Profile
 from jaxprof.results.store import RunStore
 
 
-def save(store: RunStore, profile: Profile, has_changed: bool = False) -> Profile:
-    """Returns the run with its ID. `has_changed` is for cases that were saved before."""
-    run_id = profile.id or store.new_id()
-    add_traces(store, run_id, profile, has_changed)
-    saved = replace(profile, id=run_id)
+def save(store: RunStore, profile: Profile, changed: int | None = None) -> Profile:
+    """Returns the run with its ID. `changed` is the one case that is not saved as it is now."""
+    saved = replace(profile, id=profile.id or store.new_id())
+    add_traces(store, str(saved.id), profile, changed)
     store.save(saved)
     return saved
 
 
-def add_traces(store: RunStore, run_id: str, profile: Profile, all_anew: bool = False) -> None:
+def add_traces(store: RunStore, run_id: str, profile: Profile, only: int | None = None) -> None:
     for index, case in enumerate(profile.cases):
-        name = xplane_name(index, case)
-        if all_anew or not (store.folder(run_id) / name).exists():
+        if only in (None, index):
+            name = xplane_name(index, case)
             store.write(run_id, name, xplane(case, name.partition(".")[0]))

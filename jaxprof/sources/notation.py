@@ -23,6 +23,8 @@ TRAINING_SWITCHES = {
     **dict.fromkeys(("train", "training", "is_training"), True),
     **dict.fromkeys(("deterministic", "inference", "use_running_average"), False),
 }
+_QUANTIZATIONS = ("none", "fp16", "dynamic", "int8")
+_QUANTIZATION_WORDS = {"float16": "fp16", "f16": "fp16", "float32": "none", "fp32": "none"}
 MOST_CASES = 200
 _MOST_THREADS = 256
 
@@ -91,9 +93,30 @@ def parse_threads(text: str) -> int:
     return int(text)
 
 
-def parse_list(text: str | None) -> list[str]:
-    """Splits at commas. `1,2,4,...,128` goes on by the factor, and `2,4,...,10` by the step."""
-    items = [] if text is None else [item.strip() for item in text.split(",")]
+def parse_quantization(text: str) -> str | None:
+    name = _QUANTIZATION_WORDS.get(text.lower(), text.lower())
+    if name not in _QUANTIZATIONS:
+        fix = f"{did_you_mean(name, _QUANTIZATIONS)}Choose from: {', '.join(_QUANTIZATIONS)}."
+        raise RequestError(f"Cannot quantise to '{name}'.", fix)
+    return None if name == "none" else name
+
+
+def parse_list(given: Any) -> list[str]:
+    """Takes a value or a list of them, and splits text at commas. Each item is as it is typed."""
+    if given is None:
+        return []
+    values = list(given) or [""] if isinstance(given, (list, tuple, range)) else [given]
+    return _with_series([item.strip() for value in values for item in _as_typed(value).split(",")])
+
+
+def _as_typed(value: Any) -> str:
+    if isinstance(value, tuple):
+        return "x".join(map(str, value))
+    return value.__name__ if isinstance(value, type) else str(value)
+
+
+def _with_series(items: list[str]) -> list[str]:
+    """`1,2,4,...,128` goes on by the factor, and `2,4,...,10` by the step."""
     gap = next((at for at, item in enumerate(items) if item in ("...", "…")), None)
     if gap is None:
         return items
@@ -107,9 +130,9 @@ def parse_list(text: str | None) -> list[str]:
         while is_regular and before < last < end and len(more) <= MOST_CASES:
             more.append(str(last := last * factor + step))
         if more and (last == end or len(more) > MOST_CASES):
-            return [*items[:gap], *more, *parse_list(",".join(items[gap + 2 :]) or None)]
+            return [*items[:gap], *more, *_with_series(items[gap + 2 :])]
     raise RequestError(
-        f"Cannot tell how '{text}' goes on.",
+        f"Cannot tell how '{','.join(items)}' goes on.",
         "Give each number, or a series that ends on its last: 1,2,4,...,128 or 8,16,...,64.",
     )
 

@@ -7,7 +7,7 @@ from support.h100 import compiled_for_h100
 from support.xplanes import NvidiaTrace
 
 from jaxprof.attribution.events import read_trace
-from jaxprof.backends.xla.in_model import TracedCalls
+from jaxprof.backends.xla.in_model import ProfiledCalls
 from jaxprof.results.timing import Timing
 
 pytestmark = pytest.mark.xdist_group("h100")
@@ -30,7 +30,7 @@ def call_of(program, without=(), extra=lambda trace: None):
 
 
 def result_of(graph, program, *calls, complaints=()):
-    traced = TracedCalls(graph, program)
+    traced = ProfiledCalls(graph, program)
     traced.add(0, calls or [call_of(program)], complaints)
     result = traced.result(Timing(), {})
     parts = {layer.name: part for layer, part in result.breakdown.layers.items()}

@@ -1,183 +1,141 @@
-"""Measures each of a run's TFLite models on one machine, in a thread of its own."""
+"""One machine that TFLite runs on, and the agent there."""
 
 import platform
-import threading
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from jaxprof.backends.peaks import peaks_for
+from jaxprof.backends.protocol import CaseSpec, CutShort, Progress
 from jaxprof.backends.tflite.deployable import Deployable
-from jaxprof.backends.tflite.timing.cases import edge_case
+from jaxprof.backends.tflite.runtime import NAME, target_of
+from jaxprof.backends.tflite.timing.cases import measured_case
 from jaxprof.backends.tflite.timing.credit import Credit
-from jaxprof.backends.tflite.timing.peak_kernels import EdgeKernels
+from jaxprof.backends.tflite.timing.faults import explain
+from jaxprof.backends.tflite.timing.peak_kernels import AgentKernels
 from jaxprof.backends.tflite.timing.rounds import Readings, measure
-from jaxprof.errors import JaxprofError, OutOfMemory, RunError
+from jaxprof.backends.tflite.timing.runtime_setup import RuntimeSetup
+from jaxprof.errors import JaxprofError, RunError
 from jaxprof.hosts import replies
 from jaxprof.hosts.agent import Agent
-from jaxprof.hosts.board_setup import File, Setup
-from jaxprof.hosts.board_state import board_of
-from jaxprof.hosts.faults import AgentFault, explain
-from jaxprof.request import Request
+from jaxprof.hosts.board_setup import File, take_turn, upload
+from jaxprof.hosts.board_state import board_of, machine_of
+from jaxprof.hosts.faults import AgentFault
+from jaxprof.hosts.ssh import Ssh
 from jaxprof.results.deployment import Deployment
+from jaxprof.results.method import SLICES_ON_TFLITE
 from jaxprof.results.profile import Case, Notice
 from jaxprof.results.resources import Power
-
-_SAVING_S = 5.0
-
-
-@dataclass(frozen=True)
-class Job:
-    deployable: Deployable
-    files: dict[str, File]
+from jaxprof.results.sampling import Sampling
 
 
 @dataclass(frozen=True)
 class _Machine:
     description: replies.Description
     runtime: str
+    rejected_runtimes: list[str]
     at_rest: replies.Condition
 
 
-class Visitor:
-    def __init__(
-        self,
-        agent: Agent,
-        request: Request,
-        tell: Callable[[tuple[Agent, str, float] | None], None],
-    ) -> None:
-        """`tell` is given its progress, and None when it has a case or is done."""
-        self.agent, self._request, self._tell = agent, request, tell
-        self._setup = Setup(agent, lambda stage: self._progress(stage, 0.0))
-        self._cases: deque[Case] = deque()
-        self._place = ""  # in a sweep
-        self.saved = threading.Event()
-        self.failure: BaseException | None = None
-        self.is_done = False
+class TFLiteDevice:
+    def __init__(self, spec: CaseSpec) -> None:
+        target = target_of(spec.device)
+        assert target
+        self._agent = Agent(target, Ssh.of(spec.edge.ssh_config, spec.edge.board_python))
+        self._machine: _Machine | None = None
+        self._has_failed = False
 
-    def take_cases(self) -> list[Case]:
-        return [self._cases.popleft() for _ in range(len(self._cases))]
+    def close(self) -> None:
+        self._agent.close()
 
-    def run(self, jobs: Sequence[Job | Case]) -> None:
+    def set_up(self, sampling: Sampling, progress: Progress) -> None:
+        agent = self._agent
+        if self._machine and not self._has_failed:
+            return
+
+        def report(stage: str) -> None:
+            progress(stage, 0.0)
+
         try:
-            self._measure_all(jobs)
+            if self._has_failed:  # The system may have killed it for memory.
+                agent.connect()
+            take_turn(agent, report)
+            found = agent.ask("describe", replies.Description, wants_rapl=sampling.reads_power)
+            setup = RuntimeSetup(agent, report)
+            runtime = setup.import_runtime(found, may_install=True)
+            at_rest = agent.ask("condition", replies.Condition)
         except AgentFault as fault:
-            self.failure = explain(self.agent.target, fault)
-        except Exception as error:  # It is raised again in the main thread.
-            self.failure = error
-        finally:
-            self.agent.close()
-            self.is_done = True
-            self._tell(None)
+            error = explain(agent.target, fault)
+            raise RunError(error.cause, error.fix) from None  # No smaller case would fare better.
+        if sampling.assumed_watts is not None:
+            found = replace(found, meter=None, has_unreadable_sensors=False)
+        self._machine = _Machine(found, str(runtime), list(dict.fromkeys(setup.rejected)), at_rest)
+        self._has_failed = False
 
-    def _progress(self, stage: str, done: float) -> None:
-        self._tell((self.agent, self._place + stage, done))
-
-    def _measure_all(self, jobs: Sequence[Job | Case]) -> None:
-        machine = self._readied()
-        cases = [(job, threads) for job in jobs for threads in self._request.thread_counts() or [1]]
-        for number, (job, threads) in enumerate(cases, start=1):
-            self._place = f"Case {number} of {len(cases)}: " if cases[1:] else ""
-            self.saved.clear()
-            try:
-                if isinstance(job, Case):
-                    self._cases.append(self._setting(job, machine, threads))
-                else:
-                    self._measure(job, machine, threads)
-            except AgentFault as fault:
-                assert isinstance(job, Job)
-                error = self._named(fault, job.deployable) or explain(self.agent.target, fault)
-                if not (cases[1:] and isinstance(error, OutOfMemory)):
-                    raise error from None
-                case = self._setting(job.deployable.case, machine, threads)
-                self._cases.append(replace(case, out_of_memory=error.cause))
-                if cases[number:]:
-                    self.agent.connect()  # The system may have killed the last one.
-                    machine = self._readied()
-            self._tell(None)
-            if cases[number:] and not self.agent.target.host:  # Saving would disturb the next.
-                self.saved.wait(_SAVING_S)
-
-    def _readied(self) -> _Machine:
-        self._setup.take_turn()
-        wants_rapl = self._request.sampling.energy
-        description = self.agent.ask("describe", replies.Description, wants_rapl=wants_rapl)
-        runtime = self._setup.import_runtime(description, may_install=True)
-        if self._request.power is not None:
-            description = replace(description, meter=None, has_unreadable_sensors=False)
-        return _Machine(description, str(runtime), self.agent.ask("condition", replies.Condition))
-
-    def _measure(self, job: Job, machine: _Machine, threads: int) -> None:
-        """It keeps what it has if the agent fails, unless a sweep will record a lack of memory."""
-        options, sampling = self._request.edge, self._request.sampling
-        paths = self._setup.upload(job.files.values())
-        files = {name: paths[file.digest] for name, file in job.files.items()}
-        delegate = options.delegate and {"path": options.delegate, "options": options.delegate_args}
-        work = {"files": files, "threads": threads, "delegate": delegate}
-        readings = Readings(len(job.deployable.slices))
+    def measure(
+        self,
+        deployable: Deployable,
+        files: Mapping[str, File],
+        spec: CaseSpec,
+        sampling: Sampling,
+        progress: Progress,
+    ) -> Case:
+        assert self._machine
+        agent, edge, readings = self._agent, spec.edge, Readings(len(deployable.slices))
 
         def measured() -> Case:
-            setting = self._setting(job.deployable.case, machine, threads, readings.conditions)
-            return edge_case(job.deployable, setting, readings)
+            setting = self.placed(deployable.case, spec, readings.conditions)
+            return measured_case(deployable, setting, readings)
 
+        reason: JaxprofError | KeyboardInterrupt
         try:
-            measure(self.agent, work, sampling, machine.description.meter, readings, self._progress)
+            paths = upload(agent, files, lambda stage: progress(stage, 0.0))
+            delegate = edge.delegate and {"path": edge.delegate, "options": edge.delegate_args}
+            job = {"files": paths, "threads": spec.threads, "delegate": delegate}
+            measure(agent, job, sampling, self._machine.description.meter, readings, progress)
             case = measured()
-            kernels = EdgeKernels(self.agent, self._identity(case))
-            self._cases.append(replace(case, peaks=peaks_for(case, kernels, self._progress)))
+            kernels = AgentKernels(agent, _identity(case, spec))
+            return replace(case, peaks=peaks_for(case, kernels, progress))
         except AgentFault as fault:
-            if readings.slices and not (self._place and fault.kind == "memory"):
-                self._cases.append(measured())
-            raise
+            self._has_failed = True
+            reason = explain(agent.target, fault, Credit(deployable, {}, None).owners)
+        except KeyboardInterrupt as interrupt:
+            reason = interrupt
+        raise CutShort(measured(), reason) if readings.first_events else reason
 
-    def _setting(
-        self,
-        case: Case,
-        machine: _Machine,
-        threads: int,
-        conditions: Sequence[replies.Condition] = (),
+    def placed(
+        self, case: Case, spec: CaseSpec, conditions: Sequence[replies.Condition] = ()
     ) -> Case:
-        """Without `conditions`, it is that of a case which did not run."""
-        target, description = self.agent.target, machine.description
-        notes = [
-            f"{reason}, so another was used." for reason in dict.fromkeys(self._setup.rejected)
-        ]
-        warnings = list(case.warnings)
-        if description.has_unreadable_sensors:
+        """With all that is known of where it ran. Without `conditions`, it did not run."""
+        machine, target = self._machine, self._agent.target
+        assert machine
+        found, warnings = machine.description, list(case.warnings)
+        if found.has_unreadable_sensors:
             warnings.append(Notice("unreadable-sensors", *replies.UNREADABLE_SENSORS))
+        notes = [f"{reason}, so another was used." for reason in machine.rejected_runtimes]
         return replace(
             case,
             device=target.label,
-            device_name=description.model or description.cpu,
+            device_name=found.model or found.cpu,
             location=target.host or "local",
-            runtime="tflite",
-            threads=threads,
-            deployment=Deployment(machine.runtime, delegate=self._request.edge.delegate),
-            board=board_of(self.agent.platform, description, conditions or [machine.at_rest]),
-            power=Power(description.meter.source) if description.meter and conditions else None,
-            energy_missing=description.no_meter,
+            runtime=NAME,
+            method=SLICES_ON_TFLITE,
+            threads=spec.threads,
+            deployment=Deployment(machine.runtime, delegate=spec.edge.delegate),
+            board=board_of(self._agent.platform, found, conditions or [machine.at_rest]),
+            machine=machine_of(found) if target.host else {},
+            power=Power(found.meter.source) if found.meter and conditions else None,
+            energy_missing=found.no_meter,
             notes=[*case.notes, *notes],
             warnings=warnings,
         )
 
-    def _identity(self, case: Case) -> Sequence[object]:
-        """All that the machine's peaks depend on."""
-        board, options = case.board, self._request.edge
-        assert board and case.deployment
-        return (
-            *(platform.node(), case.device, board.model, board.cpu, board.machine, case.threads),
-            *(board.power_mode, board.governor, board.most_clocks_mhz, board.throttled),
-            *(case.deployment.runtime, options.delegate, dict(options.delegate_args)),
-        )
 
-    def _named(self, fault: AgentFault, deployable: Deployable) -> JaxprofError | None:
-        """The failure of one slice, with its layer's name."""
-        number, _, said = fault.detail.partition(" ")
-        owners = Credit(deployable, {}, None).owners
-        if fault.kind != "slice" or number not in map(str, range(len(owners))):
-            return None
-        return RunError(
-            f"The whole model runs on {self.agent.target.name}, but {owners[int(number)]} does not "
-            f"run by itself: {said:.300}",
-            "With --delegate, try without it. Otherwise, please report this with the model.",
-        )
+def _identity(case: Case, spec: CaseSpec) -> Sequence[object]:
+    """All that the machine's peaks depend on."""
+    board = case.board
+    assert board
+    return (
+        *(platform.node(), case.device, board.model, board.cpu, board.machine, case.threads),
+        *(board.power_mode, board.governor, board.most_clocks_mhz, board.throttled),
+        *(case.runtime_version, case.delegate, dict(spec.edge.delegate_args)),
+    )

@@ -10,40 +10,38 @@ from jaxprof.analysis.dtypes import main_dtype
 from jaxprof.backends.tflite.deployable import Deployable
 from jaxprof.backends.tflite.flatbuffer.file_rows import file_rows
 from jaxprof.backends.tflite.flatbuffer.interpreting import as_fed
-from jaxprof.backends.tflite.flatbuffer.model_file import Graph, read_model
+from jaxprof.backends.tflite.flatbuffer.model_file import Graph, ModelFile, read_model
 from jaxprof.errors import RequestError, did_you_mean, plural
 from jaxprof.results.limits import check_layer_count
 from jaxprof.results.profile import Case, format_shape
 from jaxprof.sources import notation
+from jaxprof.sources.model_spec import Variant
 from jaxprof.sources.npy import is_npy, read_npy
 
 _MOST_INPUT_VALUES = 2**29
 
 
-def open_file(
-    path: Path,
-    given: Sequence[Any],
-    resizes: Sequence[tuple[int | None, notation.Size | None]],
-    signature: str | None,
-) -> list[Deployable]:
-    """`given` holds arrays, or texts as --input takes them. `resizes` are batches and sizes."""
-    file = read_model(path)
-    graphs = file.signatures()
-    if signature is not None and signature not in graphs:
+def signatures_of(path: Path, wanted: str | None) -> list[str]:
+    """Those to measure. The one way into a file that has none has an empty name."""
+    graphs = read_model(path).signatures()
+    if wanted is not None and wanted not in graphs:
         known = f"It has: {', '.join(graphs)}." if any(graphs) else "It has none: drop --method."
-        cause = f"{path} has no signature '{signature}'."
-        raise RequestError(cause, did_you_mean(signature, graphs) + known)
-    found = []
-    for name in graphs if signature is None else [signature]:
-        graph = graphs[name]
-        if not graph.ops:
-            raise RequestError(f"{path} has no ops to time.", "Give a model that computes.")
-        check_layer_count(str(path), len(graph.ops), "Convert a part of the model.")
-        for batch, size in resizes:
-            inputs = _inputs(graph, given, batch, size)
-            shown = name if len(graphs) > 1 else None
-            found.append(Deployable(file, graph, inputs, _case(graph, inputs), signature=shown))
-    return found
+        cause = f"{path} has no signature '{wanted}'."
+        raise RequestError(cause, did_you_mean(wanted, graphs) + known)
+    return list(graphs) if wanted is None else [wanted]
+
+
+def with_inputs(
+    file: ModelFile, signature: str, given: Sequence[Any], variant: Variant
+) -> Deployable:
+    """`given` holds arrays, or texts as --input takes them."""
+    graphs = file.signatures()
+    graph, shown = graphs[signature], signature if len(graphs) > 1 else None
+    if not graph.ops:
+        raise RequestError(f"{file.path} has no ops to time.", "Give a model that computes.")
+    check_layer_count(str(file.path), len(graph.ops), "Convert a part of the model.")
+    inputs = _inputs(graph, given, variant.batch, variant.size)
+    return Deployable(file, graph, inputs, _case(graph, inputs), signature=shown)
 
 
 def _case(graph: Graph, inputs: Sequence[Any]) -> Case:

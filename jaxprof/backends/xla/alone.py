@@ -13,7 +13,7 @@ from jaxprof.attribution.tally import covered_ms
 from jaxprof.backends.xla.compiler import Executable
 from jaxprof.backends.xla.devices import Device
 from jaxprof.backends.xla.placement import place
-from jaxprof.backends.xla.recorder import TracingError, recording
+from jaxprof.backends.xla.recorder import ProfilerError, recording
 from jaxprof.backends.xla.stopwatch import Stopwatch, counts_page_faults
 from jaxprof.graph.layers import Layer, LayerGraph, Loop, Piece, Step
 from jaxprof.graph.ops import Value
@@ -45,7 +45,7 @@ class Alone:
             for layer in graph.layers
         }
         self._on_device: dict[Layer, list[Burst]] = {layer: [] for layer in graph.layers}
-        self.device_clock_failure: TracingError | None = None
+        self.device_clock_failure: ProfilerError | None = None
 
     def round(
         self, size: int, on_progress: Callable[[float], None], watch: _Watch | None = None
@@ -62,7 +62,7 @@ class Alone:
         if self._device.platform in DEVICE_CLOCK_PLATFORMS and not self.device_clock_failure:
             try:
                 self._trace_round(size)
-            except TracingError as failure:
+            except ProfilerError as failure:
                 self.device_clock_failure = failure
         return [results[value] for value in self._graph.whole.outputs]
 

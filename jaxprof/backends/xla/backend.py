@@ -1,95 +1,99 @@
-"""Measures prepared models on JAX's devices."""
+"""Measures traced models on JAX's devices."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from jaxprof.backends.peaks import peaks_for
-from jaxprof.backends.xla.cases import measured_case, static_case, unmeasured_case
-from jaxprof.backends.xla.devices import Device, has_nvidia_driver, how_to_get
-from jaxprof.backends.xla.memory_check import release_memory
+from jaxprof.backends.protocol import Backend, CaseSpec, CutShort, Progress
+from jaxprof.backends.xla.cases import measured_case, unmeasured_case
+from jaxprof.backends.xla.devices import Device, find_device, has_nvidia_driver, how_to_get
 from jaxprof.backends.xla.numerics import References
 from jaxprof.backends.xla.peak_kernels import XlaKernels
-from jaxprof.backends.xla.rounds import Progress, measure
-from jaxprof.backends.xla.threads import limited_to
-from jaxprof.errors import RunError, first_line
-from jaxprof.request import Request
+from jaxprof.backends.xla.rounds import measure
+from jaxprof.backends.xla.runtime import NAME
+from jaxprof.backends.xla.threads import check_threads, limited_to
+from jaxprof.errors import OutOfMemory, RequestError, RunError, first_line
+from jaxprof.free_memory import release_memory
 from jaxprof.results.profile import Case, Notice
-from jaxprof.sources.tracing.tracer import Prepared
+from jaxprof.results.sampling import Sampling
+from jaxprof.sources.models_of_run import Models
+from jaxprof.sources.tracing.static_case import static_case
+from jaxprof.sources.tracing.tracer import TracedModel
 
 _NO_MEMORY = "RESOURCE_EXHAUSTED"
 
 
-class XlaCases:
-    def __init__(
-        self,
-        devices: Sequence[Device],
-        variants: Sequence[Prepared],
-        request: Request,
-        progress: Progress,
-    ) -> None:
-        self._variants, self._request, self._progress = variants, request, progress
-        dtypes = {prepared.variant.dtype for prepared in variants}
+class XlaBackend(Backend):
+    def __init__(self, plan: Sequence[CaseSpec], models: Models) -> None:
+        own = [spec for spec in plan if spec.runtime == NAME]
+        devices = list(dict.fromkeys(map(find_device, dict.fromkeys(s.device for s in own))))
+        if most := max(spec.threads or 0 for spec in own):
+            if any(device.platform == "cpu" for device in devices):
+                check_threads(most)
+            elif len(own) == len(plan):
+                fix = "Drop it, or add --device cpu."
+                raise RequestError("--threads is for a CPU or for TFLite.", fix)
+        self._models, models.jax_device = models, devices[0].jax_device
+        self._is_left_to_jax = all(spec.device == "auto" for spec in plan)
+        dtypes = {spec.variant.dtype for spec in own}
         self._references = References() if len(devices) > 1 or len(dtypes) > 1 else None
+        self._has_measured = False
 
-    def on(self, device: Device) -> Iterator[tuple[Case, bool]]:
-        """Each case, and whether Ctrl-C cut it short."""
-        counts = self._request.thread_counts() if device.platform == "cpu" else []
-        cases = [(each, threads) for each in self._variants for threads in counts or (None,)]
-        for number, (prepared, threads) in enumerate(cases, start=1):
-            place = f"Case {number} of {len(cases)}: " if cases[1:] else ""
-            with limited_to(device, threads) as limited:
-                result = self._attempt(prepared, limited, place)
-            yield result
-            if cases[number:]:  # Or the next case's arrays would come on top of this one's.
-                release_memory()
+    def check(self, spec: CaseSpec, progress: Progress) -> CaseSpec:
+        device = find_device(spec.device)
+        threads = spec.threads if device.platform == "cpu" else None
+        return replace(spec, device=device.label, threads=threads)
 
-    def _attempt(self, prepared: Prepared, device: Device, place: str) -> tuple[Case, bool]:
-        """`place` is empty outside a sweep."""
+    def unmeasured(self, spec: CaseSpec) -> Case:
+        device = replace(find_device(spec.device), threads=spec.threads)
+        return unmeasured_case(self._models.traced(spec.variant), device)
+
+    def measure(self, spec: CaseSpec, sampling: Sampling, progress: Progress) -> Case:
+        if self._has_measured:  # Or this case's arrays would come on top of the last one's.
+            release_memory()
+        self._has_measured = True
         try:
-            return self._measured(prepared, device, lambda s, done: self._progress(place + s, done))
+            with limited_to(find_device(spec.device), spec.threads) as device:
+                return self._measured(self._models.traced(spec.variant), device, sampling, progress)
         except (RuntimeError, MemoryError, ValueError, NotImplementedError) as error:
-            if not (isinstance(error, MemoryError) or _NO_MEMORY in str(error)):
-                raise RunError(
-                    f"The model failed on {device.label}: {first_line(error)}",
-                    "Check that it runs under jax.jit on that one device.",
-                ) from error
-            if not place:
-                raise RunError(
-                    f"Out of memory on {device.label}: {_shortage(error)}",
-                    "Lower --batch or --size, or try --dtype bfloat16.",
-                ) from error
-            return replace(unmeasured_case(prepared, device), out_of_memory=_shortage(error)), False
+            if isinstance(error, MemoryError) or _NO_MEMORY in str(error):
+                raise _out_of_memory(spec.device, error) from error
+            raise RunError(
+                f"The model failed on {spec.device}: {first_line(error)}",
+                "Check that it runs under jax.jit on that one device.",
+            ) from error
 
     def _measured(
-        self, prepared: Prepared, device: Device, progress: Progress
-    ) -> tuple[Case, bool]:
-        sampling, references = self._request.sampling, self._references
+        self, traced: TracedModel, device: Device, sampling: Sampling, progress: Progress
+    ) -> Case:
+        references = self._references
         found = measure(
-            prepared.graph, prepared.loaders(), device, sampling, progress, references is not None
+            traced.graph, traced.loaders(), device, sampling, progress, references is not None
         )
         errors, reference = {}, None
         if references:
-            label = ", ".join(filter(None, [device.label, static_case(prepared).dtype]))
-            errors = dict(references.errors(prepared, found.values))
-            reference = references.add(prepared, label, found.values)
-        case = measured_case(prepared, device, found, errors, reference)
-        case = replace(case, warnings=[*_idle_gpu(self._request, device), *case.warnings])
+            label = ", ".join(filter(None, [device.label, static_case(traced).dtype]))
+            errors = dict(references.errors(traced, found.values))
+            reference = references.add(traced, label, found.values)
+        case = measured_case(traced, device, found, errors, reference)
+        case = replace(case, warnings=[*self._idle_gpu(device), *case.warnings])
         if found.interrupted:
-            return case, True
+            raise CutShort(case, KeyboardInterrupt())
         try:
             release_memory()  # Or the peaks' arrays would come on top of the weights.
-            return replace(case, peaks=peaks_for(case, XlaKernels(device), progress)), False
-        except KeyboardInterrupt:
-            return case, True
+            return replace(case, peaks=peaks_for(case, XlaKernels(device), progress))
+        except KeyboardInterrupt as interrupt:
+            raise CutShort(case, interrupt) from None
+
+    def _idle_gpu(self, device: Device) -> Iterator[Notice]:
+        if self._is_left_to_jax and device.platform == "cpu" and has_nvidia_driver():
+            message = "This ran on the CPU: the machine has an NVIDIA driver, but JAX finds no GPU."
+            yield Notice("gpu-unused", message, how_to_get("gpu"))
 
 
-def _shortage(error: Exception) -> str:
+def _out_of_memory(device: str, error: Exception) -> OutOfMemory:
     """A GPU's autotuner says first that it found no kernel, and only further down why."""
     _, found, rest = str(error).partition(_NO_MEMORY)
-    return (found + rest).splitlines()[0].partition(" [")[0] if found else first_line(error)
-
-
-def _idle_gpu(request: Request, device: Device) -> Iterator[Notice]:
-    if list(request.devices) == ["auto"] and device.platform == "cpu" and has_nvidia_driver():
-        message = "This ran on the CPU: the machine has an NVIDIA driver, but JAX finds no GPU."
-        yield Notice("gpu-unused", message, how_to_get("gpu"))
+    shortage = (found + rest).splitlines()[0].partition(" [")[0] if found else first_line(error)
+    fix = "Lower --batch or --size, or try --dtype bfloat16."
+    return OutOfMemory(f"Out of memory on {device}: {shortage}", fix, shortage)

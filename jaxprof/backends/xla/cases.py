@@ -1,86 +1,66 @@
-"""Makes a `Case` of a prepared model, and adds what was measured to it."""
+"""Makes a `Case` of a traced model and what XLA measured of it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
-from jaxprof.analysis.dtypes import main_dtype
-from jaxprof.analysis.trust import assess
+from jaxprof.attribution.breakdown import with_hosts
 from jaxprof.backends.xla.devices import Device
+from jaxprof.backends.xla.numerics import Errors
 from jaxprof.backends.xla.precision import uses_tf32
 from jaxprof.backends.xla.rounds import Measurement
-from jaxprof.errors import first_few
+from jaxprof.backends.xla.runtime import NAME
+from jaxprof.graph.layers import Layer
 from jaxprof.results.machine import usable_cores
-from jaxprof.results.profile import Case, Notice, Row, format_shape
-from jaxprof.sources.notation import FLOAT_DTYPES
-from jaxprof.sources.tracing.input_checks import describe_inputs
-from jaxprof.sources.tracing.static_case import Errors, layer_rows
-from jaxprof.sources.tracing.tracer import Prepared
+from jaxprof.results.method import LAYERS_ON_XLA, Clock
+from jaxprof.results.profile import Case, Notice, Row, Tracing
+from jaxprof.sources.tracing.static_case import parts_of, rows_of, static_case
+from jaxprof.sources.tracing.tracer import TracedModel
 
 # Fusion and TF32 change rounding. These are well above that, and well below a wrong result.
 _OUTPUT_TOLERANCE = {"bfloat16": 0.2, "float16": 0.05}
 _USUAL_OUTPUT_TOLERANCE = 0.02
 
 
-def static_case(prepared: Prepared) -> Case:
-    """All that is known of a case without running it."""
-    rows = layer_rows(prepared)[0]
-    model, inputs = prepared.model, prepared.inputs
-    if prepared.is_one_example:
-        inputs = inputs.with_batch_axis()
-    size = [inputs.main_shape[axis] for axis in inputs.size_axes]
-    is_features = len(inputs.main_shape) == 2 and inputs.shapes[0].dtype.name in FLOAT_DTYPES
-    return Case(
-        rows,
-        batch=prepared.variant.batch or inputs.batch,
-        size=format_shape(size) if size and (prepared.variant.size or not is_features) else None,
-        dtype=prepared.variant.dtype or main_dtype(rows),
-        framework=model.framework,
-        mode=model.mode,
-        weights="model"
-        if model.weights.origin == "none" and prepared.parameters()
-        else model.weights.origin,
-        inputs=describe_inputs(prepared.inputs),
-        warnings=[
-            *prepared.warnings,
-            *_left_out_of_batch(prepared),
-            *_dtype_mismatch(rows, prepared.variant.dtype),
-        ],
-    )
-
-
-def unmeasured_case(prepared: Prepared, device: Device) -> Case:
+def unmeasured_case(traced: TracedModel, device: Device) -> Case:
     return replace(
-        static_case(prepared),
+        static_case(traced),
         device=device.label,
         device_name=device.name,
         location="local",
-        runtime="xla",
+        runtime=NAME,
+        method=LAYERS_ON_XLA,
         threads=(device.threads or usable_cores()) if device.platform == "cpu" else None,
     )
 
 
 def measured_case(
-    prepared: Prepared,
+    traced: TracedModel,
     device: Device,
     measurement: Measurement,
     errors: Errors,
     reference: str | None,
 ) -> Case:
-    case, in_model, draw = unmeasured_case(prepared, device), measurement.in_model, measurement.draw
-    rows, tracing = layer_rows(prepared, measurement, errors)
-    case = replace(
+    case, in_model, reading = (
+        unmeasured_case(traced, device),
+        measurement.in_model,
+        measurement.power,
+    )
+    rows, tracing = _rows(traced, measurement, errors)
+    clock = Clock.DEVICE if measurement.alone_on_device else Clock.HOST
+    return replace(
         case,
         rows=rows,
+        method=replace(case.method, clock=clock),
         memory=measurement.memory,
         reference=reference,
-        power=draw.power if draw else None,
-        energy_missing=draw.missing if draw else None,
+        power=reading.power if reading else None,
+        energy_missing=reading.missing if reading else None,
         whole_model=measurement.whole_model,
         dispatch_floor=measurement.dispatch_floor,
         calibration=measurement.calibration,
         output_error=measurement.outputs.error if measurement.outputs else None,
         tracing=tracing,
-        tf32=uses_tf32(prepared.graph, device),
+        tf32=uses_tf32(traced.graph, device),
         warnings=[
             *case.warnings,
             *_wrong_outputs(case, measurement),
@@ -88,35 +68,38 @@ def measured_case(
             *(in_model.warnings if in_model else ()),
         ],
     )
-    return assess(case)
 
 
-def _left_out_of_batch(prepared: Prepared) -> Iterator[Notice]:
-    if (
-        prepared.variant.batch
-        and prepared.inputs.batch is None
-        and len(prepared.inputs.main_shape) > 1
-    ):
-        yield Notice(
-            "mixed-batch",
-            "The inputs differ in axis 0, so --batch resized only those that are like the first.",
-            "Check the shapes in the header. If they are wrong, give each with --input.",
-        )
+def _rows(
+    traced: TracedModel, measurement: Measurement, errors: Errors
+) -> tuple[list[Row], Tracing | None]:
+    """The tracing's timeline is renumbered to fit them."""
+    pairs, in_model = zip(parts_of(traced), traced.graph.layers, strict=True), measurement.in_model
+    parts = [_measured(part, layer, measurement, errors) for part, layer in pairs]
+    if not in_model:
+        return rows_of(parts, traced), None
+    parts += in_model.breakdown.bracket_rows(len(parts), counted=0)
+    rows = with_hosts(rows_of(parts, traced))
+    indices = {row.label: row.index for row in rows}
+    spans = [replace(s, row=indices[parts[s.row].label]) for s in in_model.tracing.timeline]
+    return rows, replace(in_model.tracing, timeline=spans)
 
 
-def _dtype_mismatch(rows: Sequence[Row], asked: str | None) -> Iterator[Notice]:
-    others = [
-        row for row in rows if row.compute_dtype in FLOAT_DTYPES and row.compute_dtype != asked
-    ]
-    if asked and others:
-        others.sort(key=lambda row: -(row.flops or 0))
-        yield Notice(
-            "dtype-mismatch",
-            f"{first_few([row.label for row in others])} computed in "
-            f"{others[0].compute_dtype}, not in {asked}.",
-            "The model fixes that dtype itself, or closes over weights that --dtype cannot reach. "
-            f"If it has a dtype argument, pass --arg dtype={asked}.",
-        )
+def _measured(row: Row, layer: Layer, measurement: Measurement, errors: Errors) -> Row:
+    if measurement.alone_on_device:
+        on_device, on_host = measurement.alone_on_device[layer], measurement.alone[layer]
+        row = replace(row, alone=on_device, alone_on_host=on_host)
+    elif measurement.alone:
+        row = replace(row, alone=measurement.alone[layer])
+    if (temporaries := measurement.temporaries.get(layer)) is not None:
+        row = replace(row, temp_bytes=temporaries, live_bytes=(row.live_bytes or 0) + temporaries)
+    if layer in errors:
+        row = replace(row, error=errors[layer][0], max_error=errors[layer][1])
+    if (reading := measurement.power) and reading.power and reading.power.model_w:
+        watts = reading.layers.get(layer)
+        row = replace(row, watts=watts or reading.power.model_w, watts_estimated=watts is None)
+    in_model = measurement.in_model
+    return in_model.breakdown.layers[layer].added_to(row) if in_model else row
 
 
 def _wrong_outputs(case: Case, measurement: Measurement) -> Iterator[Notice]:
@@ -126,7 +109,8 @@ def _wrong_outputs(case: Case, measurement: Measurement) -> Iterator[Notice]:
         advice = f"float16 ends at 65,504, so try bfloat16. {advice}"
     if found := measurement.values.first_not_finite:
         message = f"{found[0]} is the first layer to give {found[1]}"
-        yield Notice("not-finite", f"{message}, and real data may take a different time.", advice)
+        message += ", and real data may take a different time."
+        yield Notice("not-finite", message, advice, layers=(found[0],))
     elif check and not check.is_finite:
         message = (
             "The model's output holds NaN or infinity, and real data may take a different time."
@@ -139,4 +123,5 @@ def _wrong_outputs(case: Case, measurement: Measurement) -> Iterator[Notice]:
             f"The layers, run in order, differ from the whole model by {check.error:.0%}.",
             "The model may magnify rounding errors, or not be deterministic. "
             "Times that depend on the data may differ too.",
+            value=check.error,
         )

@@ -1,20 +1,15 @@
 """Finds the device that was asked for. One is never swapped for another."""
 
-import logging
-import re
 import shutil
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import jax
 
-from jaxprof.errors import RequestError, did_you_mean, first_line
+from jaxprof.errors import RequestError, first_line
+from jaxprof.graph import internals
 from jaxprof.results.machine import cpu_name, installed_version
-from jaxprof.sources.notation import DEVICES
 
-PLATFORMS = ("cpu", "gpu", "tpu")
 _CUDA_PLUGINS = ("jax-cuda13-plugin", "jax-cuda12-plugin")
 
 
@@ -30,37 +25,10 @@ class Device:
         return self.label.partition(":")[0]
 
 
-@cache
-def start_backends() -> list[str]:
-    """Returns why any plugin failed, which JAX would log with a traceback and then pass over."""
-    failures = []
-
-    def keep(record: logging.LogRecord) -> bool:
-        error = record.exc_info and record.exc_info[1]
-        if error:
-            failures.append(first_line(error))
-        return not error
-
-    log = logging.getLogger("jax._src.xla_bridge")
-    log.addFilter(keep)
-    with suppress(RuntimeError, AssertionError):  # Asking for a device reports these.
-        jax.devices()
-    log.removeFilter(keep)
-    return failures
-
-
-def find_device(text: Any) -> Device:
-    """Takes what --device does, or one of `jax.devices()`."""
-    if isinstance(text, jax.Device):
-        return next(d for d in devices_of(text.platform) if d.jax_device == text)
-    wanted = re.fullmatch(r"(auto)|(cpu|gpu|cuda|tpu)(?::([0-9]+))?", str(text).strip().lower())
-    if not wanted:
-        raise RequestError(
-            f"Unknown device '{text}'.",
-            f"{did_you_mean(str(text), ['auto', *PLATFORMS, 'tflite'])}Choose {DEVICES}.",
-        )
-    platform = _default_platform() if wanted[1] else wanted[2].replace("cuda", "gpu")
-    devices, index = devices_of(platform), int(wanted[3] or 0)
+def find_device(label: str) -> Device:
+    """Takes a label from `runtime.label_of`."""
+    platform, _, number = (_default_platform() if label == "auto" else label).partition(":")
+    devices, index = devices_of(platform), int(number or 0)
     if index >= len(devices):
         raise RequestError(
             f"There is no {platform}:{index}.",
@@ -70,7 +38,7 @@ def find_device(text: Any) -> Device:
 
 
 def devices_of(platform: str) -> list[Device]:
-    failures = "".join(f" A plugin failed: {failure}" for failure in start_backends())
+    failures = "".join(f" A plugin failed: {failure}" for failure in internals.start_platforms())
     try:
         found = jax.local_devices(backend=platform)
     except (RuntimeError, AssertionError) as error:
@@ -83,7 +51,7 @@ def devices_of(platform: str) -> list[Device]:
 
 
 def _default_platform() -> str:
-    start_backends()
+    internals.start_platforms()
     try:
         return str(jax.default_backend())
     except (RuntimeError, AssertionError) as error:

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxprof.agent_code import agent_module
+from jaxprof.agent_code import counters
 from jaxprof.backends.xla import nvml
 from jaxprof.backends.xla.alone import Alone
 from jaxprof.backends.xla.compiler import Executable
@@ -24,36 +24,35 @@ _LEAST_BUSY = 0.4
 
 
 @dataclass(frozen=True)
-class Draw:
+class PowerReading:
     power: Power | None = None
     layers: dict[Layer, float] = field(default_factory=dict)  # those with a reading of their own
     missing: str | None = None  # why there is no power
 
 
-def draw_of(
+def read_power(
     device: Device,
     whole: Executable,
     arrays: Sequence[Any],
     alone: Alone | None,
     progress: Callable[[str, float], None],
-) -> Draw:
+) -> PowerReading:
     try:
         with _meter_of(device) as meter:
             calls = 1 if device.platform == "cpu" else _QUEUED_CALLS
             progress("Reading power", 0.0)
             idle_w = meter.watts_during(lambda: time.sleep(meter.lag_s / 10))
             if not (model_w := meter.watts_during(_repeated(whole, arrays, calls))):
-                return Draw(missing=f"the counter of {meter.source} did not move")
+                return PowerReading(missing=f"the counter of {meter.source} did not move")
             layers = _of_layers(meter, alone, calls, progress) if alone else {}
-            return Draw(Power(meter.source, idle_w, model_w), layers)
+            return PowerReading(Power(meter.source, idle_w, model_w), layers)
     except OSError as error:
-        return Draw(missing=str(error))
+        return PowerReading(missing=str(error))
 
 
 @contextmanager
-def _meter_of(device: Device) -> Iterator[Any]:
+def _meter_of(device: Device) -> Iterator[counters.Counter]:
     """Raises OSError, with the reason that there is none."""
-    counters = agent_module("counters")
     if device.platform == "cpu":
         yield counters.rapl()
     elif device.platform == "gpu":
@@ -73,7 +72,7 @@ def _repeated(executable: Executable, arrays: Sequence[Any], calls: int) -> Call
 
 
 def _of_layers(
-    meter: Any, alone: Alone, calls: int, progress: Callable[[str, float], None]
+    meter: counters.Counter, alone: Alone, calls: int, progress: Callable[[str, float], None]
 ) -> dict[Layer, float]:
     """Equal layers share a reading."""
     times: dict[Hashable, float] = {}

@@ -33,7 +33,7 @@ class _Call:
     census: Census
 
 
-class TracedCalls:
+class ProfiledCalls:
     """Collects the events of calls to one program. It runs nothing, so any trace can feed it."""
 
     def __init__(self, graph: LayerGraph, program: Program) -> None:
@@ -100,7 +100,7 @@ class TracedCalls:
         if in_every_call:
             names = first_few([*(layer.label for layer in unknown), IDLE_ROW])
             message = f"Every traced call lacks some kernels, so the time of {names} is unknown."
-            yield Notice("lost-events", message + said, advice)
+            yield Notice("lost-events", message + said, advice, tuple(x.label for x in unknown))
         elif lost := len(self._calls) - kept:
             message = f"{lost} of {len(self._calls)} traced calls lack events, and were left out."
             yield Notice("lost-events", message + said, advice)

@@ -1,19 +1,19 @@
 """Compares each layer's output with that of the first case which had the same inputs."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxprof.agent_code import agent_module
+from jaxprof.agent_code import deviation
 from jaxprof.backends.xla.layer_values import LayerValues
 from jaxprof.graph import internals
 from jaxprof.graph.layers import Layer, Loop
 from jaxprof.results.profile import FORWARD
-from jaxprof.sources.tracing.static_case import Errors
-from jaxprof.sources.tracing.tracer import Prepared
+from jaxprof.sources.tracing.tracer import TracedModel
 
+Errors = Mapping[Layer, tuple[float, float]]
 # A row's label, an output's shape, and how many such outputs came before it.
 _Key = tuple[str, tuple[int, ...], int]
 
@@ -22,37 +22,38 @@ class References:
     def __init__(self) -> None:
         self._firsts: dict[Hashable, tuple[str, dict[_Key, Any]]] = {}
 
-    def errors(self, prepared: Prepared, values: LayerValues) -> Errors:
-        _, expected = self._firsts.get(_inputs_of(prepared), ("", {}))
-        deviation = agent_module("deviation").deviation
-        pairs: dict[Layer, list[tuple[Any, Any]]] = {}
-        for layer, key, sample in _keyed(prepared, values):
+    def errors(self, traced: TracedModel, values: LayerValues) -> Errors:
+        _, expected = self._firsts.get(_inputs_of(traced), ("", {}))
+        pairs: dict[Layer, tuple[list[Any], list[Any]]] = {}
+        for layer, key, sample in _keyed(traced, values):
             if key in expected:
-                pairs.setdefault(layer, []).append((sample, expected[key]))
+                ours, theirs = pairs.setdefault(layer, ([], []))
+                ours.append(sample)
+                theirs.append(expected[key])
         # Together, since a gradient that should be zero is all rounding, and so all error.
         found = {
-            layer: deviation(*map(np.concatenate, zip(*each, strict=True)))
-            for layer, each in pairs.items()
+            layer: deviation.deviation(np.concatenate(ours), np.concatenate(theirs))
+            for layer, (ours, theirs) in pairs.items()
         }
         return {layer: (d["rms"], d["most"]) for layer, d in found.items() if d["rms"] is not None}
 
-    def add(self, prepared: Prepared, label: str, values: LayerValues) -> str | None:
+    def add(self, traced: TracedModel, label: str, values: LayerValues) -> str | None:
         """Returns the label of the case that this one was compared with."""
-        if first := self._firsts.get(_inputs_of(prepared)):
+        if first := self._firsts.get(_inputs_of(traced)):
             return first[0]
         if values.samples:
-            samples = {key: sample for _, key, sample in _keyed(prepared, values)}
-            self._firsts[_inputs_of(prepared)] = label, samples
+            samples = {key: sample for _, key, sample in _keyed(traced, values)}
+            self._firsts[_inputs_of(traced)] = label, samples
         return None
 
 
-def _inputs_of(prepared: Prepared) -> Hashable:
-    return prepared.variant.batch, prepared.variant.size
+def _inputs_of(traced: TracedModel) -> Hashable:
+    return traced.variant.batch, traced.variant.size
 
 
-def _keyed(prepared: Prepared, values: LayerValues) -> Iterator[tuple[Layer, _Key, Any]]:
+def _keyed(traced: TracedModel, values: LayerValues) -> Iterator[tuple[Layer, _Key, Any]]:
     """Without what a layer only saves for its backward pass, which differs with the dtype."""
-    graph, seen = prepared.graph, Counter[tuple[str, tuple[int, ...]]]()
+    graph, seen = traced.graph, Counter[tuple[str, tuple[int, ...]]]()
     forward = [layer for layer in graph.layers if layer.direction == FORWARD]
     handed_on = {*graph.block.outputs, *(v for layer in forward for v in layer.piece.inputs)}
     for loop in (step for step in graph.block.nested_steps() if isinstance(step, Loop)):

@@ -15,7 +15,7 @@ from jaxprof.backends.xla.alone import DEVICE_CLOCK_PLATFORMS, busy_times_ms
 from jaxprof.backends.xla.compiler import compile_pieces, piece_of
 from jaxprof.backends.xla.devices import Device
 from jaxprof.backends.xla.placement import place
-from jaxprof.backends.xla.recorder import TracingError, recording
+from jaxprof.backends.xla.recorder import ProfilerError, recording
 from jaxprof.graph import cost
 from jaxprof.graph.layers import Piece
 from jaxprof.results.machine import usable_cores
@@ -103,7 +103,7 @@ class XlaKernels:
                     with traced.mark():
                         jax.block_until_ready(call())
             return min(busy_times_ms(traced.calls())) / 1000
-        except TracingError:
+        except ProfilerError:
             return None
 
 

@@ -13,8 +13,8 @@ from jaxprof.attribution.events import Event
 from jaxprof.attribution.hlo import Program
 from jaxprof.backends.xla.compiler import Executable, compile_pieces
 from jaxprof.backends.xla.devices import Device
-from jaxprof.backends.xla.in_model import InModel, TracedCalls
-from jaxprof.backends.xla.recorder import Recording, TracingError, recording
+from jaxprof.backends.xla.in_model import InModel, ProfiledCalls
+from jaxprof.backends.xla.recorder import ProfilerError, Recording, recording
 from jaxprof.backends.xla.stopwatch import Stopwatch, counts_page_faults, page_faults
 from jaxprof.errors import first_line
 from jaxprof.graph.layers import LayerGraph
@@ -34,7 +34,7 @@ _MOST_EVENTS_IN_A_TURN = 50_000
 _SPARE_FAULTS = 128
 
 
-class TracedModel:
+class ProfiledModel:
     def __init__(
         self, graph: LayerGraph, usual: Executable, device: Device, sampling: Sampling
     ) -> None:
@@ -45,7 +45,7 @@ class TracedModel:
         self._longest_turn = 1
         self._faults: list[int] = []  # in each traced call
         self._stopwatch = Stopwatch(usual, sampling, 1, counts_page_faults(device))
-        self.failure: TracingError | None = None
+        self.failure: ProfilerError | None = None
 
     def try_out(self, arrays: Sequence[Any]) -> None:
         """Starts the profiler for the first time, and finds what names each kernel."""
@@ -55,11 +55,11 @@ class TracedModel:
             self._longest_turn = max(_MOST_EVENTS_IN_A_TURN // len(call), 1)
             if any(map(is_command_buffer, call)):
                 named = self._see_into_command_buffers(arrays)
-            self._calls = TracedCalls(self._graph, program_of(named.run))
-        except TracingError as failure:
+            self._calls = ProfiledCalls(self._graph, program_of(named.run))
+        except ProfilerError as failure:
             self.failure = failure
         except (RuntimeError, ValueError, AttributeError) as error:
-            self.failure = TracingError(
+            self.failure = ProfilerError(
                 f"XLA did not give a program that can be traced: {first_line(error)}",
                 "Pass --no-in-model, and please report this with JAX's version.",
             )
@@ -88,7 +88,7 @@ class TracedModel:
             stopwatch.merge_bursts(round_number)
             self._faults += faults
             self._stopwatch = stopwatch
-        except TracingError as failure:
+        except ProfilerError as failure:
             self.failure = failure
 
     def result(self, untraced: Timing) -> InModel | None:

@@ -16,7 +16,7 @@ from jaxprof.graph import internals
 from jaxprof.protos import DecodeError, XSpace
 
 
-class TracingError(RunError):
+class ProfilerError(RunError):
     """The model runs, but its kernels cannot be seen."""
 
 
@@ -32,7 +32,7 @@ class Recording:
         return jax.profiler.TraceAnnotation(f"{MARK_PREFIX}{self._marks - 1}")
 
     def calls(self) -> list[list[Event]]:
-        """The events of each marked call. Raises TracingError if there are none at all."""
+        """The events of each marked call. Raises ProfilerError if there are none at all."""
         events = self.trace.events.get(self._device.label, [])
         if self._device.platform == "gpu":  # Its plane has the driver's number, which may differ.
             planes = [found for name, found in self.trace.events.items() if name.startswith("gpu")]
@@ -87,28 +87,28 @@ def _failing_clearly() -> Iterator[None]:
         yield
     except (RuntimeError, OSError, DecodeError) as error:
         if any(words in str(error) for words in ("already been started", "session active")):
-            raise TracingError(
+            raise ProfilerError(
                 "JAX's profiler is already running, and only one trace can be taken at a time.",
                 "Call jaxprof outside jax.profiler.trace, or after jax.profiler.stop_trace().",
             ) from error
-        raise TracingError(
+        raise ProfilerError(
             f"JAX's profiler failed: {first_line(error)}",
             "Check that there is free memory, and room in the temporary folder (TMPDIR).",
         ) from error
 
 
-def _no_events(device: Device, trace: Trace) -> TracingError:
+def _no_events(device: Device, trace: Trace) -> ProfilerError:
     said = f" The profiler said: {trace.complaints[0]}" if trace.complaints else ""
     cause = f"The trace holds no kernel events from {device.label}.{said}"
     if device.platform == "gpu":
-        return TracingError(
+        return ProfilerError(
             f"{cause} Usually CUPTI is missing, lacks permission, or is held by another profiler.",
             'Install it with pip install "jax[cuda13]", close Nsight and DCGM, and in a container '
             "allow profiling: NVreg_RestrictProfilingToAdminUsers=0, or --cap-add SYS_ADMIN.",
         )
     if device.platform == "cpu":
-        return TracingError(cause, "Check that no other profiler is attached to this process.")
-    return TracingError(
+        return ProfilerError(cause, "Check that no other profiler is attached to this process.")
+    return ProfilerError(
         f"jaxprof reads the traces of CPUs and GPUs, not of {device.label}.",
         "Pass --no-in-model to time the layers alone.",
     )

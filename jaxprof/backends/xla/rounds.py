@@ -9,16 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxprof.backends.protocol import Progress
 from jaxprof.backends.xla.alone import Alone
 from jaxprof.backends.xla.compiler import compile_pieces, piece_of
 from jaxprof.backends.xla.devices import Device
-from jaxprof.backends.xla.energy import Draw, draw_of
+from jaxprof.backends.xla.energy import PowerReading, read_power
 from jaxprof.backends.xla.in_model import InModel
 from jaxprof.backends.xla.layer_values import LayerValues
-from jaxprof.backends.xla.memory_check import check_room, peak_bytes
+from jaxprof.backends.xla.memory_check import check_memory, peak_bytes
 from jaxprof.backends.xla.outputs import OutputCheck, check_outputs
 from jaxprof.backends.xla.placement import place
-from jaxprof.backends.xla.profiled_model import TracedModel
+from jaxprof.backends.xla.profiled_model import ProfiledModel
 from jaxprof.backends.xla.stopwatch import Stopwatch, counts_page_faults
 from jaxprof.errors import first_few
 from jaxprof.graph.layers import Layer, LayerGraph
@@ -28,9 +29,6 @@ from jaxprof.results.profile import Notice
 from jaxprof.results.resources import Memory
 from jaxprof.results.sampling import Sampling
 from jaxprof.results.timing import Timing
-
-# Told the stage, and how much of it is done. It is only called between bursts.
-Progress = Callable[[str, float], None]
 
 # Runs are compared by this kernel's time, so it may never change.
 _CALIBRATION_SHAPE = (256, 256)
@@ -50,7 +48,7 @@ class Measurement:
     values: LayerValues
     memory: Memory | None
     temporaries: dict[Layer, int]
-    draw: Draw | None  # None unless it was asked for
+    power: PowerReading | None  # None unless it was asked for
     warnings: list[Notice]
     interrupted: bool
 
@@ -86,7 +84,7 @@ class _Rounds:
         keeps_values: bool,
     ) -> None:
         self._sampling, self._progress, self._device = sampling, progress, device
-        check_room(graph, device, {}, sampling.alone)
+        check_memory(graph, device, {}, sampling.alone)
 
         floor = piece_of(lambda x: x + 1, ())
         calibration = piece_of(lambda x: jnp.dot(x, x, precision="highest"), _CALIBRATION_SHAPE)
@@ -99,9 +97,9 @@ class _Rounds:
         )
         whole = executables[graph.whole]
         self.whole_model = Stopwatch(whole, sampling, 1, counts_page_faults(device))
-        self._traced = TracedModel(graph, whole, device, sampling) if sampling.in_model else None
+        self._traced = ProfiledModel(graph, whole, device, sampling) if sampling.in_model else None
         sizes = {piece: each.memory for piece, each in executables.items() if each.memory}
-        check_room(graph, device, sizes, sampling.alone)
+        check_memory(graph, device, sizes, sampling.alone)
         self._memory, self._earlier_peak = whole.memory, peak_bytes(device)
         self._temporaries = {
             layer: sizes[layer.piece].temporaries for layer in graph.layers if layer.piece in sizes
@@ -124,7 +122,7 @@ class _Rounds:
         ]
         self._outputs: OutputCheck | None = None
         self._values = LayerValues(keeps_values)
-        self._draw: Draw | None = None
+        self._power: PowerReading | None = None
         self._model_s = 0.0
         self._start = time.perf_counter()
 
@@ -132,9 +130,9 @@ class _Rounds:
         while not self._is_done():
             self._show_progress(len(self.whole_model.bursts))
             self._round(len(self.whole_model.bursts))
-        if self._sampling.energy:
+        if self._sampling.reads_power:
             whole = self.whole_model.executable
-            self._draw = draw_of(self._device, whole, self._arrays, self._alone, self._progress)
+            self._power = read_power(self._device, whole, self._arrays, self._alone, self._progress)
 
     def measurement(self, interrupted: bool) -> Measurement:
         floor, calibration = (probe.timing() for probe, _ in self._probes)
@@ -151,7 +149,7 @@ class _Rounds:
             self._values,
             self._memory,
             self._temporaries,
-            self._draw,
+            self._power,
             self._tracing_failures(in_model),
             interrupted,
         )
@@ -223,5 +221,5 @@ class _Rounds:
         elif self._alone and (lost := self._alone.without_device_time()):
             message = f"The time alone of {first_few(lost)} is unknown: the trace lost its events."
             advice = "The profiler's buffers may be full: lower --runs."
-            notices.append(Notice("lost-events-alone", message, advice))
+            notices.append(Notice("lost-events-alone", message, advice, layers=tuple(lost)))
         return notices

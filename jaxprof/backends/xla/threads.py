@@ -8,9 +8,19 @@ from functools import cache
 from typing import Any
 
 from jaxprof.backends.xla.devices import Device
+from jaxprof.errors import RequestError, plural
 from jaxprof.graph import internals
+from jaxprof.results.machine import usable_cores
 
 _POOL_SIZE = "PJRT_NPROC"
+
+
+def check_threads(count: int) -> None:
+    if count > usable_cores():
+        raise RequestError(
+            f"XLA cannot have {count} threads on {plural(usable_cores(), 'core')}.",
+            f"Pass --threads {usable_cores()} or fewer.",
+        )
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from jaxprof.comparing import evidence
 from jaxprof.comparing.changes import ComparedRow, Table, has_every_time
 from jaxprof.comparing.differences import differences
-from jaxprof.comparing.grouping import FUSED_BY_TENSORRT, is_copy
+from jaxprof.comparing.grouping import is_copy
 from jaxprof.comparing.pairing import Side
 from jaxprof.errors import first_few, plural
 from jaxprof.reports import units
@@ -51,8 +51,9 @@ def _unmatched(table: Table, at: int) -> Iterator[tuple[str, str]]:
     kept = set(partners.values())
     added = [row.label for row in _layers(side) if row.key not in partners]
     removed = [row.label for row in _layers(base) if row.key not in kept]
-    if side.case.runtime == base.case.runtime == "tensorrt":
-        added, removed = _unfused(added, removed), _unfused(removed, added)
+    separator = side.case.method.name_separator
+    if separator and separator == base.case.method.name_separator:
+        added, removed = _unfused(added, removed, separator), _unfused(removed, added, separator)
     labels = f"Added in {side.letter}", f"Removed in {side.letter}"
     if table.is_foreign(at):
         unlike = f", not {side.letter}" if table.matches[1:] else ""
@@ -62,10 +63,10 @@ def _unmatched(table: Table, at: int) -> Iterator[tuple[str, str]]:
             yield label, first_few(names)
 
 
-def _unfused(names: Sequence[str], others: Sequence[str]) -> list[str]:
-    """The layers of TensorRT's that are in none of the others."""
-    known = {part for name in others for part in name.split(FUSED_BY_TENSORRT)}
-    return [part for name in names for part in name.split(FUSED_BY_TENSORRT) if part not in known]
+def _unfused(names: Sequence[str], others: Sequence[str], separator: str) -> list[str]:
+    """The layers in these rows' names that are in none of the others."""
+    known = {part for name in others for part in name.split(separator)}
+    return [part for name in names for part in name.split(separator) if part not in known]
 
 
 def _layers(side: Side) -> list[Row]:

@@ -9,8 +9,8 @@ from jaxprof.errors import first_few
 from jaxprof.reports import units
 from jaxprof.reports.comparison import footer as comparison_footer
 from jaxprof.reports.comparison.sentences import lead
-from jaxprof.reports.sheet import Column, Sheet
-from jaxprof.reports.tables import footer
+from jaxprof.reports.sheet import Column, Note, Sheet
+from jaxprof.reports.tables.notes import shown_of
 from jaxprof.results.profile import FORWARD, OVERHEAD_ROWS
 
 SORT_KEYS = ("change", "order", "time")
@@ -56,8 +56,8 @@ def comparison_sheet(table: Table, rows: Sequence[ComparedRow], is_narrow: bool)
         lead=[text for at in range(len(table.matches)) for text in lead(table, at)],
         totals=list(comparison_footer.totals(table)),
         notes=[
-            *footer.shown_of(len(rows), len(table.rows)),
-            *dict.fromkeys(comparison_footer.notes(table)),
+            *shown_of(len(rows), len(table.rows)),
+            *map(Note, dict.fromkeys(comparison_footer.notes(table))),
         ],
     )
 
@@ -110,7 +110,7 @@ def _about(table: Table, index: int) -> list[str]:
         case.batch and f"batch {case.batch}",
         case.size,
         case.quantize or case.dtype,
-        case.runtime if case.tool or case.runtime != "xla" else None,
+        None if case.method.is_jaxs_own else case.runtime,
         f"{case.tool}'s {_STATISTICS[case.statistic]}" if case.tool else times,
     ]
     return [str(fact) for fact in about if fact]

@@ -18,7 +18,7 @@ _TIMING_COLUMNS = (
     *("iqr_ms", "mean_ms", "min_ms", "max_ms", "p50_ms", "p90_ms", "p99_ms"),
     *("samples", "compile_ms", "compile_cached", "first_call_ms"),
 )
-_TFLITE_COLUMNS = ("weight_dtype", "ran_by", "watts", "watts_estimated")
+_DEVICE_COLUMNS = ("weight_dtype", "ran_by", "watts", "watts_estimated")
 _MEMORY_COLUMNS = ("weight_bytes", "output_bytes", "temp_bytes", "saved_bytes", "live_bytes")
 _SMALL_NUMBERS = ("error", "max_error", "energy_mj")  # Six decimals would round them to 0.
 COLUMNS = (
@@ -26,7 +26,7 @@ COLUMNS = (
     *("index", "input_shapes", "output_shapes", "compute_dtype", "share", "cumulative_share"),
     *(*_TIMING_COLUMNS, "noisy", "on_floor", "partial"),
     *("in_model_iqr_ms", "traced_calls", "alone_on_host_ms", "kernels"),
-    *(*_TFLITE_COLUMNS, *_SMALL_NUMBERS, "idle_watts", "model_watts", "model_energy_mj"),
+    *(*_DEVICE_COLUMNS, *_SMALL_NUMBERS, "idle_watts", "model_watts", "model_energy_mj"),
     *("signature", "load_ms", "peak_memory_bytes", "fused_into_direction", "mode"),
     *(*_MEMORY_COLUMNS, "is_memory_peak", "model_memory_bytes", "model_temp_bytes"),
     *("m", "n", "k", "flops_per_byte", "flops_per_s", "bytes_per_s"),
@@ -54,7 +54,7 @@ def profile_csv(profile: Profile, view: View) -> str:
 
 
 def _of_case(case: Case) -> dict[str, object]:
-    memory, power, deployment = case.memory, case.power, case.deployment
+    memory, power = case.memory, case.power
     own = (*_CASE_COLUMNS, "model_ms", "signature", "mode", "throughput", "tool")
     return {
         **{name: getattr(case, name) for name in own},
@@ -65,10 +65,8 @@ def _of_case(case: Case) -> dict[str, object]:
         "model_watts": power and power.model_w,
         "power_source": power and power.source,
         "model_energy_mj": case.energy_mj,
-        "load_ms": deployment and deployment.load_ms,
-        "peak_memory_bytes": deployment.memory_peak_bytes
-        if deployment
-        else memory and memory.device_peak,
+        "load_ms": case.load_ms,
+        "peak_memory_bytes": case.peak_memory_bytes,
         "model_memory_bytes": memory and memory.total,
         "model_temp_bytes": memory and memory.temporaries,
         "out_of_memory": case.out_of_memory is not None,
@@ -90,7 +88,7 @@ def _record(line: Line, view: View) -> dict[str, object]:
         "noisy",
         "on_floor",
         "fused_into_direction",
-        *_TFLITE_COLUMNS,
+        *_DEVICE_COLUMNS,
         *_MEMORY_COLUMNS,
     )
     small = {name: getattr(row, name) for name in _SMALL_NUMBERS}

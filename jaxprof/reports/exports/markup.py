@@ -29,7 +29,8 @@ def render_markdown(sheet: Sheet) -> str:
         *([markdown_text(text)] for text in sheet.lead),
         [row(titles), row(alignments), *map(row, body)],
         [f"- **{markdown_text(label)}:** {markdown_text(text)}" for label, text in sheet.totals],
-        *([markdown_text(note)] for note in (*sheet.findings, *sheet.notes)),
+        *([markdown_text(finding)] for finding in sheet.findings),
+        *([markdown_text(note.text)] for note in sheet.notes),
     ]
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
@@ -66,7 +67,7 @@ def render_html(sheet: Sheet, warnings: Sequence[Notice]) -> str:
     paragraphs = [
         [f"<b>{_html_text(label)}:</b> {_html_text(text)}" for label, text in sheet.totals],
         [_html_text(finding) for finding in sheet.findings],
-        [_html_text(note) for note in sheet.notes],
+        [_html_text(note.text) for note in sheet.notes],
         [f"<b>Warning:</b> {_html_text(f'{w.message} {w.advice}')}" for w in warnings],
     ]
     header = [

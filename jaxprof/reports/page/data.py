@@ -1,7 +1,7 @@
 """What the report's code is given. Unknown values are left out."""
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxprof.analysis.roofline import Roofline
@@ -17,10 +17,11 @@ from jaxprof.reports.case_titles import titles_of
 from jaxprof.reports.comparison.sentences import doubts_of
 from jaxprof.reports.comparison.sheet import comparison_sheet, selected
 from jaxprof.reports.exports.csv_format import profile_csv
-from jaxprof.reports.sheet import Sheet, printable
-from jaxprof.reports.tables import footer, resource_facts
+from jaxprof.reports.sheet import Note, Sheet, printable
+from jaxprof.reports.tables import deployment_facts, footer, resource_facts
 from jaxprof.reports.tables.findings import findings
 from jaxprof.reports.tables.layer_sheet import header, title_of
+from jaxprof.reports.tables.notes import notes_on
 from jaxprof.reports.tables.side_by_side import comparable, side_by_side
 from jaxprof.reports.tables.time_columns import alone_mark, in_model_mark
 from jaxprof.results.profile import BACKWARD, Case, Profile, Row, total
@@ -93,7 +94,7 @@ def _case(profile: Profile, case: Case, title: str) -> _Data:
         "cards": [card for card in _cards(case) if card[1] != units.UNKNOWN],
         "findings": findings({"": case}),
         "totals": list(footer.totals(case, names)),
-        "notes": [n for n in footer.notes(case, case.rows, names) if "--kernels" not in n],
+        "notes": _texts(notes_on(case, case.rows, names)),
         "warnings": [(warning.message, warning.advice) for warning in case.warnings],
         "time": "In model"
         if case.tracing
@@ -118,7 +119,7 @@ def _cards(case: Case) -> Iterator[tuple[str, str, str]]:
         spread = f", spread {units.percent(model.spread, 0)}" * (model.spread is not None)
         yield "Whole model", units.duration(model.typical_ms), model.statistic + spread
     if case.throughput:
-        yield "Throughput", *footer.throughput(case).split(" ", 1)  # type: ignore[misc]
+        yield "Throughput", units.number(case.throughput), footer.throughput_unit(case)
     layers = len({row.layer for row in case.rows if row.is_layer})
     yield (
         "Layers",
@@ -128,9 +129,8 @@ def _cards(case: Case) -> Iterator[tuple[str, str, str]]:
     yield "Parameters", units.count(total(row.params for row in case.rows)), ""
     yield "FLOPs", units.count(resource_facts.flops_of(case)), "in a call"
     if case.memory:
-        yield "Memory", units.byte_count(case.memory.total), "by XLA"
-    if case.deployment:
-        yield "Peak memory", units.byte_count(case.deployment.memory_peak_bytes), "of the process"
+        yield "Memory", units.byte_count(case.memory.total), f"by {case.method.runtime_name}"
+    yield from deployment_facts.cards(case)
     if case.power:
         assumed = f"assuming {case.power.model_w:g} W" if case.power.is_assumed else "a call"
         yield "Energy", units.energy(case.energy_mj), assumed
@@ -242,7 +242,9 @@ def _sheet(sheet: Sheet, has_header: bool) -> _Data:
             (column.title, column.numeric, column.marked_cells()) for column in sheet.columns
         ],
         "totals": sheet.totals,
-        "notes": [
-            note for note in sheet.notes if "--columns" not in note and "--kernels" not in note
-        ],
+        "notes": _texts(sheet.notes),
     }
+
+
+def _texts(notes: Iterable[Note]) -> list[str]:
+    return [note.text for note in notes if not note.names_an_option]

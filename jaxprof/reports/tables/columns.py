@@ -47,7 +47,7 @@ def _applies(name: str, case: Case) -> bool:
     if name == "saved":
         return case.has_backward
     return name in _KNOWN_WITHOUT_RUNNING or (
-        case.runtime is not None and not (name in ("temp", "first_call") and case.deployment)
+        case.runtime is not None and not (name in ("temp", "first_call") and case.method.per_kernel)
     )
 
 
@@ -63,7 +63,7 @@ def _usual_names(case: Case) -> list[str]:
         "calls": is_own and any((row.calls or 1) > 1 for row in rows),
         **dict.fromkeys(("params", "flops"), is_own),
         "bytes": is_own and not is_measured,
-        "type": case.deployment and (case.quantize or len(types) > 1),
+        "type": case.method.per_kernel and (case.quantize or len(types) > 1),
         "time": is_measured,
         "spread": is_measured and (not case.tracing or case.tracing.calls),
         "alone": case.tracing and any(row.alone_ms is not None for row in rows),

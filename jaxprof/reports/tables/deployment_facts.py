@@ -1,31 +1,29 @@
-"""What the table of a TFLite case says beyond its columns: the runtime, the board and the types."""
+"""What a table says of a model that an agent loaded: the runtime, the board and that load."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from jaxprof.errors import first_few
 from jaxprof.reports import units
 from jaxprof.results.deployment import Board
-from jaxprof.results.profile import LAYOUT_ROW, Case, Row
-
-LEGENDS = ("A type such",)
-_RUNNERS = {"xnnpack": "XNNPACK", "builtin": "TFLite's own kernels", "external": "the delegate"}
+from jaxprof.results.profile import Case
 
 
 def processor(board: Board) -> str:
     return "ARM CPU" if board.is_arm else "CPU"
 
 
-def runtime_facts(case: Case) -> list[str | None]:
-    assert case.deployment and case.board
-    delegate, cpu = case.deployment.delegate, processor(case.board)
-    where = f"the delegate {delegate} and the {cpu}" if delegate else f"the {cpu}"
-    return [f"{case.deployment.runtime} on {where}", f"Python {case.board.python}"]
+def header_lines(case: Case) -> list[list[str | None]]:
+    if not case.board:
+        return []
+    cpu = processor(case.board)
+    where = f"the delegate {case.delegate} and the {cpu}" if case.delegate else f"the {cpu}"
+    runtime: list[str | None] = [
+        f"{case.runtime_version} on {where}",
+        f"Python {case.board.python}",
+    ]
+    return [runtime, _board_facts(case, case.board)]
 
 
-def board_facts(case: Case) -> list[str | None]:
-    board = case.board
-    assert board
+def _board_facts(case: Case, board: Board) -> list[str | None]:
     temperatures = board.temperature_before_c, board.temperature_after_c
     degrees = [units.UNKNOWN if each is None else f"{each:.1f}" for each in temperatures]
     return [
@@ -51,8 +49,8 @@ def speed_facts(board: Board) -> list[str | None]:
 
 
 def totals(case: Case) -> Iterator[tuple[str, str]]:
-    found = case.deployment
-    assert found
+    if not (found := case.deployment):
+        return
     size, first = (
         units.byte_count(found.model_bytes),
         units.duration(case.whole_model.first_call_ms),
@@ -65,18 +63,12 @@ def totals(case: Case) -> Iterator[tuple[str, str]]:
     yield "Peak memory", memory
 
 
-def notes(case: Case, rows: Sequence[Row]) -> Iterator[str]:
-    if any(row.weight_dtype not in (None, row.compute_dtype) for row in rows):
-        yield "A type such as f32/int8 is that of the outputs, and then that of the weights."
-    floats = [row for row in case.rows if row.is_layer and row.compute_dtype == "float32"]
-    floats = sorted((row for row in floats if row.alone_ms), key=lambda row: -(row.alone_ms or 0))
-    if case.quantize == "int8" and floats:
-        yield f"These stayed float: {first_few([row.layer for row in floats])}."
-    if any(row.layer == LAYOUT_ROW for row in rows):
-        yield f"{LAYOUT_ROW} holds the conversions and copies that belong to no layer."
-    if constant := [row.layer for row in rows if row.alone_ms == 0]:
-        yield f"Computed once, while converting: {first_few(constant)}."
-    runners = Counter(row.ran_by for row in case.rows if row.ran_by)
-    if len(runners) == 1:
-        names = [_RUNNERS.get(name, name) for name in str(*runners).split("+")]
-        yield f"Every op was run by {' or '.join(names)}."
+def in_brief(case: Case) -> Iterator[str]:
+    if case.deployment:
+        yield f"load {units.duration(case.load_ms)}"
+        yield f"peak memory {units.byte_count(case.peak_memory_bytes)}"
+
+
+def cards(case: Case) -> Iterator[tuple[str, str, str]]:
+    if case.deployment:
+        yield "Peak memory", units.byte_count(case.peak_memory_bytes), "of the process"

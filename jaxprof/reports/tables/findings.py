@@ -104,7 +104,9 @@ def _layout(case: Case) -> _Finding | None:
     rows = [r for r in case.rows if r.layer == LAYOUT_ROW or (case.tool and r.kind == LAYOUT_KIND)]
     if not (case.rows_ms and (time_ms := sum(case.time_of(row) or 0 for row in rows))):
         return None
-    changes = "Conversions and copies between layers" if case.deployment else "Layout changes"
+    changes = "Layout changes"
+    if case.method.per_kernel:
+        changes = "Conversions and copies between layers"
     largest = max(rows[0].kernels, key=lambda kernel: kernel.time_ms, default=None)
     example = ""
     if largest and largest.serves:

@@ -1,26 +1,13 @@
-"""What stands below the table of a case: its totals, and notes on how to read it."""
+"""What stands below the table of a case: its totals."""
 
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from jaxprof.analysis.trust import NOISY_SPREAD
-from jaxprof.errors import first_few, plural
+from jaxprof.errors import plural
 from jaxprof.reports import units
-from jaxprof.reports.tables import deployment_facts as edge_facts
-from jaxprof.reports.tables import resource_facts
-from jaxprof.reports.tables.time_columns import (
-    FLOOR_MARK,
-    NOISY_MARK,
-    SHARED_MARK,
-    alone_mark,
-    in_model_mark,
-)
+from jaxprof.reports.tables import deployment_facts, resource_facts
 from jaxprof.results.profile import (
     BACKWARD,
     FORWARD,
-    IDLE_ROW,
-    LAYOUT_ROW,
-    UNUSED_ROW,
     Case,
     Row,
     Tracing,
@@ -35,10 +22,10 @@ def totals(case: Case, names: Collection[str]) -> Iterator[tuple[str, str]]:
     elif case.tool:
         yield from _sums_of_source(case)
     elif "time" in names or case.runtime is None:
-        yield from (*_passes(case), *_sums(case))
+        yield from (*_passes(case), *_sums(case), *deployment_facts.totals(case))
     else:
         yield "Whole model", units.duration(case.model_ms)
-        yield from edge_facts.totals(case) if case.deployment else ()
+        yield from deployment_facts.totals(case)
     yield from resource_facts.totals(case, names)
 
 
@@ -88,7 +75,7 @@ def _sums(case: Case) -> Iterator[tuple[str, str]]:
         yield label, f"{at_least}{units.count(known)} FLOPs, {moved}"
         return
 
-    if case.deployment:
+    if case.method.per_kernel and not case.tracing:
         ops = plural(sum(len(row.kernels) for row in case.rows), "slice")
         known = case.rows_ms is not None
         yield (
@@ -97,7 +84,7 @@ def _sums(case: Case) -> Iterator[tuple[str, str]]:
             if known
             else "unknown: not all were timed",
         )
-        yield from (*_whole_model(case), *edge_facts.totals(case))
+        yield from _whole_model(case)
         return
 
     sums = []
@@ -136,7 +123,7 @@ def _whole_model(case: Case) -> Iterator[tuple[str, str]]:
     samples += f" from {model.processes} processes" * (model.processes > 1)
     spread = f", spread {units.percent(model.spread, 0)}, {samples}"
     yield "Whole model", time + spread * bool(model.samples)
-    if case.rows_ms is not None and (case.tracing or case.deployment):
+    if case.rows_ms is not None and (case.tracing or case.method.per_kernel):
         excess = case.rows_ms - model.median_ms
         size = f"{'-' if excess < 0 else '+'}{units.duration(abs(excess), 2)}"
         yield "Difference", f"{size} ({excess / model.median_ms:+.1%}), rows against the model"
@@ -150,99 +137,8 @@ def _whole_model(case: Case) -> Iterator[tuple[str, str]]:
 
 
 def throughput(case: Case) -> str:
-    return f"{units.number(case.throughput)} {'examples' if case.batch else 'calls'}/s"
+    return f"{units.number(case.throughput)} {throughput_unit(case)}"
 
 
-def shown_of(shown: int, available: int) -> Iterator[str]:
-    if shown < available:
-        yield f"Showing {shown} of {available} rows."
-
-
-def is_legend(note: str) -> bool:
-    """Whether it explains a mark or a column, and so is the same for every device."""
-    legends = (*edge_facts.LEGENDS, *resource_facts.LEGENDS)
-    return note.startswith(("→ ", f"{NOISY_MARK} ", f"{SHARED_MARK} ", *legends))
-
-
-def topic_of(note: str) -> str:
-    """The same for notes that differ from case to case only in their figures."""
-    starts = (
-        f"{FLOOR_MARK} ",
-        f"{LAYOUT_ROW} has",
-        "No kernel bears",
-        "Error is the RMS difference from the",
-    )
-    return next((start for start in starts if note.startswith(start)), note)
-
-
-def notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterator[str]:
-    """`names` are the columns shown."""
-    yield from case.notes
-    if "time" in names or "alone" in names:
-        yield from _time_notes(case, rows, names)
-    if not {"min", "mean", "p50", "p90", "p99", "max"}.isdisjoint(names) and case.tracing:
-        has_alone = any(row.alone_ms is not None for row in case.rows)
-        yield f"Min to Max are of the times {'alone' if has_alone else 'in the model'}."
-    if case.deployment:
-        yield from edge_facts.notes(case, rows)
-    yield from resource_facts.notes(case, rows, names)
-    if any(row.layer == UNUSED_ROW for row in rows):
-        yield f"{UNUSED_ROW} holds the parameters that the output does not depend on."
-
-
-def _time_notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterator[str]:
-    if "time" in names and any(row.fused_into for row in rows):
-        yield "→ Fused: one kernel does several layers' work, and the row named holds its time."
-    marks = {alone_mark(row) for row in rows}
-    marks |= {in_model_mark(row) for row in rows if "time" in names}
-    if SHARED_MARK in marks:
-        yield f"{SHARED_MARK} Includes the matmuls or convolutions of layers fused into it."
-    if FLOOR_MARK in marks and not case.dispatch_floor.median_ms:
-        yield f"{FLOOR_MARK} Too short to tell from the cost of an empty call."
-    elif FLOOR_MARK in marks:
-        floor = units.duration(case.dispatch_floor.median_ms, 2)
-        yield (
-            f"{FLOOR_MARK} Rough: it is less than the {floor} of an empty call, which is taken off."
-            if case.deployment
-            else f"{FLOOR_MARK} On the dispatch floor: any call takes {floor}."
-        )
-    if NOISY_MARK in marks:
-        noisy = units.percent(NOISY_SPREAD, 0)
-        yield f"{NOISY_MARK} Noisy: the spread (interquartile range / median) is {noisy} or more."
-    if case.tracing and "time" in names:
-        yield from _in_model_notes(case, case.tracing)
-    if any(row.alone_on_host for row in case.rows):
-        yield "Alone is the time that the device was busy, without the launch and the wait."
-    is_repeated = any((row.calls or 1) > 1 and row.alone_ms is not None for row in case.rows)
-    if is_repeated and case.runtime == "xla":  # TFLite's loops are unrolled.
-        yield "In a scan, a time alone is an estimate: one call's time, times the number of calls."
-
-
-def _in_model_notes(case: Case, tracing: Tracing) -> Iterator[str]:
-    served: Counter[str] = Counter()
-    for kernel in (k for row in case.rows if row.layer == LAYOUT_ROW for k in row.kernels):
-        if kernel.serves:
-            served.update({kernel.serves: kernel.time_ms})
-    if served:
-        largest = [
-            f"{layer} ({units.duration(ms, 2)})".replace(") (", ", ")
-            for layer, ms in served.most_common()
-        ]
-        yield f"{LAYOUT_ROW} has copies made for {first_few(largest)}. --kernels lists them."
-    unknown = [
-        row.label
-        for row in case.rows
-        if row.is_layer and row.in_model_ms is None and not row.fused_into
-    ]
-    if unknown and tracing.is_complete:
-        yield (
-            f"No kernel bears the name of {first_few(unknown)}: the compiler removed that work, "
-            "or merged it into another row's."
-        )
-    if tracing.changed_settings:
-        settings = ", ".join(
-            f'{name}="{value}"' for name, value in tracing.changed_settings.items()
-        )
-        yield f"Traced with {settings}; the whole model ran with JAX's own settings."
-    if case.is_on_gpu and any(row.layer == IDLE_ROW for row in case.rows):
-        yield f"Tracing slows each launch, so {IDLE_ROW} is an upper limit."
+def throughput_unit(case: Case) -> str:
+    return "examples/s" if case.batch else "calls/s"

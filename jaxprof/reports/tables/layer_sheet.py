@@ -6,11 +6,11 @@ from dataclasses import replace
 from jaxprof.analysis.views import View, roll_up, select
 from jaxprof.errors import plural
 from jaxprof.reports import units
-from jaxprof.reports.sheet import Sheet
-from jaxprof.reports.tables import deployment_facts as edge_facts
-from jaxprof.reports.tables import footer
+from jaxprof.reports.sheet import Note, Sheet
+from jaxprof.reports.tables import deployment_facts, footer
 from jaxprof.reports.tables.columns import Columns, key_columns, shown_names
 from jaxprof.reports.tables.findings import findings
+from jaxprof.reports.tables.notes import credit_of, notes_on, shown_of
 from jaxprof.reports.tables.time_columns import fusion_remarks, with_kernels
 from jaxprof.results.profile import IDLE_ROW, Case, Profile, total
 
@@ -41,10 +41,10 @@ def layer_sheet(profile: Profile, case: Case, view: View) -> Sheet:
         totals=list(footer.totals(case, names)),
         findings=findings({"": case}),
         notes=[
-            *footer.shown_of(len(rows), available),
-            *["Rows are in the order of their in-model time."] * is_sorted_unseen,
-            *footer.notes(case, rows, names),
-            *filter(None, [profile.credit]),
+            *shown_of(len(rows), available),
+            *[Note("Rows are in the order of their in-model time.")] * is_sorted_unseen,
+            *notes_on(case, rows, names),
+            *credit_of(profile),
         ],
     )
     return with_kernels(sheet, case, lines) if view.kernels else sheet
@@ -80,15 +80,12 @@ def header(profile: Profile, case: Case) -> list[list[str]]:
         f"input {', '.join(inputs[:4])}{', ...' * (len(inputs) > 4)}" if inputs else None,
     ]
     shown = ("jax", "equinox" if case.framework == "equinox" else "flax", "jaxprof")
-    versions = [f"{name} {profile.versions[name]}" for name in shown if name in profile.versions]
+    known = case.versions or profile.versions
+    versions = [f"{name} {known[name]}" for name in shown if name in known]
     groups: list[Sequence[str | None]] = [
         model,
         setting,
-        *(
-            [edge_facts.runtime_facts(case), edge_facts.board_facts(case)]
-            if case.deployment
-            else ()
-        ),
+        *deployment_facts.header_lines(case),
         [*versions, profile.id and f"run {profile.id}"],
     ]
     return [[fact for fact in group if fact] for group in groups]

@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator, Sequence
 from jaxprof.analysis.column_names import need_power
 from jaxprof.analysis.energy import gflops_per_watt
 from jaxprof.reports import units
+from jaxprof.reports.sheet import Note
 from jaxprof.reports.tables.columns import ESTIMATE_MARK, PEAK_MARK, peak_row
 from jaxprof.results.profile import SAMPLED_VALUES, Case, Row, total
 
-LEGENDS = ("Error is", "Energy is", "Live is", "Of peak is", f"{ESTIMATE_MARK} ")
 _NEED_PEAKS = ("peak", "bound")
 
 
@@ -16,10 +16,9 @@ def totals(case: Case, names: Collection[str]) -> Iterator[tuple[str, str]]:
     """`names` are the columns shown."""
     if memory := case.memory:
         parts = [memory.total, memory.arguments, memory.temporaries, memory.outputs]
-        text = "{} by XLA: {} given, {} temporary, {} returned".format(
-            *map(units.byte_count, parts)
-        )
-        yield "Memory", text
+        whole, given, temporary, returned = map(units.byte_count, parts)
+        shares = f"{given} given, {temporary} temporary, {returned} returned"
+        yield "Memory", f"{whole} by {case.method.runtime_name}: {shares}"
         if memory.device_peak:
             yield "Device peak", f"{units.byte_count(memory.device_peak)}, by its allocator"
     if "live" in names and (peak := peak_row(case.rows)):
@@ -65,18 +64,20 @@ def energy(case: Case) -> str:
     return "; ".join(facts)
 
 
-def notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterator[str]:
+def notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterator[Note]:
     if "live" in names:
-        yield (
+        yield Note(
             "Live is an estimate of all that is held during the layer, if layers run one by one. "
-            f"{PEAK_MARK} marks the most."
+            f"{PEAK_MARK} marks the most.",
+            is_legend=True,
         )
     if any(name in names for name in _NEED_PEAKS):
-        yield (
+        yield Note(
             "Of peak is the larger of FLOP/s and GB/s as a part of the device's, and Bound says "
             "which. launch means that starting the layer costs more than running it."
             if case.peaks
-            else "This run has no peaks for its device, so Of peak is unknown."
+            else "This run has no peaks for its device, so Of peak is unknown.",
+            is_legend=case.peaks is not None,
         )
     if "error" in names:
         yield from _error_notes(case, rows)
@@ -84,21 +85,30 @@ def notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterator[s
         yield from _energy_notes(case, rows)
 
 
-def _error_notes(case: Case, rows: Sequence[Row]) -> Iterator[str]:
+def _error_notes(case: Case, rows: Sequence[Row]) -> Iterator[Note]:
     if all(row.error is None for row in case.rows):
-        yield "There are no errors to show: they need an earlier device or dtype in the same run."
-    elif case.deployment:
-        yield (
+        yield Note(
+            "There are no errors to show: they need an earlier device or dtype in the same run."
+        )
+    elif case.method.errors_against_jax:
+        yield Note(
             "Error is the RMS difference from JAX over the RMS of JAX's values, at the layer's "
-            "output on the device. It includes what earlier layers added."
+            "output on the device. It includes what earlier layers added.",
+            is_legend=True,
         )
         if any(row.error is None and row.is_layer and row.alone_ms for row in rows):
-            yield f"Error is {units.UNKNOWN} where no tensor on the device holds that output."
+            yield Note(
+                f"Error is {units.UNKNOWN} where no tensor on the device holds that output.",
+                is_legend=True,
+            )
     else:
-        yield (
-            f"Error is the RMS difference from the first case ({case.reference}) over the RMS of "
+        which = f" ({case.reference})" if case.reference else ""
+        yield Note(
+            f"Error is the RMS difference from the first case{which} over the RMS of "
             f"its values, estimated from up to {SAMPLED_VALUES:,} of each output. It includes what "
-            "earlier layers added."
+            "earlier layers added.",
+            is_legend=True,
+            topic="error",
         )
 
 
@@ -109,16 +119,27 @@ def no_energy(case: Case) -> str:
     return f"There is no energy to show: {reason}. --power WATTS assumes a figure."
 
 
-def _energy_notes(case: Case, rows: Sequence[Row]) -> Iterator[str]:
+def _energy_notes(case: Case, rows: Sequence[Row]) -> Iterator[Note]:
     if not case.power:
-        yield no_energy(case)
+        yield Note(no_energy(case))
     elif case.power.is_assumed:
-        yield f"{ESTIMATE_MARK} An assumption, not a reading: the time at the watts of --power."
+        yield Note(
+            f"{ESTIMATE_MARK} An assumption, not a reading: the time at the watts of --power.",
+            is_legend=True,
+        )
     else:
         chip = f"the whole {'GPU' if case.is_on_gpu else 'CPU'}'s"
         whose = chip if case.location == "local" else "that of all that the board's sensors see"
-        yield f"Energy is {whose} while it repeats the layer, with the idle draw."
+        yield Note(
+            f"Energy is {whose} while it repeats the layer, with the idle draw.", is_legend=True
+        )
         if any(row.watts_estimated for row in rows):
-            yield f"{ESTIMATE_MARK} An estimate: the layer's time at the whole model's power."
+            yield Note(
+                f"{ESTIMATE_MARK} An estimate: the layer's time at the whole model's power.",
+                is_legend=True,
+            )
     if case.power and case.tracing and any(row.alone_ms for row in rows):
-        yield "Energy is by each layer's time alone, so the rows need not add up to the model's."
+        yield Note(
+            "Energy is by each layer's time alone, so the rows need not add up to the model's.",
+            is_legend=True,
+        )

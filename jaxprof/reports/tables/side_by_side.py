@@ -7,11 +7,12 @@ from jaxprof.analysis import sweeps
 from jaxprof.analysis.views import Line, View, lines_of, roll_up, select
 from jaxprof.reports import units
 from jaxprof.reports.case_titles import titles_of
-from jaxprof.reports.sheet import Column, Sheet
-from jaxprof.reports.tables import footer, resource_facts
+from jaxprof.reports.sheet import Column, Note, Sheet
+from jaxprof.reports.tables import deployment_facts, footer, resource_facts
 from jaxprof.reports.tables.columns import Columns, key_columns, shown_names
 from jaxprof.reports.tables.findings import findings
 from jaxprof.reports.tables.layer_sheet import header, title_of
+from jaxprof.reports.tables.notes import credit_of, notes_on, shown_of
 from jaxprof.results.profile import UNUSED_ROW, Case, Profile, Row, total
 
 # Below this an error is float32's rounding, and gets no column.
@@ -46,7 +47,7 @@ def side_by_side(profile: Profile, cases: Sequence[Case], view: View) -> Sheet:
     static = [n for n in shown_names(first, ()) if n in (_SAME_IN_A_SWEEP if is_sweep else _STATIC)]
     columns = key_columns(rows, first.has_backward)
     columns += map(Columns(first, lines_of(first, rows), rows).named, static)
-    notes: list[tuple[str, str]] = []
+    notes: list[tuple[Note, str]] = []
     for title, case in measured.items():
         own_columns, own_notes = _of_case(case, tables[title], rows, numbers, view)
         columns += [replace(c, title=f"{title} {c.title}".strip()) for c in own_columns]
@@ -65,11 +66,11 @@ def side_by_side(profile: Profile, cases: Sequence[Case], view: View) -> Sheet:
         ],
         findings=findings(measured),
         notes=[
-            *footer.shown_of(len(lines), available),
+            *shown_of(len(lines), available),
             _meaning(list(measured.values()), view),
-            *[_SATURATION_NOTE] * bool(series),
+            *[Note(_SATURATION_NOTE)] * bool(series),
             *_merged(notes, len(measured)),
-            *filter(None, [profile.credit]),
+            *credit_of(profile),
         ],
     )
 
@@ -91,7 +92,7 @@ def _of_case(
     rows: Sequence[Row],
     numbers: dict[tuple[str, str], int],
     view: View,
-) -> tuple[list[Column], list[str]]:
+) -> tuple[list[Column], list[Note]]:
     """Its columns, titled with what follows the case's own title, and its notes."""
     by_key = {row.key: row for row in table}
     own = [by_key.get(row.key, _ABSENT) for row in rows]
@@ -118,7 +119,7 @@ def _of_case(
             replace(main, title="", hide_rank=None),
             *(replace(c, title=_EXTRAS[n]) for n, c in zip(names[1:], extras, strict=True)),
         ],
-        list(footer.notes(case, shown, names)),
+        list(notes_on(case, shown, names)),
     )
 
 
@@ -181,19 +182,16 @@ def _common(lists: Sequence[Sequence[str]]) -> list[str]:
 def _summary(case: Case) -> str:
     if case.out_of_memory:
         return f"out of memory: {case.out_of_memory}"
-    rows_ms, model_ms, found = case.rows_ms, case.model_ms, case.deployment
-    difference = f" ({rows_ms / model_ms - 1:+.1%})" if rows_ms and model_ms else ""
+    difference = "" if case.excess is None else f" ({case.excess:+.1%})"
     facts = [f"whole model {footer.whole_model_time(case)}"]
     facts += [footer.throughput(case)] if case.throughput else []
-    facts += [f"rows {units.duration(rows_ms)}{difference}"]
+    facts += [f"rows {units.duration(case.rows_ms)}{difference}"]
     if case.tool and case.statistic == "median":
         means = total(row.alone.mean_ms for row in case.rows)
         facts += [f"their means {units.duration(means, 4)}"] if means else []
     if case.memory:
         facts.append(f"memory {units.byte_count(case.memory.total)}")
-    if found:
-        facts += [f"load {units.duration(found.load_ms)}"]
-        facts += [f"peak memory {units.byte_count(found.memory_peak_bytes)}"]
+    facts += deployment_facts.in_brief(case)
     if any(warning.code == "not-finite" for warning in case.warnings):
         facts.append("values that are not finite")
     elif errors := [row.error for row in case.rows if row.error is not None]:
@@ -203,34 +201,35 @@ def _summary(case: Case) -> str:
     return "; ".join(facts)
 
 
-def _meaning(cases: Sequence[Case], view: View) -> str:
+def _meaning(cases: Sequence[Case], view: View) -> Note:
     if view.columns and view.columns != ("time",):
-        return f"Each case's cells are those of --columns {view.columns[0]}."
+        text = f"Each case's cells are those of --columns {view.columns[0]}."
+        return Note(text, names_an_option=True)
     if cases and cases[0].tool:
         which = {"mean": " means", "min": " minima"}.get(cases[0].statistic, "")
-        return f"Times are the source's{which}. RUN@N shows one case's own table."
-    sentences = [
-        "XLA's times are of each layer inside the compiled model."
-        if case.tracing
-        else "TFLite's times are of each layer's ops alone."
-        if case.runtime == "tflite"
-        else "Without tracing, XLA's times are of each layer alone."
-        for case in cases
-    ]
+        return Note(f"Times are the source's{which}. RUN@N shows one case's own table.")
     advice = "--columns alone shows the times alone, and --kernels each case's own table."
     if not any(case.tracing for case in cases):
         advice = "--kernels prints each case's own table."
-    return " ".join([*dict.fromkeys(sentences), advice])
+    text = " ".join([*dict.fromkeys(map(_what_is_timed, cases)), advice])
+    return Note(text, names_an_option=True)
 
 
-def _merged(notes: Sequence[tuple[str, str]], count: int) -> Iterator[str]:
+def _what_is_timed(case: Case) -> str:
+    times = f"{case.method.runtime_name}'s times are of each"
+    if not (case.tracing or case.method.keeps_fusion):
+        return f"Without tracing, {times} layer alone."
+    what = "layer inside the compiled model" if case.tracing else "layer's ops alone"
+    return f"{times[0].upper()}{times[1:]} {what}."
+
+
+def _merged(notes: Sequence[tuple[Note, str]], count: int) -> Iterator[Note]:
     """A note that holds for only some cases names them. Of those that differ only in their
     figures, the last is given.
     """
-    whose: dict[str, list[str]] = {}
+    whose: dict[Note, list[str]] = {}
     for note, title in notes:
         whose.setdefault(note, []).append(title)
-    latest = {footer.topic_of(note): note for note in whose}
-    for note in latest.values():
-        is_general = footer.is_legend(note) or len(whose[note]) == count
-        yield note if is_general else f"{', '.join(whose[note])}: {note}"
+    for note in {note.topic or note.text: note for note in whose}.values():
+        is_general = note.is_legend or len(whose[note]) == count
+        yield note if is_general else replace(note, text=f"{', '.join(whose[note])}: {note.text}")

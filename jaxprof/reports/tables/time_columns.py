@@ -12,7 +12,7 @@ from jaxprof.reports.sheet import Column, Remark, Sheet
 from jaxprof.results.profile import UNUSED_ROW, Case, Kernel, Row
 
 FLOOR_MARK, NOISY_MARK, SHARED_MARK = "*", "~", "+"
-_IN_MODEL, _ON_TFLITE, _SHARE = "In model", "Time", "Share"
+_IN_MODEL, _TIME, _SHARE = "In model", "Time", "Share"
 _TITLES = {"median": "Time", "mean": "Mean", "min": "Min"}
 
 _Cell = TypeVar("_Cell")
@@ -37,7 +37,7 @@ def named(name: str, case: Case, lines: Sequence[Line]) -> Column:
             times = cells(lambda line: time_cell(line.row.in_model_ms, in_model_mark(line.row)))
             return Column(_IN_MODEL, times, True, marks=[in_model_mark(row) for row in rows])
         case "time" | "alone":
-            title = _ON_TFLITE if case.runtime == "tflite" else "Alone"
+            title = _TIME if case.method.keeps_fusion else "Alone"
             return _alone(rows, _TITLES[case.statistic] if case.tool else title)
         case "spread":
             return Column("Spread", cells(spread), numeric=True, hide_rank=6)
@@ -113,10 +113,10 @@ def with_kernels(sheet: Sheet, case: Case, lines: Sequence[Line]) -> Sheet:
     """Adds a line for each kernel beneath its row."""
     whole = case.rows_ms
     cells: dict[str, Callable[[Kernel], str]] = {
-        "Layer": lambda kernel: _describe(kernel, with_operation=bool(case.deployment)),
-        "Kind": lambda kernel: kernel.operation * (not case.deployment),
+        "Layer": lambda kernel: _describe(kernel, with_operation=case.method.per_kernel),
+        "Kind": lambda kernel: kernel.operation * (not case.method.per_kernel),
         _IN_MODEL: lambda kernel: units.duration(kernel.time_ms),
-        _ON_TFLITE: lambda kernel: units.duration(kernel.time_ms),
+        _TIME: lambda kernel: units.duration(kernel.time_ms),
         _SHARE: lambda kernel: units.percent(kernel.time_ms / whole if whole else None),
     }
 

@@ -22,7 +22,6 @@ _NARROWEST_WRAP = 8
 # Names wrap further for this many columns. More go on below, without those up to this rank.
 _MOST_SQUEEZED = 5
 _LAST_STATIC_RANK = 6
-_BOLD, _DIM, _CYAN, _YELLOW = "1", "2", "36", "33"
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,11 @@ class Screen:
     unicode: bool = True
 
     def paint(self, text: str, style: str) -> str:
-        return f"\x1b[{style}m{text}\x1b[0m" if self.colour and text.strip() else text
+        if not (self.colour and text.strip()):
+            return text
+        from rich.style import Style
+
+        return Style.parse(style).render(text)
 
     def wrap(self, text: str, indent: str = "") -> list[str]:
         if self.width is None:
@@ -64,11 +67,11 @@ def render_terminal(sheet: Sheet, screen: Screen) -> str:
     lines += [line for text in sheet.lead for line in screen.wrap(printable(text), _INDENT)]
     lines += [""] * bool(sheet.lead)
     for layout in layouts:
-        rule = screen.paint(("─" if screen.unicode else "-") * layout.width, _DIM)
+        rule = screen.paint(("─" if screen.unicode else "-") * layout.width, "dim")
         titles = layout.line([(column.title, "") for column in layout.columns], screen)
         is_last = layout is layouts[-1]
         body = _body(sheet if is_last else replace(sheet, bars=None, remarks=None), layout, screen)
-        lines += [screen.paint(titles.rstrip(), _BOLD), rule, *body, *[""] * (not is_last)]
+        lines += [screen.paint(titles.rstrip(), "bold"), rule, *body, *[""] * (not is_last)]
     if sheet.totals:
         lines.append(rule)
         label_width = max(len(label) for label, _ in sheet.totals) + 2
@@ -79,7 +82,10 @@ def render_terminal(sheet: Sheet, screen: Screen) -> str:
         lines.append("")
         lines += [line for text in sheet.findings for line in screen.wrap(printable(text), _INDENT)]
 
-    notes, shown = list(sheet.notes), [column for each in layouts for column in each.columns]
+    notes, shown = (
+        [note.text for note in sheet.notes],
+        [column for each in layouts for column in each.columns],
+    )
     if hidden := [column.title for column in columns if column not in shown]:
         notes.append(
             f"Not shown at this width: {', '.join(hidden)}. --format csv has every column."
@@ -87,7 +93,7 @@ def render_terminal(sheet: Sheet, screen: Screen) -> str:
     if notes:
         lines.append("")
         wrapped = [line for note in notes for line in screen.wrap(printable(note), _INDENT)]
-        lines += [screen.paint(line, _DIM) for line in wrapped]
+        lines += [screen.paint(line, "dim") for line in wrapped]
     text = "".join(f"{line.rstrip()}\n" for line in lines)
     return text if screen.unicode else text.replace("µ", "u").replace("→", ">").replace("°", "")
 
@@ -111,7 +117,7 @@ class _Layout:
             padding = " " * (width - cell_len(text))
             part = padding + text if column.numeric else text + padding
             parts.append(
-                part + screen.paint(mark or " ", _YELLOW) if any(column.marks or ()) else part
+                part + screen.paint(mark or " ", "yellow") if any(column.marks or ()) else part
             )
         return (" " * self.gap).join(parts)
 
@@ -173,7 +179,7 @@ def _header(sheet: Sheet, screen: Screen) -> Iterator[str]:
     title = printable(sheet.title)
     for number, facts in enumerate(sheet.header):
         has_title = number == 0 and bool(title)
-        line, length = (screen.paint(title, _BOLD), cell_len(title)) if has_title else ("", 0)
+        line, length = (screen.paint(title, "bold"), cell_len(title)) if has_title else ("", 0)
         for fact in map(printable, facts):
             if length and screen.width and length + len(separator) + cell_len(fact) > screen.width:
                 yield line
@@ -196,7 +202,7 @@ def _body(sheet: Sheet, layout: _Layout, screen: Screen) -> Iterator[str]:
         marks = [column.marks[index] if column.marks else "" for column in layout.columns]
         bar = _bar(sheet.bars[index] or 0, layout.bar, screen) if sheet.bars else ""
         if remarks and remarks[index]:
-            bar = screen.paint(remarks[index], _DIM)
+            bar = screen.paint(remarks[index], "dim")
         for texts in zip_longest(*cells, fillvalue=""):
             yield layout.line(list(zip(texts, marks, strict=True)), screen) + " " * layout.gap + bar
             marks, bar = [""] * len(marks), ""
@@ -228,6 +234,6 @@ def _wrapped(text: str, width: int) -> list[str]:
 
 def _bar(fraction: float, width: int, screen: Screen) -> str:
     if not screen.unicode:
-        return screen.paint("#" * round(fraction * width), _CYAN)
+        return screen.paint("#" * round(fraction * width), "cyan")
     full, part = divmod(round(fraction * width * 8), 8)
-    return screen.paint("█" * full + _EIGHTHS[part].strip(), _CYAN)
+    return screen.paint("█" * full + _EIGHTHS[part].strip(), "cyan")

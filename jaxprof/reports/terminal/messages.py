@@ -1,7 +1,6 @@
 """What goes to standard error: progress, warnings and errors."""
 
 import os
-import re
 import stat
 import sys
 import time
@@ -20,7 +19,7 @@ _ROUTINE = (
     *("statistics-disordered", "total-differs"),
 )
 _MOST_ALIKE = 2
-_LABEL_STYLES = {"error": "1;31", "failed": "1;31", "passed": "1;32", "warning": "1;33"}
+_LABEL_COLOURS = {"error": "red", "failed": "red", "passed": "green", "warning": "yellow"}
 
 
 def screen_of(stream: TextIO) -> Screen:
@@ -47,7 +46,9 @@ def say(label: str, message: str, advice: str = "") -> None:
     screen = screen_of(sys.stderr)
     first, *details = message.split("\n")
     lines = screen.wrap(printable(f"{label}: {first}"), "  ")
-    lines[0] = screen.paint(label, _LABEL_STYLES.get(label, "1")) + lines[0].removeprefix(label)
+    lines[0] = screen.paint(label, f"bold {_LABEL_COLOURS.get(label, '')}") + lines[0].removeprefix(
+        label
+    )
     lines += map(printable, details)
     if advice:
         lines += screen.wrap(f"  {printable(advice.strip())}", "  ")
@@ -61,9 +62,9 @@ def show_warnings(profile: Profile) -> None:
     for title, case in zip(titles_of(profile.cases), profile.cases, strict=True):
         for warning in case.warnings:
             whose.setdefault(warning, []).append(title)
-    alike: dict[tuple[str, str, bool], list[Notice]] = {}
+    alike: dict[tuple[str, str | None, bool], list[Notice]] = {}
     for warning in whose:  # They must have one cause, and point one way.
-        key = warning.code, re.sub(r"\d", "", warning.advice), "% less" in warning.message
+        key = warning.code, warning.cause, (warning.value or 0) < 0
         alike.setdefault(key, []).append(warning)
     for (code, _, _), warnings in alike.items():
         is_repeated = code in _ROUTINE and len(warnings) > _MOST_ALIKE
@@ -84,16 +85,21 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn()
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
     console = Console(file=sys.stderr)
-    with Progress(*columns, console=console, auto_refresh=False, transient=True) as bar:
-        task = bar.add_task("Starting", total=1.0)
-        drawn_stage, drawn_at = "", 0.0
+    bar = Progress(*columns, console=console, auto_refresh=False, transient=True)
+    task = bar.add_task("", total=1.0)
+    drawn_stage, drawn_at = "", 0.0
 
-        def update(stage: str, done: float) -> None:
-            nonlocal drawn_stage, drawn_at
-            if stage != drawn_stage or time.monotonic() - drawn_at > _REDRAW_S:
-                bar.update(task, description=stage, completed=done, refresh=True)
-                drawn_stage, drawn_at = stage, time.monotonic()
+    def update(stage: str, done: float) -> None:
+        nonlocal drawn_stage, drawn_at
+        if stage != drawn_stage or time.monotonic() - drawn_at > _REDRAW_S:
+            bar.update(task, description=stage, completed=done, refresh=True)
+            bar.start()  # Not before, since another process may be the one that draws.
+            drawn_stage, drawn_at = stage, time.monotonic()
 
+    try:
         yield update
+    finally:
+        if drawn_stage:
+            bar.stop()

@@ -1,10 +1,12 @@
-"""`profile.json`: a `Profile`'s fields as they are, after a format version."""
+"""`profile.json`: a format version, and then a run's saved fields."""
 
 import json
 from pathlib import Path
 
 from jaxprof.errors import RequestError
 from jaxprof.results.decoding import decode
+from jaxprof.results.file_format.saved_fields import saved
+from jaxprof.results.file_format.upgrading import upgraded
 from jaxprof.results.profile import Profile
 
 FORMAT_VERSION = 1
@@ -17,8 +19,8 @@ _WHAT_TO_GIVE = (
 
 
 def to_json(profile: Profile) -> str:
-    document = {"format_version": FORMAT_VERSION, **vars(profile)}
-    return json.dumps(document, default=vars, allow_nan=False) + "\n"
+    document = {"format_version": FORMAT_VERSION, **saved(profile)}
+    return json.dumps(document, default=saved, allow_nan=False) + "\n"
 
 
 def read_json(file: Path) -> Profile:
@@ -51,6 +53,6 @@ def from_json(content: str | bytes, file: str) -> Profile:
             "Upgrade jaxprof to open it.",
         )
     try:
-        return decode(Profile, document)
+        return upgraded(decode(Profile, document))
     except ValueError as error:
         raise RequestError(f"{file} is damaged: {error}.", "Measure the model again.") from error

@@ -1,85 +1,75 @@
-"""Measures TFLite models on several machines at once. One that fails costs the others nothing."""
+"""Measures on other machines, all at once, each in a thread that waits on the line to its agent."""
 
 import queue
-import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
-from jaxprof.backends.tflite.deployable import Deployable
-from jaxprof.backends.tflite.device import Job, Visitor
-from jaxprof.backends.tflite.timing.agent_files import write_plan
-from jaxprof.errors import RunError
-from jaxprof.hosts.agent import Agent
-from jaxprof.hosts.board_setup import File
-from jaxprof.request import Request
-from jaxprof.results.profile import Case
+from jaxprof.backends.protocol import Backend, CaseSpec, Progress
+from jaxprof.results.sampling import Sampling
+from jaxprof.runner.executors.protocol import Outcome, Outcomes
+from jaxprof.runner.executors.sweep import by_device, sweep
+
+_LAST_WORDS_S = 5.0
+_REDRAW_S = 0.1
+
+
+@dataclass
+class _Line:
+    backend: Backend
+    specs: list[CaseSpec]
+    outcomes: queue.Queue[Outcome | Exception | None] = field(default_factory=queue.Queue)
+    stage: tuple[float, str] | None = None  # None before it starts, and when it is done
+
+    def work(self, sampling: Sampling) -> None:
+        def progress(stage: str, done: float) -> None:
+            self.stage = done, f"{self.specs[0].device}: {stage}"
+
+        try:
+            for outcome in sweep(self.backend, self.specs, sampling, progress):
+                self.outcomes.put(outcome)
+        except Exception as error:  # It is raised again in the main thread.
+            self.outcomes.put(error)
+        self.stage = None
+        self.outcomes.put(None)
 
 
 @dataclass(frozen=True)
-class Visit:
-    """What one machine has given since it was last asked."""
+class AgentLines:
+    backends: Mapping[str, Backend]  # by runtime, connected and with their cases checked
+    sampling: Sampling
+    progress: Progress
 
-    cases: list[Case]
-    failure: BaseException | None = None
+    def run(self, specs: Sequence[CaseSpec]) -> Outcomes:
+        """In the order of the devices. After an interrupt, each gives what it has."""
+        lines = [_Line(self.backends[own[0].runtime], own) for own in by_device(specs)]
+        threads = [
+            threading.Thread(target=x.work, args=[self.sampling], daemon=True) for x in lines
+        ]
+        for thread in threads:
+            thread.start()
+        try:
+            for line in lines:
+                while outcome := self._next_of(line, lines):
+                    yield outcome
+        except KeyboardInterrupt as interrupt:
+            for line in lines:
+                line.backend.disconnect(line.specs[0])
+            for line, thread in zip(lines, threads, strict=True):
+                thread.join(_LAST_WORDS_S)
+                for left in list(line.outcomes.queue):
+                    if isinstance(left, Outcome):
+                        yield replace(left, failure=interrupt)
+            raise
 
-
-@contextmanager
-def jobs_for(deployables: Sequence[Deployable | Case]) -> Iterator[list[Job | Case]]:
-    with tempfile.TemporaryDirectory(prefix="jaxprof-") as root:
-        jobs: list[Job | Case] = []
-        for deployable in deployables:
-            if isinstance(deployable, Case):
-                jobs.append(deployable)
-                continue
-            known = deployable.conversion.digests if deployable.conversion else {}
-            try:
-                paths = write_plan(deployable, Path(tempfile.mkdtemp(dir=root)))
-            except OSError as error:
-                cause = f"Cannot write to the temporary folder: {error.strerror}."
-                raise RunError(cause, "Make room, or set TMPDIR to another.") from error
-            files = {
-                name: File(path, known[path.name]) if path.name in known else File.at(path)
-                for name, path in paths.items()
-            }
-            jobs.append(Job(deployable, files))
-        yield jobs
-
-
-def visit_all(
-    agents: Sequence[Agent],
-    jobs: Sequence[Job | Case],
-    request: Request,
-    progress: Callable[[str, float], None],
-) -> Iterator[Visit]:
-    """Yields cases as they finish, in the agents' order. After Ctrl-C, each gives what it has."""
-    news: queue.Queue[tuple[Agent, str, float] | None] = queue.Queue()
-    visitors = [Visitor(agent, request, news.put) for agent in agents]
-    threads = [threading.Thread(target=each.run, args=[jobs], daemon=True) for each in visitors]
-    stages: dict[Agent, tuple[float, str]] = {}
-    for thread in threads:
-        thread.start()
-    finished = 0
-    try:
-        while finished < len(visitors):
-            visitor = visitors[finished]
-            if visitor.is_done:
-                finished += 1
-                yield Visit(visitor.take_cases(), visitor.failure)
-            elif cases := visitor.take_cases():
-                yield Visit(cases)
-                visitor.saved.set()
-            elif update := news.get():
-                agent, stage, done = update
-                stages[agent] = done, f"{agent.target.label}: {stage}"
-                going = [stages[v.agent] for v in visitors if v.agent in stages and not v.is_done]
-                if going:  # The one that is furthest behind.
-                    progress(min(going)[1], min(going)[0])
-    except KeyboardInterrupt as interrupt:
-        for visitor in visitors:
-            visitor.agent.close()
-        for visitor, thread in list(zip(visitors, threads, strict=True))[finished:]:
-            thread.join(5)
-            yield Visit(visitor.take_cases(), interrupt)
+    def _next_of(self, line: _Line, lines: Sequence[_Line]) -> Outcome | None:
+        while True:
+            if stages := list(filter(None, (each.stage for each in lines))):
+                done, stage = min(stages)  # The one that is furthest behind.
+                self.progress(stage, done)
+            with suppress(queue.Empty):
+                news = line.outcomes.get(timeout=_REDRAW_S)
+                if isinstance(news, Exception):
+                    raise news
+                return news

@@ -1,4 +1,4 @@
-"""`--repeat`: measures in several fresh processes, one after another, and merges their runs.
+"""`--repeat`: measures every case in each of several fresh processes, one after another.
 
 This process leaves JAX alone, so that it holds none of a GPU's memory meanwhile.
 """
@@ -9,138 +9,127 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from jaxprof.analysis.trust import reassess
+from jaxprof.backends.protocol import CaseSpec
 from jaxprof.errors import JaxprofError, RequestError, RunError
-from jaxprof.interrupts import reliable_ctrl_c
+from jaxprof.interrupts import interruptible, postponing_interrupts
 from jaxprof.reports.terminal.messages import progress_bar
-from jaxprof.request import Request
-from jaxprof.results.merging import is_same_model, merged
-from jaxprof.results.profile import Profile
-from jaxprof.results.store import RunStore
-from jaxprof.runner.collecting import Outcome
-from jaxprof.runner.run import run
-from jaxprof.runner.saving import save
+from jaxprof.results.merging import is_same_model
+from jaxprof.results.sampling import Sampling
+from jaxprof.runner.executors.protocol import Outcome, Outcomes
+from jaxprof.runner.executors.this_process import ThisProcess
+from jaxprof.streams import guarded_streams
 
-# A process's run, and its failures: each one's exit code, cause and fix.
-_Reply = tuple[Profile | None, list[tuple[int, str, str]]]
-_INTERRUPTED = 130
+_JOB, _OUTCOMES = "job", "outcomes"
 # Until it has something to keep, a process ends on Ctrl-C without a word.
-_CHILD = """\
+_CHILD = f"""\
 import signal, sys
 signal.signal(signal.SIGINT, signal.SIG_DFL)
 sys.path[:] = sys.argv[3:]
-from jaxprof.runner.executors.fresh_processes import serve
+from {__name__} import serve
 serve()
 """
 
 
-def run_repeated(request: Request, store: RunStore | None) -> Outcome:
-    if store:
-        store.check_writable()
-    runs: list[Profile] = []
-    profile, failure = None, None
-    while len(runs) < request.repeat and failure is None:
-        measured, failure = _in_a_process(request, len(runs) + 1)
-        if runs and measured and not failure and not _are_alike(runs[0], measured):
-            failure = RunError(
-                "The model had other layers in another process.",
-                "Make it the same each time that it is built, or drop --repeat.",
-            )
-        if measured is None or (runs and failure):
-            break
-        runs.append(measured)
-        cases = [merged(same) for same in zip(*(each.cases for each in runs), strict=True)]
-        profile = replace(
-            runs[0],
-            id=profile.id if profile else None,
-            cases=list(map(reassess, cases)) if runs[1:] else cases,
-            partial=measured.partial or len(runs) < request.repeat,
-        )
+@dataclass(frozen=True)
+class FreshProcesses:
+    sampling: Sampling
+    count: int
+
+    def run(self, specs: Sequence[CaseSpec]) -> Outcomes:
+        """Of a later process that fails, only the failure is given: all cases get like samples."""
+        first = self._in_a_process(specs, 1)
+        yield from first
+        outcomes = first
+        for number in range(2, self.count + 1):
+            if any(outcome.failure for outcome in outcomes):
+                return
+            outcomes = self._in_a_process(specs, number)
+            failures = [
+                Outcome(each.spec, failure=each.failure) for each in outcomes if each.failure
+            ]
+            if not (failures or _are_alike(first, outcomes)):
+                raise RunError(
+                    "The model had other layers in another process.",
+                    "Make it the same each time that it is built, or drop --repeat.",
+                )
+            yield from failures or outcomes
+
+    def _in_a_process(self, specs: Sequence[CaseSpec], number: int) -> list[Outcome]:
         try:
-            profile = save(store, profile, has_changed=True) if store else profile
-        except JaxprofError as error:
-            failure = error
-    if profile is None:
-        assert failure
-        raise failure
-    if isinstance(failure, JaxprofError):
-        failure.profile = profile
-    return Outcome(profile, failure)
-
-
-def _are_alike(one: Profile, another: Profile) -> bool:
-    return len(one.cases) == len(another.cases) and all(
-        map(is_same_model, one.cases, another.cases)
-    )
-
-
-def _in_a_process(
-    request: Request, number: int
-) -> tuple[Profile | None, JaxprofError | KeyboardInterrupt | None]:
-    with tempfile.TemporaryDirectory(prefix="jaxprof-") as folder:
-        file = Path(folder) / "message"
-        try:
-            file.write_bytes(pickle.dumps(request))
+            job = pickle.dumps((specs, self.sampling))
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             cause = f"An argument cannot be sent to another process: {error}."
             raise RequestError(cause, "Put it in a factory, or drop repeat.") from error
-        label = f"Process {number} of {request.repeat}: "
-        # What the model prints must not end up among the results.
-        child = subprocess.Popen([sys.executable, "-c", _CHILD, file, label, *sys.path], stdout=2)
-        is_interrupted = False
+        with tempfile.TemporaryDirectory(prefix="jaxprof-") as folder:
+            Path(folder, _JOB).write_bytes(job)
+            Path(folder, _OUTCOMES).touch()
+            command = [sys.executable, "-c", _CHILD, folder, f"Process {number} of {self.count}: "]
+            # What the model prints must not end up among the results.
+            child = subprocess.Popen([*command, *sys.path], stdout=2)
+            failure: JaxprofError | KeyboardInterrupt | None = _wait_for(child)
+            outcomes = list(_read(Path(folder, _OUTCOMES), specs))
+        if not failure and len(outcomes) < len(specs) and not any(o.failure for o in outcomes):
+            cause = f"Process {number} ended with code {child.returncode} before it was done."
+            failure = RunError(cause, "If the system killed it for memory, lower --batch.")
+        return outcomes + [Outcome(specs[0], failure=failure)] * bool(failure)
+
+
+def _wait_for(child: subprocess.Popen[bytes]) -> KeyboardInterrupt | None:
+    try:
+        child.wait()
+    except KeyboardInterrupt as interrupt:
+        if os.name == "posix":  # On Windows, the console has told it too.
+            child.send_signal(signal.SIGINT)
         try:
             child.wait()
-        except KeyboardInterrupt:
-            is_interrupted = True
-            child.send_signal(signal.SIGINT)
-            try:
-                child.wait()
-            finally:
-                child.kill()
-        reply = file.with_name("reply")
-        profile, failures = pickle.loads(reply.read_bytes()) if reply.exists() else (None, [])
-    if is_interrupted or any(code == _INTERRUPTED for code, _, _ in failures):
-        return profile, KeyboardInterrupt()
-    if profile is None and not failures:
-        cause = f"Process {number} ended with code {child.returncode}, and gave no result."
-        return None, RunError(cause, "If the system killed it for memory, lower --batch.")
-    return profile, _as_error(failures)
+        finally:
+            child.kill()
+        return interrupt
+    return None
 
 
-def _as_error(failures: Sequence[tuple[int, str, str]]) -> JaxprofError | None:
-    errors = [
-        (RequestError if code == 2 else RunError)(cause, fix) for code, cause, fix in failures
-    ]
-    if errors:
-        errors[-1].others = list(errors[:-1])
-    return errors[-1] if errors else None
+def _are_alike(first: Sequence[Outcome], later: Sequence[Outcome]) -> bool:
+    ours, theirs = ([each.case for each in side if each.case] for side in (first, later))
+    return len(ours) == len(theirs) and all(map(is_same_model, ours, theirs))
+
+
+def _read(file: Path, specs: Sequence[CaseSpec]) -> Iterator[Outcome]:
+    """A process that was killed may have left half of its last."""
+    with file.open("rb") as stream, suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            index, *rest = pickle.load(stream)
+            yield Outcome(specs[index], *rest)
 
 
 def serve() -> None:
-    """The body of each process."""
-    file, label, parent = Path(sys.argv[1]), sys.argv[2], os.getppid()
+    """The body of each process. It writes each outcome as it comes, so that a crash loses none."""
+    folder, label, parent = Path(sys.argv[1]), sys.argv[2], os.getppid()
     del sys.argv[1:]
-    profile: Profile | None = None
-    failure: JaxprofError | KeyboardInterrupt | None
-    try:
-        # Ctrl-C comes from the terminal, and again from the parent.
-        with reliable_ctrl_c(only_once=True), progress_bar() as draw:
+    specs, sampling = pickle.loads((folder / _JOB).read_bytes())
 
-            def progress(stage: str, done: float) -> None:
-                if os.getppid() != parent:  # It was killed, so nobody waits for this.
-                    raise SystemExit
-                draw(label + stage, done)
+    def write(outcome: Outcome) -> None:
+        failure = outcome.failure
+        if isinstance(failure, JaxprofError):  # Its own class could need JAX to be read.
+            kind = RequestError if isinstance(failure, RequestError) else RunError
+            failure = kind(failure.cause, failure.fix)
+        with postponing_interrupts(), (folder / _OUTCOMES).open("ab") as file:
+            pickle.dump((specs.index(outcome.spec), outcome.case, failure, outcome.model), file)
 
-            outcome = run(pickle.loads(file.read_bytes()), None, progress)
-        profile, failure = outcome.profile, outcome.failure
-    except (JaxprofError, KeyboardInterrupt) as error:
-        failure = error
-    errors = [*failure.others, failure] if isinstance(failure, JaxprofError) else []
-    reply: _Reply = profile, [(error.exit_code, error.cause, error.fix) for error in errors]
-    reply[1].extend([(_INTERRUPTED, "", "")] * isinstance(failure, KeyboardInterrupt))
-    file.write_bytes(pickle.dumps(reply))
-    file.replace(file.with_name("reply"))
+    # Ctrl-C comes from the terminal, and again from the parent.
+    with interruptible(only_once=True), guarded_streams(), progress_bar() as draw:
+
+        def progress(stage: str, done: float) -> None:
+            if os.getppid() != parent:  # It was killed, so nobody waits for this.
+                raise SystemExit
+            draw(label + stage, done)
+
+        try:
+            for outcome in ThisProcess(sampling, progress).run(specs):
+                write(outcome)
+        except (JaxprofError, KeyboardInterrupt) as failure:
+            write(Outcome(specs[0], failure=failure))

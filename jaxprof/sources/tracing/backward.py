@@ -6,30 +6,28 @@ from jaxprof.errors import RequestError, first_line
 from jaxprof.graph.cost import is_float
 from jaxprof.graph.gradient import gradient_of
 from jaxprof.graph.train_step import cut_train_step, hidden_gradient, takes_gradient, trains
-from jaxprof.request import Request
 from jaxprof.results.profile import Notice
 from jaxprof.sources.catalog import BUILT_INS
 from jaxprof.sources.notation import TRAINING_SWITCHES
-from jaxprof.sources.tracing.tracer import Prepared
+from jaxprof.sources.tracing.tracer import TracedModel
 
 
-def with_passes(prepared: Prepared, request: Request, switch: tuple[str, bool] | None) -> Prepared:
+def with_passes(
+    traced: TracedModel, backward: bool, switch: tuple[str, bool] | None
+) -> TracedModel:
     """`switch` is the argument that sets the model's mode, and whether it says training."""
-    graph, parameters = prepared.graph, prepared.parameters()
+    graph, parameters = traced.graph, traced.parameters()
     if (holder := hidden_gradient(graph)) and trains(graph, parameters):
-        message = f"{prepared.name} takes its gradient inside a {holder}, which is a single row."
+        message = f"{traced.name} takes its gradient inside a {holder}, which is a single row."
         notice = Notice("hidden-gradient", message, f"Profile the function that the {holder} runs.")
-        return replace(prepared, warnings=[*prepared.warnings, notice])
-    if takes_gradient(graph) and (trains(graph, parameters) or not request.backward):
-        if any(map(request.target_of, request.devices)):
-            cause = f"{prepared.name} takes a gradient, and TFLite only runs a forward pass."
-            raise RequestError(cause, "Give the model itself, or use --device cpu or gpu.")
-        return replace(prepared, graph=cut_train_step(graph, parameters))
-    return _differentiated(_with_mode(prepared, switch)) if request.backward else prepared
+        return replace(traced, warnings=[*traced.warnings, notice])
+    if takes_gradient(graph) and (trains(graph, parameters) or not backward):
+        return replace(traced, graph=cut_train_step(graph, parameters), is_train_step=True)
+    return _differentiated(_with_mode(traced, switch)) if backward else traced
 
 
-def _with_mode(prepared: Prepared, switch: tuple[str, bool] | None) -> Prepared:
-    mode, warnings = prepared.model.mode, prepared.warnings
+def _with_mode(traced: TracedModel, switch: tuple[str, bool] | None) -> TracedModel:
+    mode, warnings = traced.model.mode, traced.warnings
     if switch:
         name, is_training = switch
         mode = "training" if is_training else "inference"
@@ -38,36 +36,36 @@ def _with_mode(prepared: Prepared, switch: tuple[str, bool] | None) -> Prepared:
         )
         advice = f"For a training step's, pass --call-arg {name}={TRAINING_SWITCHES[name]}."
         warnings = warnings + [Notice("inference-mode", message, advice)] * (not is_training)
-    elif prepared.name in BUILT_INS:
+    elif traced.name in BUILT_INS:
         mode = "training"
-    return replace(prepared, model=replace(prepared.model, mode=mode), warnings=warnings)
+    return replace(traced, model=replace(traced.model, mode=mode), warnings=warnings)
 
 
-def _differentiated(prepared: Prepared) -> Prepared:
-    graph, warnings = prepared.graph, prepared.warnings
-    read, returned = set(graph.whole.inputs), set(graph.block.outputs[: prepared.output_count])
+def _differentiated(traced: TracedModel) -> TracedModel:
+    graph, warnings = traced.graph, traced.warnings
+    read, returned = set(graph.whole.inputs), set(graph.block.outputs[: traced.output_count])
     outputs = [value for value in graph.whole.outputs if value in returned and is_float(value)]
-    variables = [value for value in prepared.parameters() if value in read and is_float(value)]
+    variables = [value for value in traced.parameters() if value in read and is_float(value)]
     if not variables:
         variables = [v for v in graph.whole.inputs if is_float(v) and not v.weights]
-        message = f"{prepared.name} has no parameters, so the gradients are those of its inputs."
+        message = f"{traced.name} has no parameters, so the gradients are those of its inputs."
         warnings = [*warnings, Notice("no-parameters", message, "Check the header's inputs.")]
     if not (outputs and variables):
         lacks = "returns" if variables else "takes"
         raise RequestError(
-            f"{prepared.name} {lacks} no floating-point array, so it has no gradient.",
+            f"{traced.name} {lacks} no floating-point array, so it has no gradient.",
             "Drop --backward, or profile the part of it that is trained.",
         )
     try:
         gradient = gradient_of(graph, outputs, variables)
     except Exception as error:  # A derivative rule may be the user's own code.
         raise RequestError(
-            f"JAX cannot differentiate {prepared.name}: {first_line(error)}",
+            f"JAX cannot differentiate {traced.name}: {first_line(error)}",
             "Check that jax.grad works on it, or drop --backward.",
         ) from error
     if gradient is None:
         raise RequestError(
-            f"No gradient flows from the output of {prepared.name} to its parameters.",
+            f"No gradient flows from the output of {traced.name} to its parameters.",
             "Look for a stop_gradient or an argmax at its end, or drop --backward.",
         )
-    return replace(prepared, graph=gradient, cotangents=len(outputs), warnings=warnings)
+    return replace(traced, graph=gradient, cotangents=len(outputs), warnings=warnings)

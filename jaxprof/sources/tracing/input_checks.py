@@ -4,12 +4,12 @@ from jaxprof.errors import RequestError
 from jaxprof.graph import primitives
 from jaxprof.graph.layers import LayerGraph
 from jaxprof.graph.ops import nested_ops
-from jaxprof.request import Variant
 from jaxprof.results.profile import Notice, format_shape
 from jaxprof.sources.catalog import BUILT_INS
 from jaxprof.sources.frameworks import framework_of
 from jaxprof.sources.inputs import Inputs
 from jaxprof.sources.model import Source
+from jaxprof.sources.model_spec import Variant
 from jaxprof.sources.tracing import image_layout
 
 # Three channels and sides this long can hardly be a feature map that is three pixels high.

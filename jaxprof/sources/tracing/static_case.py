@@ -1,52 +1,67 @@
-"""Makes the rows of a layer graph, with what was measured of it."""
+"""All that is known of a traced model's case and rows without running it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from jaxprof.analysis.energy import with_mean_power
-from jaxprof.attribution.breakdown import with_hosts
-from jaxprof.backends.xla.rounds import Measurement
+from jaxprof.analysis.dtypes import main_dtype
+from jaxprof.errors import first_few
 from jaxprof.graph import cost
 from jaxprof.graph.layers import Layer
 from jaxprof.graph.memory import Footprint, footprints
 from jaxprof.graph.settings import settings_of
-from jaxprof.results.profile import BACKWARD, OPTIMIZER_ROW, UNUSED_ROW, Row, Tracing, most, total
-from jaxprof.results.timing import Timing, summed
-from jaxprof.sources.tracing.tracer import Prepared
+from jaxprof.results.adding_up import PARTS, added_up
+from jaxprof.results.profile import OPTIMIZER_ROW, UNUSED_ROW, Case, Notice, Row, format_shape
+from jaxprof.sources.notation import FLOAT_DTYPES
+from jaxprof.sources.tracing.input_checks import describe_inputs
+from jaxprof.sources.tracing.tracer import TracedModel
 
-Errors = Mapping[Layer, tuple[float, float]]
+
+def static_case(traced: TracedModel) -> Case:
+    rows = rows_of(parts_of(traced), traced)
+    model, inputs = traced.model, traced.inputs
+    if traced.is_one_example:
+        inputs = inputs.with_batch_axis()
+    size = [inputs.main_shape[axis] for axis in inputs.size_axes]
+    is_features = len(inputs.main_shape) == 2 and inputs.shapes[0].dtype.name in FLOAT_DTYPES
+    return Case(
+        rows,
+        batch=traced.variant.batch or inputs.batch,
+        size=format_shape(size) if size and (traced.variant.size or not is_features) else None,
+        dtype=traced.variant.dtype or main_dtype(rows),
+        framework=model.framework,
+        mode=model.mode,
+        weights="model"
+        if model.weights.origin == "none" and traced.parameters()
+        else model.weights.origin,
+        inputs=describe_inputs(traced.inputs),
+        warnings=[
+            *traced.warnings,
+            *_left_out_of_batch(traced),
+            *_dtype_mismatch(rows, traced.variant.dtype),
+        ],
+    )
 
 
-def layer_rows(
-    prepared: Prepared, measurement: Measurement | None = None, errors: Errors | None = None
-) -> tuple[list[Row], Tracing | None]:
-    """The tracing's timeline is renumbered to fit them."""
-    layers, parameters = prepared.graph.layers, prepared.parameters()
-    counts = cost.parameters_by_layer(layers, parameters)
-    held = footprints(prepared.graph, prepared.cotangents)
-    parts = [_row(index, layer, counts[layer], held[layer]) for index, layer in enumerate(layers)]
-    in_model = measurement.in_model if measurement else None
-    if measurement:
-        parts = [
-            _measured(row, layer, measurement, errors or {})
-            for row, layer in zip(parts, layers, strict=True)
-        ]
-    if in_model:
-        parts += in_model.breakdown.bracket_rows(len(parts), counted=0)
-    if unused := sum(value.size for value in parameters) - sum(counts.values()):
-        parts += [Row(len(parts), UNUSED_ROW, "weights", calls=0, params=unused, flops=0, bytes=0)]
+def parts_of(traced: TracedModel) -> list[Row]:
+    """One for each of the graph's layers. A remat's recomputation, and what JAX lifts out of a
+    scan, run apart from the rest of their layer.
+    """
+    layers = traced.graph.layers
+    counts = cost.parameters_by_layer(layers, traced.parameters())
+    held = footprints(traced.graph, traced.cotangents)
+    return [_row(index, layer, counts[layer], held[layer]) for index, layer in enumerate(layers)]
 
+
+def rows_of(parts: Sequence[Row], traced: TracedModel) -> list[Row]:
+    """A row for each label, and one for the parameters that are in no part."""
     groups: dict[str, list[Row]] = {}
     for part in parts:
         groups.setdefault(part.label, []).append(part)
-    merged = sorted(map(_merged, groups.values()), key=lambda row: row.index)
-    rows = with_hosts([replace(row, index=index) for index, row in enumerate(merged)])
-    if not in_model:
-        return rows, None
-    indices = {row.label: row.index for row in rows}
-    numbers = [indices[part.label] for part in parts]
-    spans = [replace(span, row=numbers[span.row]) for span in in_model.tracing.timeline]
-    return rows, replace(in_model.tracing, timeline=spans)
+    rows = [added_up(same, PARTS) if same[1:] else same[0] for same in groups.values()]
+    rows.sort(key=lambda row: row.index)
+    if unused := sum(v.size for v in traced.parameters()) - sum(p.params or 0 for p in parts):
+        rows.append(Row(0, UNUSED_ROW, "weights", calls=0, params=unused, flops=0, bytes=0))
+    return [replace(row, index=index) for index, row in enumerate(rows)]
 
 
 def _row(index: int, layer: Layer, parameters: int, held: Footprint) -> Row:
@@ -78,61 +93,26 @@ def _row(index: int, layer: Layer, parameters: int, held: Footprint) -> Row:
     )
 
 
-def _measured(row: Row, layer: Layer, measurement: Measurement, errors: Errors) -> Row:
-    if measurement.alone_on_device:
-        on_device, on_host = measurement.alone_on_device[layer], measurement.alone[layer]
-        row = replace(row, alone=on_device, alone_on_host=on_host)
-    elif measurement.alone:
-        row = replace(row, alone=measurement.alone[layer])
-    if (temporaries := measurement.temporaries.get(layer)) is not None:
-        row = replace(row, temp_bytes=temporaries, live_bytes=(row.live_bytes or 0) + temporaries)
-    if layer in errors:
-        row = replace(row, error=errors[layer][0], max_error=errors[layer][1])
-    if (draw := measurement.draw) and draw.power and draw.power.model_w:
-        watts = draw.layers.get(layer)
-        row = replace(row, watts=watts or draw.power.model_w, watts_estimated=watts is None)
-    in_model = measurement.in_model
-    return in_model.breakdown.layers[layer].added_to(row) if in_model else row
+def _left_out_of_batch(traced: TracedModel) -> Iterator[Notice]:
+    if traced.variant.batch and traced.inputs.batch is None and len(traced.inputs.main_shape) > 1:
+        yield Notice(
+            "mixed-batch",
+            "The inputs differ in axis 0, so --batch resized only those that are like the first.",
+            "Check the shapes in the header. If they are wrong, give each with --input.",
+        )
 
 
-def _merged(parts: Sequence[Row]) -> Row:
-    """A remat's recomputation, and what JAX lifts out of a scan, run apart from the rest."""
-    if len(parts) == 1:
-        return parts[0]
-    last_or_first = 1 if parts[0].direction == BACKWARD else -1
-    place = max(parts, key=lambda row: (row.calls, last_or_first * row.index))
-    main = max(parts, key=lambda row: (row.flops or 0, row.bytes))
-    in_model = [row for row in parts if row.in_model_ms is not None]
-    is_lost = main.in_model_ms is None and not main.fused_into
-    on_host = [row.alone_on_host for row in parts if row.alone_on_host]
-
-    merged = replace(
-        main,
-        index=place.index,
-        calls=place.calls,
-        params=total(row.params for row in parts),
-        flops=total(row.flops for row in parts),
-        bytes=total(row.bytes for row in parts),
-        weight_bytes=most(row.weight_bytes for row in parts),
-        output_bytes=most(row.output_bytes for row in parts),
-        temp_bytes=most(row.temp_bytes for row in parts),
-        saved_bytes=most(row.saved_bytes for row in parts),
-        live_bytes=most(row.live_bytes for row in parts),
-        alone=_sum_of([row.alone for row in parts]),
-        alone_on_host=_sum_of(on_host) if on_host else None,
-        kernels=[kernel for row in parts for kernel in row.kernels],
-    )
-    if in_model and not is_lost and (main.in_model_ms is not None or any(merged.kernels)):
-        bursts = summed([row.in_model.bursts for row in in_model if row.in_model.bursts], False)
-        time_ms = round(sum(row.in_model_ms or 0 for row in in_model), 6)
-        merged = replace(merged, in_model_ms=time_ms, in_model=Timing.of(bursts))
-    return with_mean_power(merged, parts)
-
-
-def _sum_of(timings: Sequence[Timing]) -> Timing:
-    return replace(
-        Timing.of(summed([timing.bursts for timing in timings], by_rank=True)),
-        compile_ms=total(timing.compile_ms for timing in timings),
-        compile_cached=timings[0].compile_cached,
-        first_call_ms=total(timing.first_call_ms for timing in timings),
-    )
+def _dtype_mismatch(rows: Sequence[Row], asked: str | None) -> Iterator[Notice]:
+    others = [
+        row for row in rows if row.compute_dtype in FLOAT_DTYPES and row.compute_dtype != asked
+    ]
+    if asked and others:
+        others.sort(key=lambda row: -(row.flops or 0))
+        yield Notice(
+            "dtype-mismatch",
+            f"{first_few([row.label for row in others])} computed in "
+            f"{others[0].compute_dtype}, not in {asked}.",
+            "The model fixes that dtype itself, or closes over weights that --dtype cannot reach. "
+            f"If it has a dtype argument, pass --arg dtype={asked}.",
+            layers=tuple(row.label for row in others),
+        )

@@ -14,13 +14,13 @@ from jaxprof.graph import internals
 from jaxprof.graph.cut import cut
 from jaxprof.graph.layers import LayerGraph
 from jaxprof.graph.ops import Value
-from jaxprof.request import Variant
 from jaxprof.results.profile import Notice
 from jaxprof.sources import function_model, instances, linen_model
 from jaxprof.sources.failures import ModelError, users_code
 from jaxprof.sources.frameworks import adapter, framework_of
 from jaxprof.sources.inputs import Inputs
 from jaxprof.sources.model import Model, Source
+from jaxprof.sources.model_spec import Variant
 from jaxprof.sources.restore import restore
 from jaxprof.sources.stand_ins import random_input
 from jaxprof.sources.tracing import image_layout, input_checks
@@ -29,7 +29,7 @@ from jaxprof.sources.weights import PARAMETERS, changed_arrays
 
 
 @dataclass(frozen=True)
-class Prepared:
+class TracedModel:
     """A model that is ready to measure. Its weights and inputs are not in memory yet."""
 
     name: str
@@ -41,6 +41,7 @@ class Prepared:
     warnings: list[Notice]
     output_count: int  # of the graph's outputs, those that are no updated state
     cotangents: int = 0  # the graph's last inputs
+    is_train_step: bool = False  # it takes a gradient itself
 
     def parameters(self) -> list[Value]:
         weights = zip(self.model.weights.items, self.graph.block.inputs, strict=False)
@@ -68,7 +69,7 @@ class Tracer:
     origin: str | None  # of the weights, if they are not the model's own
     advice: str  # for an error that suggests none better
 
-    def trace(self, inputs: Inputs, variant: Variant, vmap: bool = False) -> Prepared:
+    def trace(self, inputs: Inputs, variant: Variant, vmap: bool = False) -> TracedModel:
         try:
             return self._attempt(inputs, variant, vmap, trace_constructor=True)
         except ModelError as error:
@@ -80,7 +81,7 @@ class Tracer:
 
     def _attempt(
         self, inputs: Inputs, variant: Variant, vmap: bool, trace_constructor: bool
-    ) -> Prepared:
+    ) -> TracedModel:
         source = replace(self.source, dtype=variant.dtype)
         framework = framework_of(source.target)
         action = input_checks.describe_attempt(source, inputs)
@@ -102,7 +103,7 @@ class Tracer:
         is_one_example = not vmap and image_layout.is_one_image(graph, inputs.main_shape)
         if is_one_example and framework != "equinox":
             input_checks.refuse_resizing_one_image(source, variant)
-        return Prepared(
+        return TracedModel(
             source.name, variant, model, inputs, graph, is_one_example, warnings, output_count
         )
 
@@ -151,6 +152,6 @@ def _trace(model: Model, inputs: Inputs) -> tuple[internals.Program, int]:
 
     shapes = [*(w.like for w in model.weights.items), *inputs.shapes]
     program = internals.trace(forward, *map(_on_the_mesh, shapes))
-    if any(isinstance(constant, jax.core.Tracer) for constant in program.constants):
+    if any(internals.is_traced(constant) for constant in program.constants):
         raise jax.errors.UnexpectedTracerError("The model holds an array from an earlier trace.")
     return program, output_count

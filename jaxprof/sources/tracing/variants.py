@@ -1,4 +1,4 @@
-"""Loads a request's model, and fits its inputs to each batch, size and dtype."""
+"""Loads a model, and fits its inputs to each batch, size and dtype."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,51 +8,51 @@ from typing import Any
 import jax
 
 from jaxprof.errors import RequestError
-from jaxprof.request import Request, Variant
 from jaxprof.results.limits import check_layer_count
 from jaxprof.results.paths import expanded
 from jaxprof.sources import checkpoints, training, weight_args
 from jaxprof.sources.frameworks import framework_of
 from jaxprof.sources.inputs import Inputs, read_input
+from jaxprof.sources.model_spec import ModelSpec, Variant
 from jaxprof.sources.resolve import resolve
 from jaxprof.sources.tracing import image_layout, input_checks
 from jaxprof.sources.tracing.backward import with_passes
-from jaxprof.sources.tracing.tracer import Prepared, Tracer
+from jaxprof.sources.tracing.tracer import TracedModel, Tracer
 from jaxprof.sources.trees import TreePath
 
 
-def prepare(request: Request) -> list[Prepared]:
-    given = [*request.inputs, *map(read_input, request.input_texts)]
-    checkpoint = _read_weights(request)
-    source = resolve(request.model, given, request.args, request.call_args, request.method)
+def trace_variants(spec: ModelSpec, variants: Sequence[Variant]) -> list[TracedModel]:
+    given = [*spec.inputs, *map(read_input, spec.input_texts)]
+    checkpoint = _read_weights(spec)
+    source = resolve(spec.target, given, spec.args, spec.call_args, spec.method)
     origin = None
     if checkpoint:
-        origin = str(request.weights) if request.weights_are_a_path else "given"
-    source, call_args = replace(source, is_training=request.backward), request.call_args
-    if request.backward:
+        origin = str(spec.weights) if spec.weights_are_a_path else "given"
+    source, call_args = replace(source, is_training=spec.backward), spec.call_args
+    if spec.backward:
         call_args = training.with_training_on(source, call_args)
     inputs = Inputs.of(source.inputs, call_args)
-    sources = weight_args.from_checkpoint(source, checkpoint, request.call_args)
+    sources = weight_args.from_checkpoint(source, checkpoint, spec.call_args)
     input_checks.check_inputs(source, inputs)
 
     # Weights that a function got from the checkpoint need no restoring from it.
     to_restore = checkpoint if sources[0] is source else {}
-    tracers = [Tracer(each, to_restore, origin, _advice(request)) for each in sources]
+    tracers = [Tracer(each, to_restore, origin, _advice(spec, variants)) for each in sources]
     forward = (
         _first_that_works([partial(_fitted, each, inputs, variant) for each in tracers])
-        for variant in request.variants()
+        for variant in variants
     )
     switch = training.switch_of(source, call_args)
-    return [with_passes(_within_limits(prepared), request, switch) for prepared in forward]
+    return [with_passes(_within_limits(traced), spec.backward, switch) for traced in forward]
 
 
-def _within_limits(prepared: Prepared) -> Prepared:
+def _within_limits(traced: TracedModel) -> TracedModel:
     fix = "Write its loops with jax.lax.scan, or profile a part of it with --method."
-    check_layer_count(prepared.name, len(prepared.graph.layers), fix)
-    return prepared
+    check_layer_count(traced.name, len(traced.graph.layers), fix)
+    return traced
 
 
-def _fitted(tracer: Tracer, inputs: Inputs, variant: Variant) -> Prepared:
+def _fitted(tracer: Tracer, inputs: Inputs, variant: Variant) -> TracedModel:
     if variant.dtype == "float64" and not jax.config.values["jax_enable_x64"]:
         raise RequestError("JAX is set to 32 bits, not float64.", "Set JAX_ENABLE_X64=1.")
     if variant.dtype:
@@ -65,14 +65,14 @@ def _fitted(tracer: Tracer, inputs: Inputs, variant: Variant) -> Prepared:
     return tracer.trace(_resized(inputs, variant), variant)
 
 
-def _fitted_equinox(tracer: Tracer, inputs: Inputs, variant: Variant) -> Prepared:
+def _fitted_equinox(tracer: Tracer, inputs: Inputs, variant: Variant) -> TracedModel:
     """An Equinox model takes one example, but the inputs may already have a batch axis."""
 
-    def as_one_example(inputs: Inputs) -> Prepared:
-        prepared = tracer.trace(inputs, variant)
-        layout = image_layout.is_channels_first(prepared.graph, (1, *inputs.main_shape))
+    def as_one_example(inputs: Inputs) -> TracedModel:
+        traced = tracer.trace(inputs, variant)
+        layout = image_layout.is_channels_first(traced.graph, (1, *inputs.main_shape))
         inputs = replace(inputs, channels_first=layout)
-        return replace(prepared, inputs=inputs, is_one_example=True)
+        return replace(traced, inputs=inputs, is_one_example=True)
 
     as_a_batch = partial(tracer.trace, variant=variant, vmap=True)
     # A batch of one gives BatchNorm the named axis that it needs.
@@ -96,7 +96,7 @@ def _resized(inputs: Inputs, variant: Variant) -> Inputs:
     return inputs.with_batch(variant.batch) if variant.batch else inputs
 
 
-def _first_that_works(attempts: Sequence[Callable[[], Prepared]]) -> Prepared:
+def _first_that_works(attempts: Sequence[Callable[[], TracedModel]]) -> TracedModel:
     """If none works, the first one's error is the one to show."""
     errors = []
     for attempt in attempts:
@@ -107,25 +107,25 @@ def _first_that_works(attempts: Sequence[Callable[[], Prepared]]) -> Prepared:
     raise errors[0]
 
 
-def _advice(request: Request) -> str:
+def _advice(spec: ModelSpec, variants: Sequence[Variant]) -> str:
     given = {
-        "--input": request.input_texts,
-        "--size": request.size,
-        "--batch": request.batch,
-        "--dtype": request.dtype,
-        "--arg": request.args,
-        "--call-arg": request.call_args,
-        "--weights": request.weights is not None,
+        "--input": spec.input_texts,
+        "--size": variants[0].size,
+        "--batch": variants[0].batch,
+        "--dtype": variants[0].dtype,
+        "--arg": spec.args,
+        "--call-arg": spec.call_args,
+        "--weights": spec.weights is not None,
     }
     flags = " and ".join(flag for flag, value in given.items() if value)
     return f"Check that the model can take {f'this {flags}' if flags else 'these inputs'}."
 
 
-def _read_weights(request: Request) -> dict[TreePath, Any]:
-    if request.weights is None:
+def _read_weights(spec: ModelSpec) -> dict[TreePath, Any]:
+    if spec.weights is None:
         return {}
-    if request.weights_are_a_path:
-        return checkpoints.read_checkpoint(expanded(request.weights))
-    if arrays := checkpoints.flatten_weights(request.weights):
+    if spec.weights_are_a_path:
+        return checkpoints.read_checkpoint(expanded(spec.weights))
+    if arrays := checkpoints.flatten_weights(spec.weights):
         return arrays
     raise RequestError("`weights` holds no arrays.", "Give a path, or a tree of arrays.")

@@ -2,14 +2,13 @@
 
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from jaxprof.backends.tflite.converter.conversion import Conversion
-from jaxprof.cache_folder import cache_folder, folder_for_this_process
+from jaxprof.cache_folder import DRAFT, cache_folder, ensure_entry, folder_for_this_process
 from jaxprof.errors import RunError
 
 MOST_BYTES = 4 * 10**9
@@ -18,24 +17,14 @@ _IN_USE_S = 3600
 
 
 def kept(key: str, make: Callable[[Path], None]) -> tuple[Path, Conversion]:
-    """`make` fills a folder, which is moved into place only when it is whole."""
     try:
-        root = cache_folder("tflite") or folder_for_this_process()
-        folder = root / key
-        if Conversion.load(folder) is None:
-            with tempfile.TemporaryDirectory(prefix="draft-", dir=root) as draft:
-                make(Path(draft))
-                if Conversion.load(folder) is None:  # Unless another run has made it meanwhile.
-                    shutil.rmtree(folder, ignore_errors=True)
-                    with suppress(OSError):
-                        Path(draft).rename(folder)
-            trim(root, MOST_BYTES)
+        folder = (cache_folder("tflite") or folder_for_this_process()) / key
+        ensure_entry(folder, make)
         os.utime(folder)
+        trim(folder.parent, MOST_BYTES)
+        return folder, Conversion.load(folder)
     except OSError as error:
         raise no_room(str(error.strerror)) from error
-    conversion = Conversion.load(folder)
-    assert conversion is not None
-    return folder, conversion
 
 
 def trim(root: Path, most_bytes: int) -> None:
@@ -43,7 +32,7 @@ def trim(root: Path, most_bytes: int) -> None:
         total = 0
         for used, folder in sorted(((f.stat().st_mtime, f) for f in root.iterdir()), reverse=True):
             total += sum(file.stat().st_size for file in folder.rglob("*"))
-            is_spare = total > most_bytes or folder.name.startswith("draft-")
+            is_spare = total > most_bytes or folder.name.startswith(DRAFT)
             if is_spare and time.time() - used > _IN_USE_S:
                 shutil.rmtree(folder)
 

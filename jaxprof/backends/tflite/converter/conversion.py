@@ -19,18 +19,10 @@ class Conversion:
     float_error: float | None
     error: float | None  # after quantising
     first_unmatched: int | None  # the first layer at and after which no tensor has JAX's values
-    digests: dict[str, str]  # of the two files
-    sizes: dict[str, int]
 
     def save(self, folder: Path) -> None:
         (folder / _RECORD).write_text(json.dumps(asdict(self)))
 
     @classmethod
-    def load(cls, folder: Path) -> Self | None:
-        """None unless all of it is there."""
-        try:
-            found = cls(**json.loads((folder / _RECORD).read_text()))
-            sizes = {name: (folder / name).stat().st_size for name in (MODEL, REFERENCES)}
-        except (OSError, ValueError, TypeError):
-            return None
-        return found if sizes == found.sizes else None
+    def load(cls, folder: Path) -> Self:
+        return cls(**json.loads((folder / _RECORD).read_text()))

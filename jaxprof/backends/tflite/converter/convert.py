@@ -28,7 +28,7 @@ _TOOLS = ("litert-converter", "ai-edge-quantizer", "ai-edge-litert", "jax")
 
 
 @dataclass(frozen=True)
-class Source:
+class ConversionInput:
     graph: LayerGraph
     weights: Mapping[Value, Any]  # all that is fixed in the file
     inputs: Mapping[Value, Any]
@@ -36,7 +36,7 @@ class Source:
     quantize: str | None = None
 
 
-def convert(source: Source) -> tuple[Path, Conversion]:
+def convert(source: ConversionInput) -> tuple[Path, Conversion]:
     """Returns the folder that holds it."""
     if not installed_version("litert-converter"):
         raise RequestError(
@@ -79,8 +79,8 @@ def _wrong(graph: LayerGraph, conversion: Conversion) -> RunError:
     )
 
 
-def _key(source: Source) -> str:
-    """Of all that the result depends on, this package's own code included."""
+def _key(source: ConversionInput) -> str:
+    """Of all that the result depends on, this back end's own code included."""
     flat, values = FlatModel(source.graph), [*source.weights, *source.inputs]
 
     def model(*arrays: Any) -> list[Any]:
@@ -92,7 +92,7 @@ def _key(source: Source) -> str:
     names = [layer.name for layer in source.graph.layers]
     facts = [text, flat.calls, names, source.quantize, *map(installed_version, _TOOLS)]
     digest = hashlib.sha256(repr(facts).encode(errors="replace"))
-    for file in sorted(Path(__file__).parent.glob("*.py")):
+    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(file.read_bytes())
     for array in (*source.weights.values(), *source.inputs.values(), *source.examples):
         holds_keys = jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key)
@@ -101,7 +101,7 @@ def _key(source: Source) -> str:
     return digest.hexdigest()[:32]
 
 
-def _make(source: Source, result: Path) -> None:
+def _make(source: ConversionInput, result: Path) -> None:
     graph, flat = source.graph, FlatModel(source.graph)
 
     def model(*arrays: Any) -> list[Any]:
@@ -142,7 +142,7 @@ def _export(function: Callable[..., Any], values: Sequence[Value]) -> bytes:
     return bytes(jax.export.export(jitted, platforms=["cpu"])(*shapes).mlir_module_serialized)
 
 
-def _save_arrays(source: Source, work: Path) -> None:
+def _save_arrays(source: ConversionInput, work: Path) -> None:
     flat, given = FlatModel(source.graph, as_written=True), {**source.weights, **source.inputs}
 
     def every_output(*arrays: Any) -> tuple[list[Any], list[list[Any]]]:

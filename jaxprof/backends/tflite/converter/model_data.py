@@ -1,4 +1,4 @@
-"""Converts a prepared model, with the data to check and to calibrate it on."""
+"""Converts a traced model, with the data to check and to calibrate it on."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,33 +8,36 @@ from typing import Any
 import numpy as np
 
 from jaxprof.backends.tflite.converter.conversion import MODEL, Conversion
-from jaxprof.backends.tflite.converter.convert import USUAL_ERROR, Source, convert, is_key
+from jaxprof.backends.tflite.converter.convert import USUAL_ERROR, ConversionInput, convert, is_key
 from jaxprof.backends.tflite.deployable import Deployable
 from jaxprof.backends.tflite.flatbuffer.interpreting import as_fed
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph, read_model
-from jaxprof.backends.xla.cases import static_case
-from jaxprof.backends.xla.memory_check import require_room
 from jaxprof.errors import OutOfMemory, RequestError, first_few
+from jaxprof.free_memory import require_memory
 from jaxprof.graph.layers import LayerGraph
 from jaxprof.results.profile import Case, Notice, format_shape
 from jaxprof.sources.npy import read_npy
 from jaxprof.sources.stand_ins import random_input
-from jaxprof.sources.tracing.tracer import Prepared
+from jaxprof.sources.tracing.static_case import static_case
+from jaxprof.sources.tracing.tracer import TracedModel
 
 _RANDOM_BATCHES = 4
 
 
-def converted(prepared: Prepared, quantize: str | None, calibration: Sequence[Any]) -> Deployable:
-    _check_room(prepared.graph)
-    values = prepared.graph.block.inputs[len(prepared.model.weights.items) :]
-    given = dict(zip(values, prepared.inputs.arrays, strict=True))
-    arrays = dict(zip(values, prepared.inputs.data(), strict=True))
+def converted(traced: TracedModel, quantize: str | None, calibration: Sequence[Any]) -> Deployable:
+    if traced.is_train_step:
+        cause = f"{traced.name} takes a gradient, and TFLite only runs a forward pass."
+        raise RequestError(cause, "Give the model itself, or use --device cpu or gpu.")
+    _check_memory(traced.graph)
+    values = traced.graph.block.inputs[len(traced.model.weights.items) :]
+    given = dict(zip(values, traced.inputs.arrays, strict=True))
+    arrays = dict(zip(values, traced.inputs.data(), strict=True))
     inputs = {v: np.asarray(x, v.aval.dtype) for v, x in arrays.items() if not is_key(v)}
     if not inputs:
         raise RequestError("The model has no array input, so it is a constant.", "Give it --input.")
-    weights = {v: _typed(load(), v) for v, load in prepared.loaders().items() if v not in inputs}
+    weights = {v: _typed(load(), v) for v, load in traced.loaders().items() if v not in inputs}
 
-    is_random = {v: i not in prepared.inputs.originals for i, v in enumerate(values) if v in inputs}
+    is_random = {v: i not in traced.inputs.originals for i, v in enumerate(values) if v in inputs}
     examples = dict(zip(inputs, _read(calibration, list(inputs.values())), strict=False))
     # Errors are found on the input, and random data would not be what it was calibrated for.
     inputs |= {value: batches[0] for value, batches in examples.items() if is_random[value]}
@@ -51,20 +54,20 @@ def converted(prepared: Prepared, quantize: str | None, calibration: Sequence[An
         return np.stack([inputs[value], *others]).astype(inputs[value].dtype)
 
     batches = list(map(batches_of, inputs)) if quantize == "int8" else []
-    folder, conversion = convert(Source(prepared.graph, weights, inputs, batches, quantize))
+    folder, conversion = convert(ConversionInput(traced.graph, weights, inputs, batches, quantize))
     file = read_model(folder / MODEL)
-    graph, case = Graph(file.model), replace(static_case(prepared), quantize=quantize)
+    graph, case = Graph(file.model), replace(static_case(traced), quantize=quantize)
     source = "given" if examples else "random" if any(is_random.values()) else "input"
     warnings = [*case.warnings, *_doubts(case, source), *_checks(case, graph, conversion)]
     fed = [as_fed(graph, t, x) for t, x in zip(graph.subgraph.inputs, inputs.values(), strict=True)]
     return Deployable(file, graph, fed, replace(case, warnings=warnings), conversion)
 
 
-def _check_room(graph: LayerGraph) -> None:
+def _check_memory(graph: LayerGraph) -> None:
     """Checking a conversion holds every layer's output at once, in JAX and again in TFLite."""
     made = sum(v.nbytes * layer.calls for layer in graph.layers for v in layer.piece.outputs)
     try:
-        require_room(sum(value.nbytes for value in graph.whole.inputs) + 2 * made)
+        require_memory(sum(value.nbytes for value in graph.whole.inputs) + 2 * made)
     except MemoryError as error:
         cause = f"This machine has too little memory to convert the model: {error}"
         raise OutOfMemory(cause, "Lower --batch or --size.") from None

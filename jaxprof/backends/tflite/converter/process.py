@@ -3,7 +3,6 @@
 Run with a folder that holds `job.json` and its arrays, and the folder to write the result to.
 """
 
-import hashlib
 import json
 import re
 import sys
@@ -88,8 +87,6 @@ def main(work: Path, result: Path) -> None:
         float_error=float_error,
         error=error,
         first_unmatched=next((call.layer for call in calls[matched + 1 :] if call.varies), None),
-        digests={name: _digest(result / name) for name in (MODEL, REFERENCES)},
-        sizes={name: (result / name).stat().st_size for name in (MODEL, REFERENCES)},
     ).save(result)
 
 
@@ -180,11 +177,6 @@ def _add_signature(graph: Graph) -> None:
     signature.inputs = list(entries("input", graph.subgraph.inputs))
     signature.outputs = list(entries("output", graph.subgraph.outputs))
     graph.model.signatureDefs = [signature]
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxprof.agent_code import agent_module
+from jaxprof.agent_code import deviation
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph
 
 # They go to the board once. Past this many values in all, each tensor gives an even sample.
@@ -37,10 +37,9 @@ def write_references(
 
 def largest_error(graph: Graph, interpreter: Any, expected: Sequence[Any]) -> float | None:
     """Of the outputs, as a fraction of their range. Infinite if they are wrongly not finite."""
-    deviation = agent_module("deviation").deviation
     errors = []
     for tensor, array in zip(graph.subgraph.outputs, expected, strict=True):
         actual = np.asarray(interpreter.get_tensor(tensor))
-        found = deviation(actual, array, *graph.quantization(tensor) or ())
+        found = deviation.deviation(actual, array, *graph.quantization(tensor) or ())
         errors.append(found["most"] if found["finite"] else math.inf)
     return max((error for error in errors if error is not None), default=None)

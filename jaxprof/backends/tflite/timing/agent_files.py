@@ -18,7 +18,7 @@ from jaxprof.backends.tflite.timing.probes import probes
 from jaxprof.results.profile import most
 
 
-def write_plan(deployable: Deployable, folder: Path) -> dict[str, Path]:
+def write_agent_files(deployable: Deployable, folder: Path) -> dict[str, Path]:
     """Returns every file that the agent opens, by the name that the plan has for it."""
     graph, conversion = deployable.graph, deployable.conversion
     files = {"model": deployable.file.path, "data": folder / "data", "plan": folder / "plan"}

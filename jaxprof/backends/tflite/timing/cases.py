@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from jaxprof.analysis.trust import assess
 from jaxprof.backends.tflite.deployable import Deployable
 from jaxprof.backends.tflite.timing.credit import Credit, SliceResult
 from jaxprof.backends.tflite.timing.rounds import Readings
@@ -18,7 +17,7 @@ from jaxprof.results.timing import Timing
 _CHAIN_TOLERANCE = 0.02
 
 
-def edge_case(deployable: Deployable, setting: Case, readings: Readings) -> Case:
+def measured_case(deployable: Deployable, setting: Case, readings: Readings) -> Case:
     """`setting` is the deployable's case, with all that is known of where it ran."""
     assert readings.opened and setting.deployment
     opened, credit = readings.opened, Credit(deployable, _results(readings), readings.model_w)
@@ -48,7 +47,7 @@ def edge_case(deployable: Deployable, setting: Case, readings: Readings) -> Case
         notes=[*setting.notes, *_notes(deployable, credit)],
     )
     warnings = [*case.warnings, *_results_differ(case, readings, credit), *_device(case, readings)]
-    return assess(replace(case, warnings=warnings))
+    return replace(case, warnings=warnings)
 
 
 def _results(readings: Readings) -> Mapping[int, SliceResult]:
@@ -82,6 +81,7 @@ def _results_differ(case: Case, readings: Readings, credit: Credit) -> Iterator[
             "not-finite",
             f"From {credit.owners[lost[0]]} on, the device gives NaN or infinity, unlike JAX.",
             "Those errors are shown as unknown. Try without --quantize or --delegate.",
+            layers=(credit.owners[lost[0]],),
         )
     elif lost := [i for i, event in events if event.is_finite is False and i in last.values()]:
         yield Notice(
@@ -89,6 +89,7 @@ def _results_differ(case: Case, readings: Readings, credit: Credit) -> Iterator[
             f"{credit.owners[lost[0]]} is the first layer to give a NaN or an infinity, and real "
             "data may take a different time.",
             "Give real data with --input FILE.npy.",
+            layers=(credit.owners[lost[0]],),
         )
     if (case.output_error or 0) > _CHAIN_TOLERANCE:
         yield Notice(
@@ -96,6 +97,7 @@ def _results_differ(case: Case, readings: Readings, credit: Credit) -> Iterator[
             f"The ops, run in order, differ from the whole model by {case.output_error:.0%}.",
             "The model may magnify rounding errors, or not be deterministic. "
             "Errors, and times that depend on the data, may differ too.",
+            value=case.output_error,
         )
 
 

@@ -13,7 +13,7 @@ _COMPUTE_S, _MEMORY_S = 0.05, 0.02
 _LARGEST = 2**26
 
 
-class EdgeKernels:
+class AgentKernels:
     least_size = 2**20
 
     def __init__(self, agent: Agent, identity: Sequence[object]) -> None:

@@ -4,10 +4,12 @@ import math
 import re
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from jaxprof.backends.protocol import Progress
+from jaxprof.backends.tflite.timing.replies import Event, Opened
 from jaxprof.hosts import replies
 from jaxprof.hosts.agent import Agent
 from jaxprof.hosts.faults import AgentFault
@@ -29,17 +31,17 @@ class Readings:
 
     slice_count: int
     start: float = field(default_factory=time.monotonic)
-    opened: replies.Opened | None = None
+    opened: Opened | None = None
     whole: list[Burst] = field(default_factory=list)
     probes: tuple[list[Burst], list[Burst]] = field(default_factory=lambda: ([], []))
     slices: dict[int, list[Burst]] = field(default_factory=dict)
-    first_events: dict[int, replies.Event] = field(default_factory=dict)
+    first_events: dict[int, Event] = field(default_factory=dict)
     conditions: list[replies.Condition] = field(default_factory=list)  # before, then by round
     idle_w: float | None = None
     model_w: float | None = None
     watts: dict[int, float] = field(default_factory=dict)
 
-    def add(self, number: int, event: replies.Event) -> None:
+    def add(self, number: int, event: Event) -> None:
         if event.whole:
             earlier = self.whole.pop().samples_ms if self.whole[number:] else []
             self.whole.append(Burst(0, number, earlier + event.whole))
@@ -70,15 +72,15 @@ def measure(
     sampling: Sampling,
     meter: replies.Meter | None,
     readings: Readings,
-    progress: Callable[[str, float], None],
+    progress: Progress,
 ) -> None:
     """`job` holds the agent's files, threads and delegate."""
     readings.conditions.append(agent.ask("condition", replies.Condition))
     progress("Loading", 0.0)
-    opened = readings.opened = agent.ask("open", replies.Opened, **job)
+    opened = readings.opened = agent.ask("open", Opened, **job)
     start, number = time.perf_counter(), 0
 
-    def keep(event: replies.Event) -> None:
+    def keep(event: Event) -> None:
         readings.add(number, event)
 
     def seconds() -> float:
@@ -87,7 +89,7 @@ def measure(
     while not sampling.is_done(seconds(), readings.whole, list(readings.slices.values())):
         progress("Timing", sampling.progress(number, seconds()))
         pace = _pace(number, sampling, opened)
-        readings.conditions.append(agent.ask("round", replies.Condition, keep, **pace))
+        readings.conditions.append(agent.ask("round", replies.Condition, (Event, keep), **pace))
         number += 1
         counts = {len(readings.whole), *map(len, readings.slices.values())}
         if counts != {number} or len(readings.slices) < readings.slice_count:
@@ -96,10 +98,10 @@ def measure(
     if meter:
         progress("Reading power", 0.0)
         times = {i: statistics.median(b[-1].samples_ms) for i, b in readings.slices.items()}
-        agent.ask("power", object, keep, slices=worth_metering(times, 2 * meter.lag_s))
+        agent.ask("power", object, (Event, keep), slices=worth_metering(times, 2 * meter.lag_s))
 
 
-def _pace(number: int, sampling: Sampling, opened: replies.Opened) -> dict[str, float]:
+def _pace(number: int, sampling: Sampling, opened: Opened) -> dict[str, float]:
     size = sampling.burst_size(number, opened.second_call_ms / 1000)
     warm_calls, warm_s = sampling.warm_limits()
     # Each turn loads the model again, which may take no longer than its calls do.

@@ -3,12 +3,11 @@
 import re
 import subprocess
 import sys
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from jaxprof.cache_folder import cache_folder, folder_for_this_process
+from jaxprof.cache_folder import cache_folder, ensure_entry, folder_for_this_process
 from jaxprof.errors import RequestError
 from jaxprof.hosts.replies import Platform
 
@@ -32,15 +31,10 @@ class Wheels:
     def download(self) -> list[Path]:
         root = cache_folder("wheels") or folder_for_this_process()
         folder = root / f"{self.name}-glibc{self.glibc_minor}"
-        if len(list(folder.glob("*.whl"))) != len(self.requirements):
-            with tempfile.TemporaryDirectory(prefix="draft-", dir=root) as draft:
-                self._run_pip(draft)
-                folder.mkdir(exist_ok=True)
-                for wheel in Path(draft).glob("*.whl"):
-                    wheel.replace(folder / wheel.name)
+        ensure_entry(folder, self._run_pip)
         return sorted(folder.glob("*.whl"))
 
-    def _run_pip(self, folder: str) -> None:
+    def _run_pip(self, folder: Path) -> None:
         tags = ["manylinux2014", *(f"manylinux_2_{n}" for n in range(17, self.glibc_minor + 1))]
         command = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
         command += ["--no-input", "--retries=1", "--python-version={}.{}".format(*self.python)]
@@ -48,7 +42,7 @@ class Wheels:
         said = f"it took over {_DOWNLOAD_S} s"
         with suppress(subprocess.TimeoutExpired):
             done = subprocess.run(
-                [*command, "--dest", folder, *self.requirements],
+                [*command, "--dest", str(folder), *self.requirements],
                 capture_output=True,
                 text=True,
                 errors="replace",

@@ -157,7 +157,7 @@ def _folding(wanted: bool) -> AbstractContextManager[Any]:
 
 
 def _is_fixed(array: Any) -> bool:
-    return not isinstance(array, jax.core.Tracer)
+    return not internals.is_traced(array)
 
 
 def _sliced(array: Any, step: int) -> Any:

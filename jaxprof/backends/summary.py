@@ -1,0 +1,26 @@
+"""A plan's cases with all that is known of them without running them."""
+
+from collections.abc import Sequence
+
+from jaxprof.backends.protocol import CaseSpec
+from jaxprof.errors import RequestError
+from jaxprof.results.profile import Case
+from jaxprof.sources.model_spec import Variant
+from jaxprof.sources.models_of_run import Models
+
+
+def static_cases(plan: Sequence[CaseSpec], models: Models) -> list[Case]:
+    if not plan[0].model.tflite_file:
+        from jaxprof.sources.tracing.static_case import static_case
+
+        return [static_case(models.traced(spec.variant)) for spec in plan]
+
+    from jaxprof.backends.tflite.deployables import Deployables
+
+    if plan[0].model.input_texts or any(spec.variant != Variant() for spec in plan):
+        raise RequestError(
+            "A .tflite file's shapes at other inputs are known only once it has run.",
+            "Drop --input, --batch and --size, or use `jaxprof layers`.",
+        )
+    deployables = Deployables(models)
+    return [deployables.of(spec).case for spec in plan]

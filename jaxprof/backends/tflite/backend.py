@@ -1,0 +1,69 @@
+"""Measures TFLite models through an agent, on this machine or on boards."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from jaxprof.backends.protocol import Backend, CaseSpec, Progress
+from jaxprof.backends.tflite.deployable import Deployable
+from jaxprof.backends.tflite.deployables import Deployables
+from jaxprof.backends.tflite.device import TFLiteDevice
+from jaxprof.backends.tflite.timing.agent_files import write_agent_files
+from jaxprof.errors import RunError
+from jaxprof.hosts.board_setup import File
+from jaxprof.results.profile import Case
+from jaxprof.results.sampling import Sampling
+from jaxprof.sources.models_of_run import Models
+
+
+class TFLiteBackend(Backend):
+    def __init__(self, plan: Sequence[CaseSpec], models: Models) -> None:
+        self._models, self._deployables = models, Deployables(models)
+        for spec in plan if plan[0].model.tflite_file else ():  # It is quicker than a connection.
+            self._deployables.of(spec)
+        self._devices: dict[str, TFLiteDevice] = {}
+        self._files: dict[Deployable, dict[str, File]] = {}
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+
+    def connect(self, spec: CaseSpec) -> None:
+        self._devices[spec.device] = TFLiteDevice(spec)
+
+    def check(self, spec: CaseSpec, progress: Progress) -> CaseSpec:
+        progress("Converting", 0.0)
+        if (deployable := self._deployables.of(spec)) not in self._files:
+            self._files[deployable] = self._written(deployable)
+        return spec
+
+    def measure(self, spec: CaseSpec, sampling: Sampling, progress: Progress) -> Case:
+        device = self._devices[spec.device]
+        device.set_up(sampling, progress)
+        deployable = self._deployables.of(spec)
+        return device.measure(deployable, self._files[deployable], spec, sampling, progress)
+
+    def unmeasured(self, spec: CaseSpec) -> Case:
+        if spec.model.tflite_file:
+            case = self._deployables.of(spec).case
+        else:
+            from jaxprof.sources.tracing.static_case import static_case
+
+            case = replace(static_case(self._models.traced(spec.variant)), quantize=spec.quantize)
+        return self._devices[spec.device].placed(case, spec)
+
+    def disconnect(self, spec: CaseSpec) -> None:
+        self._devices[spec.device].close()
+
+    def close(self) -> None:
+        for device in self._devices.values():
+            device.close()
+        if self._folder:
+            self._folder.cleanup()
+
+    def _written(self, deployable: Deployable) -> dict[str, File]:
+        try:
+            self._folder = self._folder or tempfile.TemporaryDirectory(prefix="jaxprof-")
+            paths = write_agent_files(deployable, Path(tempfile.mkdtemp(dir=self._folder.name)))
+        except OSError as error:
+            cause = f"Cannot write to the temporary folder: {error.strerror}."
+            raise RunError(cause, "Make room, or set TMPDIR to another.") from error
+        return {name: File(path) for name, path in paths.items()}

@@ -1,0 +1,53 @@
+"""The agent's faults while it runs a TFLite model, as errors with a cause and a fix."""
+
+import re
+from collections.abc import Sequence
+
+from jaxprof.errors import JaxprofError, OutOfMemory, RequestError, RunError
+from jaxprof.hosts import faults
+from jaxprof.hosts.target import Target
+
+
+def explain(target: Target, fault: faults.AgentFault, owners: Sequence[str] = ()) -> JaxprofError:
+    """`owners` has the layer of each slice."""
+    where, general = target.name, faults.explain(target, fault)
+    match fault.kind:
+        case "memory":
+            fix = "Lower --batch or --size, try --quantize int8, or stop other programs there."
+            return OutOfMemory(general.cause, fix)
+        case "died" if fault.detail not in ("SIGKILL", "SIGTERM"):
+            fix = "The model may be damaged, or too new for that runtime or delegate."
+            return RunError(general.cause, fix)
+        case "delegate":
+            fix = "Give the path that the library has there, built for that runtime's version."
+            return RequestError(f"The delegate did not load on {where}: {fault.brief}.", fix)
+        case "model":
+            return _unloadable(where, fault.brief)
+        case "slice" if fault.part is not None and fault.part < len(owners):
+            return RunError(
+                f"The whole model runs on {where}, but {owners[fault.part]} does not run by "
+                f"itself: {fault.detail:.300}",
+                "With --delegate, try without it. Otherwise, please report this with the model.",
+            )
+    return general
+
+
+def _unloadable(where: str, detail: str) -> RequestError:
+    if "Flex" in detail or "Select TensorFlow op" in detail:
+        return RequestError(
+            f"The model needs TensorFlow's own ops (Flex), which the runtime on {where} lacks.",
+            "Convert it again with builtin ops only.",
+        )
+    if custom := re.search(r"unresolved custom op: ([\w-]+)", detail):
+        return RequestError(
+            f"The model needs the custom op {custom[1]}, which the runtime on {where} lacks.",
+            "Give --delegate a library that provides it, or convert the model without it.",
+        )
+    detail = re.split(r"\.(?=[a-z]\w+ )", detail)[0]  # It repeats itself for each tensor.
+    is_too_new = "Didn't find op" in detail or ("out of range" in detail and "builtin" in detail)
+    return RequestError(
+        f"The runtime on {where} cannot run the model: {detail}.",
+        "Install a newer runtime there, or name a Python that has one with --board-python."
+        if is_too_new
+        else "Check that the file is whole and for this runtime, and that it takes these inputs.",
+    )

@@ -1,0 +1,59 @@
+"""Has an agent import a TFLite runtime, and brings one to a board that has none."""
+
+from jaxprof.backends.tflite.runtime import INSTALL_EDGE
+from jaxprof.backends.tflite.timing import wheels
+from jaxprof.errors import RequestError
+from jaxprof.hosts import replies
+from jaxprof.hosts.agent import Agent
+from jaxprof.hosts.board_setup import File, Report, take_turn, upload
+from jaxprof.hosts.faults import AgentFault
+
+_RUNTIMES = ("ai_edge_litert", "tflite_runtime")
+
+
+class RuntimeSetup:
+    def __init__(self, agent: Agent, report: Report) -> None:
+        self._agent, self._report = agent, report
+        self.rejected: list[str] = []  # the runtimes that did not import, and why
+
+    def import_runtime(self, description: replies.Description, may_install: bool) -> str | None:
+        """Returns its name and version, or None if one fits but is not there yet."""
+        platform, has_numpy = self._agent.platform, "numpy" in description.packages
+        for package in _RUNTIMES:
+            if package in description.packages and (
+                name := self._import(package, None, may_install)
+            ):
+                return name
+        target = self._agent.target
+        for choice in wheels.fitting(platform, has_numpy) if target.host else ():
+            if not self._agent.ask("has_runtime", bool, name=choice.name):
+                if not may_install:
+                    return None
+                self._report("Setting up a runtime")
+                files = {path.name: File(path) for path in choice.download()}
+                upload(self._agent, files, self._report)
+                digests = [file.digest for file in files.values()]
+                self._agent.ask("unpack_runtime", object, name=choice.name, wheels=digests)
+            if name := self._import(choice.package, choice.name, may_install):
+                return name
+        reasons = "".join(f" {reason}." for reason in self.rejected)
+        if not target.host:
+            raise RequestError(f"There is no working TFLite runtime here.{reasons}", INSTALL_EDGE)
+        raise RequestError(
+            f"{target.label} has no working TFLite runtime, and no wheel fits its Python "
+            f"{platform.python} on {platform.machine}.{reasons}",
+            wheels.what_to_install(platform, has_numpy),
+        )
+
+    def _import(self, package: str, name: str | None, has_turn: bool) -> str | None:
+        try:
+            return self._agent.ask("import_runtime", str, package=package, name=name)
+        except AgentFault as fault:
+            if fault.kind not in ("import", "died"):
+                raise
+            reason = fault.detail.strip().rpartition("\n")[2].removesuffix(".")
+            self.rejected.append(f"{name or package} does not import: {reason:.200}")
+        self._agent.connect()  # What was half imported cannot be taken back.
+        if has_turn:
+            take_turn(self._agent, self._report)
+        return None

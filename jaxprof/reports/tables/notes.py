@@ -1,0 +1,148 @@
+"""The notes below the table of a case, on how to read it."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+
+from jaxprof.analysis.trust import NOISY_SPREAD
+from jaxprof.errors import first_few
+from jaxprof.reports import units
+from jaxprof.reports.sheet import Note
+from jaxprof.reports.tables import resource_facts
+from jaxprof.reports.tables.time_columns import (
+    FLOOR_MARK,
+    NOISY_MARK,
+    SHARED_MARK,
+    alone_mark,
+    in_model_mark,
+)
+from jaxprof.results.method import Clock
+from jaxprof.results.profile import (
+    IDLE_ROW,
+    LAYOUT_ROW,
+    UNUSED_ROW,
+    Case,
+    Profile,
+    Row,
+    Tracing,
+)
+
+_RUNNERS = {"xnnpack": "XNNPACK", "builtin": "TFLite's own kernels", "external": "the delegate"}
+
+
+def shown_of(shown: int, available: int) -> Iterator[Note]:
+    if shown < available:
+        yield Note(f"Showing {shown} of {available} rows.")
+
+
+def credit_of(profile: Profile) -> list[Note]:
+    return [Note(profile.credit)] if profile.credit else []
+
+
+def notes_on(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterator[Note]:
+    """`names` are the columns shown."""
+    yield from map(Note, case.notes)
+    if "time" in names or "alone" in names:
+        yield from _time_notes(case, rows, names)
+    if not {"min", "mean", "p50", "p90", "p99", "max"}.isdisjoint(names) and case.tracing:
+        has_alone = any(row.alone_ms is not None for row in case.rows)
+        yield Note(f"Min to Max are of the times {'alone' if has_alone else 'in the model'}.")
+    if case.method.per_kernel:
+        yield from _kernel_notes(case, rows)
+    yield from resource_facts.notes(case, rows, names)
+    if any(row.layer == UNUSED_ROW for row in rows):
+        yield Note(f"{UNUSED_ROW} holds the parameters that the output does not depend on.")
+
+
+def _time_notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterator[Note]:
+    if "time" in names and any(row.fused_into for row in rows):
+        yield Note(
+            "→ Fused: one kernel does several layers' work, and the row named holds its time.",
+            is_legend=True,
+        )
+    marks = {alone_mark(row) for row in rows}
+    marks |= {in_model_mark(row) for row in rows if "time" in names}
+    if SHARED_MARK in marks:
+        yield Note(
+            f"{SHARED_MARK} Includes the matmuls or convolutions of layers fused into it.",
+            is_legend=True,
+        )
+    if FLOOR_MARK in marks and not case.dispatch_floor.median_ms:
+        yield Note(f"{FLOOR_MARK} Too short to tell from the cost of an empty call.", topic="floor")
+    elif FLOOR_MARK in marks:
+        floor = units.duration(case.dispatch_floor.median_ms, 2)
+        yield Note(
+            f"{FLOOR_MARK} Rough: it is less than the {floor} of an empty call, which is taken off."
+            if case.method.floor_is_subtracted
+            else f"{FLOOR_MARK} On the dispatch floor: any call takes {floor}.",
+            topic="floor",
+        )
+    if NOISY_MARK in marks:
+        noisy = units.percent(NOISY_SPREAD, 0)
+        yield Note(
+            f"{NOISY_MARK} Noisy: the spread (interquartile range / median) is {noisy} or more.",
+            is_legend=True,
+        )
+    if case.tracing and "time" in names:
+        yield from _in_model_notes(case, case.tracing)
+    if case.method.clock == Clock.DEVICE:
+        yield Note("Alone is the time that the device was busy, without the launch and the wait.")
+    is_repeated = any((row.calls or 1) > 1 and row.alone_ms is not None for row in case.rows)
+    if is_repeated and case.method.loops_are_scaled:
+        yield Note(
+            "In a scan, a time alone is an estimate: one call's time, times the number of calls."
+        )
+
+
+def _in_model_notes(case: Case, tracing: Tracing) -> Iterator[Note]:
+    served: Counter[str] = Counter()
+    for kernel in (k for row in case.rows if row.layer == LAYOUT_ROW for k in row.kernels):
+        if kernel.serves:
+            served.update({kernel.serves: kernel.time_ms})
+    if served:
+        largest = [
+            f"{layer} ({units.duration(ms, 2)})".replace(") (", ", ")
+            for layer, ms in served.most_common()
+        ]
+        yield Note(
+            f"{LAYOUT_ROW} has copies made for {first_few(largest)}. --kernels lists them.",
+            topic="copies",
+            names_an_option=True,
+        )
+    unknown = [
+        row.label
+        for row in case.rows
+        if row.is_layer and row.in_model_ms is None and not row.fused_into
+    ]
+    if unknown and tracing.is_complete:
+        yield Note(
+            f"No kernel bears the name of {first_few(unknown)}: the compiler removed that work, "
+            "or merged it into another row's.",
+            topic="no kernel",
+        )
+    if tracing.changed_settings:
+        settings = ", ".join(
+            f'{name}="{value}"' for name, value in tracing.changed_settings.items()
+        )
+        yield Note(f"Traced with {settings}; the whole model ran with JAX's own settings.")
+    if case.is_on_gpu and any(row.layer == IDLE_ROW for row in case.rows):
+        yield Note(f"Tracing slows each launch, so {IDLE_ROW} is an upper limit.")
+
+
+def _kernel_notes(case: Case, rows: Sequence[Row]) -> Iterator[Note]:
+    if any(row.weight_dtype not in (None, row.compute_dtype) for row in rows):
+        yield Note(
+            "A type such as f32/int8 is that of the outputs, and then that of the weights.",
+            is_legend=True,
+        )
+    floats = [row for row in case.rows if row.is_layer and row.compute_dtype == "float32"]
+    floats = sorted((row for row in floats if row.alone_ms), key=lambda row: -(row.alone_ms or 0))
+    if case.quantize == "int8" and floats:
+        yield Note(f"These stayed float: {first_few([row.layer for row in floats])}.")
+    if any(row.layer == LAYOUT_ROW for row in rows):
+        yield Note(f"{LAYOUT_ROW} holds the conversions and copies that belong to no layer.")
+    if constant := [row.layer for row in rows if row.alone_ms == 0]:
+        yield Note(f"Computed once, while converting: {first_few(constant)}.")
+    runners = Counter(row.ran_by for row in case.rows if row.ran_by)
+    if len(runners) == 1:
+        names = [_RUNNERS.get(name, name) for name in str(*runners).split("+")]
+        yield Note(f"Every op was run by {' or '.join(names)}.")

@@ -1,0 +1,51 @@
+"""What a saved run holds of each record. Each name is also an attribute that users may read.
+
+Names may be added, and none may go. A type that drops a field keeps it as a property, and
+`upgrading.py` fills whatever took its place.
+"""
+
+from jaxprof.results.deployment import Board, Deployment
+from jaxprof.results.method import Method
+from jaxprof.results.profile import Case, Kernel, Notice, Profile, Row, Span, Tracing
+from jaxprof.results.resources import Bandwidth, Memory, Peaks, Power
+from jaxprof.results.timing import Burst, Timing
+
+_NAMES = {
+    Profile: "model cases id created partial command settings versions machine credit",
+    Case: """
+        rows device device_name location runtime batch size dtype threads quantize framework mode
+        weights inputs whole_model dispatch_floor calibration output_error tracing tf32 deployment
+        board power energy_missing memory peaks reference out_of_memory tool notes warnings method
+        machine versions""",
+    Row: """
+        index layer kind path operation occurrence direction calls input_shapes output_shapes
+        compute_dtype params flops bytes mnk settings weight_bytes output_bytes temp_bytes
+        saved_bytes live_bytes alone noisy on_floor alone_on_host in_model_ms in_model fused_into
+        fused_into_direction kernels error max_error weight_dtype ran_by watts watts_estimated""",
+    Timing: """
+        median_ms iqr_ms mean_ms min_ms max_ms p50_ms p90_ms p99_ms samples compile_ms
+        compile_cached first_call_ms bursts""",
+    Burst: "process round samples_ms page_faults",
+    Kernel: "name operation time_ms launches device_kernels also_holds serves own_work",
+    Tracing: "calls whole_model changed_settings timeline timeline_is_cut is_complete",
+    Span: "row kernel start_ns duration_ns",
+    Notice: "code message advice layers value cause",
+    Method: """
+        runtime_name is_jaxs_own errors_against_jax name_separator clock keeps_fusion per_kernel
+        floor_is_subtracted loops_are_scaled""",
+    Deployment: """
+        runtime model_bytes signature delegate load_ms memory_peak_bytes memory_before_bytes
+        conversion_error measuring_ms""",
+    Board: """
+        machine python model os cpu cores power_mode governor clocks_mhz most_clocks_mhz
+        temperature_before_c temperature_after_c throttled""",
+    Power: "source idle_w model_w is_assumed",
+    Memory: "arguments outputs temporaries device_peak",
+    Peaks: "flops_per_s bandwidths",
+    Bandwidth: "size bytes_per_s",
+}
+SAVED_FIELDS: dict[type, list[str]] = {kind: names.split() for kind, names in _NAMES.items()}
+
+
+def saved(record: object) -> dict[str, object]:
+    return {name: getattr(record, name) for name in SAVED_FIELDS[type(record)]}

@@ -1,0 +1,78 @@
+"""Measures from this process: it reaches every device, checks every case, and only then times."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+
+from jaxprof.backends.protocol import Backend, CaseSpec, Progress
+from jaxprof.backends.registry import RUNTIMES
+from jaxprof.errors import JaxprofError, OutOfMemory
+from jaxprof.results.sampling import Sampling
+from jaxprof.runner.executors.agent_lines import AgentLines
+from jaxprof.runner.executors.protocol import Outcome, Outcomes
+from jaxprof.runner.executors.sweep import by_device, prefixed, sweep
+from jaxprof.runner.new_run import model_facts, with_this_machine
+from jaxprof.sources.models_of_run import Models
+
+
+@dataclass(frozen=True)
+class ThisProcess:
+    sampling: Sampling
+    progress: Progress
+
+    def run(self, specs: Sequence[CaseSpec]) -> Outcomes:
+        with ExitStack() as in_use:
+            models = in_use.enter_context(
+                closing(Models(specs[0].model, (s.variant for s in specs)))
+            )
+            backends = {
+                name: in_use.enter_context(RUNTIMES[name].start(specs, models))
+                for name in dict.fromkeys(spec.runtime for spec in specs)
+            }
+            # One after another, since ssh may ask for a password, and before any long conversion.
+            reached: list[CaseSpec] = []
+            for own in by_device(specs):
+                try:
+                    backends[own[0].runtime].connect(own[0])
+                    reached += own
+                except JaxprofError as failure:
+                    yield Outcome(own[0], failure=failure)
+            if not reached:
+                return
+
+            self.progress("Tracing", 0.0)
+            model, planned = model_facts(models), self._checked(reached, backends)
+            yield from (Outcome(spec) for spec in reached if spec not in planned.values())
+            for outcome in self._measured(list(planned), backends):
+                case = outcome.case and with_this_machine(outcome.case)
+                yield replace(outcome, spec=planned[outcome.spec], case=case, model=model)
+
+    def _checked(
+        self, specs: Sequence[CaseSpec], backends: Mapping[str, Backend]
+    ) -> dict[CaseSpec, CaseSpec]:
+        """Each case as it will really run, and the first that was planned for it."""
+        planned: dict[CaseSpec, CaseSpec] = {}
+        for done, spec in enumerate(specs):
+
+            def progress(stage: str, part: float, done: int = done) -> None:
+                self.progress(stage, (done + part) / len(specs))
+
+            try:
+                planned.setdefault(backends[spec.runtime].check(spec, progress), spec)
+            except OutOfMemory:  # A sweep records that when it comes to the case.
+                if sum(each.device == spec.device for each in specs) == 1:
+                    raise
+                planned[spec] = spec
+        return planned
+
+    def _measured(
+        self, specs: Sequence[CaseSpec], backends: Mapping[str, Backend]
+    ) -> Iterator[Outcome]:
+        """This machine is measured while it does nothing else, and the others all at once."""
+        devices, elsewhere = by_device(specs), [spec for spec in specs if spec.host]
+        for own in devices:
+            if not own[0].host:
+                progress = prefixed(f"{own[0].device}: " if devices[1:] else "", self.progress)
+                yield from sweep(backends[own[0].runtime], own, self.sampling, progress)
+            elif own[0] is elsewhere[0]:
+                yield from AgentLines(backends, self.sampling, self.progress).run(elsewhere)

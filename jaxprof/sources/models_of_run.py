@@ -1,0 +1,47 @@
+"""A run's model in each of its variants, traced once for all devices. A file needs no JAX."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack, nullcontext
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from jaxprof.sources.model_spec import ModelSpec, Variant
+
+if TYPE_CHECKING:
+    from jaxprof.sources.tracing.tracer import TracedModel
+
+
+class Models:
+    """They are traced when the first is needed, and can be used until `close`."""
+
+    def __init__(self, spec: ModelSpec, variants: Iterable[Variant]) -> None:
+        self._spec, self._variants = spec, list(dict.fromkeys(variants))
+        self._in_use = ExitStack()
+        self.jax_device: Any = None  # where a model that makes its own arrays puts them
+
+    @property
+    def name(self) -> str:
+        file = self._spec.tflite_file
+        return file.name if file else self.traced(self._variants[0]).name
+
+    def traced(self, variant: Variant) -> "TracedModel":
+        return self._traced[variant]
+
+    def close(self) -> None:
+        self._in_use.close()
+
+    @cached_property
+    def _traced(self) -> "dict[Variant, TracedModel]":
+        import jax
+
+        from jaxprof.graph import internals
+        from jaxprof.sources.spec import import_path
+        from jaxprof.sources.tracing.variants import trace_variants
+
+        internals.start_platforms()
+        self._in_use.enter_context(import_path(self._spec.target))
+        with jax.default_device(self.jax_device) if self.jax_device else nullcontext():
+            traced = trace_variants(self._spec, self._variants)
+        # The model's own mesh would tie each program to that mesh's device.
+        self._in_use.enter_context(jax.set_mesh(None))
+        return dict(zip(self._variants, traced, strict=True))

@@ -1,0 +1,62 @@
+"""Replaces a file whole or not at all."""
+
+import errno
+import io
+import os
+import secrets
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+# The names of a process's open files, which may lead to a file that a shell has opened for it.
+_DESCRIPTORS = ("/dev/std", "/dev/fd/", "/proc/")
+# A folder that takes no new file, or a file that is mounted into a container.
+_CANNOT_RENAME = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY)
+
+
+def write_whole(file: Path, content: bytes | Path) -> None:
+    """Raises OSError. A pipe or a device is written to, and a link and permissions are kept."""
+    with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as source:
+        if str(file.absolute()).startswith(_DESCRIPTORS) or (file.exists() and not file.is_file()):
+            with file.open("ab") as stream:
+                shutil.copyfileobj(source, stream)
+            return
+        try:
+            _by_rename(file.resolve(), source)
+        except OSError as error:
+            if error.errno not in _CANNOT_RENAME or not file.exists():
+                raise
+            source.seek(0)
+            _in_place(file, source.read())
+
+
+def _by_rename(file: Path, source: BinaryIO) -> None:
+    draft = file.with_name(f".jaxprof-{secrets.token_hex(4)}.draft")
+    try:
+        with draft.open("xb") as stream:
+            with suppress(OSError):
+                shutil.copymode(file, draft)
+            shutil.copyfileobj(source, stream)
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(file)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def _in_place(file: Path, content: bytes) -> None:
+    """If it fails, what was there is put back, into the space that it already had."""
+
+    def overwrite(data: bytes) -> None:
+        with file.open("r+b") as stream:
+            stream.write(data)
+            stream.truncate()
+
+    before = file.read_bytes()
+    try:
+        overwrite(content)
+    except BaseException:
+        overwrite(before)
+        raise
