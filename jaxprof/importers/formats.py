@@ -22,7 +22,7 @@ from jaxprof.importers import (
 )
 from jaxprof.importers.files import bytes_of
 from jaxprof.importers.reading import Reading
-from jaxprof.importers.text import Line, decoded, lines_of
+from jaxprof.importers.text import Line, decoded, is_binary, lines_of
 from jaxprof.results import published
 from jaxprof.results.file_format.json_file import from_json
 from jaxprof.results.file_format.unstated_method import with_method
@@ -62,14 +62,14 @@ def import_run(source: str) -> Profile:
     else:
         data = bytes_of(path, MOST_TEXT_BYTES + 1, _KNOWN)
     name = "standard input" if source == "-" else str(path)
-    if decoded(data[:8000]) is None:
+    if is_binary(decoded(data[:8000])):
         if data.startswith(b"\n") and source != "-":  # as an xplane does
             return _xplane(path)
         raise RequestError(f"{name} is neither text nor an xplane trace.", _KNOWN)
     if len(data) > MOST_TEXT_BYTES:
         fix = "Cut the table out of it, and import that."
         raise RequestError(f"{name} is over {MOST_TEXT_BYTES >> 20} MiB of text.", fix)
-    return import_text(decoded(data) or "", name)
+    return import_text(decoded(data), name)
 
 
 def import_text(text: str, name: str) -> Profile:

@@ -1,6 +1,5 @@
 """A text file as people save it, and the tables in it."""
 
-import codecs
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,12 +10,7 @@ NUMBER = r"\d{1,15}(?:[.,]\d{1,20})?(?:[eE][-+]?0{0,2}\d)?"
 # No row is this long, and a pattern could take very long over such a line.
 _LONGEST_ROW = 2000
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x19]")
 _INVISIBLE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\ufeff\u200b\x1a]")
 _ODD_SPACE = re.compile(r"[\xa0\u2009\u202f]")
@@ -52,17 +46,18 @@ class Line:
         return re.fullmatch(pattern, " ".join(self.text.split()))
 
 
-def decoded(data: bytes) -> str | None:
-    """None if it is no text."""
-    start = data[:400]
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and 0.4 * len(start) < start.count(0):
-        encoding = "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252" if encoding == "utf-8" else encoding, "replace")
-    return None if len(_CONTROL.findall(text[:4000])) > 2 else text
+def decoded(data: bytes) -> str:
+    import chardet
+
+    # chardet takes a log's colour codes for binary data, and its only accent may come last.
+    plain = data.replace(b"\x1b", b" ")
+    found = chardet.detect(plain, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
+    return data.decode(found["encoding"] or "utf-8", "replace")
+
+
+def is_binary(text: str) -> bool:
+    """Colours, backspaces and bells are a terminal's, and do not count."""
+    return len(_CONTROL.findall(text[:4000])) > 2
 
 
 def lines_of(text: str) -> list[Line]:

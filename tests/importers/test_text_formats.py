@@ -152,6 +152,31 @@ def test_a_file_reads_the_same_however_it_was_saved(name):
     assert [way for way, save in AS_SAVED.items() if imported(save(text)).cases != clean] == []
 
 
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        *((name, each) for name in ("größe", "卷积", "свёртка", "x→y") for each in ENCODINGS),
+        *((name, "cp1252") for name in ("größe", "café", "5€")),
+    ],
+)
+def test_a_name_keeps_its_letters_in_a_short_file_a_coloured_one_and_a_long_one(name, encoding):
+    table = f"layer,alone_ms\n{name},1\n"
+    for text in (table, f"\x1b[32m{table}\x1b[0m", f"{'Warming up. ' * 20_000}\n{table}"):
+        assert [row.layer for row in imported(text.encode(encoding)).rows] == [name]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "stray"),
+    [("utf-8", b"\x81\xff"), ("utf-8", b"\xc3"), ("utf-8", b"\b" * 40), ("utf-16", b"\n")],
+)
+def test_stray_bytes_below_a_table_do_not_spoil_it(encoding, stray):
+    run = imported(f"{SMALL['onnx']}\n".encode(encoding) + stray)
+    assert [row.layer for row in run.rows] == ["a", "b"]
+
+
 @pytest.mark.parametrize("format", SMALL)
 def test_a_line_that_cannot_be_read_is_reported_with_its_number(format):
     lines = SMALL[format].split("\n")
