@@ -23,7 +23,7 @@ _MOST_INPUT_VALUES = 2**29
 
 def signatures_of(path: Path, wanted: str | None) -> list[str]:
     """Those to measure. The one way into a file that has none has an empty name."""
-    graphs = read_model(path).signatures()
+    graphs = read_model(path, limit_ops=wanted is None).signatures()
     if wanted is not None and wanted not in graphs:
         known = f"It has: {', '.join(graphs)}." if any(graphs) else "It has none: drop --method."
         cause = f"{path} has no signature '{wanted}'."

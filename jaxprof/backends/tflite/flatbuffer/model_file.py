@@ -12,6 +12,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from jaxprof.errors import RequestError
+from jaxprof.results.limits import check_layer_count
 
 IDENTIFIER = b"TFL3"
 CONTRACTIONS = frozenset(
@@ -115,15 +116,21 @@ class ModelFile:
         return {name: Graph(self.model, index) for name, index in (named or {"": 0}).items()}
 
 
-def read_model(path: Path) -> ModelFile:
+def read_model(path: Path, limit_ops: bool = False) -> ModelFile:
     try:
         with path.open("rb") as file:
             if file.read(8)[4:] != IDENTIFIER:
                 raise RequestError(f"{path} is not a TFLite model.", _WHAT_TO_GIVE)
+            if path.stat().st_size > 2**31:
+                fix = "Convert a part of the model, or quantize it."
+                raise RequestError(f"{path} is over 2 GB, the most that jaxprof takes.", fix)
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise RequestError(f"Cannot read {path}: {error.strerror}.", _WHAT_TO_GIVE) from error
     try:
+        if limit_ops:  # before parsing, which takes seconds for so many
+            count = schema.Model.GetRootAs(content).Subgraphs(0).OperatorsLength()
+            check_layer_count(str(path), count, "Convert a part of the model.")
         return ModelFile(path, parse(content), np.frombuffer(content, np.uint8))
     except (struct.error, ValueError, TypeError, IndexError, AttributeError) as error:
         cause = f"{path} is not a whole TFLite model: it is damaged or cut short."
