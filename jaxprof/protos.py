@@ -9,7 +9,7 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
-__all__ = ["DecodeError", "HloModule", "HloProto", "XSpace"]
+__all__ = ["DecodeError", "HloModule", "HloProto", "XLine", "XSpace"]
 
 # A field is (number, type). "*" marks a repeated field, and "?" a member of the message's oneof.
 _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
@@ -114,7 +114,7 @@ def _build() -> Any:
 
 
 _POOL = _build()
-XSpace, HloProto, HloModule = (
+XSpace, XLine, HloProto, HloModule = (
     message_factory.GetMessageClass(_POOL.FindMessageTypeByName(name))
-    for name in ("XSpace", "HloProto", "HloModule")
+    for name in ("XSpace", "XLine", "HloProto", "HloModule")
 )

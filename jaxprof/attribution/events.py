@@ -2,16 +2,27 @@
 
 import bisect
 import re
+import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 _GPU_PLANE = re.compile(r"/device:GPU:(\d+)")
 _END = "end: "
+_PYTHON_CALL = "$"
 _TASK_START = "ThreadpoolListener::StartRegion"
 # The profiler's other events are many, and hold nothing that is needed.
 _PASSED_OVER = ("ThreadpoolListener::Record", "ThreadpoolListener::StopRegion")
+# Decoding a stat is most of the time that reading takes, so only those in use are decoded.
+_STATS = frozenset(
+    {"hlo_op", "hlo_module", "program_id", "run_id", "device_ordinal", "_p", "_c", "Hlo Proto"}
+    | {"correlation_id", "kernel_details", "memcpy_details", "memset_details", "tf_op", "level 0"}
+    | {"gpu_device_name", "device_vendor", "compute_cap_major", "compute_cap_minor"}
+    | {"profile_start_time"}
+)
 _MASK = 2**64 - 1  # An ID is signed in some places and unsigned in others.
 MARK_PREFIX = "jaxprof_call_"
 
@@ -44,9 +55,11 @@ class Trace:
     started_ns: int | None = None  # since the epoch
 
 
-def read_trace(space: Any) -> Trace:
-    """Takes an `XSpace` message."""
-    planes = [_Plane(message) for message in space.planes]
+def read_trace(
+    space: Any, events_of: Callable[[Any], Iterable[Any]] = attrgetter("events")
+) -> Trace:
+    """Takes an `XSpace` message. `events_of` gives a line's events, if they are kept elsewhere."""
+    planes = [_Plane(message, events_of) for message in space.planes]
     trace = Trace(complaints=[*space.errors, *space.warnings], planes=[p.name for p in planes])
     trace.host = next(iter(space.hostnames), None)
     events: dict[str, list[Event]] = defaultdict(list)
@@ -64,13 +77,15 @@ def read_trace(space: Any) -> Trace:
             trace.device_names[f"gpu:{gpu[1]}"] = _gpu_name(plane.stats(plane.message))
     for device, found in events.items():
         if found:
-            trace.events[device] = sorted(found, key=lambda event: (event.launched, event.start))
+            found.sort(key=attrgetter("start"))  # A key of both would take a tuple for each event.
+            found.sort(key=attrgetter("launched"))
+            trace.events[device] = found
     return trace
 
 
 class _Plane:
-    def __init__(self, message: Any) -> None:
-        self.message, self.name = message, str(message.name)
+    def __init__(self, message: Any, events_of: Callable[[Any], Iterable[Any]]) -> None:
+        self.message, self.name, self._events_of = message, str(message.name), events_of
         self.event_metadata = {entry.key: entry.value for entry in message.event_metadata}
         self._event_names = {key: str(entry.name) for key, entry in self.event_metadata.items()}
         self._stat_names = {entry.key: entry.value.name for entry in message.stat_metadata}
@@ -78,7 +93,7 @@ class _Plane:
     def events(self, line: Any) -> Iterator[tuple[str, int, int, Any]]:
         """Each event's name, start, end and message."""
         origin, names = line.timestamp_ns * 1000, self._event_names
-        for event in line.events:
+        for event in self._events_of(line):
             if (name := names.get(event.metadata_id, "")) not in _PASSED_OVER:
                 start = origin + event.offset_ps
                 yield name, start, start + max(event.duration_ps, 0), event
@@ -86,9 +101,9 @@ class _Plane:
     def stats(self, holder: Any) -> dict[str, Any]:
         found = {}
         for stat in holder.stats:
-            if kind := stat.WhichOneof("value"):
+            name = self._stat_names.get(stat.metadata_id, "")
+            if name in _STATS and (kind := stat.WhichOneof("value")):
                 value = getattr(stat, kind)
-                name = self._stat_names.get(stat.metadata_id, "")
                 found[name] = self._stat_names.get(value, "") if kind == "ref_value" else value
         return found
 
@@ -101,6 +116,14 @@ def _integer(value: Any) -> int | None:
         return None
 
 
+# Millions of events have the same few IDs, and this makes them share each one's object.
+_shared_integer = lru_cache(_integer)
+
+
+def _text(value: Any) -> str:
+    return sys.intern(str(value))
+
+
 def _programs(plane: _Plane) -> Iterator[tuple[int, bytes]]:
     for key, entry in plane.event_metadata.items():
         stats = plane.stats(entry)
@@ -111,8 +134,8 @@ def _programs(plane: _Plane) -> Iterator[tuple[int, bytes]]:
 
 
 def _event(name: str, start: int, end: int, stats: dict[str, Any]) -> Event:
-    hlo_op, module = (str(stats.get(key, "")) for key in ("hlo_op", "hlo_module"))
-    return Event(name, start, end, start, hlo_op, module, _integer(stats.get("program_id")))
+    hlo_op, module = _text(stats.get("hlo_op", "")), _text(stats.get("hlo_module", ""))
+    return Event(name, start, end, start, hlo_op, module, _shared_integer(stats.get("program_id")))
 
 
 def _gpu_events(plane: _Plane, launches: dict[int, int]) -> Iterator[Event]:
@@ -127,7 +150,7 @@ def _gpu_events(plane: _Plane, launches: dict[int, int]) -> Iterator[Event]:
                 event = _event(name, start, end, stats)
                 event.launched = launches.get(_integer(stats.get("correlation_id")) or -1, start)
                 event.is_copy = is_transfer or name.startswith("__amd_rocclr_")
-                event.framework_op = str(stats.get("tf_op") or stats.get("level 0") or "")
+                event.framework_op = _text(stats.get("tf_op") or stats.get("level 0") or "")
                 yield event
 
 
@@ -153,16 +176,22 @@ def _read_host(
             if name == _TASK_START:
                 thread.tasks.append(start)
                 continue
+            if name.startswith(_PYTHON_CALL):
+                continue
             stats = plane.stats(message)
             if name.startswith(_END):
-                endings.append((stats.get("_c"), start, thread))
+                flow = stats.get("_c")
+                if flow in by_flow and start <= by_flow[flow].end:
+                    del by_flow[flow]  # Most kernels end within their own event.
+                else:
+                    endings.append((flow, start, thread))
             elif name.startswith(MARK_PREFIX):
                 marks[_integer(name.removeprefix(MARK_PREFIX)) or 0] = start, end
             elif (correlation := _integer(stats.get("correlation_id"))) is not None:
                 launches.setdefault(correlation, start)
             elif "hlo_op" in stats and "run_id" in stats:
                 event = by_flow[stats.get("_p", object())] = _event(name, start, end, stats)
-                event.run_id = _integer(stats["run_id"])
+                event.run_id = _shared_integer(stats["run_id"])
                 ordinal = _integer(stats.get("device_ordinal"))
                 events[f"cpu:{ordinal}" if ordinal else "cpu"].append(event)
                 thread.kernels.append(start)

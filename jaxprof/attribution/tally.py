@@ -1,9 +1,12 @@
 """Adds up the events of one call of a model, so that each instant counts once."""
 
+from array import array
 from bisect import bisect, bisect_left
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from jaxprof.attribution.command_buffers import is_command_buffer
@@ -26,7 +29,7 @@ Source = Instruction | Stray
 Joined = list[tuple[Event, Source]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Tally:
     """Times are in milliseconds, and add up to the time from the first kernel to the last."""
 
@@ -65,38 +68,55 @@ def _source(event: Event, program: Program | None) -> Source:
         instruction = program.by_name.get(event.hlo_op)
         if instruction and (event.run_id is not None or instruction.opcode not in _LOOPS):
             return instruction
-    operation = event.hlo_op.partition(".")[0] or event.framework_op.rpartition(":")[2]
-    return Stray(event.name, event.is_copy, operation)
+    return _stray(event.name, event.is_copy, event.hlo_op, event.framework_op)
+
+
+@cache  # so that equal events share one
+def _stray(name: str, is_copy: bool, hlo_op: str, framework_op: str) -> Stray:
+    return Stray(name, is_copy, hlo_op.partition(".")[0] or framework_op.rpartition(":")[2])
 
 
 def tally(executions: Sequence[Joined]) -> Tally:
     """Kernels that overlap share each instant equally. Only gaps within an execution are idle."""
     joined = [pair for execution in executions for pair in execution]
-    changes: Counter[int] = Counter()
-    for event, _ in joined:
-        changes[event.start] += 1
-        changes[event.end] -= 1
+    starts = sorted(event.start for event, _ in joined)
+    ends = sorted(event.end for event, _ in joined)
+    moments = sorted(starts + ends)
 
     # The time that a kernel would have been given by each moment, had it been running all along.
-    earned: dict[int, float] = {}
-    running, previous, so_far = 0, 0, 0.0
-    for moment in sorted(changes):
-        so_far += (moment - previous) / running if running else 0
-        earned[moment], previous, running = so_far, moment, running + changes[moment]
+    # It is no dict, because a trace without steps is one tally of millions of events.
+    earned, busy = array("d", [0.0]), 0
+    for moment, following in pairwise(moments):
+        running = bisect(starts, moment) - bisect(ends, moment)
+        earned.append(earned[-1] + ((following - moment) / running if running else 0))
+        busy += following - moment if running else 0
 
     times: dict[Source, float] = {}
     names: dict[Source, list[str]] = {}
     for event, source in joined:
         if event.name != source.name and event.name not in names.setdefault(source, []):
             names[source].append(event.name)
-        times[source] = times.get(source, 0.0) + (earned[event.end] - earned[event.start]) / 1e9
+        share = earned[bisect_left(moments, event.end)] - earned[bisect_left(moments, event.start)]
+        times[source] = times.get(source, 0.0) + share / 1e9
     spans = [
         (min(event.start for event, _ in execution), max(event.end for event, _ in execution))
         for execution in executions
         if execution
     ]
-    idle = covered_ms(spans) - covered_ms((event.start, event.end) for event, _ in joined)
+    idle = covered_ms(spans) - busy / 1e9
     return Tally(times, Counter(source for _, source in joined), idle, names)
+
+
+def tally_each(steps: Iterable[Sequence[Joined]]) -> list[Tally]:
+    """Steps that launched the same kernels share their counts and names, to save memory."""
+    tallies: list[Tally] = []
+    for each in map(tally, steps):
+        last = tallies[-1] if tallies else each
+        is_alike = (each.launches.items(), each.names) == (last.launches.items(), last.names)
+        tallies.append(
+            Tally(each.times, last.launches, each.idle, last.names) if is_alike else each
+        )
+    return tallies
 
 
 def covered_ms(intervals: Iterable[tuple[int, int]]) -> float:

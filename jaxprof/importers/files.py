@@ -1,21 +1,50 @@
-"""Reads a file that may be gzipped, or far too large."""
+"""Opens a file that may be gzipped, a pipe, or far too large."""
 
+import errno
 import gzip
+import tempfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedIOBase
 from pathlib import Path
+from typing import IO
 
 from jaxprof.errors import RequestError
 
-_CHUNK = 2**24
+_CHUNK = 2**20
 
 
-def bytes_of(file: Path, most: int, fix: str) -> bytes:
-    """Unpacks a gzipped file, and stops once it has `most` bytes."""
+@contextmanager
+def unpacked(file: Path, fix: str) -> Iterator[BufferedIOBase]:
     try:
         with file.open("rb") as stream:
-            is_packed = stream.peek(2)[:2] == b"\x1f\x8b"
-            source = gzip.GzipFile(fileobj=stream) if is_packed else stream
-            return b"".join(source.read(min(_CHUNK, most - at)) for at in range(0, most, _CHUNK))
+            yield gzip.GzipFile(fileobj=stream) if stream.peek(2)[:2] == b"\x1f\x8b" else stream
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or "its compression is truncated or damaged"
+        if getattr(error, "errno", None) == errno.ENOSPC:
+            fix = "It is unpacked in the temporary folder. Make room there, or set TMPDIR."
         raise RequestError(f"Cannot read {file}: {reason}.", fix) from error
+
+
+def chunks_of(stream: BufferedIOBase, most: int, too_large: RequestError) -> Iterator[bytes]:
+    """For a stream whose size is known only by reading it."""
+    while chunk := stream.read(_CHUNK):
+        if (most := most - len(chunk)) < 0:
+            raise too_large
+        yield chunk
+
+
+@contextmanager
+def seekable(
+    file: Path, most: int, too_large: RequestError, fix: str
+) -> Iterator[BufferedIOBase | IO[bytes]]:
+    """What is gzipped or piped goes to a temporary file, so that it takes no memory."""
+    with unpacked(file, fix) as stream:
+        if file.is_file() and not isinstance(stream, gzip.GzipFile):
+            yield stream
+            return
+        with tempfile.TemporaryFile() as copy:
+            copy.writelines(chunks_of(stream, most, too_large))
+            copy.seek(0)
+            yield copy

@@ -3,11 +3,14 @@
 import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from io import BufferedIOBase
 from pathlib import Path
+from typing import cast
 
-from jaxprof.errors import RequestError
+from jaxprof.errors import RequestError, RunError
 from jaxprof.importers import (
     benchmark_model,
     boda,
@@ -20,7 +23,7 @@ from jaxprof.importers import (
     own_csv,
     trtexec,
 )
-from jaxprof.importers.files import bytes_of
+from jaxprof.importers.files import chunks_of, unpacked
 from jaxprof.importers.reading import Reading
 from jaxprof.importers.text import Line, decoded, is_binary, lines_of
 from jaxprof.results import published
@@ -54,22 +57,45 @@ def import_run(source: str) -> Profile:
     """`source` is a path, a published run's name, or `-` for standard input."""
     if source.startswith(published.PREFIX):
         return replace(published.load(source), id=None)
+    name = "standard input" if source == "-" else str(expanded(source))
+    with suppress(MemoryError):  # The error is made outside, once the memory has been let go.
+        return _import_file(source, name)
+    raise RunError(
+        f"There is not enough memory to import {name}.",
+        "Free some memory or raise this process's limit, or import fewer steps or rows.",
+    )
+
+
+def _import_file(source: str, name: str) -> Profile:
     path = expanded(source)
     if source == "-":
-        data = sys.stdin.buffer.read(MOST_TEXT_BYTES + 1)
+        text = _text_of(cast(BufferedIOBase, sys.stdin.buffer), name)
     elif ".pb" in path.suffixes or (path.is_dir() if exists(path) else not path.suffix):
         return _xplane(path)
     else:
-        data = bytes_of(path, MOST_TEXT_BYTES + 1, _KNOWN)
-    name = "standard input" if source == "-" else str(path)
-    if is_binary(decoded(data[:8000])):
-        if data.startswith(b"\n") and source != "-":  # as an xplane does
-            return _xplane(path)
+        with unpacked(path, _KNOWN) as stream:
+            text = _text_of(stream, name, path.stat().st_size)
+    if text is not None:
+        return import_text(text, name)
+    if source == "-":
+        raise RequestError("A trace cannot come from standard input.", "Give its file or folder.")
+    return _xplane(path)
+
+
+def _text_of(stream: BufferedIOBase, name: str, known_size: int = 0) -> str | None:
+    """None if it begins as an xplane does."""
+    start = stream.read(8000)
+    if is_binary(decoded(start)):
+        if start.startswith(b"\n"):
+            return None
         raise RequestError(f"{name} is neither text nor an xplane trace.", _KNOWN)
-    if len(data) > MOST_TEXT_BYTES:
-        fix = "Cut the table out of it, and import that."
-        raise RequestError(f"{name} is over {MOST_TEXT_BYTES >> 20} MiB of text.", fix)
-    return import_text(decoded(data), name)
+    too_large = RequestError(
+        f"{name} is over {MOST_TEXT_BYTES >> 20} MiB of text.",
+        "Cut the table out of it, and import that.",
+    )
+    if known_size > MOST_TEXT_BYTES:
+        raise too_large
+    return decoded(b"".join([start, *chunks_of(stream, MOST_TEXT_BYTES - len(start), too_large)]))
 
 
 def import_text(text: str, name: str) -> Profile:

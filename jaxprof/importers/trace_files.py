@@ -1,11 +1,13 @@
 """Finds and decodes the xplane files at a path."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from jaxprof.attribution.events import Trace, read_trace
 from jaxprof.errors import RequestError
-from jaxprof.importers.files import bytes_of
-from jaxprof.protos import DecodeError, XSpace
+from jaxprof.importers.files import seekable
+from jaxprof.importers.xplane_reader import XplaneReader
+from jaxprof.protos import DecodeError
 from jaxprof.results.store import RUN_FILE
 
 SUFFIX = ".xplane.pb"
@@ -39,26 +41,38 @@ def _is_run(folder: Path) -> bool:
     return (folder / RUN_FILE).exists()
 
 
-def read_file(file: Path) -> Trace:
-    data = bytes_of(file, _MOST_BYTES + 1, _WHAT_TO_GIVE)
-    if len(data) > _MOST_BYTES:
-        raise RequestError(f"{file} is over 2 GB, which no xplane is.", _WHAT_TO_GIVE)
-    if not data:
-        raise RequestError(
-            f"{file} is empty.", "The profiler writes it in stop_trace(): let the job get that far."
-        )
-    try:
-        space = XSpace.FromString(data)
-    except DecodeError as error:
-        if data[0] != 0x0A:  # An xplane begins with its first plane.
-            raise _not_an_xplane(file) from error
-        raise RequestError(
-            f"{file} is truncated or damaged: it cannot be decoded as an xplane.",
-            "Copy it again, in binary mode. If the job died or the disk filled up, trace again.",
-        ) from error
-    if not any(plane.name for plane in space.planes):
+def read_files(files: Sequence[Path]) -> dict[Path, Trace]:
+    """One that is too large is refused before any is read."""
+    for file in files:
+        if file.stat().st_size > _MOST_BYTES:
+            raise _too_large(file)
+    return {file: _read_file(file) for file in files}
+
+
+def _read_file(file: Path) -> Trace:
+    with seekable(file, _MOST_BYTES, _too_large(file), _WHAT_TO_GIVE) as stream:
+        if not (first_byte := stream.read(1)):
+            fix = "The profiler writes it in stop_trace(): let the job get that far."
+            raise RequestError(f"{file} is empty.", fix)
+        stream.seek(0)
+        try:
+            reader = XplaneReader(stream)
+            trace = read_trace(reader.space, reader.events_of)
+        except DecodeError as error:
+            if first_byte != b"\n":  # An xplane begins with its first plane.
+                raise _not_an_xplane(file) from error
+            raise RequestError(
+                f"{file} is truncated or damaged: it cannot be decoded as an xplane.",
+                "Copy it again, in binary mode. "
+                "If the job died or the disk filled up, trace again.",
+            ) from error
+    if not any(trace.planes):
         raise _not_an_xplane(file)
-    return read_trace(space)
+    return trace
+
+
+def _too_large(file: Path) -> RequestError:
+    return RequestError(f"{file} is over 2 GB, which no xplane is.", _WHAT_TO_GIVE)
 
 
 def _not_an_xplane(file: Path) -> RequestError:

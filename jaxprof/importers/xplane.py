@@ -12,11 +12,11 @@ from jaxprof.attribution.command_buffers import is_command_buffer
 from jaxprof.attribution.credit import Credit, credit_each
 from jaxprof.attribution.events import Event, Trace
 from jaxprof.attribution.hlo import Instruction, Program
-from jaxprof.attribution.tally import Source, Stray, tally
+from jaxprof.attribution.tally import Source, Stray, tally_each
 from jaxprof.errors import RequestError, first_few
 from jaxprof.importers.scope_names import Place, ScopeNames
 from jaxprof.importers.steps import Steps, find_steps
-from jaxprof.importers.trace_files import find_session, read_file
+from jaxprof.importers.trace_files import find_session, read_files
 from jaxprof.protos import DecodeError, HloProto
 from jaxprof.results.file_format.unstated_method import with_method
 from jaxprof.results.profile import (
@@ -36,7 +36,7 @@ from jaxprof.version import __version__
 
 def import_xplane(path: Path) -> Profile:
     files, sessions = find_session(path)
-    traces = {file: read_file(file) for file in files}
+    traces = read_files(files)
     cases = [
         replace(case, location=trace.host or file.name.partition(".xplane")[0])
         for file, trace in traces.items()
@@ -96,7 +96,7 @@ def _by_operation(source: Source) -> Credit[Place]:
 
 def _case(events: Sequence[Event], programs: dict[int, Program]) -> Case:
     found = find_steps(events, programs)
-    tallies = [tally(step) for step in found.steps]
+    tallies = tally_each(found.steps)
     sources = dict.fromkeys(source for each in tallies for source in each.times)
     kernels = [source for source in sources if isinstance(source, Instruction)]
     names = ScopeNames(leaf.op_name for kernel in kernels for leaf in (kernel, *kernel.leaves()))
