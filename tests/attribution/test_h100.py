@@ -1,47 +1,70 @@
 """Programs that XLA really compiled for an H100. Only the times of their kernels are made up."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from support.h100 import compiled_for_h100
+from support.thunks import planned_kernels
 from support.xplanes import NvidiaTrace
 
 from jaxprof.attribution.events import read_trace
-from jaxprof.backends.xla.in_model import ProfiledCalls
+from jaxprof.attribution.losses import Expectation
 from jaxprof.results.timing import Timing
+from jaxprof.backends.xla.in_model import ProfiledCalls
 
 pytestmark = pytest.mark.xdist_group("h100")
 MODELS = ["squeezenet", "resnet50", "gpt", "scanned"]
+SCAN_LENGTH = 3
 
 
 @pytest.fixture(scope="module")
 def compiled(tmp_path_factory):
-    return compiled_for_h100(MODELS, tmp_path_factory.mktemp("h100"))
+    folder = tmp_path_factory.mktemp("h100")
+    return {
+        name: SimpleNamespace(
+            graph=graph,
+            program=program,
+            kernels=planned_kernels(folder / f"{name}.dump", SCAN_LENGTH),
+        )
+        for name, (graph, program) in compiled_for_h100(MODELS, folder).items()
+    }
 
 
-def call_of(program, without=(), extra=lambda trace: None):
+def call_of(model, without=(), extra=lambda trace: None):
     """Each kernel takes 10 µs, and starts 1 µs after the one before."""
-    trace = NvidiaTrace(program.name)
-    for instruction, times in program.launched():
-        for _ in range(0 if instruction.name in without else times or 1):
-            trace.kernel(instruction.name, 10, gap_us=1)
+    trace = NvidiaTrace(model.program.name)
+    for name in model.kernels:
+        if name not in without:
+            trace.kernel(name, 10, gap_us=1)
     extra(trace)
     return read_trace(trace.space).events["gpu:0"]
 
 
-def result_of(graph, program, *calls, complaints=()):
-    traced = ProfiledCalls(graph, program)
-    traced.add(0, calls or [call_of(program)], complaints)
+def result_of(model, *calls, complaints=()):
+    traced = ProfiledCalls(model.graph, model.program)
+    traced.add(0, calls or [call_of(model)], complaints)
     result = traced.result(Timing(), {})
     parts = {layer.name: part for layer, part in result.breakdown.layers.items()}
     return parts | result.breakdown.brackets, result
 
 
+def convolutions_of(model):
+    return [name for name in model.kernels if name.startswith("cudnn-conv")]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_kernels_that_a_call_should_have_are_those_that_xla_planned(compiled, name):
+    model = compiled[name]
+    expected = {each.name: times for each, times in Expectation(model.program).regular.items()}
+    assert expected == Counter(model.kernels)
+
+
 @pytest.mark.parametrize("name", MODELS[:3])
 def test_every_kernel_lands_on_a_layer_or_on_layout(compiled, name):
-    graph, program = compiled[name]
-    parts, result = result_of(graph, program)
-    kernels = len(list(program.launched()))
+    model = compiled[name]
+    parts, result = result_of(model)
+    kernels = len(model.kernels)
     assert kernels > 60 and not result.warnings
     assert parts["(other)"].kernels == []
     assert sum(part.time_ms or 0 for part in parts.values()) == pytest.approx(
@@ -50,15 +73,17 @@ def test_every_kernel_lands_on_a_layer_or_on_layout(compiled, name):
     assert [
         name for name, part in parts.items() if part.time_ms is None and not part.fused_into
     ] == []
-    heavy = [layer.name for layer in graph.layers if layer.kind in ("conv", "dense", "matmul")]
+    heavy = [
+        layer.name for layer in model.graph.layers if layer.kind in ("conv", "dense", "matmul")
+    ]
     assert len(heavy) > 20
     assert [name for name in heavy if parts[name].fused_into or not parts[name].time_ms] == []
 
 
 def test_cudnn_swallows_each_relu_and_each_weight_transpose_names_its_layer(compiled):
-    graph, program = compiled["squeezenet"]
-    parts, _ = result_of(graph, program)
-    convolutions = [layer.name for layer in graph.layers if layer.kind == "conv"]
+    model = compiled["squeezenet"]
+    parts, _ = result_of(model)
+    convolutions = [layer.name for layer in model.graph.layers if layer.kind == "conv"]
     assert len(convolutions) == 26
     for name in convolutions:
         module, slash, own = name.rpartition("/")
@@ -71,7 +96,7 @@ def test_cudnn_swallows_each_relu_and_each_weight_transpose_names_its_layer(comp
 
 
 def test_a_scan_counts_each_iteration_and_merged_matmuls_name_their_host(compiled):
-    parts, result = result_of(*compiled["scanned"])
+    parts, result = result_of(compiled["scanned"])
     assert not result.warnings
     assert {kernel.launches for kernel in parts["blocks/dense"].kernels} == {3}
     projections = [f"blocks/attn/{name}" for name in ("query", "key", "value")]
@@ -83,15 +108,15 @@ def test_a_scan_counts_each_iteration_and_merged_matmuls_name_their_host(compile
 
 
 def test_streams_copies_and_unlabelled_kernels(compiled):
-    graph, program = compiled["squeezenet"]
-    first = next(i.name for i, _ in program.launched() if i.is_product)
+    model = compiled["squeezenet"]
+    first = convolutions_of(model)[0]
 
     def extra(trace):
         trace.copy(4)
         trace.kernel("", 6, name="mystery")
         trace.kernel(first, 6, name="void nchwToNhwc<float>(float*)", stream=15, gap_us=-6)
 
-    parts, _ = result_of(graph, program, call_of(program, extra=extra))
+    parts, _ = result_of(model, call_of(model, extra=extra))
     assert parts["(other)"].time_ms == pytest.approx(0.003)
     assert parts["(layout)"].time_ms == pytest.approx(0.264)
     (kernel,) = parts["conv1"].kernels
@@ -100,37 +125,35 @@ def test_streams_copies_and_unlabelled_kernels(compiled):
 
 
 def test_calls_that_lost_events_are_left_out(compiled):
-    graph, program = compiled["squeezenet"]
-    whole = call_of(program)
-    parts, result = result_of(
-        graph, program, whole, whole[:40], [], complaints=["Activity buffer is full"]
-    )
+    model = compiled["squeezenet"]
+    whole = call_of(model)
+    parts, result = result_of(model, whole, whole[:40], [], complaints=["Activity buffer is full"])
     assert parts["conv10"].time_ms == pytest.approx(0.01) and result.tracing.calls == 1
     (warning,) = result.warnings
     assert "2 of 3 traced calls" in warning.message and "buffer is full" in warning.message
 
 
 def test_one_call_with_an_extra_kernel_does_not_make_the_others_lost(compiled):
-    graph, program = compiled["squeezenet"]
-    first = next(i.name for i, _ in program.launched() if i.is_product)
-    longer = call_of(program, extra=lambda trace: trace.kernel(first, 5))
-    _, result = result_of(graph, program, longer, call_of(program), call_of(program))
+    model = compiled["squeezenet"]
+    first = convolutions_of(model)[0]
+    longer = call_of(model, extra=lambda trace: trace.kernel(first, 5))
+    _, result = result_of(model, longer, call_of(model), call_of(model))
     assert result.tracing.calls == 3 and not result.warnings
 
 
 def test_a_kernel_that_every_call_lost_is_unknown_and_not_zero(compiled):
-    graph, program = compiled["squeezenet"]
-    last = [i.name for i, _ in program.launched() if i.is_product][-1]
-    parts, result = result_of(graph, program, call_of(program, without=[last]))
+    model = compiled["squeezenet"]
+    last = convolutions_of(model)[-1]
+    parts, result = result_of(model, call_of(model, without=[last]))
     assert parts["conv10"].time_ms is parts["(idle)"].time_ms is None
     assert parts["conv1"].time_ms == pytest.approx(0.01) and not result.tracing.is_complete
     assert "conv10, (idle) is unknown" in result.warnings[0].message
 
 
 def test_a_loop_that_was_cut_short_is_noticed(compiled):
-    graph, program = compiled["scanned"]
-    _, whole = result_of(graph, program)
-    events = call_of(program)
+    model = compiled["scanned"]
+    _, whole = result_of(model)
+    events = call_of(model)
     dense = {
         k.name
         for layer, p in whole.breakdown.layers.items()
@@ -138,4 +161,4 @@ def test_a_loop_that_was_cut_short_is_noticed(compiled):
         if layer.kind == "dense"
     }
     events.remove(next(event for event in events if event.hlo_op in dense))
-    assert not result_of(graph, program, events)[1].tracing.is_complete
+    assert not result_of(model, events)[1].tracing.is_complete

@@ -64,7 +64,8 @@ def _compile(target, folder, *names):
         graph = graph_of(name)
         shapes = [jax.ShapeDtypeStruct(v.shape, v.aval.dtype) for v in graph.whole.inputs]
         lowered = jax.jit(ScopedModel(graph), in_shardings=h100).lower(*shapes)
-        (module,) = lowered.compile(WITHOUT_COMMAND_BUFFERS).runtime_executable().hlo_modules()
+        options = {**WITHOUT_COMMAND_BUFFERS, "xla_dump_to": f"{folder}/{name}.dump"}
+        (module,) = lowered.compile(options).runtime_executable().hlo_modules()
         Path(folder, name).write_bytes(module.as_serialized_hlo_module_proto())
 
 

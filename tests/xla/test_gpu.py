@@ -42,10 +42,15 @@ def test_doctor_passes():
     assert command("doctor", "gpu").code == 0
 
 
-def test_the_backward_pass_has_its_times_memory_peaks_and_energy():
-    run = jaxprof.profile("squeezenet", device="gpu", batch=32, backward=True, energy=True, runs=5)
+def test_the_backward_pass_has_its_times_memory_and_peaks():
+    run = jaxprof.profile("squeezenet", device="gpu", batch=32, backward=True, runs=5)
     (case,) = run.cases
     heavy = [row for row in case.rows if row.direction == "backward" and row.mnk]
     assert len(heavy) == 26 and all(row.in_model_ms or row.fused_into for row in heavy)
     assert case.memory.temporaries > 0 and case.peaks.flops_per_s["float32"] > 0
-    assert case.energy_missing or case.power.model_w > case.power.idle_w
+
+
+def test_nvml_reads_more_power_under_a_model_than_at_rest():
+    (case,) = jaxprof.profile("squeezenet", device="gpu", batch=32, energy=True, runs=5).cases
+    assert case.energy_missing is None
+    assert case.power.source == "NVML" and case.power.model_w > case.power.idle_w > 0
