@@ -9,6 +9,7 @@ from benchmarks.command_costs import agreement, memory, speed, start_up
 from benchmarks.comparing import gate, reading, report
 from benchmarks.figure import Figure
 from benchmarks.in_model import accounting, backward, planted, second_column
+from benchmarks.large_traces import large_traces
 from benchmarks.on_gpu import GpuCase, on_gpu
 from benchmarks.on_tflite import agent_memory, second_run, tflite_conversions, tflite_sums
 from benchmarks.peers import Peer, peers
@@ -37,6 +38,7 @@ BENCHMARKS: dict[str, Callable[[], Iterator[Figure | Peer | GpuCase]]] = {
         agent_memory,
         gate,
         reading,
+        large_traces,
         report,
         peers,
         on_gpu,
