@@ -19,6 +19,7 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest.register_assert_rewrite("support")
+pytest_plugins = ["support.skips"]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,9 +35,15 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import jax
+@pytest.fixture
+def toy(monkeypatch):
+    """A third back end, which `auto` chooses too."""
+    from support.toy_backend import Toy
 
-        if jax.default_backend() != "gpu":
-            pytest.skip("needs a GPU")
+    from jaxprof.backends import registry
+
+    made, others = Toy(), dict(registry.RUNTIMES)
+    monkeypatch.delitem(registry.RUNTIMES, "xla")  # The first that takes a device gets it.
+    monkeypatch.setitem(registry.RUNTIMES, "toy", made)
+    monkeypatch.setitem(registry.RUNTIMES, "xla", others["xla"])
+    return made

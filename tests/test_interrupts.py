@@ -10,7 +10,7 @@ import pytest
 from support.commands import NET, NET_ARGS, jaxprof_process, write
 
 import jaxprof
-from jaxprof.interrupts import reliable_ctrl_c
+from jaxprof.interrupts import interruptible
 
 IN_THE_COLLECTOR = """
 import gc, signal, time
@@ -75,7 +75,7 @@ def test_a_programs_own_handler_stays():
     received = []
     usual = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
     try:
-        with reliable_ctrl_c():
+        with interruptible():
             signal.raise_signal(signal.SIGINT)
     finally:
         signal.signal(signal.SIGINT, usual)

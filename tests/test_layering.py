@@ -1,15 +1,17 @@
-"""Imports point one way."""
+"""Imports point one way, and shared code names no back end."""
 
 import ast
 
+import pytest
 from support.samples import ROOT
 
 # A module imports only from those before its own. `Profile.render` and `Comparison.render` need
 # the reports, and import them when they are called.
 ORDER = (
-    *("version", "errors", "interrupts", "cache_folder", "protos", "agent_code", "results"),
-    *("analysis", "comparing", "reports", "attribution", "importers", "graph", "sources"),
-    *("remote", "tflite", "xla", "runner", "api", "cli", "__init__", "__main__"),
+    *("version", "errors", "interrupts", "streams", "whole_files", "cache_folder", "protos"),
+    *("agent_code", "free_memory", "results", "analysis", "comparing", "reports", "attribution"),
+    *("importers", "graph", "sources", "request", "hosts", "backends", "runner", "api", "cli"),
+    *("__init__", "__main__"),
 )
 RENDERING = {"results/profile.py", "comparing/comparison.py"}
 
@@ -19,7 +21,7 @@ def imported_by(tree, is_lazy_too):
     nodes = [inner for node in blocks for inner in ast.walk(node)] if is_lazy_too else blocks
     for node in nodes:
         if isinstance(node, ast.ImportFrom):
-            yield node.module
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
 
@@ -39,4 +41,20 @@ def test_no_module_imports_from_a_later_one():
 def test_the_networks_and_the_agent_import_nothing_of_jaxprof():
     for file in (*(ROOT / "models").glob("*.py"), *(ROOT / "edge").glob("*.py")):
         modules = imported_by(ast.parse(file.read_text()), True)
-        assert not [name for name in modules if (name or "").startswith("jaxprof")], file
+        assert not [name for name in modules if name.startswith("jaxprof")], file
+
+
+@pytest.mark.parametrize("folder", ["runner", "reports", "analysis", "comparing", "hosts"])
+def test_shared_code_does_not_ask_which_back_end_it_was(folder):
+    asking = []
+    for file in (ROOT / "jaxprof" / folder).rglob("*.py"):
+        tree = ast.parse(file.read_text())
+        own = ("jaxprof.backends.xla", "jaxprof.backends.tflite")
+        asking += [(file.name, name) for name in imported_by(tree, True) if name.startswith(own)]
+        for node in ast.walk(tree):
+            names_one = isinstance(node, ast.Constant) and node.value in ("xla", "tflite")
+            # That module describes the file that a case was loaded from, whatever ran it.
+            may_read = file.name == "deployment_facts.py"
+            if names_one or (getattr(node, "attr", None) == "deployment" and not may_read):
+                asking.append((file.name, node.lineno))
+    assert asking == []

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 import typer
 from support.commands import jaxprof as command
+from support.tracing import request_of
 
 import jaxprof
 from jaxprof.analysis.column_names import GROUPS, SINGLES
 from jaxprof.cli.commands import app
 from jaxprof.reports.comparison import formats as comparison_formats
 from jaxprof.reports.exports import csv_format
-from jaxprof.request import Request
 from jaxprof.runner.run import summarise
 from jaxprof.sources.catalog import BUILT_INS
 
@@ -50,7 +50,7 @@ def test_every_public_name_flag_and_column_is_still_there():
 @pytest.mark.parametrize("network", BUILT_INS)
 def test_a_built_in_networks_layers_keep_their_names(network):
     promised = json.loads(gzip.decompress((DATA / "layer_names.json.gz").read_bytes()))
-    assert [row.layer for row in summarise(Request(network)).rows] == promised[network]
+    assert [row.layer for row in summarise(request_of(network)).rows] == promised[network]
 
 
 def assert_holds(record, saved):

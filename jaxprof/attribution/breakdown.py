@@ -10,7 +10,7 @@ from typing import Generic
 from jaxprof.attribution.credit import Credit, Credits
 from jaxprof.attribution.hlo import Instruction
 from jaxprof.attribution.origins import Label
-from jaxprof.attribution.tally import Joined, Source, Tally
+from jaxprof.attribution.tally import Joined, KernelSource, Tally
 from jaxprof.results.profile import IDLE_ROW, LAYOUT_ROW, OTHER_ROW, Kernel, Row, Span
 from jaxprof.results.timing import Burst, Timing
 
@@ -58,8 +58,8 @@ def break_down(
 ) -> Breakdown[Label]:
     calls = [call for burst in bursts for call in burst]
     usual = _usual_calls(calls)
-    by_layer: dict[Label, list[Source]] = defaultdict(list)
-    by_bracket: dict[str, list[Source]] = {LAYOUT_ROW: [], OTHER_ROW: []}
+    by_layer: dict[Label, list[KernelSource]] = defaultdict(list)
+    by_bracket: dict[str, list[KernelSource]] = {LAYOUT_ROW: [], OTHER_ROW: []}
     # For each layer, how much of its work lies in each row's kernels.
     shares: dict[Label, Counter[Label | str]] = defaultdict(Counter)
     for source, credit in credits.items():
@@ -78,7 +78,7 @@ def break_down(
         ]
         return Part(round(statistics.fmean(map(time_in, usual)), 6), Timing.of(rounds))
 
-    def part_of(sources: Sequence[Source]) -> Part:
+    def part_of(sources: Sequence[KernelSource]) -> Part:
         part = timed(lambda call: sum(call.times.get(source, 0.0) for source in sources))
         return replace(part, kernels=[_kernel(s, credits[s], usual, name) for s in sources])
 
@@ -117,7 +117,10 @@ def _usual_calls(calls: Sequence[Tally]) -> Sequence[Tally]:
 
 
 def _kernel(
-    source: Source, credit: Credit[Label], calls: Sequence[Tally], name: Callable[[Label], str]
+    source: KernelSource,
+    credit: Credit[Label],
+    calls: Sequence[Tally],
+    name: Callable[[Label], str],
 ) -> Kernel:
     served, own_work = set(map(name, credit.serves)), None
     if len(credit.products) > 1 and credit.layer is not None:

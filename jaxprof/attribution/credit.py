@@ -7,7 +7,7 @@ from typing import Generic
 
 from jaxprof.attribution.hlo import Instruction
 from jaxprof.attribution.origins import Label, Naming, Origins
-from jaxprof.attribution.tally import Source, Stray
+from jaxprof.attribution.tally import KernelSource, Stray
 from jaxprof.results.profile import LAYOUT_ROW, OTHER_ROW
 
 # Work is counted in elements moved. Arithmetic decides, unless it touches few of the elements.
@@ -27,10 +27,10 @@ class Credit(Generic[Label]):
         return self.bracket if self.layer is None else self.layer
 
 
-Credits = Mapping[Source, Credit[Label]]
+Credits = Mapping[KernelSource, Credit[Label]]
 
 
-def credit_each(sources: Iterable[Source], naming: Naming[Label]) -> Credits[Label]:
+def credit_each(sources: Iterable[KernelSource], naming: Naming[Label]) -> Credits[Label]:
     """`sources` come in the order in which they ran."""
     origins, unique = Origins(naming), dict.fromkeys(sources)
     copies: Counter[Hashable] = Counter()
@@ -45,7 +45,9 @@ def _work_of(leaf: Instruction, label: Hashable) -> Hashable:
     return label, leaf.op_name, leaf.opcode, leaf.flops
 
 
-def _credit(source: Source, origins: Origins[Label], copies: Counter[Hashable]) -> Credit[Label]:
+def _credit(
+    source: KernelSource, origins: Origins[Label], copies: Counter[Hashable]
+) -> Credit[Label]:
     """`copies` counts the kernels that do each piece of work."""
     if isinstance(source, Stray):
         return Credit(bracket=LAYOUT_ROW if source.is_copy else OTHER_ROW)

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from jaxprof.attribution.hlo import Instruction, Program
-from jaxprof.attribution.tally import Source
+from jaxprof.attribution.tally import KernelSource
 
 
 @dataclass(frozen=True)
-class Census:
+class KernelCounts:
     missing: frozenset[Instruction]
     regular: int  # events of the instructions that run equally often in every call
 
@@ -26,7 +26,7 @@ class Expectation:
             if any(i.flops and (i.is_product or not i.target) for i in instruction.leaves())
         ]
 
-    def census(self, launches: Counter[Source]) -> Census:
+    def counts_of(self, launches: Counter[KernelSource]) -> KernelCounts:
         def ran_as_one_kernel(instruction: Instruction) -> bool:
             outer = instruction.outer
             return outer is not None and (outer in launches or ran_as_one_kernel(outer))
@@ -37,10 +37,10 @@ class Expectation:
             if launches[instruction] < self.regular[instruction]
             and not ran_as_one_kernel(instruction)
         )
-        return Census(missing, sum(launches[instruction] for instruction in self.regular))
+        return KernelCounts(missing, sum(launches[instruction] for instruction in self.regular))
 
 
-def fullest(calls: Sequence[Census]) -> list[int]:
+def fullest(calls: Sequence[KernelCounts]) -> list[int]:
     """The places of the calls that lack the least."""
     fewest = min(len(call.missing) for call in calls)
     best = {place: call.regular for place, call in enumerate(calls) if len(call.missing) == fewest}

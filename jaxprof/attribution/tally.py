@@ -25,18 +25,18 @@ class Stray(NamedTuple):
     operation: str = ""  # what the trace calls it, if anything
 
 
-Source = Instruction | Stray
-Joined = list[tuple[Event, Source]]
+KernelSource = Instruction | Stray
+Joined = list[tuple[Event, KernelSource]]
 
 
 @dataclass(frozen=True, slots=True)
 class Tally:
     """Times are in milliseconds, and add up to the time from the first kernel to the last."""
 
-    times: dict[Source, float]
-    launches: Counter[Source]
+    times: dict[KernelSource, float]
+    launches: Counter[KernelSource]
     idle: float
-    names: dict[Source, list[str]]  # of the kernels that a GPU ran for each instruction
+    names: dict[KernelSource, list[str]]  # of the kernels that a GPU ran for each instruction
 
     @property
     def total(self) -> float:
@@ -47,13 +47,13 @@ def join(events: Iterable[Event], program: Program | None) -> Joined:
     """Pairs the events of one execution of a program with its instructions."""
     joined = [(event, _source(event, program)) for event in events]
     # A loop's event spans those of its body. A small one is a single kernel, and has none inside.
-    opened: set[Source] = set()
+    opened: set[KernelSource] = set()
     for source in {source for _, source in joined}:
         while isinstance(source, Instruction) and source.outer:
             opened.add(source := source.outer)
     starts = sorted(event.start for event, _ in joined)
 
-    def holds_others(event: Event, source: Source) -> bool:
+    def holds_others(event: Event, source: KernelSource) -> bool:
         if isinstance(source, Instruction):
             return source in opened
         is_loop = event.run_id is not None and source.operation in _LOOPS
@@ -62,7 +62,7 @@ def join(events: Iterable[Event], program: Program | None) -> Joined:
     return [pair for pair in joined if not holds_others(*pair)]
 
 
-def _source(event: Event, program: Program | None) -> Source:
+def _source(event: Event, program: Program | None) -> KernelSource:
     # A command buffer is many kernels under one name, which says nothing of their layers.
     if program and event.module in ("", program.name) and not is_command_buffer(event):
         instruction = program.by_name.get(event.hlo_op)
@@ -91,8 +91,8 @@ def tally(executions: Sequence[Joined]) -> Tally:
         earned.append(earned[-1] + ((following - moment) / running if running else 0))
         busy += following - moment if running else 0
 
-    times: dict[Source, float] = {}
-    names: dict[Source, list[str]] = {}
+    times: dict[KernelSource, float] = {}
+    names: dict[KernelSource, list[str]] = {}
     for event, source in joined:
         if event.name != source.name and event.name not in names.setdefault(source, []):
             names[source].append(event.name)

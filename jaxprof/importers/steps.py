@@ -99,7 +99,7 @@ def _executions(
 
 def _complete(executions: Sequence[Joined], program: Program) -> list[Joined]:
     expected = Expectation(program)
-    calls = [expected.census(Counter(source for _, source in each)) for each in executions]
+    calls = [expected.counts_of(Counter(source for _, source in each)) for each in executions]
     # Two executions in a row of a lone library call look like one with twice the kernels.
     places = fullest(calls) if len(expected.regular) > 1 else range(len(calls))
     return [executions[place] for place in places if not calls[place].missing]

@@ -12,7 +12,7 @@ from jaxprof.attribution.command_buffers import is_command_buffer
 from jaxprof.attribution.credit import Credit, credit_each
 from jaxprof.attribution.events import Event, Trace
 from jaxprof.attribution.hlo import Instruction, Program
-from jaxprof.attribution.tally import Source, Stray, tally_each
+from jaxprof.attribution.tally import KernelSource, Stray, tally_each
 from jaxprof.errors import RequestError, first_few
 from jaxprof.importers.scope_names import Place, ScopeNames
 from jaxprof.importers.steps import Steps, find_steps
@@ -87,7 +87,7 @@ def _cases(trace: Trace) -> Iterator[Case]:
         )
 
 
-def _by_operation(source: Source) -> Credit[Place]:
+def _by_operation(source: KernelSource) -> Credit[Place]:
     """With no HLO at all, a kernel's row is what the trace calls its operation."""
     assert isinstance(source, Stray)
     place = Place(FORWARD, (), source.operation or source.name)

@@ -10,8 +10,8 @@ from support.xplanes import NvidiaTrace
 
 from jaxprof.attribution.events import read_trace
 from jaxprof.attribution.losses import Expectation
-from jaxprof.results.timing import Timing
 from jaxprof.backends.xla.in_model import ProfiledCalls
+from jaxprof.results.timing import Timing
 
 pytestmark = pytest.mark.xdist_group("h100")
 MODELS = ["squeezenet", "resnet50", "gpt", "scanned"]

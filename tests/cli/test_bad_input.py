@@ -108,17 +108,14 @@ def files(in_scratch_folder):
 
 
 @pytest.mark.parametrize("arguments", CASES)
-def test_a_short_message_and_exit_2_before_any_measuring(arguments, monkeypatch):
-    monkeypatch.setattr(
-        "jaxprof.backends.xla.backend.measure", lambda *_: pytest.fail("it measured")
-    )
+def test_a_short_message_and_exit_2_before_any_measuring(arguments, toy):
     result = jaxprof("layers", *arguments.split())
     assert (result.code, result.out) == (2, "")
     for text in CASES[arguments]:
         assert text in result.err
     assert "Traceback" not in result.err and "site-packages" not in result.err
     assert len(result.err.splitlines()) <= 12
-    assert not Path("traces").exists()
+    assert not Path("traces").exists() and toy.measured == []
 
 
 @pytest.mark.parametrize("arguments", ["layers squeezenet --device gpu", "doctor gpu"])
@@ -206,9 +203,8 @@ def test_a_path_in_an_unknown_users_home_is_a_missing_file(words):
     assert done.code == 2 and "~nobody-has" in done.err
 
 
-def test_too_many_layers_are_refused_before_any_is_compiled(monkeypatch):
+def test_too_many_layers_are_refused_before_any_is_compiled(monkeypatch, toy):
     monkeypatch.setattr("jaxprof.results.limits.MOST_LAYERS", 1)
-    monkeypatch.setattr("jaxprof.backends.xla.rounds.compile_pieces", None)
     for model in ("tinyyolo", dense_chain(Path("a.tflite"))):
         done = jaxprof("layers", model)
-        assert done.code == 2 and "layers, and the most is 1." in done.err
+        assert done.code == 2 and "layers, and the most is 1." in done.err and toy.measured == []

@@ -7,17 +7,17 @@ import pytest
 from support.commands import NET, NET_ARGS, write
 from support.commands import jaxprof as command
 from support.runs import row, run_of, steady, traced_run
+from support.tracing import request_of
 
 import jaxprof
 from jaxprof.comparing.matching import match
 from jaxprof.importers.formats import import_text
-from jaxprof.request import Request
 from jaxprof.results.timing import Timing
 from jaxprof.runner.run import summarise
 
 
 def partners(network, published, **options):
-    (own,) = summarise(Request(network, **options)).cases
+    (own,) = summarise(request_of(network, **options)).cases
     found = match(own, jaxprof.load(f"published:{published}").cases[0])
     return {theirs[1]: ours[1] for theirs, ours in found.partners.items()}, found
 

@@ -20,7 +20,7 @@ from support.samples import ROOT
 from support.tflite_models import dense_chain
 
 import jaxprof
-from jaxprof.backends.tflite.timing import rounds as measuring
+from jaxprof.backends.tflite.timing import rounds
 from jaxprof.results.sampling import Sampling
 
 stopwatch = importlib.import_module("jaxprof.edge.stopwatch")
@@ -209,14 +209,14 @@ def test_thread_counts_are_cases_side_by_side():
 
 
 def test_the_whole_models_calls_are_spread_among_the_slices(monkeypatch):
-    heard, add, pace = [], measuring.Readings.add, measuring._pace
-    monkeypatch.setattr(measuring, "_pace", lambda *given: {**pace(*given), "turns": 2})
+    heard, add, pace = [], rounds.Readings.add, rounds._pace
+    monkeypatch.setattr(rounds, "_pace", lambda *given: {**pace(*given), "turns": 2})
 
     def listen(readings, number, event):
         heard.append(len(event.whole) if event.whole else "slice" if event.samples else None)
         add(readings, number, event)
 
-    monkeypatch.setattr(measuring.Readings, "add", listen)
+    monkeypatch.setattr(rounds.Readings, "add", listen)
     (case,) = jaxprof.profile(dense_chain(Path("a.tflite")), runs=15, save=False).cases
     assert [kind for kind, _ in groupby(filter(None, heard))] == [2, "slice", 1, "slice"] * 5
     assert [len(burst.samples_ms) for burst in case.whole_model.bursts] == [3] * 5
@@ -227,5 +227,5 @@ def test_a_short_op_is_warmed_until_the_vector_units_are_awake(monkeypatch, warm
     made = []
     monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: len(made) / 1e5))
     opened = SimpleNamespace(load_ms=1.0, second_call_ms=0.1)
-    stopwatch.warm_up(lambda: made.append(1), measuring._pace(0, Sampling(warmup=warmup), opened))
+    stopwatch.warm_up(lambda: made.append(1), rounds._pace(0, Sampling(warmup=warmup), opened))
     assert len(made) == calls

@@ -103,12 +103,12 @@ def test_the_boards_own_complaint_is_not_taken_for_one_of_ssh(board, model):
 
 def test_a_run_does_not_become_the_master_of_the_users_other_connections(board):
     replace_in(board.config, "User board", "User board\nControlMaster auto\nControlPath shared")
-    with closing(Agent(Target.named_by(board.url), Ssh(board.config))):
+    with closing(Agent(Target.at(board.url), Ssh(board.config))):
         assert not Path("shared").exists()
 
 
 def test_ssh_is_given_no_config_and_no_word_on_host_keys():
-    words = Ssh().command(Target.named_by("ssh://me@[::1]:2222"), 20)
+    words = Ssh().command(Target.at("ssh://me@[::1]:2222"), 20)
     assert words[-7:-1] == ["-l", "me", "-p", "2222", "--", "::1"]
     assert "-F" not in words and "host" not in " ".join(words).lower()
 
@@ -130,7 +130,7 @@ def test_ssh_is_given_no_config_and_no_word_on_host_keys():
 )
 def test_an_address_that_could_be_an_option_or_code_is_refused(address):
     with pytest.raises(jaxprof.JaxprofError, match="Cannot read the address"):
-        Target.named_by(f"ssh://{address}")
+        Target.at(f"ssh://{address}")
 
 
 def test_no_python(board, model):
@@ -175,7 +175,8 @@ def test_activations_that_cannot_be_allocated(board, tmp_path):
 def measuring(board, model):
     """Gives the command's process, once it has the results of a round."""
     spy = (
-        "import sys; from jaxprof.cli import main; from jaxprof.backends.tflite.timing.rounds import Readings\n"
+        "import sys; from jaxprof.cli import main\n"
+        "from jaxprof.backends.tflite.timing.rounds import Readings\n"
         "add = Readings.add\n"
         "Readings.add = lambda s, n, e: (add(s, n, e), n and open('begun', 'w').close())\n"
         "main()"
@@ -240,6 +241,25 @@ def test_an_op_that_outlasts_the_timeout_is_no_silence(board, model):
             process.wait(6)
         process.send_signal(signal.SIGINT)
         assert_kept_as_partial(process, 130, "The run is partial")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_to_end_keeps_a_boards_layers(board, model, number, monkeypatch):
+    Path("temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(Path("temporary").absolute()))
+    with measuring(board, model) as process:
+        process.send_signal(number)
+        assert_kept_as_partial(process, 128 + number, "The run is partial")
+    assert not any(Path("temporary").iterdir())
+
+
+def test_a_file_that_was_damaged_on_the_board_is_sent_again(board, model):
+    assert command("layers", model, *board.options, "--runs=1").code == 0
+    kept = {file: file.read_bytes() for file in board.store.glob("files/*")}
+    for file, content in kept.items():
+        file.write_bytes(bytes(len(content)))
+    assert command("layers", model, *board.options, "--runs=1").code == 0
+    assert kept and kept == {file: file.read_bytes() for file in kept}
 
 
 def test_a_killed_client_leaves_nothing_running(board, model):

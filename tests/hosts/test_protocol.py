@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 from support.commands import jaxprof as command
 
-from jaxprof.backends.tflite import device as edge_visitor
+from jaxprof.backends.tflite import device
 from jaxprof.errors import JaxprofError
 from jaxprof.hosts import agent, link, replies
 from jaxprof.hosts.faults import AgentFault, explain
@@ -27,7 +27,7 @@ from jaxprof.hosts.target import Target
 pytestmark = pytest.mark.one_python
 wire, worker = (importlib.import_module(f"jaxprof.edge.{name}") for name in ("wire", "worker"))
 
-BOARD = Target.named_by("ssh://board")
+BOARD = Target.at("ssh://board")
 PYTHON = shlex.join([sys.executable, "-c", RUN_FIRST_LINE])
 ODD_VALUES = (
     *(None, True, 0, -1, 0.5, 1e-320, 2**64, 9e29, 10**400, float("nan"), float("inf")),
@@ -133,7 +133,7 @@ def with_sensors(lines):
 @pytest.fixture
 def replayed_run(replay, model, monkeypatch):
     # The peaks are kept, so only the first run would ask for them.
-    monkeypatch.setattr(edge_visitor, "peaks_for", lambda *_: None)
+    monkeypatch.setattr(device, "peaks_for", lambda *_: None)
     return replay("layers", model, "--device", BOARD.label, "--runs", "2")
 
 
@@ -173,7 +173,7 @@ def test_the_agent_acts_on_no_damaged_request(monkeypatch, tmp_path):
     digest = hashlib.sha256(content).hexdigest()
     requests = [
         {"do": "has_runtime", "name": "none"},
-        {"do": "make_room", "sizes": {digest: len(content)}},
+        {"do": "make_room", "sizes": {digest: len(content)}, "crcs": {}},
         {"do": "receive", "digest": digest, "size": len(content)},
         {"do": "has_runtime", "name": "none"},
     ]
@@ -223,7 +223,7 @@ def test_a_file_that_ends_early_is_not_waited_for(live, exists):
     if exists:
         file.write_bytes(b"less")
     with live() as board:
-        board.ask("make_room", replies.Room, sizes={})
+        board.ask("make_room", replies.Room, sizes={}, crcs={})
         ask = partial(board.ask, "receive", object, None, file, digest="0" * 64, size=10**18)
         assert_faults(ask, "A file changed on its way")
 

@@ -57,7 +57,7 @@ def test_one_host_past_the_limit_is_refused_before_another_is_read():
 
 def test_too_many_ops_are_refused_before_the_file_is_parsed(monkeypatch):
     monkeypatch.setattr(limits, "MOST_LAYERS", 15)
-    monkeypatch.delattr("jaxprof.tflite.model_file.parse")
+    monkeypatch.delattr("jaxprof.backends.tflite.flatbuffer.model_file.parse")
     done = jaxprof("summary", str(sample("tflite/mlperf_resnet8_f32.tflite")))
     assert done.code == 2 and "has 16 layers, and the most is 15" in done.err
 

@@ -12,13 +12,13 @@ from support.commands import NET, NET_ARGS, write
 from support.commands import jaxprof as command
 from support.runs import row, run_of, steady, traced_run
 from support.samples import sample
+from support.tracing import request_of
 
 from jaxprof.analysis.column_names import GROUPS, SINGLES
 from jaxprof.analysis.views import View
 from jaxprof.reports.exports.deeppool import deeppool
 from jaxprof.reports.render import render_profile
 from jaxprof.reports.terminal.layout import Screen
-from jaxprof.request import Request
 from jaxprof.runner.run import summarise
 
 
@@ -66,7 +66,7 @@ def test_csv_has_every_column_whatever_is_chosen():
 def test_deeppools_format_has_the_keys_of_deeppools_own_vgg16_profile():
     lines = sample("published/deeppool_vgg16_a100.txt").read_text().splitlines()
     theirs = [line.split()[0] for line in lines if re.match(r"\w+\{.*\[(128|1)\]\S+ ", line)]
-    run = summarise(Request("vgg16", batch="128,1"))
+    run = summarise(request_of("vgg16", batch="128,1"))
     cases = [replace(c, rows=[replace(r, alone=steady(2)) for r in c.rows]) for c in run.cases]
     ours = deeppool(replace(run, cases=cases)).splitlines()
     assert ours[0] == "#config avg(ms) p50 p90 p99" and ours[1].endswith(" 2.000" * 4)

@@ -1,6 +1,7 @@
 """Nothing that happens while a run is saved damages one, and any run survives its JSON."""
 
 import dataclasses
+import enum
 import os
 import random
 import subprocess
@@ -31,7 +32,7 @@ if sys.argv[1] == "full":
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 while True:
-    saved = save(store, replace(saved, cases=run.cases * 2), has_changed=True)
+    saved = save(store, replace(saved, cases=run.cases * 2))
     saved = save(store, run)
 """
 
@@ -67,6 +68,10 @@ def random_value(hint, rng):
         return None if rng.random() < 0.3 else random_value(arguments[0], rng)
     if origin is list:
         return [random_value(arguments[0], rng) for _ in range(rng.randrange(3))]
+    if origin is tuple:
+        return tuple(random_value(list[arguments[0]], rng))
+    if isinstance(hint, enum.EnumType):
+        return rng.choice(list(hint))
     if origin is dict:
         return {random_value(str, rng): random_value(arguments[1], rng) for _ in range(2)}
     if dataclasses.is_dataclass(hint):
@@ -81,4 +86,4 @@ def test_every_field_of_a_random_run_survives_json(seed):
     rng = random.Random(seed)
     for _ in range(30):
         run = random_value(Profile, rng)
-        assert from_json(to_json(run).encode(), "run.json") == run
+        assert dataclasses.astuple(from_json(to_json(run), "run.json")) == dataclasses.astuple(run)

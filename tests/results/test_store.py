@@ -50,9 +50,9 @@ def test_json_as_shells_save_it(encoding):
         (lambda run: run.update(format_version=2), "Upgrade jaxprof"),
         (lambda run: run.pop("format_version"), "not a jaxprof run"),
         (lambda run: run.pop("cases"), "damaged"),
-        (lambda run: run["cases"][0]["rows"][0].update(params="9"), "in 'params', '9' is not"),
+        (lambda run: run["cases"][0]["rows"][0].update(params="9"), r"rows\[0\].params"),
         (lambda run: run["cases"][0]["whole_model"].update(median_ms=float("nan")), "median_ms"),
-        (lambda run: run["cases"][0].update(rows=[None]), "in 'rows'"),
+        (lambda run: run["cases"][0].update(rows=[None]), r"rows\[0\]"),
     ],
 )
 def test_a_damaged_run_says_where(change, message):

@@ -11,8 +11,8 @@ from jaxprof.attribution.hlo import Program
 from jaxprof.backends.xla.profiled_model import WITHOUT_COMMAND_BUFFERS
 from jaxprof.graph.scoped import ScopedModel
 from jaxprof.protos import HloModule
-from jaxprof.request import Request
-from jaxprof.sources.tracing.variants import prepare
+from jaxprof.sources.model_spec import ModelSpec, Variant
+from jaxprof.sources.tracing.variants import trace_variants
 
 
 class Block(nn.Module):
@@ -31,8 +31,8 @@ class Scanned(nn.Module):
 
 def graph_of(name):
     tokens = jax.ShapeDtypeStruct((8, 64, 256), "float32")
-    (prepared,) = prepare(Request(Scanned(), [tokens]) if name == "scanned" else Request(name))
-    return prepared.graph
+    spec = ModelSpec(Scanned(), [tokens]) if name == "scanned" else ModelSpec(name)
+    return trace_variants(spec, [Variant()])[0].graph
 
 
 def compiled_for_h100(names, folder):

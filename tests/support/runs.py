@@ -4,6 +4,7 @@ import random
 from pathlib import Path
 
 from jaxprof.analysis.trust import assess
+from jaxprof.results.file_format.unstated_method import with_method
 from jaxprof.results.profile import Case, Kernel, Profile, Row, Span, Tracing
 from jaxprof.results.timing import Burst, Timing
 
@@ -39,7 +40,8 @@ def run_of(rows, **fields):
         "whole_model": steady(8),
         "dispatch_floor": steady(0.01),
     }
-    return Profile("net", [assess(Case(rows, **defaults | fields))], versions={"jax": "0.10.2"})
+    case = assess(with_method(Case(rows, **defaults | fields)))
+    return Profile("net", [case], versions={"jax": "0.10.2"})
 
 
 def named_run(*names):

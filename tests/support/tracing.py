@@ -7,17 +7,23 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxprof
-from jaxprof.backends.xla.cases import static_case
 from jaxprof.graph import internals
 from jaxprof.graph.layers import Layer
 from jaxprof.graph.walk import read, walk
-from jaxprof.request import Request
-from jaxprof.sources.tracing.variants import prepare
+from jaxprof.request import parse_request
+from jaxprof.runner.plan import plan
+from jaxprof.sources.model_spec import ModelSpec
+from jaxprof.sources.tracing.static_case import static_case
+from jaxprof.sources.tracing.variants import trace_variants
+
+
+def request_of(model, *inputs, batch=None, size=None, dtype=None, **options):
+    return parse_request(ModelSpec(model, inputs, **options), batch=batch, size=size, dtype=dtype)
 
 
 def traced(model, *inputs, **options):
-    (prepared,) = prepare(Request(model, inputs, **options))
-    return prepared
+    (spec,) = plan(request_of(model, *inputs, **options))
+    return trace_variants(spec.model, [spec.variant])[0]
 
 
 def case_of(model, *inputs, **options):

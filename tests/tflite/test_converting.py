@@ -345,9 +345,13 @@ def test_a_conversion_is_cached_until_its_weights_change_or_it_is_damaged(monkey
     assert len(started) == 1
     conversions().write_bytes(b"cut short")
     on_tflite(lambda x: x @ weights, x)
+    right = conversions().read_bytes()
+    conversions().write_bytes(right.replace(np.asarray(weights).T.tobytes(), bytes(256)))
+    on_tflite(lambda x: x @ weights, x)
+    assert len(started) == 3 and conversions().read_bytes() == right
     weights = weights + 1
     on_tflite(lambda x: x @ weights, x)
-    assert len(started) == 3
+    assert len(started) == 4
 
 
 @pytest.mark.parametrize(

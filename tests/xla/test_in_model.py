@@ -12,8 +12,7 @@ from support.commands import jaxprof as command
 from support.tracing import normal, traced
 
 import jaxprof
-from jaxprof.backends.xla import profiled_model as traced_model
-from jaxprof.backends.xla import recorder
+from jaxprof.backends.xla import profiled_model, recorder
 from jaxprof.backends.xla.devices import Device
 from jaxprof.backends.xla.precision import uses_tf32
 from jaxprof.backends.xla.profiled_model import WITHOUT_COMMAND_BUFFERS, disturbed_calls
@@ -55,7 +54,7 @@ def test_a_slow_models_calls_are_untraced_and_traced_in_turn(monkeypatch):
         return burst(self, arrays, size, *mark)
 
     monkeypatch.setattr(Stopwatch, "burst", spy)
-    monkeypatch.setattr(traced_model, "_SHORTEST_TURN_S", 1e-9)
+    monkeypatch.setattr(profiled_model, "_SHORTEST_TURN_S", 1e-9)
     case, rows = measure(MLP, X, runs=15, alone=False)
     del order[0]  # The trial trace.
     assert order == [("untraced", 1), ("traced", 1)] * 15
@@ -286,7 +285,7 @@ def test_calls_that_the_profiler_made_fault_are_left_out():
 def cpu_as_gpu(monkeypatch):
     """The GPU's path, run on the CPU. Its trace has no device plane, as without CUPTI."""
     stand_in = Device("gpu:0", "Stand-in", jax.devices("cpu")[0])
-    monkeypatch.setattr("jaxprof.backends.xla.devices.find_device", lambda text: stand_in)
+    monkeypatch.setattr("jaxprof.backends.xla.backend.find_device", lambda text: stand_in)
     write("net.py", NET)
 
 

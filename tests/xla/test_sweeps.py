@@ -13,7 +13,6 @@ from support.tracing import normal
 import jaxprof
 from jaxprof.backends.xla import backend as on_xla
 from jaxprof.results.machine import usable_cores
-from jaxprof.results.store import RunStore
 from jaxprof.sources.notation import parse_list
 
 pytestmark = pytest.mark.one_python
@@ -44,39 +43,31 @@ def test_a_series_goes_on_by_its_factor_or_its_step(text, numbers):
         (["--batch", "1,2,...,999999999"], "the most is 200"),
         (["--batch", "1,2,...,20", "--size", "8,9,...,20"], "260 cases"),
         (["--backward", "--device", "tflite"], "TFLite has no backward pass"),
-        (["--threads", "1,255"], "cannot have 255 threads"),
+        (["--threads", "1,255", "--device", "cpu"], "cannot have 255 threads"),
         (["--power", "0"], "--power cannot be"),
         (["--power", "nan"], "--power cannot be"),
         (["--columns", "memry"], "Did you mean"),
         (["--format", "deeppool", "--no-alone"], "Drop --no-alone"),
     ],
 )
-def test_a_bad_request_is_refused_before_any_measuring(options, cause, monkeypatch):
-    monkeypatch.setattr(on_xla, "measure", None)
-    done = command("layers", *NET_ARGS, *options)
-    assert done.code == 2 and cause in done.err
+def test_a_bad_request_is_refused_before_any_measuring(options, cause, toy):
+    done = command("layers", *NET_ARGS, "--device", "toy", *options)
+    assert done.code == 2 and cause in done.err and toy.measured == []
 
 
-def test_a_size_that_the_network_cannot_take_stops_the_sweep_before_it_starts(monkeypatch):
-    monkeypatch.setattr(on_xla, "measure", None)
+def test_a_size_that_the_network_cannot_take_stops_the_sweep_before_it_starts(toy):
     done = command("layers", "tinyyolo", "--size", "64,100")
-    assert done.code == 2 and "multiples of 32" in done.err
+    assert done.code == 2 and "multiples of 32" in done.err and toy.measured == []
 
 
-def test_each_case_has_its_own_samples_and_is_saved_as_it_finishes(monkeypatch):
-    measure, saved = on_xla.measure, []
-
-    def noting(*arguments):
-        try:
-            saved.append(len(RunStore("traces").load("latest").cases))
-        except jaxprof.JaxprofError:
-            saved.append(0)
-        return measure(*arguments)
-
-    monkeypatch.setattr(on_xla, "measure", noting)
+def test_each_case_has_its_own_samples():
     done = command("layers", *NET_ARGS, "--batch", "1,2", "--size", "8,12", "--runs", "3")
-    assert done.code == 0 and saved == [0, 1, 2, 3]
-    assert "batch 2 12x12" in done.out and "examples/s" in done.out and "gains to" in done.out
+    assert (
+        done.code == 0
+        and "batch 2 12x12" in done.out
+        and "examples/s" in done.out
+        and "gains to" in done.out
+    )
     cases = jaxprof.load().cases
     assert {row.alone.samples for case in cases for row in case.rows if row.is_layer} == {3}
     first = cases[0].rows[0].flops

@@ -55,7 +55,10 @@ def _configure(settings: Mapping[str, Any]) -> None:
 
 
 def trim(folder: Path, most_bytes: int) -> None:
-    """Removes the entries that were used longest ago, until the rest fit."""
+    """Removes the entries that were used longest ago, until the rest fit.
+
+    JAX can do this too, but it reads the whole folder for each entry that it writes.
+    """
     with suppress(OSError):  # Another run may be trimming too.
         entries = [(file.stat(), file) for file in folder.glob("*-cache")]
         kept = 0

@@ -7,7 +7,7 @@ from jaxprof.attribution.breakdown import Breakdown, Part, break_down, timeline_
 from jaxprof.attribution.credit import credit_each
 from jaxprof.attribution.events import Event
 from jaxprof.attribution.hlo import Program
-from jaxprof.attribution.losses import Census, Expectation, fullest
+from jaxprof.attribution.losses import Expectation, KernelCounts, fullest
 from jaxprof.attribution.tally import Joined, Tally, join, tally
 from jaxprof.backends.xla.layer_labels import LayerLabels
 from jaxprof.errors import first_few
@@ -30,7 +30,7 @@ class InModel:
 class _Call:
     round: int
     tally: Tally
-    census: Census
+    counts: KernelCounts
 
 
 class ProfiledCalls:
@@ -52,10 +52,10 @@ class ProfiledCalls:
             joined = join(events, self._program)
             counted = tally([joined])
             found.append(
-                (_Call(round_number, counted, self._expected.census(counted.launches)), joined)
+                (_Call(round_number, counted, self._expected.counts_of(counted.launches)), joined)
             )
         self._calls += [call for call, _ in found]
-        best = [found[place] for place in fullest([call.census for call, _ in found])]
+        best = [found[place] for place in fullest([call.counts for call, _ in found])]
         if sum(len(joined) for _, joined in self._examples) < _MOST_EVENTS_KEPT:
             self._examples.append(sorted(best, key=lambda p: p[0].tally.total)[len(best) // 2])
         self._complaints |= dict.fromkeys(complaints)
@@ -64,13 +64,13 @@ class ProfiledCalls:
         self, wall: Timing, changed_settings: Mapping[str, str], disturbed: Collection[int] = ()
     ) -> InModel:
         """`disturbed` numbers the calls to leave out, unless no other is as complete."""
-        best = fullest([call.census for call in self._calls])
+        best = fullest([call.counts for call in self._calls])
         calm = [place for place in best if place not in disturbed]
         whole = [self._calls[place] for place in calm or best]
         bursts: list[list[Tally]] = [[] for _ in range(self._calls[-1].round + 1)]
         for call in whole:
             bursts[call.round].append(call.tally)
-        missing = {instruction for call in whole for instruction in call.census.missing}
+        missing = {instruction for call in whole for instruction in call.counts.missing}
         sources = [*(source for call in whole for source in call.tally.times), *missing]
         credits = self._labels.with_hidden_members(credit_each(sources, self._labels))
         breakdown = break_down(bursts, credits, lambda layer: layer.label)
@@ -86,7 +86,7 @@ class ProfiledCalls:
         typical = sorted(call.tally.total for call in whole)[len(whole) // 2]
         _, example = min(
             self._examples,
-            key=lambda p: (len(p[0].census.missing), abs(p[0].tally.total - typical)),
+            key=lambda p: (len(p[0].counts.missing), abs(p[0].tally.total - typical)),
         )
         example = [(event, source) for event, source in example if source in credits]
         spans, is_cut = timeline_of(example, credits, breakdown)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jaxprof.attribution.credit import Credit, Credits
 from jaxprof.attribution.hlo import Instruction, Program
-from jaxprof.attribution.tally import Source
+from jaxprof.attribution.tally import KernelSource
 from jaxprof.graph import cost, internals, primitives
 from jaxprof.graph.layers import Layer, LayerGraph
 from jaxprof.graph.ops import Value
@@ -114,8 +114,8 @@ class LayerLabels:
         credits = dict(credits)
         members = {layer for credit in credits.values() for layer in credit.members}
         with_products = {layer for credit in credits.values() for layer in credit.products}
-        libraries: dict[Layer, Source] = {}
-        merged: dict[Value, Source] = {}
+        libraries: dict[Layer, KernelSource] = {}
+        merged: dict[Value, KernelSource] = {}
         for source, credit in credits.items():
             if (owner := credit.layer) is None or owner not in credit.products:
                 continue
