@@ -2,14 +2,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+QUICK := analysis attribution/test_events.py attribution/test_real_gpu.py cli/test_bad_input.py \
+	comparing edge graph/test_cost.py graph/test_signature.py importers reports/test_columns.py \
+	reports/test_formats.py reports/test_in_model_table.py reports/test_terminal.py results runner \
+	sources/test_notation.py test_api.py test_layering.py test_promises.py tflite/test_files.py
 
-.PHONY: run test lint bench board h100-compiler clean
+.PHONY: run test quick lint bench board h100-compiler clean
 
 run: $(VENV)/.installed
 	$(BIN)/jaxprof layers squeezenet
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(TESTS)
+
+# The cheapest tests of each part, with no SSH, browser or conversion.
+quick: $(VENV)/.installed-dev
+	$(MAKE) test TESTS="$(addprefix tests/,$(QUICK))"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

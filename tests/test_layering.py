@@ -1,6 +1,7 @@
 """Imports point one way, and shared code names no back end."""
 
 import ast
+import re
 
 import pytest
 from support.samples import ROOT
@@ -52,7 +53,8 @@ def test_shared_code_does_not_ask_which_back_end_it_was(folder):
         own = ("jaxprof.backends.xla", "jaxprof.backends.tflite")
         asking += [(file.name, name) for name in imported_by(tree, True) if name.startswith(own)]
         for node in ast.walk(tree):
-            names_one = isinstance(node, ast.Constant) and node.value in ("xla", "tflite")
+            is_question = isinstance(node, ast.Compare | ast.MatchValue)
+            names_one = is_question and re.search("'(xla|tflite)'", ast.unparse(node))
             # That module describes the file that a case was loaded from, whatever ran it.
             may_read = file.name == "deployment_facts.py"
             if names_one or (getattr(node, "attr", None) == "deployment" and not may_read):

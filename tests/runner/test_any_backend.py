@@ -19,7 +19,7 @@ from jaxprof.results.machine import cpu_name
 from jaxprof.runner.plan import plan
 from jaxprof.sources.model_spec import ModelSpec, Variant
 
-LAYERS = ["conv", "relu", "mean", "head"]
+LAYERS = ["conv", "relu", "head"]
 
 
 @pytest.fixture(autouse=True)
@@ -61,11 +61,11 @@ def test_a_request_is_expanded_once_into_specs_that_json_can_hold():
 def test_every_report_takes_its_runs():
     done = layers("--device=toy", "--batch=2")
     assert done.code == 0 and done.err.count("warning") == 0
-    assert "Abacus" in done.out and "Sum of 4 layers" in done.out
+    assert "Abacus" in done.out and "Sum of 3 layers" in done.out
     assert "XLA" not in done.out and "TFLite" not in done.out
     rows = command("show", "--format=csv").rows
-    assert [(row["layer"], row["alone_ms"], row["share"]) for row in rows] == [
-        (name, "2", "0.25") for name in LAYERS
+    assert [(row["layer"], row["alone_ms"], float(row["share"])) for row in rows] == [
+        (name, "2", pytest.approx(1 / 3, abs=1e-4)) for name in LAYERS
     ]
     for format in ("md", "json", "chrome"):
         assert "head" in command("show", "--format", format).out
@@ -73,7 +73,7 @@ def test_every_report_takes_its_runs():
     assert len(list(Path("traces").rglob("*.xplane.pb"))) == 1
 
     assert layers("--device=toy", "--batch=3").code == 0
-    compared = command("compare", "previous", "latest", "--budget=10ms")
+    compared = command("compare", "previous", "latest", "--budget=8ms")
     assert compared.code == 1 and "+50" in compared.out
 
 
@@ -98,7 +98,7 @@ def test_a_sweep_goes_on_past_a_case_that_is_too_large_unless_all_are(toy):
     toy.before = raising(OutOfMemory("Too few beads."), batch=2)
     done = layers("--batch=1,2,3")
     assert done.code == 0 and "Too few beads." in done.err
-    assert [case.model_ms for case in jaxprof.load().cases] == [4, None, 12]
+    assert [case.model_ms for case in jaxprof.load().cases] == [3, None, 9]
     assert layers("--batch=2").code == 3
     assert "No case fits" in layers("--batch=2", "--size=8,9").err
 
@@ -146,4 +146,4 @@ def test_its_results_get_the_warnings_that_all_get_with_their_data(toy):
     assert "Times varied" in layers("--power=5").err
     (case,) = jaxprof.load().cases
     assert [(w.code, w.layers, w.value) for w in case.warnings] == [("noisy", ("conv",), 1)]
-    assert case.rows[0].noisy and case.energy_mj == 20
+    assert case.rows[0].noisy and case.energy_mj == 15
