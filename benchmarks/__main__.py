@@ -13,6 +13,7 @@ from benchmarks.large_traces import large_traces
 from benchmarks.on_gpu import GpuCase, on_gpu
 from benchmarks.on_tflite import agent_memory, second_run, tflite_conversions, tflite_sums
 from benchmarks.peers import Peer, peers
+from benchmarks.refusals import refusals
 from benchmarks.resources import peaks, sweep, temporaries
 from benchmarks.scaling import scaling
 from jaxprof.results.machine import cpu_name, usable_cores
@@ -39,6 +40,7 @@ BENCHMARKS: dict[str, Callable[[], Iterator[Figure | Peer | GpuCase]]] = {
         gate,
         reading,
         large_traces,
+        refusals,
         report,
         peers,
         on_gpu,

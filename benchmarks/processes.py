@@ -24,9 +24,12 @@ class Finished:
 
 
 def python(
-    *arguments: str | Path, folder: Path, settings: dict[str, str] | None = None
+    *arguments: str | Path, folder: Path, settings: dict[str, str] | None = None, error: str = ""
 ) -> Finished:
-    """`folder` holds the compilation cache and the runs, so a new one gives a cold start."""
+    """`folder` holds the compilation cache and the runs, so a new one gives a cold start.
+
+    With `error`, the command must fail with those words.
+    """
     environment = os.environ | {
         "JAXPROF_CACHE_DIR": str(folder / "cache"),
         "JAX_PLATFORMS": "cpu",
@@ -43,8 +46,9 @@ def python(
         process.returncode = os.waitstatus_to_exitcode(status)
         output.seek(0)
         errors.seek(0)
-        if process.returncode:
-            raise RuntimeError(f"{arguments} failed:\n{errors.read()}")
+        said = errors.read()
+        if bool(process.returncode) != bool(error) or error not in said:
+            raise RuntimeError(f"{arguments} ended with code {process.returncode}:\n{said}")
         unit = 1 if sys.platform == "darwin" else 1024
         return Finished(seconds, usage.ru_maxrss * unit, output.read())
 
