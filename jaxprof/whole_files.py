@@ -3,7 +3,6 @@
 import errno
 import io
 import os
-import secrets
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -32,7 +31,7 @@ def write_whole(file: Path, content: bytes | Path) -> None:
 
 
 def _by_rename(file: Path, source: BinaryIO) -> None:
-    draft = file.with_name(f".jaxprof-{secrets.token_hex(4)}.draft")
+    draft = file.with_name(f".jaxprof-{os.urandom(4).hex()}.draft")
     try:
         with draft.open("xb") as stream:
             with suppress(OSError):

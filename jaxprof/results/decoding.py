@@ -2,14 +2,14 @@
 
 from typing import Any, TypeVar
 
-import msgspec
-
 _Record = TypeVar("_Record")
 _ABSOLUTE_ZERO_C, _TOO_LARGE = -273, 1e30
 
 
 def decode(expected: type[_Record], value: Any) -> _Record:
     """Raises ValueError, with the place of the first fault."""
+    import msgspec
+
     try:
         record = msgspec.convert(value, expected)
     except (msgspec.ValidationError, OverflowError) as error:
