@@ -3,12 +3,11 @@
 import errno
 import os
 import shutil
-import zlib
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Callable, Dict, Iterator, List, Optional, Set
 
-from .wire import Fault, Message
+from .wire import Fault, Message, crc_of
 
 MOST_BYTES = 2 * 10**9
 # Left free, so that the board's own programs can still write.
@@ -33,9 +32,8 @@ class Store:
         """An SD card can change a file's bytes and leave its size."""
         for digest in set(crcs) - self._checked:
             crc = 0
-            with suppress(OSError), open(self.path(digest), "rb") as file:
-                for chunk in iter(lambda: file.read(_CHUNK), b""):
-                    crc = zlib.crc32(chunk, crc)
+            with suppress(OSError):
+                crc = crc_of(self.path(digest))
             if crc != crcs[digest]:
                 with self._writing(), suppress(FileNotFoundError):
                     os.unlink(self.path(digest))

@@ -27,6 +27,15 @@ def encode(message: Message) -> bytes:
     return b"\n" + MARK + json.dumps(message, separators=(",", ":")).encode() + b"\n"
 
 
+def crc_of(path: str) -> int:
+    """What a board checks its copy of a file by, since SHA-256 is slow there."""
+    crc = 0
+    with open(path, "rb") as file:
+        for chunk in iter(lambda: file.read(2**20), b""):
+            crc = zlib.crc32(chunk, crc)
+    return crc
+
+
 def sealed(count: int, request: bytes = b"") -> bytes:
     """A line of the host's, with a checksum. Without a request it is a heartbeat."""
     return b"%08x %d %s\n" % (zlib.crc32(request), count, request)

@@ -1,11 +1,11 @@
 """Gets a machine ready to measure: its turn, and the files that it lacks."""
 
-import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
+from jaxprof.agent_code import wire
 from jaxprof.cache_folder import digest_of
 from jaxprof.hosts import replies
 from jaxprof.hosts.agent import Agent
@@ -26,12 +26,7 @@ class File:
 
     @cached_property
     def crc(self) -> int:
-        """What a board checks its copy by, since SHA-256 is slow there."""
-        crc = 0
-        with self.path.open("rb") as file:
-            for chunk in iter(partial(file.read, 2**20), b""):
-                crc = zlib.crc32(chunk, crc)
-        return crc
+        return wire.crc_of(str(self.path))
 
 
 def take_turn(agent: Agent, report: Report) -> None:
