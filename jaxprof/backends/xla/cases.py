@@ -40,11 +40,8 @@ def measured_case(
     errors: Errors,
     reference: str | None,
 ) -> Case:
-    case, in_model, reading = (
-        unmeasured_case(traced, device),
-        measurement.in_model,
-        measurement.power,
-    )
+    case = unmeasured_case(traced, device)
+    in_model, reading = measurement.in_model, measurement.power
     rows, tracing = _rows(traced, measurement, errors)
     clock = Clock.DEVICE if measurement.alone_on_device else Clock.HOST
     return replace(

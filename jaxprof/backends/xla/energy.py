@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jaxprof.agent_code import counters
+from jaxprof.backends.protocol import Progress
 from jaxprof.backends.xla import nvml
 from jaxprof.backends.xla.alone import Alone
 from jaxprof.backends.xla.compiler import Executable
@@ -35,7 +36,7 @@ def read_power(
     whole: Executable,
     arrays: Sequence[Any],
     alone: Alone | None,
-    progress: Callable[[str, float], None],
+    progress: Progress,
 ) -> PowerReading:
     try:
         with _meter_of(device) as meter:
@@ -72,7 +73,7 @@ def _repeated(executable: Executable, arrays: Sequence[Any], calls: int) -> Call
 
 
 def _of_layers(
-    meter: counters.Counter, alone: Alone, calls: int, progress: Callable[[str, float], None]
+    meter: counters.Counter, alone: Alone, calls: int, progress: Progress
 ) -> dict[Layer, float]:
     """Equal layers share a reading."""
     times: dict[Hashable, float] = {}

@@ -82,10 +82,8 @@ def render_terminal(sheet: Sheet, screen: Screen) -> str:
         lines.append("")
         lines += [line for text in sheet.findings for line in screen.wrap(printable(text), _INDENT)]
 
-    notes, shown = (
-        [note.text for note in sheet.notes],
-        [column for each in layouts for column in each.columns],
-    )
+    notes = [note.text for note in sheet.notes]
+    shown = [column for each in layouts for column in each.columns]
     if hidden := [column.title for column in columns if column not in shown]:
         notes.append(
             f"Not shown at this width: {', '.join(hidden)}. --format csv has every column."

@@ -46,9 +46,8 @@ def say(label: str, message: str, advice: str = "") -> None:
     screen = screen_of(sys.stderr)
     first, *details = message.split("\n")
     lines = screen.wrap(printable(f"{label}: {first}"), "  ")
-    lines[0] = screen.paint(label, f"bold {_LABEL_COLOURS.get(label, '')}") + lines[0].removeprefix(
-        label
-    )
+    painted = screen.paint(label, f"bold {_LABEL_COLOURS.get(label, '')}")
+    lines[0] = painted + lines[0].removeprefix(label)
     lines += map(printable, details)
     if advice:
         lines += screen.wrap(f"  {printable(advice.strip())}", "  ")
