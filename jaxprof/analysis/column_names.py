@@ -15,7 +15,18 @@ GROUPS = {
     ),
     "energy": ("alone", "watts", "joules", "efficiency"),
 }
-_OTHERS = ("kind", "input", "output", "calls", "params", "type", "ran_by", "error", "compile")
+_OTHERS = (
+    "kind",
+    "input",
+    "output",
+    "calls",
+    "params",
+    "type",
+    "ran_by",
+    "error",
+    "compile",
+    "per_call",
+)
 SINGLES = tuple(dict.fromkeys([*_OTHERS, *(name for group in GROUPS.values() for name in group)]))
 _NEED_POWER = ("energy", "watts", "joules", "efficiency")
 

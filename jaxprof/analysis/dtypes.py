@@ -1,5 +1,6 @@
 """The one dtype that stands for a case whose layers have several."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -13,6 +14,7 @@ def main_dtype(rows: Sequence[Row]) -> str | None:
     """
     model = [row for row in rows if not row.is_update]
     work: Counter[str | None] = Counter()
-    for row in [row for row in model if row.mnk and row.flops] or model:
-        work[row.compute_dtype] += row.flops or 0
+    for row in [row for row in model if row.mnk and row.flops != 0] or model:
+        # Until a loop's calls are counted, one of them must do.
+        work[row.compute_dtype] += row.flops or (2 * math.prod(row.mnk) if row.mnk else 0)
     return max(work, key=work.__getitem__, default=None)

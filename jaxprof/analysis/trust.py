@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
 
+from jaxprof.analysis.difference import differences
 from jaxprof.analysis.views import BLOCK_KIND
 from jaxprof.errors import first_few
 from jaxprof.results.method import Clock, Method
-from jaxprof.results.profile import FORWARD, IDLE_ROW, OTHER_ROW, Case, Notice, Row
-from jaxprof.results.timing import Timing
+from jaxprof.results.profile import FORWARD, OTHER_ROW, Case, Notice, Row
+from jaxprof.results.timing import FEWEST_SAMPLES, Timing
 
 # An interquartile range of a tenth of the median is where PyTorch's benchmark tool warns too.
 NOISY_SPREAD = 0.10
@@ -17,9 +18,9 @@ NOISY_SPREAD = 0.10
 FLOOR_FACTOR = 2.0
 # A noisy row smaller than this is marked, but nobody would act on it, so it raises no warning.
 NOTABLE_SHARE = 0.01
-FEWEST_SAMPLES = 5
-# The rows usually add up to within a few percent of the model. This is well past noise.
-NOTABLE_DIFFERENCE = 0.10
+_NOTABLE_PART = 0.10
+# Fenced layers are usually within a tenth of their kernel, unless tracing slows short ones.
+_FENCED_FACTOR, _TRACEABLE_MS = 1.2, 0.05
 # int8 and bfloat16 leave a sound model a few percent off. At this, its answers may well change.
 LARGE_ERROR = 0.25
 
@@ -32,12 +33,10 @@ STEADY_ALLOCATOR = {
     "MALLOC_TRIM_THRESHOLD_": "9999999999",
 }
 
-# A call that has the machine to itself starts and ends well within this.
-_LONGEST_DISPATCH_MS = 1.0
 _UPDATES = ("dynamic_update_slice", "scatter")
 _OWN_CODES = (
     *("few-samples", "noisy", "rows-differ", "shared-kernel", "unnamed-kernels"),
-    *("dispatch-floor", "copied-update", "page-faults", "large-error"),
+    *("dispatch-floor", "copied-update", "page-faults", "large-error", "fenced-differs"),
 )
 
 
@@ -50,8 +49,8 @@ def assess(case: Case) -> Case:
         warnings=[
             *(warning for warning in case.warnings if warning.code not in _OWN_CODES),
             *_noise(marked),
-            *_difference(marked),
-            *_kernels_difference(marked),
+            *differences(marked),
+            *_fenced_difference(marked),
             *doubtful_credit(marked),
             *_floor(marked),
             *_copies(marked),
@@ -63,7 +62,7 @@ def assess(case: Case) -> Case:
 
 def _marked(row: Row, floor_ms: float | None, method: Method) -> Row:
     timed_calls = len(row.kernels) if method.per_kernel else row.calls or 1
-    if row.alone_ms is None or not timed_calls:
+    if row.alone_ms is None or not timed_calls or row.calls == 0:
         return row
     if method.clock == Clock.DEVICE:  # The device's own clock has no floor.
         floor_ms = 0.0
@@ -110,88 +109,56 @@ def _noise(case: Case) -> Iterator[Notice]:
         )
 
 
-# What to do when the in-model rows do not add up to the model, by its cause.
-_ADVICE = {
-    "dispatch": "That is the cost of calling the model. To dwarf it, raise --batch or --size.",
-    "busy-device": "The calls probably waited for a busy device: close other programs.",
-    "noise": "That is noise: close other programs, and raise --runs.",
-    "slow-launches": f"That adds to {IDLE_ROW}, and not to the layers, which the GPU times itself.",
-    "slow-kernels": "Tracing slows very short kernels. Otherwise it is noise: raise --runs.",
-}
-# Why kernels that were timed alone do not add up to the model.
-_REASONS = {
-    "dispatch": "The call itself is in no row, and is much of so short a model's time.",
-    "caches": "Alone, an op can find more of its data in the caches than in the model.",
-    "delegate": "Alone, each op pays for handing its data to the delegate and back.",
-    "start": "Alone, each op starts the runtime afresh, and cannot be merged with its neighbours.",
-}
-
-
-def _difference(case: Case) -> Iterator[Notice]:
-    rows_ms, model_ms = case.in_model_ms, case.model_ms
-    traced_ms = case.tracing and case.tracing.whole_model.median_ms
-    if rows_ms is None or not model_ms or not traced_ms:
-        return
-    if abs(excess := rows_ms / model_ms - 1) < NOTABLE_DIFFERENCE:
-        return
-    # The difference has two parts, and the larger one is its cause.
-    slowdown, outside = traced_ms - model_ms, traced_ms - rows_ms
-    if excess < 0 and outside > -slowdown:
-        found = f"{outside / traced_ms:.0%} of a call passes before or after its kernels"
-        waited = outside > _LONGEST_DISPATCH_MS and (case.whole_model.spread or 0) >= NOISY_SPREAD
-        cause = "busy-device" if waited else "dispatch"
-    else:
-        found = f"traced calls took {traced_ms / model_ms:.2f} times as long as untraced ones"
-        cause = "noise" if slowdown < 0 else "slow-launches" if case.is_on_gpu else "slow-kernels"
-    message = f"The in-model rows add up to {_more_or_less(excess)}: {found}."
-    yield Notice("rows-differ", message, _ADVICE[cause], value=excess, cause=cause)
-
-
-def _kernels_difference(case: Case) -> Iterator[Notice]:
-    if not case.method.per_kernel or abs(excess := case.excess or 0) < NOTABLE_DIFFERENCE:
-        return
-    if excess > 0:
-        cause = "delegate" if case.delegate else "start"
-    else:
-        short_ms = -excess * (case.model_ms or 0)
-        cause = "dispatch" if 2 * (case.dispatch_floor.median_ms or 0) > short_ms else "caches"
-    yield Notice(
-        "rows-differ",
-        f"The ops add up to {_more_or_less(excess)}. {_REASONS[cause]}",
-        "Go by the whole model's time, and read the rows as shares. If it is noise, --runs helps.",
-        value=excess,
-        cause=f"{cause}-alone",
-    )
-
-
-def _more_or_less(excess: float) -> str:
-    return f"{abs(excess):.0%} {'less' if excess < 0 else 'more'} than the whole model"
-
-
 def is_shared(row: Row) -> bool:
-    """Whether much of its in-model time is the matmuls or convolutions of other layers."""
-    others_ms = sum(k.time_ms * (1 - k.own_work) for k in row.kernels if k.own_work is not None)
-    return row.kind != BLOCK_KIND and others_ms > NOTABLE_DIFFERENCE * (row.in_model_ms or 0)
+    """Whether much of its time is other layers' work. Only an older release's run has these."""
+    whole = [k for k in row.kernels if k.own_work is not None and not k.shares]
+    others_ms = sum(k.time_ms * (1 - (k.own_work or 0)) for k in whole)
+    return row.kind != BLOCK_KIND and others_ms > _NOTABLE_PART * (row.in_model_ms or 0)
+
+
+def _fenced_difference(case: Case) -> Iterator[Notice]:
+    """All kernels of one sort together, since a network may have many that are each small."""
+    kernels = [k for row in case.rows for k in row.kernels if k.fenced_ms and k.time_ms]
+    kernels = [k for k in kernels if k.time_ms > _TRACEABLE_MS * k.launches]
+    slower = [k for k in kernels if k.time_ms > _FENCED_FACTOR * (k.fenced_ms or 0)]
+    faster = [k for k in kernels if (k.fenced_ms or 0) > _FENCED_FACTOR * k.time_ms]
+    for cause, found in (("kernel-slower", slower), ("kernel-faster", faster)):
+        fused_ms, apart_ms = sum(k.time_ms for k in found), sum(k.fenced_ms or 0 for k in found)
+        if abs(fused_ms - apart_ms) > _NOTABLE_PART / 2 * (case.in_model_ms or math.inf):
+            layers = tuple(dict.fromkeys(label for kernel in found for label in kernel.shares))
+            yield Notice(
+                "fenced-differs",
+                f"{first_few(layers)} take {fused_ms:.3g} ms as {case.method.runtime_name} fused "
+                f"them, and {apart_ms:.3g} ms in kernels of their own.",
+                "So their estimates are rough. The model may be faster with "
+                "jax.lax.optimization_barrier between them."
+                if cause == "kernel-slower"
+                else "So their estimates are rough: fusing may have helped some more than others.",
+                layers=layers,
+                value=apart_ms / fused_ms,
+                cause=cause,
+            )
 
 
 def doubtful_credit(case: Case) -> Iterator[Notice]:
-    """Where the in-model time is right, but does not say which layer to work on."""
-    shared = sorted(filter(is_shared, case.rows), key=lambda row: -(row.in_model_ms or 0))
-    if shared:
-        kernel = max(
-            (k for k in shared[0].kernels if k.own_work is not None), key=lambda k: k.time_ms
-        )
+    """Where the in-model time is right, but may not say which layer to work on."""
+    kernels = [k for row in case.rows for k in row.kernels if k.shares and not k.fenced_ms]
+    if (share := sum(k.time_ms for k in kernels) / (case.in_model_ms or math.inf)) > _NOTABLE_PART:
+        layers = tuple(dict.fromkeys(label for kernel in kernels for label in kernel.shares))
         yield Notice(
             "shared-kernel",
-            f"The in-model time of {first_few([row.label for row in shared])} is that of several "
-            f"heavy layers, which {case.method.runtime_name} made into one kernel. "
-            f"{shared[0].label} is {kernel.own_work:.0%} of that kernel's FLOPs.",
-            "To compare the layers within it, go by their times alone.",
-            layers=tuple(row.label for row in shared),
-            value=kernel.own_work,
+            f"{first_few(layers)} share their kernels' time by FLOPs, which is a rough estimate. "
+            f"That is {share:.0%} of all rows.",
+            "Compare them by their times alone."
+            if case.has_alone
+            else "`jaxprof layers` times them apart.",
+            layers=layers,
+            value=share,
         )
-    other_ms = sum(row.in_model_ms or 0 for row in case.rows if row.layer == OTHER_ROW)
-    if (share := other_ms / (case.in_model_ms or math.inf)) > NOTABLE_DIFFERENCE:
+    # In a loop of very short kernels, the counter alone is a large part.
+    others = [row for row in case.rows if row.layer == OTHER_ROW and not row.in_model_estimated]
+    other_ms = sum(row.in_model_ms or 0 for row in others)
+    if (share := other_ms / (case.in_model_ms or math.inf)) > _NOTABLE_PART:
         yield Notice(
             "unnamed-kernels",
             f"{share:.0%} of the time is in kernels of no known layer.",
@@ -219,13 +186,15 @@ def _floor(case: Case) -> Iterator[Notice]:
 
 def _copies(case: Case) -> Iterator[Notice]:
     least_ms = NOTABLE_SHARE * (case.layers_ms or 0)
-    updates = [row for row in case.rows if row.kind in _UPDATES and not row.on_floor]
+    updates = [
+        row for row in case.rows if row.kind in _UPDATES and not (row.on_floor or row.in_place)
+    ]
     names = [row.label for row in updates if (row.alone_ms or 0) > least_ms]
     if names and not case.method.keeps_fusion:
         yield Notice(
             "copied-update",
             f"The time of {first_few(names)} alone includes a copy of the array that is updated.",
-            "Read it as an upper limit: a program that donates the array updates it in place.",
+            "If the array is an argument, donate it with donate_argnums to update it in place.",
             layers=tuple(names),
         )
 

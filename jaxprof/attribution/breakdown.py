@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic
 
@@ -11,12 +11,17 @@ from jaxprof.attribution.credit import Credit, Credits
 from jaxprof.attribution.hlo import Instruction
 from jaxprof.attribution.origins import Label
 from jaxprof.attribution.tally import Joined, KernelSource, Tally
-from jaxprof.results.profile import IDLE_ROW, LAYOUT_ROW, OTHER_ROW, Kernel, Row, Span
+from jaxprof.results.profile import CALL_ROW, IDLE_ROW, LAYOUT_ROW, OTHER_ROW, Kernel, Row, Span
 from jaxprof.results.timing import Burst, Timing
 
 # A long loop would otherwise make a run many megabytes.
 _MOST_SPANS = 20_000
-_BRACKET_KINDS = {LAYOUT_ROW: "copies", OTHER_ROW: "unnamed", IDLE_ROW: "gaps"}
+_BRACKET_KINDS = {
+    LAYOUT_ROW: "copies",
+    OTHER_ROW: "unnamed",
+    IDLE_ROW: "gaps",
+    CALL_ROW: "dispatch",
+}
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,7 @@ class Part:
     timing: Timing = field(default_factory=Timing)
     fused_into: str | None = None  # a label, until `with_hosts`
     kernels: list[Kernel] = field(default_factory=list)
+    is_estimate: bool = False
 
     def added_to(self, row: Row) -> Row:
         return replace(
@@ -35,6 +41,7 @@ class Part:
             in_model=self.timing,
             fused_into=self.fused_into,
             kernels=self.kernels,
+            in_model_estimated=None if self.time_ms is None else self.is_estimate,
         )
 
 
@@ -55,41 +62,56 @@ def break_down(
     bursts: Sequence[Sequence[Tally]],
     credits: Credits[Label],
     name: Callable[[Label], str],
+    estimates: Container[KernelSource | None] = (),
 ) -> Breakdown[Label]:
+    """`estimates` has the sources whose times are not their events', and None for the idle time."""
     calls = [call for burst in bursts for call in burst]
-    usual = _usual_calls(calls)
-    by_layer: dict[Label, list[KernelSource]] = defaultdict(list)
-    by_bracket: dict[str, list[KernelSource]] = {LAYOUT_ROW: [], OTHER_ROW: []}
+    typical = typical_call(calls)
+    # For each row, its part of the time of each source.
+    by_row: dict[Label | str, dict[KernelSource, float]] = defaultdict(dict)
     # For each layer, how much of its work lies in each row's kernels.
-    shares: dict[Label, Counter[Label | str]] = defaultdict(Counter)
+    hosts: dict[Label, Counter[Label | str]] = defaultdict(Counter)
     for source, credit in credits.items():
-        if credit.layer is None:
-            by_bracket[credit.bracket].append(source)
-        else:
-            by_layer[credit.layer].append(source)
+        shares = credit.shares
+        by_row[credit.row][source] = 1.0
+        for member, share in shares.items():
+            by_row[member][source] = share
+        own_hosts = credit.hosts(shares) if shares else {}
         for member, work in credit.members.items():
-            shares[member][credit.row] += work
+            hosts[member][own_hosts.get(member, credit.row)] += work
 
-    def timed(time_in: Callable[[Tally], float]) -> Part:
-        rounds = [
+    def part_of(row: Label | str, has_idle: bool = False) -> Part:
+        def time_in(call: Tally) -> float:
+            shares = by_row[row].items()
+            return call.idle * has_idle + sum(call.times.get(s, 0.0) * x for s, x in shares)
+
+        own = [source for source in by_row[row] if credits[source].row == row and not has_idle]
+        return Part(
+            round(time_in(typical), 6),
+            timing_of(bursts, time_in),
+            kernels=[_kernel(s, credits[s], typical, name, s in estimates) for s in own],
+            is_estimate=any(source in estimates or credits[source].shares for source in by_row[row])
+            or (has_idle and None in estimates),
+        )
+
+    layers = {}
+    for layer, rows in hosts.items():
+        host = max(rows, key=lambda host: (rows[host], host == layer))
+        part = part_of(layer) if layer in by_row else Part()
+        host_name = host if isinstance(host, str) else name(host)
+        layers[layer] = replace(part, fused_into=None if host == layer else host_name)
+    brackets = {row: part_of(row, row == IDLE_ROW) for row in (LAYOUT_ROW, OTHER_ROW, IDLE_ROW)}
+    return Breakdown(layers, brackets)
+
+
+def timing_of(bursts: Sequence[Sequence[Tally]], time_in: Callable[[Tally], float]) -> Timing:
+    return Timing.of(
+        [
             Burst(0, number, [round(time_in(call), 6) for call in burst])
             for number, burst in enumerate(bursts)
             if burst
         ]
-        return Part(round(statistics.fmean(map(time_in, usual)), 6), Timing.of(rounds))
-
-    def part_of(sources: Sequence[KernelSource]) -> Part:
-        part = timed(lambda call: sum(call.times.get(source, 0.0) for source in sources))
-        return replace(part, kernels=[_kernel(s, credits[s], usual, name) for s in sources])
-
-    layers = {}
-    for layer, hosts in shares.items():
-        host = max(hosts, key=lambda host: (hosts[host], host == layer))
-        part = part_of(by_layer[layer]) if layer in by_layer else Part()
-        host_name = host if isinstance(host, str) else name(host)
-        layers[layer] = replace(part, fused_into=None if host == layer else host_name)
-    brackets = {bracket: part_of(sources) for bracket, sources in by_bracket.items()}
-    return Breakdown(layers, brackets | {IDLE_ROW: timed(lambda call: call.idle)})
+    )
 
 
 def with_hosts(rows: Sequence[Row]) -> list[Row]:
@@ -106,35 +128,53 @@ def with_hosts(rows: Sequence[Row]) -> list[Row]:
     return list(map(with_host, rows))
 
 
-def _usual_calls(calls: Sequence[Tally]) -> Sequence[Tally]:
-    """Without the fastest and the slowest tenth, and at least one of each if there are three.
+def typical_call(calls: Sequence[Tally]) -> Tally:
+    """The median call's time, in the shares of all calls but the fastest and the slowest tenth.
 
-    Means over the same calls add up to a typical call. Each row's own median would leave out its
-    share of the delays that a typical call has somewhere. Cutting more unsteadies the shares.
+    Each kernel's own median would leave out its part of the delays that a typical call has
+    somewhere. Means alone would add up to more than a median, which the whole model's time is.
     """
+    ordered = sorted(calls, key=lambda call: call.total)
     cut = math.ceil(len(calls) / 10) if len(calls) > 2 else 0
-    return sorted(calls, key=lambda call: call.total)[cut : len(calls) - cut]
+    usual = ordered[cut : len(calls) - cut]
+    weight = statistics.median(c.total for c in usual) / (sum(c.total for c in usual) or 1)
+    times: dict[KernelSource, float] = defaultdict(float)
+    launches: Counter[KernelSource] = Counter()
+    names: dict[KernelSource, list[str]] = defaultdict(list)
+    for call in usual:
+        launches |= call.launches
+        for source, time_ms in call.times.items():
+            times[source] += weight * time_ms
+        for source, found in call.names.items():
+            names[source] += [name for name in found if name not in names[source]]
+    return Tally(dict(times), launches, weight * sum(call.idle for call in usual), dict(names))
 
 
 def _kernel(
     source: KernelSource,
     credit: Credit[Label],
-    calls: Sequence[Tally],
+    typical: Tally,
     name: Callable[[Label], str],
+    is_estimate: bool,
 ) -> Kernel:
     served, own_work = set(map(name, credit.serves)), None
-    if len(credit.products) > 1 and credit.layer is not None:
+    if credit.shares and credit.layer is not None:
         own_work = round(credit.members[credit.layer] / sum(credit.members.values()), 3)
-    device_kernels = {kernel: None for call in calls for kernel in call.names.get(source, ())}
+    shares: Counter[str] = Counter()
+    for member, share in credit.shares.items():
+        shares.update({name(member): share})
     return Kernel(
         source.name,
         _operation(source) if isinstance(source, Instruction) else source.operation or "unknown",
-        round(statistics.fmean(call.times.get(source, 0.0) for call in calls), 6),
-        max(call.launches[source] for call in calls),
-        list(device_kernels),
+        round(typical.times.get(source, 0.0), 6),
+        typical.launches[source],
+        typical.names.get(source, []),
         [name(member) for member in credit.members if member != credit.layer],
         served.pop() if len(served) == 1 else None,
         own_work,
+        {label: round(share, 6) for label, share in shares.items()},
+        round(sum(credit.fenced_ms.values()), 6) or None,
+        is_estimate,
     )
 
 

@@ -7,7 +7,8 @@ from jaxprof.attribution.events import Event
 
 
 def is_command_buffer(event: Event) -> bool:
-    return event.hlo_op.startswith("command_buffer")
+    """Whether its name is the buffer's. Only a trace that saw the graph recorded has its own."""
+    return event.hlo_op.startswith("command_buffer") or (event.in_graph and not event.hlo_op)
 
 
 class Legend:

@@ -1,7 +1,7 @@
 """Decides whose time each kernel is. See "From kernels to layers" in docs/method.md."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Generic
 
@@ -21,6 +21,23 @@ class Credit(Generic[Label]):
     members: dict[Label, int] = field(default_factory=dict)  # each layer's work in it
     products: dict[Label, int] = field(default_factory=dict)  # the size of each one's result
     serves: frozenset[Label] = frozenset()  # the layers that need a layout change
+    order: tuple[Label, ...] = ()  # in which its members finish
+    # What each heavy member took in a program that keeps them apart, if there was one.
+    fenced_ms: dict[Label, float] = field(default_factory=dict)
+
+    @property
+    def shares(self) -> dict[Label, float]:
+        """Each heavy member's part of the time, if several have a matmul or a convolution."""
+        if len(self.products) < 2:
+            return {}
+        weights = self.fenced_ms or {each: self.members[each] for each in self.products}
+        return {each: weight / sum(weights.values()) for each, weight in weights.items()}
+
+    def hosts(self, heavy: Collection[Label]) -> dict[Label, Label]:
+        """For each member, itself if it is heavy, or else the heavy one that it follows."""
+        order = list(dict.fromkeys([*self.order, *self.members]))
+        host = next(each for each in order if each in heavy)
+        return {each: (host := each if each in heavy else host) for each in order}
 
     @property
     def row(self) -> Label | str:
@@ -55,9 +72,10 @@ def _credit(
     moved: Counter[Label] = Counter()
     products: dict[Label, int] = {}
     repeats: dict[Label, int] = {}
+    last_seen: dict[Label | None, int] = {}
     unnamed = copied = 0
-    for leaf in source.leaves():
-        label = origins.of(leaf)
+    for place, leaf in enumerate(source.leaves()):
+        last_seen[label := origins.of(leaf)] = place
         if label is None and leaf.flops:
             unnamed += _MOVES_IN_A_FLOP * leaf.flops
         elif label is None:
@@ -81,4 +99,5 @@ def _credit(
     # XLA repeats a chain of cheap layers in each kernel that needs its end, so of equals the least
     # repeated wins. Then the first does: a convolution holds its bias and the ReLU after it.
     layer = max(members, key=lambda label: (members[label], -repeats.get(label, 1)))
-    return Credit(layer, members=members, products=products)
+    order = tuple(sorted(members, key=last_seen.__getitem__))
+    return Credit(layer, members=members, products=products, order=order)

@@ -21,7 +21,7 @@ _STATS = frozenset(
     {"hlo_op", "hlo_module", "program_id", "run_id", "device_ordinal", "_p", "_c", "Hlo Proto"}
     | {"correlation_id", "kernel_details", "memcpy_details", "memset_details", "tf_op", "level 0"}
     | {"gpu_device_name", "device_vendor", "compute_cap_major", "compute_cap_minor"}
-    | {"profile_start_time"}
+    | {"profile_start_time", "cuda_graph_id"}
 )
 _MASK = 2**64 - 1  # An ID is signed in some places and unsigned in others.
 MARK_PREFIX = "jaxprof_call_"
@@ -41,6 +41,7 @@ class Event:
     run_id: int | None = None  # which execution of its program; on a CPU only
     is_copy: bool = False
     framework_op: str = ""  # "scope/name:Type", from a framework that has no HLO
+    in_graph: bool = False  # A CUDA graph launched it.
 
 
 @dataclass
@@ -143,6 +144,7 @@ def _gpu_events(plane: _Plane, launches: dict[int, int]) -> Iterator[Event]:
     for line in plane.message.lines:
         if not line.name.startswith("Stream #"):  # The other lines repeat the streams' time.
             continue
+        stream: list[Event] = []
         for name, start, end, message in plane.events(line):
             stats = common.get(message.metadata_id, {}) | plane.stats(message)
             is_transfer = "memcpy_details" in stats or "memset_details" in stats
@@ -150,8 +152,21 @@ def _gpu_events(plane: _Plane, launches: dict[int, int]) -> Iterator[Event]:
                 event = _event(name, start, end, stats)
                 event.launched = launches.get(_integer(stats.get("correlation_id")) or -1, start)
                 event.is_copy = is_transfer or name.startswith("__amd_rocclr_")
+                event.in_graph = bool(_integer(stats.get("cuda_graph_id")))
                 event.framework_op = _text(stats.get("tf_op") or stats.get("level 0") or "")
-                yield event
+                stream.append(event)
+        yield from _one_at_a_time(stream)
+
+
+def _one_at_a_time(stream: list[Event]) -> list[Event]:
+    """A kernel may start before the last one on its stream ends, and then only waits for that."""
+    stream.sort(key=attrgetter("start"))
+    reached = 0
+    for event in stream:
+        if event.start < reached < event.end:  # One that ends sooner did run beside it.
+            event.start = reached
+        reached = max(reached, event.end)
+    return stream
 
 
 def _gpu_name(stats: dict[str, Any]) -> str:

@@ -54,6 +54,12 @@ class Instruction:
         is_update = self.opcode == "dynamic-update-slice" and len(self.operands) > 1
         return self.operands[1].elements if is_update else self.elements
 
+    def outwards(self) -> Iterator["Instruction"]:
+        """Itself, and then each that it is inside."""
+        yield self
+        if self.outer:
+            yield from self.outer.outwards()
+
     def leaves(self) -> Iterator["Instruction"]:
         """What it does: itself, or all that a fusion or a container holds. Producers come first."""
         if self.inner:

@@ -7,17 +7,19 @@ from collections.abc import Collection, Sequence
 import jax.numpy as jnp
 
 from jaxprof.graph import internals, primitives
+from jaxprof.graph.in_place import updates
 from jaxprof.graph.layers import Layer, Piece
-from jaxprof.graph.ops import Flattener, Op, Value, nested_ops, primitive_ops
+from jaxprof.graph.ops import Counts, Flattener, Op, Value, nested_ops, primitive_ops
+from jaxprof.results.profile import total
 
 _FREE = primitives.LIGHT_MOVES | primitives.HEAVY_MOVES | primitives.RANDOM
 
 
-def flops(ops: Sequence[Op]) -> int | None:
-    """Floating-point operations of one call, or None if any part's are unknown."""
+def flops(ops: Sequence[Op], calls: int = 1, counts: Counts | None = None) -> int | None:
+    """Floating-point operations of so many calls, or None if any part's are unknown."""
     products: set[Value] = set()
-    total = 0
-    for op in primitive_ops(ops):
+    found: list[int | None] = []
+    for op in primitive_ops(ops) if calls else ():
         reads_product = not products.isdisjoint(op.inputs)
         if op.primitive in primitives.CONTRACTIONS or (
             reads_product and op.primitive in primitives.VIEWS
@@ -25,11 +27,14 @@ def flops(ops: Sequence[Op]) -> int | None:
             products.update(op.outputs)
         elif op.primitive == "add" and reads_product and any(v.weights for v in op.inputs):
             continue  # A bias.
-        count = _op_flops(op)
-        if count is None:
-            return None
-        total += count
-    return total
+        if op.body:
+            found.append(flops(op.body.ops, calls * op.equation.params["length"], counts))
+        elif op.branches and counts:
+            found += [flops(branch.ops, counts[branch], counts) for branch in op.branches]
+        else:
+            each = _op_flops(op)
+            found.append(None if each is None else each * calls)
+    return total(found)
 
 
 def _op_flops(op: Op) -> int | None:
@@ -41,9 +46,6 @@ def _op_flops(op: Op) -> int | None:
         return 2 * op.outputs[0].size * math.prod(op.inputs[0].shape[axis] for axis in contracted)
     if name == "conv_general_dilated":
         return _convolution_flops(op.mirrors or op)
-    if name == "scan" and op.body:
-        each = flops(op.body.ops)
-        return None if each is None else each * int(settings["length"])
     if name == "cond":
         branches = internals.inner_programs(op.equation)
         counts = {flops(Flattener().flatten(branch, op.inputs[1:]).ops) for branch in branches}
@@ -77,7 +79,9 @@ def _convolution_flops(op: Op) -> int:
 
 
 def bytes_moved(piece: Piece) -> int:
-    """Inputs, weights and outputs. An array that is only looked up in counts as what is read."""
+    """Inputs, weights and outputs. An array that is only looked up in counts as what is read, and
+    one that is updated in place as what is written.
+    """
     readers: dict[Value, list[Op]] = defaultdict(list)
     for op in piece.primitive_ops:
         for value in dict.fromkeys(op.inputs):
@@ -94,8 +98,18 @@ def bytes_moved(piece: Piece) -> int:
                 return value.size
         return min(count, value.size) or value.size
 
-    read = sum(v.nbytes * elements_read(v) // v.size for v in piece.inputs if v.size)
-    return read + sum(value.nbytes for value in piece.outputs)
+    elements = {value: elements_read(value) for value in piece.inputs}
+    elements |= {value: value.size for value in piece.outputs}
+    writes = [op for op in piece.primitive_ops if op.primitive in primitives.UPDATES]
+    for old, new in updates(piece).items():
+        own = [op for op in writes if op.outputs[0].shape == new.shape]
+        if own and old in piece.inputs[: piece.donated]:
+            written = (op.inputs[1 if op.primitive == "dynamic_update_slice" else 2] for op in own)
+            elements[new] = min(sum(value.size for value in written), new.size)
+            others = (op for op in piece.primitive_ops if op not in writes)
+            if not any(value.shape == new.shape for op in others for value in op.inputs):
+                elements[old] = 0
+    return sum(value.nbytes * count // value.size for value, count in elements.items() if count)
 
 
 def largest_product(piece: Piece) -> Op | None:
@@ -142,7 +156,7 @@ def parameters_by_layer(layers: Sequence[Layer], parameters: Collection[Value]) 
 
     for layer in layers:
         for op in nested_ops(layer.piece.ops):
-            if not op.body and op.primitive not in primitives.VIEWS:
+            if not op.bodies and op.primitive not in primitives.VIEWS:
                 for value in set(op.inputs) - seen:
                     claim(layer, value, value.part_of_weights)
                 seen.update(op.inputs)

@@ -1,14 +1,14 @@
 """Cuts a traced model into layers. Every operation lands in exactly one of them."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
 
 from jaxprof.errors import RequestError
 from jaxprof.graph import internals, naming, primitives
 from jaxprof.graph.internals import Program
-from jaxprof.graph.layers import Block, Layer, LayerGraph, Loop, Piece, Step, pieces_of
+from jaxprof.graph.layers import Block, ControlFlow, Layer, LayerGraph, Piece, Step, pieces_of
 from jaxprof.graph.marks import ModulePath
 from jaxprof.graph.ops import Body, Flattener, Frames, Op, Value, nested_ops
 
@@ -18,45 +18,55 @@ def cut(
     weight_count: int,
     keeps_derivatives: bool = False,
     output_count: int | None = None,
+    donations: Mapping[int, int] | None = None,
 ) -> LayerGraph:
     """Makes the layer graph of a program whose first `weight_count` arguments are weights.
 
     Its results after the first `output_count` are state, and count only if they changed.
+    `donations` has the result that takes over each donated argument's memory, by position.
     """
     avals = [variable.aval for variable in program.variables[len(program.constants) :]]
     inputs = [*map(Value.weight, avals[:weight_count]), *map(Value, avals[weight_count:])]
     flattener = Flattener(keeps_derivatives)
     body = flattener.flatten(program, inputs)
+    heirs = {inputs[old]: body.outputs[new] for old, new in (donations or {}).items()}
+    for back in range(1, program.refs + 1):
+        heirs[flattener.constant(program.constants[-back], None)] = body.outputs[-back]
+    for value in body.outputs:  # What is handed back as it came keeps its memory.
+        heirs.pop(value, None)
     if output_count is not None:
-        given = set(inputs)
+        given = {*inputs, *flattener.constants}
         body.outputs[output_count:] = [v for v in body.outputs[output_count:] if v not in given]
     (whole,) = pieces_of([body.ops], body.outputs)
-    return LayerGraph(Cutter(body).block(body, calls=1), whole, flattener.constants)
+    block = Cutter(body).block(body, calls=1)
+    return LayerGraph(block, whole.donating(heirs), flattener.constants)
 
 
 class Cutter:
-    def __init__(self, model: Body, left_out: Container[Op] = ()) -> None:
-        self._namer, self._left_out = naming.Namer(), left_out
+    def __init__(self, model: Body, taken: Iterable[str] = ()) -> None:
+        """`taken` has the names of the model's layers that are cut already."""
+        self._namer = naming.Namer(taken)
         outermost = (
             next((f.call for f in op.frames if f.call), None) for op in nested_ops(model.ops)
         )
         roots = {call.label for call in outermost if call and not call.path}
         self._has_several_roots = len(roots) > 1
 
-    def block(self, body: Body, calls: int) -> Block:
-        kept = [op for op in body.ops if op not in self._left_out]
+    def block(self, body: Body, calls: int, left_out: Container[Op] = ()) -> Block:
+        kept = [op for op in body.ops if op not in left_out]
         # What only a backward pass reads is saved by a layer, and is not its output.
-        later = [op for op in body.ops if op in self._left_out and not op.is_transposed]
+        later = [op for op in body.ops if op in left_out and not op.is_transposed]
         read = [value for op in later for value in op.inputs]
         groups = list(_groups(replace(body, ops=kept)))
-        steps = [self._step(piece, calls) for piece in pieces_of(groups, [*body.outputs, *read])]
-        return Block(body.inputs, steps, body.outputs)
+        pieces = pieces_of(groups, [*body.outputs, *read])
+        return Block(body.inputs, [self._step(p, calls, left_out) for p in pieces], body.outputs)
 
-    def _step(self, piece: Piece, calls: int) -> Step:
+    def _step(self, piece: Piece, calls: int, left_out: Container[Op]) -> Step:
         last = piece.ops[-1]
         frames, is_layer = _home(last)
-        if not is_layer and last.body and _has_layers_in_loop(last):
-            return Loop(piece, self.block(last.body, calls * last.equation.params["length"]))
+        if last.primitive == "scan" and last.body and has_layers_inside(last):
+            inner_calls = calls * last.equation.params["length"]
+            return ControlFlow(piece, [self.block(last.body, inner_calls, left_out)])
 
         path = self._path(frames)
         kind = naming.kind_of(piece.ops, frames[-1].call if is_layer else None)
@@ -66,9 +76,8 @@ class Cutter:
         name, occurrence = self._namer.name(path, operation)
         if not all(internals.is_array_type(v.aval) for v in (*piece.inputs, *piece.outputs)):
             raise RequestError(
-                f"Layer '{name}' shares a mutable array reference with another layer, "
-                "so it cannot run alone.",
-                "Pass state as plain arrays, or put the layers that share it in one named scope.",
+                f"Layer '{name}' shares a value that is no array, such as a token, with another.",
+                "Put the layers that share it in one named scope.",
             )
         return Layer(piece, path, operation, occurrence, name, kind, calls)
 
@@ -99,10 +108,12 @@ def _home(op: Op) -> tuple[Frames, bool]:
     return op.frames, bool(innermost and not innermost.call and not innermost.has_inner_frames)
 
 
-def _has_layers_in_loop(op: Op) -> bool:
-    if op.primitive != "scan" or op.body is None or op.equation.params["length"] == 0:
+def has_layers_inside(op: Op) -> bool:
+    """Whether a loop or a cond is worth opening. One inside a layer is part of that layer."""
+    if op.callee or _home(op)[1] or op.equation.params.get("length") == 0:
         return False
-    return any(inner.is_heavy or inner.frames != op.frames for inner in nested_ops(op.body.ops))
+    inside = nested_ops(inner for body in op.bodies for inner in body.ops)
+    return any(inner.is_heavy or inner.frames != op.frames for inner in inside)
 
 
 def _groups(body: Body) -> Iterator[list[Op]]:

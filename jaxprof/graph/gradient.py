@@ -54,4 +54,4 @@ def gradient_of(
     if set(cotangents).isdisjoint(piece.inputs):
         return None
     constants = graph.constants | flattener.constants
-    return LayerGraph(cut_passes(body, layers, backward), piece, constants)
+    return LayerGraph(cut_passes(body, layers, backward), piece, constants, graph.compiler_options)

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from types import CodeType
@@ -17,6 +17,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from jaxprof.errors import first_line
+from jaxprof.graph.jit_calls import noting_jit_calls
 
 Equation: TypeAlias = Any
 Aval: TypeAlias = Any
@@ -50,6 +51,7 @@ class Program:
     results: Sequence[Any]
     function_name: str
     is_library: bool  # written in jax.numpy, jax.nn or their like, and not by the user
+    refs: int = 0  # its last constants are `jax.Ref`s, and its last results are what they then hold
 
 
 def as_program(jaxpr: Any, constants: Sequence[Any] | None = None) -> Program:
@@ -66,13 +68,39 @@ def as_program(jaxpr: Any, constants: Sequence[Any] | None = None) -> Program:
 
 def trace(function: Callable[..., Any], *arguments: Any) -> Program:
     """Traces afresh, and drops the equations that XLA would drop because nothing reads them."""
+
+    def noted(*arrays: Any) -> Any:
+        with noting_jit_calls():
+            return function(*arrays)
+
     with ExitStack() as contexts:
         contexts.callback(_open_contexts.reset, _open_contexts.set(contexts))
         forget_cached_traces()
-        closed = jax.make_jaxpr(function)(*arguments)
+        closed, refs = _without_refs(jax.make_jaxpr(noted)(*arguments))
     used = [True] * len(closed.jaxpr.outvars)
     live, _ = partial_eval.dce_jaxpr(closed.jaxpr, used, instantiate=True)
-    return as_program(live, closed.consts)
+    program = as_program(live, closed.consts)
+    constant, given = len(program.constants), len(program.variables) - len(refs)
+    variables = program.variables
+    return replace(
+        program,
+        constants=[*program.constants, *refs],
+        variables=[*variables[:constant], *variables[given:], *variables[constant:given]],
+        refs=len(refs),
+    )
+
+
+def _without_refs(closed: Any) -> tuple[Any, Sequence[Any]]:
+    """As JAX does before it compiles: each `jax.Ref` becomes a last argument and a last result."""
+    inside = (each for outer in closed.jaxpr.eqns for each in nested_equations(outer))
+    if not any(map(is_ref, closed.consts)) and all(e.primitive.name != "new_ref" for e in inside):
+        return closed, ()
+    pure, _, found = importlib.import_module("jax._src.interpreters.pxla")._discharge_refs(closed)
+    return pure, found.in_mut
+
+
+def is_ref(array: Any) -> bool:
+    return isinstance(array, jax.Ref)
 
 
 def forget_cached_traces() -> None:
@@ -125,7 +153,7 @@ def is_literal(atom: Any) -> bool:
 
 
 def is_array_type(aval: Aval) -> bool:
-    """False for references and tokens, which cannot be passed from one program to the next."""
+    """False for tokens and their like, which cannot be passed from one program to the next."""
     return isinstance(aval, jax.core.ShapedArray)
 
 
@@ -159,11 +187,41 @@ def scan_layout(equation: Equation) -> tuple[int, int]:
     return len(list(constant)), len(list(carried))
 
 
-def bind(equation: Equation, operands: Sequence[Any]) -> list[Any]:
+def while_layout(equation: Equation) -> tuple[int, int]:
+    """How many of its operands only the condition takes, and how many after those only the body."""
+    return equation.params["cond_nconsts"], equation.params["body_nconsts"]
+
+
+def _branch_jaxprs(equation: Equation) -> Sequence[Any]:
+    settings = equation.params
+    if equation.primitive.name == "while":
+        return settings["cond_jaxpr"], settings["body_jaxpr"]
+    # Of `lax.platform_dependent`, only one branch can be compiled.
+    is_cond = equation.primitive.name == "cond" and not settings.get("branches_platforms")
+    return settings["branches"] if is_cond else ()
+
+
+def branches(equation: Equation) -> list[Program]:
+    """What runs as often as the data says: a while loop's condition and body, or a cond's arms."""
+    return list(map(as_program, _branch_jaxprs(equation)))
+
+
+def bind(equation: Equation, operands: Sequence[Any], **changed: Any) -> list[Any]:
     primitive = equation.primitive
     with equation.ctx.manager:
-        result = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+        result = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changed))
     return list(result) if primitive.multiple_results else [result]
+
+
+def bind_with_branches(
+    equation: Equation, operands: Sequence[Any], functions: Sequence[Callable[..., Any]]
+) -> list[Any]:
+    """`functions` compute what the equation's `branches` do, and take their place."""
+    pairs = zip(functions, _branch_jaxprs(equation), strict=True)
+    jaxprs = tuple(jax.make_jaxpr(function)(*old.in_avals) for function, old in pairs)
+    if equation.primitive.name == "while":
+        return bind(equation, operands, cond_jaxpr=jaxprs[0], body_jaxpr=jaxprs[1])
+    return bind(equation, operands, branches=jaxprs)
 
 
 def bind_without_mesh(equation: Equation, operands: Sequence[Any]) -> list[Any]:

@@ -1,8 +1,9 @@
 """The layer graph: what tracing a model produces, and what every back end runs."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from jaxprof.graph import internals
 from jaxprof.graph.internals import Program
 from jaxprof.graph.marks import ModulePath
-from jaxprof.graph.ops import Op, Value, primitive_ops
+from jaxprof.graph.ops import Body, Counts, Op, Value, nested_ops, primitive_ops
 from jaxprof.results.profile import FORWARD, label_of
 
 
@@ -21,6 +22,20 @@ class Piece:
     ops: list[Op]
     inputs: list[Value]
     outputs: list[Value]
+    donated: int = 0  # So many of its first inputs give their memory to its first outputs.
+
+    def donating(self, heirs: Mapping[Value, Value]) -> "Piece":
+        """Each key gives its memory to its value. JAX pairs arrays of one shape by their order."""
+        read, made = set(self.inputs), set(self.outputs)
+        donors = {new: old for old, new in heirs.items() if old in read and new in made}
+        if not donors:
+            return self
+        inputs = list(dict.fromkeys([*donors.values(), *self.inputs]))
+        return Piece(self.ops, inputs, list(dict.fromkeys([*donors, *self.outputs])), len(donors))
+
+    @property
+    def heirs(self) -> dict[Value, Value]:
+        return dict(zip(self.inputs[: self.donated], self.outputs, strict=False))
 
     def evaluate(self, *arrays: Any) -> list[Any]:
         values = dict(zip(self.inputs, arrays, strict=True))
@@ -50,7 +65,8 @@ class Piece:
                     numbers[value] = len(numbers)
 
         steps = tuple(describe(self.ops))
-        return tuple(v.aval for v in self.inputs), steps, tuple(map(operand, self.outputs))
+        results = tuple(map(operand, self.outputs))
+        return tuple(v.aval for v in self.inputs), steps, results, self.donated
 
     @cached_property
     def primitive_ops(self) -> list[Op]:
@@ -103,9 +119,16 @@ class Layer:
     occurrence: int
     name: str
     kind: str
-    calls: int  # more than one inside a scan
+    calls: int  # more than one inside a scan; for each run of `branch`, if it has one
     direction: str = FORWARD
     origin: "Layer | None" = None  # in a gradient, the layer as the model alone has it
+    branch: Body | None = None  # the innermost around it, of a while loop or a cond
+
+    def total_calls(self, counts: Counts) -> int | None:
+        """In one call of the model. None until the model has run, if its data decides."""
+        if self.branch is None:
+            return self.calls
+        return self.calls * counts[self.branch] if self.branch in counts else None
 
     @property
     def label(self) -> str:
@@ -113,23 +136,24 @@ class Layer:
 
 
 @dataclass(eq=False)
-class Loop:
-    """A scan with layers in its body. `piece` runs all of its iterations."""
+class ControlFlow:
+    """A scan, a while loop or a cond with layers inside. `piece` runs the whole of it."""
 
     piece: Piece
-    body: "Block"
+    blocks: Sequence["Block"]  # one for each of the operation's bodies
+    own: Layer | None = None  # the row for its condition and overhead, which a scan does not have
 
     @property
-    def scan(self) -> Op:
+    def op(self) -> Op:
         return self.piece.ops[0]
 
 
-Step = Layer | Loop
+Step = Layer | ControlFlow
 
 
 @dataclass(eq=False)
 class Block:
-    """Steps that run in order: a model, or the body of a scan."""
+    """Steps that run in order: a model, or the body of a loop or a branch."""
 
     inputs: list[Value]
     steps: Sequence[Step]
@@ -138,8 +162,12 @@ class Block:
     def nested_steps(self) -> Iterator[Step]:
         for step in self.steps:
             yield step
-            if isinstance(step, Loop):
-                yield from step.body.nested_steps()
+            for block in step.blocks if isinstance(step, ControlFlow) else ():
+                yield from block.nested_steps()
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [step for step in self.nested_steps() if isinstance(step, Layer)]
 
     @cached_property
     def last_reads(self) -> dict[Step, list[Value]]:
@@ -158,7 +186,19 @@ class LayerGraph:
     block: Block  # its inputs are the model's weights, then the leaves of its inputs
     whole: Piece
     constants: dict[Value, Any]
+    compiler_options: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
     def layers(self) -> list[Layer]:
-        return [step for step in self.block.nested_steps() if isinstance(step, Layer)]
+        return self.block.layers
+
+    @cached_property
+    def control_flow(self) -> list[ControlFlow]:
+        return [step for step in self.block.nested_steps() if isinstance(step, ControlFlow)]
+
+    def layer_of(self, op: Op) -> Layer:
+        """The row that holds it, or that is its own. For a scan that has neither, its first."""
+        own = (flow.own for flow in self.control_flow if flow.op is op and flow.own)
+        inside = set(nested_ops([op]))
+        layers = (x for x in self.layers if not inside.isdisjoint(nested_ops(x.piece.ops)))
+        return next(chain(own, layers))

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from jaxprof.graph import internals
-from jaxprof.graph.layers import Block, Layer, LayerGraph, Loop
+from jaxprof.graph.in_place import donating_pieces
+from jaxprof.graph.layers import Block, ControlFlow, Layer, LayerGraph, Piece, Step
 from jaxprof.graph.ops import Value
 from jaxprof.results.profile import BACKWARD, FORWARD, OPTIMIZER_ROW
 
@@ -30,7 +30,7 @@ def footprints(graph: LayerGraph, cotangents: int = 0) -> dict[Layer, Footprint]
             live,
             saved.pop(layer.name, 0) if has_backward and layer.direction == FORWARD else None,
         )
-        for layer, live in _live(graph.block, given)
+        for layer, live in _live(graph.block, given, donating_pieces(graph))
     }
 
 
@@ -42,13 +42,18 @@ def _weights(layer: Layer) -> int:
     return sum(round(weight.nbytes * min(part, 1)) for weight, part in parts.items())
 
 
-def _live(block: Block, outside: int) -> Iterator[tuple[Layer, int]]:
+def _live(block: Block, outside: int, pieces: Mapping[Step, Piece]) -> Iterator[tuple[Layer, int]]:
     live, given = outside, set(block.inputs)
     made = {value for step in block.steps for value in step.piece.outputs} - given
     for step in block.steps:
-        live += sum(value.nbytes for value in step.piece.outputs)
-        yield from _live(step.body, live) if isinstance(step, Loop) else [(step, live)]
-        live -= sum(value.nbytes for value in block.last_reads[step] if value in made)
+        piece = pieces[step]
+        live += sum(value.nbytes for value in piece.outputs[piece.donated :])
+        if isinstance(step, Layer):
+            yield step, live
+        else:
+            yield from (pair for inner in step.blocks for pair in _live(inner, live, pieces))
+        freed = made.intersection(block.last_reads[step]).difference(piece.heirs)
+        live -= sum(value.nbytes for value in freed)
 
 
 def _saved(graph: LayerGraph, cotangents: int) -> Counter[str]:
@@ -65,16 +70,13 @@ def _keepers(block: Block, outer: Mapping[Value, Value]) -> Iterator[tuple[Value
     """`outer` gives the whole array for each input of the block that the forward pass had."""
     known = dict(outer)
     for step in block.steps:
-        if isinstance(step, Loop):
-            constant, carried = internals.scan_layout(step.scan.equation)
-            pairs = list(zip(step.body.inputs, step.scan.inputs, strict=True))
-            del pairs[constant : constant + carried]
-            yield from _keepers(step.body, {own: known[v] for own, v in pairs if v in known})
-            is_forward = all(
-                inner.direction == FORWARD
-                for inner in step.body.nested_steps()
-                if isinstance(inner, Layer)
-            )
+        if isinstance(step, ControlFlow):
+            for number, inner in enumerate(step.blocks):
+                pairs = list(zip(inner.inputs, step.op.operands_of(number), strict=True))
+                del pairs[step.op.carried.start : step.op.carried.stop]
+                yield from _keepers(inner, {own: known[v] for own, v in pairs if v in known})
+            layers = (layer for inner in step.blocks for layer in inner.layers)
+            is_forward = all(layer.direction == FORWARD for layer in layers)
         else:
             is_forward = step.direction == FORWARD
             if not is_forward and step.name != OPTIMIZER_ROW:

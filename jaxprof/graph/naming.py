@@ -6,7 +6,7 @@ its own functions a JAX release happens to jit; the vocabularies here are fixed 
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from jaxprof.graph import primitives
 from jaxprof.graph.marks import ModuleCall, ModulePath
@@ -119,10 +119,10 @@ def _snake_case(name: str) -> str:
 class Namer:
     """Gives each layer a unique name: `dense`, then `dense#2`."""
 
-    def __init__(self) -> None:
+    def __init__(self, taken: Iterable[str] = ()) -> None:
         # A layer that is named like a bracketed row is numbered, as any name that comes again is.
         self._occurrences: Counter[str] = Counter([*OVERHEAD_ROWS, UNUSED_ROW])
-        self._taken: set[str] = set()
+        self._taken = set(taken)
 
     def name(self, path: ModulePath, operation: str | None) -> tuple[str, int]:
         stem = "/".join((*path, operation) if operation else path)

@@ -1,11 +1,12 @@
 """A jaxpr as a flat list of operations, each with the scopes and module calls around it."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxprof.graph import internals, primitives
@@ -40,7 +41,19 @@ class Value:
 
     @property
     def nbytes(self) -> int:
-        return self.size * int(self.aval.dtype.itemsize) if hasattr(self.aval, "dtype") else 0
+        return -(-self.size * self._bits // 8)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether several elements share a byte, as with int4."""
+        return 0 < self._bits < 8
+
+    @cached_property
+    def _bits(self) -> int:
+        dtype = getattr(self.aval, "dtype", None)
+        if dtype is None or dtype == bool or not isinstance(dtype, np.dtype):  # such as a key
+            return 8 * int(getattr(dtype, "itemsize", 0))
+        return int(jax.dtypes.itemsize_bits(dtype))
 
 
 @dataclass(eq=False)
@@ -69,6 +82,31 @@ class Op:
     transformations: frozenset[str] = frozenset()  # that made it, or a call around it
     remats: tuple["Op", ...] = ()  # the opened ones that it came from, outermost first
     mirrors: "Op | None" = None  # the convolution of which it computes a gradient
+    # A while loop's condition and body, or a cond's branches. See `graph/control_flow.py`.
+    branches: Sequence["Body"] = ()
+
+    @property
+    def bodies(self) -> Sequence["Body"]:
+        return [self.body] if self.body else self.branches
+
+    def operands_of(self, branch: int) -> list[Value]:
+        """The inputs that one of its bodies takes. A scan's takes slices of the last of them."""
+        if self.primitive != "while":
+            return self.inputs[self.primitive == "cond" :]
+        first, second = internals.while_layout(self.equation)
+        own = self.inputs[first : first + second] if branch else self.inputs[:first]
+        return [*own, *self.inputs[first + second :]]
+
+    @property
+    def carried(self) -> range:
+        """Which inputs of a loop's body come from its first outputs of the iteration before."""
+        if self.primitive == "scan":
+            constant, carried = internals.scan_layout(self.equation)
+            return range(constant, constant + carried)
+        if self.primitive == "while":
+            constant = internals.while_layout(self.equation)[1]
+            return range(constant, constant + len(self.outputs))
+        return range(0)
 
     @property
     def is_transposed(self) -> bool:
@@ -93,11 +131,15 @@ class Op:
         return self.primitive not in primitives.LIGHT
 
 
-@dataclass
+@dataclass(eq=False)
 class Body:
     inputs: list[Value]
     ops: list[Op]
     outputs: list[Value]
+
+
+# How often each branch runs in one call of the model.
+Counts = Mapping[Body, int]
 
 
 def primitive_ops(ops: Iterable[Op]) -> Iterator[Op]:
@@ -110,11 +152,11 @@ def primitive_ops(ops: Iterable[Op]) -> Iterator[Op]:
 
 
 def nested_ops(ops: Iterable[Op]) -> Iterator[Op]:
-    """The operations and all those inside their calls and scans."""
+    """The operations and all those inside their calls, scans and branches."""
     for op in ops:
         yield op
-        if op.body:
-            yield from nested_ops(op.body.ops)
+        for body in op.bodies:
+            yield from nested_ops(body.ops)
 
 
 @dataclass
@@ -125,12 +167,14 @@ class Flattener:
     keeps_derivatives: bool = False
     opens_all: bool = False
     constants: dict[Value, Any] = field(default_factory=dict)
-    _constant_by_id: dict[int, Value] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._constant_by_id = {id(array): value for value, array in self.constants.items()}
 
     def flatten(self, program: Program, inputs: Sequence[Value], caller: Op | None = None) -> Body:
         outer = caller.frames if caller else ()
         count = len(program.constants)
-        constants = map(self._constant, program.constants, program.variables[:count])
+        constants = map(self.constant, program.constants, program.variables[:count])
         values = dict(zip(program.variables, [*constants, *inputs], strict=True))
         frame_by_scope: dict[Hashable, Frame] = {}
 
@@ -138,7 +182,7 @@ class Flattener:
             if not internals.is_literal(atom):
                 return values[atom]
             if np.ndim(atom.val):
-                return self._constant(atom.val, atom)
+                return self.constant(atom.val, atom)
             return Value(atom.aval, literal=atom.val)
 
         ops: list[Op] = []
@@ -159,7 +203,13 @@ class Flattener:
                 values.update(zip(equation.outvars, _results_of(op), strict=True))
         return Body(list(inputs), ops, [read(atom) for atom in program.results])
 
-    def _constant(self, array: Any, atom: Any) -> Value:
+    def flatten_apart(self, program: Program, operands: Sequence[Value], caller: Op) -> Body:
+        """For a body that has values of its own, since it runs any number of times."""
+        pairs = zip(program.variables[len(program.constants) :], operands, strict=True)
+        inputs = [Value(own.aval, x.weights, x.part_of_weights) for own, x in pairs]
+        return self.flatten(program, inputs, caller)
+
+    def constant(self, array: Any, atom: Any) -> Value:
         if id(array) not in self._constant_by_id:
             value = self._constant_by_id[id(array)] = Value.weight(atom.aval)
             self.constants[value] = array
@@ -173,12 +223,7 @@ class Flattener:
             for output, result in zip(op.outputs, op.body.outputs, strict=True):
                 output.weights, output.part_of_weights = result.weights, result.part_of_weights
         elif op.primitive == "scan":
-            (program,) = internals.inner_programs(equation)
-            variables = program.variables[len(program.constants) :]
-            pairs = zip(variables, inputs, strict=True)
-            op.body = self.flatten(
-                program, [Value(v.aval, x.weights, x.part_of_weights) for v, x in pairs], op
-            )
+            op.body = self.flatten_apart(internals.inner_programs(equation)[0], inputs, op)
         elif op.primitive in primitives.VIEWS and len(inputs) == 1:
             for output in op.outputs:
                 part = min(output.size / max(inputs[0].size, 1), 1)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jaxprof.graph import primitives
-from jaxprof.graph.layers import Block, Layer, Loop, Step, pieces_of
+from jaxprof.graph.layers import Block, ControlFlow, Layer, Step, pieces_of
 from jaxprof.graph.ops import Body, Op, Value, nested_ops
 from jaxprof.results.profile import BACKWARD, FORWARD
 
@@ -40,7 +40,7 @@ def _block(body: Body, layers: Mapping[Op, Layer], backward: set[Op], calls: int
         op = piece.ops[0]
         if op in loops and op.body:
             inner_calls = calls * op.equation.params["length"]
-            steps.append(Loop(piece, _block(op.body, layers, backward, inner_calls)))
+            steps.append(ControlFlow(piece, [_block(op.body, layers, backward, inner_calls)]))
         else:
             layer, direction = owners[op].layer, BACKWARD if owners[op].is_backward else FORWARD
             steps.append(

@@ -59,6 +59,9 @@ WINDOWS = _names("reduce_window reduce_window_max reduce_window_min reduce_windo
 
 SCATTER_UPDATES = _names("scatter-add scatter-max scatter-min scatter-mul scatter-sub")
 
+# They return their first operand with a part of it changed, which XLA does in place if it may.
+UPDATES = SCATTER_UPDATES | _names("dynamic_update_slice scatter")
+
 ELEMENTWISE = LOGIC | ARITHMETIC | TRANSCENDENTAL
 
 # Every other primitive is heavy, those that are not listed here included, and gets its own row.

@@ -1,39 +1,66 @@
 """The whole model with each layer under a scope of its own, which XLA keeps through fusion."""
 
 import hashlib
-from collections import ChainMap
-from collections.abc import Callable, MutableMapping, Sequence
-from contextlib import nullcontext
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Collection, MutableMapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from itertools import compress, groupby
 from typing import Any
 
 import jax
 
 from jaxprof.graph import internals
-from jaxprof.graph.layers import LayerGraph, Loop, pieces_of
-from jaxprof.graph.ops import Op, Value, nested_ops
+from jaxprof.graph.layers import Layer, LayerGraph, pieces_of
+from jaxprof.graph.ops import Body, Op, Value, nested_ops
 
 # Followed by the layer's index. A layer's own name could hold any character.
 SCOPE_PREFIX = "jaxprof_layer_"
+# Around an opened while loop or cond, with the index of its own row. Inner scopes take precedence.
+FLOW_PREFIX = "jaxprof_flow_"
+# Followed by the place among `outermost_loops`.
+LOOP_PREFIX = "jaxprof_loop_"
 
 _Arrays = MutableMapping[Value, Any]
 
 
-class ScopedModel:
-    """Computes what `graph.whole` does, from the same operations in the same order."""
+def outermost_loops(graph: LayerGraph) -> list[Op]:
+    """Those of the model's operations that are a loop, or that hold one."""
+    return [
+        op
+        for op in graph.whole.ops
+        if any(each.primitive in ("scan", "while") for each in nested_ops([op]))
+    ]
 
-    def __init__(self, graph: LayerGraph, is_differentiated: bool = False) -> None:
+
+class ScopedModel:
+    """Computes what `graph.whole` does, from the same operations in the same order.
+
+    XLA cannot fuse a `fenced` layer with those that feed it.
+    """
+
+    def __init__(
+        self, graph: LayerGraph, is_differentiated: bool = False, fenced: Collection[Layer] = ()
+    ) -> None:
         self._graph, self._is_differentiated = graph, is_differentiated
-        self._indices = {op: i for i, layer in enumerate(graph.layers) for op in layer.piece.ops}
-        self._loops = {step.scan for step in graph.block.nested_steps() if isinstance(step, Loop)}
+        indices = {layer: index for index, layer in enumerate(graph.layers)}
+        self._scopes: dict[Op, list[str]] = defaultdict(list)
+        for number, op in enumerate(() if is_differentiated else outermost_loops(graph)):
+            self._scopes[op].append(f"{LOOP_PREFIX}{number}")
+        for flow in graph.control_flow:
+            self._scopes[flow.op] += [f"{FLOW_PREFIX}{indices[flow.own]}"] if flow.own else []
+        for layer, index in indices.items():
+            for op in layer.piece.ops:
+                self._scopes[op].append(f"{SCOPE_PREFIX}{index}")
+        self._opened = {flow.op for flow in graph.control_flow}
+        self._fences = {op: set(layer.piece.inputs) for layer in fenced for op in layer.piece.ops}
         # The compilation cache ignores scopes and would hand back another cut's. It heeds the name.
-        cut = repr([self._indices.get(op) for op in nested_ops(graph.whole.ops)])
+        cut = repr([self._scopes[op] for op in nested_ops(graph.whole.ops)])
         self.__name__ = f"model_{hashlib.sha256(cut.encode()).hexdigest()[:16]}"
 
     def __call__(self, *arrays: Any) -> list[Any]:
         whole = self._graph.whole
-        given = dict(zip(whole.inputs, arrays, strict=True))
-        return self._evaluate(whole.ops, ChainMap(given, self._graph.constants), whole.outputs)
+        return self._body(Body(whole.inputs, whole.ops, whole.outputs), *arrays)
 
     def _evaluate(
         self, ops: Sequence[Op], values: _Arrays, outputs: Sequence[Value], depth: int = 0
@@ -49,12 +76,19 @@ class ScopedModel:
 
     def _run(self, op: Op, values: _Arrays) -> None:
         operands = [values.get(value, value.literal) for value in op.inputs]
-        index = self._indices.get(op)
-        with nullcontext() if index is None else jax.named_scope(f"{SCOPE_PREFIX}{index}"):
-            if op in self._loops:
+        for at, value in enumerate(op.inputs):
+            if value in self._fences.get(op, ()) and not value.weights:
+                operands[at] = jax.lax.optimization_barrier(operands[at])
+        with ExitStack() as scopes:
+            for name in self._scopes[op]:
+                scopes.enter_context(jax.named_scope(name))
+            if op not in self._opened:
+                results = internals.bind(op.equation, operands)
+            elif op.body:
                 results = self._scan(op, operands)
             else:
-                results = internals.bind(op.equation, operands)
+                branches = [partial(self._body, branch) for branch in op.branches]
+                results = internals.bind_with_branches(op.equation, operands, branches)
         values.update(zip(op.outputs, results, strict=True))
 
     def _remat(self, remat: Op, ops: list[Op], values: _Arrays, depth: int) -> None:
@@ -80,6 +114,10 @@ class ScopedModel:
         results = run([values[value] for value in piece.inputs])
         values.update(zip(piece.outputs, results, strict=True))
 
+    def _body(self, body: Body, *arrays: Any) -> list[Any]:
+        given = dict(zip(body.inputs, arrays, strict=True))
+        return self._evaluate(body.ops, ChainMap(given, self._graph.constants), body.outputs)
+
     def _scan(self, op: Op, operands: Sequence[Any]) -> list[Any]:
         """Builds the loop again, since its layers lie inside it."""
         body = op.body
@@ -87,8 +125,7 @@ class ScopedModel:
         constant, carried = internals.scan_layout(op.equation)
 
         def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
-            given = dict(zip(body.inputs, [*operands[:constant], *carry, *slices], strict=True))
-            results = self._evaluate(body.ops, ChainMap(given, self._graph.constants), body.outputs)
+            results = self._body(body, *operands[:constant], *carry, *slices)
             return results[:carried], results[carried:]
 
         carry, stacked = jax.lax.scan(

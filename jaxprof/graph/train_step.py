@@ -5,12 +5,13 @@ JAX gives a backward operation the scopes and the call site of the forward one t
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 from jaxprof.graph import internals, primitives
 from jaxprof.graph.cut import Cutter
 from jaxprof.graph.internals import Equation
-from jaxprof.graph.layers import Layer, LayerGraph, pieces_of
+from jaxprof.graph.layers import Block, Layer, LayerGraph, pieces_of
 from jaxprof.graph.ops import Body, Op, Value, nested_ops, primitive_ops
 from jaxprof.graph.passes import cut_passes
 from jaxprof.results.profile import LOSS_ROW, OPTIMIZER_ROW
@@ -25,7 +26,8 @@ def takes_gradient(graph: LayerGraph) -> bool:
 
 def hidden_gradient(graph: LayerGraph) -> str | None:
     """The primitive that holds a gradient, if it is one that stays a single row."""
-    ops = (op for op in nested_ops(graph.whole.ops) if not op.body and not op.transformations)
+    inside = nested_ops(op for layer in graph.layers for op in layer.piece.ops)
+    ops = (op for op in inside if not op.body and not op.transformations)
     return next((op.primitive for op in ops if _holds_gradient(op.equation)), None)
 
 
@@ -48,13 +50,17 @@ def trains(graph: LayerGraph, parameters: Collection[Value]) -> bool:
 
 def cut_train_step(graph: LayerGraph, parameters: Collection[Value]) -> LayerGraph:
     body = Body(graph.block.inputs, graph.whole.ops, graph.block.outputs)
+    return replace(graph, block=cut_gradient(body, Cutter(body), trains(graph, parameters)))
+
+
+def cut_gradient(body: Body, cutter: Cutter, is_training: bool) -> Block:
+    """Only training has a loss and an optimizer."""
     transposed = [op for op in nested_ops(body.ops) if op.is_transposed]
-    steps = list(_steps_in(body)) if trains(graph, parameters) else []
+    steps = list(_steps_in(body)) if is_training else []
     loss = [op for step in steps for op in _loss_of(step)]
     update = [op for step in steps for op in _update_of(step)]
     hoisted = [op for step in steps for op in _hoisted(step)]
-    cutter = Cutter(body, left_out={*transposed, *loss, *update, *hoisted})
-    known = [step for step in cutter.block(body, 1).nested_steps() if isinstance(step, Layer)]
+    known = cutter.block(body, 1, left_out={*transposed, *loss, *update, *hoisted}).layers
     known += [_row_for(loss, LOSS_ROW, "loss")] if loss else []
 
     layers = {op: layer for layer in known for op in nested_ops(layer.piece.ops)}
@@ -62,8 +68,15 @@ def cut_train_step(graph: LayerGraph, parameters: Collection[Value]) -> LayerGra
     find_origin = _Matcher(known).match
     layers |= {op: layer for op in hoisted if (layer := find_origin(op))}
     layers |= _Matcher(known).layers_of(body.ops)
-    block = cut_passes(body, layers, {*transposed, *update})
-    return LayerGraph(block, graph.whole, graph.constants)
+    return cut_passes(body, layers, {*transposed, *update})
+
+
+def cut_backward(body: Body, forward: Sequence[Layer], otherwise: Layer) -> Block:
+    """For the branch of a cond that undoes the `forward` layers."""
+    layers = _Matcher(forward).layers_of(body.ops) or dict.fromkeys(body.ops, otherwise)
+    if not layers:
+        return Block(body.inputs, [], body.outputs)
+    return cut_passes(body, layers, set(nested_ops(body.ops)))
 
 
 def _steps_in(body: Body) -> Iterator[Body]:

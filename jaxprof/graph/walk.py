@@ -4,8 +4,7 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
-from jaxprof.graph import internals
-from jaxprof.graph.layers import Block, Loop, Step
+from jaxprof.graph.layers import Block, ControlFlow, Step
 from jaxprof.graph.ops import Value
 
 Arrays = Mapping[Value, Any]
@@ -27,9 +26,11 @@ def read(value: Value, alive: Arrays) -> Any:
     return alive[value] if value.literal is None else value.literal
 
 
-def first_iteration(loop: Loop, alive: Arrays) -> list[Any]:
-    """The arrays that a scan's body receives when it first runs."""
-    operands = [read(value, alive) for value in loop.scan.inputs]
-    whole = sum(internals.scan_layout(loop.scan.equation))
-    first = -1 if loop.scan.equation.params["reverse"] else 0
+def first_run(flow: ControlFlow, block: int, alive: Arrays) -> list[Any]:
+    """The arrays that one of its blocks would receive if it ran now."""
+    op = flow.op
+    operands = [read(value, alive) for value in op.operands_of(block)]
+    if op.primitive != "scan":
+        return operands
+    whole, first = op.carried.stop, -1 if op.equation.params["reverse"] else 0
     return [*operands[:whole], *(stacked[first] for stacked in operands[whole:])]

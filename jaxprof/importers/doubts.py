@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from jaxprof.analysis.trust import NOTABLE_DIFFERENCE
+from jaxprof.analysis.difference import NOTABLE_ALONE
 from jaxprof.errors import first_few, plural
 from jaxprof.importers.reading import doubt
 from jaxprof.importers.text import Line
@@ -28,7 +28,7 @@ def of_case(case: Case) -> Iterator[Notice]:
             f"{first_few(disordered)}.",
         )
     whole_ms, rows_ms = case.whole_model.typical_ms, case.rows_ms
-    if case.tool and whole_ms and rows_ms and abs(whole_ms / rows_ms - 1) > NOTABLE_DIFFERENCE:
+    if case.tool and whole_ms and rows_ms and abs(whole_ms / rows_ms - 1) > NOTABLE_ALONE:
         yield doubt(
             "total-differs",
             f"The source's total, {whole_ms:.4g} ms, is {whole_ms / rows_ms:.3g} times the sum of "

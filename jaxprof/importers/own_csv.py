@@ -17,6 +17,7 @@ _WHOLE_NUMBERS = (
     *("calls", "params", "flops", "bytes"),
     *("weight_bytes", "output_bytes", "temp_bytes", "saved_bytes", "live_bytes"),
 )
+_FLAGS = ("noisy", "on_floor", "watts_estimated", "in_model_estimated")
 _TEXTS = ("compute_dtype", "fused_into", "fused_into_direction", "weight_dtype", "ran_by")
 
 
@@ -133,7 +134,7 @@ def _row(record: _Record) -> Row:
     others: dict[str, object] = {name: record.whole(name) for name in _WHOLE_NUMBERS}
     others |= {name: record.text(name) for name in _TEXTS}
     others |= {name: record.number(name) for name in ("error", "max_error", "watts")}
-    others |= {name: record.flag(name) for name in ("noisy", "on_floor", "watts_estimated")}
+    others |= {name: record.flag(name) for name in _FLAGS}
     return replace(row, **others)  # type: ignore[arg-type]
 
 

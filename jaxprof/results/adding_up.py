@@ -146,6 +146,7 @@ _FIRST, _LAST = _of(lambda values: values[0]), _of(lambda values: values[-1])
 _SUM, _MOST, _POOLED = _of(total), _of(most), _of(pooled)
 _MAIN = _of(lambda values: values[0], lambda rows: [_heaviest(rows)])
 _MOST_CALLED = _of(lambda values: values[0], lambda rows: [_most_called(rows)])
+_ANY = _of(lambda values: any(values) if set(values) != {None} else None)
 _JOINED = _of(lambda lists: [item for each in lists for item in each])
 
 # A row for each field, and a column for each way in which rows become one:
@@ -159,6 +160,7 @@ _RULES: dict[str, tuple[Rule, Rule, Rule]] = {
     **dict.fromkeys(("error", "max_error"), (_MAIN, _LAST, _FIRST)),
     **dict.fromkeys(("noisy", "on_floor"), (_MAIN, _for_most_of_the_time, _FIRST)),
     **dict.fromkeys(("watts", "watts_estimated"), (_power_or(_MAIN), _power_or(_default), _FIRST)),
+    **dict.fromkeys(("in_model_estimated", "in_place"), (_ANY, _ANY, _ANY)),
     "index": (_MOST_CALLED, _FIRST, _FIRST),
     "calls": (_MOST_CALLED, _of(_shared), _FIRST),
     "input_shapes": (_MAIN, _of(lambda v: next(filter(None, v), []), _in_forward_order), _FIRST),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jaxprof.results.adding_up import PROCESSES, added_up
-from jaxprof.results.profile import Case, Row
+from jaxprof.results.profile import Case, Loop, Row
 from jaxprof.results.timing import Timing, pooled
 
 
@@ -34,8 +34,13 @@ def merged(cases: Sequence[Case]) -> Case:
         dispatch_floor=pooled([case.dispatch_floor for case in ran]),
         calibration=pooled([case.calibration for case in ran]),
         tracing=tracing,
-        warnings=list({w.code: w for case in ran[::-1] for w in case.warnings}.values()),
+        loops=[_loop(*same) for same in zip(*(case.loops for case in ran), strict=False)],
+        warnings=list({(w.code, w.cause): w for c in ran[::-1] for w in c.warnings}.values()),
     )
+
+
+def _loop(*found: Loop) -> Loop:
+    return replace(found[0], each=pooled([loop.each for loop in found]))
 
 
 def _row(found: Sequence[Row | None], is_traced: Sequence[bool]) -> Row:

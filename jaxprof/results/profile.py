@@ -15,10 +15,14 @@ UNUSED_ROW = "(unused)"
 # What a training step does beside its model.
 LOSS_ROW, OPTIMIZER_ROW = "(loss)", "(optimizer)"
 # Time in the compiled model that is no layer's: the compiler's own copies, kernels that could
-# not be named, and the gaps between kernels.
-LAYOUT_ROW, OTHER_ROW, IDLE_ROW = OVERHEAD_ROWS = ("(layout)", "(other)", "(idle)")
+# not be named, the gaps between kernels, and calling it.
+OVERHEAD_ROWS = ("(layout)", "(other)", "(idle)", "(call)")
+LAYOUT_ROW, OTHER_ROW, IDLE_ROW, CALL_ROW = OVERHEAD_ROWS
 # The kind of an imported row that is a copy or a transpose, and keeps its source's name.
 LAYOUT_KIND = "layout"
+
+# The code of a warning that what was measured is not quite the user's program.
+DEPARTURE = "not-as-written"
 
 # A row's power counts as an estimate once this much of its time had no reading of its own.
 ESTIMATED_SHARE = 0.1
@@ -31,7 +35,10 @@ _Number = TypeVar("_Number", int, float)
 
 @dataclass(frozen=True)
 class Kernel:
-    """One instruction of the compiled model, with its time and launches in one call."""
+    """One instruction of the compiled model, with its time and launches in one call.
+
+    With no launches, it is a loop or a cond, and its time is the gaps between its kernels.
+    """
 
     name: str
     operation: str
@@ -42,6 +49,21 @@ class Kernel:
     serves: str | None = None  # the one layer that a layout change is for
     # Where it holds the matmuls or convolutions of several layers, its row's part of the work.
     own_work: float | None = None
+    # Each of those layers' part of its time. If this is empty, its row has all of it.
+    shares: dict[str, float] = field(default_factory=dict)
+    # What those layers took when they were kept apart. Without it, the shares go by FLOPs.
+    fenced_ms: float | None = None
+    is_estimate: bool = False  # Tracing slowed it, so this is its part of an untraced time.
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A while loop that is inside no other loop."""
+
+    layer: str  # the label of its row
+    iterations: int  # in one call of the model
+    each: Timing = field(default_factory=Timing)  # in the model, with all that is inside it
+    is_estimate: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,6 +86,9 @@ class Tracing:
     timeline: list[Span] = field(default_factory=list, repr=False)  # of one typical call
     timeline_is_cut: bool = False
     is_complete: bool = True  # False if every call lacked events, which leaves rows unknown
+    # How many times as long the kernels took while traced, where rows have untraced times instead.
+    slowdown: float | None = None
+    untraced_error_ms: float = 0.0  # the standard error of those times
 
 
 @dataclass(frozen=True)
@@ -109,6 +134,8 @@ class Row:
     ran_by: str | None = None  # xnnpack, builtin or external, or several joined by +
     watts: float | None = None  # of the whole device, while it runs this layer
     watts_estimated: bool | None = None  # if so, they are the whole model's
+    in_model_estimated: bool | None = None  # It is a share of a kernel or of an untraced time.
+    in_place: bool | None = None  # whether it overwrites an array that it is given
 
     @property
     def is_layer(self) -> bool:
@@ -209,6 +236,8 @@ class Case:
     # Where it ran, and with what. If they are empty, they are the run's.
     machine: dict[str, str] = field(default_factory=dict, repr=False)
     versions: dict[str, str] = field(default_factory=dict, repr=False)
+    loops: list[Loop] = field(default_factory=list, repr=False)
+    compiler_options: dict[str, str] = field(default_factory=dict)  # the model's own
 
     @property
     def label(self) -> str:
@@ -271,7 +300,9 @@ class Case:
         """The time of one call's kernels, without the gaps between them."""
         if self.in_model_ms is None:
             return None
-        return sum(row.in_model_ms or 0.0 for row in self.rows if row.layer != IDLE_ROW)
+        rows = [row for row in self.rows if row.layer not in (IDLE_ROW, CALL_ROW)]
+        gaps_ms = sum(k.time_ms for row in rows for k in row.kernels if not k.launches)
+        return sum(row.in_model_ms or 0.0 for row in rows) - gaps_ms
 
     @property
     def launches(self) -> int:
@@ -313,6 +344,10 @@ class Case:
     def excess(self) -> float | None:
         """By what fraction the rows are over the whole model. It is negative if they are short."""
         return self.rows_ms / self.model_ms - 1 if self.rows_ms and self.model_ms else None
+
+    def time_per_call(self, row: Row) -> float | None:
+        time_ms = self.time_of(row)
+        return time_ms / row.calls if time_ms is not None and row.calls and row.is_layer else None
 
     def time_of(self, row: Row) -> float | None:
         """The time that shares and sorting go by: in the model where that was measured."""

@@ -21,6 +21,7 @@ class Memory:
     outputs: int
     temporaries: int
     device_peak: int | None = None  # the allocator's, if it reached a new one in this case
+    donated: int = 0  # of the arguments, which hold outputs that are not counted again
 
     @property
     def total(self) -> int:

@@ -1,8 +1,12 @@
 """Timed samples and their statistics."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
+
+# Noise cannot be judged from fewer.
+FEWEST_SAMPLES = 5
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,15 @@ class Timing:
     @property
     def processes(self) -> int:
         return len({burst.process for burst in self.bursts})
+
+    @property
+    def standard_error_ms(self) -> float | None:
+        """Of the median, from the ranks that bound it. It assumes no shape of the noise."""
+        ordered = sorted(sample for burst in self.bursts for sample in burst.samples_ms)
+        if len(ordered) < FEWEST_SAMPLES:
+            return None
+        reach = min(1 / math.sqrt(len(ordered)), 0.5)  # two standard errors of the median's rank
+        return (quantile(ordered, 0.5 + reach) - quantile(ordered, 0.5 - reach)) / 4
 
     @property
     def spread(self) -> float | None:

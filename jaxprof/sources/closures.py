@@ -43,7 +43,7 @@ class Closure:
 
 def _may_be(constant: Any, array: Any) -> bool:
     """JAX closes over its own arrays as they are, and over NumPy's as views or copies."""
-    if isinstance(constant, jax.Array) or isinstance(array, jax.Array):
+    if any(isinstance(each, (jax.Array, jax.Ref)) for each in (constant, array)):
         return constant is array
     return bool(getattr(array, "shape", None) == constant.shape and (constant == array).all())
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxprof.graph import internals
 from jaxprof.graph.marks import ModulePath
 from jaxprof.sources import instances
 from jaxprof.sources.closures import Closure, modules_in
@@ -31,6 +32,7 @@ def adapt(source: Source) -> Model:
     ]
     weights = Weights.of_arrays(replace(skeleton, paths=paths), leaves)
     closure = Closure(function)
+    call = source.filter_jit.around(function) if source.filter_jit else function
 
     def apply(
         arrays: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -43,9 +45,21 @@ def adapt(source: Source) -> Model:
         with ExitStack() as tags:
             for path, module in modules:
                 tags.enter_context(instances.tagged(module, path if len(modules) > 1 else ()))
-            return function(*arguments, **kwargs), changed_arrays(arrays, trees)
+            return call(*arguments, **kwargs), changed_arrays(arrays, trees)
 
-    is_parameter = closure.is_modules_parameter if given else closure.is_parameter
+    in_refs = {  # A `jax.Ref` is no array, so the trace closes over it.
+        id(leaf)
+        for at, tree in given.items()
+        if not is_optimizer_state(names.get(at, ""), tree)
+        for leaf in _parameters_in(tree)
+        if internals.is_ref(leaf)
+    }
+
+    def is_parameter(constant: Any) -> bool:
+        if given or internals.is_ref(constant):
+            return id(constant) in in_refs or closure.is_modules_parameter(constant)
+        return closure.is_parameter(constant)
+
     return Model("function", weights, apply, is_parameter=is_parameter, on_root=closure.learn)
 
 

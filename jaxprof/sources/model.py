@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxprof.errors import RequestError, did_you_mean
+from jaxprof.sources.equinox_jit import FilterJit
 from jaxprof.sources.weights import Weights
 
 # Takes the weights' arrays, then the call's positional and keyword arguments.
@@ -27,10 +28,16 @@ class Source:
     weight_args: Mapping[int, Any] = field(default_factory=dict)
     dtype: str | None = None  # what its weights will be cast to
     is_training: bool = False
+    filter_jit: FilterJit | None = None  # if it came in one
 
     @property
     def call(self) -> Callable[..., Any]:
         """The function to call, with a module as its first argument."""
+        if self.filter_jit:
+            return self.filter_jit.around(self._method(), own=isinstance(self.method, str))
+        return self._method()
+
+    def _method(self) -> Callable[..., Any]:
         if not isinstance(self.method, str):
             return self.method
         name = self.method

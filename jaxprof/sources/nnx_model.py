@@ -91,7 +91,9 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
         output = call(module, *args, **kwargs)
         return output, changed_arrays(arrays, nnx.state(module, nnx.Not(nnx.Intermediate)))
 
-    return Model("nnx", weights, apply, mode)
+    # A `jax.Ref` is no array, so it stays in the tree, and the trace closes over it.
+    leaves = jax.tree.leaves(weights.tree([item.like for item in weights.items])[PARAMETERS])
+    return Model("nnx", weights, apply, mode, lambda constant: any(constant is x for x in leaves))
 
 
 def _mode(module: Any) -> str | None:

@@ -10,8 +10,9 @@ import jax
 from jaxprof.errors import RequestError, did_you_mean
 from jaxprof.sources import spec
 from jaxprof.sources.catalog import BUILT_INS
+from jaxprof.sources.equinox_jit import FilterJit, is_filter_jit
 from jaxprof.sources.failures import users_code
-from jaxprof.sources.frameworks import adapter, framework_of, is_equinox_wrapper
+from jaxprof.sources.frameworks import adapter, framework_of
 from jaxprof.sources.model import Source, parameters_of, required_parameters
 from jaxprof.sources.weight_args import holds_weights, with_weights_apart
 from jaxprof.sources.weights import PARAMETERS
@@ -38,7 +39,7 @@ def resolve(
             target, args = target(**args), {}
     if isinstance(target, tuple) and target:
         target, examples = target[0], target[1:]
-    if is_equinox_wrapper(type(target)) and type(target).__name__ == "_JitWrapper":
+    if filter_jit := FilterJit.of(target) if is_filter_jit(target) else None:
         target = target.__wrapped__  # It keeps the model in pieces, and jaxprof jits it anyway.
     if not (framework_of(target) or callable(target) or method):
         raise RequestError(
@@ -52,7 +53,7 @@ def resolve(
             "Use --call-arg for the arguments of the call.",
         )
 
-    source = Source(name, target, examples or tuple(inputs), args)
+    source = Source(name, target, examples or tuple(inputs), args, filter_jit=filter_jit)
     source = with_weights_apart(_with_given_modules(_with_method(source, method)), call_args)
     return replace(source, inputs=tuple(inputs)) if examples and inputs else source
 
@@ -116,7 +117,7 @@ def _with_given_modules(source: Source) -> Source:
         "self" if "model" in own else "model", inspect.Parameter.POSITIONAL_ONLY
     )
     both.__signature__ = inspect.Signature([first, *own.values()])  # type: ignore[attr-defined]
-    return replace(source, target=both, inputs=(source.target, *source.inputs))
+    return replace(source, target=both, inputs=(source.target, *source.inputs), filter_jit=None)
 
 
 def _is_network(value: Any) -> bool:

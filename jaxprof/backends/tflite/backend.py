@@ -47,7 +47,8 @@ class TFLiteBackend(Backend):
         else:
             from jaxprof.sources.tracing.static_case import static_case
 
-            case = replace(static_case(self._models.traced(spec.variant)), quantize=spec.quantize)
+            traced = self._models.traced(spec.variant).unopened()
+            case = replace(static_case(traced), quantize=spec.quantize)
         return self._devices[spec.device].placed(case, spec)
 
     def disconnect(self, spec: CaseSpec) -> None:

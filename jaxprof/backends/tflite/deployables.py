@@ -35,5 +35,5 @@ class Deployables:
 
         from jaxprof.backends.tflite.converter.model_data import converted
 
-        traced = self._models.traced(spec.variant)
+        traced = self._models.traced(spec.variant).unopened()
         return converted(traced, spec.quantize, spec.edge.calibration_data)

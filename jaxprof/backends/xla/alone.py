@@ -5,26 +5,25 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
-
 from jaxprof.attribution.events import Event
 from jaxprof.attribution.losses import usual_count
 from jaxprof.attribution.tally import covered_ms
 from jaxprof.backends.xla.compiler import Executable
 from jaxprof.backends.xla.devices import Device
+from jaxprof.backends.xla.feed import Feed
 from jaxprof.backends.xla.placement import place
 from jaxprof.backends.xla.recorder import ProfilerError, recording
 from jaxprof.backends.xla.stopwatch import Stopwatch, counts_page_faults
-from jaxprof.graph.layers import Layer, LayerGraph, Loop, Piece, Step
-from jaxprof.graph.ops import Value
-from jaxprof.graph.walk import Arrays, first_iteration, walk
+from jaxprof.graph.layers import ControlFlow, Layer, LayerGraph, Piece, Step
+from jaxprof.graph.ops import Counts, Value
+from jaxprof.graph.walk import Arrays, first_run, walk
 from jaxprof.results.sampling import Sampling
 from jaxprof.results.timing import Burst, Timing
 
 # On these, waiting for a result takes longer than most small layers do.
 DEVICE_CLOCK_PLATFORMS = ("gpu",)
 
-_RunLayer = Callable[[Layer, list[Any]], list[Any]]
+_RunLayer = Callable[[Layer, Feed], list[Any] | None]  # It may give the outputs of its last call.
 _Watch = Callable[[Step, list[Any]], None]  # is shown each step's outputs
 
 
@@ -33,18 +32,20 @@ class Alone:
         self,
         graph: LayerGraph,
         given: dict[Value, Any],
-        executables: Mapping[Piece, Executable],
+        compiled: Mapping[Step, tuple[Piece, Executable]],
+        counts: Counts,
         device: Device,
         sampling: Sampling,
     ) -> None:
         self._graph, self._given, self._device = graph, given, device
-        self._executables = executables
+        self._compiled, self._counts = compiled, counts
         faults = counts_page_faults(device)
         self.stopwatches = {
-            layer: Stopwatch(executables[layer.piece], sampling, layer.calls, faults)
+            layer: Stopwatch(compiled[layer][1], sampling, calls, faults)
             for layer in graph.layers
+            if (calls := layer.total_calls(counts))
         }
-        self._on_device: dict[Layer, list[Burst]] = {layer: [] for layer in graph.layers}
+        self._on_device: dict[Layer, list[Burst]] = {layer: [] for layer in self.stopwatches}
         self.device_clock_failure: ProfilerError | None = None
 
     def round(
@@ -53,10 +54,10 @@ class Alone:
         """Times a burst of each layer, and returns what the layers gave in the end."""
         done = iter(range(len(self.stopwatches)))
 
-        def time_layer(layer: Layer, arrays: list[Any]) -> list[Any]:
+        def time_layer(layer: Layer, feed: Feed) -> list[Any]:
             on_progress(next(done) / len(self.stopwatches))
-            self.stopwatches[layer].warm_up(arrays)
-            return self.stopwatches[layer].burst(arrays, size)
+            self.stopwatches[layer].warm_up(feed)
+            return self.stopwatches[layer].burst(feed, size)
 
         results = dict(zip(self._graph.block.outputs, self._walk(time_layer, watch), strict=True))
         if self._device.platform in DEVICE_CLOCK_PLATFORMS and not self.device_clock_failure:
@@ -83,24 +84,19 @@ class Alone:
         names = [layer.label for layer, bursts in self._on_device.items() if not bursts]
         return names if len(names) < len(self._on_device) else []
 
-    def visit(self, visitor: Callable[[Layer, Executable, list[Any]], None]) -> None:
+    def visit(self, visitor: Callable[[Layer, Executable, Feed], None]) -> None:
         """Hands over each layer with the arrays that reach it."""
-
-        def run_layer(layer: Layer, arrays: list[Any]) -> list[Any]:
-            visitor(layer, self._executables[layer.piece], arrays)
-            return self._executables[layer.piece].run(*arrays)
-
-        jax.block_until_ready(self._walk(run_layer))
+        self._walk(lambda layer, feed: visitor(layer, self._compiled[layer][1], feed))
 
     def _trace_round(self, size: int) -> None:
         """A walk of its own, since tracing slows the calls that the host's clock times."""
         order: list[Layer] = []
 
-        def trace_layer(layer: Layer, arrays: list[Any]) -> list[Any]:
+        def trace_layer(layer: Layer, feed: Feed) -> list[Any]:
             order.append(layer)
             stopwatch = replace(self.stopwatches[layer], bursts=[])
-            stopwatch.warm_up(arrays)
-            return stopwatch.burst(arrays, size, traced.mark)
+            stopwatch.warm_up(feed)
+            return stopwatch.burst(feed, size, traced.mark)
 
         with recording(self._device) as traced:
             self._walk(trace_layer)
@@ -112,7 +108,7 @@ class Alone:
             calls.pop()
         for index, layer in enumerate(order):
             own = calls[index * size : (index + 1) * size]
-            samples = [round(ms * layer.calls, 6) for ms in busy_times_ms(own)]
+            samples = [round(ms * self.stopwatches[layer].calls, 6) for ms in busy_times_ms(own)]
             if samples:
                 number = len(self.stopwatches[layer].bursts) - 1
                 self._on_device[layer].append(Burst(0, number, samples))
@@ -125,14 +121,24 @@ class Alone:
             return outputs
 
         def outputs_of(step: Step, alive: Arrays) -> list[Any]:
-            arrays = [alive[value] for value in step.piece.inputs]
-            if not isinstance(step, Loop):
-                return run_layer(step, arrays)
-            # The body's layers are timed on the first iteration. The loop then runs compiled.
-            first = zip(step.body.inputs, first_iteration(step, alive), strict=True)
-            inputs = {value: place(array, value, self._device) for value, array in first}
-            walk(step.body, ChainMap(inputs, self._given), run_step)
-            return list(jax.block_until_ready(self._executables[step.piece].run(*arrays)))
+            piece, executable = self._compiled[step]
+            feed, outputs = Feed([alive[value] for value in piece.inputs], piece), None
+            if isinstance(step, Layer):
+                outputs = run_layer(step, feed)
+            else:
+                walk_inside(step, alive)
+            if outputs is None or feed.donated:
+                outputs = feed.first_outputs(executable.run)
+            by_value = dict(zip(piece.outputs, outputs, strict=True))
+            return [by_value[value] for value in step.piece.outputs]
+
+        def walk_inside(flow: ControlFlow, alive: Arrays) -> None:
+            """A loop's layers are timed on its first iteration. The loop then runs compiled."""
+            for number, (block, body) in enumerate(zip(flow.blocks, flow.op.bodies, strict=True)):
+                if self._counts.get(body, 1):
+                    first = zip(block.inputs, first_run(flow, number, alive), strict=True)
+                    inputs = {value: place(array, value, self._device) for value, array in first}
+                    walk(block, ChainMap(inputs, self._given), run_step)
 
         return walk(self._graph.block, self._given, run_step)
 

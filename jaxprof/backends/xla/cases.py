@@ -13,6 +13,7 @@ from jaxprof.graph.layers import Layer
 from jaxprof.results.machine import usable_cores
 from jaxprof.results.method import LAYERS_ON_XLA, Clock
 from jaxprof.results.profile import Case, Notice, Row, Tracing
+from jaxprof.results.timing import Timing
 from jaxprof.sources.tracing.static_case import parts_of, rows_of, static_case
 from jaxprof.sources.tracing.tracer import TracedModel
 
@@ -29,6 +30,7 @@ def unmeasured_case(traced: TracedModel, device: Device) -> Case:
         location="local",
         runtime=NAME,
         method=LAYERS_ON_XLA,
+        compiler_options={name: str(x) for name, x in traced.graph.compiler_options.items()},
         threads=(device.threads or usable_cores()) if device.platform == "cpu" else None,
     )
 
@@ -57,6 +59,7 @@ def measured_case(
         calibration=measurement.calibration,
         output_error=measurement.outputs.error if measurement.outputs else None,
         tracing=tracing,
+        loops=in_model.loops if in_model else [],
         tf32=uses_tf32(traced.graph, device),
         warnings=[
             *case.warnings,
@@ -71,7 +74,8 @@ def _rows(
     traced: TracedModel, measurement: Measurement, errors: Errors
 ) -> tuple[list[Row], Tracing | None]:
     """The tracing's timeline is renumbered to fit them."""
-    pairs, in_model = zip(parts_of(traced), traced.graph.layers, strict=True), measurement.in_model
+    unmeasured = parts_of(traced, measurement.counts)
+    pairs, in_model = zip(unmeasured, traced.graph.layers, strict=True), measurement.in_model
     parts = [_measured(part, layer, measurement, errors) for part, layer in pairs]
     if not in_model:
         return rows_of(parts, traced), None
@@ -83,7 +87,9 @@ def _rows(
 
 
 def _measured(row: Row, layer: Layer, measurement: Measurement, errors: Errors) -> Row:
-    if measurement.alone_on_device:
+    if measurement.alone and not row.calls:
+        row = replace(row, alone=Timing(median_ms=0.0))
+    elif measurement.alone_on_device:
         on_device, on_host = measurement.alone_on_device[layer], measurement.alone[layer]
         row = replace(row, alone=on_device, alone_on_host=on_host)
     elif measurement.alone:

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -28,65 +28,91 @@ class Executable:
     compile_ms: float
     from_cache: bool
     memory: Memory | None = None
+    compiled: Any = None  # as JAX gives it
 
 
-def compile_pieces(
-    pieces: Sequence[Piece],
-    device: Device,
-    on_progress: Callable[[float], None],
-    functions: Mapping[Piece, Callable[..., list[Any]]] | None = None,
-    options: Mapping[str, str] | None = None,
-) -> dict[Piece, Executable]:
-    """`functions` take the place of those pieces' own `evaluate`, and `options` are for XLA."""
-    first_alike: dict[Hashable, Piece] = {}
-    stand_ins = {piece: first_alike.setdefault(piece.signature, piece) for piece in pieces}
-    jobs: dict[Piece, Future[Executable]] = {}
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A function to compile, which takes and donates what its piece does."""
+
+    piece: Piece
+    function: Callable[..., list[Any]] | None = None  # if not the piece's own `evaluate`
+    options: Mapping[str, Any] = field(default_factory=dict)  # for XLA
+
+    @property
+    def signature(self) -> Hashable:
+        return self if self.function else (self.piece.signature, *self.options.items())
+
+
+def compile_one(job: Job, device: Device) -> Executable:
+    return compile_all([job], device, lambda _: None)[job]
+
+
+def compile_all(
+    jobs: Sequence[Job], device: Device, on_progress: Callable[[float], None]
+) -> dict[Job, Executable]:
+    first_alike: dict[Hashable, Job] = {}
+    stand_ins = {job: first_alike.setdefault(job.signature, job) for job in jobs}
+    futures: dict[Job, Future[Executable]] = {}
     this_thread = threading.local()
 
     def on_event(event: str, **_: Any) -> None:
         if event == "/jax/compilation_cache/cache_hits":
             this_thread.hit = True
 
-    def finish(lowered: Any, lowering_s: float) -> Executable:
+    def finish(job: Job, jitted: Any, lowered: Any, lowering_s: float) -> Executable:
         this_thread.hit, start = False, time.perf_counter()
-        compiled = lowered.compile(dict(options) if options else None)
+        compiled = lowered.compile()
         seconds = lowering_s + time.perf_counter() - start
-        return Executable(compiled, round(seconds * 1000, 3), this_thread.hit, _memory_of(compiled))
+        # With jax 0.10, a compiled function refuses the layout of int4 and its like.
+        run = jitted if any(value.is_packed for value in job.piece.inputs) else compiled
+        compile_ms = round(seconds * 1000, 3)
+        return Executable(run, compile_ms, this_thread.hit, _memory_of(compiled), compiled)
 
     pool = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
     jax.monitoring.register_event_listener(on_event)
     try:
         with caching_compilations():
             # Lowering holds Python's lock and compiling does not, so only compiling is shared out.
-            for piece in first_alike.values():
+            for job in first_alike.values():
                 start = time.perf_counter()
-                lowered = _lower(piece, (functions or {}).get(piece, piece.evaluate), device)
-                jobs[piece] = pool.submit(finish, lowered, time.perf_counter() - start)
-                on_progress(len(jobs) / len(first_alike) / 2)
-            for done, job in enumerate(jobs.values(), start=1):
-                job.result()
-                on_progress(0.5 + done / len(jobs) / 2)
+                lowered = _lower(job, device)
+                futures[job] = pool.submit(finish, job, *lowered, time.perf_counter() - start)
+                on_progress(len(futures) / len(first_alike) / 2)
+            for done, future in enumerate(futures.values(), start=1):
+                future.result()
+                on_progress(0.5 + done / len(futures) / 2)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
         jax.monitoring.unregister_event_listener(on_event)
-    return {piece: jobs[stand_in].result() for piece, stand_in in stand_ins.items()}
+    return {job: futures[stand_in].result() for job, stand_in in stand_ins.items()}
 
 
-def _lower(piece: Piece, function: Callable[..., list[Any]], device: Device) -> Any:
+def _lower(job: Job, device: Device) -> tuple[Any, Any]:
+    """The jitted function, and its lowered form."""
+    piece, function = job.piece, job.function or job.piece.evaluate
     here = internals.only_on(device.jax_device)
     shapes = [jax.ShapeDtypeStruct(v.shape, v.aval.dtype, sharding=here) for v in piece.inputs]
     if device.threads:  # XLA splits work by threads. Its cache ignores that, and heeds the name.
         renamed: Any = partial(function)
         renamed.__name__, function = f"{function.__name__}_{device.threads}", renamed
-    return jax.jit(function, out_shardings=here).lower(*shapes)
+    jitted = jax.jit(
+        function,
+        out_shardings=here,
+        donate_argnums=range(piece.donated),
+        keep_unused=True,
+        compiler_options=dict(job.options),
+    )
+    return jitted, jitted.lower(*shapes)
 
 
 def _memory_of(compiled: Any) -> Memory | None:
     found = compiled.memory_analysis()
     if found is None:
         return None
-    outputs = found.output_size_in_bytes - found.alias_size_in_bytes
-    return Memory(found.argument_size_in_bytes, outputs, found.temp_size_in_bytes)
+    donated = found.alias_size_in_bytes
+    outputs = found.output_size_in_bytes - donated
+    return Memory(found.argument_size_in_bytes, outputs, found.temp_size_in_bytes, donated=donated)
 
 
 def piece_of(function: Callable[..., Any], *shapes: Sequence[int], dtype: str = "float32") -> Piece:

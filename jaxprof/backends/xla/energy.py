@@ -1,10 +1,9 @@
 """The power that a device draws while it repeats the model, or one layer of it."""
 
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 
@@ -14,6 +13,7 @@ from jaxprof.backends.xla import nvml
 from jaxprof.backends.xla.alone import Alone
 from jaxprof.backends.xla.compiler import Executable
 from jaxprof.backends.xla.devices import Device
+from jaxprof.backends.xla.feed import Feed
 from jaxprof.graph.layers import Layer
 from jaxprof.results.resources import Power
 from jaxprof.results.sampling import worth_metering
@@ -34,7 +34,7 @@ class PowerReading:
 def read_power(
     device: Device,
     whole: Executable,
-    arrays: Sequence[Any],
+    feed: Feed,
     alone: Alone | None,
     progress: Progress,
 ) -> PowerReading:
@@ -43,7 +43,7 @@ def read_power(
             calls = 1 if device.platform == "cpu" else _QUEUED_CALLS
             progress("Reading power", 0.0)
             idle_w = meter.watts_during(lambda: time.sleep(meter.lag_s / 10))
-            if not (model_w := meter.watts_during(_repeated(whole, arrays, calls))):
+            if not (model_w := meter.watts_during(_repeated(whole, feed, calls))):
                 return PowerReading(missing=f"the counter of {meter.source} did not move")
             layers = _of_layers(meter, alone, calls, progress) if alone else {}
             return PowerReading(Power(meter.source, idle_w, model_w), layers)
@@ -63,11 +63,11 @@ def _meter_of(device: Device) -> Iterator[counters.Counter]:
         raise OSError(f"jaxprof knows no power sensor of a {device.platform.upper()}")
 
 
-def _repeated(executable: Executable, arrays: Sequence[Any], calls: int) -> Callable[[], None]:
+def _repeated(executable: Executable, feed: Feed, calls: int) -> Callable[[], None]:
     def step() -> None:
         for _ in range(calls - 1):
-            executable.run(*arrays)
-        jax.block_until_ready(executable.run(*arrays))
+            feed.call(executable.run)
+        jax.block_until_ready(feed.call(executable.run))
 
     return step
 
@@ -85,10 +85,10 @@ def _of_layers(
     wanted = set(worth_metering(times, 2 * meter.lag_s))
     watts: dict[Hashable, float | None] = {}
 
-    def read(layer: Layer, executable: Executable, arrays: list[Any]) -> None:
+    def read(layer: Layer, executable: Executable, feed: Feed) -> None:
         if (key := layer.piece.signature) in wanted and key not in watts:
             progress("Reading power", len(watts) / len(wanted))
-            watts[key] = meter.watts_during(_repeated(executable, arrays, calls))
+            watts[key] = meter.watts_during(_repeated(executable, feed, calls))
 
     alone.visit(read)
     return {layer: w for layer in alone.stopwatches if (w := watts.get(layer.piece.signature))}

@@ -1,113 +1,179 @@
-"""Each layer's time inside the compiled model, from the events of calls to it."""
+"""Each layer's time inside the compiled model: from traced calls, and from what corrects them."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
-from jaxprof.attribution.breakdown import Breakdown, Part, break_down, timeline_of
-from jaxprof.attribution.credit import credit_each
-from jaxprof.attribution.events import Event
-from jaxprof.attribution.hlo import Program
-from jaxprof.attribution.losses import Expectation, KernelCounts, fullest
-from jaxprof.attribution.tally import Joined, Tally, join, tally
-from jaxprof.backends.xla.layer_labels import LayerLabels
-from jaxprof.errors import first_few
+from jaxprof.attribution.breakdown import Breakdown, Part, break_down, timeline_of, timing_of
+from jaxprof.attribution.slowdown import time_in
+from jaxprof.backends.xla import slowed
+from jaxprof.backends.xla.compiler import Executable, Job, compile_one
+from jaxprof.backends.xla.devices import Device
+from jaxprof.backends.xla.feed import Feed
+from jaxprof.backends.xla.fenced import fenced_job, with_fenced_times
+from jaxprof.backends.xla.profiled_calls import Kernels
+from jaxprof.backends.xla.profiled_model import ProfiledModel, as_profiler_error
+from jaxprof.backends.xla.recorder import ProfilerError
+from jaxprof.backends.xla.stopwatch import Stopwatch
+from jaxprof.backends.xla.untraced import LoopTimer, Pace
 from jaxprof.graph import cost
 from jaxprof.graph.layers import Layer, LayerGraph
-from jaxprof.results.profile import IDLE_ROW, Notice, Tracing
+from jaxprof.graph.ops import Counts, Op
+from jaxprof.graph.scoped import outermost_loops
+from jaxprof.results.profile import CALL_ROW, IDLE_ROW, Loop, Notice, Tracing
+from jaxprof.results.sampling import Sampling
 from jaxprof.results.timing import Timing
 
-_MOST_EVENTS_KEPT = 200_000
+# A CPU's speed drifts within a second, so turns are short. But each trace takes some ms to end.
+_SHORTEST_TURN_S = 0.03
+# Only proportions are taken from the fenced program, so it gets this part of the calls.
+_FENCED_PART = 0.4
 
 
 @dataclass(frozen=True)
 class InModel:
     breakdown: Breakdown[Layer]  # with a part for every layer
     tracing: Tracing  # its spans number the layers, then the bracketed rows
+    loops: list[Loop]
     warnings: list[Notice]
 
 
-@dataclass(frozen=True)
-class _Call:
-    round: int
-    tally: Tally
-    counts: KernelCounts
-
-
-class ProfiledCalls:
-    """Collects the events of calls to one program. It runs nothing, so any trace can feed it."""
-
-    def __init__(self, graph: LayerGraph, program: Program) -> None:
-        self._graph, self._program = graph, program
-        self._labels = LayerLabels(graph, program)
-        self._expected = Expectation(program)
-        self._calls: list[_Call] = []
-        self._examples: list[tuple[_Call, Joined]] = []  # for the timeline
-        self._complaints: dict[str, None] = {}
-
-    def add(
-        self, round_number: int, calls: Sequence[Sequence[Event]], complaints: Sequence[str] = ()
+class InModelTimer:
+    def __init__(
+        self, graph: LayerGraph, feed: Feed, counts: Counts, device: Device, sampling: Sampling
     ) -> None:
-        found = []
-        for events in calls:
-            joined = join(events, self._program)
-            counted = tally([joined])
-            found.append(
-                (_Call(round_number, counted, self._expected.counts_of(counted.launches)), joined)
-            )
-        self._calls += [call for call, _ in found]
-        best = [found[place] for place in fullest([call.counts for call, _ in found])]
-        if sum(len(joined) for _, joined in self._examples) < _MOST_EVENTS_KEPT:
-            self._examples.append(sorted(best, key=lambda p: p[0].tally.total)[len(best) // 2])
-        self._complaints |= dict.fromkeys(complaints)
+        self._graph, self._feed, self._counts = graph, feed, counts
+        self._device, self._sampling = device, sampling
+        self._real: ProfiledModel | None = None
+        self._fenced: ProfiledModel | None = None
+        self._loops: dict[int, LoopTimer] = {}
+        self._pace: Pace | None = None
+        self._warnings: list[Notice] = []
+        self.failure: ProfilerError | None = None
 
-    def result(
-        self, wall: Timing, changed_settings: Mapping[str, str], disturbed: Collection[int] = ()
-    ) -> InModel:
-        """`disturbed` numbers the calls to leave out, unless no other is as complete."""
-        best = fullest([call.counts for call in self._calls])
-        calm = [place for place in best if place not in disturbed]
-        whole = [self._calls[place] for place in calm or best]
-        bursts: list[list[Tally]] = [[] for _ in range(self._calls[-1].round + 1)]
-        for call in whole:
-            bursts[call.round].append(call.tally)
-        missing = {instruction for call in whole for instruction in call.counts.missing}
-        sources = [*(source for call in whole for source in call.tally.times), *missing]
-        credits = self._labels.with_hidden_members(credit_each(sources, self._labels))
-        breakdown = break_down(bursts, credits, lambda layer: layer.label)
-        owners = {credits[instruction].layer for instruction in missing}
-        unknown = [layer for layer in self._graph.layers if layer in owners]
+    def prepare(self, job: Job, compiled: Executable, empty: Executable) -> None:
+        """Traces a first call, and compiles whatever else that shows to be needed."""
+        graph, device, sampling = self._graph, self._device, self._sampling
+        self._call = Stopwatch(empty, sampling)
+        self._call.warm_up(Feed(self._feed.given))
+        try:
+            real = ProfiledModel(graph, job, compiled, self._feed, device, sampling)
+            first, loops = real.calls.kernels_of(real.first_call), outermost_loops(graph)
+            with as_profiler_error():
+                self._loops = {
+                    number: LoopTimer(graph, loops[number], self._feed.given, device, sampling)
+                    for number in slowed.short_loops(first)
+                    if device.platform == "cpu"
+                }
+        except ProfilerError as failure:
+            self.failure = failure
+            return
+        self._real = real
+        if device.platform != "cpu" or slowed.has_short_kernels(first, self._loops):
+            self._pace = Pace(compiled, empty)
+        if parted := fenced_job(graph, first):
+            try:
+                with as_profiler_error():
+                    program = compile_one(parted, device)
+                self._fenced = ProfiledModel(graph, parted, program, self._feed, device, sampling)
+            except ProfilerError as failure:
+                self._without_fences(failure)
 
-        parts = {layer: breakdown.layers.get(layer) or _gone(layer) for layer in self._graph.layers}
-        parts |= dict.fromkeys(unknown, Part())
-        # A lost kernel would pass for a gap.
-        brackets = breakdown.brackets | ({IDLE_ROW: Part()} if missing else {})
-        breakdown = Breakdown(parts, brackets)
+    def calls_in_a_turn(self, model_s: float, size: int) -> int:
+        """Of a round's calls, how many to time untraced, and then traced, before changing over."""
+        if self._device.platform != "cpu" or not model_s:
+            return size
+        return min(math.ceil(_SHORTEST_TURN_S / model_s), size)
 
-        typical = sorted(call.tally.total for call in whole)[len(whole) // 2]
-        _, example = min(
-            self._examples,
-            key=lambda p: (len(p[0].counts.missing), abs(p[0].tally.total - typical)),
+    def turn(self, size: int, round_number: int) -> None:
+        """It comes straight after the untraced calls, so an empty call finds the caches as cold."""
+        if self.failure or not self._real:
+            return
+        self._call.burst(Feed(self._feed.given), size)
+        self._call.merge_bursts(round_number)
+        if self._pace:
+            self._pace.turn(self._feed, size)
+        for loop in self._loops.values():
+            loop.turn(size)
+        try:
+            self._real.turn(size, round_number)
+        except ProfilerError as failure:
+            self.failure = failure
+
+    def end_round(self, size: int, round_number: int) -> None:
+        if self._fenced and not self.failure:
+            try:
+                self._fenced.turn(math.ceil(_FENCED_PART * size), round_number)
+            except ProfilerError as failure:
+                self._without_fences(failure)
+
+    def _without_fences(self, failure: ProfilerError) -> None:
+        message = f"The fenced program failed, so kernels are shared by FLOPs. {failure.cause}"
+        self._warnings.append(Notice("no-fences", message, "Go by those layers' times alone."))
+        self._fenced = None
+
+    def result(self) -> InModel | None:
+        if not (self._real and len(self._real.calls)):
+            return None
+        corrected = self._corrected(self._real.calls.kernels())
+        kernels = corrected.kernels
+        if self._fenced and len(self._fenced.calls):
+            fenced = self._fenced.calls.kernels()
+            if fenced.is_complete:
+                kernels = replace(kernels, credits=with_fenced_times(kernels, fenced))
+        breakdown = layer_parts(self._graph, kernels, self._counts, corrected.estimates)
+        call = self._call.timing()
+        breakdown.brackets[CALL_ROW] = Part(call.median_ms, Timing.of(call.bursts))
+
+        spans, is_cut = timeline_of(kernels.example, kernels.credits, breakdown)
+        tracing = Tracing(
+            sum(map(len, kernels.bursts)),
+            self._real.stopwatch.timing(),
+            dict(self._real.changed_settings),
+            spans,
+            is_cut,
+            kernels.is_complete,
+            corrected.traced_ms / corrected.untraced_ms if corrected.untraced_ms else None,
+            corrected.error_ms,
         )
-        example = [(event, source) for event, source in example if source in credits]
-        spans, is_cut = timeline_of(example, credits, breakdown)
-        tracing = Tracing(len(whole), wall, dict(changed_settings), spans, is_cut, not missing)
-        warnings = list(self._losses(len(best), bool(missing), unknown))
-        return InModel(breakdown, tracing, warnings)
+        loops = [
+            self._loop(op, number, corrected)
+            for number, op in enumerate(outermost_loops(self._graph))
+            if op.primitive == "while"
+        ]
+        return InModel(breakdown, tracing, loops, [*kernels.warnings, *self._warnings])
 
-    def _losses(self, kept: int, in_every_call: bool, unknown: list[Layer]) -> Iterator[Notice]:
-        said = f" The profiler said: {next(iter(self._complaints))}" if self._complaints else ""
-        advice = "The profiler's buffers may be full. Close other profilers, or lower --runs."
-        if in_every_call:
-            names = first_few([*(layer.label for layer in unknown), IDLE_ROW])
-            message = f"Every traced call lacks some kernels, so the time of {names} is unknown."
-            yield Notice("lost-events", message + said, advice, tuple(x.label for x in unknown))
-        elif lost := len(self._calls) - kept:
-            message = f"{lost} of {len(self._calls)} traced calls lack events, and were left out."
-            yield Notice("lost-events", message + said, advice)
-        elif said:
-            yield Notice("profiler-warning", said.strip(), "No kernel was found to be missing.")
+    def _corrected(self, kernels: Kernels) -> slowed.Corrected:
+        if not kernels.is_complete:
+            return slowed.Corrected(kernels)
+        if self._pace and self._device.platform != "cpu":
+            return slowed.on_gpu(kernels, self._pace)
+        loops = {number: loop.timing() for number, loop in self._loops.items()}
+        return slowed.on_cpu(kernels, loops, self._pace)
+
+    def _loop(self, op: Op, number: int, corrected: slowed.Corrected) -> Loop:
+        kernels, iterations = corrected.kernels, self._counts[op.branches[1]]
+        loop = Loop(self._graph.layer_of(op).label, iterations)
+        if not (iterations and kernels.is_complete and (sources := kernels.loops.get(number))):
+            return loop
+        each = timing_of(kernels.bursts, lambda call: time_in(call, sources) / iterations)
+        return replace(loop, each=each, is_estimate=not corrected.estimates.isdisjoint(sources))
 
 
-def _gone(layer: Layer) -> Part:
+def layer_parts(
+    graph: LayerGraph, kernels: Kernels, counts: Counts, estimates: slowed.Sources = ()
+) -> Breakdown[Layer]:
+    found = break_down(kernels.bursts, kernels.credits, lambda layer: layer.label, estimates)
+    parts = {layer: found.layers.get(layer) or _gone(layer, counts) for layer in graph.layers}
+    parts |= dict.fromkeys(kernels.unknown, Part())
+    # A lost kernel would pass for a gap.
+    return Breakdown(parts, found.brackets | ({} if kernels.is_complete else {IDLE_ROW: Part()}))
+
+
+def _gone(layer: Layer, counts: Counts) -> Part:
     """For a layer with no part in any kernel. A reshape, say, costs the compiled model nothing."""
-    return Part(0.0) if cost.flops(layer.piece.ops) == 0 else Part()
+    calls = layer.total_calls(counts)
+    return (
+        Part(0.0)
+        if calls is not None and cost.flops(layer.piece.ops, calls, counts) == 0
+        else Part()
+    )

@@ -14,9 +14,10 @@ from jaxprof.attribution.tally import KernelSource
 from jaxprof.graph import cost, internals, primitives
 from jaxprof.graph.layers import Layer, LayerGraph
 from jaxprof.graph.ops import Value
-from jaxprof.graph.scoped import SCOPE_PREFIX
+from jaxprof.graph.scoped import FLOW_PREFIX, SCOPE_PREFIX
 
 _SCOPE = re.compile(rf"{SCOPE_PREFIX}(\d+)")
+_FLOW = re.compile(rf"{FLOW_PREFIX}(\d+)")
 _KEPT = (
     primitives.ELEMENTWISE
     | primitives.LIGHT_MOVES
@@ -51,8 +52,8 @@ class LayerLabels:
                     self._claim(layer, instruction)
 
     def label(self, op_name: str) -> Layer | None:
-        found = _SCOPE.search(op_name)
-        return self._layers[int(found[1])] if found and int(found[1]) < len(self._layers) else None
+        found = _SCOPE.findall(op_name)[:1] or _FLOW.findall(op_name)[-1:]
+        return next((self._layers[int(at)] for at in found if int(at) < len(self._layers)), None)
 
     def recover(
         self, instruction: Instruction, before: Sequence[Layer], after: Sequence[Layer]
@@ -60,12 +61,12 @@ class LayerLabels:
         labelled = self.label(instruction.op_name)
         if labelled and self._products[labelled]:
             return labelled
-        outer = instruction.outer
-        while outer:  # A loop that bears a label is one layer, with all that is in it.
-            if outer.opcode in ("while", "conditional") and (layer := self.label(outer.op_name)):
-                return layer
-            outer = outer.outer
+        for outer in instruction.outwards():  # A loop in a layer is that layer, with all inside.
+            if outer.opcode in ("while", "conditional") and _SCOPE.search(outer.op_name):
+                return self.label(outer.op_name)
 
+        if not _SCOPE.search(instruction.op_name):  # XLA gives a loop's label to what has none.
+            labelled = None
         after = [labelled] if labelled else after
         first = min(map(self._order.__getitem__, before), default=0)
         last = max(map(self._order.__getitem__, after), default=len(self._layers))

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxprof.graph.layers import Layer, Loop, Step
+from jaxprof.graph.layers import Layer, Step
 from jaxprof.graph.ops import Value, nested_ops
 from jaxprof.results.profile import FORWARD, SAMPLED_VALUES
 
@@ -49,10 +49,11 @@ def _is_only_saved(value: Value, step: Step) -> bool:
 
 def _name_of(step: Step) -> str:
     """A loop's layers are seen in its first iteration only."""
-    if not isinstance(step, Loop):
+    if isinstance(step, Layer):
         return step.label
-    first = next(inner for inner in step.body.nested_steps() if isinstance(inner, Layer))
-    return f"A later iteration of the scan around {first.label}"
+    if step.own:
+        return f"A later iteration of {step.own.label}"
+    return f"A later iteration of the scan around {step.blocks[0].layers[0].label}"
 
 
 def _sample_of(values: Any) -> Any:

@@ -24,10 +24,11 @@ def check_memory(
     def temporaries(piece: Piece) -> int:
         return compiled[piece].temporaries if piece in compiled else 0
 
-    stages = [given + outputs + temporaries(graph.whole)]
+    stages = [given + outputs + temporaries(graph.whole)]  # Donated arrays are copies.
     if runs_alone:  # The whole model's outputs are kept, to check the layers' against.
         held = footprints(graph)
-        stages += [outputs + each.live + temporaries(layer.piece) for layer, each in held.items()]
+        kept = outputs + sum(value.nbytes for value in graph.whole.heirs)
+        stages += [kept + each.live + temporaries(layer.piece) for layer, each in held.items()]
     require_memory(on_host + max(*stages, 2 * loading))
 
 

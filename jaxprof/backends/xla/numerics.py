@@ -8,8 +8,7 @@ import numpy as np
 
 from jaxprof.agent_code import deviation
 from jaxprof.backends.xla.layer_values import LayerValues
-from jaxprof.graph import internals
-from jaxprof.graph.layers import Layer, Loop
+from jaxprof.graph.layers import Layer
 from jaxprof.results.profile import FORWARD
 from jaxprof.sources.tracing.tracer import TracedModel
 
@@ -56,9 +55,8 @@ def _keyed(traced: TracedModel, values: LayerValues) -> Iterator[tuple[Layer, _K
     graph, seen = traced.graph, Counter[tuple[str, tuple[int, ...]]]()
     forward = [layer for layer in graph.layers if layer.direction == FORWARD]
     handed_on = {*graph.block.outputs, *(v for layer in forward for v in layer.piece.inputs)}
-    for loop in (step for step in graph.block.nested_steps() if isinstance(step, Loop)):
-        carried = internals.scan_layout(loop.scan.equation)[1]
-        handed_on |= {*loop.piece.inputs, *loop.body.outputs[:carried]}
+    for flow in graph.control_flow:
+        handed_on |= {*flow.piece.inputs, *flow.blocks[-1].outputs[: len(flow.op.carried)]}
     for layer, samples in values.samples.items():
         for value, sample in samples.items():
             if layer.origin is None or layer.direction != FORWARD or value in handed_on:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxprof.backends.xla.alone import DEVICE_CLOCK_PLATFORMS, busy_times_ms
-from jaxprof.backends.xla.compiler import compile_pieces, piece_of
+from jaxprof.backends.xla.compiler import Job, compile_one, piece_of
 from jaxprof.backends.xla.devices import Device
 from jaxprof.backends.xla.placement import place
 from jaxprof.backends.xla.recorder import ProfilerError, recording
@@ -74,7 +74,7 @@ class XlaKernels:
 
     def _seconds(self, piece: Piece, budget_s: float) -> float | None:
         try:
-            run = compile_pieces([piece], self._device, lambda _: None)[piece].run
+            run = compile_one(Job(piece), self._device).run
             arrays = [place(np.ones(v.shape, v.aval.dtype), v, self._device) for v in piece.inputs]
             call = partial(run, *arrays)
             jax.block_until_ready(call())

@@ -10,20 +10,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxprof.backends.protocol import Progress
+from jaxprof.backends.xla.allocator import keep_freed_memory
 from jaxprof.backends.xla.alone import Alone
-from jaxprof.backends.xla.compiler import compile_pieces, piece_of
+from jaxprof.backends.xla.branch_counts import count_branches
+from jaxprof.backends.xla.compiler import Job, compile_all, piece_of
 from jaxprof.backends.xla.devices import Device
 from jaxprof.backends.xla.energy import PowerReading, read_power
-from jaxprof.backends.xla.in_model import InModel
+from jaxprof.backends.xla.feed import Feed
+from jaxprof.backends.xla.in_model import InModel, InModelTimer
 from jaxprof.backends.xla.layer_values import LayerValues
 from jaxprof.backends.xla.memory_check import check_memory, peak_bytes
 from jaxprof.backends.xla.outputs import OutputCheck, check_outputs
 from jaxprof.backends.xla.placement import place
-from jaxprof.backends.xla.profiled_model import ProfiledModel
 from jaxprof.backends.xla.stopwatch import Stopwatch, counts_page_faults
+from jaxprof.backends.xla.untraced import empty_job
 from jaxprof.errors import first_few
+from jaxprof.graph.counting import CountingModel
+from jaxprof.graph.in_place import donating_pieces
 from jaxprof.graph.layers import Layer, LayerGraph
-from jaxprof.graph.ops import Value
+from jaxprof.graph.ops import Counts, Value
 from jaxprof.graph.scoped import ScopedModel
 from jaxprof.results.profile import Notice
 from jaxprof.results.resources import Memory
@@ -50,6 +55,7 @@ class Measurement:
     temporaries: dict[Layer, int]
     power: PowerReading | None  # None unless it was asked for
     warnings: list[Notice]
+    counts: Counts
     interrupted: bool
 
 
@@ -73,6 +79,17 @@ def measure(
         return rounds.measurement(interrupted=False)
 
 
+def _loaded(
+    loaders: Mapping[Value, Callable[[], Any]], device: Device, progress: Progress
+) -> dict[Value, Any]:
+    """Largest first: each array is in memory twice while it is copied."""
+    given: dict[Value, Any] = {}
+    for value in sorted(loaders, key=lambda value: -value.nbytes):
+        progress("Loading weights", len(given) / len(loaders))
+        given[value] = place(loaders[value](), value, device)
+    return given
+
+
 class _Rounds:
     def __init__(
         self,
@@ -85,40 +102,48 @@ class _Rounds:
     ) -> None:
         self._sampling, self._progress, self._device = sampling, progress, device
         check_memory(graph, device, {}, sampling.alone)
+        keep_freed_memory()
 
-        floor = piece_of(lambda x: x + 1, ())
-        calibration = piece_of(lambda x: jnp.dot(x, x, precision="highest"), _CALIBRATION_SHAPE)
-        steps = [step.piece for step in graph.block.nested_steps() if sampling.alone]
-        executables = compile_pieces(
-            [graph.whole, *steps, floor, calibration],
-            device,
-            lambda done: progress("Compiling", done),
-            {graph.whole: ScopedModel(graph)},
-        )
-        whole = executables[graph.whole]
-        self.whole_model = Stopwatch(whole, sampling, 1, counts_page_faults(device))
-        self._traced = ProfiledModel(graph, whole, device, sampling) if sampling.in_model else None
-        sizes = {piece: each.memory for piece, each in executables.items() if each.memory}
-        check_memory(graph, device, sizes, sampling.alone)
+        options, counting = graph.compiler_options, CountingModel(graph)
+        model, empty = Job(graph.whole, ScopedModel(graph), options), empty_job(graph.whole)
+        counter = Job(counting.piece, counting, options)
+        pieces = donating_pieces(graph) if sampling.alone else {}
+        steps = {step: Job(piece, options=options) for step, piece in pieces.items()}
+        probes = [
+            Job(piece_of(lambda x: x + 1, ())),
+            Job(piece_of(lambda x: jnp.dot(x, x, precision="highest"), _CALIBRATION_SHAPE)),
+        ]
+        jobs = [model, *[counter] * bool(counting.branches), *steps.values(), *probes, empty]
+        compiled = compile_all(jobs, device, lambda done: progress("Compiling", done))
+        whole = compiled[model]
+        sizes = {step: found for step, job in steps.items() if (found := compiled[job].memory)}
+        by_piece = {step.piece: size for step, size in sizes.items()}
+        by_piece |= {graph.whole: whole.memory} if whole.memory else {}
+        check_memory(graph, device, by_piece, sampling.alone)
         self._memory, self._earlier_peak = whole.memory, peak_bytes(device)
-        self._temporaries = {
-            layer: sizes[layer.piece].temporaries for layer in graph.layers if layer.piece in sizes
-        }
+        self._temporaries = {x: sizes[x].temporaries for x in graph.layers if x in sizes}
 
-        # Largest first: each array is in memory twice while it is copied.
-        given: dict[Value, Any] = {}
-        for value in sorted(loaders, key=lambda value: -value.nbytes):
-            progress("Loading weights", len(given) / len(loaders))
-            given[value] = place(loaders[value](), value, device)
-        self._arrays = [given[value] for value in graph.whole.inputs]
+        given = _loaded(loaders, device, progress)
+        self._feed = Feed([given[value] for value in graph.whole.inputs], graph.whole)
+        self._counts: Counts = {}
+        if counting.branches:
+            progress("Counting iterations", 0.0)
+            self._counts = count_branches(graph, counting, compiled[counter], self._feed.given)
 
-        self._alone = Alone(graph, given, executables, device, sampling) if sampling.alone else None
+        self.whole_model = Stopwatch(whole, sampling, 1, counts_page_faults(device))
+        self._to_trace = model, whole, compiled[empty]
+        self._traced, self._alone = None, None
+        if sampling.in_model:
+            self._traced = InModelTimer(graph, self._feed, self._counts, device, sampling)
+        if sampling.alone:
+            by_step = {step: (job.piece, compiled[job]) for step, job in steps.items()}
+            self._alone = Alone(graph, given, by_step, self._counts, device, sampling)
         self._probes = [
             (
-                Stopwatch(executables[piece], sampling),
-                [place(np.ones(value.shape), value, device) for value in piece.inputs],
+                Stopwatch(compiled[job], sampling),
+                Feed([place(np.ones(value.shape), value, device) for value in job.piece.inputs]),
             )
-            for piece in (floor, calibration)
+            for job in probes
         ]
         self._outputs: OutputCheck | None = None
         self._values = LayerValues(keeps_values)
@@ -132,12 +157,12 @@ class _Rounds:
             self._round(len(self.whole_model.bursts))
         if self._sampling.reads_power:
             whole = self.whole_model.executable
-            self._power = read_power(self._device, whole, self._arrays, self._alone, self._progress)
+            self._power = read_power(self._device, whole, self._feed, self._alone, self._progress)
 
     def measurement(self, interrupted: bool) -> Measurement:
         floor, calibration = (probe.timing() for probe, _ in self._probes)
         whole_model = self.whole_model.timing()
-        in_model = self._traced.result(whole_model) if self._traced else None
+        in_model = self._traced.result() if self._traced else None
         return Measurement(
             self._alone.host_timings() if self._alone else {},
             self._alone.device_timings() if self._alone else None,
@@ -151,11 +176,12 @@ class _Rounds:
             self._temporaries,
             self._power,
             self._tracing_failures(in_model),
+            self._counts,
             interrupted,
         )
 
     def _round(self, number: int) -> None:
-        warm_s = self.whole_model.warm_up(self._arrays)
+        warm_s = self.whole_model.warm_up(self._feed)
         self._model_s = self._model_s or warm_s or 0.0
         if number == 0:
             self._after_first_calls()
@@ -179,10 +205,10 @@ class _Rounds:
             self._memory = replace(self._memory, device_peak=peak)  # The counter cannot be reset.
         if self._traced:
             start = time.perf_counter()
-            self._traced.try_out(self._arrays)
+            self._traced.prepare(*self._to_trace)
             self._start += time.perf_counter() - start  # It may compile, which is not sampling.
             if self._model_s < _SHORT_CALL_S:
-                self.whole_model.warm_up(self._arrays)
+                self.whole_model.warm_up(self._feed)
 
     def _time_whole_model(self, number: int, size: int) -> list[Any]:
         """Untraced and traced in turn. Returns the outputs, if they are yet to be checked."""
@@ -190,15 +216,19 @@ class _Rounds:
         outputs: list[Any] = []
         try:
             for done in range(0, size, turn):
-                outputs = self.whole_model.burst(self._arrays, min(turn, size - done))
+                outputs = self.whole_model.burst(self._feed, min(turn, size - done))
                 if self._outputs or done + turn < size:
                     outputs.clear()
                 if self._traced:
-                    self._traced.turn(self._arrays, min(turn, size - done), number)
+                    self._traced.turn(min(turn, size - done), number)
         finally:
             self.whole_model.merge_bursts(number)
         if self._traced and self._traced.failure and not self._alone and number == 0:
             raise self._traced.failure
+        if self._traced:
+            self._traced.end_round(size, number)
+        if self._feed.donated and not self._outputs:
+            return self._feed.first_outputs(self.whole_model.executable.run)
         return outputs
 
     def _show_progress(self, rounds: float) -> None:

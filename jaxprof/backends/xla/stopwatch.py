@@ -12,6 +12,7 @@ import jax
 
 from jaxprof.backends.xla.compiler import Executable
 from jaxprof.backends.xla.devices import Device
+from jaxprof.backends.xla.feed import Feed
 from jaxprof.results.profile import total
 from jaxprof.results.sampling import Sampling
 from jaxprof.results.timing import Burst, Timing
@@ -35,26 +36,26 @@ def page_faults() -> int:
 class Stopwatch:
     executable: Executable
     sampling: Sampling
-    calls: int = 1  # in a scan, one call is timed and stands for this many
+    calls: int = 1  # in a loop, one call is timed and stands for this many
     counts_page_faults: bool = False
     first_call_ms: float | None = None
     bursts: list[Burst] = field(default_factory=list)
 
-    def warm_up(self, arrays: Sequence[Any]) -> float | None:
+    def warm_up(self, feed: Feed) -> float | None:
         """Returns how many seconds the last call took, if it made one."""
         nanoseconds = None
         if self.first_call_ms is None:
-            nanoseconds = self._call(arrays)[0]
+            nanoseconds = self._call(feed)[0]
             self.first_call_ms = nanoseconds / 1e6
         calls, spent = 0, 0
         while not self.sampling.is_warm(calls, spent / 1e9):
-            nanoseconds = self._call(arrays)[0]
+            nanoseconds = self._call(feed)[0]
             calls, spent = calls + 1, spent + nanoseconds
         return None if nanoseconds is None else nanoseconds / 1e9
 
     def burst(
         self,
-        arrays: Sequence[Any],
+        feed: Feed,
         size: int,
         mark: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> list[Any]:
@@ -67,8 +68,9 @@ class Stopwatch:
         try:
             for _ in range(size):
                 outputs.clear()  # Freeing them is no part of the next call.
+                feed.take()
                 with mark():
-                    nanoseconds, outputs = self._call(arrays)
+                    nanoseconds, outputs = self._call(feed)
                 samples.append(nanoseconds * self.calls / 1e6)
         finally:
             if was_collecting:
@@ -94,12 +96,14 @@ class Stopwatch:
             first_call_ms=self.first_call_ms,
         )
 
-    def _call(self, arrays: Sequence[Any]) -> tuple[int, list[Any]]:
-        run = self.executable.run
+    def _call(self, feed: Feed) -> tuple[int, list[Any]]:
+        run, arrays = self.executable.run, feed.take()
         start = perf_counter_ns()
         outputs = run(*arrays)
         for output in outputs:
             output.block_until_ready()
         if not outputs:
             jax.effects_barrier()
-        return perf_counter_ns() - start, outputs
+        nanoseconds = perf_counter_ns() - start
+        feed.give_back(outputs)
+        return nanoseconds, outputs

@@ -5,6 +5,7 @@ import io
 from collections.abc import Iterable, Mapping, Sequence
 
 from jaxprof.analysis import sweeps
+from jaxprof.analysis.difference import interval
 from jaxprof.analysis.energy import gflops_per_watt
 from jaxprof.analysis.roofline import Place, Roofline
 from jaxprof.analysis.views import Line, View, roll_up, select
@@ -33,6 +34,7 @@ COLUMNS = (
     *("compute_share", "bandwidth_share", "roofline_share", "bound"),
     *("power_source", "gflops_per_watt", "throughput", "saturation_batch", "out_of_memory"),
     *("tool", "model_mean_ms", "processes"),
+    *("in_model_estimated", "per_call_ms", "difference_low", "difference_high"),
 )
 
 
@@ -47,6 +49,7 @@ def profile_csv(profile: Profile, view: View) -> str:
         for line in select(case, view)[0]:
             row, level = line.row, saturations.get(id(case), {}).get(line.row.key)
             record = shared | _record(line, view) | _of_place(roofline.place_of(row))
+            record["per_call_ms"] = case.time_per_call(row)
             record["saturation_batch"] = level and level.batch
             record["is_memory_peak"] = peak and row.key == peak.key
             records.append(record)
@@ -69,6 +72,7 @@ def _of_case(case: Case) -> dict[str, object]:
         "peak_memory_bytes": case.peak_memory_bytes,
         "model_memory_bytes": memory and memory.total,
         "model_temp_bytes": memory and memory.temporaries,
+        **dict(zip(("difference_low", "difference_high"), interval(case) or (), strict=False)),
         "out_of_memory": case.out_of_memory is not None,
     }
 
@@ -82,6 +86,7 @@ def _record(line: Line, view: View) -> dict[str, object]:
     row_columns = (
         *_ROW_COLUMNS,
         "in_model_ms",
+        "in_model_estimated",
         "fused_into",
         "index",
         "compute_dtype",

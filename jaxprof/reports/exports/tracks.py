@@ -1,11 +1,11 @@
 """A case as the tracks of a timeline: modules, their layers beneath, and kernels beneath those."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from jaxprof.reports import units
-from jaxprof.results.profile import IDLE_ROW, Case, Row, Span, Tracing
+from jaxprof.results.profile import CALL_ROW, IDLE_ROW, Case, Row, Span, Tracing
 
 # A viewer shows about 30 characters of a track's name.
 _IN_MODEL_TRACK = "In model: laid out from means"
@@ -31,7 +31,7 @@ class Track:
 
 def tracks_of(case: Case) -> list[Track]:
     tracks = list(_measured(case, case.tracing)) if case.tracing else []
-    in_model = [(row, row.in_model_ms) for row in case.rows if row.layer != IDLE_ROW]
+    in_model = [(r, r.in_model_ms) for r in case.rows if r.layer not in (IDLE_ROW, CALL_ROW)]
     alone = [(row, row.alone.typical_ms) for row in case.rows]
     name = "Imported: laid out end to end" if case.tool else _ALONE_TRACK
     tracks += [_laid_out(_IN_MODEL_TRACK, in_model), _laid_out(name, alone)]
@@ -56,6 +56,8 @@ def _measured(case: Case, tracing: Tracing) -> Iterator[Track]:
         )
 
     name = "In model: measured call" if tracing.calls else "In model: measured trace"
+    if tracing.slowdown and not case.is_on_gpu:
+        name += ", slowed by tracing"
     if tracing.timeline_is_cut:
         name += f", up to kernel {len(tracing.timeline):,}"
     for number, lane in enumerate(_lanes([span for span in tracing.timeline if span.row in rows])):
@@ -63,7 +65,11 @@ def _measured(case: Case, tracing: Tracing) -> Iterator[Track]:
         for index, spans in groupby(lane, key=lambda span: span.row):
             inside = [kernel_slice(span) for span in spans]
             length = inside[-1].start_ns + inside[-1].duration_ns - inside[0].start_ns
-            layers.append([_layer_slice(rows[index], inside[0].start_ns, length), *inside])
+            layer = _layer_slice(rows[index], inside[0].start_ns, length)
+            held = (kernels.get((index, each.name)) for each in inside)
+            if others := {x for each in held if each for x in each.shares} - {layer.name}:
+                layer = replace(layer, name=f"{layer.name} and {len(others)} more")
+            layers.append([layer, *inside])
         suffix = f", lane {number + 1}" if number else ""
         yield Track(name + suffix, list(_nested(layers, 0)), is_measured=True)
 
@@ -84,7 +90,10 @@ def _laid_out(name: str, times: Sequence[tuple[Row, float | None]]) -> Track:
     layers, reached = [], 0
     for row, milliseconds in times:
         if milliseconds:
-            layers.append([_layer_slice(row, reached, round(milliseconds * 1e6))])
+            layer = _layer_slice(row, reached, round(milliseconds * 1e6))
+            if name == _IN_MODEL_TRACK and row.in_model_estimated:
+                layer.details["time"] = "an estimate"
+            layers.append([layer])
             reached += layers[-1][0].duration_ns
     return Track(name, list(_nested(layers, 0)))
 

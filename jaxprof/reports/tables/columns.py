@@ -7,13 +7,14 @@ from functools import cached_property
 from jaxprof.analysis.column_names import GROUPS
 from jaxprof.analysis.energy import gflops_per_watt
 from jaxprof.analysis.roofline import Place, Roofline
-from jaxprof.analysis.views import Line
+from jaxprof.analysis.views import BLOCK_KIND, Line
 from jaxprof.reports import units
 from jaxprof.reports.sheet import Column
 from jaxprof.reports.tables import time_columns
+from jaxprof.reports.tables.time_columns import ESTIMATE_MARK
 from jaxprof.results.profile import FORWARD, OVERHEAD_ROWS, Case, Row, format_shape
 
-ESTIMATE_MARK, PEAK_MARK = "^", "<"
+PEAK_MARK = "<"
 _KNOWN_WITHOUT_RUNNING = {"flops", "bytes", "intensity", "mnk", *GROUPS["memory"]} - {"temp"}
 
 
@@ -60,11 +61,12 @@ def _usual_names(case: Case) -> list[str]:
     wanted = {
         "kind": True,
         **dict.fromkeys(("input", "output"), is_own),
-        "calls": is_own and any((row.calls or 1) > 1 for row in rows),
+        "calls": is_own and any(row.calls != 1 for row in rows if row.is_layer),
         **dict.fromkeys(("params", "flops"), is_own),
         "bytes": is_own and not is_measured,
         "type": case.method.per_kernel and (case.quantize or len(types) > 1),
         "time": is_measured,
+        "per_call": is_measured and any((row.calls or 1) > 1 for row in rows),
         "spread": is_measured and (not case.tracing or case.tracing.calls),
         "alone": case.tracing and any(row.alone_ms is not None for row in rows),
         "share": is_measured,
@@ -114,7 +116,7 @@ class Columns:
             case "output":
                 return Column("Output", layers(lambda r: shapes(r.output_shapes)), hide_rank=4)
             case "calls":
-                return Column("Calls", layers(lambda row: str(row.calls or "-")), True)
+                return Column("Calls", layers(self._calls), True)
             case "params":
                 return Column("Params", layers(lambda r: units.count(r.params)), True, hide_rank=3)
             case "flops":
@@ -169,6 +171,12 @@ class Columns:
     @cached_property
     def _places(self) -> list[Place]:
         return list(map(Roofline(self._case).place_of, self._rows))
+
+    def _calls(self, row: Row) -> str:
+        if row.calls is None:
+            is_unknown = row.kind != BLOCK_KIND and bool(self._case.inputs)
+            return units.UNKNOWN if is_unknown else "-"
+        return str(row.calls) if row.is_layer else "-"
 
     def _of_layers(self, cell: Callable[[Row], str]) -> list[str]:
         return ["-" if row.layer in OVERHEAD_ROWS else cell(row) for row in self._rows]

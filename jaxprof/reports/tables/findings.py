@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from jaxprof.analysis.roofline import LAUNCH, Roofline
-from jaxprof.analysis.trust import FEWEST_SAMPLES
 from jaxprof.errors import plural
 from jaxprof.reports import units
 from jaxprof.results.profile import LAYOUT_KIND, LAYOUT_ROW, Case, Row
+from jaxprof.results.timing import FEWEST_SAMPLES
 
 # A finding is about at least this much of the model's time, and names no layer with less than that.
 _NOTABLE_SHARE, _NOTABLE_LAYER = 0.10, 0.03

@@ -2,11 +2,14 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
+from jaxprof.analysis.difference import CONFIDENCE, interval
 from jaxprof.errors import plural
 from jaxprof.reports import units
 from jaxprof.reports.tables import deployment_facts, resource_facts
+from jaxprof.reports.tables.time_columns import ESTIMATE_MARK
 from jaxprof.results.profile import (
     BACKWARD,
+    DEPARTURE,
     FORWARD,
     Case,
     Row,
@@ -25,7 +28,7 @@ def totals(case: Case, names: Collection[str]) -> Iterator[tuple[str, str]]:
         yield from (*_passes(case), *_sums(case), *deployment_facts.totals(case))
     else:
         yield "Whole model", units.duration(case.model_ms)
-        yield from deployment_facts.totals(case)
+        yield from (*departures(case), *deployment_facts.totals(case))
     yield from resource_facts.totals(case, names)
 
 
@@ -123,10 +126,15 @@ def _whole_model(case: Case) -> Iterator[tuple[str, str]]:
     samples += f" from {model.processes} processes" * (model.processes > 1)
     spread = f", spread {units.percent(model.spread, 0)}, {samples}"
     yield "Whole model", time + spread * bool(model.samples)
+    yield from departures(case)
     if case.rows_ms is not None and (case.tracing or case.method.per_kernel):
         excess = case.rows_ms - model.median_ms
         size = f"{'-' if excess < 0 else '+'}{units.duration(abs(excess), 2)}"
-        yield "Difference", f"{size} ({excess / model.median_ms:+.1%}), rows against the model"
+        yield "Difference", f"{size} ({difference(case)}), rows against the model"
+    for loop in case.loops:
+        each = units.duration(loop.each.median_ms) + ESTIMATE_MARK * loop.is_estimate
+        iterations = f"{plural(loop.iterations, 'iteration')} of {loop.layer}"
+        yield "Loop", iterations + f", {each} each" * (loop.each.median_ms is not None)
     if case.busy_ms and case.is_on_gpu:
         share = units.percent(case.busy_ms / model.median_ms, 0)
         yield (
@@ -134,6 +142,16 @@ def _whole_model(case: Case) -> Iterator[tuple[str, str]]:
             f"{units.duration(case.busy_ms)} in kernels, {share} of the untraced model",
         )
     yield "Throughput", throughput(case)
+
+
+def difference(case: Case) -> str:
+    bounds = interval(case)
+    noise = f"; {CONFIDENCE:.0%} interval {bounds[0]:+.1%} to {bounds[1]:+.1%}" if bounds else ""
+    return f"{case.excess:+.1%}{noise}"
+
+
+def departures(case: Case) -> list[tuple[str, str]]:
+    return [("Not as written", each.message) for each in case.warnings if each.code == DEPARTURE]
 
 
 def throughput(case: Case) -> str:

@@ -12,7 +12,7 @@ from jaxprof.reports.tables.columns import Columns, key_columns, shown_names
 from jaxprof.reports.tables.findings import findings
 from jaxprof.reports.tables.notes import credit_of, notes_on, shown_of
 from jaxprof.reports.tables.time_columns import fusion_remarks, with_kernels
-from jaxprof.results.profile import IDLE_ROW, Case, Profile, total
+from jaxprof.results.profile import CALL_ROW, IDLE_ROW, Case, Profile, total
 
 _FRAMEWORKS = {"linen": "Linen", "nnx": "NNX", "equinox": "Equinox", "tflite": "TFLite file"}
 _WEIGHTS = {"random": "random weights", "model": "its own weights", "given": "given weights"}
@@ -28,8 +28,8 @@ def layer_sheet(profile: Profile, case: Case, view: View) -> Sheet:
     columns = list(map(Columns(case, lines, all_rows).named, names))
     if view.columns:  # What was asked for is never hidden.
         columns = [replace(column, hide_rank=None) for column in columns]
-    # On a GPU the gaps can dwarf every layer.
-    shares = [line.share if line.row.layer != IDLE_ROW else None for line in lines]
+    # The gaps and the call can dwarf every layer.
+    shares = [line.share if line.row.layer not in (IDLE_ROW, CALL_ROW) else None for line in lines]
     longest = max((share or 0 for share in shares), default=0) if "share" in names else 0
     is_sorted_unseen = bool(case.tracing) and is_by_time and "time" not in names
     sheet = Sheet(
@@ -76,6 +76,7 @@ def header(profile: Profile, case: Case) -> list[list[str]]:
         case.signature and f"signature {case.signature}",
         f"{case.quantize} quantised" if case.quantize else case.dtype,
         "float32 products in TF32" if case.tf32 else None,
+        *(f'{name}="{value}"' for name, value in case.compiler_options.items()),
         f"batch {case.batch or units.UNKNOWN}" if case.batch or inputs else None,
         f"input {', '.join(inputs[:4])}{', ...' * (len(inputs) > 4)}" if inputs else None,
     ]

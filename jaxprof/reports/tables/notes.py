@@ -9,6 +9,7 @@ from jaxprof.reports import units
 from jaxprof.reports.sheet import Note
 from jaxprof.reports.tables import resource_facts
 from jaxprof.reports.tables.time_columns import (
+    ESTIMATE_MARK,
     FLOOR_MARK,
     NOISY_MARK,
     SHARED_MARK,
@@ -49,6 +50,10 @@ def notes_on(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterato
     if case.method.per_kernel:
         yield from _kernel_notes(case, rows)
     yield from resource_facts.notes(case, rows, names)
+    if never := [row.label for row in case.rows if row.is_layer and row.calls == 0]:
+        yield Note(f"With these inputs, {first_few(never)} never ran.")
+    if case.runtime is None and any(row.calls is None for row in case.rows):
+        yield Note("The data decides the calls in a while loop or a cond. `layers` counts them.")
     if any(row.layer == UNUSED_ROW for row in rows):
         yield Note(f"{UNUSED_ROW} holds the parameters that the output does not depend on.")
 
@@ -61,6 +66,8 @@ def _time_notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iter
         )
     marks = {alone_mark(row) for row in rows}
     marks |= {in_model_mark(row) for row in rows if "time" in names}
+    if ESTIMATE_MARK in marks:
+        yield from _estimate_notes(case)
     if SHARED_MARK in marks:
         yield Note(
             f"{SHARED_MARK} Includes the matmuls or convolutions of layers fused into it.",
@@ -89,8 +96,31 @@ def _time_notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iter
     is_repeated = any((row.calls or 1) > 1 and row.alone_ms is not None for row in case.rows)
     if is_repeated and case.method.loops_are_scaled:
         yield Note(
-            "In a scan, a time alone is an estimate: one call's time, times the number of calls."
+            "In a loop, a time alone is an estimate: one call's time, times the number of calls."
         )
+
+
+def _estimate_notes(case: Case) -> Iterator[Note]:
+    shared = [kernel for row in case.rows for kernel in row.kernels if kernel.shares]
+    slowdown, reasons = case.tracing and case.tracing.slowdown, {}
+    if any(kernel.fenced_ms for kernel in shared):
+        reasons["fenced"] = (
+            "one kernel holds several heavy layers, and its time is shared by their times in a "
+            "program that keeps them apart. --kernels shows the kernel's own."
+        )
+    if any(not kernel.fenced_ms for kernel in shared):
+        reasons["flops"] = "one kernel holds several heavy layers, and its time is shared by FLOPs."
+    if slowdown and case.is_on_gpu:
+        reasons["gaps"] = (
+            "tracing slows launches, so the gaps come from the pace of untraced calls."
+        )
+    elif slowdown:
+        reasons["slowed"] = (
+            f"tracing made short kernels {slowdown:.1f} times as slow, so their time was measured "
+            "untraced, and shared among them."
+        )
+    for topic, reason in (reasons or {"share": "it is a share of a measured time."}).items():
+        yield Note(f"{ESTIMATE_MARK} An estimate: {reason}", topic=topic)
 
 
 def _in_model_notes(case: Case, tracing: Tracing) -> Iterator[Note]:
@@ -124,7 +154,7 @@ def _in_model_notes(case: Case, tracing: Tracing) -> Iterator[Note]:
             f'{name}="{value}"' for name, value in tracing.changed_settings.items()
         )
         yield Note(f"Traced with {settings}; the whole model ran with JAX's own settings.")
-    if case.is_on_gpu and any(row.layer == IDLE_ROW for row in case.rows):
+    if case.is_on_gpu and any(r.layer == IDLE_ROW and not r.in_model_estimated for r in case.rows):
         yield Note(f"Tracing slows each launch, so {IDLE_ROW} is an upper limit.")
 
 

@@ -6,7 +6,8 @@ from jaxprof.analysis.column_names import need_power
 from jaxprof.analysis.energy import gflops_per_watt
 from jaxprof.reports import units
 from jaxprof.reports.sheet import Note
-from jaxprof.reports.tables.columns import ESTIMATE_MARK, PEAK_MARK, peak_row
+from jaxprof.reports.tables.columns import PEAK_MARK, peak_row
+from jaxprof.reports.tables.time_columns import ESTIMATE_MARK
 from jaxprof.results.profile import SAMPLED_VALUES, Case, Row, total
 
 _NEED_PEAKS = ("peak", "bound")
@@ -17,7 +18,8 @@ def totals(case: Case, names: Collection[str]) -> Iterator[tuple[str, str]]:
     if memory := case.memory:
         parts = [memory.total, memory.arguments, memory.temporaries, memory.outputs]
         whole, given, temporary, returned = map(units.byte_count, parts)
-        shares = f"{given} given, {temporary} temporary, {returned} returned"
+        donated = f" ({units.byte_count(memory.donated)} donated)" * bool(memory.donated)
+        shares = f"{given} given{donated}, {temporary} temporary, {returned} returned"
         yield "Memory", f"{whole} by {case.method.runtime_name}: {shares}"
         if memory.device_peak:
             yield "Device peak", f"{units.byte_count(memory.device_peak)}, by its allocator"

@@ -62,6 +62,7 @@ def side_by_side(profile: Profile, cases: Sequence[Case], view: View) -> Sheet:
         header=_header(profile, cases),
         totals=[
             *((title, _summary(case)) for title, case in titled.items()),
+            *dict.fromkeys(pair for case in cases for pair in footer.departures(case)),
             *filter(None, map(_level_of_model, series, names)),
         ],
         findings=findings(measured),
@@ -182,7 +183,7 @@ def _common(lists: Sequence[Sequence[str]]) -> list[str]:
 def _summary(case: Case) -> str:
     if case.out_of_memory:
         return f"out of memory: {case.out_of_memory}"
-    difference = "" if case.excess is None else f" ({case.excess:+.1%})"
+    difference = "" if case.excess is None else f" ({footer.difference(case)})"
     facts = [f"whole model {footer.whole_model_time(case)}"]
     facts += [footer.throughput(case)] if case.throughput else []
     facts += [f"rows {units.duration(case.rows_ms)}{difference}"]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from jaxprof.analysis.trust import NOISY_SPREAD, is_shared
@@ -11,7 +12,7 @@ from jaxprof.reports import units
 from jaxprof.reports.sheet import Column, Remark, Sheet
 from jaxprof.results.profile import UNUSED_ROW, Case, Kernel, Row
 
-FLOOR_MARK, NOISY_MARK, SHARED_MARK = "*", "~", "+"
+FLOOR_MARK, NOISY_MARK, SHARED_MARK, ESTIMATE_MARK = "*", "~", "+", "^"
 _IN_MODEL, _TIME, _SHARE = "In model", "Time", "Share"
 _TITLES = {"median": "Time", "mean": "Mean", "min": "Min"}
 
@@ -31,6 +32,13 @@ def named(name: str, case: Case, lines: Sequence[Line]) -> Column:
         is_nothing = case.time_of(line.row) == 0
         return "-" if is_sum or is_nothing else units.percent(timing.spread, 0)
 
+    def per_call(line: Line) -> str:
+        row = line.row
+        is_absent = (
+            not row.is_layer or row.calls == 0 or (row.calls is None and row.kind == BLOCK_KIND)
+        )
+        return "-" if is_absent else units.duration(case.time_per_call(row))
+
     rows = [line.row for line in lines]
     match name:
         case "time" if case.tracing:
@@ -39,6 +47,12 @@ def named(name: str, case: Case, lines: Sequence[Line]) -> Column:
         case "time" | "alone":
             title = _TIME if case.method.keeps_fusion else "Alone"
             return _alone(rows, _TITLES[case.statistic] if case.tool else title)
+        case "per_call":
+            marks = [(in_model_mark if case.tracing else alone_mark)(row) for row in rows]
+            marks = [
+                mark * (bool(r.calls) and r.is_layer) for mark, r in zip(marks, rows, strict=True)
+            ]
+            return Column("Per call", cells(per_call), True, hide_rank=7, marks=marks)
         case "spread":
             return Column("Spread", cells(spread), numeric=True, hide_rank=6)
         case "share":
@@ -84,6 +98,8 @@ def _is_all_fused(row: Row) -> bool:
 
 
 def in_model_mark(row: Row) -> str:
+    if row.in_model_estimated:
+        return ESTIMATE_MARK
     if is_shared(row):
         return SHARED_MARK
     return NOISY_MARK if (row.in_model.spread or 0) >= NOISY_SPREAD else ""
@@ -128,7 +144,7 @@ def with_kernels(sheet: Sheet, case: Case, lines: Sequence[Line]) -> Sheet:
         replace(
             column,
             cells=expanded(column.cells, cells.get(column.title, lambda _: "")),
-            marks=column.marks and expanded(column.marks, lambda _: ""),
+            marks=column.marks and expanded(column.marks, partial(_kernel_mark, column.title)),
         )
         for column in sheet.columns
     ]
@@ -140,13 +156,19 @@ def with_kernels(sheet: Sheet, case: Case, lines: Sequence[Line]) -> Sheet:
     )
 
 
+def _kernel_mark(title: str, kernel: Kernel) -> str:
+    return ESTIMATE_MARK * (title == _IN_MODEL and kernel.is_estimate)
+
+
 def _describe(kernel: Kernel, with_operation: bool) -> str:
     functions = ", ".join(dict.fromkeys(map(_function_name, kernel.device_kernels)))
+    light = [layer for layer in kernel.also_holds if layer not in kernel.shares]
     facts = [
         kernel.operation * with_operation,
         f"x{kernel.launches}" if kernel.launches > 1 else "",
         f"[{functions}]" if functions else "",
-        f"with {', '.join(kernel.also_holds)}" if kernel.also_holds else "",
+        f"shared by {', '.join(kernel.shares)}" if kernel.shares else "",
+        f"with {', '.join(light)}" if light else "",
         f"for {kernel.serves}" if kernel.serves else "",
     ]
     return " ".join(["  >", _function_name(kernel.name), *filter(None, facts)])

@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 from jaxprof.errors import RequestError, first_line
+from jaxprof.graph.control_flow import opened
 from jaxprof.graph.cost import is_float
 from jaxprof.graph.gradient import gradient_of
 from jaxprof.graph.train_step import cut_train_step, hidden_gradient, takes_gradient, trains
 from jaxprof.results.profile import Notice
 from jaxprof.sources.catalog import BUILT_INS
 from jaxprof.sources.notation import TRAINING_SWITCHES
+from jaxprof.sources.tracing.departures import departure
 from jaxprof.sources.tracing.tracer import TracedModel
 
 
@@ -17,13 +19,21 @@ def with_passes(
 ) -> TracedModel:
     """`switch` is the argument that sets the model's mode, and whether it says training."""
     graph, parameters = traced.graph, traced.parameters()
-    if (holder := hidden_gradient(graph)) and trains(graph, parameters):
+    if hidden_gradient(graph) and trains(graph, parameters):
+        traced = replace(_opened(traced), is_train_step=True)
+        if not (holder := hidden_gradient(traced.graph)):
+            return traced
         message = f"{traced.name} takes its gradient inside a {holder}, which is a single row."
         notice = Notice("hidden-gradient", message, f"Profile the function that the {holder} runs.")
         return replace(traced, warnings=[*traced.warnings, notice])
     if takes_gradient(graph) and (trains(graph, parameters) or not backward):
-        return replace(traced, graph=cut_train_step(graph, parameters), is_train_step=True)
-    return _differentiated(_with_mode(traced, switch)) if backward else traced
+        return _opened(replace(traced, graph=cut_train_step(graph, parameters), is_train_step=True))
+    return _opened(_differentiated(_with_mode(traced, switch)) if backward else traced)
+
+
+def _opened(traced: TracedModel) -> TracedModel:
+    graph = opened(traced.graph, traced.parameters())
+    return replace(traced, graph=graph, unopened_graph=traced.graph)
 
 
 def _with_mode(traced: TracedModel, switch: tuple[str, bool] | None) -> TracedModel:
@@ -68,4 +78,9 @@ def _differentiated(traced: TracedModel) -> TracedModel:
             f"No gradient flows from the output of {traced.name} to its parameters.",
             "Look for a stop_gradient or an argmax at its end, or drop --backward.",
         )
+    if graph.whole.donated:
+        message = (
+            "The gradient of --backward donates nothing, so it copies the state that it updates."
+        )
+        warnings = [*warnings, departure("donation", message, "Profile your own training step.")]
     return replace(traced, graph=gradient, cotangents=len(outputs), warnings=warnings)

@@ -6,8 +6,10 @@ from dataclasses import replace
 from jaxprof.analysis.dtypes import main_dtype
 from jaxprof.errors import first_few
 from jaxprof.graph import cost
-from jaxprof.graph.layers import Layer
+from jaxprof.graph.in_place import donating_pieces
+from jaxprof.graph.layers import Layer, Piece
 from jaxprof.graph.memory import Footprint, footprints
+from jaxprof.graph.ops import Counts
 from jaxprof.graph.settings import settings_of
 from jaxprof.results.adding_up import PARTS, added_up
 from jaxprof.results.profile import OPTIMIZER_ROW, UNUSED_ROW, Case, Notice, Row, format_shape
@@ -42,14 +44,17 @@ def static_case(traced: TracedModel) -> Case:
     )
 
 
-def parts_of(traced: TracedModel) -> list[Row]:
+def parts_of(traced: TracedModel, counts: Counts | None = None) -> list[Row]:
     """One for each of the graph's layers. A remat's recomputation, and what JAX lifts out of a
     scan, run apart from the rest of their layer.
     """
     layers = traced.graph.layers
-    counts = cost.parameters_by_layer(layers, traced.parameters())
-    held = footprints(traced.graph, traced.cotangents)
-    return [_row(index, layer, counts[layer], held[layer]) for index, layer in enumerate(layers)]
+    parameters = cost.parameters_by_layer(layers, traced.parameters())
+    held, pieces = footprints(traced.graph, traced.cotangents), donating_pieces(traced.graph)
+    return [
+        replace(_row(layer, pieces[layer], held[layer], counts or {}), index=index, params=count)
+        for index, (layer, count) in enumerate(parameters.items())
+    ]
 
 
 def rows_of(parts: Sequence[Row], traced: TracedModel) -> list[Row]:
@@ -64,32 +69,31 @@ def rows_of(parts: Sequence[Row], traced: TracedModel) -> list[Row]:
     return [replace(row, index=index) for index, row in enumerate(rows)]
 
 
-def _row(index: int, layer: Layer, parameters: int, held: Footprint) -> Row:
+def _row(layer: Layer, piece: Piece, held: Footprint, counts: Counts) -> Row:
     """Both of a layer's passes show the shapes and settings that it has in the model."""
-    piece, origin = layer.piece, layer.origin or layer
-    flops = cost.flops(piece.ops)
+    origin, calls = layer.origin or layer, layer.total_calls(counts)
     shown = [] if layer.name == OPTIMIZER_ROW else origin.piece.inputs
     return Row(
-        index=index,
+        index=0,
         layer=layer.name,
         kind=layer.kind,
         path=list(layer.path),
         operation=layer.operation,
         occurrence=layer.occurrence,
         direction=layer.direction,
-        calls=layer.calls,
+        calls=calls,
         input_shapes=[list(value.shape) for value in shown if not value.weights],
         output_shapes=[list(value.shape) for value in origin.piece.outputs],
         compute_dtype=cost.compute_dtype(piece),
-        params=parameters,
-        flops=None if flops is None else flops * layer.calls,
-        bytes=cost.bytes_moved(piece) * layer.calls,
+        flops=None if calls is None else cost.flops(piece.ops, calls, counts),
+        bytes=None if calls is None else cost.bytes_moved(piece) * calls,
         mnk=cost.matrix_sizes(origin.piece),
         settings=settings_of(origin),
         weight_bytes=held.weights,
         output_bytes=held.outputs,
         saved_bytes=held.saved,
         live_bytes=held.live,
+        in_place=piece.donated > 0,
     )
 
 

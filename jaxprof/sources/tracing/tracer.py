@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from jaxprof.errors import first_few
 from jaxprof.graph import internals
 from jaxprof.graph.cut import cut
+from jaxprof.graph.jit_calls import JitCall, donations, jit_calls
 from jaxprof.graph.layers import LayerGraph
 from jaxprof.graph.ops import Value
 from jaxprof.results.profile import Notice
@@ -24,6 +25,7 @@ from jaxprof.sources.model_spec import Variant
 from jaxprof.sources.restore import restore
 from jaxprof.sources.stand_ins import random_input
 from jaxprof.sources.tracing import image_layout, input_checks
+from jaxprof.sources.tracing.departures import departures
 from jaxprof.sources.trees import TreePath, nnx_objects_in, split_arrays
 from jaxprof.sources.weights import PARAMETERS, changed_arrays
 
@@ -42,6 +44,11 @@ class TracedModel:
     output_count: int  # of the graph's outputs, those that are no updated state
     cotangents: int = 0  # the graph's last inputs
     is_train_step: bool = False  # it takes a gradient itself
+    unopened_graph: LayerGraph | None = None
+
+    def unopened(self) -> "TracedModel":
+        """With each while loop and cond as one layer, for a runtime that shows no more of them."""
+        return replace(self, graph=self.unopened_graph or self.graph)
 
     def parameters(self) -> list[Value]:
         weights = zip(self.model.weights.items, self.graph.block.inputs, strict=False)
@@ -59,7 +66,7 @@ class TracedModel:
         loaders += [partial(_cotangent, value, seed) for seed, value in enumerate(cotangents, 1)]
         read = {*self.graph.whole.inputs, *block.outputs}
         given = {v: load for v, load in zip(block.inputs, loaders, strict=True) if v in read}
-        return given | {value: partial(constants.__getitem__, value) for value in constants}
+        return given | {value: partial(_held_by, constants[value]) for value in constants}
 
 
 @dataclass(frozen=True)
@@ -93,9 +100,13 @@ class Tracer:
             if vmap:
                 model = adapter("equinox").vmapped(model, inputs)
             model, warnings = self._with_weights(model, variant)
-            program, output_count = _trace(model, inputs)
+            program, (output_count, calls, donated) = _trace(model, inputs)
 
-        graph = cut(program, len(model.weights.items), source.is_training, output_count)
+        graph = cut(program, len(model.weights.items), source.is_training, output_count, donated)
+        options = {name: value for call in calls for name, value in call.options.items()}
+        graph = replace(graph, compiler_options=options)
+        given = jax.tree.leaves((source.inputs, dict(source.weight_args), source.target))
+        warnings += departures(source, calls, [*given, *program.constants])
         warnings += input_checks.check_graph(source, inputs, graph)
         inputs = replace(
             inputs, channels_first=image_layout.is_channels_first(graph, inputs.main_shape)
@@ -122,6 +133,10 @@ class Tracer:
         return replace(model, weights=weights), warnings
 
 
+def _held_by(constant: Any) -> Any:
+    return constant[...] if internals.is_ref(constant) else constant
+
+
 def _cotangent(value: Value, seed: int) -> Any:
     """Random, since the sum of a softmax has no gradient. A scalar is taken for a loss."""
     return random_input(value.aval, np.random.default_rng(seed)) if value.shape else 1.0
@@ -136,22 +151,28 @@ def _on_the_mesh(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=whole)
 
 
-def _trace(model: Model, inputs: Inputs) -> tuple[internals.Program, int]:
-    count, output_count = len(model.weights.items), 0
+class _Seen(NamedTuple):
+    output_count: int
+    calls: list[JitCall]
+    donations: dict[int, int]
+
+
+def _trace(model: Model, inputs: Inputs) -> tuple[internals.Program, _Seen]:
+    count, seen = len(model.weights.items), list[_Seen]()
 
     def forward(*arrays: Any) -> list[Any]:
-        nonlocal output_count
         arguments = inputs.arguments(arrays[count:])
         with linen_model.marking_calls(model.on_root), instances.marking_calls(model.on_root):
             output, state = model.apply(arrays[:count], *arguments)
         outputs = split_arrays(output)[1]
-        output_count = len(outputs)
         # An NNX cache that is passed in is updated in place, and not returned.
         updated = changed_arrays([*arrays, *outputs], nnx_objects_in(arguments))
-        return [*outputs, *state, *updated]
+        results, calls = [*outputs, *state, *updated], jit_calls()
+        seen.append(_Seen(len(outputs), calls, donations(calls, arrays, results)))
+        return results
 
     shapes = [*(w.like for w in model.weights.items), *inputs.shapes]
     program = internals.trace(forward, *map(_on_the_mesh, shapes))
     if any(internals.is_traced(constant) for constant in program.constants):
         raise jax.errors.UnexpectedTracerError("The model holds an array from an earlier trace.")
-    return program, output_count
+    return program, seen[0]

@@ -12,7 +12,7 @@ from jaxprof.backends.tflite.converter.calls import SCOPE_PREFIX, Call
 from jaxprof.backends.tflite.converter.lowering import gelu, products, transposed_conv
 from jaxprof.backends.tflite.converter.lowering.windows import Windows
 from jaxprof.graph import cost, internals, primitives
-from jaxprof.graph.layers import Block, Layer, LayerGraph, Loop
+from jaxprof.graph.layers import Block, ControlFlow, Layer, LayerGraph
 from jaxprof.graph.ops import Op, Value, nested_ops
 
 # They mean something to XLA or to autodiff, and nothing to TFLite.
@@ -57,9 +57,9 @@ class FlatModel:
     def _block(self, block: Block, given: dict[Value, Any]) -> list[Any]:
         values = ChainMap(given, self._given)
         for step in block.steps:
-            if isinstance(step, Loop):
-                scan = step.scan
-                results = self._unrolled(scan, _read(scan.inputs, values), step.body)
+            if isinstance(step, ControlFlow):
+                scan = step.op
+                results = self._unrolled(scan, _read(scan.inputs, values), step.blocks[0])
                 values.update(zip(scan.outputs, results, strict=True))
             else:
                 self._layer(step, values)

@@ -1,0 +1,102 @@
+"""The rows against the whole model: jaxprof's own error, and how much of it noise can explain."""
+
+import math
+from collections.abc import Iterator
+
+from jaxprof.results.profile import CALL_ROW, Case, Notice
+from jaxprof.results.timing import Timing, summed
+
+CONFIDENCE = 0.95
+# Nobody would act differently on rows that are off by less, however certain that is.
+NOTABLE_IN_MODEL = 0.05
+# Ops that were timed alone usually add up to within a few percent of the model.
+NOTABLE_ALONE = 0.10
+# A call that has the machine to itself starts and ends well within this.
+_LONGEST_DISPATCH_MS = 1.0
+
+# What to do when the in-model rows do not add up to the model, by its cause.
+_ADVICE = {
+    "dispatch": "That is the cost of waking threads and of getting memory for the call. "
+    "To dwarf it, raise --batch or --size.",
+    "overlap": "The first kernels run while the call is still returning. Raise --batch or --size.",
+    "busy-device": "The calls probably waited for a busy device: close other programs.",
+    "drift": "The machine's speed probably changed: close other programs, and raise --runs.",
+    "gaps": "The layers' times are the GPU's own, so the error is in (idle) or (call).",
+    "slow-kernels": "Go by the whole model's time, and read the rows as shares.",
+}
+# Why kernels that were timed alone do not add up to the model.
+_REASONS = {
+    "dispatch": "The call itself is in no row, and is much of so short a model's time.",
+    "caches": "Alone, an op can find more of its data in the caches than in the model.",
+    "delegate": "Alone, each op pays for handing its data to the delegate and back.",
+    "start": "Alone, each op starts the runtime afresh, and cannot be merged with its neighbours.",
+}
+
+
+def interval(case: Case) -> tuple[float, float] | None:
+    """The confidence interval of `case.excess`. None if there are too few samples to give one."""
+    if not (case.tracing and case.model_ms) or case.excess is None:
+        return None
+    traced = [row.in_model.bursts for row in case.rows if row.layer != CALL_ROW]
+    rows = Timing.of(summed([bursts for bursts in traced if bursts], by_rank=False))
+    if rows.standard_error_ms is None or case.whole_model.standard_error_ms is None:
+        return None
+    calls = [row.in_model.standard_error_ms or 0 for row in case.rows if row.layer == CALL_ROW]
+    errors = rows.standard_error_ms, case.whole_model.standard_error_ms, *calls
+    error_ms = math.hypot(*errors, case.tracing.untraced_error_ms)
+    # Student's t at that confidence, to within 0.02. SciPy would make `show` slow to start.
+    freedom = min(rows.samples or 0, case.whole_model.samples or 0) - 1
+    margin = (1.96 + 2.37 / freedom + 3.5 / freedom**2) * error_ms / case.model_ms
+    return case.excess - margin, case.excess + margin
+
+
+def differences(case: Case) -> Iterator[Notice]:
+    yield from _in_model(case)
+    yield from _of_kernels_alone(case)
+
+
+def _in_model(case: Case) -> Iterator[Notice]:
+    bounds, excess, model_ms = interval(case), case.excess or 0, case.model_ms or 0
+    traced_ms = case.tracing and case.tracing.whole_model.median_ms
+    if not (bounds and traced_ms) or bounds[0] <= 0 <= bounds[1] or abs(excess) < NOTABLE_IN_MODEL:
+        return
+    cause = _cause(case, traced_ms, model_ms, excess)
+    message = (
+        f"The in-model rows add up to {_more_or_less(excess)}, which is beyond noise. "
+        f"Traced calls took {traced_ms / model_ms:.2f} times as long as untraced ones."
+    )
+    yield Notice("rows-differ", message, _ADVICE[cause], value=excess, cause=cause)
+
+
+def _cause(case: Case, traced_ms: float, model_ms: float, excess: float) -> str:
+    if case.is_on_gpu:
+        return "gaps"
+    if excess > 0:
+        call_ms = sum(row.in_model_ms or 0 for row in case.rows if row.layer == CALL_ROW)
+        return "overlap" if call_ms > excess * model_ms else "slow-kernels"
+    # The shortfall has two parts, and the larger one is its cause.
+    outside_ms = traced_ms - (1 + excess) * model_ms
+    if outside_ms < model_ms - traced_ms:
+        return "drift"
+    return "busy-device" if outside_ms > _LONGEST_DISPATCH_MS else "dispatch"
+
+
+def _of_kernels_alone(case: Case) -> Iterator[Notice]:
+    if not case.method.per_kernel or abs(excess := case.excess or 0) < NOTABLE_ALONE:
+        return
+    if excess > 0:
+        cause = "delegate" if case.delegate else "start"
+    else:
+        short_ms = -excess * (case.model_ms or 0)
+        cause = "dispatch" if 2 * (case.dispatch_floor.median_ms or 0) > short_ms else "caches"
+    yield Notice(
+        "rows-differ",
+        f"The ops add up to {_more_or_less(excess)}. {_REASONS[cause]}",
+        "Go by the whole model's time, and read the rows as shares. If it is noise, --runs helps.",
+        value=excess,
+        cause=f"{cause}-alone",
+    )
+
+
+def _more_or_less(excess: float) -> str:
+    return f"{abs(excess):.0%} {'less' if excess < 0 else 'more'} than the whole model"

@@ -1,0 +1,67 @@
+"""Shares a time that was measured without tracing among kernels that were traced."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+from jaxprof.attribution.events import Event
+from jaxprof.attribution.tally import KernelSource, Tally
+
+# What to multiply each source's time by. None stands for the idle time.
+Factors = Mapping[KernelSource | None, float]
+
+_BISECTIONS = 60
+
+
+def time_in(call: Tally, sources: Collection[KernelSource | None]) -> float:
+    return sum(call.idle if each is None else call.times.get(each, 0.0) for each in sources)
+
+
+def scaled(call: Tally, factors: Factors) -> Tally:
+    times = {source: time * factors.get(source, 1.0) for source, time in call.times.items()}
+    return replace(call, times=times, idle=call.idle * factors.get(None, 1.0))
+
+
+def gaps_fitted(call: Tally, sources: Collection[KernelSource | None], time_ms: float) -> Factors:
+    """Makes the sources add up to that time by changing only their gaps, as far as those go."""
+    gaps = [each for each in sources if each is None or not call.launches[each]]
+    gaps_ms = time_in(call, gaps)
+    left_ms = time_ms - (time_in(call, sources) - gaps_ms)
+    return dict.fromkeys(gaps, max(left_ms, 0.0) / gaps_ms if gaps_ms else 1.0)
+
+
+def all_fitted(call: Tally, sources: Collection[KernelSource | None], time_ms: float) -> Factors:
+    """The same, and what the gaps cannot give up comes off the kernels.
+
+    Tracing adds about as much to each launch, so a long kernel loses only that. A short one cannot
+    lose more than it has, and loses nearly all.
+    """
+    kernels = [each for each in sources if each is not None and call.launches[each]]
+    lengths = {each: call.times[each] / call.launches[each] for each in kernels if call.times[each]}
+    factors = dict(gaps_fitted(call, sources, time_ms))
+    if time_in(call, kernels) <= time_ms:
+        return factors
+
+    def after(added_ms: float) -> dict[KernelSource | None, float]:
+        return {each: length / (length + added_ms) for each, length in lengths.items()}
+
+    low, high = 0.0, max(lengths.values()) * time_in(call, kernels) / time_ms
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        is_long = time_in(scaled(call, after(middle)), kernels) > time_ms
+        low, high = (middle, high) if is_long else (low, middle)
+    return factors | after(high)
+
+
+def replayed_ms(events: Sequence[Event], launching_ms: float, running_ms: float) -> float:
+    """From the first kernel to the last, if the host takes `launching_ms` to launch them all, and
+    the device `running_ms` to run them back to back. No kernel can start before its launch.
+    """
+    ordered = sorted(events, key=lambda event: event.launched)
+    first, last = ordered[0].launched, ordered[-1].launched
+    from_end = list(accumulate(event.end - event.start for event in reversed(ordered)))
+    return max(
+        launching_ms * (event.launched - first) / (last - first or 1)
+        + running_ms * remaining / (from_end[-1] or 1)
+        for event, remaining in zip(reversed(ordered), from_end, strict=True)
+    )

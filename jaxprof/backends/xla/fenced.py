@@ -1,0 +1,66 @@
+"""Shares a kernel that holds several heavy layers by their times in a program that parts them."""
+
+from collections import Counter
+from dataclasses import replace
+
+from jaxprof.attribution.credit import Credit, Credits
+from jaxprof.attribution.hlo import CONTAINERS, Instruction
+from jaxprof.attribution.tally import KernelSource
+from jaxprof.backends.xla.compiler import Job
+from jaxprof.backends.xla.profiled_calls import Kernels
+from jaxprof.graph.layers import Layer, LayerGraph
+from jaxprof.graph.scoped import ScopedModel
+
+# With jax 0.10, this pass takes the barriers out again before a CPU's kernels are formed.
+_PASSES, _REMOVES_BARRIERS = "xla_disable_hlo_passes", "cse_barrier_expander"
+
+
+def fenced_job(graph: LayerGraph, kernels: Kernels) -> Job | None:
+    """None if no kernel needs it."""
+    layers = {layer for credit in _shared(kernels).values() for layer in _heavy(credit)}
+    if not layers:
+        return None
+    passes = ",".join(filter(None, [graph.compiler_options.get(_PASSES), _REMOVES_BARRIERS]))
+    options = {**graph.compiler_options, _PASSES: passes}
+    return Job(graph.whole, ScopedModel(graph, fenced=layers), options)
+
+
+def with_fenced_times(real: Kernels, fenced: Kernels) -> Credits[Layer]:
+    """A kernel whose layers the fences did not part stays shared by FLOPs."""
+    shared, credits = _shared(real), dict(real.credits)
+    inside = _time_by_layer(fenced, {})
+    inside.subtract(_time_by_layer(real, shared))
+    work: Counter[Layer] = sum((Counter(credit.members) for credit in shared.values()), Counter())
+    unparted = {layer for credit in fenced.credits.values() for layer in credit.shares}
+    for source, credit in shared.items():
+        times: Counter[Layer] = Counter()
+        heavy = [layer for layer in _heavy(credit) if inside[layer] > 0]
+        for member, host in credit.hosts([*credit.products, *heavy]).items():
+            part = credit.members[member] / (work[member] or 1)
+            times.update({host: max(inside[member], 0) * part})
+        if all(times[layer] and layer not in unparted for layer in credit.products):
+            credits[source] = replace(credit, fenced_ms=dict(+times))
+    return credits
+
+
+def _shared(kernels: Kernels) -> dict[KernelSource, Credit[Layer]]:
+    """Without a loop that is one kernel: its parts would be far too short to trace."""
+    return {
+        source: credit
+        for source, credit in kernels.credits.items()
+        if credit.shares and isinstance(source, Instruction) and source.opcode not in CONTAINERS
+    }
+
+
+def _heavy(credit: Credit[Layer]) -> list[Layer]:
+    return [layer for layer in credit.members if any(op.is_heavy for op in layer.piece.ops)]
+
+
+def _time_by_layer(kernels: Kernels, left_out: Credits[Layer]) -> Counter[Layer]:
+    """With the copies that are made for one layer, which a larger kernel makes itself."""
+    times: Counter[Layer] = Counter()
+    for source, credit in kernels.credits.items():
+        owners = [credit.layer] if credit.layer else list(credit.serves)
+        if source not in left_out and len(owners) == 1:
+            times.update({owners[0]: kernels.typical.times.get(source, 0.0)})
+    return times

@@ -1,0 +1,143 @@
+"""Collects the events of calls to one program, and finds whose each kernel is."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from jaxprof.attribution.breakdown import typical_call
+from jaxprof.attribution.credit import Credit, Credits, credit_each
+from jaxprof.attribution.events import Event
+from jaxprof.attribution.gaps import Gaps
+from jaxprof.attribution.hlo import Instruction, Program
+from jaxprof.attribution.losses import Expectation, KernelCounts, fullest
+from jaxprof.attribution.slowdown import Factors, scaled
+from jaxprof.attribution.tally import Joined, KernelSource, Tally, join, tally
+from jaxprof.backends.xla.layer_labels import LayerLabels
+from jaxprof.errors import first_few
+from jaxprof.graph.layers import Layer, LayerGraph
+from jaxprof.graph.scoped import LOOP_PREFIX
+from jaxprof.results.profile import IDLE_ROW, Notice
+
+_MOST_EVENTS_KEPT = 200_000
+_LOOP = re.compile(rf"{LOOP_PREFIX}(\d+)")
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """What the whole calls among those traced hold."""
+
+    bursts: list[list[Tally]]  # by round
+    typical: Tally
+    credits: Credits[Layer]
+    loops: dict[int, list[KernelSource]]  # by the place among `outermost_loops`
+    example: Joined  # the events of one call
+    is_complete: bool
+    unknown: list[Layer]  # those with a kernel that every call lacks
+    warnings: list[Notice]
+
+    def scaled(self, factors: Factors) -> "Kernels":
+        if not factors:
+            return self
+        bursts = [[scaled(call, factors) for call in burst] for burst in self.bursts]
+        return replace(self, bursts=bursts, typical=typical_call([c for b in bursts for c in b]))
+
+
+@dataclass(frozen=True)
+class _Call:
+    round: int
+    tally: Tally
+    counts: KernelCounts
+
+
+class ProfiledCalls:
+    """It runs nothing, so any trace can feed it."""
+
+    def __init__(self, graph: LayerGraph, program: Program) -> None:
+        self._graph, self._program = graph, program
+        self._expected, self._gaps = Expectation(program), Gaps(program)
+        self._calls: list[_Call] = []
+        self._examples: list[tuple[_Call, Joined]] = []  # for the timeline
+        self._complaints: dict[str, None] = {}
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    def add(
+        self, round_number: int, calls: Sequence[Sequence[Event]], complaints: Sequence[str] = ()
+    ) -> None:
+        found = []
+        for events in calls:
+            joined = join(events, self._program)
+            counted = self._gaps.split(tally([joined]), joined)
+            found.append(
+                (_Call(round_number, counted, self._expected.counts_of(counted.launches)), joined)
+            )
+        self._calls += [call for call, _ in found]
+        best = [found[place] for place in fullest([call.counts for call, _ in found])]
+        if sum(len(joined) for _, joined in self._examples) < _MOST_EVENTS_KEPT:
+            self._examples.append(sorted(best, key=lambda p: p[0].tally.total)[len(best) // 2])
+        self._complaints |= dict.fromkeys(complaints)
+
+    def kernels_of(self, call: Sequence[Event]) -> Kernels:
+        """Of one call, which is not kept."""
+        alone = ProfiledCalls(self._graph, self._program)
+        alone.add(0, [call])
+        return alone.kernels()
+
+    def kernels(self) -> Kernels:
+        whole = [self._calls[place] for place in fullest([call.counts for call in self._calls])]
+        bursts: list[list[Tally]] = [[] for _ in range(self._calls[-1].round + 1)]
+        for call in whole:
+            bursts[call.round].append(call.tally)
+        typical = typical_call([call.tally for call in whole])
+        missing = {instruction for call in whole for instruction in call.counts.missing}
+        credits = self._credits([*(s for call in whole for s in call.tally.times), *missing])
+        owners = {x for each in missing for x in (credits[each].layer, *credits[each].products)}
+        unknown = [layer for layer in self._graph.layers if layer in owners]
+        _, example = min(
+            self._examples,
+            key=lambda p: (len(p[0].counts.missing), abs(p[0].tally.total - typical.total)),
+        )
+        return Kernels(
+            bursts,
+            typical,
+            credits,
+            self._by_loop(list(typical.times)),
+            [(event, source) for event, source in example if source in credits],
+            not missing,
+            unknown,
+            list(self._losses(len(whole), bool(missing), unknown)),
+        )
+
+    def _credits(self, sources: Sequence[KernelSource]) -> Credits[Layer]:
+        labels, flows = LayerLabels(self._graph, self._program), self._gaps.flow_of
+        kernels = [source for source in sources if source not in flows]
+        credits = dict(labels.with_hidden_members(credit_each(kernels, labels)))
+        for source in dict.fromkeys(source for source in sources if source in flows):
+            owner = labels.label(flows[source].op_name)
+            credits[source] = Credit(owner, IDLE_ROW, {owner: 1} if owner else {})
+        return credits
+
+    def _by_loop(self, sources: Sequence[KernelSource]) -> dict[int, list[KernelSource]]:
+        loops: dict[int, list[KernelSource]] = {}
+        for source in sources:
+            inner = self._gaps.flow_of.get(source, source)
+            if isinstance(inner, Instruction):
+                # A small loop is one kernel, which may have no label but those inside it.
+                names = (each.op_name for each in (*inner.outwards(), *inner.inner))
+                for number in _LOOP.findall(" ".join(names))[:1]:
+                    loops.setdefault(int(number), []).append(source)
+        return loops
+
+    def _losses(self, kept: int, in_every_call: bool, unknown: list[Layer]) -> Iterator[Notice]:
+        said = f" The profiler said: {next(iter(self._complaints))}" if self._complaints else ""
+        advice = "The profiler's buffers may be full. Close other profilers, or lower --runs."
+        if in_every_call:
+            names = first_few([*(layer.label for layer in unknown), IDLE_ROW])
+            message = f"Every traced call lacks some kernels, so the time of {names} is unknown."
+            yield Notice("lost-events", message + said, advice, tuple(x.label for x in unknown))
+        elif lost := len(self._calls) - kept:
+            message = f"{lost} of {len(self._calls)} traced calls lack events, and were left out."
+            yield Notice("lost-events", message + said, advice)
+        elif said:
+            yield Notice("profiler-warning", said.strip(), "No kernel was found to be missing.")

@@ -1,0 +1,93 @@
+"""Finds where tracing slows the model, and gives those parts their untraced time."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from jaxprof.attribution.slowdown import Factors, all_fitted, gaps_fitted, replayed_ms, time_in
+from jaxprof.attribution.tally import KernelSource, Tally
+from jaxprof.backends.xla.profiled_calls import Kernels
+from jaxprof.backends.xla.untraced import Pace
+from jaxprof.results.timing import Timing
+
+# On a CPU, tracing adds a microsecond or two to each kernel, which longer ones than this can bear.
+_SHORT_KERNEL_MS = 0.05
+# The call of a loop that is timed by itself would hide fewer.
+_FEWEST_LAUNCHES = 50
+# Below this, the traced times are nearer the truth than shares of an untraced one would be.
+_NOTABLE_SLOWDOWN = 1.05
+
+Sources = Collection[KernelSource | None]
+
+
+@dataclass
+class Corrected:
+    kernels: Kernels
+    estimates: set[KernelSource | None] = field(default_factory=set)
+    traced_ms: float = 0.0  # of the parts that were corrected
+    untraced_ms: float = 0.0
+    error_ms: float = 0.0
+
+    def fit(self, factors: Factors, sources: Sources, untraced: Timing) -> None:
+        self.traced_ms += time_in(self.kernels.typical, sources)
+        self.kernels = self.kernels.scaled(factors)
+        self.untraced_ms += time_in(self.kernels.typical, sources)
+        self.estimates.update(factors)
+        self.error_ms = math.hypot(self.error_ms, untraced.standard_error_ms or 0)
+
+
+def short_loops(kernels: Kernels) -> Iterator[int]:
+    """Those whose kernels are so short that tracing may slow them."""
+    for number, sources in kernels.loops.items():
+        launches = _launches(kernels.typical, sources)
+        is_short = time_in(kernels.typical, sources) < launches * _SHORT_KERNEL_MS
+        if is_short and launches >= _FEWEST_LAUNCHES:
+            yield number
+
+
+def has_short_kernels(kernels: Kernels, loops: Collection[int]) -> bool:
+    """Outside those loops, and against the time of the whole."""
+    sources = _outside(kernels, loops)
+    launches = _launches(kernels.typical, sources)
+    return time_in(kernels.typical, sources) < launches * _SHORT_KERNEL_MS and (
+        not loops or launches >= _FEWEST_LAUNCHES
+    )
+
+
+def on_cpu(kernels: Kernels, loops: Mapping[int, Timing], pace: Pace | None) -> Corrected:
+    """`loops` were timed by themselves."""
+    found = Corrected(kernels)
+
+    def correct(sources: Sources, untraced: Timing, less_ms: float = 0.0) -> None:
+        typical, untraced_ms = found.kernels.typical, (untraced.median_ms or 0) - less_ms
+        if untraced_ms > 0 and time_in(typical, sources) > _NOTABLE_SLOWDOWN * untraced_ms:
+            found.fit(all_fitted(typical, sources, untraced_ms), sources, untraced)
+
+    for number, timing in loops.items():
+        correct(kernels.loops.get(number, ()), timing)
+    if pace:
+        rest, typical = _outside(kernels, loops), found.kernels.typical
+        correct(rest, pace.period, typical.total - time_in(typical, rest))
+    return found
+
+
+def on_gpu(kernels: Kernels, pace: Pace) -> Corrected:
+    """A GPU times its kernels itself. Tracing slows their launches, which only widens the gaps."""
+    found, typical = Corrected(kernels), kernels.typical
+    sources, events = _outside(kernels, ()), [event for event, _ in kernels.example]
+    running_ms = time_in(typical, list(typical.launches))
+    if pace.is_set_by_device:
+        running_ms = pace.period.median_ms or running_ms
+    span_ms = replayed_ms(events, pace.launching.median_ms or 0.0, running_ms)
+    measured = pace.period if pace.is_set_by_device else pace.launching
+    found.fit(gaps_fitted(typical, sources, span_ms), sources, measured)
+    return found
+
+
+def _outside(kernels: Kernels, loops: Collection[int]) -> list[KernelSource | None]:
+    inside = {source for number in loops for source in kernels.loops.get(number, ())}
+    return [None, *(source for source in kernels.typical.times if source not in inside)]
+
+
+def _launches(call: Tally, sources: Sources) -> int:
+    return sum(call.launches[source] for source in sources if source is not None)

@@ -1,0 +1,118 @@
+"""What tracing cannot show, or would slow: the call itself, the program's pace, and short loops."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxprof.backends.xla.compiler import Executable, Job, compile_all
+from jaxprof.backends.xla.devices import Device
+from jaxprof.backends.xla.feed import Feed, Run
+from jaxprof.backends.xla.stopwatch import Stopwatch
+from jaxprof.graph.in_place import updates
+from jaxprof.graph.layers import LayerGraph, Piece, pieces_of
+from jaxprof.graph.ops import Op
+from jaxprof.results.sampling import Sampling
+from jaxprof.results.timing import Burst, Timing
+
+# Each turn of a slow model could otherwise take ten times as long.
+_MOST_QUEUED, _FEWEST_QUEUED, _QUEUE_S = 8, 2, 0.05
+# Queued calls that take this much longer than it takes to queue one are waiting for the device.
+_DEVICE_SETS_PACE = 1.1
+
+
+def empty_job(piece: Piece) -> Job:
+    """A program that takes the same arguments, returns as many results, and does no work."""
+
+    def nothing(*_: Any) -> list[Any]:
+        # One result has an element, so that there is something on the device to wait for.
+        return [jnp.zeros(int(at == 0)) for at in range(len(piece.outputs))]
+
+    return Job(Piece([], piece.inputs, []), nothing)
+
+
+@dataclass
+class Pace:
+    """How long the host takes to launch a program, and how often queued calls of it end."""
+
+    program: Executable
+    empty: Executable
+    launching_ms: list[float] = field(default_factory=list)  # beyond what the empty one takes
+    returning_ms: list[float] = field(default_factory=list)
+    period_ms: list[float] = field(default_factory=list)
+
+    def turn(self, feed: Feed, size: int) -> None:
+        for _ in range(min(size, 3)):
+            returned_s, one_s = _queued(self.program.run, feed, 1)
+            count = max(min(round(_QUEUE_S / one_s), _MOST_QUEUED), _FEWEST_QUEUED)
+            if feed.can_queue:
+                several_s = _queued(self.program.run, feed, 1 + count)[1]
+                self.period_ms.append(1000 * (several_s - one_s) / count)
+            empty_s = _queued(self.empty.run, Feed(feed.given), 1)[0]
+            self.returning_ms.append(1000 * returned_s)
+            self.launching_ms.append(1000 * (returned_s - empty_s))
+
+    @property
+    def period(self) -> Timing:
+        return Timing.of([Burst(0, 0, self.period_ms)])
+
+    @property
+    def launching(self) -> Timing:
+        return Timing.of([Burst(0, 0, self.launching_ms)])
+
+    @property
+    def is_set_by_device(self) -> bool:
+        returning_ms = statistics.median(self.returning_ms)
+        return (self.period.median_ms or 0) > _DEVICE_SETS_PACE * returning_ms
+
+
+def _queued(run: Run, feed: Feed, count: int) -> tuple[float, float]:
+    """The seconds until the last call returns, and until its results are ready."""
+    feed.take()
+    start = perf_counter()
+    for _ in range(count):
+        outputs = feed.call(run)
+    returned = perf_counter()
+    for output in outputs:
+        output.block_until_ready()
+    return returned - start, perf_counter() - start
+
+
+class LoopTimer:
+    """Times one of a model's outermost loops by itself, on the arrays that reach it."""
+
+    def __init__(
+        self, graph: LayerGraph, loop: Op, arrays: Sequence[Any], device: Device, sampling: Sampling
+    ) -> None:
+        whole, at = graph.whole, graph.whole.ops.index(loop)
+        _, piece, _ = pieces_of([whole.ops[:at], [loop], whole.ops[at + 1 :]], whole.outputs)
+        piece = piece.donating(updates(piece))  # In the model, a copy would come before the loop.
+        given = dict(zip(whole.inputs, arrays, strict=True))
+        before = Piece(whole.ops[:at], whole.inputs, [v for v in piece.inputs if v not in given])
+        jobs = [
+            *(Job(p, options=graph.compiler_options) for p in (before, piece)),
+            empty_job(piece),
+        ]
+        first, itself, empty = compile_all(jobs, device, lambda _: None).values()
+        given.update(zip(before.outputs, jax.block_until_ready(first.run(*arrays)), strict=True))
+        operands = [given[value] for value in piece.inputs]
+        self._timed = [
+            (Stopwatch(itself, sampling), Feed(operands, piece)),
+            (Stopwatch(empty, sampling), Feed(operands)),
+        ]
+
+    def turn(self, size: int) -> None:
+        for stopwatch, feed in self._timed:
+            stopwatch.warm_up(feed)
+            stopwatch.burst(feed, size)
+
+    def timing(self) -> Timing:
+        """Without the call, which a loop inside the model does not have."""
+        loop, empty = (stopwatch.timing() for stopwatch, _ in self._timed)
+        call_ms = empty.median_ms or 0.0
+        samples = [ms - call_ms for burst in loop.bursts for ms in burst.samples_ms]
+        return Timing.of([Burst(0, 0, samples)])

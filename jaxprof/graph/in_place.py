@@ -1,0 +1,71 @@
+"""Which arrays a layer may overwrite when it runs alone, because it does so in the model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from jaxprof.graph import primitives
+from jaxprof.graph.layers import Block, ControlFlow, LayerGraph, Piece, Step
+from jaxprof.graph.ops import Op, Value
+from jaxprof.results.profile import OPTIMIZER_ROW
+
+
+def donating_pieces(graph: LayerGraph) -> dict[Step, Piece]:
+    """Each step's piece, which donates what the step updates and nothing reads afterwards."""
+    heirs = graph.whole.heirs
+    kept = {*graph.block.inputs, *graph.constants}.difference(heirs)
+    return dict(_pieces(graph.block, kept, heirs))
+
+
+def _pieces(
+    block: Block, kept: set[Value], heirs: Mapping[Value, Value]
+) -> Iterator[tuple[Step, Piece]]:
+    """`kept` may not be overwritten, and `heirs` take over the memory of the block's inputs."""
+    for step in block.steps:
+        free = {value for value in block.last_reads[step] if value not in kept}
+        pairs = [*heirs.items(), *updates(step.piece).items()]
+        made = set(step.piece.outputs)
+        yield step, step.piece.donating({a: b for a, b in pairs if a in free and b in made})
+        if not isinstance(step, ControlFlow):
+            continue
+        op = step.op
+        for number, inner in enumerate(step.blocks):
+            # A loop copies what it carries once, if it must, and from then on has its own.
+            own = set(op.carried) if inner is step.blocks[-1] else set()
+            if op.primitive == "cond":
+                own = {at for at, value in enumerate(op.operands_of(number)) if value in free}
+            shared = kept | {value for at, value in enumerate(inner.inputs) if at not in own}
+            yield from _pieces(inner, shared, _trained(op, inner))
+
+
+def _trained(op: Op, block: Block) -> dict[Value, Value]:
+    """The weights that a loop carries from one training step to the next."""
+    optimizers = [layer for layer in block.layers if layer.name == OPTIMIZER_ROW]
+    carried = block.inputs[op.carried.start : op.carried.stop]
+    return dict(zip(carried, block.outputs, strict=False)) if optimizers else {}
+
+
+def updates(piece: Piece) -> dict[Value, Value]:
+    """The inputs of which an output is a changed copy, such as a cache with one more entry."""
+    origins = _origins(piece.ops, {value: value for value in piece.inputs})
+    return {origins[value]: value for value in piece.outputs if value in origins}
+
+
+def _origins(ops: Sequence[Op], origins: dict[Value, Value]) -> dict[Value, Value]:
+    for op in ops:
+        pairs: Sequence[tuple[Value, Value]] = ()
+        if op.primitive in primitives.UPDATES:
+            pairs = [(op.outputs[0], op.inputs[0])]
+        elif op.callee and op.body:
+            _origins(op.body.ops, origins)
+            pairs = list(zip(op.outputs, op.body.outputs, strict=True))
+        elif op.bodies:
+            last = len(op.bodies) - 1
+            for number in range(len(op.bodies)) if op.primitive == "cond" else [last]:
+                body = op.bodies[number]
+                given = zip(body.inputs, op.operands_of(number), strict=True)
+                inside = _origins(body.ops, {own: x for own, x in given if own.shape == x.shape})
+                ends = zip(op.outputs, body.outputs, strict=True)
+                pairs = [*pairs, *((new, inside[end]) for new, end in ends if end in inside)]
+        origins.update(
+            (new, origins[old]) for new, old in pairs if old in origins and new.shape == old.shape
+        )
+    return origins
