@@ -1,13 +1,14 @@
 # `make run` and `make test` set up a virtual environment first. PYTHON chooses its interpreter.
 PYTHON ?= python3
 VENV ?= .venv
+FOLDER ?= gpu-check
 BIN := $(VENV)/bin
 QUICK := analysis attribution/test_events.py attribution/test_real_gpu.py cli/test_bad_input.py \
 	comparing edge graph/test_cost.py graph/test_signature.py importers reports/test_columns.py \
 	reports/test_formats.py reports/test_in_model_table.py reports/test_terminal.py results runner \
 	sources/test_notation.py test_api.py test_layering.py test_promises.py tflite/test_files.py
 
-.PHONY: run test quick lint bench board h100-compiler clean
+.PHONY: run test quick lint bench gpu-check board h100-compiler clean
 
 run: $(VENV)/.installed
 	$(BIN)/jaxprof layers squeezenet
@@ -26,6 +27,10 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks
+
+# Installs nothing: PYTHON must have JAX with CUDA. STAND_IN=1 tries it on a CPU.
+gpu-check:
+	$(PYTHON) -P benchmarks/gpu_check.py $(FOLDER) $(if $(STAND_IN),--stand-in)
 
 # Lets the tests reach emulated boards over SSH. It takes 500 MB, on Debian 12 for x86-64.
 board:

@@ -13,6 +13,7 @@ from benchmarks.large_traces import large_traces
 from benchmarks.on_gpu import GpuCase, on_gpu
 from benchmarks.on_tflite import agent_memory, second_run, tflite_conversions, tflite_sums
 from benchmarks.peers import Peer, peers
+from benchmarks.real_program import bias, own_loop, shared_kernel, short_kernels
 from benchmarks.refusals import refusals
 from benchmarks.resources import peaks, sweep, temporaries
 from benchmarks.scaling import scaling
@@ -22,6 +23,10 @@ BENCHMARKS: dict[str, Callable[[], Iterator[Figure | Peer | GpuCase]]] = {
     benchmark.__name__: benchmark
     for benchmark in (
         accounting,
+        bias,
+        own_loop,
+        shared_kernel,
+        short_kernels,
         backward,
         planted,
         peaks,

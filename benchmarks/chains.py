@@ -65,6 +65,17 @@ class _Products(nn.Module):
         return x
 
 
+class OneKernel(nn.Module):
+    """Five convolutions, which the pool lets XLA fuse. The third is 5x5, and the others 3x3."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for side in (3, 3, 5, 3, 3):
+            x = nn.relu(nn.Conv(x.shape[-1], (side, side))(x))
+        pooled: jax.Array = nn.max_pool(x, (2, 2), (2, 2))
+        return pooled
+
+
 class Gram(nn.Module):
     """One layer, whose product of all pairs of rows is gone by its end."""
 

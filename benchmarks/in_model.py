@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from benchmarks.figure import Figure, error_of, folders, known, ratio_of
-from benchmarks.processes import HERE, command, measured
+from benchmarks.processes import HERE, cases_of, command, measured
 from jaxprof.results.profile import OTHER_ROW, Case, Row
 from jaxprof.sources.catalog import BUILT_INS
 
@@ -20,7 +20,7 @@ def accounting() -> Iterator[Figure]:
     shares = []
     unnamed: list[float] = []
     for network in BUILT_INS:
-        cases = _cases(5, network)
+        cases = cases_of(5, network)
         yield _against_model(f"In-model rows against the untraced model, `{network}`", cases, 0.03)
         shares.append(_shares_between_runs(network, cases))
         unnamed += map(_unnamed_share, cases)
@@ -55,17 +55,11 @@ def _shares_between_runs(network: str, cases: Sequence[Case]) -> Figure:
 def backward() -> Iterator[Figure]:
     unnamed: list[float] = []
     for network in BUILT_INS:
-        cases = _cases(3, network, "--backward", "--no-alone")
+        cases = cases_of(3, network, "--backward", "--no-alone")
         name = f"Both passes' rows against the gradient step, `{network}`"
         yield _against_model(name, cases, 0.05)
         unnamed += map(_unnamed_share, cases)
     yield Figure(f"{_UNNAMED}, backward", max(unnamed), 0.02, f"the most in {len(unnamed)} runs")
-
-
-def _cases(count: int, *arguments: str) -> list[Case]:
-    for folder in folders(1):
-        cases = [measured(*arguments, folder=folder) for _ in range(count)]
-    return cases
 
 
 def _against_model(name: str, cases: Sequence[Case], target: float) -> Figure:

@@ -63,6 +63,12 @@ def measured(*arguments: str, folder: Path) -> Case:
     return jaxprof.load(logdir=folder / "traces").cases[0]
 
 
+def cases_of(count: int, *arguments: str) -> list[Case]:
+    """Of so many runs, which share a compilation cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        return [measured(*arguments, folder=Path(folder)) for _ in range(count)]
+
+
 def test_support(name: str) -> Any:
-    sys.path.append(str(HERE.parent / "tests"))
+    sys.path.append(str(HERE.resolve().parent / "tests"))
     return importlib.import_module(f"support.{name}")

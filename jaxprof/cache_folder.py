@@ -15,15 +15,19 @@ _SEAL = "SHA256SUMS"
 
 def cache_folder(name: str) -> Path | None:
     """None where there is nowhere to write, which costs only time."""
-    from platformdirs.unix import Unix  # It is under ~/.cache on every system.
-
     try:
-        base = os.environ.get("JAXPROF_CACHE_DIR") or Unix("jaxprof").user_cache_path.expanduser()
+        base = os.environ.get("JAXPROF_CACHE_DIR") or _usual_folder()
         folder = Path(base, name).absolute()
         folder.mkdir(parents=True, exist_ok=True)
     except (OSError, RuntimeError):
         return None
     return folder if os.access(folder, os.W_OK) else None
+
+
+def _usual_folder() -> Path:
+    from platformdirs.unix import Unix  # It is under ~/.cache on every system.
+
+    return Unix("jaxprof").user_cache_path.expanduser()
 
 
 def folder_for_this_process() -> Path:

@@ -134,20 +134,24 @@ def typical_call(calls: Sequence[Tally]) -> Tally:
     Each kernel's own median would leave out its part of the delays that a typical call has
     somewhere. Means alone would add up to more than a median, which the whole model's time is.
     """
-    ordered = sorted(calls, key=lambda call: call.total)
+    ordered = sorted(calls, key=lambda call: call.busy)
     cut = math.ceil(len(calls) / 10) if len(calls) > 2 else 0
     usual = ordered[cut : len(calls) - cut]
-    weight = statistics.median(c.total for c in usual) / (sum(c.total for c in usual) or 1)
+    # Gaps are scaled apart, since a GPU's vary far more than its kernels do.
+    busy = statistics.median(call.busy for call in calls)
+    gaps = statistics.median(call.total for call in calls) - busy
+    of_busy = busy / (sum(call.busy for call in usual) or 1)
+    of_gaps = gaps / (sum(call.total - call.busy for call in usual) or 1)
     times: dict[KernelSource, float] = defaultdict(float)
     launches: Counter[KernelSource] = Counter()
     names: dict[KernelSource, list[str]] = defaultdict(list)
     for call in usual:
         launches |= call.launches
         for source, time_ms in call.times.items():
-            times[source] += weight * time_ms
+            times[source] += time_ms * (of_busy if source in call.launches else of_gaps)
         for source, found in call.names.items():
             names[source] += [name for name in found if name not in names[source]]
-    return Tally(dict(times), launches, weight * sum(call.idle for call in usual), dict(names))
+    return Tally(dict(times), launches, of_gaps * sum(call.idle for call in usual), dict(names))
 
 
 def _kernel(

@@ -7,8 +7,12 @@ from jaxprof.attribution.events import Event
 
 
 def is_command_buffer(event: Event) -> bool:
-    """Whether its name is the buffer's. Only a trace that saw the graph recorded has its own."""
-    return event.hlo_op.startswith("command_buffer") or (event.in_graph and not event.hlo_op)
+    return event.hlo_op.startswith("command_buffer")
+
+
+def needs_legend(call: Sequence[Event]) -> bool:
+    """A graph's kernels have their own names in a trace that saw it recorded, and in no other."""
+    return any(event.in_graph or is_command_buffer(event) for event in call)
 
 
 class Legend:

@@ -42,6 +42,11 @@ class Tally:
     def total(self) -> float:
         return sum(self.times.values()) + self.idle
 
+    @property
+    def busy(self) -> float:
+        """Without the gaps, of which a loop's have a source that is never launched."""
+        return sum(time for source, time in self.times.items() if source in self.launches)
+
 
 def join(events: Iterable[Event], program: Program | None) -> Joined:
     """Pairs the events of one execution of a program with its instructions."""

@@ -33,14 +33,20 @@ def _pieces(
             if op.primitive == "cond":
                 own = {at for at, value in enumerate(op.operands_of(number)) if value in free}
             shared = kept | {value for at, value in enumerate(inner.inputs) if at not in own}
-            yield from _pieces(inner, shared, _trained(op, inner))
+            yield from _pieces(inner, shared, _heirs_inside(op, number, inner, heirs))
 
 
-def _trained(op: Op, block: Block) -> dict[Value, Value]:
-    """The weights that a loop carries from one training step to the next."""
-    optimizers = [layer for layer in block.layers if layer.name == OPTIMIZER_ROW]
-    carried = block.inputs[op.carried.start : op.carried.stop]
-    return dict(zip(carried, block.outputs, strict=False)) if optimizers else {}
+def _heirs_inside(
+    op: Op, number: int, block: Block, heirs: Mapping[Value, Value]
+) -> dict[Value, Value]:
+    """What a cond is given to overwrite, or what a loop carries between training steps."""
+    if op.primitive == "cond":
+        results = dict(zip(op.outputs, block.outputs, strict=True))
+        given = zip(block.inputs, map(heirs.get, op.operands_of(number)), strict=True)
+        return {own: results[new] for own, new in given if new in results}
+    if all(layer.name != OPTIMIZER_ROW for layer in block.layers):
+        return {}
+    return dict(zip(block.inputs[op.carried.start : op.carried.stop], block.outputs, strict=False))
 
 
 def updates(piece: Piece) -> dict[Value, Value]:

@@ -51,7 +51,7 @@ class Value:
     @cached_property
     def _bits(self) -> int:
         dtype = getattr(self.aval, "dtype", None)
-        if dtype is None or dtype == bool or not isinstance(dtype, np.dtype):  # such as a key
+        if not isinstance(dtype, np.dtype) or dtype.kind == "b":  # A key, a token or a bool.
             return 8 * int(getattr(dtype, "itemsize", 0))
         return int(jax.dtypes.itemsize_bits(dtype))
 

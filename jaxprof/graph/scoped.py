@@ -75,10 +75,11 @@ class ScopedModel:
         return [values.get(value, value.literal) for value in outputs]
 
     def _run(self, op: Op, values: _Arrays) -> None:
-        operands = [values.get(value, value.literal) for value in op.inputs]
-        for at, value in enumerate(op.inputs):
+        for value in op.inputs:
             if value in self._fences.get(op, ()) and not value.weights:
-                operands[at] = jax.lax.optimization_barrier(operands[at])
+                # Its next reader fences this one again. XLA would merge two equal barriers.
+                values[value] = jax.lax.optimization_barrier(values[value])
+        operands = [values.get(value, value.literal) for value in op.inputs]
         with ExitStack() as scopes:
             for name in self._scopes[op]:
                 scopes.enter_context(jax.named_scope(name))

@@ -10,8 +10,8 @@ from support.xplanes import NvidiaTrace
 
 from jaxprof.attribution.events import read_trace
 from jaxprof.attribution.losses import Expectation
-from jaxprof.backends.xla.in_model import ProfiledCalls
-from jaxprof.results.timing import Timing
+from jaxprof.backends.xla.in_model import layer_parts
+from jaxprof.backends.xla.profiled_calls import ProfiledCalls
 
 pytestmark = pytest.mark.xdist_group("h100")
 MODELS = ["squeezenet", "resnet50", "gpt", "scanned"]
@@ -27,7 +27,9 @@ def compiled(tmp_path_factory):
             program=program,
             kernels=planned_kernels(folder / f"{name}.dump", SCAN_LENGTH),
         )
-        for name, (graph, program) in compiled_for_h100(MODELS, folder).items()
+        for name, (graph, program) in compiled_for_h100(
+            [*MODELS, "fenced", "sampler"], folder
+        ).items()
     }
 
 
@@ -44,9 +46,10 @@ def call_of(model, without=(), extra=lambda trace: None):
 def result_of(model, *calls, complaints=()):
     traced = ProfiledCalls(model.graph, model.program)
     traced.add(0, calls or [call_of(model)], complaints)
-    result = traced.result(Timing(), {})
-    parts = {layer.name: part for layer, part in result.breakdown.layers.items()}
-    return parts | result.breakdown.brackets, result
+    kernels = traced.kernels()
+    breakdown = layer_parts(model.graph, kernels, {})
+    parts = {layer.name: part for layer, part in breakdown.layers.items()}
+    return parts | breakdown.brackets, kernels
 
 
 def convolutions_of(model):
@@ -95,16 +98,27 @@ def test_cudnn_swallows_each_relu_and_each_weight_transpose_names_its_layer(comp
     assert Counter(kernel.serves for kernel in parts["(layout)"].kernels) == Counter(convolutions)
 
 
-def test_a_scan_counts_each_iteration_and_merged_matmuls_name_their_host(compiled):
+def test_a_scan_counts_each_iteration_and_merged_matmuls_share_their_time(compiled):
     parts, result = result_of(compiled["scanned"])
     assert not result.warnings
     assert {kernel.launches for kernel in parts["blocks/dense"].kernels} == {3}
     projections = [f"blocks/attn/{name}" for name in ("query", "key", "value")]
-    (host,) = [name for name in projections if not parts[name].fused_into]
-    assert {parts[name].fused_into for name in projections} == {None, host}
-    assert [k.own_work for k in parts[host].kernels if k.own_work] == [
-        pytest.approx(1 / 3, abs=0.01)
-    ]
+    (merged,) = [kernel for name in projections for kernel in parts[name].kernels if kernel.shares]
+    assert merged.shares == pytest.approx(dict.fromkeys(projections, 1 / 3), abs=0.01)
+    assert all(parts[name].is_estimate and not parts[name].fused_into for name in projections)
+
+
+def test_fences_part_the_matmuls_that_xla_merged(compiled):
+    parts, result = result_of(compiled["fenced"])
+    assert not any(credit.shares for credit in result.credits.values())
+    assert all(parts[f"blocks/attn/{name}"].time_ms for name in ("query", "key", "value"))
+
+
+def test_the_kernels_of_a_while_loop_go_to_its_layers_and_its_gaps_to_its_own_row(compiled):
+    parts, _ = result_of(compiled["sampler"])
+    assert parts["proj"].time_ms and parts["while"].time_ms and not parts["(other)"].kernels
+    assert [k.operation for k in parts["while"].kernels if not k.launches] == ["gaps"]
+    assert {kernel.launches for kernel in parts["proj"].kernels} == {SCAN_LENGTH}
 
 
 def test_streams_copies_and_unlabelled_kernels(compiled):
@@ -128,7 +142,7 @@ def test_calls_that_lost_events_are_left_out(compiled):
     model = compiled["squeezenet"]
     whole = call_of(model)
     parts, result = result_of(model, whole, whole[:40], [], complaints=["Activity buffer is full"])
-    assert parts["conv10"].time_ms == pytest.approx(0.01) and result.tracing.calls == 1
+    assert parts["conv10"].time_ms == pytest.approx(0.01) and len(result.bursts[0]) == 1
     (warning,) = result.warnings
     assert "2 of 3 traced calls" in warning.message and "buffer is full" in warning.message
 
@@ -138,7 +152,7 @@ def test_one_call_with_an_extra_kernel_does_not_make_the_others_lost(compiled):
     first = convolutions_of(model)[0]
     longer = call_of(model, extra=lambda trace: trace.kernel(first, 5))
     _, result = result_of(model, longer, call_of(model), call_of(model))
-    assert result.tracing.calls == 3 and not result.warnings
+    assert len(result.bursts[0]) == 3 and not result.warnings
 
 
 def test_a_kernel_that_every_call_lost_is_unknown_and_not_zero(compiled):
@@ -146,19 +160,14 @@ def test_a_kernel_that_every_call_lost_is_unknown_and_not_zero(compiled):
     last = convolutions_of(model)[-1]
     parts, result = result_of(model, call_of(model, without=[last]))
     assert parts["conv10"].time_ms is parts["(idle)"].time_ms is None
-    assert parts["conv1"].time_ms == pytest.approx(0.01) and not result.tracing.is_complete
+    assert parts["conv1"].time_ms == pytest.approx(0.01) and not result.is_complete
     assert "conv10, (idle) is unknown" in result.warnings[0].message
 
 
 def test_a_loop_that_was_cut_short_is_noticed(compiled):
     model = compiled["scanned"]
-    _, whole = result_of(model)
+    parts, _ = result_of(model)
     events = call_of(model)
-    dense = {
-        k.name
-        for layer, p in whole.breakdown.layers.items()
-        for k in p.kernels
-        if layer.kind == "dense"
-    }
+    dense = {kernel.name for kernel in parts["blocks/dense"].kernels}
     events.remove(next(event for event in events if event.hlo_op in dense))
-    assert not result_of(model, events)[1].tracing.is_complete
+    assert not result_of(model, events)[1].is_complete

@@ -2,6 +2,7 @@
 
 import gzip
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from support.commands import jaxprof
 from support.samples import ROOT
 
 from jaxprof import load
-from jaxprof.attribution.command_buffers import Legend, is_command_buffer
+from jaxprof.attribution.command_buffers import Legend, is_command_buffer, needs_legend
 from jaxprof.attribution.events import read_trace
 from jaxprof.attribution.tally import join, tally
 from jaxprof.protos import XSpace
@@ -53,6 +54,9 @@ def test_a_real_command_buffer_runs_its_kernels_in_one_order_and_without_gaps():
         for start, end in trace.marks.values()
     )
     assert len(first) == 204 and len(calls) == 11 and all(map(is_command_buffer, first))
+    assert all(a.end <= b.start for a, b in pairwise(first))  # Nearly all overlap in the file.
+    # Had the trace seen the graph recorded, they would have their names, and later traces not.
+    assert needs_legend([replace(event, hlo_op="fusion.1") for event in first])
     legend = Legend([replace(event, hlo_op=f"op.{n}") for n, event in enumerate(first)])
     for call in calls:
         named = legend.named(call)

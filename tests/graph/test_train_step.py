@@ -142,7 +142,10 @@ def test_fine_tuning_and_steps_in_loops_have_a_loss_and_an_update(step, state):
 
 def test_a_gradient_that_cannot_be_seen_into_is_said_so_and_not_differentiated_again(state):
     def step(params, x, labels):
-        return jax.lax.cond(x.sum() > 0, lambda: gradient_of(params, x, labels), lambda: params)
+        whole, mesh = jax.P(), jax.sharding.Mesh(jax.devices()[:1], "x")
+        return jax.shard_map(gradient_of, mesh=mesh, in_specs=whole, out_specs=whole)(
+            params, x, labels
+        )
 
     case = case_of(step, state.params, X, LABELS, backward=True)
     assert [warning.code for warning in case.warnings] == ["hidden-gradient"]

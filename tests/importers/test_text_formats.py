@@ -262,7 +262,12 @@ def test_a_real_runs_csv_comes_back_also_from_a_spreadsheet():
         if a[name] != b[name]
     }
     needs_peaks = {"compute_share", "bandwidth_share", "roofline_share", "bound"}
-    assert lost <= needs_peaks | {"processes", "model_memory_bytes", "model_temp_bytes"}
+    needs_samples = {"difference_low", "difference_high"}
+    assert lost <= needs_peaks | needs_samples | {
+        "processes",
+        "model_memory_bytes",
+        "model_temp_bytes",
+    }
 
 
 def test_names_come_back_from_csv_as_they_were():

@@ -1,15 +1,17 @@
 import csv
 import io
+import random
 from dataclasses import replace
 
 import pytest
 from rich.cells import cell_len
-from support.runs import run_of, steady, timing, traced_run
+from support.runs import row, run_of, steady, timing, traced_run
 
+from jaxprof.analysis.difference import interval
 from jaxprof.analysis.views import View
 from jaxprof.reports.render import render_profile
 from jaxprof.reports.terminal.layout import Screen
-from jaxprof.results.profile import Kernel, Tracing
+from jaxprof.results.profile import Case, Kernel, Tracing
 from jaxprof.results.timing import Timing
 
 
@@ -50,7 +52,8 @@ def test_the_whole_table_with_its_kernels():
         "  model",
         "Sum of all rows  7.60 ms in a call, from 5 traced",
         "Whole model      8.00 ms untraced, spread 0%, 5 samples",
-        "Difference       -400 us (-5.0%), rows against the model",
+        "Difference       -400 us (-5.0%; 95% interval -5.0% to -5.0%), rows against",
+        "  the model",
         "Throughput       250 examples/s",
         "",
         "Layout changes take 1.00 ms, 13% of all rows; the largest, 1.00 ms, is for",
@@ -106,29 +109,67 @@ def test_lost_events_leave_sums_and_shares_unknown():
     assert records(run, depth=1)["fire2"]["in_model_ms"] == ""
 
 
-def test_a_large_difference_is_warned_of_with_its_cause():
-    assert "rows-differ" not in messages(traced_run())
-    dispatch = traced_run(whole_model=steady(15.2), tracing=Tracing(5, steady(15.2)))
-    assert (
-        "50% less than the whole model: 50% of a call passes" in messages(dispatch)["rows-differ"]
-    )
-    crowded = traced_run(whole_model=timing(11, 13, 15, 17, 19), tracing=Tracing(5, steady(15)))
-    assert ["busy device" in run.cases[0].warnings[-1].advice for run in (dispatch, crowded)] == [
-        False,
-        True,
-    ]
-    slowed = traced_run(whole_model=steady(4))
-    assert (
-        "90% more than the whole model: traced calls took 2.00" in messages(slowed)["rows-differ"]
-    )
+def cause_of(model, traced=8, **fields):
+    (case,) = traced_run(whole_model=model, tracing=Tracing(5, steady(traced)), **fields).cases
+    return next((each.cause for each in case.warnings if each.code == "rows-differ"), None)
 
 
-def test_a_kernel_of_several_heavy_layers_is_marked_and_warned_of():
+def test_a_difference_is_warned_of_with_its_cause_only_if_it_is_beyond_noise():
+    assert cause_of(steady(7.8)) is None  # certain, but small
+    assert cause_of(timing(6, 7, 9, 11, 12)) is None  # large, but within the noise
+    assert cause_of(timing(9, 9, 9)) is None  # too few samples to tell
+    assert cause_of(steady(8.4), traced=8.4) == "dispatch"
+    assert cause_of(steady(15), traced=15) == "busy-device"
+    assert cause_of(steady(9), traced=7.7) == "drift"
+    assert cause_of(steady(4)) == "slow-kernels"
+    assert cause_of(steady(9), device="gpu:0") == "gaps"
+
+
+@pytest.mark.parametrize("samples", [9, 50])
+@pytest.mark.parametrize(("bias", "least", "most"), [(1.0, 0.92, 1.0), (0.8, 0.0, 0.2)])
+def test_the_interval_holds_zero_for_noise_and_not_for_an_error(samples, bias, least, most):
+    rng, held = random.Random(0), 0
+    for _ in range(200):
+        model, inside = (
+            timing(*(mean * rng.lognormvariate(0, 0.07) for _ in range(samples)))
+            for mean in (8, 8 * bias)
+        )
+        rows = [row(0, "a", Timing(), in_model_ms=inside.median_ms, in_model=inside)]
+        low, high = interval(Case(rows, whole_model=model, tracing=Tracing(samples)))
+        held += low <= 0 <= high
+    assert least <= held / 200 <= most
+
+
+def test_a_run_from_before_kernels_were_shared_keeps_its_mark():
     run = with_row(0, kernels=[Kernel("all", "convolution", 1.0, own_work=0.12)])
-    assert "stem is 12% of that kernel's FLOPs" in messages(run)["shared-kernel"]
     assert "1.00 ms+" in run.render() and "+ Includes the matmuls" in run.render()
-    slight = with_row(0, kernels=[Kernel("all", "convolution", 1.0, own_work=0.95)])
-    assert "shared-kernel" not in messages(slight)
+
+
+def shared_run(fenced_ms):
+    shares = {"fire2/right": 0.5, "stem": 0.5}
+    kernel = Kernel("all", "convolution", 4.0, own_work=0.6, shares=shares, fenced_ms=fenced_ms)
+    return with_row(3, kernels=[kernel], in_model_estimated=True)
+
+
+def test_an_estimate_is_marked_in_every_format_and_its_kernel_keeps_its_own_time():
+    run = shared_run(fenced_ms=4.1)
+    assert not {"fenced-differs", "shared-kernel"} & set(messages(run))
+    for format in ("table", "md", "html"):
+        assert "2.00 ms^" in run.render(format) and "An estimate: one kernel" in run.render(format)
+    assert [r["in_model_estimated"] for r in records(run).values()][2:5] == ["", "true", ""]
+    assert records(run, depth=1)["fire2"]["in_model_estimated"] == "true"
+    assert '"in_model_estimated": true' in run.render("json")
+    assert run.render("chrome").count("an estimate") == 1
+    (line,) = (x for x in run.render(kernels=True).splitlines() if "> all" in x)
+    assert "shared by fire2/right, stem" in line and "4.00 ms " in line
+
+
+def test_a_kernel_that_differs_from_its_fenced_layers_or_has_none_is_warned_of():
+    assert "take 4 ms as XLA fused them, and 2 ms" in messages(shared_run(2.0))["fenced-differs"]
+    assert "optimization_barrier" in shared_run(2.0).cases[0].warnings[-1].advice
+    assert shared_run(6.0).cases[0].warnings[-1].cause == "kernel-faster"
+    assert "by FLOPs" in messages(shared_run(None))["shared-kernel"]
+    assert "shared by FLOPs" in " ".join(shared_run(None).render().split())
 
 
 def test_the_header_says_when_float32_is_tf32():

@@ -104,7 +104,7 @@ def test_each_case_is_a_file_of_its_own():
 def test_a_real_cpu_run_has_its_layers_in_both_tools():
     assert jaxprof("layers", "squeezenet", "--device", "cpu", "--runs", "2").code == 0
     run = load()
-    timed = {row.layer: row.in_model_ms * 1000 for row in run.rows[:-1] if row.in_model_ms}
+    timed = {row.layer: row.in_model_ms * 1000 for row in run.rows[:-2] if row.in_model_ms}
     assert {name: us for name, (*_, us) in op_stats(run).items()} == pytest.approx(timed, abs=0.01)
     found = tracks(convert(run, "trace_viewer"))
     measured = {name for track in found if "measured" in track for name, *_ in found[track]}

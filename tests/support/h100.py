@@ -6,8 +6,11 @@ from pathlib import Path
 
 import flax.linen as nn
 import jax
+import numpy as np
 
 from jaxprof.attribution.hlo import Program
+from jaxprof.backends.xla.compiler import Job
+from jaxprof.backends.xla.fenced import job_with_fences
 from jaxprof.backends.xla.profiled_model import WITHOUT_COMMAND_BUFFERS
 from jaxprof.graph.scoped import ScopedModel
 from jaxprof.protos import HloModule
@@ -29,9 +32,15 @@ class Scanned(nn.Module):
         return stack(name="blocks")(x, None)[0]
 
 
+def generate(w, x, steps):
+    return jax.lax.fori_loop(0, steps, lambda _, x: jax.named_scope("proj")(jax.numpy.dot)(x, w), x)
+
+
 def graph_of(name):
     tokens = jax.ShapeDtypeStruct((8, 64, 256), "float32")
-    spec = ModelSpec(Scanned(), [tokens]) if name == "scanned" else ModelSpec(name)
+    spec = ModelSpec(Scanned(), [tokens]) if name in ("scanned", "fenced") else ModelSpec(name)
+    if name == "sampler":
+        spec = ModelSpec(generate, [np.ones((64, 64), "f"), np.ones((8, 64), "f"), np.int32(3)])
     return trace_variants(spec, [Variant()])[0].graph
 
 
@@ -63,8 +72,11 @@ def _compile(target, folder, *names):
     for name in names:
         graph = graph_of(name)
         shapes = [jax.ShapeDtypeStruct(v.shape, v.aval.dtype) for v in graph.whole.inputs]
-        lowered = jax.jit(ScopedModel(graph), in_shardings=h100).lower(*shapes)
-        options = {**WITHOUT_COMMAND_BUFFERS, "xla_dump_to": f"{folder}/{name}.dump"}
+        job = Job(graph.whole, ScopedModel(graph))
+        if name == "fenced":
+            job = job_with_fences(graph, [x for x in graph.layers if "dense" in x.kind], "gpu")
+        lowered = jax.jit(job.function, in_shardings=h100).lower(*shapes)
+        options = {**job.options, **WITHOUT_COMMAND_BUFFERS, "xla_dump_to": f"{folder}/{name}.dump"}
         (module,) = lowered.compile(options).runtime_executable().hlo_modules()
         Path(folder, name).write_bytes(module.as_serialized_hlo_module_proto())
 

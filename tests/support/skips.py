@@ -7,14 +7,24 @@ NO_GPU = "needs a GPU"
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="Only a missing GPU may skip a test.")
+    parser.addoption("--stand-in", action="store_true", help="Runs the GPU tests on the CPU.")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import jax
 
-        if jax.default_backend() != "gpu":
+        can_stand_in = not item.get_closest_marker("gpu").kwargs.get("hardware")
+        if jax.default_backend() != "gpu" and not (can_stand_in and item.config.option.stand_in):
             pytest.skip(NO_GPU)
+
+
+@pytest.fixture(autouse=True)
+def stand_in(request, monkeypatch):
+    if request.config.option.stand_in and request.node.get_closest_marker("gpu"):
+        from support.stand_in import as_gpu
+
+        as_gpu(monkeypatch.setattr)
 
 
 @pytest.hookimpl(wrapper=True)

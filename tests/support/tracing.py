@@ -56,7 +56,7 @@ def count_of(tree):
 
 
 def run_in_order(prepared):
-    """Unlike the timing loop, this runs every iteration of a scan layer by layer."""
+    """Unlike the timing loop, this runs every iteration of a loop layer by layer."""
     given = {
         value: as_array(load(), value.aval.dtype) for value, load in prepared.loaders().items()
     }
@@ -68,21 +68,47 @@ def run_in_order(prepared):
             run = jitted.setdefault(step.piece.signature, jax.jit(step.piece.evaluate))
             return run(*(alive[value] for value in step.piece.inputs))
 
-        constant, carried = internals.scan_layout(step.scan.equation)
-        operands = [read(value, alive) for value in step.scan.inputs]
-        carry, stacked = operands[constant : constant + carried], operands[constant + carried :]
-        order = range(step.scan.equation.params["length"])
-        outputs = {}
-        for index in reversed(order) if step.scan.equation.params["reverse"] else order:
-            arrays = [*operands[:constant], *carry, *(x[index] for x in stacked)]
-            inputs = dict(zip(step.body.inputs, arrays, strict=True))
-            results = walk(step.body, ChainMap(inputs, given), run_step)
-            carry, outputs[index] = results[:carried], results[carried:]
-        results = [*carry, *map(jnp.stack, zip(*(outputs[i] for i in order), strict=True))]
-        by_value = dict(zip(step.scan.outputs, results, strict=True))
+        op = step.op
+
+        def run(number, arrays):
+            block = step.blocks[number]
+            inputs = dict(zip(block.inputs, arrays, strict=True))
+            return walk(block, ChainMap(inputs, given), run_step)
+
+        operands = [read(value, alive) for value in op.inputs]
+        if op.primitive == "cond":
+            results = run(int(operands[0]), operands[1:])
+        elif op.primitive == "while":
+            first, second = internals.while_layout(op.equation)
+            results = operands[first + second :]
+            while run(0, [*operands[:first], *results])[0]:
+                results = run(1, [*operands[first : first + second], *results])
+        else:
+            results = _scanned(op, operands, lambda arrays: run(0, arrays))
+        by_value = dict(zip(op.outputs, results, strict=True))
         return [by_value[value] for value in step.piece.outputs]
 
     return walk(prepared.graph.block, given, run_step)
+
+
+def _scanned(op, operands, run_body):
+    constant, carried = internals.scan_layout(op.equation)
+    carry, stacked = operands[constant : constant + carried], operands[constant + carried :]
+    order, outputs = range(op.equation.params["length"]), {}
+    for index in reversed(order) if op.equation.params["reverse"] else order:
+        results = run_body([*operands[:constant], *carry, *(x[index] for x in stacked)])
+        carry, outputs[index] = results[:carried], results[carried:]
+    return [*carry, *map(jnp.stack, zip(*(outputs[i] for i in order), strict=True))]
+
+
+def measured(model, *inputs, **options):
+    """The case, and its rows by label."""
+    (case,) = jaxprof.profile(model, *inputs, **{"runs": 2, "save": False} | options).cases
+    return case, {row.label: row for row in case.rows}
+
+
+def codes(case):
+    return {warning.code: warning for warning in case.warnings}
 
 
 def assert_faithful(prepared, expected, parameters, tolerance=1e-4):

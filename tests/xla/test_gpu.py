@@ -1,8 +1,10 @@
-"""These need a GPU. `make test TESTS="-m gpu"` runs only them."""
+"""These need a GPU. `make gpu-check` runs them."""
 
 import jax
 import pytest
 from support.commands import jaxprof as command
+from support.programs import sampler
+from support.tracing import measured
 
 import jaxprof
 from jaxprof.sources.catalog import BUILT_INS
@@ -13,14 +15,14 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("name", BUILT_INS)
 def test_each_network_runs_with_the_same_rows_as_on_paper(name):
     (case,) = jaxprof.profile(name, device="gpu", runs=5, save=False).cases
-    assert (case.device, case.device_name) == ("gpu:0", jax.devices("gpu")[0].device_kind)
+    assert case.device == "gpu:0"
     assert case.output_error < 1e-2
     layers = [row for row in case.rows if row.is_layer]
     assert not {"no-trace", "host-clock", "lost-events"} & {w.code for w in case.warnings}
     assert all(0 < row.alone_ms < row.alone_on_host.median_ms for row in layers)
     assert all(row.in_model_ms is not None or row.fused_into for row in layers)
-    other, idle = case.rows[-2:]
-    assert other.in_model_ms < 0.01 * (case.in_model_ms - idle.in_model_ms)
+    other, idle, call = case.rows[-3:]
+    assert other.in_model_ms < 0.01 * case.busy_ms and idle.in_model_estimated and call.in_model_ms
     assert case.tracing.changed_settings == {}
     summary = command("summary", name, "--format", "csv").rows
     assert [row.layer for row in layers] == [row["layer"] for row in summary]
@@ -31,26 +33,42 @@ def test_auto_takes_the_gpu_and_cpu_does_not():
     assert [case.device for case in run.cases] == ["gpu:0", "cpu"]
 
 
+@pytest.mark.gpu(hardware=True)
 def test_the_last_gpu_can_be_chosen_and_one_past_it_cannot():
     count = len(jax.devices("gpu"))
     run = jaxprof.profile("tinyyolo", size=64, device=f"gpu:{count - 1}", runs=1, save=False)
     assert run.cases[0].device == f"gpu:{count - 1}"
+    assert run.cases[0].device_name == jax.devices("gpu")[-1].device_kind
     assert command("layers", "tinyyolo", "--device", f"gpu:{count}").code == 2
 
 
+@pytest.mark.gpu(hardware=True)
 def test_doctor_passes():
     assert command("doctor", "gpu").code == 0
 
 
 def test_the_backward_pass_has_its_times_memory_and_peaks():
-    run = jaxprof.profile("squeezenet", device="gpu", batch=32, backward=True, runs=5)
+    run = jaxprof.profile("squeezenet", device="gpu", batch=4, backward=True, runs=5)
     (case,) = run.cases
     heavy = [row for row in case.rows if row.direction == "backward" and row.mnk]
     assert len(heavy) == 26 and all(row.in_model_ms or row.fused_into for row in heavy)
     assert case.memory.temporaries > 0 and case.peaks.flops_per_s["float32"] > 0
 
 
+@pytest.mark.gpu(hardware=True)
 def test_nvml_reads_more_power_under_a_model_than_at_rest():
     (case,) = jaxprof.profile("squeezenet", device="gpu", batch=32, energy=True, runs=5).cases
     assert case.energy_missing is None
     assert case.power.source == "NVML" and case.power.model_w > case.power.idle_w > 0
+
+
+def test_a_command_buffer_is_named_without_any_warm_up():
+    case, rows = measured("vit", device="gpu", warmup=0, alone=False)
+    assert rows["(other)"].in_model_ms < 0.01 * case.busy_ms
+
+
+def test_a_donated_cache_is_updated_in_a_loop_whose_layers_have_times():
+    arguments = sampler(steps=5)
+    case, rows = measured(*arguments, device="gpu", runs=5)
+    assert rows["proj"].calls == 5 and rows["proj"].in_model_ms > 0
+    assert case.memory.donated >= arguments[-1].nbytes and not arguments[-1].is_deleted()

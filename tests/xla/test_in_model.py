@@ -9,15 +9,14 @@ import jax.numpy as jnp
 import pytest
 from support.commands import NET, NET_ARGS, write
 from support.commands import jaxprof as command
-from support.tracing import normal, traced
+from support.tracing import codes, normal, traced
 
 import jaxprof
-from jaxprof.backends.xla import profiled_model, recorder
+from jaxprof.backends.xla import in_model, recorder
 from jaxprof.backends.xla.devices import Device
 from jaxprof.backends.xla.precision import uses_tf32
-from jaxprof.backends.xla.profiled_model import WITHOUT_COMMAND_BUFFERS, disturbed_calls
+from jaxprof.backends.xla.profiled_model import WITHOUT_COMMAND_BUFFERS
 from jaxprof.backends.xla.stopwatch import Stopwatch
-from jaxprof.results.timing import Burst, Timing
 
 X, W = normal(64, 256), normal(256, 256, seed=1) / 16
 MLP = nn.Sequential([nn.Dense(256), nn.relu, nn.Dense(3)])
@@ -29,17 +28,14 @@ def measure(model, *inputs, **options):
     return case, {row.layer: row for row in case.rows}
 
 
-def codes(case):
-    return {warning.code: warning for warning in case.warnings}
-
-
-def test_the_rows_of_each_call_add_up_to_no_more_than_that_call():
-    case, _ = measure(MLP, X, runs=1)
+def test_the_rows_of_one_call_add_up_to_its_kernels_and_the_call_is_measured_apart():
+    case, rows = measure(MLP, normal(1024, 256), runs=1)
     assert case.in_model_ms == pytest.approx(sum(row.in_model.median_ms or 0 for row in case.rows))
     last = max(span.start_ns + span.duration_ns for span in case.tracing.timeline)
-    assert case.in_model_ms == pytest.approx(last / 1e6, abs=1e-4)
-    assert 0 < case.in_model_ms < case.tracing.whole_model.median_ms
-    for row in case.rows[:-1]:
+    assert case.in_model_ms - rows["(call)"].in_model_ms == pytest.approx(last / 1e6, abs=1e-4)
+    assert 0 < last / 1e6 < case.tracing.whole_model.median_ms
+    assert rows["(call)"].in_model.samples == 1 and rows["(call)"].in_model_estimated is False
+    for row in case.rows[:-2]:
         assert (row.in_model_ms or 0) == pytest.approx(
             sum(k.time_ms for k in row.kernels), abs=1e-5
         )
@@ -48,15 +44,14 @@ def test_the_rows_of_each_call_add_up_to_no_more_than_that_call():
 def test_a_slow_models_calls_are_untraced_and_traced_in_turn(monkeypatch):
     order, burst = [], Stopwatch.burst
 
-    def spy(self, arrays, size, *mark):
-        if len(arrays) > 1:  # Not a probe.
+    def spy(self, feed, size, *mark):
+        if self.counts_page_faults:  # Not a probe.
             order.append(("traced" if mark else "untraced", size))
-        return burst(self, arrays, size, *mark)
+        return burst(self, feed, size, *mark)
 
     monkeypatch.setattr(Stopwatch, "burst", spy)
-    monkeypatch.setattr(profiled_model, "_SHORTEST_TURN_S", 1e-9)
+    monkeypatch.setattr(in_model, "_SHORTEST_TURN_S", 1e-9)
     case, rows = measure(MLP, X, runs=15, alone=False)
-    del order[0]  # The trial trace.
     assert order == [("untraced", 1), ("traced", 1)] * 15
     for timing in (case.whole_model, case.tracing.whole_model):
         assert [(b.round, len(b.samples_ms)) for b in timing.bursts] == [(n, 3) for n in range(5)]
@@ -120,7 +115,7 @@ def test_a_scans_body_counts_once_for_each_iteration():
     case, rows = measure(model, jnp.stack([W] * 6), X, runs=1)
     assert [kernel.launches for kernel in rows["dense"].kernels] == [6]
     assert not any("while" in kernel.name for row in case.rows for kernel in row.kernels)
-    assert case.in_model_ms < case.tracing.whole_model.median_ms
+    assert case.busy_ms < case.tracing.whole_model.median_ms
     assert "lost-events" not in codes(case)
 
 
@@ -196,13 +191,13 @@ def test_a_little_arithmetic_does_not_take_a_large_copy():
     assert rows["join"].in_model_ms > 0 and rows["join"].fused_into is None
 
 
-def test_two_matmuls_in_one_small_loop_are_marked():
+def test_two_matmuls_in_one_small_loop_each_have_a_time():
     def model(xs, w, u):
         layers = chain(a=lambda h, x: x @ w, b=lambda h, *_: h @ u, c=lambda h, x, a, b: a + b)
         return jax.lax.scan(lambda h, x: (layers(h, x), None), jnp.zeros(4), xs)[0]
 
-    case, rows = measure(model, normal(50, 4), normal(4, 4) / 4, normal(4, 4, seed=1) / 4)
-    assert rows["b"].in_model_ms or (rows["b"].fused_into == "a" and "shared-kernel" in codes(case))
+    _, rows = measure(model, normal(50, 4), normal(4, 4) / 4, normal(4, 4, seed=1) / 4)
+    assert rows["a"].in_model_ms > 0 and rows["b"].in_model_ms > 0
 
 
 def test_a_layer_named_like_a_bracketed_row_stays_a_layer():
@@ -272,15 +267,6 @@ def test_a_trace_needs_no_folder_unless_jax_hides_its_session(monkeypatch):
     assert "TMPDIR" in codes(case)["no-trace"].advice and rows["relu"].alone_ms > 0
 
 
-def test_calls_that_the_profiler_made_fault_are_left_out():
-    def untraced(faults):
-        return Timing.of([Burst(0, 0, [1.0] * 10, 10 * faults)])
-
-    assert disturbed_calls([0, 1500, 3, 1500, 0, 40], untraced(0)) == {1, 3}
-    assert disturbed_calls([0, 1500, 3, 1500, 0, 40], untraced(1500)) == set()
-    assert disturbed_calls([900] * 8, untraced(0)) == set()
-
-
 @pytest.fixture
 def cpu_as_gpu(monkeypatch):
     """The GPU's path, run on the CPU. Its trace has no device plane, as without CUPTI."""
@@ -335,7 +321,8 @@ def test_a_gpu_gives_device_time_alone(with_cupti):
     for row in (row for row in case.rows if row.is_layer):
         assert row.alone.samples == row.alone_on_host.samples == 10 and row.on_floor is False
         assert row.alone.min_ms > 0 and row.alone.bursts != row.alone_on_host.bursts
-    for text in ("(idle) is an upper limit", "the time that the device was busy"):
+    assert [row.layer for row in case.rows if row.in_model_estimated] == ["(idle)"]
+    for text in ("the pace of untraced calls", "the time that the device was busy"):
         assert text in result.out
 
 

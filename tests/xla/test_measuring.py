@@ -12,7 +12,7 @@ from support.tracing import normal, traced
 
 import jaxprof
 from jaxprof.backends.xla import cache, rounds, stopwatch
-from jaxprof.backends.xla.compiler import compile_pieces
+from jaxprof.backends.xla.compiler import Job, compile_all
 from jaxprof.backends.xla.devices import find_device
 from jaxprof.backends.xla.outputs import check_outputs
 from jaxprof.graph.walk import walk
@@ -63,8 +63,8 @@ def test_the_clock_stops_only_when_the_outputs_are_ready(monkeypatch):
     monkeypatch.setattr(stopwatch, "perf_counter_ns", lambda: now[0])
     executable = stopwatch.Executable(lambda: [Pending(), Pending()], 1.0, False)
     watch = stopwatch.Stopwatch(executable, Sampling(), calls=3)
-    watch.warm_up([])
-    watch.burst([], 2)
+    watch.warm_up(stopwatch.Feed([]))
+    watch.burst(stopwatch.Feed([]), 2)
     assert watch.timing().bursts == [Burst(0, 0, [12.0, 12.0])]
     assert watch.timing().first_call_ms == 4.0
     assert gc.isenabled()
@@ -86,8 +86,8 @@ def test_only_live_activations_are_held():
 
 
 def test_equal_layers_compile_once():
-    pieces = [layer.piece for layer in traced(MLP, X).graph.layers]
-    executables = compile_pieces(pieces, find_device("cpu"), lambda done: None)
+    jobs = [Job(layer.piece) for layer in traced(MLP, X).graph.layers]
+    executables = compile_all(jobs, find_device("cpu"), lambda done: None)
     assert (len(executables), len({id(each) for each in executables.values()})) == (5, 3)
 
 
@@ -121,9 +121,9 @@ def test_the_cache_drops_what_was_used_longest_ago(tmp_path):
 def test_everything_runs_on_the_device_that_was_asked_for(monkeypatch):
     devices, call = set(), stopwatch.Stopwatch._call
 
-    def spy(self, arrays):
-        nanoseconds, outputs = call(self, arrays)
-        devices.update(device for array in (*arrays, *outputs) for device in array.devices())
+    def spy(self, feed):
+        nanoseconds, outputs = call(self, feed)
+        devices.update(device for array in (*feed.given, *outputs) for device in array.devices())
         return nanoseconds, outputs
 
     def model(w, x):
@@ -195,9 +195,9 @@ def test_an_interrupted_round_leaves_the_rest_unknown(monkeypatch):
     assert "not all were timed" in run.render()
 
 
-@pytest.mark.parametrize(("burst_number", "is_traced"), [(2, False), (3, True)])
+@pytest.mark.parametrize(("burst_number", "is_traced"), [(3, False), (4, True)])
 def test_an_interrupt_while_tracing_stops_the_profiler(monkeypatch, burst_number, is_traced):
-    interrupt_at(monkeypatch, burst_number)  # The model, a trial trace, then the traced burst.
+    interrupt_at(monkeypatch, burst_number)  # A trial trace, the model, the call, then a trace.
     with pytest.raises(KeyboardInterrupt):
         jaxprof.profile(MLP, X)
     run = jaxprof.load()

@@ -16,7 +16,7 @@ from jaxprof.graph.ops import Counts
 _SETTING, _USUAL_LIMIT_S = "JAXPROF_LOOP_SECONDS", 20.0
 _MOST_ITERATIONS = 2**31 - 1
 _GROWTH, _LEAST_GROWTH = 32, 1.5
-# The next try is planned for this part of the time that is left, since its iterations may be slower.
+# The next try is planned for this part of the time left, since its iterations may be slower.
 _MARGIN = 0.8
 
 

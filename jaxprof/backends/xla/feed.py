@@ -22,6 +22,8 @@ class Feed:
         self.given, self.donated = arrays, piece.donated if piece else 0
         steers = steering(piece) if piece and self.donated else set()
         self._fed_back = [v not in steers for v in piece.inputs[: self.donated]] if piece else []
+        self._arrays: list[Any] = []
+        self._is_ready = False
         self._reset()
 
     @property
@@ -59,4 +61,4 @@ class Feed:
 
     def _reset(self) -> None:
         self._arrays = [*[None] * self.donated, *self.given[self.donated :]]
-        self._is_ready: bool = False
+        self._is_ready = False

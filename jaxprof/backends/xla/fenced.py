@@ -1,6 +1,7 @@
 """Shares a kernel that holds several heavy layers by their times in a program that parts them."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 
 from jaxprof.attribution.credit import Credit, Credits
@@ -15,13 +16,14 @@ from jaxprof.graph.scoped import ScopedModel
 _PASSES, _REMOVES_BARRIERS = "xla_disable_hlo_passes", "cse_barrier_expander"
 
 
-def fenced_job(graph: LayerGraph, kernels: Kernels) -> Job | None:
-    """None if no kernel needs it."""
-    layers = {layer for credit in _shared(kernels).values() for layer in _heavy(credit)}
-    if not layers:
-        return None
-    passes = ",".join(filter(None, [graph.compiler_options.get(_PASSES), _REMOVES_BARRIERS]))
-    options = {**graph.compiler_options, _PASSES: passes}
+def layers_to_fence(kernels: Kernels) -> set[Layer]:
+    return {layer for credit in _shared(kernels).values() for layer in _heavy(credit)}
+
+
+def job_with_fences(graph: LayerGraph, layers: Collection[Layer], platform: str) -> Job:
+    options = dict(graph.compiler_options)
+    if platform == "cpu":
+        options[_PASSES] = ",".join(filter(None, [options.get(_PASSES), _REMOVES_BARRIERS]))
     return Job(graph.whole, ScopedModel(graph, fenced=layers), options)
 
 

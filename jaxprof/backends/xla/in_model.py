@@ -9,7 +9,7 @@ from jaxprof.backends.xla import slowed
 from jaxprof.backends.xla.compiler import Executable, Job, compile_one
 from jaxprof.backends.xla.devices import Device
 from jaxprof.backends.xla.feed import Feed
-from jaxprof.backends.xla.fenced import fenced_job, with_fenced_times
+from jaxprof.backends.xla.fenced import job_with_fences, layers_to_fence, with_fenced_times
 from jaxprof.backends.xla.profiled_calls import Kernels
 from jaxprof.backends.xla.profiled_model import ProfiledModel, as_profiler_error
 from jaxprof.backends.xla.recorder import ProfilerError
@@ -70,7 +70,8 @@ class InModelTimer:
         self._real = real
         if device.platform != "cpu" or slowed.has_short_kernels(first, self._loops):
             self._pace = Pace(compiled, empty)
-        if parted := fenced_job(graph, first):
+        if layers := layers_to_fence(first):
+            parted = job_with_fences(graph, layers, device.platform)
             try:
                 with as_profiler_error():
                     program = compile_one(parted, device)

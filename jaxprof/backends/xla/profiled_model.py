@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from jaxprof.attribution.command_buffers import Legend, is_command_buffer
+from jaxprof.attribution.command_buffers import Legend, needs_legend
 from jaxprof.attribution.events import Event
 from jaxprof.attribution.hlo import Program
 from jaxprof.backends.xla.compiler import Executable, Job, compile_one
@@ -47,7 +47,7 @@ class ProfiledModel:
             for _ in range(_CALLS_TO_RECORD if device.platform == "gpu" else 0):
                 Stopwatch(compiled, sampling).burst(feed, 1)  # Even with --warmup 0.
             (self.first_call,) = self._trace(compiled, 1)
-            if any(map(is_command_buffer, self.first_call)):
+            if needs_legend(self.first_call):
                 compiled = self._see_into_command_buffers(job)
             self.calls = ProfiledCalls(graph, program_of(compiled.compiled))
 

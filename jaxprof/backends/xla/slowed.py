@@ -75,7 +75,7 @@ def on_gpu(kernels: Kernels, pace: Pace) -> Corrected:
     """A GPU times its kernels itself. Tracing slows their launches, which only widens the gaps."""
     found, typical = Corrected(kernels), kernels.typical
     sources, events = _outside(kernels, ()), [event for event, _ in kernels.example]
-    running_ms = time_in(typical, list(typical.launches))
+    running_ms = typical.busy
     if pace.is_set_by_device:
         running_ms = pace.period.median_ms or running_ms
     span_ms = replayed_ms(events, pace.launching.median_ms or 0.0, running_ms)
