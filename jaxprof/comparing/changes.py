@@ -40,6 +40,7 @@ class ComparedRow:
     other_names: list[str] = field(default_factory=list)  # where a case calls it something else
     # Set for a heavy layer that shares the named row's kernel. Its times are then those alone.
     part_of: str | None = None
+    estimated: frozenset[int] = frozenset()  # the cases whose time for it is an estimate
 
     @property
     def label(self) -> str:

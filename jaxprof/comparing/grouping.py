@@ -32,6 +32,12 @@ class Group:
     def _time_of(self, side: int, row: Row) -> float | None:
         return row.in_model_ms if self._in_model[side] else row.alone.typical_ms
 
+    def is_estimate(self, side: int) -> bool:
+        """The shares of one kernel are always in one group, and add up to what was measured."""
+        rows = [row for row in self.rows[side] if self._in_model[side] and row.in_model_estimated]
+        kernels = [kernel for row in rows for kernel in row.kernels]
+        return bool(rows) and (not kernels or any(kernel.is_estimate for kernel in kernels))
+
     def timings(self, side: int) -> list[Timing]:
         return [row.in_model if self._in_model[side] else row.alone for row in self.rows[side]]
 
@@ -69,7 +75,11 @@ def groups_of(
 
     is_one_tool = len({case.tool for case in cases}) == 1
     for side, case in enumerate(cases):
+        keys = {row.label: row.key for row in case.rows}
         for row in case.rows:
+            # Only a kernel's own time was measured in each call, and not how it is shared.
+            for label in (x for kernel in row.kernels if in_model[side] for x in kernel.shares):
+                join((side, row.key), (side, keys.get(label, row.key)))
             is_fused = row.is_merged or (in_model[side] and row.fused_into not in OVERHEAD_ROWS)
             if row.host_key and is_fused:
                 join((side, row.key), (side, row.host_key))

@@ -23,7 +23,10 @@ def table_of(sides: Sequence[Side], alone: bool, depth: int | None) -> Table:
     def compared(group: Group, part_of: str | None = None) -> ComparedRow:
         name, direction, members, others = _names(group, cases, matches, depth)
         changes = [each.change(group, part_of is not None) for each in judges]
-        return ComparedRow(name, direction, group.times, changes, members, others, part_of)
+        estimated = frozenset(filter(group.is_estimate, range(len(sides))))
+        return ComparedRow(
+            name, direction, group.times, changes, members, others, part_of, estimated
+        )
 
     rows = []
     for group in groups:

@@ -7,6 +7,7 @@ import pytest
 from rich.cells import cell_len
 from support.runs import row, run_of, steady, timing, traced_run
 
+import jaxprof
 from jaxprof.analysis.difference import interval
 from jaxprof.analysis.views import View
 from jaxprof.reports.render import render_profile
@@ -174,3 +175,18 @@ def test_a_kernel_that_differs_from_its_fenced_layers_or_has_none_is_warned_of()
 
 def test_the_header_says_when_float32_is_tf32():
     assert "TF32" in traced_run(tf32=True).render() and "TF32" not in traced_run().render()
+
+
+def test_a_comparison_holds_a_shared_kernels_layers_together_and_marks_other_estimates():
+    rows = {row.layer: row for row in jaxprof.compare(traced_run(), shared_run(4.0)).rows}
+    (joined,) = (
+        row for row in rows.values() if {"stem", "fire2/right"} == {row.layer, *row.members}
+    )
+    assert joined.times_ms == [3.0, 3.0] and not joined.estimated
+    slowed = with_row(
+        0, kernels=[Kernel("k", "dot", 1.0, is_estimate=True)], in_model_estimated=True
+    )
+    comparison = jaxprof.compare(traced_run(), slowed)
+    assert "1.00 ms^" in comparison.render() and "^ An estimate" in comparison.render()
+    marked = csv.DictReader(io.StringIO(comparison.render("csv")))
+    assert [row["layer"] for row in marked if row["estimated"] == "true"] == ["stem"]

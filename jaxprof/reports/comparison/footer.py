@@ -11,6 +11,7 @@ from jaxprof.errors import first_few, plural
 from jaxprof.reports import units
 from jaxprof.reports.comparison.sentences import NOTABLE_DRIFT
 from jaxprof.reports.tables import footer
+from jaxprof.reports.tables.time_columns import ESTIMATE_MARK
 from jaxprof.results.profile import OVERHEAD_ROWS, Row
 
 _JUDGED_BY = {
@@ -95,6 +96,8 @@ def notes(table: Table) -> Iterator[str]:
         yield "Net is the ratio without the change in the machine's own speed. Verdicts go by it."
     if any(row.members for row in table.rows):
         yield "+N: the row holds N more layers, which share a kernel with it in at least one run."
+    if any(row.estimated for row in table.rows):
+        yield f"{ESTIMATE_MARK} An estimate: a share of a time that was measured for several rows."
     if any(row.part_of for row in table.rows):
         yield "(alone): a heavy layer in such a row, by its own time alone. It is in no sum."
     yield from filter(None, (side.profile.credit for side in table.sides))

@@ -18,7 +18,7 @@ from jaxprof.results.profile import Notice
 COLUMNS = (
     *("set", "side", "base_run", "run", "base_case", "case", "direction", "layer"),
     *("base_ms", "ms", "difference_ms", "ratio", "net_ratio", "low", "high", "verdict", "matters"),
-    *("matched_by", "other_names", "members", "part_of"),
+    *("matched_by", "other_names", "members", "part_of", "estimated"),
 )
 # A pull request shows this many rows and folds the rest. GitHub takes 65,536 characters.
 _OPEN_ROWS, _FOLDED_ROWS = 10, 300
@@ -71,6 +71,7 @@ def _records(number: int, table: Table, rows: list[ComparedRow]) -> Iterator[dic
                 "ms": row.times_ms[at + 1],
                 **vars(row.changes[at]),
                 **{name: getattr(row, name) for name in ("other_names", "members", "part_of")},
+                "estimated": not row.estimated.isdisjoint((0, at + 1)),
             }
 
 

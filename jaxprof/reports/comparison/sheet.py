@@ -11,6 +11,7 @@ from jaxprof.reports.comparison import footer as comparison_footer
 from jaxprof.reports.comparison.sentences import lead
 from jaxprof.reports.sheet import Column, Note, Sheet
 from jaxprof.reports.tables.notes import shown_of
+from jaxprof.reports.tables.time_columns import ESTIMATE_MARK
 from jaxprof.results.profile import FORWARD, OVERHEAD_ROWS
 
 SORT_KEYS = ("change", "order", "time")
@@ -41,7 +42,9 @@ def comparison_sheet(table: Table, rows: Sequence[ComparedRow], is_narrow: bool)
         passes = ["-" if row.layer in OVERHEAD_ROWS else row.direction for row in rows]
         columns.append(Column("Pass", passes, is_key=True))
     for index, side in enumerate(table.sides):
-        columns.append(Column(side.letter, [_time(row, index) for row in rows], numeric=True))
+        marks = [ESTIMATE_MARK * (index in row.estimated) for row in rows]
+        times = [_time(row, index) for row in rows]
+        columns.append(Column(side.letter, times, True, marks=marks if any(marks) else None))
         if index:
             columns += _changes(
                 table, index - 1, [row.changes[index - 1] for row in rows], is_narrow

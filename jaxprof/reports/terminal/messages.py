@@ -15,7 +15,7 @@ from jaxprof.results.profile import Notice, Profile
 
 _REDRAW_S = 0.1
 _ROUTINE = (
-    *("noisy", "dispatch-floor", "page-faults", "shared-kernel", "rows-differ"),
+    *("noisy", "dispatch-floor", "page-faults", "shared-kernel", "fenced-differs", "rows-differ"),
     *("statistics-disordered", "total-differs"),
 )
 _MOST_ALIKE = 2
