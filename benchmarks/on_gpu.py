@@ -34,6 +34,10 @@ class GpuCase:
         + ":---|:---|"
     )
 
+    @property
+    def is_met(self) -> bool:
+        return abs(known(self.run.cases[0].excess)) <= TARGET
+
     def cells(self) -> list[str]:
         (case,) = self.run.cases
         by_name = {row.layer: row.in_model_ms for row in case.rows}
@@ -44,7 +48,7 @@ class GpuCase:
             *(f"{1000 * known(ms):,.0f}" for ms in times),
             f"{known(case.excess):+.1%}",
             " to ".join(f"{bound:+.1%}" for bound in interval(case) or ()),
-            "yes" if abs(known(case.excess)) <= TARGET else "no",
+            "yes" if self.is_met else "no",
             ", ".join(warning.code for warning in case.warnings),
         ]
 
@@ -84,7 +88,9 @@ def main(folder: Path, stand_in: bool) -> bool:
                 all_met = False
                 continue
             print(found.run.render(top=5))
-            all_met &= abs(known(found.run.cases[0].excess)) <= TARGET
+            if not found.is_met:
+                print(f"{network} at batch {batch} misses the model by more than {TARGET:.0%}.")
+                all_met = False
             if (network, batch) == (_KEPT_RUN, 1):
                 save_for_tests(folder / f"{network}.json.gz", found.run.render("json").encode())
     return all_met

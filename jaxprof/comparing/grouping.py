@@ -12,6 +12,7 @@ from jaxprof.results.profile import (
     UNUSED_ROW,
     Case,
     Row,
+    label_of,
     total,
 )
 from jaxprof.results.timing import Timing
@@ -73,6 +74,11 @@ def groups_of(
             if row.key not in found.partners and cases[side].tool == cases[1].tool:
                 join((side, row.key), (_NEW, row.key))
 
+    # TFLite and older releases have one row for a while loop or a cond, with all that is inside.
+    opened = [{row.within for row in case.rows} for case in cases]
+    whole = {
+        r.layer for at, case in enumerate(cases) for r in case.rows if r.layer not in opened[at]
+    }
     is_one_tool = len({case.tool for case in cases}) == 1
     for side, case in enumerate(cases):
         keys = {row.label: row.key for row in case.rows}
@@ -80,6 +86,9 @@ def groups_of(
             # Only a kernel's own time was measured in each call, and not how it is shared.
             for label in (x for kernel in row.kernels if in_model[side] for x in kernel.shares):
                 join((side, row.key), (side, keys.get(label, row.key)))
+            if row.within and row.within in whole:
+                own = keys.get(label_of(row.within, row.direction), (FORWARD, row.within))
+                join((side, row.key), (side, own))
             is_fused = row.is_merged or (in_model[side] and row.fused_into not in OVERHEAD_ROWS)
             if row.host_key and is_fused:
                 join((side, row.key), (side, row.host_key))

@@ -90,7 +90,8 @@ def _names(
     ):
         return LAYOUT_ROW, FORWARD, [], []
     # Not by the time, which is noisy: a row's name should be the same in every comparison.
-    main = max(rows, key=lambda row: (not row.fused_into, row.flops or 0))
+    loops = {row.within for row in rows}
+    main = max(rows, key=lambda row: (row.layer in loops, not row.fused_into, row.flops or 0))
     theirs = [
         (row, found.partners.get(row.key))
         for found, each in zip(matches, group.rows[1:], strict=True)

@@ -12,32 +12,35 @@ from jaxprof.graph import internals
 from jaxprof.graph.cut import Cutter, has_layers_inside
 from jaxprof.graph.layers import Block, ControlFlow, Layer, LayerGraph, Piece, Step, pieces_of
 from jaxprof.graph.ops import Body, Flattener, Op, Value, nested_ops
+from jaxprof.graph.scoped import SCOPE_PREFIX
 from jaxprof.graph.train_step import cut_backward, cut_gradient, trains
 from jaxprof.results.profile import LOSS_ROW, OPTIMIZER_ROW
 
 
 def opened(graph: LayerGraph, parameters: Collection[Value]) -> LayerGraph:
     """It also fills in `branches`, for every operation that has any."""
-    flattener = Flattener(constants=dict(graph.constants))
+    flattener = Flattener(constants=graph.constants)
     for layer in graph.layers:
-        for op in nested_ops(layer.piece.ops):  # It goes on into the branches that it is given.
-            caller = _as_written(op, layer)
-            op.branches = [
-                flattener.flatten_apart(program, op.operands_of(number), caller)
-                for number, program in enumerate(internals.branches(op.equation))
-            ]
+        if any(internals.has_control_flow(op.equation) for op in layer.piece.ops):
+            _restore_scopes(layer)
+            for op in nested_ops(layer.piece.ops):  # It goes on into the branches that are added.
+                op.branches = [
+                    flattener.flatten_apart(program, op.operands_of(number), op)
+                    for number, program in enumerate(internals.branches(op.equation))
+                ]
     if not any(op.branches for op in nested_ops(graph.whole.ops)):
         return graph
-    block = _Opener(graph, trains(graph, parameters)).block(graph.block, None)
-    return replace(graph, block=block, constants=flattener.constants)
+    return replace(graph, block=_Opener(graph, trains(graph, parameters)).block(graph.block, None))
 
 
-def _as_written(op: Op, layer: Layer) -> Op:
-    """With the scopes that the model put around it, which the gradient of --backward has lost."""
-    if layer.origin is None or op not in layer.piece.ops:
-        return op
-    alike = [each for each in layer.origin.piece.ops if each.primitive == op.primitive]
-    return replace(op, frames=alike[0].frames) if alike and op not in alike else op
+def _restore_scopes(layer: Layer) -> None:
+    """The gradient of --backward has jaxprof's scope in the place of the model's own."""
+    written = (layer.origin or layer).piece.ops
+    holder = next((op for op in written if internals.has_control_flow(op.equation)), written[-1])
+    for op in nested_ops(layer.piece.ops):
+        ours = [at for at, frame in enumerate(op.frames) if frame.name.startswith(SCOPE_PREFIX)]
+        if ours:
+            op.frames = (*holder.frames, *op.frames[ours[-1] + 1 :])
 
 
 class _Opener:
@@ -60,10 +63,12 @@ class _Opener:
         if not flows:
             yield layer
             return
+        if branch:  # It was cut when its branches were known, and took its kind from them.
+            layer.kind = flows[0].primitive
         groups = groupby(layer.piece.ops, key=lambda op: op if op in flows else None)
         for piece in pieces_of([list(ops) for _, ops in groups], layer.piece.outputs):
             if piece.ops[0] in flows:
-                yield from self._opened(piece, layer)
+                yield from (_within(layer, new) for new in self._opened(piece, layer))
             else:
                 yield _part_of(layer, piece)
 
@@ -97,14 +102,30 @@ class _Opener:
             return cut_gradient(body, self._cutter, self._is_training)
         block = self._cutter.block(body, calls=1)
         self._forward[layer.name, number] += block.layers
-        return block
+        steps = [
+            replace(_part_of(layer, x.piece), calls=1) if _only_pads_results(x) else x
+            for x in block.steps
+        ]
+        return replace(block, steps=steps)
+
+
+def _only_pads_results(step: Step) -> bool:
+    """Under a gradient, each branch returns zeros for what the others save for later."""
+    return not step.piece.inputs and all("jvp" in op.transformations for op in step.piece.ops)
+
+
+def _within(own: Layer, step: Step) -> Step:
+    for block in step.blocks if isinstance(step, ControlFlow) else ():
+        for layer in block.layers:
+            layer.within = own.name if layer.name != own.name else None
+    return step
 
 
 def _is_worth_opening(op: Op, layer: Layer) -> bool:
     if layer.name in (LOSS_ROW, OPTIMIZER_ROW):
         return False
     has_branches = any(each.branches for each in nested_ops([op]))
-    return has_branches and has_layers_inside(_as_written(op, layer))
+    return has_branches and has_layers_inside(op)
 
 
 def _part_of(layer: Layer, piece: Piece) -> Layer:

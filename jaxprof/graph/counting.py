@@ -115,7 +115,10 @@ def _steering(ops: Sequence[Op], wanted: set[Value]) -> set[Value]:
     for op in reversed(ops):
         if op.primitive == "cond" and op.branches:
             wanted.add(op.inputs[0])
-        if not op.bodies and not wanted.isdisjoint(op.outputs):
+        # What steers a loop that is not opened, such as a solver's, is unknown.
+        if not op.bodies and (
+            not wanted.isdisjoint(op.outputs) or internals.has_control_flow(op.equation)
+        ):
             wanted.update(op.inputs)
         ends = {at for at, value in enumerate(op.outputs) if value in wanted}
         known = -1

@@ -32,7 +32,7 @@ _FLAX_POOLING = str(Path("flax", "linen", "pooling.py"))
 # Primitives that call one jaxpr once, with their own operands.
 REMATS = frozenset({"remat2", "remat"})
 OWN_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
-_CALLS = frozenset({"jit", "closed_call", "call"}) | REMATS | OWN_DERIVATIVES
+_CALLS = frozenset({"jit", "closed_call", "call", "eval_jaxpr"}) | REMATS | OWN_DERIVATIVES
 
 # JAX caches the traces of jitted functions. A new value of this context, which is part of the
 # cache's key, keeps unmarked traces out of ours and our marks out of the user's.
@@ -177,6 +177,11 @@ def nested_equations(equation: Equation) -> Iterator[Equation]:
     for program in inner_programs(equation):
         for inner in program.equations:
             yield from nested_equations(inner)
+
+
+def has_control_flow(equation: Equation) -> bool:
+    """Whether it is a while loop or a cond, or has one anywhere inside."""
+    return any(each.primitive.name in ("while", "cond") for each in nested_equations(equation))
 
 
 def scan_layout(equation: Equation) -> tuple[int, int]:

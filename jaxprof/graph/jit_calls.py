@@ -7,11 +7,19 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import compress
+from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import jax
 from jax.extend import core
 from jax.extend.core.primitives import jit_p
+
+_JAX_FOLDER = str(Path(jax.__file__).parent / "_src")
+_WRAPPERS = {
+    str(Path("nnx", "transforms", "compilation.py")): "nnx.jit",
+    str(Path("equinox", "_jit.py")): "filter_jit",
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,7 @@ class JitCall:
     options: Mapping[str, Any] = field(default_factory=dict)
     places_arrays: bool = False  # on several devices, in the host's memory or in a given layout
     constants: Sequence[Any] = ()  # the arrays that it closes over
+    wrapper: str | None = None  # the framework's own jit that made it
 
 
 _calls: ContextVar[list[JitCall]] = ContextVar("jit_calls")
@@ -52,6 +61,7 @@ def noting_jit_calls() -> Iterator[None]:
                 dict(settings["compiler_options_kvs"]),
                 _places_arrays(settings),
                 settings["jaxpr"].consts,
+                _wrapper_of(source),
             )
         )
         return results
@@ -62,6 +72,14 @@ def noting_jit_calls() -> Iterator[None]:
     finally:
         rules[jit_p] = stage
         _calls.reset(token)
+
+
+def _wrapper_of(source: Any) -> str | None:
+    files = (
+        [code.co_filename for code in source.traceback.raw_frames()[0]] if source.traceback else []
+    )
+    caller = next((file for file in files if not file.startswith(_JAX_FOLDER)), "")
+    return next((name for ending, name in _WRAPPERS.items() if caller.endswith(ending)), None)
 
 
 def _places_arrays(settings: Mapping[str, Any]) -> bool:
@@ -83,13 +101,20 @@ def donations(
 ) -> dict[int, int]:
     """For each donated argument, by position, the result that takes over its memory."""
     heirs: dict[int, Any] = {}
-    for call in calls:  # As JAX pairs them: in order, among those of one shape and dtype.
-        waiting: dict[Hashable, deque[Any]] = defaultdict(deque)
-        for array in call.donated:
-            waiting[array.shape, array.dtype].append(array)
-        for result in call.results:
-            if queue := waiting[result.shape, result.dtype]:
-                heirs[id(queue.popleft())] = result
+    for call in calls:
+        donated, results_left = call.donated, call.results
+        # As JAX pairs them: in order, among those of one type, and then among those of one size.
+        for key in (attrgetter("shape", "dtype"), attrgetter("size")):
+            waiting: dict[Hashable, deque[Any]] = defaultdict(deque)
+            for array in donated:
+                waiting[key(array)].append(array)
+            unpaired = []
+            for result in results_left:
+                if queue := waiting[key(result)]:
+                    heirs[id(queue.popleft())] = result
+                else:
+                    unpaired.append(result)
+            donated, results_left = [x for queue in waiting.values() for x in queue], unpaired
 
     places, found = {id(result): at for at, result in enumerate(results)}, {}
     for at, array in enumerate(arguments):

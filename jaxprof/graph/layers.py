@@ -27,7 +27,8 @@ class Piece:
     def donating(self, heirs: Mapping[Value, Value]) -> "Piece":
         """Each key gives its memory to its value. JAX pairs arrays of one shape by their order."""
         read, made = set(self.inputs), set(self.outputs)
-        donors = {new: old for old, new in heirs.items() if old in read and new in made}
+        pairs = sorted(heirs.items(), key=lambda pair: not pair[0].is_like(pair[1]))
+        donors = {new: old for old, new in pairs if old in read and new in made}
         if not donors:
             return self
         inputs = list(dict.fromkeys([*donors.values(), *self.inputs]))
@@ -123,6 +124,7 @@ class Layer:
     direction: str = FORWARD
     origin: "Layer | None" = None  # in a gradient, the layer as the model alone has it
     branch: Body | None = None  # the innermost around it, of a while loop or a cond
+    within: str | None = None  # the name of the outermost of those
 
     def total_calls(self, counts: Counts) -> int | None:
         """In one call of the model. None until the model has run, if its data decides."""

@@ -48,6 +48,9 @@ class Value:
         """Whether several elements share a byte, as with int4."""
         return 0 < self._bits < 8
 
+    def is_like(self, other: "Value") -> bool:
+        return (self.shape, self.aval.dtype) == (other.shape, other.aval.dtype)
+
     @cached_property
     def _bits(self) -> int:
         dtype = getattr(self.aval, "dtype", None)

@@ -38,8 +38,8 @@ LOGIC = _names("""
 """)
 
 ARITHMETIC = _names("""
-    abs add add_any ceil clamp conj div floor integer_pow max min mul neg nextafter rem round sign
-    square sub
+    abs add add_any ceil clamp conj div floor integer_pow max min mul neg nextafter
+    one_minus_square rem round sign square sub
 """)
 
 TRANSCENDENTAL = _names("""

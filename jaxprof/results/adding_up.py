@@ -161,6 +161,7 @@ _RULES: dict[str, tuple[Rule, Rule, Rule]] = {
     **dict.fromkeys(("noisy", "on_floor"), (_MAIN, _for_most_of_the_time, _FIRST)),
     **dict.fromkeys(("watts", "watts_estimated"), (_power_or(_MAIN), _power_or(_default), _FIRST)),
     **dict.fromkeys(("in_model_estimated", "in_place"), (_ANY, _ANY, _ANY)),
+    "within": (_MAIN, _of(_shared), _FIRST),
     "index": (_MOST_CALLED, _FIRST, _FIRST),
     "calls": (_MOST_CALLED, _of(_shared), _FIRST),
     "input_shapes": (_MAIN, _of(lambda v: next(filter(None, v), []), _in_forward_order), _FIRST),

@@ -136,6 +136,7 @@ class Row:
     watts_estimated: bool | None = None  # if so, they are the whole model's
     in_model_estimated: bool | None = None  # It is a share of a kernel or of an untraced time.
     in_place: bool | None = None  # whether it overwrites an array that it is given
+    within: str | None = None  # the row of the outermost while loop or cond around it
 
     @property
     def is_layer(self) -> bool:

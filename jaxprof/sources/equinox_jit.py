@@ -34,7 +34,8 @@ class FilterJit:
             first = args[own : own + 1] if self.donates_first else ()
             rest = (args[:own], args[own + 1 :], kwargs) if self.donates_rest else ()
             donated, results = split_arrays((first, rest))[1], split_arrays(result)[1]
-            calls[earlier:] = [JitCall(donated, results, self.options)]  # Inner ones do not count.
+            # It takes the place of those inside it, which do not count.
+            calls[earlier:] = [JitCall(donated, results, self.options, wrapper="filter_jit")]
             return result
 
         return noted

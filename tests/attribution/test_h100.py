@@ -44,7 +44,7 @@ def call_of(model, without=(), extra=lambda trace: None):
 
 
 def result_of(model, *calls, complaints=()):
-    traced = ProfiledCalls(model.graph, model.program)
+    traced = ProfiledCalls(model.graph, model.program, {})
     traced.add(0, calls or [call_of(model)], complaints)
     kernels = traced.kernels()
     breakdown = layer_parts(model.graph, kernels, {})

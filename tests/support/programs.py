@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from support.tracing import normal
 
 WIDTH = 64
+# On a CPU, XLA would make a small loop one kernel.
+KERNEL_BY_KERNEL = {"xla_disable_hlo_passes": "small-while-loop-hoisting"}
 
 
 def write(w, x, cache, at=5):
@@ -24,7 +26,7 @@ def decoding_arguments():
 def sampler(steps):
     """It donates its position too, so fed its own results it would have nothing left to do."""
 
-    @partial(jax.jit, donate_argnames=("at", "cache"))
+    @partial(jax.jit, donate_argnames=("at", "cache"), compiler_options=KERNEL_BY_KERNEL)
     def generate(w, at, x, cache):
         def step(state):
             return state[0] + 1, *write(w, *state[1:], state[0])

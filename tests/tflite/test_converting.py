@@ -314,6 +314,13 @@ def test_what_cannot_be_converted_is_reported_with_its_layer(function, words):
     assert caught.value.exit_code == 2
 
 
+def test_a_loop_that_does_not_end_is_stopped_before_converting(monkeypatch):
+    monkeypatch.setenv("JAXPROF_LOOP_SECONDS", "0.2")
+    endless = Wrapped(lambda x: jax.lax.while_loop(lambda y: y.sum() < 1e9, jnp.tanh, x))
+    with pytest.raises(jaxprof.JaxprofError, match="loop in 'odd' had not ended"):
+        on_tflite(endless, normal(8, 8))
+
+
 def test_a_conversion_that_computes_something_else_is_refused():
     # The converter makes a power of it, which has no value below zero.
     with pytest.raises(jaxprof.JaxprofError, match=r"does not compute what JAX does.*part at odd"):

@@ -1,5 +1,7 @@
 """While loops and conds: their layers, and how often those really ran."""
 
+from dataclasses import replace
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -162,3 +164,39 @@ def test_a_loop_that_does_not_end_is_stopped_and_real_inputs_are_asked_for(monke
     monkeypatch.setenv("JAXPROF_LOOP_SECONDS", "soon")
     with pytest.raises(jaxprof.JaxprofError, match="JAXPROF_LOOP_SECONDS cannot be 'soon'"):
         measured(model, W, X, alone=False)
+
+
+def test_a_branch_that_never_ran_has_no_part_in_a_cond_that_is_one_kernel():
+    def model(w, x, n):
+        arms = scoped("never", lambda x: x @ w @ w), scoped("taken", jnp.tanh)
+        return repeat(n, lambda x: lax.cond(x.sum() > 1e9, *arms, x), x)
+
+    _, rows = measured(model, normal(4, 4), normal(1, 4), jnp.int32(3), alone=False)
+    assert (rows["never"].calls, rows["never"].in_model_ms, rows["never"].kernels) == (0, 0, [])
+    assert rows["cond"].kind == "cond" and rows["taken"].within == rows["cond"].within == "while"
+
+
+def test_backward_adds_no_name_of_its_own_to_those_inside_a_cond_or_a_custom_derivative():
+    @jax.custom_vjp
+    def solve(w, x):
+        return repeat(2, scoped("inner", lambda x: x @ w), x)
+
+    solve.defvjp(lambda w, x: (solve(w, x), x), lambda x, g: (x.T @ g, g))
+
+    def model(w, x):
+        return gated(w, solve(w, x))
+
+    names = set(names_of(model, W, X, backward=True))
+    assert {"inner", "block/dense"} <= names
+    assert not [name for name in names if "jaxprof" in name or "broadcast" in name]
+
+
+def test_against_a_run_that_has_a_loop_as_one_row_its_layers_are_added_to_that():
+    case, rows = measured(*sampler(steps=3))
+    inside_ms = sum(row.in_model_ms or 0 for row in case.rows if row.is_layer)
+    whole = replace(case, rows=[replace(rows["while"], in_model_ms=inside_ms)])
+    new, old = (jaxprof.Profile("m", [each]) for each in (case, whole))
+    for runs in ((old, new), (new, old)):
+        (row,) = (row for row in jaxprof.compare(*runs).rows if row.layer[0] != "(")
+        assert row.layer == "while" and row.times_ms == pytest.approx([inside_ms] * 2, abs=1e-5)
+    assert "proj" in [row.layer for row in jaxprof.compare(new, new).rows]

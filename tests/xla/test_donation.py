@@ -169,3 +169,41 @@ def test_dropped_shardings_are_said_beside_the_number_without_the_times_alone_to
     lines = str(jaxprof.Profile("m", [case])).splitlines()
     (at,) = (at for at, line in enumerate(lines) if line.startswith("Whole model"))
     assert lines[at + 1].startswith("Not as written") and "one device" in lines[at + 1]
+
+
+def test_an_array_that_comes_back_in_another_shape_is_donated_too():
+    function = jax.jit(lambda cache, x: cache.at[0].set(x).reshape(-1), donate_argnums=0)
+    case, _ = measured(function, jnp.zeros((256, 8)), normal(8))
+    assert case.memory.donated == 256 * 8 * 4 and case.output_error == 0
+
+
+def test_a_solver_never_starts_from_its_own_solution():
+    solve = jax.jit(lambda a, b, x0: jax.scipy.sparse.linalg.cg(a, b, x0)[0], donate_argnums=2)
+    prepared = traced(solve, jnp.eye(4), normal(4), jnp.zeros(4))
+    whole = prepared.graph.whole
+    assert whole.donated == 1 and not Feed(whole.inputs, whole).can_queue
+
+
+def test_a_frameworks_own_jit_is_known_on_a_method_too():
+    class Net(nnx.Module):
+        @nnx.jit
+        def __call__(self, x):
+            return x @ x
+
+    assert departures(Net(), normal(4, 4)) == ["python"]
+
+
+def test_a_scan_that_writes_to_a_ref_keeps_its_layers():
+    ref = jax.new_ref(jnp.zeros((3, 8)))
+
+    def model(w, x):
+        def step(x, at):
+            with jax.named_scope("proj"):
+                x = x @ w
+            ref[at] = x
+            return x, None
+
+        return jax.lax.scan(step, x, jnp.arange(3))[0]
+
+    rows = {row.layer: row for row in case_of(model, normal(8, 8), normal(8)).rows}
+    assert (rows["proj"].calls, rows["proj"].flops) == (3, 3 * 128)

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from support.commands import jaxprof as command
+from support.programs import KERNEL_BY_KERNEL
 from support.tracing import codes, measured, normal
 
 import jaxprof
@@ -78,7 +79,9 @@ def test_a_loop_that_tracing_slows_has_its_untraced_time_and_other_layers_keep_t
         return jax.lax.scan(step, xs[0], xs)[0], big
 
     arguments = normal(16, 16) / 4, normal(512, 512), normal(2000, 1, 16), normal(256, 512)
-    case, rows = measured(model, *arguments, runs=5, alone=False)
+    case, rows = measured(
+        jax.jit(model, compiler_options=KERNEL_BY_KERNEL), *arguments, runs=5, alone=False
+    )
     assert rows["cell"].in_model_estimated and rows["large"].in_model_estimated is False
     assert all(kernel.is_estimate for kernel in rows["cell"].kernels if kernel.launches > 1)
     traced_ns = sum(s.duration_ns for s in case.tracing.timeline if s.row == rows["cell"].index)
@@ -86,3 +89,19 @@ def test_a_loop_that_tracing_slows_has_its_untraced_time_and_other_layers_keep_t
     run = jaxprof.Profile("m", [case])
     assert "measured untraced" in " ".join(run.render().split())
     assert "slowed by tracing" in run.render("chrome")
+
+
+def test_a_loop_that_is_one_kernel_is_opened_in_the_fenced_program():
+    def model(w, u, x):
+        def step(x, _):
+            for name, weight in (("a", w), ("b", u)):
+                with jax.named_scope(name):
+                    x = jnp.tanh(x @ weight)
+            return x, None
+
+        return jax.lax.scan(step, x, length=50)[0]
+
+    case, rows = measured(model, normal(4, 4), normal(4, 4, seed=1), normal(4), alone=False)
+    kernel = shared_kernel(rows)
+    assert kernel.launches == 1 and kernel.fenced_ms and "fenced-differs" not in codes(case)
+    assert rows["a"].in_model_ms + rows["b"].in_model_ms == pytest.approx(kernel.time_ms, abs=1e-5)

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -103,7 +104,9 @@ def _lower(job: Job, device: Device) -> tuple[Any, Any]:
         keep_unused=True,
         compiler_options=dict(job.options),
     )
-    return jitted, jitted.lower(*shapes)
+    with warnings.catch_warnings():  # The user has had it from their own program.
+        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+        return jitted, jitted.lower(*shapes)
 
 
 def _memory_of(compiled: Any) -> Memory | None:

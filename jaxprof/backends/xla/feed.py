@@ -15,13 +15,15 @@ class Feed:
     """Each call gets what the last made of the donated arrays, as in the user's own loop.
 
     The first gets copies, so the given arrays stay valid. So does every call for an array that
-    steers a loop or a branch: fed its own result, a sampler would have nothing left to do.
+    steers a loop or a branch: fed its own result, a sampler would have nothing left to do. And so
+    does every call for one that comes back in another shape.
     """
 
     def __init__(self, arrays: Sequence[Any], piece: Piece | None = None) -> None:
         self.given, self.donated = arrays, piece.donated if piece else 0
         steers = steering(piece) if piece and self.donated else set()
-        self._fed_back = [v not in steers for v in piece.inputs[: self.donated]] if piece else []
+        heirs = piece.heirs if piece else {}
+        self._fed_back = [old not in steers and old.is_like(new) for old, new in heirs.items()]
         self._arrays: list[Any] = []
         self._is_ready = False
         self._reset()

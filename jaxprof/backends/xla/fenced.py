@@ -6,14 +6,16 @@ from dataclasses import replace
 
 from jaxprof.attribution.credit import Credit, Credits
 from jaxprof.attribution.hlo import CONTAINERS, Instruction
+from jaxprof.attribution.slowdown import all_fitted
 from jaxprof.attribution.tally import KernelSource
 from jaxprof.backends.xla.compiler import Job
 from jaxprof.backends.xla.profiled_calls import Kernels
 from jaxprof.graph.layers import Layer, LayerGraph
 from jaxprof.graph.scoped import ScopedModel
 
-# With jax 0.10, this pass takes the barriers out again before a CPU's kernels are formed.
-_PASSES, _REMOVES_BARRIERS = "xla_disable_hlo_passes", "cse_barrier_expander"
+_PASSES = "xla_disable_hlo_passes"
+# On a CPU, one takes the barriers out again with jax 0.10, and one makes a small loop one kernel.
+_MERGING_PASSES = ("cse_barrier_expander", "small-while-loop-hoisting")
 
 
 def layers_to_fence(kernels: Kernels) -> set[Layer]:
@@ -23,35 +25,45 @@ def layers_to_fence(kernels: Kernels) -> set[Layer]:
 def job_with_fences(graph: LayerGraph, layers: Collection[Layer], platform: str) -> Job:
     options = dict(graph.compiler_options)
     if platform == "cpu":
-        options[_PASSES] = ",".join(filter(None, [options.get(_PASSES), _REMOVES_BARRIERS]))
+        options[_PASSES] = ",".join(filter(None, [options.get(_PASSES), *_MERGING_PASSES]))
     return Job(graph.whole, ScopedModel(graph, fenced=layers), options)
 
 
 def with_fenced_times(real: Kernels, fenced: Kernels) -> Credits[Layer]:
     """A kernel whose layers the fences did not part stays shared by FLOPs."""
     shared, credits = _shared(real), dict(real.credits)
+    if any(map(_is_loop, shared)):  # Its parts are short, so tracing slows them.
+        everything = [None, *fenced.typical.times]
+        fenced = fenced.scaled(all_fitted(fenced.typical, everything, real.typical.total))
     inside = _time_by_layer(fenced, {})
     inside.subtract(_time_by_layer(real, shared))
     work: Counter[Layer] = sum((Counter(credit.members) for credit in shared.values()), Counter())
     unparted = {layer for credit in fenced.credits.values() for layer in credit.shares}
     for source, credit in shared.items():
+        # Inside a loop that is one kernel, light layers still run one by one.
+        apart = [
+            x for x in (credit.members if _is_loop(source) else _heavy(credit)) if inside[x] > 0
+        ]
         times: Counter[Layer] = Counter()
-        heavy = [layer for layer in _heavy(credit) if inside[layer] > 0]
-        for member, host in credit.hosts([*credit.products, *heavy]).items():
-            part = credit.members[member] / (work[member] or 1)
-            times.update({host: max(inside[member], 0) * part})
+        for member, host in credit.hosts([*credit.products, *apart]).items():
+            times.update(
+                {host: max(inside[member], 0) * credit.members[member] / (work[member] or 1)}
+            )
         if all(times[layer] and layer not in unparted for layer in credit.products):
-            credits[source] = replace(credit, fenced_ms=dict(+times))
+            # Only the proportions of such a loop were measured.
+            scale = real.typical.times.get(source, 0) / times.total() if _is_loop(source) else 1
+            credits[source] = replace(
+                credit, fenced_ms={x: scale * ms for x, ms in (+times).items()}
+            )
     return credits
 
 
 def _shared(kernels: Kernels) -> dict[KernelSource, Credit[Layer]]:
-    """Without a loop that is one kernel: its parts would be far too short to trace."""
-    return {
-        source: credit
-        for source, credit in kernels.credits.items()
-        if credit.shares and isinstance(source, Instruction) and source.opcode not in CONTAINERS
-    }
+    return {source: credit for source, credit in kernels.credits.items() if credit.shares}
+
+
+def _is_loop(source: KernelSource) -> bool:
+    return isinstance(source, Instruction) and source.opcode in CONTAINERS
 
 
 def _heavy(credit: Credit[Layer]) -> list[Layer]:

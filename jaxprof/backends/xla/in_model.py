@@ -56,7 +56,7 @@ class InModelTimer:
         self._call = Stopwatch(empty, sampling)
         self._call.warm_up(Feed(self._feed.given))
         try:
-            real = ProfiledModel(graph, job, compiled, self._feed, device, sampling)
+            real = self._profiled(job, compiled)
             first, loops = real.calls.kernels_of(real.first_call), outermost_loops(graph)
             with as_profiler_error():
                 self._loops = {
@@ -75,9 +75,13 @@ class InModelTimer:
             try:
                 with as_profiler_error():
                     program = compile_one(parted, device)
-                self._fenced = ProfiledModel(graph, parted, program, self._feed, device, sampling)
+                self._fenced = self._profiled(parted, program)
             except ProfilerError as failure:
                 self._without_fences(failure)
+
+    def _profiled(self, job: Job, compiled: Executable) -> ProfiledModel:
+        graph, device, sampling = self._graph, self._device, self._sampling
+        return ProfiledModel(graph, self._counts, job, compiled, self._feed, device, sampling)
 
     def calls_in_a_turn(self, model_s: float, size: int) -> int:
         """Of a round's calls, how many to time untraced, and then traced, before changing over."""

@@ -15,6 +15,7 @@ from jaxprof.attribution.tally import Joined, KernelSource, Tally, join, tally
 from jaxprof.backends.xla.layer_labels import LayerLabels
 from jaxprof.errors import first_few
 from jaxprof.graph.layers import Layer, LayerGraph
+from jaxprof.graph.ops import Counts
 from jaxprof.graph.scoped import LOOP_PREFIX
 from jaxprof.results.profile import IDLE_ROW, Notice
 
@@ -52,8 +53,8 @@ class _Call:
 class ProfiledCalls:
     """It runs nothing, so any trace can feed it."""
 
-    def __init__(self, graph: LayerGraph, program: Program) -> None:
-        self._graph, self._program = graph, program
+    def __init__(self, graph: LayerGraph, program: Program, counts: Counts) -> None:
+        self._graph, self._program, self._counts = graph, program, counts
         self._expected, self._gaps = Expectation(program), Gaps(program)
         self._calls: list[_Call] = []
         self._examples: list[tuple[_Call, Joined]] = []  # for the timeline
@@ -80,7 +81,7 @@ class ProfiledCalls:
 
     def kernels_of(self, call: Sequence[Event]) -> Kernels:
         """Of one call, which is not kept."""
-        alone = ProfiledCalls(self._graph, self._program)
+        alone = ProfiledCalls(self._graph, self._program, self._counts)
         alone.add(0, [call])
         return alone.kernels()
 
@@ -112,11 +113,28 @@ class ProfiledCalls:
     def _credits(self, sources: Sequence[KernelSource]) -> Credits[Layer]:
         labels, flows = LayerLabels(self._graph, self._program), self._gaps.flow_of
         kernels = [source for source in sources if source not in flows]
-        credits = dict(labels.with_hidden_members(credit_each(kernels, labels)))
+        found = labels.with_hidden_members(credit_each(kernels, labels))
+        credits = {source: self._by_calls(credit) for source, credit in found.items()}
         for source in dict.fromkeys(source for source in sources if source in flows):
             owner = labels.label(flows[source].op_name)
             credits[source] = Credit(owner, IDLE_ROW, {owner: 1} if owner else {})
         return credits
+
+    def _by_calls(self, credit: Credit[Layer]) -> Credit[Layer]:
+        """A small loop or cond is one kernel, which holds every branch, however often it ran."""
+        calls = {layer: layer.total_calls(self._counts) for layer in credit.members}
+        if None in calls.values() or all(layer.branch is None for layer in calls):
+            return credit
+        work = {layer: credit.members[layer] * times for layer, times in calls.items() if times}
+        if credit.layer is None or not work:
+            return replace(credit, layer=None, members=work, products={})
+        return replace(
+            credit,
+            layer=max(work, key=work.__getitem__),
+            members=work,
+            products={layer: size for layer, size in credit.products.items() if layer in work},
+            order=tuple(layer for layer in credit.order if layer in work),
+        )
 
     def _by_loop(self, sources: Sequence[KernelSource]) -> dict[int, list[KernelSource]]:
         loops: dict[int, list[KernelSource]] = {}

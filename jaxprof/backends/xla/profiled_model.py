@@ -16,6 +16,7 @@ from jaxprof.backends.xla.recorder import ProfilerError, recording
 from jaxprof.backends.xla.stopwatch import Stopwatch, counts_page_faults
 from jaxprof.errors import first_line
 from jaxprof.graph.layers import LayerGraph
+from jaxprof.graph.ops import Counts
 from jaxprof.protos import HloModule
 from jaxprof.results.sampling import Sampling
 
@@ -32,6 +33,7 @@ class ProfiledModel:
     def __init__(
         self,
         graph: LayerGraph,
+        counts: Counts,
         job: Job,
         compiled: Executable,
         feed: Feed,
@@ -49,7 +51,7 @@ class ProfiledModel:
             (self.first_call,) = self._trace(compiled, 1)
             if needs_legend(self.first_call):
                 compiled = self._see_into_command_buffers(job)
-            self.calls = ProfiledCalls(graph, program_of(compiled.compiled))
+            self.calls = ProfiledCalls(graph, program_of(compiled.compiled), counts)
 
     def turn(self, size: int, round_number: int) -> None:
         """Raises ProfilerError."""

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxprof.backends.branch_counts import count_branches
 from jaxprof.backends.protocol import Progress
 from jaxprof.backends.xla.allocator import keep_freed_memory
 from jaxprof.backends.xla.alone import Alone
-from jaxprof.backends.xla.branch_counts import count_branches
 from jaxprof.backends.xla.compiler import Job, compile_all, piece_of
 from jaxprof.backends.xla.devices import Device
 from jaxprof.backends.xla.energy import PowerReading, read_power
@@ -128,7 +128,7 @@ class _Rounds:
         self._counts: Counts = {}
         if counting.branches:
             progress("Counting iterations", 0.0)
-            self._counts = count_branches(graph, counting, compiled[counter], self._feed.given)
+            self._counts = count_branches(graph, counting, compiled[counter].run, self._feed.given)
 
         self.whole_model = Stopwatch(whole, sampling, 1, counts_page_faults(device))
         self._to_trace = model, whole, compiled[empty]

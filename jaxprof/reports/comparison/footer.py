@@ -95,7 +95,7 @@ def notes(table: Table) -> Iterator[str]:
     if any(table.is_net):
         yield "Net is the ratio without the change in the machine's own speed. Verdicts go by it."
     if any(row.members for row in table.rows):
-        yield "+N: the row holds N more layers, which share a kernel with it in at least one run."
+        yield "+N: the row holds N more layers, which share a kernel or a loop with it in a run."
     if any(row.estimated for row in table.rows):
         yield f"{ESTIMATE_MARK} An estimate: a share of a time that was measured for several rows."
     if any(row.part_of for row in table.rows):

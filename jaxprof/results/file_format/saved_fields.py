@@ -22,7 +22,7 @@ _NAMES = {
         compute_dtype params flops bytes mnk settings weight_bytes output_bytes temp_bytes
         saved_bytes live_bytes alone noisy on_floor alone_on_host in_model_ms in_model fused_into
         fused_into_direction kernels error max_error weight_dtype ran_by watts watts_estimated
-        in_model_estimated in_place""",
+        in_model_estimated in_place within""",
     Timing: """
         median_ms iqr_ms mean_ms min_ms max_ms p50_ms p90_ms p99_ms samples compile_ms
         compile_cached first_call_ms bursts""",

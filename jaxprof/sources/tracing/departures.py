@@ -42,8 +42,7 @@ def departures(source: Source, calls: Sequence[JitCall], arrays: Sequence[Any]) 
             "The arrays that it closes over were passed as arguments, where jit compiles them in.",
             "XLA can rearrange constants once, while it compiles. Pass them as arguments yourself.",
         )
-    if source.filter_jit or type(called).__module__.startswith("flax.nnx.transforms"):
-        wrapper = "filter_jit" if source.filter_jit else "nnx.jit"
+    if wrapper := next((call.wrapper for call in calls if call.wrapper), None):
         yield departure(
             "python",
             f"The time that {wrapper} spends in Python, to walk its arguments, is left out.",

@@ -93,6 +93,7 @@ def _row(layer: Layer, piece: Piece, held: Footprint, counts: Counts) -> Row:
         output_bytes=held.outputs,
         saved_bytes=held.saved,
         live_bytes=held.live,
+        within=layer.within,
         in_place=piece.donated > 0,
     )
 

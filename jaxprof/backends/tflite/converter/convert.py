@@ -13,10 +13,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxprof.backends.branch_counts import count_branches
 from jaxprof.backends.tflite.converter import blame, cache
 from jaxprof.backends.tflite.converter.conversion import Conversion
 from jaxprof.backends.tflite.converter.lowering.flat_model import FlatModel
 from jaxprof.errors import RequestError, RunError, first_line
+from jaxprof.graph.counting import CountingModel
 from jaxprof.graph.layers import Layer, LayerGraph
 from jaxprof.graph.ops import Value
 from jaxprof.results.machine import installed_version
@@ -153,6 +155,9 @@ def _save_arrays(source: ConversionInput, work: Path) -> None:
         ]
         return outputs, wanted
 
+    if (counting := CountingModel(source.graph)).loops:  # It stops one that would not end.
+        operands = [given[value] for value in source.graph.whole.inputs]
+        count_branches(source.graph, counting, jax.jit(counting), operands)
     outputs, of_calls = jax.jit(every_output)(*given.values())
     named = {"input": source.inputs.values(), "output": outputs, "calibration": source.examples}
     named |= {f"layer-{number}": arrays for number, arrays in enumerate(of_calls)}

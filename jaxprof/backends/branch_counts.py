@@ -2,12 +2,11 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxprof.backends.xla.compiler import Executable
 from jaxprof.errors import RequestError, plural
 from jaxprof.graph.counting import CountingModel
 from jaxprof.graph.layers import LayerGraph
@@ -21,14 +20,17 @@ _MARGIN = 0.8
 
 
 def count_branches(
-    graph: LayerGraph, model: CountingModel, compiled: Executable, arrays: Sequence[Any]
+    graph: LayerGraph, model: CountingModel, run: Callable[..., list[Any]], arrays: Sequence[Any]
 ) -> Counts:
-    """A running program cannot be interrupted, so each try is allowed only so many iterations."""
+    """A running program cannot be interrupted, so each try is allowed only so many iterations.
+
+    `run` is the compiled `model`.
+    """
     limit_s, allowed = _limit_s(), 1
     deadline = time.perf_counter() + limit_s
     while True:
         start = time.perf_counter()
-        found = np.asarray(compiled.run(np.int32(allowed), *arrays)[0]).tolist()
+        found = np.asarray(run(np.int32(allowed), *arrays)[0]).tolist()
         counts, now = dict(zip(model.branches, found, strict=True)), time.perf_counter()
         if sum(counts[body] for body in model.loops) < allowed:
             return counts
