@@ -1,7 +1,9 @@
 """Whether jaxprof measures the program that its user runs, and does so without bias."""
 
+import io
 import statistics
 from collections.abc import Iterator, Sequence
+from contextlib import redirect_stderr
 
 import jaxprof
 from benchmarks import programs
@@ -23,7 +25,8 @@ def own_loop() -> Iterator[Figure]:
     ):
         pairs = []
         for _ in range(9):
-            (case,) = jaxprof.profile(program.function, *program.arguments, save=False).cases
+            with redirect_stderr(io.StringIO()):  # its warnings
+                (case,) = jaxprof.profile(program.function, *program.arguments, save=False).cases
             pairs.append((known(case.model_ms), program.own_loop_ms(case.whole_model.samples or 0)))
         errors = [(ours - theirs) / max(0.1 * theirs, 0.02) for ours, theirs in pairs]
         ours, theirs = (statistics.median(side) for side in zip(*pairs, strict=True))

@@ -45,7 +45,7 @@ def test_squeezenet_from_end_to_end():
     by_name = {row["layer"]: row for row in rows}
     assert by_name["relu_conv10"]["fused_into"] == "conv10"
     assert by_name["relu_conv10"]["in_model_ms"] == by_name["conv10"]["fused_into"] == ""
-    assert [row["layer"] for row in rows[65:]] == ["(layout)", "(other)", "(idle)"]
+    assert [row["layer"] for row in rows[65:]] == ["(layout)", "(other)", "(idle)", "(call)"]
     assert by_name["(other)"]["in_model_ms"] == "0"
     for row in rows[:65]:
         ordered = [float(row[f"{name}_ms"]) for name in ("min", "p50", "p90", "p99", "max")]

@@ -50,14 +50,15 @@ class InModelTimer:
         self._warnings: list[Notice] = []
         self.failure: ProfilerError | None = None
 
-    def prepare(self, job: Job, compiled: Executable, empty: Executable) -> None:
+    def prepare(self, job: Job, compiled: Executable, empty: Executable, model_s: float) -> None:
         """Traces a first call, and compiles whatever else that shows to be needed."""
         graph, device, sampling = self._graph, self._device, self._sampling
         self._call = Stopwatch(empty, sampling)
         self._call.warm_up(Feed(self._feed.given))
         try:
             real = self._profiled(job, compiled)
-            first, loops = real.calls.kernels_of(real.first_call), outermost_loops(graph)
+            first = _no_slower_than(real.calls.kernels_of(real.first_call), 1000 * model_s)
+            loops = outermost_loops(graph)
             with as_profiler_error():
                 self._loops = {
                     number: LoopTimer(graph, loops[number], self._feed.given, device, sampling)
@@ -162,6 +163,12 @@ class InModelTimer:
             return loop
         each = timing_of(kernels.bursts, lambda call: time_in(call, sources) / iterations)
         return replace(loop, each=each, is_estimate=not corrected.estimates.isdisjoint(sources))
+
+
+def _no_slower_than(call: Kernels, model_ms: float) -> Kernels:
+    """One delay in the first traced call would make its short kernels pass for long ones."""
+    factor = min(model_ms / call.typical.total, 1.0) if call.typical.total else 1.0
+    return call.scaled(dict.fromkeys([None, *call.typical.times], factor))
 
 
 def layer_parts(

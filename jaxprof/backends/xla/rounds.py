@@ -205,7 +205,7 @@ class _Rounds:
             self._memory = replace(self._memory, device_peak=peak)  # The counter cannot be reset.
         if self._traced:
             start = time.perf_counter()
-            self._traced.prepare(*self._to_trace)
+            self._traced.prepare(*self._to_trace, self._model_s)
             self._start += time.perf_counter() - start  # It may compile, which is not sampling.
             if self._model_s < _SHORT_CALL_S:
                 self.whole_model.warm_up(self._feed)
