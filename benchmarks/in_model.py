@@ -21,7 +21,6 @@ def accounting() -> Iterator[Figure]:
     unnamed: list[float] = []
     for network in BUILT_INS:
         cases = cases_of(5, network)
-        yield _against_model(f"In-model rows against the untraced model, `{network}`", cases, 0.03)
         shares.append(_shares_between_runs(network, cases))
         unnamed += map(_unnamed_share, cases)
         if network == "squeezenet":

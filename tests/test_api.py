@@ -23,6 +23,7 @@ def test_profile_returns_what_it_saved_and_prints_as_the_table():
         "(layout)",
         "(other)",
         "(idle)",
+        "(call)",
     ]
     assert run.cases[0].layers_ms == sum(row.alone_ms for row in run.rows[:3])
     assert run.cases[0].whole_model.samples >= 15

@@ -1,7 +1,7 @@
 """Shares a kernel that holds several heavy layers by their times in a program that parts them."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from jaxprof.attribution.credit import Credit, Credits
@@ -40,22 +40,25 @@ def with_fenced_times(real: Kernels, fenced: Kernels) -> Credits[Layer]:
     work: Counter[Layer] = sum((Counter(credit.members) for credit in shared.values()), Counter())
     unparted = {layer for credit in fenced.credits.values() for layer in credit.shares}
     for source, credit in shared.items():
-        # Inside a loop that is one kernel, light layers still run one by one.
-        apart = [
-            x for x in (credit.members if _is_loop(source) else _heavy(credit)) if inside[x] > 0
-        ]
-        times: Counter[Layer] = Counter()
-        for member, host in credit.hosts([*credit.products, *apart]).items():
-            times.update(
-                {host: max(inside[member], 0) * credit.members[member] / (work[member] or 1)}
-            )
-        if all(times[layer] and layer not in unparted for layer in credit.products):
-            # Only the proportions of such a loop were measured.
-            scale = real.typical.times.get(source, 0) / times.total() if _is_loop(source) else 1
-            credits[source] = replace(
-                credit, fenced_ms={x: scale * ms for x, ms in (+times).items()}
-            )
+        own = {x: max(inside[x], 0) * credit.members[x] / (work[x] or 1) for x in credit.members}
+        times = _by_host(source, credit, own)
+        if all(layer in times and layer not in unparted for layer in credit.products):
+            if _is_loop(source):  # Only its proportions were measured.
+                scale = real.typical.times.get(source, 0.0) / sum(times.values())
+                times = {layer: scale * ms for layer, ms in times.items()}
+            credits[source] = replace(credit, fenced_ms=times)
     return credits
+
+
+def _by_host(
+    source: KernelSource, credit: Credit[Layer], own: Mapping[Layer, float]
+) -> dict[Layer, float]:
+    """A light layer's time joins a heavy one's, except in a loop, where it still runs by itself."""
+    apart = [layer for layer in (own if _is_loop(source) else _heavy(credit)) if own[layer]]
+    times: Counter[Layer] = Counter()
+    for member, host in credit.hosts([*credit.products, *apart]).items():
+        times.update({host: own[member]})
+    return dict(+times)
 
 
 def _shared(kernels: Kernels) -> dict[KernelSource, Credit[Layer]]:

@@ -12,6 +12,7 @@ from jaxprof.backends.xla.feed import Feed
 from jaxprof.backends.xla.fenced import job_with_fences, layers_to_fence, with_fenced_times
 from jaxprof.backends.xla.profiled_calls import Kernels
 from jaxprof.backends.xla.profiled_model import ProfiledModel, as_profiler_error
+from jaxprof.backends.xla.programs import Programs
 from jaxprof.backends.xla.recorder import ProfilerError
 from jaxprof.backends.xla.stopwatch import Stopwatch
 from jaxprof.backends.xla.untraced import LoopTimer, Pace
@@ -50,13 +51,13 @@ class InModelTimer:
         self._warnings: list[Notice] = []
         self.failure: ProfilerError | None = None
 
-    def prepare(self, job: Job, compiled: Executable, empty: Executable, model_s: float) -> None:
+    def prepare(self, programs: Programs, model_s: float) -> None:
         """Traces a first call, and compiles whatever else that shows to be needed."""
         graph, device, sampling = self._graph, self._device, self._sampling
-        self._call = Stopwatch(empty, sampling)
+        self._call = Stopwatch(programs.empty, sampling)
         self._call.warm_up(Feed(self._feed.given))
         try:
-            real = self._profiled(job, compiled)
+            real = self._profiled(programs.job, programs.model)
             first = _no_slower_than(real.calls.kernels_of(real.first_call), 1000 * model_s)
             loops = outermost_loops(graph)
             with as_profiler_error():
@@ -70,7 +71,7 @@ class InModelTimer:
             return
         self._real = real
         if device.platform != "cpu" or slowed.has_short_kernels(first, self._loops):
-            self._pace = Pace(compiled, empty)
+            self._pace = Pace(programs.model, programs.empty)
         if layers := layers_to_fence(first):
             parted = job_with_fences(graph, layers, device.platform)
             try:

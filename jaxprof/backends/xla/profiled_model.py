@@ -56,7 +56,7 @@ class ProfiledModel:
     def turn(self, size: int, round_number: int) -> None:
         """Raises ProfilerError."""
         stopwatch = replace(self.stopwatch, bursts=list(self.stopwatch.bursts))
-        if self.changed_settings:  # Otherwise it is the executable that has just run.
+        if self.changed_settings:  # Nothing else calls that program.
             stopwatch.warm_up(self._feed)
         longest = max(_MOST_EVENTS_IN_A_TURN // len(self.first_call), 1)
         with recording(self._device) as traced:

@@ -6,14 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxprof.backends.branch_counts import count_branches
 from jaxprof.backends.protocol import Progress
 from jaxprof.backends.xla.allocator import keep_freed_memory
 from jaxprof.backends.xla.alone import Alone
-from jaxprof.backends.xla.compiler import Job, compile_all, piece_of
 from jaxprof.backends.xla.devices import Device
 from jaxprof.backends.xla.energy import PowerReading, read_power
 from jaxprof.backends.xla.feed import Feed
@@ -22,21 +20,16 @@ from jaxprof.backends.xla.layer_values import LayerValues
 from jaxprof.backends.xla.memory_check import check_memory, peak_bytes
 from jaxprof.backends.xla.outputs import OutputCheck, check_outputs
 from jaxprof.backends.xla.placement import place
+from jaxprof.backends.xla.programs import Programs
 from jaxprof.backends.xla.stopwatch import Stopwatch, counts_page_faults
-from jaxprof.backends.xla.untraced import empty_job
 from jaxprof.errors import first_few
-from jaxprof.graph.counting import CountingModel
-from jaxprof.graph.in_place import donating_pieces
 from jaxprof.graph.layers import Layer, LayerGraph
 from jaxprof.graph.ops import Counts, Value
-from jaxprof.graph.scoped import ScopedModel
 from jaxprof.results.profile import Notice
 from jaxprof.results.resources import Memory
 from jaxprof.results.sampling import Sampling
 from jaxprof.results.timing import Timing
 
-# Runs are compared by this kernel's time, so it may never change.
-_CALIBRATION_SHAPE = (256, 256)
 # A call below this is slower after a pause, in which threads fall asleep and clocks drop.
 _SHORT_CALL_S = 0.1
 
@@ -104,46 +97,36 @@ class _Rounds:
         check_memory(graph, device, {}, sampling.alone)
         keep_freed_memory()
 
-        options, counting = graph.compiler_options, CountingModel(graph)
-        model, empty = Job(graph.whole, ScopedModel(graph), options), empty_job(graph.whole)
-        counter = Job(counting.piece, counting, options)
-        pieces = donating_pieces(graph) if sampling.alone else {}
-        steps = {step: Job(piece, options=options) for step, piece in pieces.items()}
-        probes = [
-            Job(piece_of(lambda x: x + 1, ())),
-            Job(piece_of(lambda x: jnp.dot(x, x, precision="highest"), _CALIBRATION_SHAPE)),
-        ]
-        jobs = [model, *[counter] * bool(counting.branches), *steps.values(), *probes, empty]
-        compiled = compile_all(jobs, device, lambda done: progress("Compiling", done))
-        whole = compiled[model]
-        sizes = {step: found for step, job in steps.items() if (found := compiled[job].memory)}
-        by_piece = {step.piece: size for step, size in sizes.items()}
-        by_piece |= {graph.whole: whole.memory} if whole.memory else {}
-        check_memory(graph, device, by_piece, sampling.alone)
-        self._memory, self._earlier_peak = whole.memory, peak_bytes(device)
-        self._temporaries = {x: sizes[x].temporaries for x in graph.layers if x in sizes}
+        self._programs = programs = Programs(
+            graph, device, sampling.alone, lambda done: progress("Compiling", done)
+        )
+        sizes = programs.memory()
+        check_memory(graph, device, sizes, sampling.alone)
+        self._memory, self._earlier_peak = programs.model.memory, peak_bytes(device)
+        self._temporaries = {
+            layer: sizes[layer.piece].temporaries for layer in graph.layers if layer.piece in sizes
+        }
 
         given = _loaded(loaders, device, progress)
-        self._feed = Feed([given[value] for value in graph.whole.inputs], graph.whole)
+        arrays = [given[value] for value in graph.whole.inputs]
+        self._feed = Feed(arrays, graph.whole)
         self._counts: Counts = {}
-        if counting.branches:
+        if programs.counter:
             progress("Counting iterations", 0.0)
-            self._counts = count_branches(graph, counting, compiled[counter].run, self._feed.given)
+            self._counts = count_branches(graph, programs.counting, programs.counter.run, arrays)
 
-        self.whole_model = Stopwatch(whole, sampling, 1, counts_page_faults(device))
-        self._to_trace = model, whole, compiled[empty]
+        self.whole_model = Stopwatch(programs.model, sampling, 1, counts_page_faults(device))
         self._traced, self._alone = None, None
         if sampling.in_model:
             self._traced = InModelTimer(graph, self._feed, self._counts, device, sampling)
         if sampling.alone:
-            by_step = {step: (job.piece, compiled[job]) for step, job in steps.items()}
-            self._alone = Alone(graph, given, by_step, self._counts, device, sampling)
+            self._alone = Alone(graph, given, programs.steps, self._counts, device, sampling)
         self._probes = [
             (
-                Stopwatch(compiled[job], sampling),
-                Feed([place(np.ones(value.shape), value, device) for value in job.piece.inputs]),
+                Stopwatch(program, sampling),
+                Feed([place(np.ones(value.shape), value, device) for value in piece.inputs]),
             )
-            for job in probes
+            for piece, program in programs.probes
         ]
         self._outputs: OutputCheck | None = None
         self._values = LayerValues(keeps_values)
@@ -205,7 +188,7 @@ class _Rounds:
             self._memory = replace(self._memory, device_peak=peak)  # The counter cannot be reset.
         if self._traced:
             start = time.perf_counter()
-            self._traced.prepare(*self._to_trace, self._model_s)
+            self._traced.prepare(self._programs, self._model_s)
             self._start += time.perf_counter() - start  # It may compile, which is not sampling.
             if self._model_s < _SHORT_CALL_S:
                 self.whole_model.warm_up(self._feed)
@@ -223,9 +206,9 @@ class _Rounds:
                     self._traced.turn(min(turn, size - done), number)
         finally:
             self.whole_model.merge_bursts(number)
-        if self._traced and self._traced.failure and not self._alone and number == 0:
-            raise self._traced.failure
         if self._traced:
+            if self._traced.failure and not self._alone and number == 0:
+                raise self._traced.failure
             self._traced.end_round(size, number)
         if self._feed.donated and not self._outputs:
             return self._feed.first_outputs(self.whole_model.executable.run)

@@ -149,6 +149,8 @@ def _row(row: Row, case: Case, roofline: Roofline) -> _Data:
         "params": row.params if is_layer or row.params else None,
         "flops": row.flops if is_layer else None,
         "ms": case.time_of(row),
+        "calls": row.calls if is_layer and row.calls != 1 else None,
+        "perCall": case.time_per_call(row) if row.calls != 1 else None,
         "mark": (in_model_mark(row) if case.tracing else alone_mark(row)) or None,
         "alone": row.alone_ms if case.tracing else None,
         "aloneMark": alone_mark(row) or None if case.tracing else None,
