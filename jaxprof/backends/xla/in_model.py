@@ -98,7 +98,7 @@ class InModelTimer:
         self._call.burst(Feed(self._feed.given), size)
         self._call.merge_bursts(round_number)
         if self._pace:
-            self._pace.turn(self._feed, size)
+            self._pace.turn(self._feed)
         for loop in self._loops.values():
             loop.turn(size)
         try:

@@ -21,6 +21,8 @@ from jaxprof.results.timing import Burst, Timing
 
 # Each turn of a slow model could otherwise take ten times as long.
 _MOST_QUEUED, _FEWEST_QUEUED, _QUEUE_S = 8, 2, 0.05
+# These times are differences, so even with --runs 1, one delay must not decide them.
+_FEWEST_IN_A_TURN = 3
 # Queued calls that take this much longer than it takes to queue one are waiting for the device.
 _DEVICE_SETS_PACE = 1.1
 
@@ -45,8 +47,8 @@ class Pace:
     returning_ms: list[float] = field(default_factory=list)
     period_ms: list[float] = field(default_factory=list)
 
-    def turn(self, feed: Feed, size: int) -> None:
-        for _ in range(min(size, 3)):
+    def turn(self, feed: Feed) -> None:
+        for _ in range(_FEWEST_IN_A_TURN):
             returned_s, one_s = _queued(self.program.run, feed, 1)
             count = max(min(round(_QUEUE_S / one_s), _MOST_QUEUED), _FEWEST_QUEUED)
             if feed.can_queue:
@@ -108,7 +110,7 @@ class LoopTimer:
     def turn(self, size: int) -> None:
         for stopwatch, feed in self._timed:
             stopwatch.warm_up(feed)
-            stopwatch.burst(feed, size)
+            stopwatch.burst(feed, max(size, _FEWEST_IN_A_TURN))
 
     def timing(self) -> Timing:
         """Without the call, which a loop inside the model does not have."""
