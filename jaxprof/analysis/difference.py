@@ -39,11 +39,11 @@ def interval(case: Case) -> tuple[float, float] | None:
         return None
     traced = [row.in_model.bursts for row in case.rows if row.layer != CALL_ROW]
     rows = Timing.of(summed([bursts for bursts in traced if bursts], by_rank=False))
-    if rows.standard_error_ms is None or case.whole_model.standard_error_ms is None:
+    of_rows, of_model = rows.standard_error_ms, case.whole_model.standard_error_ms
+    if of_rows is None or of_model is None:
         return None
     calls = [row.in_model.standard_error_ms or 0 for row in case.rows if row.layer == CALL_ROW]
-    errors = rows.standard_error_ms, case.whole_model.standard_error_ms, *calls
-    error_ms = math.hypot(*errors, case.tracing.untraced_error_ms)
+    error_ms = math.hypot(of_rows, of_model, *calls, case.tracing.untraced_error_ms)
     # Student's t at that confidence, to within 0.02. SciPy would make `show` slow to start.
     freedom = min(rows.samples or 0, case.whole_model.samples or 0) - 1
     margin = (1.96 + 2.37 / freedom + 3.5 / freedom**2) * error_ms / case.model_ms

@@ -1,7 +1,7 @@
 """Marks the rows whose times should not be taken at face value, and says what to do."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import accumulate
 
@@ -9,7 +9,7 @@ from jaxprof.analysis.difference import differences
 from jaxprof.analysis.views import BLOCK_KIND
 from jaxprof.errors import first_few
 from jaxprof.results.method import Clock, Method
-from jaxprof.results.profile import FORWARD, OTHER_ROW, Case, Notice, Row
+from jaxprof.results.profile import FORWARD, OTHER_ROW, Case, Kernel, Notice, Row
 from jaxprof.results.timing import FEWEST_SAMPLES, Timing
 
 # An interquartile range of a tenth of the median is where PyTorch's benchmark tool warns too.
@@ -116,6 +116,10 @@ def is_shared(row: Row) -> bool:
     return row.kind != BLOCK_KIND and others_ms > _NOTABLE_PART * (row.in_model_ms or 0)
 
 
+def _sharers(kernels: Iterable[Kernel]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(label for kernel in kernels for label in kernel.shares))
+
+
 def _fenced_difference(case: Case) -> Iterator[Notice]:
     """All kernels of one sort together, since a network may have many that are each small."""
     kernels = [k for row in case.rows for k in row.kernels if k.fenced_ms and k.time_ms]
@@ -125,7 +129,7 @@ def _fenced_difference(case: Case) -> Iterator[Notice]:
     for cause, found in (("kernel-slower", slower), ("kernel-faster", faster)):
         fused_ms, apart_ms = sum(k.time_ms for k in found), sum(k.fenced_ms or 0 for k in found)
         if abs(fused_ms - apart_ms) > _NOTABLE_PART / 2 * (case.in_model_ms or math.inf):
-            layers = tuple(dict.fromkeys(label for kernel in found for label in kernel.shares))
+            layers = _sharers(found)
             yield Notice(
                 "fenced-differs",
                 f"{first_few(layers)} take {fused_ms:.3g} ms as {case.method.runtime_name} fused "
@@ -144,7 +148,7 @@ def doubtful_credit(case: Case) -> Iterator[Notice]:
     """Where the in-model time is right, but may not say which layer to work on."""
     kernels = [k for row in case.rows for k in row.kernels if k.shares and not k.fenced_ms]
     if (share := sum(k.time_ms for k in kernels) / (case.in_model_ms or math.inf)) > _NOTABLE_PART:
-        layers = tuple(dict.fromkeys(label for kernel in kernels for label in kernel.shares))
+        layers = _sharers(kernels)
         yield Notice(
             "shared-kernel",
             f"{first_few(layers)} share their kernels' time by FLOPs, which is a rough estimate. "

@@ -5,14 +5,12 @@ from dataclasses import replace
 from jaxprof.attribution.hlo import Instruction, Program
 from jaxprof.attribution.tally import Joined, KernelSource, Stray, Tally
 
-_CONTROL_FLOW = ("while", "conditional")
-
 
 class Gaps:
     """Gives each loop and cond of a program a source that stands for its gaps."""
 
     def __init__(self, program: Program) -> None:
-        flows = [each for each in program.by_name.values() if each.opcode in _CONTROL_FLOW]
+        flows = [each for each in program.by_name.values() if each.is_control_flow]
         self._sources = {flow: Stray(flow.name, operation="gaps") for flow in flows}
         self.flow_of: dict[KernelSource, Instruction] = {v: k for k, v in self._sources.items()}
         self._between: dict[tuple[KernelSource, KernelSource], Stray | None] = {}

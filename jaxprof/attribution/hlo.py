@@ -44,6 +44,10 @@ class Instruction:
         return self.opcode in _FREE
 
     @property
+    def is_control_flow(self) -> bool:
+        return self.opcode in ("while", "conditional")
+
+    @property
     def is_product(self) -> bool:
         """Whether it is a matmul or a convolution."""
         return self.opcode in ("dot", "convolution") or bool(_LIBRARY_PRODUCT.search(self.target))

@@ -7,13 +7,14 @@ from itertools import accumulate
 from jaxprof.attribution.events import Event
 from jaxprof.attribution.tally import KernelSource, Tally
 
-# What to multiply each source's time by. None stands for the idle time.
+Sources = Collection[KernelSource | None]  # None stands for the idle time.
+# What to multiply each source's time by.
 Factors = Mapping[KernelSource | None, float]
 
 _BISECTIONS = 60
 
 
-def time_in(call: Tally, sources: Collection[KernelSource | None]) -> float:
+def time_in(call: Tally, sources: Sources) -> float:
     return sum(call.idle if each is None else call.times.get(each, 0.0) for each in sources)
 
 
@@ -22,7 +23,7 @@ def scaled(call: Tally, factors: Factors) -> Tally:
     return replace(call, times=times, idle=call.idle * factors.get(None, 1.0))
 
 
-def gaps_fitted(call: Tally, sources: Collection[KernelSource | None], time_ms: float) -> Factors:
+def gaps_fitted(call: Tally, sources: Sources, time_ms: float) -> Factors:
     """Makes the sources add up to that time by changing only their gaps, as far as those go."""
     gaps = [each for each in sources if each is None or not call.launches[each]]
     gaps_ms = time_in(call, gaps)
@@ -30,7 +31,7 @@ def gaps_fitted(call: Tally, sources: Collection[KernelSource | None], time_ms: 
     return dict.fromkeys(gaps, max(left_ms, 0.0) / gaps_ms if gaps_ms else 1.0)
 
 
-def all_fitted(call: Tally, sources: Collection[KernelSource | None], time_ms: float) -> Factors:
+def all_fitted(call: Tally, sources: Sources, time_ms: float) -> Factors:
     """The same, and what the gaps cannot give up comes off the kernels.
 
     Tracing adds about as much to each launch, so a long kernel loses only that. A short one cannot

@@ -11,7 +11,7 @@ from jaxprof.comparing.evidence import Judgement, KernelPace, Pace, Series, Shif
 from jaxprof.comparing.grouping import Group
 from jaxprof.comparing.matching import Matches
 from jaxprof.comparing.pairing import Side
-from jaxprof.results.profile import CALL_ROW, IDLE_ROW
+from jaxprof.results.profile import WAITING_ROWS
 from jaxprof.results.timing import Timing
 
 
@@ -76,7 +76,7 @@ class Judge:
 
     def _matters(self, group: Group, is_part: bool) -> bool:
         rows = [row for side in (0, self._at) for row in group.rows[side]]
-        if any(row.layer in (IDLE_ROW, CALL_ROW) or (is_part and row.on_floor) for row in rows):
+        if any(row.layer in WAITING_ROWS or (is_part and row.on_floor) for row in rows):
             return False
         times = group.times[0], group.times[self._at]
         pairs = zip(times, self._totals[is_part], strict=True)

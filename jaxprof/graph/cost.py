@@ -101,9 +101,9 @@ def bytes_moved(piece: Piece) -> int:
     elements = {value: elements_read(value) for value in piece.inputs}
     elements |= {value: value.size for value in piece.outputs}
     writes = [op for op in piece.primitive_ops if op.primitive in primitives.UPDATES]
-    for old, new in updates(piece).items():
+    for old, new in updates(piece).items() if piece.donated else ():
         own = [op for op in writes if op.outputs[0].shape == new.shape]
-        if own and old in piece.inputs[: piece.donated]:
+        if own and old in piece.heirs:
             written = (op.inputs[1 if op.primitive == "dynamic_update_slice" else 2] for op in own)
             elements[new] = min(sum(value.size for value in written), new.size)
             others = (op for op in piece.primitive_ops if op not in writes)

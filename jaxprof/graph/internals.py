@@ -17,14 +17,13 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from jaxprof.errors import first_line
-from jaxprof.graph.jit_calls import noting_jit_calls
+from jaxprof.graph.jit_calls import JAX_FOLDER, noting_jit_calls
 
 Equation: TypeAlias = Any
 Aval: TypeAlias = Any
 
-_JAX_FOLDER = str(Path(jax.__file__).parent / "_src")
 _ARRAY_LIBRARY = tuple(
-    str(Path(_JAX_FOLDER, part))
+    str(Path(JAX_FOLDER, part))
     for part in ("numpy", "nn", "image", "scipy", "random", "prng", "lax", "ops", "third_party")
 )
 _FLAX_POOLING = str(Path("flax", "linen", "pooling.py"))
@@ -285,7 +284,7 @@ def call_site(equation: Equation) -> CallSite:
     functions: list[str] = []
     for code, instruction in zip(*(traceback.raw_frames() if traceback else ()), strict=True):
         file = code.co_filename
-        if not file.startswith(_JAX_FOLDER) and not file.endswith(("contextlib.py", _FLAX_POOLING)):
+        if not file.startswith(JAX_FOLDER) and not file.endswith(("contextlib.py", _FLAX_POOLING)):
             return CallSite((code, instruction), tuple(reversed(functions)))
         if file.startswith(_ARRAY_LIBRARY) or file.endswith(_FLAX_POOLING):
             functions.append(code.co_name)

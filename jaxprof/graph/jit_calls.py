@@ -15,7 +15,7 @@ import jax
 from jax.extend import core
 from jax.extend.core.primitives import jit_p
 
-_JAX_FOLDER = str(Path(jax.__file__).parent / "_src")
+JAX_FOLDER = str(Path(jax.__file__).parent / "_src")
 _WRAPPERS = {
     str(Path("nnx", "transforms", "compilation.py")): "nnx.jit",
     str(Path("equinox", "_jit.py")): "filter_jit",
@@ -78,7 +78,7 @@ def _wrapper_of(source: Any) -> str | None:
     files = (
         [code.co_filename for code in source.traceback.raw_frames()[0]] if source.traceback else []
     )
-    caller = next((file for file in files if not file.startswith(_JAX_FOLDER)), "")
+    caller = next((file for file in files if not file.startswith(JAX_FOLDER)), "")
     return next((name for ending, name in _WRAPPERS.items() if caller.endswith(ending)), None)
 
 

@@ -18,6 +18,7 @@ LOSS_ROW, OPTIMIZER_ROW = "(loss)", "(optimizer)"
 # not be named, the gaps between kernels, and calling it.
 OVERHEAD_ROWS = ("(layout)", "(other)", "(idle)", "(call)")
 LAYOUT_ROW, OTHER_ROW, IDLE_ROW, CALL_ROW = OVERHEAD_ROWS
+WAITING_ROWS = (IDLE_ROW, CALL_ROW)  # in which no kernel runs
 # The kind of an imported row that is a copy or a transpose, and keeps its source's name.
 LAYOUT_KIND = "layout"
 
@@ -301,7 +302,7 @@ class Case:
         """The time of one call's kernels, without the gaps between them."""
         if self.in_model_ms is None:
             return None
-        rows = [row for row in self.rows if row.layer not in (IDLE_ROW, CALL_ROW)]
+        rows = [row for row in self.rows if row.layer not in WAITING_ROWS]
         gaps_ms = sum(k.time_ms for row in rows for k in row.kernels if not k.launches)
         return sum(row.in_model_ms or 0.0 for row in rows) - gaps_ms
 

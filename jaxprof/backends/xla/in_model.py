@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from jaxprof.attribution.breakdown import Breakdown, Part, break_down, timeline_of, timing_of
-from jaxprof.attribution.slowdown import time_in
+from jaxprof.attribution.slowdown import Sources, time_in
 from jaxprof.backends.xla import slowed
 from jaxprof.backends.xla.compiler import Executable, Job, compile_one
 from jaxprof.backends.xla.devices import Device
@@ -173,7 +173,7 @@ def _no_slower_than(call: Kernels, model_ms: float) -> Kernels:
 
 
 def layer_parts(
-    graph: LayerGraph, kernels: Kernels, counts: Counts, estimates: slowed.Sources = ()
+    graph: LayerGraph, kernels: Kernels, counts: Counts, estimates: Sources = ()
 ) -> Breakdown[Layer]:
     found = break_down(kernels.bursts, kernels.credits, lambda layer: layer.label, estimates)
     parts = {layer: found.layers.get(layer) or _gone(layer, counts) for layer in graph.layers}

@@ -62,7 +62,7 @@ class LayerLabels:
         if labelled and self._products[labelled]:
             return labelled
         for outer in instruction.outwards():  # A loop in a layer is that layer, with all inside.
-            if outer.opcode in ("while", "conditional") and _SCOPE.search(outer.op_name):
+            if outer.is_control_flow and _SCOPE.search(outer.op_name):
                 return self.label(outer.op_name)
 
         if not _SCOPE.search(instruction.op_name):  # XLA gives a loop's label to what has none.

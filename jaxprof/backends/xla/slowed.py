@@ -4,7 +4,14 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from jaxprof.attribution.slowdown import Factors, all_fitted, gaps_fitted, replayed_ms, time_in
+from jaxprof.attribution.slowdown import (
+    Factors,
+    Sources,
+    all_fitted,
+    gaps_fitted,
+    replayed_ms,
+    time_in,
+)
 from jaxprof.attribution.tally import KernelSource, Tally
 from jaxprof.backends.xla.profiled_calls import Kernels
 from jaxprof.backends.xla.untraced import Pace
@@ -16,8 +23,6 @@ _SHORT_KERNEL_MS = 0.05
 _FEWEST_LAUNCHES = 50
 # Below this, the traced times are nearer the truth than shares of an untraced one would be.
 _NOTABLE_SLOWDOWN = 1.05
-
-Sources = Collection[KernelSource | None]
 
 
 @dataclass
@@ -39,19 +44,13 @@ class Corrected:
 def short_loops(kernels: Kernels) -> Iterator[int]:
     """Those whose kernels are so short that tracing may slow them."""
     for number, sources in kernels.loops.items():
-        launches = _launches(kernels.typical, sources)
-        is_short = time_in(kernels.typical, sources) < launches * _SHORT_KERNEL_MS
-        if is_short and launches >= _FEWEST_LAUNCHES:
+        if _are_short(kernels.typical, sources, _FEWEST_LAUNCHES):
             yield number
 
 
 def has_short_kernels(kernels: Kernels, loops: Collection[int]) -> bool:
     """Outside those loops, and against the time of the whole."""
-    sources = _outside(kernels, loops)
-    launches = _launches(kernels.typical, sources)
-    return time_in(kernels.typical, sources) < launches * _SHORT_KERNEL_MS and (
-        not loops or launches >= _FEWEST_LAUNCHES
-    )
+    return _are_short(kernels.typical, _outside(kernels, loops), _FEWEST_LAUNCHES if loops else 0)
 
 
 def on_cpu(kernels: Kernels, loops: Mapping[int, Timing], pace: Pace | None) -> Corrected:
@@ -89,5 +88,6 @@ def _outside(kernels: Kernels, loops: Collection[int]) -> list[KernelSource | No
     return [None, *(source for source in kernels.typical.times if source not in inside)]
 
 
-def _launches(call: Tally, sources: Sources) -> int:
-    return sum(call.launches[source] for source in sources if source is not None)
+def _are_short(call: Tally, sources: Sources, fewest_launches: int) -> bool:
+    launches = sum(call.launches[source] for source in sources if source is not None)
+    return launches >= fewest_launches and time_in(call, sources) < launches * _SHORT_KERNEL_MS

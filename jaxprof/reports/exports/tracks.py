@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from jaxprof.reports import units
-from jaxprof.results.profile import CALL_ROW, IDLE_ROW, Case, Row, Span, Tracing
+from jaxprof.results.profile import WAITING_ROWS, Case, Row, Span, Tracing
 
 # A viewer shows about 30 characters of a track's name.
 _IN_MODEL_TRACK = "In model: laid out from means"
@@ -31,7 +31,7 @@ class Track:
 
 def tracks_of(case: Case) -> list[Track]:
     tracks = list(_measured(case, case.tracing)) if case.tracing else []
-    in_model = [(r, r.in_model_ms) for r in case.rows if r.layer not in (IDLE_ROW, CALL_ROW)]
+    in_model = [(r, r.in_model_ms) for r in case.rows if r.layer not in WAITING_ROWS]
     alone = [(row, row.alone.typical_ms) for row in case.rows]
     name = "Imported: laid out end to end" if case.tool else _ALONE_TRACK
     tracks += [_laid_out(_IN_MODEL_TRACK, in_model), _laid_out(name, alone)]

@@ -12,7 +12,7 @@ from jaxprof.reports.tables.columns import Columns, key_columns, shown_names
 from jaxprof.reports.tables.findings import findings
 from jaxprof.reports.tables.notes import credit_of, notes_on, shown_of
 from jaxprof.reports.tables.time_columns import fusion_remarks, with_kernels
-from jaxprof.results.profile import CALL_ROW, IDLE_ROW, Case, Profile, total
+from jaxprof.results.profile import WAITING_ROWS, Case, Profile, total
 
 _FRAMEWORKS = {"linen": "Linen", "nnx": "NNX", "equinox": "Equinox", "tflite": "TFLite file"}
 _WEIGHTS = {"random": "random weights", "model": "its own weights", "given": "given weights"}
@@ -29,7 +29,7 @@ def layer_sheet(profile: Profile, case: Case, view: View) -> Sheet:
     if view.columns:  # What was asked for is never hidden.
         columns = [replace(column, hide_rank=None) for column in columns]
     # The gaps and the call can dwarf every layer.
-    shares = [line.share if line.row.layer not in (IDLE_ROW, CALL_ROW) else None for line in lines]
+    shares = [line.share if line.row.layer not in WAITING_ROWS else None for line in lines]
     longest = max((share or 0 for share in shares), default=0) if "share" in names else 0
     is_sorted_unseen = bool(case.tracing) and is_by_time and "time" not in names
     sheet = Sheet(
