@@ -190,3 +190,8 @@ def test_a_comparison_holds_a_shared_kernels_layers_together_and_marks_other_est
     assert "1.00 ms^" in comparison.render() and "^ An estimate" in comparison.render()
     marked = csv.DictReader(io.StringIO(comparison.render("csv")))
     assert [row["layer"] for row in marked if row["estimated"] == "true"] == ["stem"]
+
+
+def test_rows_that_add_up_to_nothing_are_short_by_the_whole_model():
+    run = run_of([row(0, "a", steady(1), in_model_ms=0.0)], tracing=Tracing(5))
+    assert "(-100.0%)" in run.render()

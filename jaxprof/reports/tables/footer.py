@@ -130,7 +130,8 @@ def _whole_model(case: Case) -> Iterator[tuple[str, str]]:
     if case.rows_ms is not None and (case.tracing or case.method.per_kernel):
         excess = case.rows_ms - model.median_ms
         size = f"{'-' if excess < 0 else '+'}{units.duration(abs(excess), 2)}"
-        yield "Difference", f"{size} ({difference(case)}), rows against the model"
+        share = difference(case, excess / model.median_ms)
+        yield "Difference", f"{size} ({share}), rows against the model"
     for loop in case.loops:
         each = units.duration(loop.each.median_ms) + ESTIMATE_MARK * loop.is_estimate
         iterations = f"{plural(loop.iterations, 'iteration')} of {loop.layer}"
@@ -144,10 +145,10 @@ def _whole_model(case: Case) -> Iterator[tuple[str, str]]:
     yield "Throughput", throughput(case)
 
 
-def difference(case: Case) -> str:
+def difference(case: Case, excess: float) -> str:
     bounds = interval(case)
     noise = f"; {CONFIDENCE:.0%} interval {bounds[0]:+.1%} to {bounds[1]:+.1%}" if bounds else ""
-    return f"{case.excess:+.1%}{noise}"
+    return f"{excess:+.1%}{noise}"
 
 
 def departures(case: Case) -> list[tuple[str, str]]:

@@ -183,7 +183,7 @@ def _common(lists: Sequence[Sequence[str]]) -> list[str]:
 def _summary(case: Case) -> str:
     if case.out_of_memory:
         return f"out of memory: {case.out_of_memory}"
-    difference = "" if case.excess is None else f" ({footer.difference(case)})"
+    difference = "" if case.excess is None else f" ({footer.difference(case, case.excess)})"
     facts = [f"whole model {footer.whole_model_time(case)}"]
     facts += [footer.throughput(case)] if case.throughput else []
     facts += [f"rows {units.duration(case.rows_ms)}{difference}"]
