@@ -29,6 +29,8 @@ def profile(
     method: str | None = None,
     backward: bool = False,
     threads: int | Sequence[int] | None = None,
+    cpu_devices: int | None = None,
+    data_parallel: int | Sequence[int] | None = None,
     energy: bool = False,
     power: float | None = None,
     runs: int | None = None,
@@ -64,6 +66,8 @@ def profile(
         backward: Whether each layer's backward pass is added. A function that takes a gradient
             itself, such as a training step, needs no such option.
         threads: On a CPU. By default, XLA takes every core and TFLite one.
+        cpu_devices: Gives JAX that many CPU devices, if it has not started yet.
+        data_parallel: Splits the batch of an unsharded model over that many devices.
         energy: Whether NVML or RAPL is read. A board's sensors always are.
         power: A draw in watts to assume, in place of any sensor's.
         runs: Samples of each layer. By default, until the medians are steady or time is up.
@@ -80,8 +84,8 @@ def profile(
         logdir: Where the run is saved.
         save: Whether it is saved.
 
-    A list for `device`, `batch`, `size`, `dtype`, `quantize` or `threads` gives one case for each
-    combination.
+    A list for `device`, `batch`, `size`, `dtype`, `quantize`, `threads` or `data_parallel` gives
+    one case for each combination.
 
     Raises:
         JaxprofError: With the cause and the fix. If the model raised, that is its `__cause__`.
@@ -92,12 +96,15 @@ def profile(
     from jaxprof.runner.run import run
 
     request = parse_request(
-        ModelSpec(model, inputs, (), weights, args or {}, call_args or {}, method, backward),
+        ModelSpec(
+            model, inputs, (), weights, args or {}, call_args or {}, method, backward, cpu_devices
+        ),
         devices=_as_list(device),
         batch=batch,
         size=size,
         dtype=dtype,
         threads=threads,
+        data_parallel=data_parallel,
         quantize=quantize,
         sampling=Sampling(runs, warmup, alone, in_model, energy, power),
         repeat=repeat,

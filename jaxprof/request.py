@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from jaxprof.analysis.energy import check_watts
@@ -42,6 +43,7 @@ class Request:
     repeat: int  # processes
     edge: EdgeOptions
     command: list[str] | None
+    data_parallel: Sequence[int] = ()  # an axis too: how many devices the batch is split over
 
     def edge_flags(self) -> dict[str, Any]:
         """The options for TFLite and boards that were given, by their names on the command line."""
@@ -65,6 +67,7 @@ class Request:
             "call_args": dict(model.call_args),
             "method": model.method,
             "backward": model.backward or None,
+            "cpu_devices": model.cpu_devices,
             "runs": sampling.runs,
             "warmup": sampling.warmup,
             "repeat": self.repeat if self.repeat > 1 else None,
@@ -83,6 +86,7 @@ def parse_request(
     dtype: Any = None,
     threads: Any = None,
     quantize: Any = None,
+    data_parallel: Any = None,
     sampling: Sampling | None = None,
     repeat: int = 1,
     edge: EdgeOptions | None = None,
@@ -96,13 +100,16 @@ def parse_request(
         # A tuple is a height and a width, as everywhere else in Python.
         _axis([size] if isinstance(size, tuple) else size, notation.parse_size),
         _axis(dtype, lambda text: notation.parse_dtype(text, notation.FLOAT_DTYPES)),
-        _axis(threads, notation.parse_threads),
+        _axis(threads, partial(notation.parse_count, "--threads")),
         _axis(quantize, notation.parse_quantization),
         sampling or Sampling(),
         repeat,
         edge or EdgeOptions(),
         command,
+        _axis(data_parallel, partial(notation.parse_count, "--data-parallel")),
     )
+    if model.cpu_devices is not None:
+        notation.parse_count("--cpu-devices", str(model.cpu_devices))
     _check_sampling(request.sampling)
     _check_repeat(request)
     _check_size(request)
@@ -140,6 +147,7 @@ def _check_size(request: Request) -> None:
     if not request.devices:
         raise RequestError("No device was given.", f"Choose {notation.DEVICES}.")
     axes = [request.batches, request.sizes, request.dtypes, request.threads, request.quantizations]
+    axes.append(request.data_parallel)
     count = len(request.devices) * math.prod(len(each) or 1 for each in axes)
     if count > notation.MOST_CASES:
         raise RequestError(

@@ -14,6 +14,7 @@ GROUPS = {
         *("flops", "bytes", "intensity", "mnk", "alone", "flop_rate", "byte_rate", "peak", "bound"),
     ),
     "energy": ("alone", "watts", "joules", "efficiency"),
+    "communication": ("time", "compute", "comm", "exposed", "wait", "comm_bytes"),
 }
 _OTHERS = (
     "kind",

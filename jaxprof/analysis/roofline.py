@@ -1,8 +1,9 @@
 """Holds each layer against what its device can do. See docs/why-slow.md."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jaxprof.results.profile import Case, Row
+from jaxprof.results.timing import Timing
 
 COMPUTE, MEMORY, LAUNCH = "compute", "memory", "launch"
 
@@ -38,13 +39,14 @@ class Roofline:
     def place_of(self, row: Row) -> Place:
         if not row.is_layer:
             return Place()
+        row = on_one_device(row)
         intensity = row.flops / row.bytes if row.flops is not None and row.bytes else None
         if not row.own_ms:
             return Place(intensity)
         flop_rate, byte_rate = flops_per_s(row), bytes_per_s(row)
         peak = bandwidth = None
         if self._peaks:
-            peak = self._peaks.flops_per_s.get(arithmetic_of(row) or "")
+            peak = self._peaks.compute(arithmetic_of(row))
             bandwidth = self._peaks.bandwidth((row.bytes or 0) // (row.calls or 1))
         compute = flop_rate / peak if flop_rate and peak else 0.0 if row.flops == 0 else None
         memory = byte_rate / bandwidth if byte_rate is not None and bandwidth else None
@@ -56,6 +58,15 @@ class Roofline:
         elif compute is not None and memory is not None:
             bound = COMPUTE if compute > memory else MEMORY
         return Place(intensity, flop_rate, byte_rate, compute, memory, bound)
+
+
+def on_one_device(row: Row) -> Row:
+    """Its work as one device has it, and its time without communication."""
+    if row.device_flops is not None or row.device_bytes is not None:
+        row = replace(row, flops=row.device_flops, bytes=row.device_bytes)
+    if row.comm_ms:  # Its time alone holds its collectives too.
+        return replace(row, alone=Timing(), in_model_ms=row.compute_ms, comm_ms=None, on_floor=None)
+    return row
 
 
 def arithmetic_of(row: Row) -> str | None:

@@ -146,7 +146,7 @@ def _fenced_difference(case: Case) -> Iterator[Notice]:
 
 def doubtful_credit(case: Case) -> Iterator[Notice]:
     """Where the in-model time is right, but may not say which layer to work on."""
-    kernels = [k for row in case.rows for k in row.kernels if k.shares and not k.fenced_ms]
+    kernels = [k for row in case.rows for k in row.kernels if k.is_shared_work and not k.fenced_ms]
     if (share := sum(k.time_ms for k in kernels) / (case.in_model_ms or math.inf)) > _NOTABLE_PART:
         layers = _sharers(kernels)
         yield Notice(

@@ -3,14 +3,15 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic
 
 from jaxprof.attribution.credit import Credit, Credits
 from jaxprof.attribution.hlo import Instruction
 from jaxprof.attribution.origins import Label
-from jaxprof.attribution.tally import Joined, KernelSource, Tally
+from jaxprof.attribution.tally import Joined, KernelSource, Tally, mean_exchanges
+from jaxprof.attribution.traffic import Traffic, collective_of, traffic_of
 from jaxprof.results.profile import CALL_ROW, IDLE_ROW, LAYOUT_ROW, OTHER_ROW, Kernel, Row, Span
 from jaxprof.results.timing import Burst, Timing
 
@@ -32,16 +33,21 @@ class Part:
     timing: Timing = field(default_factory=Timing)
     fused_into: str | None = None  # a label, until `with_hosts`
     kernels: list[Kernel] = field(default_factory=list)
-    is_estimate: bool = False
+    is_estimate: bool = False  # of its compute
+    traffic: Traffic | None = None  # if it has a part in any collective
 
     def added_to(self, row: Row) -> Row:
+        is_estimate = self.is_estimate
+        if self.traffic:
+            row = replace(row, **self.traffic._asdict(), compute_estimated=is_estimate)
+            is_estimate |= self.traffic.comm_estimated
         return replace(
             row,
             in_model_ms=self.time_ms,
             in_model=self.timing,
             fused_into=self.fused_into,
             kernels=self.kernels,
-            in_model_estimated=None if self.time_ms is None else self.is_estimate,
+            in_model_estimated=None if self.time_ms is None else is_estimate,
         )
 
 
@@ -63,6 +69,7 @@ def break_down(
     credits: Credits[Label],
     name: Callable[[Label], str],
     estimates: Container[KernelSource | None] = (),
+    mesh: Mapping[str, int] | None = None,
 ) -> Breakdown[Label]:
     """`estimates` has the sources whose times are not their events', and None for the idle time."""
     calls = [call for burst in bursts for call in burst]
@@ -73,9 +80,10 @@ def break_down(
     hosts: dict[Label, Counter[Label | str]] = defaultdict(Counter)
     for source, credit in credits.items():
         shares = credit.shares
-        by_row[credit.row][source] = 1.0
-        for member, share in shares.items():
-            by_row[member][source] = share
+        for row, share in credit.parts.items():
+            by_row[row][source] = share
+            if credit.message_bytes and not isinstance(row, str):
+                hosts[row].setdefault(row, 0)
         own_hosts = credit.hosts(shares) if shares else {}
         for member, work in credit.members.items():
             hosts[member][own_hosts.get(member, credit.row)] += work
@@ -86,12 +94,15 @@ def break_down(
             return call.idle * has_idle + sum(call.times.get(s, 0.0) * x for s, x in shares)
 
         own = [source for source in by_row[row] if credits[source].row == row and not has_idle]
+        computing = [source for source in by_row[row] if not credits[source].message_bytes]
+        sending = {source: credits[source] for source in by_row[row] if source in typical.exchanges}
         return Part(
             round(time_in(typical), 6),
             timing_of(bursts, time_in),
-            kernels=[_kernel(s, credits[s], typical, name, s in estimates) for s in own],
-            is_estimate=any(source in estimates or credits[source].shares for source in by_row[row])
+            kernels=[_kernel(s, credits[s], typical, name, s in estimates, mesh) for s in own],
+            is_estimate=any(source in estimates or credits[source].shares for source in computing)
             or (has_idle and None in estimates),
+            traffic=traffic_of(row, sending, typical, estimates) if sending else None,
         )
 
     layers = {}
@@ -151,7 +162,9 @@ def typical_call(calls: Sequence[Tally]) -> Tally:
             times[source] += time_ms * (of_busy if source in call.launches else of_gaps)
         for source, found in call.names.items():
             names[source] += [name for name in found if name not in names[source]]
-    return Tally(dict(times), launches, of_gaps * sum(call.idle for call in usual), dict(names))
+    idle, factor = of_gaps * sum(call.idle for call in usual), of_busy * len(usual)
+    exchanges = {source: each.times(factor) for source, each in mean_exchanges(usual).items()}
+    return Tally(dict(times), launches, idle, dict(names), exchanges)
 
 
 def _kernel(
@@ -160,18 +173,20 @@ def _kernel(
     typical: Tally,
     name: Callable[[Label], str],
     is_estimate: bool,
+    mesh: Mapping[str, int] | None,
 ) -> Kernel:
     served, own_work = set(map(name, credit.serves)), None
     if credit.shares and credit.layer is not None:
         own_work = round(credit.members[credit.layer] / sum(credit.members.values()), 3)
     shares: Counter[str] = Counter()
-    for member, share in credit.shares.items():
-        shares.update({name(member): share})
+    for row, share in credit.parts.items() if len(credit.parts) > 1 else ():
+        shares.update({row if isinstance(row, str) else name(row): share})
+    exchange = typical.exchanges.get(source)
     return Kernel(
         source.name,
         _operation(source) if isinstance(source, Instruction) else source.operation or "unknown",
         round(typical.times.get(source, 0.0), 6),
-        typical.launches[source],
+        exchange.messages if exchange else typical.launches[source],
         typical.names.get(source, []),
         [name(member) for member in credit.members if member != credit.layer],
         served.pop() if len(served) == 1 else None,
@@ -179,11 +194,14 @@ def _kernel(
         {label: round(share, 6) for label, share in shares.items()},
         round(sum(credit.fenced_ms.values()), 6) or None,
         is_estimate,
+        collective_of(source, credit, exchange, mesh or {}) if exchange else None,
     )
 
 
 def _operation(instruction: Instruction) -> str:
     """What most of its work is."""
+    if instruction.collective and instruction.collective.message:
+        return instruction.collective.message.kind
     work: Counter[str] = Counter()
     for leaf in instruction.leaves():
         work[leaf.target or leaf.opcode] += leaf.flops
@@ -191,9 +209,12 @@ def _operation(instruction: Instruction) -> str:
 
 
 def timeline_of(
-    call: Joined, credits: Credits[Label], breakdown: Breakdown[Label]
+    call: Joined, credits: Credits[Label], breakdown: Breakdown[Label], origin: int | None = None
 ) -> tuple[list[Span], bool]:
-    """The spans of one call, and whether there were too many to keep."""
+    """The spans of one call, and whether there were too many to keep.
+
+    They are timed from `origin`, or else from its first kernel.
+    """
     rows: list[Label | str] = [*breakdown.layers, *breakdown.brackets]
     numbers = {row: number for number, row in enumerate(rows)}
     ordered = sorted(call, key=lambda pair: pair[0].start)
@@ -201,7 +222,7 @@ def timeline_of(
         Span(
             numbers[credits[source].row],
             source.name,
-            (event.start - ordered[0][0].start) // 1000,
+            (event.start - (ordered[0][0].start if origin is None else origin)) // 1000,
             (event.end - event.start) // 1000,
         )
         for event, source in ordered[:_MOST_SPANS]

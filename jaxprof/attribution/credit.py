@@ -5,9 +5,10 @@ from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Generic
 
+from jaxprof.attribution.collectives import Collectives
 from jaxprof.attribution.hlo import Instruction
 from jaxprof.attribution.origins import Label, Naming, Origins
-from jaxprof.attribution.tally import KernelSource, Stray
+from jaxprof.attribution.tally import KernelSource, Stray, collective_in
 from jaxprof.results.profile import LAYOUT_ROW, OTHER_ROW
 
 # Work is counted in elements moved. Arithmetic decides, unless it touches few of the elements.
@@ -24,6 +25,15 @@ class Credit(Generic[Label]):
     order: tuple[Label, ...] = ()  # in which its members finish
     # What each heavy member took in a program that keeps them apart, if there was one.
     fenced_ms: dict[Label, float] = field(default_factory=dict)
+    message_bytes: dict[Label | str, int] = field(default_factory=dict)  # a collective's, by row
+    undone_by: Instruction | None = None
+
+    @property
+    def parts(self) -> Mapping[Label | str, float]:
+        """Each row's part of the time."""
+        if whole := sum(self.message_bytes.values()):
+            return {row: size / whole for row, size in self.message_bytes.items()}
+        return dict(self.shares.items()) or {self.row: 1.0}
 
     @property
     def shares(self) -> dict[Label, float]:
@@ -55,7 +65,22 @@ def credit_each(sources: Iterable[KernelSource], naming: Naming[Label]) -> Credi
     for kernel in unique:
         leaves = kernel.leaves() if isinstance(kernel, Instruction) else ()
         copies.update({_work_of(leaf, origins.of(leaf)) for leaf in leaves})
-    return {source: _credit(source, origins, copies) for source in unique}
+    collectives = Collectives([x for x in unique if isinstance(x, Instruction)], naming, origins)
+    return {
+        source: _of_collective(collective, collectives)
+        if (collective := collective_in(source))
+        else _credit(source, origins, copies)
+        for source in unique
+    }
+
+
+def _of_collective(collective: Instruction, collectives: Collectives[Label]) -> Credit[Label]:
+    sizes = collectives.bytes_by_layer(collective)
+    return Credit(
+        max(sizes, key=sizes.__getitem__, default=None),
+        message_bytes={OTHER_ROW if layer is None else layer: x for layer, x in sizes.items()},
+        undone_by=collectives.undone_by(collective),
+    )
 
 
 def _work_of(leaf: Instruction, label: Hashable) -> Hashable:

@@ -2,17 +2,26 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
+
+from jaxprof.attribution.messages import Message, bytes_of, message_of, named_mesh
+from jaxprof.attribution.op_names import merged_names
 
 # Their called computations run instruction by instruction. Others call one only as a reducer.
 CONTAINERS = frozenset({"while", "conditional", "call", "async-start"})
 
+# Each goes on with what its operand started.
+ENDINGS = frozenset(
+    {"async-update", "async-done", "copy-done"}
+    | {"all-gather-done", "all-reduce-done", "collective-permute-done"}
+)
 # They launch nothing, and move nothing.
-_FREE = frozenset(
+_FREE = ENDINGS | frozenset(
     {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier"}
-    | {"after-all", "add-dependency", "async-done", "async-update", "copy-done", "domain"}
+    | {"after-all", "add-dependency", "domain"}
 )
 _MOVES = frozenset(
     {"copy", "copy-start", "transpose", "reshape", "broadcast", "convert", "bitcast-convert"}
@@ -38,6 +47,11 @@ class Instruction:
     users: list["Instruction"] = field(default_factory=list, repr=False)
     inner: list["Instruction"] = field(default_factory=list, repr=False)
     outer: "Instruction | None" = field(default=None, repr=False)
+    # For a container, the results of its computations. For a parameter, what it is given.
+    sources: list["Instruction"] = field(default_factory=list, repr=False)
+    tuple_index: int = 0
+    message: Message | None = None  # if it is a collective
+    op_names: Sequence[str] = ()  # of all that XLA merged into it, where it lists them
 
     @property
     def is_free(self) -> bool:
@@ -51,6 +65,22 @@ class Instruction:
     def is_product(self) -> bool:
         """Whether it is a matmul or a convolution."""
         return self.opcode in ("dot", "convolution") or bool(_LIBRARY_PRODUCT.search(self.target))
+
+    @cached_property
+    def collective(self) -> "Instruction | None":
+        """The one that this kernel runs, perhaps with some light work fused around it."""
+        if self.opcode != "fusion":
+            return self if self.message else None
+        found = (leaf for leaf in self.leaves() if leaf.message)
+        return None if any(leaf.is_product for leaf in self.leaves()) else next(found, None)
+
+    @cached_property
+    def communicator(self) -> "Instruction | None":
+        """The collective kernel that it is, starts or ends."""
+        if self.opcode in ENDINGS and self.operands:
+            return self.operands[0].communicator
+        kernels = self.inner if self.opcode == "async-start" else [self]
+        return next((kernel for kernel in kernels if kernel.collective), None)
 
     @property
     def moved(self) -> int:
@@ -81,11 +111,18 @@ class Program:
         self.by_name: dict[str, Instruction] = {}
         self._computations = {computation.id: computation for computation in module.computations}
         self._arguments: set[str] = set()
+        self.mesh: dict[str, int] = {}  # if it is named
         try:
             entry = self._computations[module.entry_computation_id].instructions
             # An array's path is the `op_name` of its parameter, and of the copies made of it.
             self._arguments = {i.metadata.op_name for i in entry if i.opcode == "parameter"}
             self.entry = self._read(module.entry_computation_id, None)[0]
+            self.argument_bytes = sum(bytes_of(i.shape) for i in entry if i.opcode == "parameter")
+            self.replicated = {  # the bytes of each argument that every device holds whole
+                i.metadata.op_name or i.name: bytes_of(i.shape)
+                for i in entry
+                if i.opcode == "parameter" and i.HasField("sharding") and not i.sharding.type
+            }
         except (KeyError, IndexError, RecursionError) as error:
             raise ValueError(f"the HLO of {self.name or 'a program'} is damaged") from error
 
@@ -98,7 +135,7 @@ class Program:
         computation = self._computations[key]
         by_id: dict[int, Instruction] = {}
         for message in computation.instructions:
-            op_name = message.metadata.op_name
+            op_name, *others = merged_names(message.metadata.op_name)
             shape = message.shape.tuple_shapes[0] if message.shape.tuple_shapes else message.shape
             instruction = Instruction(
                 message.name,
@@ -107,7 +144,9 @@ class Program:
                 math.prod(shape.dimensions),
                 message.custom_call_target,
                 outer=outer,
+                tuple_index=message.tuple_index,
             )
+            instruction.op_names = (instruction.op_name, *others) if others else ()
             by_id[_local(message.id)] = self.by_name[message.name] = instruction
 
         messages = {_local(message.id): message for message in computation.instructions}
@@ -119,7 +158,10 @@ class Program:
                 self._read_inner(message, instruction)
             else:
                 operands = [messages[_local(operand)] for operand in message.operand_ids]
+                instruction.message = message_of(message, operands)
                 instruction.flops = _flops(message, instruction, operands)
+                if instruction.message:
+                    self.mesh = self.mesh or named_mesh(message)
         if outer and outer.opcode in ("fusion", "call"):
             for number, message in messages.items():
                 if message.opcode == "parameter":
@@ -133,8 +175,17 @@ class Program:
             instructions, root = self._read(key, outer)
             outer.inner += instructions
             root.users.append(outer)
+            is_condition = outer.opcode == "while" and number == 1
+            outer.sources += [] if is_condition else [root]
             for instruction in instructions:
-                instruction.is_condition = outer.opcode == "while" and number == 1
+                instruction.is_condition = is_condition
+            own = zip(instructions, self._computations[key].instructions, strict=False)
+            for parameter, at in (
+                (x, m.parameter_number) for x, m in own if x.opcode == "parameter"
+            ):
+                at = number + 1 if outer.opcode == "conditional" else at
+                carried = outer.sources[:1] if outer.opcode == "while" else []
+                parameter.sources = [*carried, *outer.operands[at : at + 1]]
 
 
 def _local(identifier: int) -> int:
@@ -163,7 +214,7 @@ def _launched(
 def _flops(message: Any, instruction: Instruction, operands: list[Any]) -> int:
     """Enough to rank the members of one fusion. A table's FLOPs come from the jaxpr."""
     opcode, elements = message.opcode, instruction.elements
-    if opcode in _FREE or opcode in _MOVES:
+    if opcode in _FREE or opcode in _MOVES or instruction.message:
         return 0
     if opcode == "custom-call":
         return _HIDDEN_FLOPS

@@ -17,13 +17,18 @@ class KernelCounts:
 class Expectation:
     """What a whole trace of one execution of a program holds."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, has_light_work: bool = True) -> None:
+        """A TPU's trace need not have an event for each light instruction."""
         self.regular = {instruction: times for instruction, times in program.launched() if times}
         # The runtime may skip a copy, and a custom call may be a mere marker.
         self._certain = [
             instruction
             for instruction in self.regular
-            if any(i.flops and (i.is_product or not i.target) for i in instruction.leaves())
+            if any(
+                i.is_product or i.message or (has_light_work and i.flops and not i.target)
+                for i in instruction.leaves()
+                if i.flops or i.message
+            )
         ]
 
     def counts_of(self, launches: Counter[KernelSource]) -> KernelCounts:

@@ -24,6 +24,9 @@ class Naming(Protocol[Label]):
     def label(self, op_name: str) -> Label | None:
         """The layer that an `op_name` names."""
 
+    def spans_model(self, label: Label) -> bool:
+        """Whether that row works on the arrays of all layers, as an optimizer does."""
+
     def recover(
         self, instruction: Instruction, before: Sequence[Label], after: Sequence[Label]
     ) -> Label | None:

@@ -20,7 +20,8 @@ def time_in(call: Tally, sources: Sources) -> float:
 
 def scaled(call: Tally, factors: Factors) -> Tally:
     times = {source: time * factors.get(source, 1.0) for source, time in call.times.items()}
-    return replace(call, times=times, idle=call.idle * factors.get(None, 1.0))
+    exchanges = {source: x.times(factors.get(source, 1.0)) for source, x in call.exchanges.items()}
+    return replace(call, times=times, idle=call.idle * factors.get(None, 1.0), exchanges=exchanges)
 
 
 def gaps_fitted(call: Tally, sources: Sources, time_ms: float) -> Factors:

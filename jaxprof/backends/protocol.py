@@ -29,6 +29,7 @@ class CaseSpec:
     quantize: str | None = None
     signature: str | None = None  # of a file
     edge: EdgeOptions = field(default_factory=EdgeOptions, compare=False)
+    data_parallel: int | None = None  # how many devices its batch is split over
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Axes:
     threads: Sequence[int | None] = (None,)
     quantizations: Sequence[str | None] = (None,)
     signatures: Sequence[str | None] = (None,)
+    data_parallel: Sequence[int | None] = (None,)
 
 
 class CutShort(Exception):

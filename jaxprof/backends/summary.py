@@ -1,6 +1,7 @@
 """A plan's cases with all that is known of them without running them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from jaxprof.backends.protocol import CaseSpec
 from jaxprof.errors import RequestError
@@ -8,12 +9,21 @@ from jaxprof.results.profile import Case
 from jaxprof.sources.model_spec import Variant
 from jaxprof.sources.models_of_run import Models
 
+_SHARDED = (
+    "The model is sharded. Figures are for all its devices together, but shapes and memory inside "
+    "a shard_map are one device's. `layers` shows one device's memory."
+)
+
 
 def static_cases(plan: Sequence[CaseSpec], models: Models) -> list[Case]:
     if not plan[0].model.tflite_file:
         from jaxprof.sources.tracing.static_case import static_case
 
-        return [static_case(models.traced(spec.variant)) for spec in plan]
+        traced = [models.traced(spec.variant) for spec in plan]
+        return [
+            replace(static_case(each), notes=[_SHARDED] * bool(each.graph.shardings))
+            for each in traced
+        ]
 
     from jaxprof.backends.tflite.deployables import Deployables
 

@@ -32,7 +32,9 @@ def layers(
     call_args: options.CallArgs = None,
     method: options.Method = None,
     backward: options.Backward = False,
+    cpu_devices: options.CpuDevices = None,
     devices: options.Devices = None,
+    data_parallel: options.DataParallel = None,
     runs: options.Runs = None,
     warmup: options.Warmup = None,
     repeat: options.Repeat = 1,
@@ -61,12 +63,13 @@ def layers(
     view, output = View(sort, top, depth, kernels, parse_columns(columns)), Output(format, file)
     output.check_measurable(alone=not no_alone)
     request = parse_request(
-        _model_spec(model, inputs, weights, args, call_args, method, backward),
+        _model_spec(model, inputs, weights, args, call_args, method, backward, cpu_devices),
         devices=devices or ["auto"],
         batch=batch,
         size=size,
         dtype=dtype,
         threads=threads,
+        data_parallel=data_parallel,
         quantize=quantize,
         sampling=Sampling(
             runs, warmup, not no_alone, not no_in_model, energy or need_power(view.columns), power
@@ -105,9 +108,10 @@ def _model_spec(
     call_args: list[str] | None,
     method: str | None,
     backward: bool = False,
+    cpu_devices: int | None = None,
 ) -> ModelSpec:
     settings = parse_settings(args or (), "--arg"), parse_settings(call_args or (), "--call-arg")
-    return ModelSpec(model, (), inputs or (), weights, *settings, method, backward)
+    return ModelSpec(model, (), inputs or (), weights, *settings, method, backward, cpu_devices)
 
 
 def _what_is_left(run_id: str | None, unreached: Sequence[str]) -> str:
@@ -127,6 +131,7 @@ def summary(
     call_args: options.CallArgs = None,
     method: options.Method = None,
     backward: options.Backward = False,
+    cpu_devices: options.CpuDevices = None,
     sort: options.Sort = options.SortKey.order,
     top: options.Top = None,
     depth: options.Depth = None,
@@ -137,7 +142,7 @@ def summary(
     """List the layers with their shapes, parameters, FLOPs and bytes, without running them."""
     view, output = View(sort, top, depth, columns=parse_columns(columns)), Output(format, file)
     request = parse_request(
-        _model_spec(model, inputs, weights, args, call_args, method, backward),
+        _model_spec(model, inputs, weights, args, call_args, method, backward, cpu_devices),
         batch=batch,
         size=size,
         dtype=dtype,
@@ -163,6 +168,7 @@ def convert(
     args: options.Args = None,
     call_args: options.CallArgs = None,
     method: options.Method = None,
+    cpu_devices: options.CpuDevices = None,
     quantize: options.Quantize = None,
     calibration: options.Calibration = None,
 ) -> None:
@@ -170,7 +176,7 @@ def convert(
     from jaxprof.cli.convert import write_tflite
 
     request = parse_request(
-        _model_spec(model, inputs, weights, args, call_args, method),
+        _model_spec(model, inputs, weights, args, call_args, method, False, cpu_devices),
         devices=["tflite"],
         batch=batch,
         size=size,

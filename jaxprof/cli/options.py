@@ -118,6 +118,24 @@ Devices = Annotated[
         "ssh://user@host:port. Repeat it for a column each.",
     ),
 ]
+CpuDevices = Annotated[
+    int | None,
+    _option(
+        "Model",
+        "--cpu-devices",
+        metavar="N",
+        help="Give JAX N CPU devices, to try a sharded model without a cluster.",
+    ),
+]
+DataParallel = Annotated[
+    str | None,
+    _option(
+        "Measuring",
+        "--data-parallel",
+        metavar="N",
+        help="Split an unsharded model's batch over N devices. A list is a sweep: 1,2,4.",
+    ),
+]
 Runs = Annotated[
     int | None,
     _option(
@@ -217,7 +235,8 @@ Columns = Annotated[
         "Output",
         "--columns",
         metavar="NAMES",
-        help="latency, memory, roofline or energy, or single columns, as in time,flops,bound.",
+        help="latency, memory, roofline, energy or communication, or single columns, as in "
+        "time,flops,bound.",
     ),
 ]
 Kernels = Annotated[

@@ -43,8 +43,9 @@ def import_(
         str,
         typer.Argument(
             metavar="FILE",
-            help="A trace or log folder of jax.profiler, a profile from trtexec, benchmark_model, "
-            "caffe time or another tool, or jaxprof's own CSV. - reads standard input.",
+            help="A trace or log folder of jax.profiler, an archive of nsys-jax, a profile from "
+            "trtexec, benchmark_model, caffe time or another tool, or "
+            "jaxprof's own CSV. - reads standard input.",
             show_default=False,
         ),
     ],

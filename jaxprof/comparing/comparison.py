@@ -9,6 +9,7 @@ from jaxprof.comparing.gate import Breach, Gate
 from jaxprof.comparing.pairing import Side, pair_cases
 from jaxprof.comparing.tabulating import table_of
 from jaxprof.errors import RequestError
+from jaxprof.results.combining import as_shown
 from jaxprof.results.profile import Profile
 
 
@@ -52,7 +53,8 @@ def compare_runs(
 ) -> Comparison:
     check_count("depth", depth)
     _check(profiles, gate, alone)
-    pairing = pair_cases(profiles)
+    # One run compares its own cases, and so its devices.
+    pairing = pair_cases(list(map(as_shown, profiles)) if profiles[1:] else profiles)
     sets = [[side for side in sides if not side.case.out_of_memory] for sides in pairing.sets]
     tables = [
         table_of(fitting, alone, depth)

@@ -7,7 +7,7 @@ from jaxprof.results.profile import total
 
 # These say how a run was made, and not what was measured.
 _INCIDENTAL = {"imported_from", "source_id", "source_date", "runs", "warmup", "repeat", "backward"}
-_INCIDENTAL |= {"ssh_config", "board_python"}
+_INCIDENTAL |= {"ssh_config", "board_python", "cpu_devices"}
 # With any of these changed, the calibration kernel's time changes for more reasons than drift.
 _OF_THE_MACHINE = (
     *("device", "hardware", "runtime", "threads", "jaxlib", "XLA_FLAGS"),
@@ -25,6 +25,8 @@ def facts_of(side: Side) -> dict[str, str | None]:
         "parameters": None if parameters is None else f"{parameters:,}",
         "measured by": case.tool or "jaxprof",
         "device": case.device,
+        "devices": case.devices,
+        "mesh": (case.mesh.shape or None) if case.mesh else "none",
         "hardware": case.device_name,
         "runtime": case.runtime_version,
         "passes": "forward and backward" if case.has_backward else "forward",

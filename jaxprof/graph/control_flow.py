@@ -1,4 +1,4 @@
-"""Opens a graph's while loops and conds, whose data decides how often their layers run.
+"""Opens a graph's shard_maps, and its while loops and conds, whose data decides what runs.
 
 It is a second pass, so that what lies inside them changes no name of what lies outside.
 """
@@ -18,25 +18,38 @@ from jaxprof.results.profile import LOSS_ROW, OPTIMIZER_ROW
 
 
 def opened(graph: LayerGraph, parameters: Collection[Value]) -> LayerGraph:
-    """It also fills in `branches`, for every operation that has any."""
+    """It also fills in `branches` and a shard_map's `body`, except inside a shard_map."""
     flattener = Flattener(constants=graph.constants)
     for layer in graph.layers:
-        if any(internals.has_control_flow(op.equation) for op in layer.piece.ops):
+        if any(map(_holds_any, layer.piece.ops)):
             _restore_scopes(layer)
             for op in nested_ops(layer.piece.ops):  # It goes on into the branches that are added.
+                if op.region:
+                    continue
+                if op.primitive == "shard_map":
+                    (program,) = internals.inner_programs(op.equation)
+                    op.body = flattener.flatten_apart(program, op.inputs, op)
                 op.branches = [
                     flattener.flatten_apart(program, op.operands_of(number), op)
                     for number, program in enumerate(internals.branches(op.equation))
                 ]
-    if not any(op.branches for op in nested_ops(graph.whole.ops)):
+    if not any(map(_was_filled_in, nested_ops(graph.whole.ops))):
         return graph
     return replace(graph, block=_Opener(graph, trains(graph, parameters)).block(graph.block, None))
+
+
+def _holds_any(op: Op) -> bool:
+    return internals.has_control_flow(op.equation) or internals.has_shard_map(op.equation)
+
+
+def _was_filled_in(op: Op) -> bool:
+    return bool(op.branches or (op.body and op.primitive == "shard_map"))
 
 
 def _restore_scopes(layer: Layer) -> None:
     """The gradient of --backward has jaxprof's scope in the place of the model's own."""
     written = (layer.origin or layer).piece.ops
-    holder = next((op for op in written if internals.has_control_flow(op.equation)), written[-1])
+    holder = next(filter(_holds_any, written), written[-1])
     for op in nested_ops(layer.piece.ops):
         ours = [at for at, frame in enumerate(op.frames) if frame.name.startswith(SCOPE_PREFIX)]
         if ours:
@@ -74,11 +87,13 @@ class _Opener:
 
     def _opened(self, piece: Piece, layer: Layer) -> Iterator[Step]:
         (op,) = piece.ops
-        if op.body:  # A scan that was part of a layer, until a loop inside it showed others.
-            inside = self._cut(op.body, layer, 0)
+        if op.body:  # A shard_map, or a scan that was part of a layer until it showed others.
+            inside, is_scan = self._cut(op.body, layer, 0), op.primitive == "scan"
             for each in inside.layers:
-                each.calls *= layer.calls * op.equation.params["length"]
-            yield ControlFlow(piece, [self.block(inside, layer.branch)])
+                each.calls *= layer.calls * (op.repeats if is_scan else 1)
+            border = None if is_scan else _part_of(layer, Piece([], [], []))
+            yield from filter(None, [border])
+            yield ControlFlow(piece, [self.block(inside, layer.branch)], border)
         elif op.primitive == "while":
             condition, body = op.branches
             (test,) = pieces_of([condition.ops], condition.outputs)
@@ -124,8 +139,7 @@ def _within(own: Layer, step: Step) -> Step:
 def _is_worth_opening(op: Op, layer: Layer) -> bool:
     if layer.name in (LOSS_ROW, OPTIMIZER_ROW):
         return False
-    has_branches = any(each.branches for each in nested_ops([op]))
-    return has_branches and has_layers_inside(op)
+    return any(map(_was_filled_in, nested_ops([op]))) and has_layers_inside(op)
 
 
 def _part_of(layer: Layer, piece: Piece) -> Layer:

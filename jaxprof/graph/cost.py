@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 
@@ -28,7 +28,7 @@ def flops(ops: Sequence[Op], calls: int = 1, counts: Counts | None = None) -> in
         elif op.primitive == "add" and reads_product and any(v.weights for v in op.inputs):
             continue  # A bias.
         if op.body:
-            found.append(flops(op.body.ops, calls * op.equation.params["length"], counts))
+            found.append(flops(op.body.ops, calls * op.repeats, counts))
         elif op.branches and counts:
             found += [flops(branch.ops, counts[branch], counts) for branch in op.branches]
         else:
@@ -39,7 +39,7 @@ def flops(ops: Sequence[Op], calls: int = 1, counts: Counts | None = None) -> in
 
 def _op_flops(op: Op) -> int | None:
     name, settings = op.primitive, op.equation.params
-    if name in _FREE:
+    if name in _FREE or (op.region and name in primitives.COLLECTIVES):
         return 0
     if name == "dot_general":
         (contracted, _), _ = settings["dimension_numbers"]
@@ -141,16 +141,16 @@ def compute_dtype(piece: Piece) -> str | None:
     return str(largest.aval.dtype) if largest else None
 
 
-def parameters_by_layer(layers: Sequence[Layer], parameters: Collection[Value]) -> dict[Layer, int]:
+def parameters_by_layer(layers: Sequence[Layer], sizes: Mapping[Value, int]) -> dict[Layer, int]:
     """Counts each parameter once, on the first layer that computes with it."""
-    unclaimed = {weight: weight.size for weight in parameters}
+    unclaimed = dict(sizes)
     counts = dict.fromkeys(layers, 0)
     seen: set[Value] = set()
 
     def claim(layer: Layer, value: Value, part: float) -> None:
         for weight in value.weights:
             if weight in unclaimed:
-                count = min(round(part * weight.size), unclaimed[weight])
+                count = min(round(part * sizes[weight]), unclaimed[weight])
                 counts[layer] += count
                 unclaimed[weight] -= count
 

@@ -1,9 +1,10 @@
 """Cuts a traced model into layers. Every operation lands in exactly one of them."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
+from typing import Any
 
 from jaxprof.errors import RequestError
 from jaxprof.graph import internals, naming, primitives
@@ -11,6 +12,7 @@ from jaxprof.graph.internals import Program
 from jaxprof.graph.layers import Block, ControlFlow, Layer, LayerGraph, Piece, Step, pieces_of
 from jaxprof.graph.marks import ModulePath
 from jaxprof.graph.ops import Body, Flattener, Frames, Op, Value, nested_ops
+from jaxprof.graph.shardings import as_written, sharding_of
 
 
 def cut(
@@ -19,27 +21,49 @@ def cut(
     keeps_derivatives: bool = False,
     output_count: int | None = None,
     donations: Mapping[int, int] | None = None,
+    given: Sequence[Any] = (),
 ) -> LayerGraph:
     """Makes the layer graph of a program whose first `weight_count` arguments are weights.
 
     Its results after the first `output_count` are state, and count only if they changed.
     `donations` has the result that takes over each donated argument's memory, by position.
+    `given` has the arguments' shapes, which may have shardings.
     """
     avals = [variable.aval for variable in program.variables[len(program.constants) :]]
     inputs = [*map(Value.weight, avals[:weight_count]), *map(Value, avals[weight_count:])]
-    flattener = Flattener(keeps_derivatives)
+    flattener = Flattener(keeps_derivatives, arguments=dict.fromkeys(inputs))
     body = flattener.flatten(program, inputs)
-    heirs = {inputs[old]: body.outputs[new] for old, new in (donations or {}).items()}
+    arrays = {**dict(zip(inputs, given, strict=False)), **flattener.constants}
+    asked = {value: sharding_of(array) for value, array in arrays.items()}
+    asked |= {value: sharding for value, sharding in flattener.arguments.items() if sharding}
+    asked |= _take_out_shardings(body, flattener.constraints)
+    heirs = {inputs[at]: body.outputs[new] for at, new in (donations or {}).items()}
     for back in range(1, program.refs + 1):
         heirs[flattener.constant(program.constants[-back], None)] = body.outputs[-back]
     for value in body.outputs:  # What is handed back as it came keeps its memory.
         heirs.pop(value, None)
     if output_count is not None:
-        given = {*inputs, *flattener.constants}
-        body.outputs[output_count:] = [v for v in body.outputs[output_count:] if v not in given]
+        old = {*inputs, *flattener.constants}
+        body.outputs[output_count:] = [v for v in body.outputs[output_count:] if v not in old]
     (whole,) = pieces_of([body.ops], body.outputs)
     block = Cutter(body).block(body, calls=1)
-    return LayerGraph(block, whole.donating(heirs), flattener.constants)
+    shardings = as_written(body.ops, asked)
+    return LayerGraph(block, whole.donating(heirs), flattener.constants, shardings=shardings)
+
+
+def _take_out_shardings(body: Body, constraints: Mapping[Op, Any]) -> dict[Value, Any]:
+    """A constraint on a result of the whole program is one of its `out_shardings`, and no work."""
+    made = {value for op in body.ops for value in op.outputs}
+    read = {value for op in body.ops for value in op.inputs}
+    results, found, last = set(body.outputs), dict[Value, Any](), dict[Value, Value]()
+    for op in body.ops:
+        if op in constraints and op.outputs[0] in results and op.outputs[0] not in read:
+            (value,) = op.inputs
+            if value in made and value not in found and value not in results:
+                found[value], last[op.outputs[0]] = constraints[op], value
+    body.ops = [op for op in body.ops if last.keys().isdisjoint(op.outputs)]
+    body.outputs = [last.get(value, value) for value in body.outputs]
+    return found
 
 
 class Cutter:

@@ -1,6 +1,7 @@
 """The layer graph of a model's gradient."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jaxprof.graph.layers import Layer, LayerGraph, pieces_of
 from jaxprof.graph.ops import Flattener, Op, Value, nested_ops
 from jaxprof.graph.passes import cut_passes
 from jaxprof.graph.scoped import SCOPE_PREFIX, ScopedModel
+from jaxprof.graph.shardings import sharding_of, typed
 
 _PULLBACK = "jaxprof_pullback"
 
@@ -39,9 +41,15 @@ def gradient_of(
             (gradients,) = pull_back([given[value] for value in cotangents])
         return [*results, *gradients]
 
-    shapes = [jax.ShapeDtypeStruct(value.shape, value.aval.dtype) for value in inputs]
+    shardings = graph.shardings
+    written = shardings.known if shardings else {}
+    asked = dict(zip(cotangents, map(written.get, outputs), strict=True))
+    shapes = [_shape_of(value, written.get(value) or asked.get(value)) for value in inputs]
     flattener = Flattener(opens_all=True)
-    body = flattener.flatten(internals.trace(step, *shapes), inputs)
+    with jax.set_mesh(shardings.mesh) if shardings else nullcontext():
+        body = flattener.flatten(internals.trace(step, *shapes), inputs)
+    # A gradient is sharded as its variable is, since that is what an optimizer needs.
+    asked |= zip(body.outputs, map(written.get, [*whole.outputs, *variables]), strict=True)
     body.inputs = [*graph.block.inputs, *cotangents]
 
     by_scope = {f"{SCOPE_PREFIX}{index}": layer for index, layer in enumerate(graph.layers)}
@@ -54,4 +62,11 @@ def gradient_of(
     if set(cotangents).isdisjoint(piece.inputs):
         return None
     constants = graph.constants | flattener.constants
-    return LayerGraph(cut_passes(body, layers, backward), piece, constants, graph.compiler_options)
+    block = cut_passes(body, layers, backward)
+    shardings = shardings and shardings.adding(asked)
+    return LayerGraph(block, piece, constants, graph.compiler_options, shardings)
+
+
+def _shape_of(value: Value, sharding: Any) -> jax.ShapeDtypeStruct:
+    shape = jax.ShapeDtypeStruct(value.shape, value.aval.dtype)
+    return typed(shape.update(sharding=sharding or sharding_of(value.aval)))

@@ -7,6 +7,8 @@ from jaxprof.graph.layers import Block, ControlFlow, LayerGraph, Piece, Step
 from jaxprof.graph.ops import Op, Value
 from jaxprof.results.profile import OPTIMIZER_ROW
 
+_RUN_ONCE = ("cond", "shard_map")
+
 
 def donating_pieces(graph: LayerGraph) -> dict[Step, Piece]:
     """Each step's piece, which donates what the step updates and nothing reads afterwards."""
@@ -30,7 +32,7 @@ def _pieces(
         for number, inner in enumerate(step.blocks):
             # A loop copies what it carries once, if it must, and from then on has its own.
             own = set(op.carried) if inner is step.blocks[-1] else set()
-            if op.primitive == "cond":
+            if op.primitive in _RUN_ONCE:
                 own = {at for at, value in enumerate(op.operands_of(number)) if value in free}
             shared = kept | {value for at, value in enumerate(inner.inputs) if at not in own}
             yield from _pieces(inner, shared, _heirs_inside(op, number, inner, heirs))
@@ -39,8 +41,8 @@ def _pieces(
 def _heirs_inside(
     op: Op, number: int, block: Block, heirs: Mapping[Value, Value]
 ) -> dict[Value, Value]:
-    """What a cond is given to overwrite, or what a loop carries between training steps."""
-    if op.primitive == "cond":
+    """What a cond or a shard_map may overwrite, or what a loop carries between training steps."""
+    if op.primitive in _RUN_ONCE:
         results = dict(zip(op.outputs, block.outputs, strict=True))
         given = zip(block.inputs, map(heirs.get, op.operands_of(number)), strict=True)
         return {own: results[new] for own, new in given if new in results}

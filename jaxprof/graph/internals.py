@@ -143,6 +143,15 @@ def new_cpu_device() -> Any:
     return importlib.import_module("jax._src.xla_bridge").make_cpu_client().local_devices()[0]
 
 
+def set_cpu_devices(count: int) -> bool:
+    """Makes them all that JAX has. False if it has started with others."""
+    if importlib.import_module("jax._src.xla_bridge").backends_are_initialized():
+        return jax.default_backend() == "cpu" and jax.local_device_count() == count
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", count)
+    return True
+
+
 def is_traced(array: Any) -> bool:
     return isinstance(array, jax.core.Tracer)
 
@@ -181,6 +190,60 @@ def nested_equations(equation: Equation) -> Iterator[Equation]:
 def has_control_flow(equation: Equation) -> bool:
     """Whether it is a while loop or a cond, or has one anywhere inside."""
     return any(each.primitive.name in ("while", "cond") for each in nested_equations(equation))
+
+
+def has_shard_map(equation: Equation) -> bool:
+    return any(each.primitive.name == "shard_map" for each in nested_equations(equation))
+
+
+def manual_axes(shard_map: Equation) -> dict[str, int]:
+    """The sizes of the mesh's axes that it maps over."""
+    settings = shard_map.params
+    sizes = settings["mesh"].shape.items()
+    return {name: size for name, size in sizes if name in settings["newly_manual_axes"]}
+
+
+def varying_axes(aval: Aval, shard_map: Equation) -> tuple[str, ...]:
+    """Those of its axes along which an array inside it may differ between devices."""
+    is_checked = shard_map.params["check_vma"]
+    return tuple(x for x in manual_axes(shard_map) if not is_checked or x in aval.mat.varying)
+
+
+def is_pmap(equation: Equation) -> bool:
+    """`jax.pmap` is a shard_map that drops the first axis of what it maps."""
+    if equation.primitive.name != "shard_map":
+        return False
+    return Path(equation.params["jaxpr"].debug_info.func_filename or "") == Path(
+        JAX_FOLDER, "pmap.py"
+    )
+
+
+def call_shard_map(
+    like: Equation, function: Callable[..., Any], operands: Sequence[Any], **specs: Any
+) -> list[Any]:
+    """Maps another function as that equation does, perhaps with other specs."""
+    settings = like.params
+    specs = {name: tuple(specs.get(name, settings[name])) for name in ("in_specs", "out_specs")}
+    with like.ctx.manager:
+        mapped: Any = jax.shard_map(
+            lambda *arrays: tuple(function(*arrays)),
+            mesh=settings["mesh"],
+            axis_names=settings["newly_manual_axes"],
+            check_vma=settings["check_vma"],
+            **specs,
+        )
+        return list(mapped(*operands))
+
+
+def constraint_like(call: Equation, aval: Aval, sharding: Any) -> Equation:
+    """An equation that does to an array what the `in_shardings` or `out_shardings` of a jit do."""
+    is_explicit = getattr(sharding, "mesh", None) and not sharding.mesh.auto_axes
+    constrain: Any = jax.sharding.reshard if is_explicit else jax.lax.with_sharding_constraint
+    # On an explicit mesh, JAX would leave out a change that it takes for none.
+    shape = jax.ShapeDtypeStruct(aval.shape, aval.dtype)
+    with call.ctx.manager:
+        equation = jax.make_jaxpr(lambda x: constrain(x, sharding))(shape).eqns[-1]
+    return equation.replace(source_info=call.source_info)
 
 
 def scan_layout(equation: Equation) -> tuple[int, int]:

@@ -29,7 +29,7 @@ class JitCall:
     donated: Sequence[Any]
     results: Sequence[Any]
     options: Mapping[str, Any] = field(default_factory=dict)
-    places_arrays: bool = False  # on several devices, in the host's memory or in a given layout
+    places_arrays: bool = False  # in the host's memory, or in a given layout
     constants: Sequence[Any] = ()  # the arrays that it closes over
     wrapper: str | None = None  # the framework's own jit that made it
 
@@ -85,7 +85,7 @@ def _wrapper_of(source: Any) -> str | None:
 def _places_arrays(settings: Mapping[str, Any]) -> bool:
     shardings = (*settings["in_shardings"], *settings["out_shardings"])
     return any((*settings["in_layouts"], *settings["out_layouts"])) or any(
-        each.num_devices > 1 or each.memory_kind == "pinned_host"
+        each.memory_kind == "pinned_host"
         for each in shardings
         if isinstance(each, jax.sharding.Sharding)
     )

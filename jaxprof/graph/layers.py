@@ -12,6 +12,7 @@ from jaxprof.graph import internals
 from jaxprof.graph.internals import Program
 from jaxprof.graph.marks import ModulePath
 from jaxprof.graph.ops import Body, Counts, Op, Value, nested_ops, primitive_ops
+from jaxprof.graph.shardings import Shardings
 from jaxprof.results.profile import FORWARD, label_of
 
 
@@ -37,6 +38,10 @@ class Piece:
     @property
     def heirs(self) -> dict[Value, Value]:
         return dict(zip(self.inputs[: self.donated], self.outputs, strict=False))
+
+    @property
+    def region(self) -> Op | None:
+        return self.ops[0].region if self.ops else None
 
     def evaluate(self, *arrays: Any) -> list[Any]:
         values = dict(zip(self.inputs, arrays, strict=True))
@@ -124,7 +129,7 @@ class Layer:
     direction: str = FORWARD
     origin: "Layer | None" = None  # in a gradient, the layer as the model alone has it
     branch: Body | None = None  # the innermost around it, of a while loop or a cond
-    within: str | None = None  # the name of the outermost of those
+    within: str | None = None  # the name of the outermost of those, or of a shard_map
 
     def total_calls(self, counts: Counts) -> int | None:
         """In one call of the model. None until the model has run, if its data decides."""
@@ -139,7 +144,7 @@ class Layer:
 
 @dataclass(eq=False)
 class ControlFlow:
-    """A scan, a while loop or a cond with layers inside. `piece` runs the whole of it."""
+    """A scan, a while loop, a cond or a shard_map with layers inside. `piece` runs all of it."""
 
     piece: Piece
     blocks: Sequence["Block"]  # one for each of the operation's bodies
@@ -189,6 +194,7 @@ class LayerGraph:
     whole: Piece
     constants: dict[Value, Any]
     compiler_options: Mapping[str, Any] = field(default_factory=dict)
+    shardings: Shardings | None = None  # None on one device
 
     @cached_property
     def layers(self) -> list[Layer]:

@@ -1,13 +1,19 @@
 """What each layer holds in memory when the layers run one by one, from shapes alone."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from jaxprof.graph.in_place import donating_pieces
 from jaxprof.graph.layers import Block, ControlFlow, Layer, LayerGraph, Piece, Step
 from jaxprof.graph.ops import Value
 from jaxprof.results.profile import BACKWARD, FORWARD, OPTIMIZER_ROW
+
+_Size = Callable[[Value], int]
+
+
+def whole(value: Value) -> int:
+    return value.nbytes
 
 
 @dataclass(frozen=True)
@@ -18,51 +24,55 @@ class Footprint:
     saved: int | None  # for its backward pass
 
 
-def footprints(graph: LayerGraph, cotangents: int = 0) -> dict[Layer, Footprint]:
-    """The graph's last `cotangents` inputs are no activations."""
-    given = sum(value.nbytes for value in graph.whole.inputs)
-    saved = _saved(graph, cotangents)
+def footprints(
+    graph: LayerGraph, cotangents: int = 0, size: _Size = whole
+) -> dict[Layer, Footprint]:
+    """The graph's last `cotangents` inputs are no activations. `size` gives an array's bytes."""
+    given = sum(map(size, graph.whole.inputs))
+    saved = _saved(graph, cotangents, size)
     has_backward = any(layer.direction == BACKWARD for layer in graph.layers)
     return {
         layer: Footprint(
-            _weights(layer),
-            sum(value.nbytes for value in layer.piece.outputs),
+            _weights(layer, size),
+            sum(map(size, layer.piece.outputs)),
             live,
             saved.pop(layer.name, 0) if has_backward and layer.direction == FORWARD else None,
         )
-        for layer, live in _live(graph.block, given, donating_pieces(graph))
+        for layer, live in _live(graph.block, given, donating_pieces(graph), size)
     }
 
 
-def _weights(layer: Layer) -> int:
+def _weights(layer: Layer, size: _Size) -> int:
     parts: dict[Value, float] = {}
     for value in layer.piece.inputs:
         for weight in value.weights:
             parts[weight] = parts.get(weight, 0.0) + value.part_of_weights
-    return sum(round(weight.nbytes * min(part, 1)) for weight, part in parts.items())
+    return sum(round(size(weight) * min(part, 1)) for weight, part in parts.items())
 
 
-def _live(block: Block, outside: int, pieces: Mapping[Step, Piece]) -> Iterator[tuple[Layer, int]]:
+def _live(
+    block: Block, outside: int, pieces: Mapping[Step, Piece], size: _Size
+) -> Iterator[tuple[Layer, int]]:
     live, given = outside, set(block.inputs)
     made = {value for step in block.steps for value in step.piece.outputs} - given
     for step in block.steps:
         piece = pieces[step]
-        live += sum(value.nbytes for value in piece.outputs[piece.donated :])
+        live += sum(map(size, piece.outputs[piece.donated :]))
         if isinstance(step, Layer):
             yield step, live
         else:
-            yield from (pair for inner in step.blocks for pair in _live(inner, live, pieces))
+            yield from (pair for inner in step.blocks for pair in _live(inner, live, pieces, size))
         freed = made.intersection(block.last_reads[step]).difference(piece.heirs)
-        live -= sum(value.nbytes for value in freed)
+        live -= sum(map(size, freed))
 
 
-def _saved(graph: LayerGraph, cotangents: int) -> Counter[str]:
+def _saved(graph: LayerGraph, cotangents: int, size: _Size) -> Counter[str]:
     """By layer. An array that several keep counts on the first of them in the model."""
     inputs = graph.block.inputs[: len(graph.block.inputs) - cotangents]
     keepers = dict(_keepers(graph.block, {value: value for value in inputs}))
     saved: Counter[str] = Counter()
     for value, layer in keepers.items():
-        saved[layer.name] += value.nbytes
+        saved[layer.name] += size(value)
     return saved
 
 

@@ -25,8 +25,8 @@ _FUNCTIONS = (
     | {"avg_pool", "max_pool", "min_pool", "resize", "clip", "one_hot", "where"}
 )
 
-# Primitives that only newer releases of JAX have, and what older ones use in their place.
-_OLDER_NAME = {"log2": "log"}
+# Primitives that only some releases or settings of JAX use, and what others use in their place.
+_OLDER_NAME = {"log2": "log", "psum_invariant": "psum", "all_gather_invariant": "all_gather"}
 
 _KIND_OF = {
     "concatenate": "concat",

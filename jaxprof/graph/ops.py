@@ -24,6 +24,7 @@ class Value:
     part_of_weights: float = 1.0  # less for a slice, such as one layer of stacked weights
     # A scalar that is compiled into the code, and not passed to it.
     literal: Any = None
+    region: "Op | None" = None  # the shard_map that it is inside, which makes it one device's part
 
     @classmethod
     def weight(cls, aval: Aval) -> "Value":
@@ -80,13 +81,14 @@ class Op:
     inputs: list[Value]
     outputs: list[Value]
     frames: Frames
-    # What a call or a scan runs. A call's body reads the call's own input values.
+    # What a call, a scan or a shard_map runs. A call's body reads the call's own input values.
     body: "Body | None" = None
     transformations: frozenset[str] = frozenset()  # that made it, or a call around it
     remats: tuple["Op", ...] = ()  # the opened ones that it came from, outermost first
     mirrors: "Op | None" = None  # the convolution of which it computes a gradient
     # A while loop's condition and body, or a cond's branches. See `graph/control_flow.py`.
     branches: Sequence["Body"] = ()
+    region: "Op | None" = None  # the shard_map that it is inside
 
     @property
     def bodies(self) -> Sequence["Body"]:
@@ -112,6 +114,13 @@ class Op:
         return range(0)
 
     @property
+    def repeats(self) -> int:
+        """How often its body runs: in a scan's iterations, or on a shard_map's devices."""
+        if self.primitive == "shard_map":
+            return math.prod(internals.manual_axes(self.equation).values())
+        return int(self.equation.params["length"])
+
+    @property
     def is_transposed(self) -> bool:
         return "transpose" in self.transformations
 
@@ -131,7 +140,8 @@ class Op:
     def is_heavy(self) -> bool:
         if self.callee and self.body:
             return any(op.is_heavy for op in self.body.ops)
-        return self.primitive not in primitives.LIGHT
+        communicates = self.region is not None and self.primitive in primitives.COLLECTIVES
+        return communicates or self.primitive not in primitives.LIGHT
 
 
 @dataclass(eq=False)
@@ -170,6 +180,10 @@ class Flattener:
     keeps_derivatives: bool = False
     opens_all: bool = False
     constants: dict[Value, Any] = field(default_factory=dict)
+    # The program's own arguments, each with the sharding that the first jit to take it asks for.
+    arguments: dict[Value, Any] = field(default_factory=dict)
+    # They stand for the other `in_shardings` and `out_shardings` of the jits that were opened.
+    constraints: dict[Op, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._constant_by_id = {id(array): value for value, array in self.constants.items()}
@@ -195,21 +209,26 @@ class Flattener:
             op.transformations = internals.transformations(equation).union(
                 caller.transformations if caller else ()
             )
+            op.region = _region_in(caller)
+            op.inputs = self._sharded(op, "in_shardings", op.inputs, ops)
             self._fill_in(op)
             if op.callee and op.body and self._must_open(op, op.callee, op.body):
                 for inner in op.body.ops if op.primitive in internals.REMATS else ():
                     inner.remats = (op, *inner.remats)
                 ops += op.body.ops
-                values.update(zip(equation.outvars, op.body.outputs, strict=True))
+                results = op.body.outputs
             else:
                 ops.append(op)
-                values.update(zip(equation.outvars, _results_of(op), strict=True))
+                results = _results_of(op)
+            results = self._sharded(op, "out_shardings", results, ops)
+            values.update(zip(equation.outvars, results, strict=True))
         return Body(list(inputs), ops, [read(atom) for atom in program.results])
 
     def flatten_apart(self, program: Program, operands: Sequence[Value], caller: Op) -> Body:
         """For a body that has values of its own, since it runs any number of times."""
         pairs = zip(program.variables[len(program.constants) :], operands, strict=True)
-        inputs = [Value(own.aval, x.weights, x.part_of_weights) for own, x in pairs]
+        region = _region_in(caller)
+        inputs = [Value(own.aval, x.weights, x.part_of_weights, region=region) for own, x in pairs]
         return self.flatten(program, inputs, caller)
 
     def constant(self, array: Any, atom: Any) -> Value:
@@ -218,9 +237,27 @@ class Flattener:
             self.constants[value] = array
         return self._constant_by_id[id(array)]
 
+    def _sharded(self, call: Op, setting: str, values: list[Value], ops: list[Op]) -> list[Value]:
+        """The values as a jit's shardings leave them. What that takes is added to `ops`."""
+        if call.primitive != "jit":
+            return values
+        results = []
+        for value, sharding in zip(values, call.equation.params[setting], strict=True):
+            if getattr(sharding, "num_devices", 1) > 1 and value.shape:
+                if value in self.arguments and self.arguments[value] is None:
+                    self.arguments[value] = sharding
+                if self.arguments.get(value) != sharding:
+                    equation = internals.constraint_like(call.equation, value.aval, sharding)
+                    op = Op(equation, [value], [], call.frames, None, call.transformations)
+                    self._fill_in(op)
+                    self.constraints[op], value = sharding, op.outputs[0]
+                    ops.append(op)
+            results.append(value)
+        return results
+
     def _fill_in(self, op: Op) -> None:
         equation, inputs = op.equation, op.inputs
-        op.outputs = [Value(var.aval) for var in equation.outvars]
+        op.outputs = [Value(var.aval, region=op.region) for var in equation.outvars]
         if op.callee:
             op.body = self.flatten(op.callee, inputs, op)
             for output, result in zip(op.outputs, op.body.outputs, strict=True):
@@ -249,6 +286,10 @@ class Flattener:
             return False
         has_layers = any(len(op.frames) > len(frames) for op in inner)
         return has_layers or (not callee.is_library and any(op.is_heavy for op in body.ops))
+
+
+def _region_in(caller: Op | None) -> Op | None:
+    return caller if caller is None or caller.primitive == "shard_map" else caller.region
 
 
 def _results_of(op: Op) -> list[Value]:

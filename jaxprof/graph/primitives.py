@@ -9,19 +9,20 @@ CONTRACTIONS = _names("dot_general conv_general_dilated")
 
 # They change how an array is viewed or stored, and not what it holds.
 VIEWS = _names("""
-    broadcast_in_dim convert_element_type copy device_put expand_dims name reshape reshard
+    broadcast_in_dim convert_element_type copy device_put expand_dims name pvary reshape reshard
     sharding_constraint slice split squeeze stop_gradient transpose unstack
 """)
 
 # They tell autodiff or the partitioner something about an array, and leave it as it is.
-ANNOTATIONS = _names("name reshard sharding_constraint")
+ANNOTATIONS = _names("name pvary reshard sharding_constraint")
 
 # They read only the part of their first operand that they return.
 LOOKUPS = _names("dynamic_slice gather slice")
 
 LIGHT_MOVES = VIEWS | _names("""
-    bitcast_convert_type complex debug_callback debug_print dynamic_slice dynamic_update_slice
-    empty empty2 imag iota optimization_barrier pad real reduce_precision rev select_n tile
+    axis_index bitcast_convert_type complex debug_callback debug_print dynamic_slice
+    dynamic_update_slice empty empty2 imag iota optimization_barrier pad real reduce_precision rev
+    select_n tile
 """)
 
 HEAVY_MOVES = _names("concatenate gather scatter stack")
@@ -53,6 +54,11 @@ REDUCTIONS = _names("""
     reduce_prod reduce_sum reduce_xor
 """)
 
+# Inside a shard_map they communicate. Under vmap, the few that remain are reductions.
+COLLECTIVES = _names("""
+    all_gather all_gather_invariant all_gather_reduced all_to_all pbroadcast pmax pmin ppermute psum
+    psum_invariant ragged_all_to_all reduce_scatter unreduced_psum unreduced_reduce_scatter
+""")
 CUMULATIVE = _names("cumlogsumexp cummax cummin cumprod cumsum")
 
 WINDOWS = _names("reduce_window reduce_window_max reduce_window_min reduce_window_sum")

@@ -16,12 +16,12 @@ from jaxprof.graph.ops import Body, Op, Value, nested_ops
 
 # Followed by the layer's index. A layer's own name could hold any character.
 SCOPE_PREFIX = "jaxprof_layer_"
-# Around an opened while loop or cond, with the index of its own row. Inner scopes take precedence.
+# Around an opened while loop, cond or shard_map, with its own row's index. Inner scopes come first.
 FLOW_PREFIX = "jaxprof_flow_"
 # Followed by the place among `outermost_loops`.
 LOOP_PREFIX = "jaxprof_loop_"
 
-_Arrays = MutableMapping[Value, Any]
+Arrays = MutableMapping[Value, Any]
 
 
 def outermost_loops(graph: LayerGraph) -> list[Op]:
@@ -63,7 +63,7 @@ class ScopedModel:
         return self._body(Body(whole.inputs, whole.ops, whole.outputs), *arrays)
 
     def _evaluate(
-        self, ops: Sequence[Op], values: _Arrays, outputs: Sequence[Value], depth: int = 0
+        self, ops: Sequence[Op], values: Arrays, outputs: Sequence[Value], depth: int = 0
     ) -> list[Any]:
         """`depth` counts the remats that are open."""
         for remat, group in groupby(ops, key=lambda op: op.remats[depth : depth + 1]):
@@ -74,7 +74,7 @@ class ScopedModel:
                     self._run(op, values)
         return [values.get(value, value.literal) for value in outputs]
 
-    def _run(self, op: Op, values: _Arrays) -> None:
+    def _run(self, op: Op, values: Arrays) -> None:
         for value in op.inputs:
             if value in self._fences.get(op, ()) and not value.weights:
                 # Its next reader fences this one again. XLA would merge two equal barriers.
@@ -85,6 +85,9 @@ class ScopedModel:
                 scopes.enter_context(jax.named_scope(name))
             if op not in self._opened:
                 results = internals.bind(op.equation, operands)
+            elif op.body and op.primitive == "shard_map":
+                body = partial(self._body, op.body)
+                results = internals.call_shard_map(op.equation, body, operands)
             elif op.body:
                 results = self._scan(op, operands)
             else:
@@ -92,7 +95,7 @@ class ScopedModel:
                 results = internals.bind_with_branches(op.equation, operands, branches)
         values.update(zip(op.outputs, results, strict=True))
 
-    def _remat(self, remat: Op, ops: list[Op], values: _Arrays, depth: int) -> None:
+    def _remat(self, remat: Op, ops: list[Op], values: Arrays, depth: int) -> None:
         """Puts back what was opened, or the gradient would keep what it was told to recompute."""
         assert remat.body
         (piece,) = pieces_of([ops], remat.body.outputs)

@@ -33,4 +33,5 @@ def first_run(flow: ControlFlow, block: int, alive: Arrays) -> list[Any]:
     if op.primitive != "scan":
         return operands
     whole, first = op.carried.stop, -1 if op.equation.params["reverse"] else 0
-    return [*operands[:whole], *(stacked[first] for stacked in operands[whole:])]
+    pairs = zip(operands[whole:], op.inputs[whole:], strict=True)
+    return [*operands[:whole], *(x[:, first] if value.region else x[first] for x, value in pairs)]

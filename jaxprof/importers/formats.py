@@ -46,8 +46,8 @@ READERS: dict[str, Callable[[Sequence[Line]], Reading | None]] = {
     "Collective Knowledge": collective_knowledge.read,
 }
 _KNOWN = (
-    f"The known formats are {', '.join(READERS)}, jaxprof's JSON, and the .xplane.pb files of "
-    "jax.profiler. A table needs its header line."
+    f"The known formats are {', '.join(READERS)}, jaxprof's JSON, the archives of nsys-jax, and "
+    "the .xplane.pb files of jax.profiler. A table needs its header line."
 )
 MOST_TEXT_BYTES = 2**27
 MOST_ROWS = 200_000
@@ -70,6 +70,10 @@ def _import_file(source: str, name: str) -> Profile:
     path = expanded(source)
     if source == "-":
         text = _text_of(cast(BufferedIOBase, sys.stdin.buffer), name)
+    elif _is_archive(path):
+        from jaxprof.importers.nsys_jax import import_nsys_jax
+
+        return import_nsys_jax(path)
     elif ".pb" in path.suffixes or (path.is_dir() if exists(path) else not path.suffix):
         return _xplane(path)
     else:
@@ -80,6 +84,17 @@ def _import_file(source: str, name: str) -> Profile:
     if source == "-":
         raise RequestError("A trace cannot come from standard input.", "Give its file or folder.")
     return _xplane(path)
+
+
+def _is_archive(path: Path) -> bool:
+    """A zip file, or the folder that nsys-jax's was unpacked to."""
+    if path.suffix.lower() == ".zip" or exists(path / "nvtx_gpu_proj_trace"):
+        return True
+    with suppress(OSError):
+        if path.is_file():  # Reading a pipe would take its start away.
+            with path.open("rb") as stream:
+                return stream.read(4) == b"PK\x03\x04"
+    return False
 
 
 def _text_of(stream: BufferedIOBase, name: str, known_size: int = 0) -> str | None:

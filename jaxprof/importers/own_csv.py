@@ -7,7 +7,8 @@ from dataclasses import dataclass, fields, replace
 
 from jaxprof.importers.reading import Reading, doubt, numbered, shape_in
 from jaxprof.importers.text import Line
-from jaxprof.results.profile import BACKWARD, FORWARD, Case, Row, Tracing
+from jaxprof.results.communication import Mesh, MeshDevice
+from jaxprof.results.profile import BACKWARD, FORWARD, WAITING_ROWS, Case, Row, Tracing
 from jaxprof.results.resources import Power
 from jaxprof.results.timing import Timing
 
@@ -16,8 +17,10 @@ _TRUE = {"true", "wahr", "vrai", "verdadero", "vero", "waar", "verdadeiro", "1"}
 _WHOLE_NUMBERS = (
     *("calls", "params", "flops", "bytes"),
     *("weight_bytes", "output_bytes", "temp_bytes", "saved_bytes", "live_bytes"),
+    *("comm_bytes", "device_flops", "device_bytes"),
 )
-_FLAGS = ("noisy", "on_floor", "watts_estimated", "in_model_estimated")
+_FLAGS = ("noisy", "on_floor", "watts_estimated", "in_model_estimated", "comm_estimated")
+_NUMBERS = ("error", "max_error", "watts", "comm_ms", "comm_exposed_ms", "comm_wait_ms")
 _TEXTS = ("compute_dtype", "fused_into", "fused_into_direction", "weight_dtype", "ran_by")
 
 
@@ -133,7 +136,7 @@ def _row(record: _Record) -> Row:
     )
     others: dict[str, object] = {name: record.whole(name) for name in _WHOLE_NUMBERS}
     others |= {name: record.text(name) for name in _TEXTS}
-    others |= {name: record.number(name) for name in ("error", "max_error", "watts")}
+    others |= {name: record.number(name) for name in _NUMBERS}
     others |= {name: record.flag(name) for name in _FLAGS}
     return replace(row, **others)  # type: ignore[arg-type]
 
@@ -152,10 +155,21 @@ def _case(record: _Record) -> Case:
         threads=record.whole("threads"),
         quantize=record.text("quantize"),
         mode=record.text("mode"),
+        program=record.text("program"),
+        location=record.text("location"),
+        devices=record.whole("devices"),
         whole_model=Timing(record.number("model_ms"), mean_ms=record.number("model_mean_ms")),
         power=Power(source, *watts, is_assumed=source == "assumed") if source else None,
         out_of_memory="the CSV says so." if record.flag("out_of_memory") else None,
     )
+
+
+def _mesh(case: Case, rows: Sequence[Row], shape: str) -> Mesh:
+    """Without a whole model's time, it is one device of an imported trace."""
+    compute_ms = sum(row.compute_ms or 0 for row in rows if row.layer not in WAITING_ROWS)
+    members = [] if case.model_ms else [MeshDevice(case.device or "", compute_ms)]
+    axes = {name: int(size) for name, size in re.findall(r"(\S+)=(\d{1,9})", shape)}
+    return Mesh(axes, members, shares_cores=case.platform == "cpu" and bool(case.model_ms))
 
 
 def _completed(entries: Sequence[tuple[Row, Case, _Record]]) -> Case:
@@ -167,6 +181,8 @@ def _completed(entries: Sequence[tuple[Row, Case, _Record]]) -> Case:
     if share and abs(share - 1) > 0.01:
         message = f"The rows of this CSV hold {share:.0%} of their run's time."
         warnings.append(doubt("rows-missing", message, "Shares here are of those rows alone."))
+    if (case.devices or 1) > 1:
+        case = replace(case, mesh=_mesh(case, rows, first.text("mesh") or ""))
     return replace(
         case,
         rows=rows,

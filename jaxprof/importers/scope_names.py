@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from jaxprof.attribution.hlo import Instruction
+from jaxprof.attribution.op_names import split_outside_brackets
 from jaxprof.results.profile import BACKWARD, FORWARD, OVERHEAD_ROWS, UNUSED_ROW
 
 _TRANSFORM = re.compile(r"(\w+)\((.*)\)", re.S)
@@ -53,6 +54,9 @@ class ScopeNames:
             return None
         path = place.path[self._skipped :]
         return Place(place.direction, path, place.operation if path in self._parents else None)
+
+    def spans_model(self, label: Place) -> bool:
+        return self.has_scopes and not label.path
 
     def recover(
         self, instruction: Instruction, before: Sequence[Place], after: Sequence[Place]
@@ -121,11 +125,4 @@ def _names_a_layer(scope: str, outer: Sequence[str]) -> bool:
 
 
 def _split(text: str) -> list[str]:
-    """At each slash that is not inside brackets."""
-    parts, depth, start = [], 0, 0
-    for index, char in enumerate(text):
-        depth += (char in "([") - (char in ")]")
-        if char == "/" and depth <= 0:
-            parts.append(text[start:index])
-            start = index + 1
-    return [*parts, text[start:]]
+    return split_outside_brackets(text, "/")

@@ -1,6 +1,6 @@
-"""Finds the steps of a job in the events of one device."""
+"""Sorts the events of one device by program, and into that program's calls."""
 
-import itertools
+import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,55 +8,54 @@ from dataclasses import dataclass
 from jaxprof.attribution.events import Event
 from jaxprof.attribution.hlo import Program
 from jaxprof.attribution.losses import Expectation, fullest
-from jaxprof.attribution.tally import Joined, join
-
-# The programs of a step should hold nearly all of the kernel time, and must hold most of it.
-_STEP_SHARES = (0.99, 0.9)
+from jaxprof.attribution.tally import Joined, join, span_of
 
 
 @dataclass(frozen=True)
 class Steps:
-    steps: list[list[Joined]]  # each is the executions in it
-    is_whole_trace: bool  # if so, there is one step, and it holds every event
-    incomplete: int  # executions that lack events
-    left_out_ms: float = 0.0
+    """Each step is one call. Where calls cannot be told apart, one step holds every event."""
+
+    steps: dict[int, list[Joined]]  # by the call's number; those that lack events are left out
+    calls: int | None  # None if they cannot be told apart
+    incomplete: int = 0
+
+    def events(self) -> Iterator[Event]:
+        return (event for step in self.steps.values() for each in step for event, _ in each)
 
 
-def find_steps(events: Sequence[Event], programs: Mapping[int, Program]) -> Steps:
-    """A step is the shortest pattern of executions that repeats, if there is one."""
+def find_steps(events: Sequence[Event], programs: Mapping[int, Program]) -> dict[int | None, Steps]:
+    """By program ID. None has what ran outside every call."""
     executions: dict[int, list[Joined]] = defaultdict(list)
     for program_id, execution in _executions(events, programs):
         executions[program_id].append(join(execution, programs.get(program_id)))
+    found: dict[int | None, Steps] = {
+        key: _steps_of(own, programs.get(key)) for key, own in executions.items()
+    }
+    steps = [step for each in found.values() if each.calls for step in each.steps.values()]
     strays = [join([event], None) for event in events if event.program_id is None]
-    everything = [*(each for found in executions.values() for each in found), *strays]
-
-    # Without its HLO, a program's executions cannot be told apart.
-    known = {key: found for key, found in executions.items() if key in programs}
-    whole = {key: _complete(found, programs[key]) for key, found in known.items()}
-    incomplete = sum(len(known[key]) - len(whole[key]) for key in known)
-    times = {key: _duration(found) for key, found in known.items()}
-    kernel_time = _duration(everything) - _duration([s for s in strays if s[0][0].is_copy])
-
-    counts = sorted({len(found) for found in whole.values() if len(found) > 1}, reverse=True)
-    for share, count in itertools.product(_STEP_SHARES, counts):
-        repeated = [key for key, found in whole.items() if found and len(found) % count == 0]
-        if sum(times[key] for key in repeated) >= share * kernel_time and (
-            steps := _in_turn([whole[key] for key in repeated], count)
-        ):
-            _add_strays(steps, strays)
-            left_out = _duration(everything) - sum(map(_duration, steps))
-            return Steps(steps, False, incomplete, left_out / 1e9)
-    return Steps([[part for each in everything for part in _apart(each)]], True, incomplete)
+    if outside := _without_those_in(steps, strays):
+        found[None] = Steps({0: outside}, None)
+    return found
 
 
-def _in_turn(programs: Sequence[Sequence[Joined]], count: int) -> list[list[Joined]] | None:
-    """Deals the executions out to `count` steps. None if one step would begin inside another."""
-    steps: list[list[Joined]] = [[] for _ in range(count)]
-    for executions in programs:
-        for place, execution in enumerate(executions):
-            steps[place * count // len(executions)].append(execution)
-    starts = [[execution[0][0].launched for execution in step] for step in steps]
-    return steps if all(max(a) <= min(b) for a, b in itertools.pairwise(starts)) else None
+def _steps_of(executions: list[Joined], program: Program | None) -> Steps:
+    executions.sort(key=lambda execution: execution[0][0].launched)
+    first = executions[0][0][0]
+    whole: Sequence[int] = []
+    incomplete = 0
+    if program:  # Without its HLO, nothing shows where a call ends, or that it is whole.
+        expected = Expectation(program, has_light_work=not first.device.startswith("tpu"))
+        calls = [expected.counts_of(Counter(source for _, source in each)) for each in executions]
+        # In a GPU's xplane, calls in a row of a lone library call look like one with more kernels.
+        is_lone = len(expected.regular) == 1 and first.run_id is None
+        places = range(len(calls)) if is_lone else fullest(calls)
+        whole = [place for place in places if not calls[place].missing]
+        incomplete, lengths = len(executions) - len(whole), set(map(len, executions))
+        if is_lone and max(lengths) > 1 and (len(lengths) > 1 or not executions[1:]):
+            whole = []
+    if whole:
+        return Steps({place: [executions[place]] for place in whole}, len(executions), incomplete)
+    return Steps({0: [part for each in executions for part in _apart(each)]}, None, incomplete)
 
 
 def _apart(execution: Joined) -> list[Joined]:
@@ -68,7 +67,7 @@ def _apart(execution: Joined) -> list[Joined]:
 def _executions(
     events: Sequence[Event], programs: Mapping[int, Program]
 ) -> Iterator[tuple[int, list[Event]]]:
-    """A CPU numbers its executions. On a GPU, one begins where an instruction comes round again."""
+    """Where executions have no numbers, one begins where an instruction comes round again."""
     numbered: dict[tuple[int, int], list[Event]] = defaultdict(list)
     current: dict[int, tuple[list[Event], set[str]]] = {}
     once = {
@@ -97,24 +96,11 @@ def _executions(
     yield from ((key, found) for (key, _), found in numbered.items())
 
 
-def _complete(executions: Sequence[Joined], program: Program) -> list[Joined]:
-    expected = Expectation(program)
-    calls = [expected.counts_of(Counter(source for _, source in each)) for each in executions]
-    # Two executions in a row of a lone library call look like one with twice the kernels.
-    places = fullest(calls) if len(expected.regular) > 1 else range(len(calls))
-    return [executions[place] for place in places if not calls[place].missing]
-
-
-def _add_strays(steps: Sequence[list[Joined]], strays: Sequence[Joined]) -> None:
-    """A copy that runs during a step belongs to it."""
-    waiting = sorted(strays, key=lambda stray: -stray[0][0].start)
-    for step in steps:
-        events = [event for execution in step for event, _ in execution]
-        start, end = min(event.start for event in events), max(event.end for event in events)
-        while waiting and waiting[-1][0][0].start <= end:
-            if (stray := waiting.pop())[0][0].start >= start:
-                step.append(stray)
-
-
-def _duration(executions: Sequence[Joined]) -> int:
-    return sum(event.end - event.start for execution in executions for event, _ in execution)
+def _without_those_in(steps: Sequence[list[Joined]], strays: Sequence[Joined]) -> list[Joined]:
+    """A copy that runs during a step is added to it."""
+    ordered = sorted(((span_of(step[0]), step) for step in steps), key=lambda pair: pair[0])
+    starts, outside = [span[0] for span, _ in ordered], list[Joined]()
+    for stray in strays:
+        at = bisect.bisect(starts, start := stray[0][0].start) - 1
+        (ordered[at][1] if at >= 0 and start <= ordered[at][0][1] else outside).append(stray)
+    return outside

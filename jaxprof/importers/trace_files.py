@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxprof.attribution.events import Trace, read_trace
+from jaxprof.attribution.events import Trace
+from jaxprof.attribution.trace_reader import read_trace
 from jaxprof.errors import RequestError
 from jaxprof.importers.files import seekable
 from jaxprof.importers.xplane_reader import XplaneReader

@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from jaxprof.analysis.column_names import GROUPS
+from jaxprof.analysis.programs import main_and_minor
 from jaxprof.analysis.views import View
 from jaxprof.errors import RequestError
 from jaxprof.reports.exports.chrome_trace import chrome_trace
@@ -12,8 +14,10 @@ from jaxprof.reports.exports.deeppool import deeppool
 from jaxprof.reports.exports.markup import render_html, render_markdown
 from jaxprof.reports.sheet import Sheet
 from jaxprof.reports.tables.layer_sheet import layer_sheet
+from jaxprof.reports.tables.notes import without_tables
 from jaxprof.reports.tables.side_by_side import comparable, side_by_side
 from jaxprof.reports.terminal.layout import Screen, render_terminal
+from jaxprof.results.combining import as_shown
 from jaxprof.results.file_format.json_file import to_json
 from jaxprof.results.profile import Profile
 
@@ -30,9 +34,8 @@ def render_profile(profile: Profile, format: str, view: View, screen: Screen = _
     if format == "deeppool":
         return deeppool(profile)
     is_one_column = len(view.columns) < 2 and GROUPS.keys().isdisjoint(view.columns)
-    groups = [[case] for case in profile.cases]
-    if is_one_column and not view.kernels:
-        groups = comparable(profile.cases)
+    main, minor = main_and_minor(as_shown(profile).cases)
+    groups = comparable(main) if is_one_column and not view.kernels else [[case] for case in main]
     sheets = [
         (
             side_by_side(profile, cases, view)
@@ -42,6 +45,9 @@ def render_profile(profile: Profile, format: str, view: View, screen: Screen = _
         )
         for cases in groups
     ]
+    if minor:
+        last, warnings = sheets.pop()
+        sheets.append((replace(last, notes=[*last.notes, without_tables(minor)]), warnings))
     if format == "html":
         return "\n".join(render_html(sheet, warnings) for sheet, warnings in sheets)
     return "\n".join(_render_sheet(sheet, format, screen) for sheet, _ in sheets)

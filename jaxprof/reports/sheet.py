@@ -39,6 +39,12 @@ class Note:
     names_an_option: bool = False  # it is of no use away from the command line
 
 
+@dataclass(frozen=True, order=True)
+class Finding:
+    share: float  # of the model's time, or of whatever else is at stake
+    text: str
+
+
 @dataclass(frozen=True)
 class Sheet:
     columns: list[Column]

@@ -1,11 +1,11 @@
 """How each field of a row adds up when several rows become one."""
 
 import statistics
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from jaxprof.results.communication import Collective
 from jaxprof.results.profile import BACKWARD, ESTIMATED_SHARE, Kernel, Row, most, total
 from jaxprof.results.timing import Timing, pooled, summed
 
@@ -100,12 +100,29 @@ def _sum_of_averages(timings: list[Timing]) -> Timing:
 
 
 def _mean_kernels(lists: list[list[Kernel]]) -> list[Kernel]:
-    times: Counter[str] = Counter()
-    kernels: dict[str, Kernel] = {}
+    by_name: dict[str, list[Kernel]] = {}
     for kernel in (kernel for each in lists for kernel in each):
-        times.update({kernel.name: kernel.time_ms})
-        kernels.setdefault(kernel.name, kernel)
-    return [replace(k, time_ms=round(times[name] / len(lists), 6)) for name, k in kernels.items()]
+        by_name.setdefault(kernel.name, []).append(kernel)
+    return [
+        replace(
+            same[0],
+            time_ms=round(sum(kernel.time_ms for kernel in same) / len(lists), 6),
+            collective=_mean_collective([each.collective for each in same if each.collective]),
+        )
+        for same in by_name.values()
+    ]
+
+
+def _mean_collective(same: list[Collective]) -> Collective | None:
+    if not same:
+        return None
+    known = [each for each in same if each.wait_ms is not None] or same
+    time_ms = _mean_ms([each.time_ms for each in known]) or 0.0
+    return replace(same[0], time_ms=time_ms, wait_ms=_mean_ms([each.wait_ms for each in known]))
+
+
+def _known_sum(values: list[int | None]) -> int | None:
+    return None if set(values) == {None} else sum(filter(None, values))
 
 
 def _runners(values: list[str | None]) -> str | None:
@@ -161,6 +178,12 @@ _RULES: dict[str, tuple[Rule, Rule, Rule]] = {
     **dict.fromkeys(("noisy", "on_floor"), (_MAIN, _for_most_of_the_time, _FIRST)),
     **dict.fromkeys(("watts", "watts_estimated"), (_power_or(_MAIN), _power_or(_default), _FIRST)),
     **dict.fromkeys(("in_model_estimated", "in_place"), (_ANY, _ANY, _ANY)),
+    **dict.fromkeys(("comm_estimated", "compute_estimated"), (_ANY, _ANY, _ANY)),
+    **dict.fromkeys(("device_flops", "device_bytes"), (_SUM, _SUM, _FIRST)),
+    **dict.fromkeys(
+        ("comm_ms", "comm_exposed_ms", "comm_wait_ms"), (_of(_sum_ms), _of(_sum_ms), _of(_mean_ms))
+    ),
+    "comm_bytes": (_of(_known_sum), _of(_known_sum), _MOST),
     "within": (_MAIN, _of(_shared), _FIRST),
     "index": (_MOST_CALLED, _FIRST, _FIRST),
     "calls": (_MOST_CALLED, _of(_shared), _FIRST),

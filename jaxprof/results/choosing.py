@@ -6,7 +6,10 @@ from jaxprof.errors import RequestError
 from jaxprof.results.profile import Case, Profile
 
 # What sets a run's cases apart.
-SETTINGS = ("device", "runtime", "signature", "batch", "size", "dtype", "quantize", "threads")
+SETTINGS = (
+    *("program", "device", "devices", "runtime", "signature"),
+    *("batch", "size", "dtype", "quantize", "threads"),
+)
 
 
 def chosen(profile: Profile, choice: str) -> Profile:

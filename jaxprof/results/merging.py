@@ -51,9 +51,10 @@ def _row(found: Sequence[Row | None], is_traced: Sequence[bool]) -> Row:
         Row(0, "", "") if row is None else row if is_so else replace(row, in_model=Timing())
         for row, is_so in zip(found[1:], is_traced[1:], strict=True)
     ]
+    times = ("in_model_ms", "comm_ms", "comm_exposed_ms", "comm_wait_ms")
     return added_up(
         [present[0], *later],
         PROCESSES,
-        in_model_ms=PROCESSES["in_model_ms"](traced or present[:1], "in_model_ms"),
+        **{name: PROCESSES[name](traced or present[:1], name) for name in times},
         kernels=PROCESSES["kernels"](traced or present, "kernels"),
     )

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from jaxprof.results.communication import Collective, Mesh
+from jaxprof.results.communication import Span as Span
 from jaxprof.results.deployment import Board, Deployment
 from jaxprof.results.method import Method
 from jaxprof.results.resources import Memory, Peaks, Power
@@ -55,6 +57,14 @@ class Kernel:
     # What those layers took when they were kept apart. Without it, the shares go by FLOPs.
     fenced_ms: float | None = None
     is_estimate: bool = False  # Tracing slowed it, so this is its part of an untraced time.
+    collective: Collective | None = (
+        None  # Then `time_ms` is what no compute hides, shared by bytes.
+    )
+
+    @property
+    def is_shared_work(self) -> bool:
+        """Whether it holds the matmuls or convolutions of several layers."""
+        return bool(self.shares) and not self.collective
 
 
 @dataclass(frozen=True)
@@ -65,16 +75,6 @@ class Loop:
     iterations: int  # in one call of the model
     each: Timing = field(default_factory=Timing)  # in the model, with all that is inside it
     is_estimate: bool = False
-
-
-@dataclass(frozen=True)
-class Span:
-    """A kernel as it ran, timed from the start of the call's first."""
-
-    row: int
-    kernel: str
-    start_ns: int
-    duration_ns: int
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,17 @@ class Row:
     watts_estimated: bool | None = None  # if so, they are the whole model's
     in_model_estimated: bool | None = None  # It is a share of a kernel or of an untraced time.
     in_place: bool | None = None  # whether it overwrites an array that it is given
-    within: str | None = None  # the row of the outermost while loop or cond around it
+    within: str | None = None  # the row of the outermost while loop, cond or shard_map around it
+    # Its collectives on one device. The exposed part, which no compute hides, is in `in_model_ms`.
+    comm_ms: float | None = None
+    comm_exposed_ms: float | None = None
+    comm_wait_ms: float | None = None  # of `comm_ms`, for the slowest device
+    comm_bytes: int | None = None
+    comm_estimated: bool | None = None  # It has a share of a collective that was combined.
+    compute_estimated: bool | None = None
+    # One device's part, where `flops` and `bytes` are those of several.
+    device_flops: int | None = None
+    device_bytes: int | None = None
 
     @property
     def is_layer(self) -> bool:
@@ -167,6 +177,13 @@ class Row:
     def alone_ms(self) -> float | None:
         """The median time of the layer run by itself."""
         return self.alone.median_ms
+
+    @property
+    def compute_ms(self) -> float | None:
+        """Its time in the model, without communication."""
+        if self.in_model_ms is None:
+            return None
+        return max(round(self.in_model_ms - (self.comm_exposed_ms or 0), 6), 0.0)
 
     @property
     def is_merged(self) -> bool:
@@ -240,14 +257,28 @@ class Case:
     versions: dict[str, str] = field(default_factory=dict, repr=False)
     loops: list[Loop] = field(default_factory=list, repr=False)
     compiler_options: dict[str, str] = field(default_factory=dict)  # the model's own
+    program: str | None = None  # the jitted function that it is, of those in a trace
+    devices: int | None = None  # how many ran it
+    mesh: Mesh | None = field(default=None, repr=False)  # if several did
 
     @property
     def label(self) -> str:
         """What sets it apart from the run's other cases."""
         host = self.location if self.location != "local" and not self.board else None
         batch = f"batch {self.batch}" if self.batch else None
-        facts = [host, self.device, self.signature, batch, self.size, self.quantize or self.dtype]
+        several = f"{self.devices} devices" if self.mesh and not self.is_one_of_several else None
+        facts = [self.program, host, self.device, several, self.signature, batch, self.size]
+        facts.append(self.quantize or self.dtype)
         return ", ".join(filter(None, facts))
+
+    @property
+    def is_one_of_several(self) -> bool:
+        """Whether it is one device's part of a program, as an imported trace has them."""
+        return bool(self.mesh and len(self.mesh.members) == 1 and (self.devices or 1) > 1)
+
+    @property
+    def communicates(self) -> bool:
+        return any(row.comm_ms or row.comm_bytes for row in self.rows)
 
     @property
     def signature(self) -> str | None:
@@ -292,6 +323,10 @@ class Case:
     @property
     def has_backward(self) -> bool:
         return any(row.direction == BACKWARD for row in self.rows)
+
+    @property
+    def platform(self) -> str | None:
+        return self.device and self.device.partition(":")[0]
 
     @property
     def is_on_gpu(self) -> bool:

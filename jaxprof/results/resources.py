@@ -40,6 +40,18 @@ class Peaks:
 
     flops_per_s: dict[str, float] = field(default_factory=dict)  # by dtype
     bandwidths: list[Bandwidth] = field(default_factory=list)  # smallest first
+    is_stated: bool = False  # by a TPU's trace, and not measured
+
+    def compute(self, dtype: str | None) -> float | None:
+        """A TPU states one peak, which is that of its matrix units for any type of float."""
+        is_float = self.is_stated and "float" in (dtype or "float")
+        return self.flops_per_s.get("bfloat16" if is_float else dtype or "")
+
+    def shared_by(self, devices: int) -> "Peaks":
+        return Peaks(
+            {dtype: rate / devices for dtype, rate in self.flops_per_s.items()},
+            [Bandwidth(each.size, each.bytes_per_s / devices) for each in self.bandwidths],
+        )
 
     def bandwidth(self, size: int) -> float | None:
         """The best from the last kernel that moved no more than this, and from any larger one."""

@@ -21,10 +21,12 @@ def plan(request: Request) -> list[CaseSpec]:
     changes: list[Sequence[Any]] = [request.batches, request.sizes, request.dtypes]
     variants = [Variant(*each) for each in product(*(axis or [None] for axis in changes))]
     specs = [
-        CaseSpec(model, variant, name, on.device, on.host, threads, mode, signature, request.edge)
+        CaseSpec(
+            model, variant, name, on.device, on.host, threads, mode, signature, request.edge, split
+        )
         for name, on in ((name, axes[name].pop(0)) for name in names)
-        for signature, variant, mode, threads in product(
-            on.signatures, variants, on.quantizations, on.threads
+        for signature, variant, mode, threads, split in product(
+            on.signatures, variants, on.quantizations, on.threads, on.data_parallel
         )
     ]
     return list(dict.fromkeys(specs))

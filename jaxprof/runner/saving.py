@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from jaxprof.reports.exports.xplane import xplane, xplane_name
+from jaxprof.results.combining import combined
 from jaxprof.results.profile import Profile
 from jaxprof.results.store import RunStore
 
@@ -16,7 +17,7 @@ def save(store: RunStore, profile: Profile, changed: int | None = None) -> Profi
 
 
 def add_traces(store: RunStore, run_id: str, profile: Profile, only: int | None = None) -> None:
-    for index, case in enumerate(profile.cases):
+    for index, case in combined(profile.cases).items():
         if only in (None, index):
             name = xplane_name(index, case)
             store.write(run_id, name, xplane(case, name.partition(".")[0]))

@@ -1,5 +1,6 @@
 """Turns an exception in the user's code into a short message with the user's own frames."""
 
+import math
 import re
 import sysconfig
 import traceback
@@ -7,7 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import jax
+
 from jaxprof.errors import JaxprofError, RequestError
+from jaxprof.graph.shardings import DIVIDING
 
 _OWN_FOLDER = str(Path(__file__).parents[1])
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -67,15 +71,34 @@ def _advice(error: BaseException) -> str:
         return "The function changes a model that it closes over. Pass the model as an argument."
     if re.search(r"mesh context|non-empty mesh|not under a mesh", message):
         return (
-            "The model needs a mesh. Set one of a single device in its file, with the axis names "
-            'that it uses, as in jax.set_mesh(jax.make_mesh((1, 1), ("data", "model"))).'
+            "The model needs a mesh. Set one in its file, with the axis names that it uses, as in "
+            'jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"))), and pass --cpu-devices 4.'
         )
+    if needed := _devices_needed(error):
+        return f"Its mesh needs {needed} devices. To try it on a CPU, pass --cpu-devices {needed}."
+    if re.search(r"evenly divi|divisible by", message) and re.search("mesh|[Ss]harding", message):
+        return DIVIDING
     if kind.startswith(("Tracer", "Concretization")):
         return (
             "The model must work under jax.jit. "
             "Give settings that steer Python code with --call-arg, which keeps them static."
         )
     return ""
+
+
+def _devices_needed(error: BaseException) -> int | None:
+    """If it came from making a mesh, or a pmap, of other devices than there are."""
+    frames, present = traceback.extract_tb(error.__traceback__), jax.device_count()
+    reshaped = rf"cannot reshape array of size {present} into shape"
+    found = re.search(rf"(product of mesh_shape|{reshaped}) [(\[]([\d, ]+)", str(error))
+    if found and (
+        found[1].startswith("product") or any("device" in (f.line or "") for f in frames)
+    ):
+        return math.prod(map(int, re.findall(r"\d+", found[2])))
+    # A pmap takes the devices that there are, and then finds several slices on each.
+    is_pmap = any(Path(frame.filename).name == "pmap.py" for frame in frames)
+    squeezed = re.search(r"axis to squeeze out .* shape=\((\d+)", str(error))
+    return int(squeezed[1]) * present if is_pmap and squeezed else None
 
 
 def _advice_on_arguments(message: str) -> str:

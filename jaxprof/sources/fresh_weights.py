@@ -14,6 +14,7 @@ import numpy as np
 from jaxprof.graph import internals
 from jaxprof.graph.layers import Piece
 from jaxprof.graph.ops import Body, Flattener, Value
+from jaxprof.graph.shardings import sharding_set_by, typed
 from jaxprof.sources.inputs import Inputs
 from jaxprof.sources.stand_ins import random_parameter
 from jaxprof.sources.trees import Skeleton, describe, is_float, split_arrays
@@ -36,11 +37,16 @@ def fresh_weights(
         skeletons.append(skeleton)
         return found
 
-    program = internals.trace(leaves, *inputs.shapes)
+    program = internals.trace(leaves, *map(typed, inputs.shapes))
     flattener = Flattener()
     body = flattener.flatten(program, [Value(shape) for shape in inputs.shapes])
     (skeleton,) = skeletons
+    placed = {value: x for op in body.ops if (x := sharding_set_by(op)) for value in op.outputs}
     shapes = [describe(value.aval) for value in body.outputs]
+    shapes = [
+        shape.update(sharding=placed[value]) if value in placed else shape
+        for value, shape in zip(body.outputs, shapes, strict=True)
+    ]
 
     drawn = _drawn_at_random(body, set())
     replaceable = [
@@ -49,7 +55,12 @@ def fresh_weights(
     ]
     is_drawn = [ok and value in drawn for ok, value in zip(replaceable, body.outputs, strict=True)]
     kept = [value for value, skip in zip(body.outputs, is_drawn, strict=True) if not skip]
-    real_values = cache(partial(_evaluate, body, kept, flattener.constants, inputs))
+    mesh = jax.sharding.get_mesh()
+
+    @cache
+    def real_values() -> dict[Value, Any]:
+        with jax.set_mesh(None if mesh.empty else mesh):
+            return _evaluate(body, kept, flattener.constants, inputs)
 
     def load(index: int) -> Any:
         if not is_drawn[index]:

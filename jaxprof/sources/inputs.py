@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxprof.errors import RequestError, first_line
+from jaxprof.graph.shardings import sharding_of
 from jaxprof.results.profile import format_shape
 from jaxprof.sources import notation
 from jaxprof.sources.npy import is_npy, read_npy
@@ -160,7 +161,7 @@ def is_state(argument: object) -> bool:
 
 def _resized(array: Any, axis: int, length: int) -> Any:
     shape = (*array.shape[:axis], length, *array.shape[axis + 1 :])
-    return jax.ShapeDtypeStruct(shape, array.dtype)
+    return jax.ShapeDtypeStruct(shape, array.dtype, sharding=sharding_of(array))
 
 
 def _fitted(original: Any, like: Any) -> Any:

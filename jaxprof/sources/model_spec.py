@@ -20,6 +20,7 @@ class ModelSpec:
     call_args: Mapping[str, Any] = field(default_factory=dict)
     method: str | None = None
     backward: bool = False
+    cpu_devices: int | None = None  # how many JAX must have before the model is loaded
 
     @property
     def is_named(self) -> bool:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from jaxprof.errors import RequestError
 from jaxprof.sources.model_spec import ModelSpec, Variant
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ class Models:
         self._spec, self._variants = spec, list(dict.fromkeys(variants))
         self._in_use = ExitStack()
         self.jax_device: Any = None  # where a model that makes its own arrays puts them
+        if spec.cpu_devices and not spec.tflite_file:
+            _set_cpu_devices(spec.cpu_devices)
 
     @property
     def name(self) -> str:
@@ -45,3 +48,13 @@ class Models:
         # The model's own mesh would tie each program to that mesh's device.
         self._in_use.enter_context(jax.set_mesh(None))
         return dict(zip(self._variants, traced, strict=True))
+
+
+def _set_cpu_devices(count: int) -> None:
+    from jaxprof.graph import internals
+
+    if not internals.set_cpu_devices(count):
+        raise RequestError(
+            f"JAX has already started, so it cannot be given {count} CPU devices.",
+            f'Call jax.config.update("jax_num_cpu_devices", {count}) before anything else in JAX.',
+        )

@@ -26,7 +26,7 @@ TRAINING_SWITCHES = {
 _QUANTIZATIONS = ("none", "fp16", "dynamic", "int8")
 _QUANTIZATION_WORDS = {"float16": "fp16", "f16": "fp16", "float32": "none", "fp32": "none"}
 MOST_CASES = 200
-_MOST_THREADS = 256
+_LARGEST_COUNT = 256
 
 Size = tuple[int, ...]
 
@@ -85,11 +85,12 @@ def parse_batch(text: str) -> int:
     return batch[0]
 
 
-def parse_threads(text: str) -> int:
+def parse_count(flag: str, text: str) -> int:
+    """Of threads or of devices."""
     text = text.strip()
-    if not (text.isdecimal() and len(text) < 9 and 0 < int(text) <= _MOST_THREADS):
-        fix = f"Give a whole number from 1 to {_MOST_THREADS}."
-        raise RequestError(f"--threads cannot be '{text}'.", fix)
+    if not (text.isdecimal() and len(text) < 9 and 0 < int(text) <= _LARGEST_COUNT):
+        fix = f"Give a whole number from 1 to {_LARGEST_COUNT}."
+        raise RequestError(f"{flag} cannot be '{text}'.", fix)
     return int(text)
 
 

@@ -32,7 +32,7 @@ def restore(
         key = (weight.collection, split_path(weight.path))
         if key in found and not is_random_key(weight.like):
             _check_shape(weight, found[key], origin)
-            like = describe(found[key]) if is_float(found[key]) else weight.like
+            like = describe(weight.like, found[key].dtype) if is_float(found[key]) else weight.like
             weight = replace(weight, like=like, load=partial(found.__getitem__, key))
         elif weight.collection != "rngs":
             missing.append(weight)

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxprof.graph.shardings import sharding_of
+
 TreePath = tuple[str, ...]
 
 
@@ -29,7 +31,7 @@ def describe(array: Any, dtype: Any = None) -> jax.ShapeDtypeStruct:
     """An array's shape and dtype as JAX will see them, which is 32 bits unless told otherwise."""
     dtype = array.dtype if dtype is None else dtype
     canonical = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
-    return jax.ShapeDtypeStruct(array.shape, canonical)
+    return jax.ShapeDtypeStruct(array.shape, canonical, sharding=sharding_of(array))
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,7 @@ def test_a_layer_stops_gaining_where_its_time_for_each_example_levels_off():
         case_with(layer(0, "levels", a, 1), layer(1, "flat", b, 1), batch=batch)
         for batch, (a, b) in times.items()
     ]
-    assert list(sweeps.of_layers(series, None).values()) == [
+    assert list(sweeps.of_layers("batch", series, None).values()) == [
         sweeps.Saturation(4, still_gains=False),
         sweeps.Saturation(8, still_gains=True),
     ]

@@ -2,9 +2,10 @@ import pytest
 from support.samples import sample
 from support.xplanes import MICROSECOND, NvidiaTrace, Plane
 
-from jaxprof.attribution.events import Event, read_trace
+from jaxprof.attribution.events import Event
 from jaxprof.attribution.hlo import Instruction, Program
 from jaxprof.attribution.tally import Stray, join, tally
+from jaxprof.attribution.trace_reader import read_trace
 from jaxprof.protos import HloProto, XSpace
 
 # From the samples' own notes: devices with kernels, kernel events, their sum in ms, and the same

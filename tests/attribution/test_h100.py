@@ -8,8 +8,8 @@ from support.h100 import compiled_for_h100
 from support.thunks import planned_kernels
 from support.xplanes import NvidiaTrace
 
-from jaxprof.attribution.events import read_trace
 from jaxprof.attribution.losses import Expectation
+from jaxprof.attribution.trace_reader import read_trace
 from jaxprof.backends.xla.in_model import layer_parts
 from jaxprof.backends.xla.profiled_calls import ProfiledCalls
 

@@ -12,8 +12,8 @@ from support.samples import ROOT
 
 from jaxprof import load
 from jaxprof.attribution.command_buffers import Legend, is_command_buffer, needs_legend
-from jaxprof.attribution.events import read_trace
 from jaxprof.attribution.tally import join, tally
+from jaxprof.attribution.trace_reader import read_trace
 from jaxprof.protos import XSpace
 
 DATA = ROOT / "tests" / "data"

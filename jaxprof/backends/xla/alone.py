@@ -3,9 +3,12 @@
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
-from jaxprof.attribution.events import Event
+import jax
+
+from jaxprof.attribution.events import Event, by_device
 from jaxprof.attribution.losses import usual_count
 from jaxprof.attribution.tally import covered_ms
 from jaxprof.backends.xla.compiler import Executable
@@ -15,13 +18,14 @@ from jaxprof.backends.xla.placement import place
 from jaxprof.backends.xla.recorder import ProfilerError, recording
 from jaxprof.backends.xla.stopwatch import Stopwatch, counts_page_faults
 from jaxprof.graph.layers import ControlFlow, Layer, LayerGraph, Piece, Step
+from jaxprof.graph.manual import entering
 from jaxprof.graph.ops import Counts, Value
 from jaxprof.graph.walk import Arrays, first_run, walk
 from jaxprof.results.sampling import Sampling
 from jaxprof.results.timing import Burst, Timing
 
 # On these, waiting for a result takes longer than most small layers do.
-DEVICE_CLOCK_PLATFORMS = ("gpu",)
+DEVICE_CLOCK_PLATFORMS = ("gpu", "tpu")
 
 _RunLayer = Callable[[Layer, Feed], list[Any] | None]  # It may give the outputs of its last call.
 _Watch = Callable[[Step, list[Any]], None]  # is shown each step's outputs
@@ -39,6 +43,8 @@ class Alone:
     ) -> None:
         self._graph, self._given, self._device = graph, given, device
         self._compiled, self._counts = compiled, counts
+        maps = (flow for flow in graph.control_flow if flow.op.primitive == "shard_map")
+        self._entries = {flow: jax.jit(entering(flow.op)) for flow in maps}
         faults = counts_page_faults(device)
         self.stopwatches = {
             layer: Stopwatch(compiled[layer][1], sampling, calls, faults)
@@ -136,7 +142,11 @@ class Alone:
             """A loop's layers are timed on its first iteration. The loop then runs compiled."""
             for number, (block, body) in enumerate(zip(flow.blocks, flow.op.bodies, strict=True)):
                 if self._counts.get(body, 1):
-                    first = zip(block.inputs, first_run(flow, number, alive), strict=True)
+                    arrays = first_run(flow, number, alive)
+                    if flow in self._entries:
+                        with self._device.meshed():
+                            arrays = self._entries[flow](*arrays)
+                    first = zip(block.inputs, arrays, strict=True)
                     inputs = {value: place(array, value, self._device) for value, array in first}
                     walk(block, ChainMap(inputs, self._given), run_step)
 
@@ -144,10 +154,12 @@ class Alone:
 
 
 def busy_times_ms(calls: Sequence[Sequence[Event]]) -> list[float]:
-    """How long the device was busy with each call that lost none of its events."""
+    """How long the device was busy with each call that lost none of its events. Of several
+    devices, it is their mean.
+    """
     usual = usual_count(map(len, calls))
     return [
-        covered_ms((event.start, event.end) for event in events)
+        fmean(covered_ms((x.start, x.end) for x in own) for own in by_device(events))
         for events in calls
         if events and len(events) >= usual
     ]

@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from jaxprof.analysis.roofline import on_one_device
 from jaxprof.backends.peaks import peaks_for
 from jaxprof.backends.protocol import Backend, CaseSpec, CutShort, Progress
 from jaxprof.backends.xla.cases import measured_case, unmeasured_case
 from jaxprof.backends.xla.devices import Device, find_device, has_nvidia_driver, how_to_get
+from jaxprof.backends.xla.meshes import on_mesh
 from jaxprof.backends.xla.numerics import References
+from jaxprof.backends.xla.partitioning import partitioned
 from jaxprof.backends.xla.peak_kernels import XlaKernels
 from jaxprof.backends.xla.rounds import measure
 from jaxprof.backends.xla.runtime import NAME
@@ -42,11 +45,14 @@ class XlaBackend(Backend):
     def check(self, spec: CaseSpec, progress: Progress) -> CaseSpec:
         device = find_device(spec.device)
         threads = spec.threads if device.platform == "cpu" else None
-        return replace(spec, device=device.label, threads=threads)
+        spec = replace(spec, device=device.label, threads=threads)
+        on_mesh(spec, self._models.traced(spec.variant), device)
+        return spec
 
     def unmeasured(self, spec: CaseSpec) -> Case:
         device = replace(find_device(spec.device), threads=spec.threads)
-        return unmeasured_case(self._models.traced(spec.variant), device)
+        traced = self._models.traced(spec.variant)
+        return unmeasured_case(traced, on_mesh(spec, traced, device))
 
     def measure(self, spec: CaseSpec, sampling: Sampling, progress: Progress) -> Case:
         if self._has_measured:  # Or this case's arrays would come on top of the last one's.
@@ -54,13 +60,21 @@ class XlaBackend(Backend):
         self._has_measured = True
         try:
             with limited_to(find_device(spec.device), spec.threads) as device:
-                return self._measured(self._models.traced(spec.variant), device, sampling, progress)
+                traced = self._models.traced(spec.variant)
+                device = on_mesh(spec, traced, device)
+                if device.shardings:
+                    progress("Partitioning", 0.0)
+                    device = replace(device, shardings=partitioned(traced.graph, device.shardings))
+                    traced = replace(
+                        traced, graph=replace(traced.graph, shardings=device.shardings)
+                    )
+                return self._measured(traced, device, sampling, progress)
         except (RuntimeError, MemoryError, ValueError, NotImplementedError) as error:
             if isinstance(error, MemoryError) or _NO_MEMORY in str(error):
                 raise _out_of_memory(spec.device, error) from error
             raise RunError(
                 f"The model failed on {spec.device}: {first_line(error)}",
-                "Check that it runs under jax.jit on that one device.",
+                "Check that it runs there under jax.jit.",
             ) from error
 
     def _measured(
@@ -81,7 +95,11 @@ class XlaBackend(Backend):
             raise CutShort(case, KeyboardInterrupt())
         try:
             release_memory()  # Or the peaks' arrays would come on top of the weights.
-            return replace(case, peaks=peaks_for(case, XlaKernels(device), progress))
+            one = replace(case, rows=list(map(on_one_device, case.rows)))
+            peaks = case.peaks or peaks_for(one, XlaKernels(device.by_itself), progress)
+            if case.mesh and case.mesh.shares_cores:
+                peaks = peaks.shared_by(len(device.members))
+            return replace(case, peaks=peaks)
         except KeyboardInterrupt as interrupt:
             raise CutShort(case, interrupt) from None
 

@@ -2,20 +2,27 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from jaxprof.attribution.breakdown import with_hosts
+from jaxprof.attribution.traffic import large_ones, with_silent_rows
 from jaxprof.backends.xla.devices import Device
 from jaxprof.backends.xla.numerics import Errors
 from jaxprof.backends.xla.precision import uses_tf32
 from jaxprof.backends.xla.rounds import Measurement
 from jaxprof.backends.xla.runtime import NAME
+from jaxprof.graph.device_costs import part_of_bytes, split_of
 from jaxprof.graph.layers import Layer
+from jaxprof.graph.memory import whole
+from jaxprof.graph.shardings import Shardings
+from jaxprof.results.communication import Mesh, MeshDevice, Span
 from jaxprof.results.machine import usable_cores
 from jaxprof.results.method import LAYERS_ON_XLA, Clock
 from jaxprof.results.profile import Case, Notice, Row, Tracing
 from jaxprof.results.timing import Timing
 from jaxprof.sources.tracing.static_case import parts_of, rows_of, static_case
 from jaxprof.sources.tracing.tracer import TracedModel
+from jaxprof.sources.weights import PARAMETERS
 
 # Fusion and TF32 change rounding. These are well above that, and well below a wrong result.
 _OUTPUT_TOLERANCE = {"bfloat16": 0.2, "float16": 0.05}
@@ -32,7 +39,21 @@ def unmeasured_case(traced: TracedModel, device: Device) -> Case:
         method=LAYERS_ON_XLA,
         compiler_options={name: str(x) for name, x in traced.graph.compiler_options.items()},
         threads=(device.threads or usable_cores()) if device.platform == "cpu" else None,
+        devices=len(device.members),
+        mesh=_mesh(traced, device.shardings, device.platform) if device.shardings else None,
     )
+
+
+def _mesh(traced: TracedModel, shardings: Shardings, platform: str) -> Mesh:
+    weights = zip(traced.model.weights.items, traced.graph.block.inputs, strict=False)
+    known = {value: weight for weight, value in weights if value in shardings.known}
+    replicated = {
+        "/".join(weight.path) or weight.collection: value.nbytes
+        for value, weight in known.items()
+        if weight.collection == PARAMETERS and shardings.of(value).is_fully_replicated
+    }
+    held = sum(map(shardings.device_bytes, set(known).intersection(traced.parameters())))
+    return Mesh(shardings.axes, [], platform == "cpu", large_ones(replicated, held))
 
 
 def measured_case(
@@ -44,7 +65,7 @@ def measured_case(
 ) -> Case:
     case = unmeasured_case(traced, device)
     in_model, reading = measurement.in_model, measurement.power
-    rows, tracing = _rows(traced, measurement, errors)
+    rows, tracing, members = _rows(traced, measurement, errors)
     clock = Clock.DEVICE if measurement.alone_on_device else Clock.HOST
     return replace(
         case,
@@ -59,6 +80,8 @@ def measured_case(
         calibration=measurement.calibration,
         output_error=measurement.outputs.error if measurement.outputs else None,
         tracing=tracing,
+        mesh=case.mesh and replace(case.mesh, members=members),
+        peaks=in_model.stated_peaks if in_model else None,
         loops=in_model.loops if in_model else [],
         tf32=uses_tf32(traced.graph, device),
         warnings=[
@@ -72,18 +95,36 @@ def measured_case(
 
 def _rows(
     traced: TracedModel, measurement: Measurement, errors: Errors
-) -> tuple[list[Row], Tracing | None]:
-    """The tracing's timeline is renumbered to fit them."""
-    unmeasured = parts_of(traced, measurement.counts)
+) -> tuple[list[Row], Tracing | None, list[MeshDevice]]:
+    """The timelines are renumbered to fit them."""
+    shardings = traced.graph.shardings
+    unmeasured = parts_of(
+        traced, measurement.counts, shardings.device_bytes if shardings else whole
+    )
     pairs, in_model = zip(unmeasured, traced.graph.layers, strict=True), measurement.in_model
     parts = [_measured(part, layer, measurement, errors) for part, layer in pairs]
+    if shardings:
+        parts = list(map(partial(_on_one_device, shardings), parts, traced.graph.layers))
     if not in_model:
-        return rows_of(parts, traced), None
+        return rows_of(parts, traced), None, []
     parts += in_model.breakdown.bracket_rows(len(parts), counted=0)
     rows = with_hosts(rows_of(parts, traced))
     indices = {row.label: row.index for row in rows}
-    spans = [replace(s, row=indices[parts[s.row].label]) for s in in_model.tracing.timeline]
-    return rows, replace(in_model.tracing, timeline=spans)
+
+    def renumbered(spans: list[Span]) -> list[Span]:
+        return [replace(span, row=indices[parts[span.row].label]) for span in spans]
+
+    return (
+        with_silent_rows(rows) if shardings and in_model.tracing.is_complete else rows,
+        replace(in_model.tracing, timeline=renumbered(in_model.tracing.timeline)),
+        [replace(each, timeline=renumbered(each.timeline)) for each in in_model.members],
+    )
+
+
+def _on_one_device(shardings: Shardings, row: Row, layer: Layer) -> Row:
+    flops = row.flops and row.flops // split_of(layer.piece, shardings)
+    moved = row.bytes and round(row.bytes * part_of_bytes(layer.piece, shardings))
+    return replace(row, device_flops=flops, device_bytes=moved)
 
 
 def _measured(row: Row, layer: Layer, measurement: Measurement, errors: Errors) -> Row:

@@ -16,6 +16,8 @@ from jaxprof.backends.xla.devices import Device
 from jaxprof.graph import internals
 from jaxprof.graph.cut import cut
 from jaxprof.graph.layers import Piece
+from jaxprof.graph.manual import function_of
+from jaxprof.graph.shardings import shape_on_mesh
 from jaxprof.results.machine import usable_cores
 from jaxprof.results.resources import Memory
 
@@ -39,10 +41,13 @@ class Job:
     piece: Piece
     function: Callable[..., list[Any]] | None = None  # if not the piece's own `evaluate`
     options: Mapping[str, Any] = field(default_factory=dict)  # for XLA
+    is_local: bool = False  # It runs on one device, even if the case has a mesh.
 
-    @property
-    def signature(self) -> Hashable:
-        return self if self.function else (self.piece.signature, *self.options.items())
+    def signature(self, device: Device) -> Hashable:
+        if self.function or self.is_local:
+            return self
+        arrays = (*self.piece.inputs, *self.piece.outputs) if device.shardings else ()
+        return self.piece.signature, *self.options.items(), *map(device.sharding_of, arrays)
 
 
 def compile_one(job: Job, device: Device) -> Executable:
@@ -53,7 +58,7 @@ def compile_all(
     jobs: Sequence[Job], device: Device, on_progress: Callable[[float], None]
 ) -> dict[Job, Executable]:
     first_alike: dict[Hashable, Job] = {}
-    stand_ins = {job: first_alike.setdefault(job.signature, job) for job in jobs}
+    stand_ins = {job: first_alike.setdefault(job.signature(device), job) for job in jobs}
     futures: dict[Job, Future[Executable]] = {}
     this_thread = threading.local()
 
@@ -91,20 +96,26 @@ def compile_all(
 
 def _lower(job: Job, device: Device) -> tuple[Any, Any]:
     """The jitted function, and its lowered form."""
-    piece, function = job.piece, job.function or job.piece.evaluate
-    here = internals.only_on(device.jax_device)
-    shapes = [jax.ShapeDtypeStruct(v.shape, v.aval.dtype, sharding=here) for v in piece.inputs]
+    piece, function = job.piece, job.function or function_of(job.piece)
+    device = device.by_itself if job.is_local else device
+    shapes = [
+        jax.ShapeDtypeStruct(shape_on_mesh(x), x.aval.dtype, sharding=device.sharding_of(x))
+        for x in piece.inputs
+    ]
+    results: Any = internals.only_on(device.jax_device)
+    if device.shardings:
+        results = list(map(device.sharding_of, piece.outputs)) or None
     if device.threads:  # XLA splits work by threads. Its cache ignores that, and heeds the name.
         renamed: Any = partial(function)
         renamed.__name__, function = f"{function.__name__}_{device.threads}", renamed
     jitted = jax.jit(
         function,
-        out_shardings=here,
+        out_shardings=results,
         donate_argnums=range(piece.donated),
         keep_unused=True,
         compiler_options=dict(job.options),
     )
-    with warnings.catch_warnings():  # The user has had it from their own program.
+    with device.meshed(), warnings.catch_warnings():  # The user has had it from their own program.
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")
         return jitted, jitted.lower(*shapes)
 

@@ -1,13 +1,16 @@
 """Finds the device that was asked for. One is never swapped for another."""
 
 import shutil
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
 from jaxprof.errors import RequestError, first_line
 from jaxprof.graph import internals
+from jaxprof.graph.ops import Value
+from jaxprof.graph.shardings import Shardings
 from jaxprof.results.machine import cpu_name, installed_version
 
 _CUDA_PLUGINS = ("jax-cuda13-plugin", "jax-cuda12-plugin")
@@ -19,6 +22,26 @@ class Device:
     name: str
     jax_device: Any
     threads: int | None = None  # of a CPU, if they were chosen
+    shardings: Shardings | None = None  # if it is one of a mesh, all of which runs the case
+
+    @property
+    def members(self) -> list["Device"]:
+        """All that run the case, in the mesh's order."""
+        if not self.shardings:
+            return [self]
+        known = {each.jax_device: each for each in devices_of(self.platform)}
+        return [known[each] for each in self.shardings.mesh.devices.flat]
+
+    @property
+    def by_itself(self) -> "Device":
+        return replace(self, shardings=None)
+
+    def meshed(self) -> AbstractContextManager[Any]:
+        """Gives the abstract meshes in a trace their devices."""
+        return jax.set_mesh(self.shardings.mesh) if self.shardings else nullcontext()
+
+    def sharding_of(self, value: Value) -> Any:
+        return self.shardings.of(value) if self.shardings else internals.only_on(self.jax_device)
 
     @property
     def platform(self) -> str:

@@ -58,7 +58,8 @@ def _meter_of(device: Device) -> Iterator[counters.Counter]:
         yield counters.rapl()
     elif device.platform == "gpu":
         with nvml.energy_counter(device) as joules:
-            yield counters.Counter("NVML", joules, nvml.LAG_S)
+            source = f"NVML of {device.label} only" if device.shardings else "NVML"
+            yield counters.Counter(source, joules, nvml.LAG_S)
     else:
         raise OSError(f"jaxprof knows no power sensor of a {device.platform.upper()}")
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from jaxprof.attribution.breakdown import Breakdown, Part, break_down, timeline_of, timing_of
+from jaxprof.attribution.devices import mesh_devices
 from jaxprof.attribution.slowdown import Sources, time_in
 from jaxprof.backends.xla import slowed
 from jaxprof.backends.xla.compiler import Executable, Job, compile_one
@@ -20,7 +21,9 @@ from jaxprof.graph import cost
 from jaxprof.graph.layers import Layer, LayerGraph
 from jaxprof.graph.ops import Counts, Op
 from jaxprof.graph.scoped import outermost_loops
+from jaxprof.results.communication import MeshDevice
 from jaxprof.results.profile import CALL_ROW, IDLE_ROW, Loop, Notice, Tracing
+from jaxprof.results.resources import Peaks
 from jaxprof.results.sampling import Sampling
 from jaxprof.results.timing import Timing
 
@@ -36,6 +39,8 @@ class InModel:
     tracing: Tracing  # its spans number the layers, then the bracketed rows
     loops: list[Loop]
     warnings: list[Notice]
+    members: list[MeshDevice]  # if there are several devices. Their spans are numbered likewise.
+    stated_peaks: Peaks | None
 
 
 class InModelTimer:
@@ -70,7 +75,9 @@ class InModelTimer:
             self.failure = failure
             return
         self._real = real
-        if device.platform != "cpu" or slowed.has_short_kernels(first, self._loops):
+        # A TPU runs a whole program from one launch, so tracing does not widen its gaps.
+        is_slowed = device.platform == "cpu" and slowed.has_short_kernels(first, self._loops)
+        if is_slowed or device.platform == "gpu":
             self._pace = Pace(programs.model, programs.empty)
         if layers := layers_to_fence(first):
             parted = job_with_fences(graph, layers, device.platform)
@@ -131,13 +138,17 @@ class InModelTimer:
         call = self._call.timing()
         breakdown.brackets[CALL_ROW] = Part(call.median_ms, Timing.of(call.bursts))
 
-        spans, is_cut = timeline_of(kernels.example, kernels.credits, breakdown)
+        origin = min((event.start for event, _ in kernels.example), default=0)
+        labels = [each.label for each in self._device.members]
+        calls = [[pair for pair in kernels.example if pair[0].device == x] for x in labels]
+        timelines = [timeline_of(call, kernels.credits, breakdown, origin) for call in calls]
+        members = mesh_devices(labels, kernels.loads, [spans for spans, _ in timelines])
         tracing = Tracing(
             sum(map(len, kernels.bursts)),
             self._real.stopwatch.timing(),
             dict(self._real.changed_settings),
-            spans,
-            is_cut,
+            [] if members else timelines[0][0],
+            any(is_cut for _, is_cut in timelines),
             kernels.is_complete,
             corrected.traced_ms / corrected.untraced_ms if corrected.untraced_ms else None,
             corrected.error_ms,
@@ -147,7 +158,8 @@ class InModelTimer:
             for number, op in enumerate(outermost_loops(self._graph))
             if op.primitive == "while"
         ]
-        return InModel(breakdown, tracing, loops, [*kernels.warnings, *self._warnings])
+        warnings = [*kernels.warnings, *self._warnings]
+        return InModel(breakdown, tracing, loops, warnings, members, self._real.stated_peaks)
 
     def _corrected(self, kernels: Kernels) -> slowed.Corrected:
         if not kernels.is_complete:
@@ -175,7 +187,8 @@ def _no_slower_than(call: Kernels, model_ms: float) -> Kernels:
 def layer_parts(
     graph: LayerGraph, kernels: Kernels, counts: Counts, estimates: Sources = ()
 ) -> Breakdown[Layer]:
-    found = break_down(kernels.bursts, kernels.credits, lambda layer: layer.label, estimates)
+    mesh = graph.shardings.axes if graph.shardings else None
+    found = break_down(kernels.bursts, kernels.credits, lambda x: x.label, estimates, mesh)
     parts = {layer: found.layers.get(layer) or _gone(layer, counts) for layer in graph.layers}
     parts |= dict.fromkeys(kernels.unknown, Part())
     # A lost kernel would pass for a gap.

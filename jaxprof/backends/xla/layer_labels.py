@@ -12,9 +12,12 @@ from jaxprof.attribution.credit import Credit, Credits
 from jaxprof.attribution.hlo import Instruction, Program
 from jaxprof.attribution.tally import KernelSource
 from jaxprof.graph import cost, internals, primitives
+from jaxprof.graph.device_costs import automatic_split
 from jaxprof.graph.layers import Layer, LayerGraph
 from jaxprof.graph.ops import Value
 from jaxprof.graph.scoped import FLOW_PREFIX, SCOPE_PREFIX
+from jaxprof.graph.shardings import Shardings
+from jaxprof.results.profile import OPTIMIZER_ROW
 
 _SCOPE = re.compile(rf"{SCOPE_PREFIX}(\d+)")
 _FLOW = re.compile(rf"{FLOW_PREFIX}(\d+)")
@@ -35,6 +38,7 @@ class _Product(NamedTuple):
 
 class LayerLabels:
     def __init__(self, graph: LayerGraph, program: Program) -> None:
+        """On a mesh, `graph` has the sharding of every array between layers."""
         self._layers = graph.layers
         self._order = {layer: index for index, layer in enumerate(graph.layers)}
         makers = {value: layer for layer in graph.layers for value in layer.piece.outputs}
@@ -42,7 +46,9 @@ class LayerLabels:
             layer: [makers[value] for value in layer.piece.inputs if value in makers]
             for layer in graph.layers
         }
-        self._products = {layer: Counter(_products_of(layer)) for layer in graph.layers}
+        self._products = {
+            layer: Counter(_products_of(layer, graph.shardings)) for layer in graph.layers
+        }
         self._unclaimed = {layer: products.copy() for layer, products in self._products.items()}
         self._labelled: set[Layer] = set()
         for instruction in program.by_name.values():
@@ -54,6 +60,9 @@ class LayerLabels:
     def label(self, op_name: str) -> Layer | None:
         found = _SCOPE.findall(op_name)[:1] or _FLOW.findall(op_name)[-1:]
         return next((self._layers[int(at)] for at in found if int(at) < len(self._layers)), None)
+
+    def spans_model(self, label: Layer) -> bool:
+        return label.name == OPTIMIZER_ROW
 
     def recover(
         self, instruction: Instruction, before: Sequence[Layer], after: Sequence[Layer]
@@ -160,14 +169,16 @@ def _equations_of(layer: Layer) -> Iterator[internals.Equation]:
         yield from internals.nested_equations(op.equation)
 
 
-def _products_of(layer: Layer) -> Iterator[_Product]:
+def _products_of(layer: Layer, shardings: Shardings | None) -> Iterator[_Product]:
+    """As one device has them, supposing that it is their results which are split."""
+    parts = automatic_split(layer.piece, shardings) if shardings else 1
     for equation in _equations_of(layer):
         if equation.primitive.name in primitives.CONTRACTIONS:
             size, depth = math.prod(equation.outvars[0].aval.shape), 0
             if equation.primitive.name == "dot_general":
                 (axes, _), _ = equation.params["dimension_numbers"]
                 depth = math.prod(equation.invars[0].aval.shape[axis] for axis in axes)
-            yield _Product(size, 2 * size * depth)
+            yield _Product(size // parts, 2 * size * depth // parts)
 
 
 def _is_rewritten(layer: Layer) -> bool:

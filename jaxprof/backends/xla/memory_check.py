@@ -6,6 +6,7 @@ from jaxprof.backends.xla.devices import Device
 from jaxprof.free_memory import require_memory
 from jaxprof.graph.layers import LayerGraph, Piece
 from jaxprof.graph.memory import footprints
+from jaxprof.graph.ops import Value
 from jaxprof.results.resources import Memory
 
 
@@ -13,21 +14,25 @@ def check_memory(
     graph: LayerGraph, device: Device, compiled: Mapping[Piece, Memory], runs_alone: bool
 ) -> None:
     """Raises MemoryError. Before compiling, it counts only what shapes make certain."""
-    given = sum(value.nbytes for value in graph.whole.inputs)
-    outputs = sum(value.nbytes for value in graph.whole.outputs)
     # NumPy's own copy of the inputs stays, and that of one weight at a time.
     on_host = sum(value.nbytes for value in graph.whole.inputs if not value.weights)
     loading = max((value.nbytes for value in graph.whole.inputs if value.weights), default=0)
     if device.platform != "cpu":
         return require_memory(on_host + loading)
 
-    def temporaries(piece: Piece) -> int:
-        return compiled[piece].temporaries if piece in compiled else 0
+    count = len(device.members)  # CPU devices share this machine's memory.
 
+    def size(value: Value) -> int:
+        return count * device.shardings.device_bytes(value) if device.shardings else value.nbytes
+
+    def temporaries(piece: Piece) -> int:
+        return count * compiled[piece].temporaries if piece in compiled else 0
+
+    given, outputs = (sum(map(size, each)) for each in (graph.whole.inputs, graph.whole.outputs))
     stages = [given + outputs + temporaries(graph.whole)]  # Donated arrays are copies.
     if runs_alone:  # The whole model's outputs are kept, to check the layers' against.
-        held = footprints(graph)
-        kept = outputs + sum(value.nbytes for value in graph.whole.heirs)
+        held = footprints(graph, size=size)
+        kept = outputs + sum(map(size, graph.whole.heirs))
         stages += [kept + each.live + temporaries(layer.piece) for layer, each in held.items()]
     require_memory(on_host + max(*stages, 2 * loading))
 

@@ -7,16 +7,21 @@ import numpy as np
 
 from jaxprof.backends.xla.devices import Device
 from jaxprof.graph.ops import Value
+from jaxprof.graph.shardings import shape_on_mesh
 
 
 def place(array: Any, value: Value, device: Device) -> Any:
     """Copies to the device. NumPy's own memory would time differently: it asks for huge pages."""
+    target, shape = device.sharding_of(value), shape_on_mesh(value)
     if not isinstance(array, jax.Array):
-        host = np.asarray(array, value.aval.dtype, order="C")
-        return jax.device_put(host, device.jax_device, may_alias=False).block_until_ready()
+        host = np.asarray(array, value.aval.dtype)
+        host = np.asarray(np.broadcast_to(host, shape) if value.region else host, order="C")
+        return jax.device_put(host, target, may_alias=False).block_until_ready()
     if any(each.client is not device.jax_device.client for each in array.devices()):
         array = _on_host(array, device)
-    placed = jax.device_put(array, device.jax_device)
+    if value.region and array.shape != shape:  # It is the same on each device.
+        array = jax.numpy.broadcast_to(array, shape)
+    placed = jax.device_put(array, target)
     if placed.dtype != value.aval.dtype:
         placed = placed.astype(value.aval.dtype)
     return placed.block_until_ready()

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 
 from jaxprof.attribution.breakdown import typical_call
 from jaxprof.attribution.credit import Credit, Credits, credit_each
-from jaxprof.attribution.events import Event
+from jaxprof.attribution.devices import Load, mean_device, with_waits
+from jaxprof.attribution.events import Event, by_device
 from jaxprof.attribution.gaps import Gaps
 from jaxprof.attribution.hlo import Instruction, Program
 from jaxprof.attribution.losses import Expectation, KernelCounts, fullest
 from jaxprof.attribution.slowdown import Factors, scaled
-from jaxprof.attribution.tally import Joined, KernelSource, Tally, join, tally
+from jaxprof.attribution.tally import Joined, KernelSource, Tally, join, span_of, tally
 from jaxprof.backends.xla.layer_labels import LayerLabels
 from jaxprof.errors import first_few
 from jaxprof.graph.layers import Layer, LayerGraph
@@ -31,10 +32,11 @@ class Kernels:
     typical: Tally
     credits: Credits[Layer]
     loops: dict[int, list[KernelSource]]  # by the place among `outermost_loops`
-    example: Joined  # the events of one call
+    example: Joined  # the events of one call, on all its devices
     is_complete: bool
     unknown: list[Layer]  # those with a kernel that every call lacks
     warnings: list[Notice]
+    loads: list[list[Load]]  # for each call, that of each device; empty if there is only one
 
     def scaled(self, factors: Factors) -> "Kernels":
         if not factors:
@@ -48,14 +50,19 @@ class _Call:
     round: int
     tally: Tally
     counts: KernelCounts
+    loads: list[Load]
 
 
 class ProfiledCalls:
     """It runs nothing, so any trace can feed it."""
 
-    def __init__(self, graph: LayerGraph, program: Program, counts: Counts) -> None:
-        self._graph, self._program, self._counts = graph, program, counts
-        self._expected, self._gaps = Expectation(program), Gaps(program)
+    def __init__(
+        self, graph: LayerGraph, program: Program, counts: Counts, devices: Sequence[str] = ()
+    ) -> None:
+        """`devices` has the labels of all that run it."""
+        self._graph, self._program, self._counts, self._devices = graph, program, counts, devices
+        self._expected = Expectation(program, not any(x.startswith("tpu") for x in devices))
+        self._gaps = Gaps(program)
         self._calls: list[_Call] = []
         self._examples: list[tuple[_Call, Joined]] = []  # for the timeline
         self._complaints: dict[str, None] = {}
@@ -66,22 +73,30 @@ class ProfiledCalls:
     def add(
         self, round_number: int, calls: Sequence[Sequence[Event]], complaints: Sequence[str] = ()
     ) -> None:
-        found = []
-        for events in calls:
-            joined = join(events, self._program)
-            counted = self._gaps.split(tally([joined]), joined)
-            found.append(
-                (_Call(round_number, counted, self._expected.counts_of(counted.launches)), joined)
-            )
+        found = [self._tallied(round_number, events) for events in calls]
         self._calls += [call for call, _ in found]
         best = [found[place] for place in fullest([call.counts for call, _ in found])]
         if sum(len(joined) for _, joined in self._examples) < _MOST_EVENTS_KEPT:
             self._examples.append(sorted(best, key=lambda p: p[0].tally.total)[len(best) // 2])
         self._complaints |= dict.fromkeys(complaints)
 
+    def _tallied(self, round_number: int, events: Sequence[Event]) -> tuple[_Call, Joined]:
+        each = [join(own, self._program) for own in by_device(events)]
+        each += [[]] * ((len(self._devices) or 1) - len(each))
+        tallies = with_waits([self._gaps.split(tally([own]), own) for own in each])
+        counts = [self._expected.counts_of(own.launches) for own in tallies]
+        if not each[1:]:
+            return _Call(round_number, tallies[0], counts[0], []), each[0]
+        missing = frozenset(instruction for own in counts for instruction in own.missing)
+        together = KernelCounts(missing, sum(own.regular for own in counts))
+        starts, ends = zip(*([span_of(own) for own in each if own] or [(0, 0)]), strict=True)
+        mean = mean_device(tallies, (max(ends) - min(starts)) / 1e9)
+        loads = list(map(Load.of, tallies)) if all(each) else []
+        return _Call(round_number, mean, together, loads), [pair for own in each for pair in own]
+
     def kernels_of(self, call: Sequence[Event]) -> Kernels:
         """Of one call, which is not kept."""
-        alone = ProfiledCalls(self._graph, self._program, self._counts)
+        alone = ProfiledCalls(self._graph, self._program, self._counts, self._devices)
         alone.add(0, [call])
         return alone.kernels()
 
@@ -93,7 +108,7 @@ class ProfiledCalls:
         typical = typical_call([call.tally for call in whole])
         missing = {instruction for call in whole for instruction in call.counts.missing}
         credits = self._credits([*(s for call in whole for s in call.tally.times), *missing])
-        owners = {x for each in missing for x in (credits[each].layer, *credits[each].products)}
+        owners = {x for each in missing for x in credits[each].parts}
         unknown = [layer for layer in self._graph.layers if layer in owners]
         _, example = min(
             self._examples,
@@ -108,6 +123,7 @@ class ProfiledCalls:
             not missing,
             unknown,
             list(self._losses(len(whole), bool(missing), unknown)),
+            [call.loads for call in whole if call.loads],
         )
 
     def _credits(self, sources: Sequence[KernelSource]) -> Credits[Layer]:
@@ -123,7 +139,11 @@ class ProfiledCalls:
     def _by_calls(self, credit: Credit[Layer]) -> Credit[Layer]:
         """A small loop or cond is one kernel, which holds every branch, however often it ran."""
         calls = {layer: layer.total_calls(self._counts) for layer in credit.members}
-        if None in calls.values() or all(layer.branch is None for layer in calls):
+        if (
+            credit.message_bytes
+            or None in calls.values()
+            or all(layer.branch is None for layer in calls)
+        ):
             return credit
         work = {layer: credit.members[layer] * times for layer, times in calls.items() if times}
         if credit.layer is None or not work:

@@ -18,6 +18,7 @@ from jaxprof.errors import first_line
 from jaxprof.graph.layers import LayerGraph
 from jaxprof.graph.ops import Counts
 from jaxprof.protos import HloModule
+from jaxprof.results.resources import Peaks
 from jaxprof.results.sampling import Sampling
 
 WITHOUT_COMMAND_BUFFERS = {"xla_gpu_enable_command_buffer": ""}
@@ -45,13 +46,15 @@ class ProfiledModel:
         self.stopwatch = Stopwatch(compiled, sampling, 1, counts_page_faults(device))
         self.changed_settings: dict[str, str] = {}  # if another program is traced in its place
         self._legend: Legend | None = None
+        self.stated_peaks: Peaks | None = None
         with as_profiler_error():
             for _ in range(_CALLS_TO_RECORD if device.platform == "gpu" else 0):
                 Stopwatch(compiled, sampling).burst(feed, 1)  # Even with --warmup 0.
             (self.first_call,) = self._trace(compiled, 1)
             if needs_legend(self.first_call):
                 compiled = self._see_into_command_buffers(job)
-            self.calls = ProfiledCalls(graph, program_of(compiled.compiled), counts)
+            labels = [each.label for each in device.members]
+            self.calls = ProfiledCalls(graph, program_of(compiled.compiled), counts, labels)
 
     def turn(self, size: int, round_number: int) -> None:
         """Raises ProfilerError."""
@@ -85,6 +88,7 @@ class ProfiledModel:
     def _trace(self, program: Executable, calls: int) -> list[list[Event]]:
         with recording(self._device) as traced:
             Stopwatch(program, self.stopwatch.sampling).burst(self._feed, calls, traced.mark)
+        self.stated_peaks = next(iter(traced.trace.peaks.values()), None)
         return traced.calls()
 
 

@@ -28,7 +28,8 @@ class Programs:
         steps = {step: Job(piece, options=options) for step, piece in pieces.items()}
         floor = Job(piece_of(lambda x: x + 1, ()))
         calibration = Job(
-            piece_of(lambda x: jnp.dot(x, x, precision="highest"), _CALIBRATION_SHAPE)
+            piece_of(lambda x: jnp.dot(x, x, precision="highest"), _CALIBRATION_SHAPE),
+            is_local=True,
         )
         jobs = [self.job, *[counter] * bool(self.counting.branches), *steps.values()]
         compiled = compile_all([*jobs, floor, calibration, empty], device, on_progress)
@@ -36,7 +37,7 @@ class Programs:
         self.model, self.empty = compiled[self.job], compiled[empty]
         self.counter = compiled.get(counter)  # if the model has any branches
         self.steps = {step: (job.piece, compiled[job]) for step, job in steps.items()}
-        self.probes = [(job.piece, compiled[job]) for job in (floor, calibration)]
+        self.probes = [(floor, compiled[floor]), (calibration, compiled[calibration])]
 
     def memory(self) -> dict[Piece, Memory]:
         """By the graph's own pieces."""

@@ -9,7 +9,8 @@ from typing import Any
 
 import jax
 
-from jaxprof.attribution.events import MARK_PREFIX, Event, Trace, read_trace
+from jaxprof.attribution.events import MARK_PREFIX, Event, Trace
+from jaxprof.attribution.trace_reader import read_trace
 from jaxprof.backends.xla.devices import Device
 from jaxprof.errors import RunError, first_line
 from jaxprof.graph import internals
@@ -32,20 +33,30 @@ class Recording:
         return jax.profiler.TraceAnnotation(f"{MARK_PREFIX}{self._marks - 1}")
 
     def calls(self) -> list[list[Event]]:
-        """The events of each marked call. Raises ProfilerError if there are none at all."""
-        events = self.trace.events.get(self._device.label, [])
-        if self._device.platform == "gpu":  # Its plane has the driver's number, which may differ.
-            planes = [found for name, found in self.trace.events.items() if name.startswith("gpu")]
-            own = f"gpu:{self._device.jax_device.local_hardware_id}"
-            events = self.trace.events.get(own, planes[0] if len(planes) == 1 else [])
-        launches = [event.launched for event in events]
-        calls = []
-        for number in range(self._marks):
-            start, end = self.trace.marks.get(number, (0, -1))
-            calls.append(events[bisect.bisect_left(launches, start) : bisect.bisect(launches, end)])
+        """The events of each marked call, one device after another. Raises ProfilerError if there
+        are none at all.
+        """
+        calls: list[list[Event]] = [[] for _ in range(self._marks)]
+        for device in self._device.members:
+            events = self._events_of(device)
+            for event in events:
+                event.device = device.label
+            launches = [event.launched for event in events]
+            for number, call in enumerate(calls):
+                start, end = self.trace.marks.get(number, (0, -1))
+                call += events[bisect.bisect_left(launches, start) : bisect.bisect(launches, end)]
         if not any(calls):
             raise _no_events(self._device, self.trace)
         return calls
+
+    def _events_of(self, device: Device) -> list[Event]:
+        events, platform = self.trace.events, device.platform
+        if platform == "cpu":
+            return events.get(device.label, [])
+        # Its plane has the driver's number, which may differ.
+        planes = [found for name, found in events.items() if name.startswith(platform)]
+        only = planes[0] if len(planes) == 1 and not self._device.shardings else []
+        return events.get(f"{platform}:{device.jax_device.local_hardware_id}", only)
 
 
 @contextmanager
@@ -106,9 +117,4 @@ def _no_events(device: Device, trace: Trace) -> ProfilerError:
             'Install it with pip install "jax[cuda13]", close Nsight and DCGM, and in a container '
             "allow profiling: NVreg_RestrictProfilingToAdminUsers=0, or --cap-add SYS_ADMIN.",
         )
-    if device.platform == "cpu":
-        return ProfilerError(cause, "Check that no other profiler is attached to this process.")
-    return ProfilerError(
-        f"jaxprof reads the traces of CPUs and GPUs, not of {device.label}.",
-        "Pass --no-in-model to time the layers alone.",
-    )
+    return ProfilerError(cause, "Check that no other profiler is attached to this process.")

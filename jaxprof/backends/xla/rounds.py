@@ -12,6 +12,7 @@ from jaxprof.backends.branch_counts import count_branches
 from jaxprof.backends.protocol import Progress
 from jaxprof.backends.xla.allocator import keep_freed_memory
 from jaxprof.backends.xla.alone import Alone
+from jaxprof.backends.xla.compiler import Job
 from jaxprof.backends.xla.devices import Device
 from jaxprof.backends.xla.energy import PowerReading, read_power
 from jaxprof.backends.xla.feed import Feed
@@ -83,6 +84,11 @@ def _loaded(
     return given
 
 
+def _ones(job: Job, device: Device) -> Feed:
+    device = device.by_itself if job.is_local else device
+    return Feed([place(np.ones(value.shape), value, device) for value in job.piece.inputs])
+
+
 class _Rounds:
     def __init__(
         self,
@@ -122,11 +128,7 @@ class _Rounds:
         if sampling.alone:
             self._alone = Alone(graph, given, programs.steps, self._counts, device, sampling)
         self._probes = [
-            (
-                Stopwatch(program, sampling),
-                Feed([place(np.ones(value.shape), value, device) for value in piece.inputs]),
-            )
-            for piece, program in programs.probes
+            (Stopwatch(program, sampling), _ones(job, device)) for job, program in programs.probes
         ]
         self._outputs: OutputCheck | None = None
         self._values = LayerValues(keeps_values)

@@ -36,7 +36,13 @@ def axes(request: Request, devices: Sequence[Any]) -> list[Axes]:
     if devices and request.model.tflite_file:
         fix = "Pass --device tflite for this machine, or --device ssh://host."
         raise RequestError("XLA cannot run a .tflite file.", fix)
-    return [Axes(str(label_of(each)), threads=request.threads or (None,)) for each in devices]
+    labels = [str(label_of(each)) for each in devices]
+    if request.data_parallel and not devices:
+        raise RequestError("--data-parallel is for XLA's devices.", "Drop it, or add --device cpu.")
+    if request.model.cpu_devices and any(label.startswith(("gpu", "tpu")) for label in labels):
+        raise RequestError("--cpu-devices runs the model on the CPU.", "Drop it, or drop --device.")
+    threads, splits = request.threads or (None,), request.data_parallel or (None,)
+    return [Axes(label, threads=threads, data_parallel=splits) for label in labels]
 
 
 def start(plan: Sequence[CaseSpec], models: Models) -> AbstractContextManager[Backend]:

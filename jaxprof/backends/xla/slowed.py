@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from jaxprof.attribution.events import by_device
 from jaxprof.attribution.slowdown import (
     Factors,
     Sources,
@@ -73,7 +74,7 @@ def on_cpu(kernels: Kernels, loops: Mapping[int, Timing], pace: Pace | None) -> 
 def on_gpu(kernels: Kernels, pace: Pace) -> Corrected:
     """A GPU times its kernels itself. Tracing slows their launches, which only widens the gaps."""
     found, typical = Corrected(kernels), kernels.typical
-    sources, events = _outside(kernels, ()), [event for event, _ in kernels.example]
+    sources, events = _outside(kernels, ()), by_device(event for event, _ in kernels.example)[0]
     running_ms = typical.busy
     if pace.is_set_by_device:
         running_ms = pace.period.median_ms or running_ms

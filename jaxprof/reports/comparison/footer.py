@@ -1,6 +1,7 @@
 """What stands below the table of a comparison: its totals, and notes on how to read it."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from jaxprof.comparing import evidence
 from jaxprof.comparing.changes import ComparedRow, Table, has_every_time
@@ -12,7 +13,7 @@ from jaxprof.reports import units
 from jaxprof.reports.comparison.sentences import NOTABLE_DRIFT
 from jaxprof.reports.tables import footer
 from jaxprof.reports.tables.time_columns import ESTIMATE_MARK
-from jaxprof.results.profile import OVERHEAD_ROWS, Row
+from jaxprof.results.profile import OVERHEAD_ROWS, Row, total
 
 _JUDGED_BY = {
     evidence.PROCESSES: "Verdicts go by the spread between processes, and a margin of {:.0%}.",
@@ -41,10 +42,22 @@ def totals(table: Table) -> Iterator[tuple[str, str]]:
     yield "Sum of all rows", each_side(all_rows)
     if shared and any(any(row.times_ms) for row in rows if None in row.times_ms):
         yield "Sum of shared rows", each_side(sums(shared))
+    if any(side.case.communicates for side in table.sides):
+        for title, field in (("Communication", "comm_ms"), ("Of that, exposed", "comm_exposed_ms")):
+            yield title, each_side([units.duration(_sum_of(side, field)) for side in table.sides])
+        yield (
+            "Messages",
+            each_side([units.byte_count(_sum_of(x, "comm_bytes")) for x in table.sides]),
+        )
     for name, values in differences(table.sides).items():
         yield f"Differs: {name}", each_side([value or units.UNKNOWN for value in values])
     for at in range(len(table.matches)):
         yield from _unmatched(table, at)
+
+
+def _sum_of(side: Side, field: str) -> Any:
+    """One device is known to send nothing."""
+    return 0 if side.case.devices == 1 else total(getattr(row, field) for row in side.case.rows)
 
 
 def _unmatched(table: Table, at: int) -> Iterator[tuple[str, str]]:

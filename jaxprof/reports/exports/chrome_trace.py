@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxprof.reports.exports.tracks import tracks_of
+from jaxprof.results.combining import as_shown
 from jaxprof.results.profile import Case, Profile
 
 
 def chrome_trace(profile: Profile) -> str:
     events = [
         event
-        for process, case in enumerate(profile.cases, start=1)
+        for process, case in enumerate(as_shown(profile).cases, start=1)
         for event in _events(f"{profile.model}: {case.label}", case, process)
     ]
     return json.dumps({"displayTimeUnit": "ns", "traceEvents": events}) + "\n"

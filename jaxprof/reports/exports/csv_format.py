@@ -21,6 +21,10 @@ _TIMING_COLUMNS = (
 )
 _DEVICE_COLUMNS = ("weight_dtype", "ran_by", "watts", "watts_estimated")
 _MEMORY_COLUMNS = ("weight_bytes", "output_bytes", "temp_bytes", "saved_bytes", "live_bytes")
+_COMMUNICATION_COLUMNS = (
+    *("comm_ms", "comm_exposed_ms", "comm_wait_ms", "comm_bytes", "comm_estimated"),
+    *("device_flops", "device_bytes"),
+)
 _SMALL_NUMBERS = ("error", "max_error", "energy_mj")  # Six decimals would round them to 0.
 COLUMNS = (
     *("case", *_CASE_COLUMNS, *_ROW_COLUMNS, "in_model_ms", "fused_into", "model_ms"),
@@ -35,22 +39,28 @@ COLUMNS = (
     *("power_source", "gflops_per_watt", "throughput", "saturation_batch", "out_of_memory"),
     *("tool", "model_mean_ms", "processes"),
     *("in_model_estimated", "per_call_ms", "difference_low", "difference_high"),
+    *("program", "location", "devices", "mesh", "saturation_devices", *_COMMUNICATION_COLUMNS),
 )
 
 
 def profile_csv(profile: Profile, view: View) -> str:
-    saturations: dict[int, dict[tuple[str, str], sweeps.Saturation]] = {}  # by the case's id
-    for series in sweeps.batch_series(profile.cases):
-        saturations |= dict.fromkeys(map(id, series), sweeps.of_layers(series, view.depth))
+    saturations = {
+        (axis, id(case), key): found.level
+        for axis in sweeps.AXES
+        for series in sweeps.measured_series(axis, profile.cases)
+        for key, found in sweeps.of_layers(axis, series, view.depth).items()
+        for case in series
+    }
     records = []
     for index, case in enumerate(profile.cases):
         shared = {"case": index, "partial": profile.partial, **_of_case(case)}
         roofline, peak = Roofline(case), peak_row(roll_up(case, view.depth))
         for line in select(case, view)[0]:
-            row, level = line.row, saturations.get(id(case), {}).get(line.row.key)
+            row = line.row
             record = shared | _record(line, view) | _of_place(roofline.place_of(row))
             record["per_call_ms"] = case.time_per_call(row)
-            record["saturation_batch"] = level and level.batch
+            for axis in sweeps.AXES:
+                record[f"saturation_{axis}"] = saturations.get((axis, id(case), row.key))
             record["is_memory_peak"] = peak and row.key == peak.key
             records.append(record)
     return records_csv(COLUMNS, records)
@@ -61,6 +71,8 @@ def _of_case(case: Case) -> dict[str, object]:
     own = (*_CASE_COLUMNS, "model_ms", "signature", "mode", "throughput", "tool")
     return {
         **{name: getattr(case, name) for name in own},
+        **{name: getattr(case, name) for name in ("program", "location", "devices")},
+        "mesh": case.mesh and case.mesh.shape,
         "model_mean_ms": case.whole_model.mean_ms,
         "processes": case.whole_model.processes or None,
         "traced_calls": case.tracing and case.tracing.calls,
@@ -95,6 +107,7 @@ def _record(line: Line, view: View) -> dict[str, object]:
         "fused_into_direction",
         *_DEVICE_COLUMNS,
         *_MEMORY_COLUMNS,
+        *_COMMUNICATION_COLUMNS,
     )
     small = {name: getattr(row, name) for name in _SMALL_NUMBERS}
     kernels = "; ".join(f"{kernel.name}={_cell(kernel.time_ms)}" for kernel in row.kernels)

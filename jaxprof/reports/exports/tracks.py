@@ -50,6 +50,8 @@ def _measured(case: Case, tracing: Tracing) -> Iterator[Track]:
             "also holds": ", ".join(kernel.also_holds),
             "serves": kernel.serves or "",
         }
+        if facts and kernel and (sent := kernel.collective):
+            facts |= {"message": units.byte_count(sent.bytes), "mesh axes": ", ".join(sent.axes)}
         details: dict[str, str | int] = {key: fact for key, fact in (facts or {}).items() if fact}
         return Slice(
             span.kernel, span.start_ns, span.duration_ns, "kernel", details, rows[span.row]
@@ -59,8 +61,8 @@ def _measured(case: Case, tracing: Tracing) -> Iterator[Track]:
     if tracing.slowdown and not case.is_on_gpu:
         name += ", slowed by tracing"
     if tracing.timeline_is_cut:
-        name += f", up to kernel {len(tracing.timeline):,}"
-    for number, lane in enumerate(_lanes([span for span in tracing.timeline if span.row in rows])):
+        name += f", up to kernel {len(tracing.timeline):,}" if tracing.timeline else ", its start"
+    for title, lane in _titled_lanes(case, tracing, name):
         layers = []
         for index, spans in groupby(lane, key=lambda span: span.row):
             inside = [kernel_slice(span) for span in spans]
@@ -70,8 +72,25 @@ def _measured(case: Case, tracing: Tracing) -> Iterator[Track]:
             if others := {x for each in held if each for x in each.shares} - {layer.name}:
                 layer = replace(layer, name=f"{layer.name} and {len(others)} more")
             layers.append([layer, *inside])
-        suffix = f", lane {number + 1}" if number else ""
-        yield Track(name + suffix, list(_nested(layers, 0)), is_measured=True)
+        yield Track(title, list(_nested(layers, 0)), is_measured=True)
+
+
+def _titled_lanes(case: Case, tracing: Tracing, name: str) -> Iterator[tuple[str, list[Span]]]:
+    """Each device of a mesh has its own, and its collectives are apart."""
+    timelines = {name: tracing.timeline}
+    sending = {kernel.name for row in case.rows for kernel in row.kernels if kernel.collective}
+    remarks = name.removeprefix(name.partition(",")[0])
+    for each in case.mesh.members if case.mesh else ():
+        timelines[f"{each.name}: compute{remarks}"] = [
+            x for x in each.timeline if x.kernel not in sending
+        ]
+        timelines[f"{each.name}: collectives{remarks}"] = [
+            x for x in each.timeline if x.kernel in sending
+        ]
+    known = {row.index for row in case.rows}
+    for title, spans in timelines.items():
+        for number, lane in enumerate(_lanes([span for span in spans if span.row in known])):
+            yield title + f", lane {number + 1}" * bool(number), lane
 
 
 def _lanes(spans: Sequence[Span]) -> list[list[Span]]:

@@ -18,12 +18,13 @@ from jaxprof.reports.comparison.sentences import doubts_of
 from jaxprof.reports.comparison.sheet import comparison_sheet, selected
 from jaxprof.reports.exports.csv_format import profile_csv
 from jaxprof.reports.sheet import Note, Sheet, printable
-from jaxprof.reports.tables import deployment_facts, footer, resource_facts
+from jaxprof.reports.tables import communication, deployment_facts, footer, resource_facts
 from jaxprof.reports.tables.findings import findings
 from jaxprof.reports.tables.layer_sheet import header, title_of
 from jaxprof.reports.tables.notes import notes_on
 from jaxprof.reports.tables.side_by_side import comparable, side_by_side
 from jaxprof.reports.tables.time_columns import alone_mark, in_model_mark
+from jaxprof.results.combining import as_shown
 from jaxprof.results.profile import BACKWARD, Case, Profile, Row, total
 from jaxprof.results.timing import Timing
 
@@ -36,7 +37,7 @@ _Data = dict[str, Any]
 
 
 def page_data(profiles: Sequence[Profile]) -> _Data:
-    runs = [_run(profile) for profile in profiles]
+    runs = [_run(as_shown(profile)) for profile in profiles]
     for letter, run in zip(LETTERS, runs if runs[1:] else (), strict=False):
         run["letter"] = letter
     data: _Data = _shown({"runs": runs, "beside": list(_beside(profiles))})
@@ -127,9 +128,15 @@ def _cards(case: Case) -> Iterator[tuple[str, str, str]]:
         f"{units.duration(case.rows_ms)} in all rows" * bool(case.rows_ms),
     )
     yield "Parameters", units.count(total(row.params for row in case.rows)), ""
-    yield "FLOPs", units.count(resource_facts.flops_of(case)), "in a call"
+    whose = "" if not case.mesh else ", on all devices" if case.inputs else ", on one device"
+    yield "FLOPs", units.count(resource_facts.flops_of(case)), f"in a call{whose}"
+    if case.communicates and case.rows_ms:
+        exposed_ms = communication.exposed_ms(case)
+        share = units.percent(exposed_ms / case.rows_ms, 0)
+        yield "Exposed communication", units.duration(exposed_ms), f"{share} of all rows"
     if case.memory:
-        yield "Memory", units.byte_count(case.memory.total), f"by {case.method.runtime_name}"
+        where = f"by {case.method.runtime_name}" + ", on each device" * bool(case.mesh)
+        yield "Memory", units.byte_count(case.memory.total), where
     yield from deployment_facts.cards(case)
     if case.power:
         assumed = f"assuming {case.power.model_w:g} W" if case.power.is_assumed else "a call"
@@ -149,6 +156,10 @@ def _row(row: Row, case: Case, roofline: Roofline) -> _Data:
         "params": row.params if is_layer or row.params else None,
         "flops": row.flops if is_layer else None,
         "ms": case.time_of(row),
+        "comm": row.comm_ms or None,
+        "exposed": row.comm_exposed_ms if row.comm_ms else None,
+        "sent": row.comm_bytes or None,
+        "commMark": "^" if row.comm_estimated else None,
         "calls": row.calls if is_layer and row.calls != 1 else None,
         "perCall": case.time_per_call(row) if row.calls != 1 else None,
         "mark": (in_model_mark(row) if case.tracing else alone_mark(row)) or None,
@@ -189,7 +200,7 @@ def _distribution(timing: Timing, where: str) -> _Data | None:
 
 
 def _sweeps(cases: Sequence[Case]) -> Iterator[_Data]:
-    for axis in ("batch", "size", "threads"):
+    for axis in ("batch", "size", "threads", "devices"):
         swept = series_along(axis, (case for case in cases if case.rows_ms))
         for each, title in zip(swept, titles_of([each[0] for each in swept]), strict=True):
             ordered = each if axis == "size" else sorted(each, key=lambda case: getattr(case, axis))
@@ -217,7 +228,7 @@ def _curves(cases: Sequence[Case], axis: str) -> _Data:
 def _beside(profiles: Sequence[Profile]) -> Iterator[_Data]:
     """Several runs are compared. One run's cases are listed side by side."""
     if not profiles[1:]:
-        for cases in comparable(profiles[0].cases):
+        for cases in comparable(as_shown(profiles[0]).cases):
             if cases[1:]:
                 yield _sheet(side_by_side(profiles[0], cases, View()), has_header=False)
         return

@@ -13,7 +13,15 @@ from jaxprof.reports.sheet import printable
 from jaxprof.results.profile import Profile
 
 _PARTS = Path(__file__).with_name("parts")
-_SCRIPTS = ("elements.js", "plot.js", "charts.js", "icicle.js", "layers.js", "main.js")
+_SCRIPTS = (
+    "elements.js",
+    "plot.js",
+    "charts.js",
+    "communication.js",
+    "icicle.js",
+    "layers.js",
+    "main.js",
+)
 
 
 def render_page(profiles: Sequence[Profile]) -> str:

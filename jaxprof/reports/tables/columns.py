@@ -10,7 +10,7 @@ from jaxprof.analysis.roofline import Place, Roofline
 from jaxprof.analysis.views import BLOCK_KIND, Line
 from jaxprof.reports import units
 from jaxprof.reports.sheet import Column
-from jaxprof.reports.tables import time_columns
+from jaxprof.reports.tables import communication, time_columns
 from jaxprof.reports.tables.time_columns import ESTIMATE_MARK
 from jaxprof.results.profile import FORWARD, OVERHEAD_ROWS, Case, Row, format_shape
 
@@ -45,6 +45,8 @@ def shown_names(case: Case, chosen: Sequence[str]) -> list[str]:
 
 
 def _applies(name: str, case: Case) -> bool:
+    if name in communication.COLUMNS:
+        return case.mesh is not None or case.communicates
     if name == "saved":
         return case.has_backward
     return name in _KNOWN_WITHOUT_RUNNING or (
@@ -62,10 +64,12 @@ def _usual_names(case: Case) -> list[str]:
         "kind": True,
         **dict.fromkeys(("input", "output"), is_own),
         "calls": is_own and any(row.calls != 1 for row in rows if row.is_layer),
-        **dict.fromkeys(("params", "flops"), is_own),
+        "params": is_own,
+        "flops": any(row.params is not None or row.flops for row in rows),
         "bytes": is_own and not is_measured,
         "type": case.method.per_kernel and (case.quantize or len(types) > 1),
         "time": is_measured,
+        **dict.fromkeys(("compute", "comm", "exposed", "comm_bytes"), case.communicates),
         "per_call": is_measured and any((row.calls or 1) > 1 for row in rows),
         "spread": is_measured and (not case.tracing or case.tracing.calls),
         "alone": case.tracing and any(row.alone_ms is not None for row in rows),
@@ -166,6 +170,8 @@ class Columns:
                 return self._of_energy("Energy", lambda row: units.energy(row.energy_mj), 9)
             case "efficiency":
                 return self._of_energy("GFLOP/s/W", _efficiency, 4)
+        if name in communication.COLUMNS:
+            return communication.column(name, self._rows)
         return time_columns.named(name, self._case, self._lines)
 
     @cached_property

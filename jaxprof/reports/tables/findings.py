@@ -1,11 +1,12 @@
 """Sentences on what stands out in a case. Each comes from measured figures, and gives them."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
-from jaxprof.analysis.roofline import LAUNCH, Roofline
+from jaxprof.analysis.roofline import LAUNCH, Roofline, on_one_device
 from jaxprof.errors import plural
 from jaxprof.reports import units
+from jaxprof.reports.sheet import Finding
+from jaxprof.reports.tables import sharding_findings
 from jaxprof.results.profile import LAYOUT_KIND, LAYOUT_ROW, Case, Row
 from jaxprof.results.timing import FEWEST_SAMPLES
 
@@ -17,14 +18,10 @@ _MOSTLY = 0.5
 _MOST_NAMED = 3
 
 
-class _Finding(NamedTuple):
-    share: float  # of the model's time
-    text: str
-
-
 def findings(cases: Mapping[str, Case]) -> list[str]:
     """Takes the cases by their titles. Of each sort, it gives the one where most is at stake."""
-    sorts: list[Callable[[Case], _Finding | None]] = [_launches, _below_roofline, _layout]
+    sorts: list[Callable[[Case], Finding | None]] = [*sharding_findings.SORTS]
+    sorts += [_launches, _below_roofline, _layout]
     sentences = []
     for find in sorts:
         found = [
@@ -32,32 +29,34 @@ def findings(cases: Mapping[str, Case]) -> list[str]:
             for title, case in cases.items()
             if (case.whole_model.samples or FEWEST_SAMPLES) >= FEWEST_SAMPLES
             and (finding := find(case))
-            and finding.share >= _NOTABLE_SHARE
+            and (finding.share >= _NOTABLE_SHARE or find in sharding_findings.SORTS)
         ]
         for finding, title in sorted(found)[-1:]:
             sentences.append(f"{title}: {finding.text}" if len(cases) > 1 else finding.text)
     return sentences
 
 
-def _launches(case: Case) -> _Finding | None:
+def _launches(case: Case) -> Finding | None:
     model_ms, floor_ms = case.model_ms, case.dispatch_floor.median_ms
     if not model_ms:
         return None
     start, whole = "The model is bound by launch overhead:", units.duration(model_ms)
     # A run from a CSV has no kernels, and may have only some of its rows.
+    if case.mesh and case.mesh.shares_cores:  # Its devices are idle while they wait for a core.
+        return None
     if case.launches and case.busy_ms is not None and case.busy_ms < _MOSTLY * model_ms:
         busy = f"{units.duration(case.busy_ms)} of its {whole}"
-        return _Finding(
+        return Finding(
             1 - case.busy_ms / model_ms,
             f"{start} the device runs its {plural(case.launches, 'kernel')} in {busy}.",
         )
     if not case.tracing and floor_ms and floor_ms > _MOSTLY * model_ms:
         empty = f"an empty call takes {units.duration(floor_ms)}"
-        return _Finding(floor_ms / model_ms, f"{start} it takes {whole}, and {empty}.")
+        return Finding(floor_ms / model_ms, f"{start} it takes {whole}, and {empty}.")
     return None
 
 
-def _below_roofline(case: Case) -> _Finding | None:
+def _below_roofline(case: Case) -> Finding | None:
     if not case.model_ms or _launches(case):  # Faster kernels would then save nothing.
         return None
     roofline, stakes = Roofline(case), []
@@ -76,7 +75,7 @@ def _below_roofline(case: Case) -> _Finding | None:
         return None
     stake_ms, (*others, last) = sum(ms for ms, _ in worst), [name for _, name in worst]
     names = f"are {', '.join(others)} and {last}" if others else f"is {last}"
-    return _Finding(
+    return Finding(
         stake_ms / whole_ms,
         f"Furthest below the roofline {names}: up to {units.duration(stake_ms)} of the model's "
         f"{units.duration(case.model_ms)} is at stake.",
@@ -86,11 +85,12 @@ def _below_roofline(case: Case) -> _Finding | None:
 def _costs_in_model(case: Case, model_ms: float) -> list[tuple[Row, float]]:
     """The most that each layer can be costing the model. These never add up to more than it."""
     sharing: dict[tuple[str, str], list[Row]] = {}
-    for row in case.rows:
+    rows = list(map(on_one_device, case.rows))
+    for row in rows:
         # Fused, a light layer costs the model next to nothing, whatever it takes alone.
         if row.is_layer and row.own_ms and (row.mnk or not row.fused_into):
             sharing.setdefault(row.host_key or row.key, []).append(row)
-    in_model = {row.key: row.in_model_ms for row in case.rows}
+    in_model = {row.key: row.in_model_ms for row in rows}
     costs = []
     for key, rows in sharing.items():
         alone_ms = sum(row.own_ms or 0 for row in rows)
@@ -100,7 +100,7 @@ def _costs_in_model(case: Case, model_ms: float) -> list[tuple[Row, float]]:
     return [(row, part * ms) for row, ms in costs]
 
 
-def _layout(case: Case) -> _Finding | None:
+def _layout(case: Case) -> Finding | None:
     rows = [r for r in case.rows if r.layer == LAYOUT_ROW or (case.tool and r.kind == LAYOUT_KIND)]
     if not (case.rows_ms and (time_ms := sum(case.time_of(row) or 0 for row in rows))):
         return None
@@ -112,6 +112,6 @@ def _layout(case: Case) -> _Finding | None:
     if largest and largest.serves:
         example = f"; the largest, {units.duration(largest.time_ms)}, is for {largest.serves}"
     share = time_ms / case.rows_ms
-    return _Finding(
+    return Finding(
         share, f"{changes} take {units.duration(time_ms)}, {share:.0%} of all rows{example}."
     )

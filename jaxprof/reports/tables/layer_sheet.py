@@ -6,6 +6,7 @@ from dataclasses import replace
 from jaxprof.analysis.views import View, roll_up, select
 from jaxprof.errors import plural
 from jaxprof.reports import units
+from jaxprof.reports.case_titles import program_of
 from jaxprof.reports.sheet import Note, Sheet
 from jaxprof.reports.tables import deployment_facts, footer
 from jaxprof.reports.tables.columns import Columns, key_columns, shown_names
@@ -34,7 +35,7 @@ def layer_sheet(profile: Profile, case: Case, view: View) -> Sheet:
     is_sorted_unseen = bool(case.tracing) and is_by_time and "time" not in names
     sheet = Sheet(
         [*key_columns(rows, case.has_backward), *columns],
-        title=title_of(profile),
+        title=program_of(case) if any(x.program for x in profile.cases) else title_of(profile),
         header=header(profile, case),
         bars=[share / longest if share else None for share in shares] if longest else None,
         remarks=fusion_remarks(rows, all_rows) if "time" in names else None,
@@ -67,9 +68,14 @@ def header(profile: Profile, case: Case) -> list[list[str]]:
     ]
     inputs = [text.removesuffix(f":{case.dtype}") for text in case.inputs]
     threads = f", {plural(case.threads, 'thread')}" if case.threads else ""
+    device = case.device
+    if case.is_one_of_several:
+        device = f"{device}, one of {case.devices}"
+    elif case.mesh:
+        device = f"{case.devices} x {case.platform}"
     setting = [
-        case.device
-        and case.device + (f" ({case.device_name}{threads})" if case.device_name else ""),
+        device and device + (f" ({case.device_name}{threads})" if case.device_name else ""),
+        f"mesh {case.mesh.shape}" if case.mesh and case.mesh.axes else None,
         case.runtime if case.tool else None,
         None if case.device_name else threads.removeprefix(", "),
         f"on {case.location}" if case.location not in (None, "local") and not case.board else None,

@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
+from jaxprof.analysis.programs import traced_ms
 from jaxprof.analysis.trust import NOISY_SPREAD
 from jaxprof.errors import first_few
 from jaxprof.reports import units
+from jaxprof.reports.case_titles import program_of
 from jaxprof.reports.sheet import Note
-from jaxprof.reports.tables import resource_facts
+from jaxprof.reports.tables import communication, resource_facts
 from jaxprof.reports.tables.time_columns import (
     ESTIMATE_MARK,
     FLOOR_MARK,
@@ -39,6 +41,14 @@ def credit_of(profile: Profile) -> list[Note]:
     return [Note(profile.credit)] if profile.credit else []
 
 
+def without_tables(cases: Sequence[Case]) -> Note:
+    names = [f"{program_of(x)} ({units.duration(traced_ms(x), 2)})" for x in cases]
+    return Note(
+        f"With less time in the trace, and no table here: {first_few(names)}. The CSV has them "
+        f"all, and `jaxprof show latest@program={cases[0].program or 'none'}` shows one."
+    )
+
+
 def notes_on(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterator[Note]:
     """`names` are the columns shown."""
     yield from map(Note, case.notes)
@@ -49,6 +59,7 @@ def notes_on(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterato
         yield Note(f"Min to Max are of the times {'alone' if has_alone else 'in the model'}.")
     if case.method.per_kernel:
         yield from _kernel_notes(case, rows)
+    yield from communication.notes(case, rows, names)
     yield from resource_facts.notes(case, rows, names)
     if never := [row.label for row in case.rows if row.is_layer and row.calls == 0]:
         yield Note(f"With these inputs, {first_few(never)} never ran.")
@@ -101,7 +112,7 @@ def _time_notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iter
 
 
 def _estimate_notes(case: Case) -> Iterator[Note]:
-    shared = [kernel for row in case.rows for kernel in row.kernels if kernel.shares]
+    shared = [kernel for row in case.rows for kernel in row.kernels if kernel.is_shared_work]
     slowdown, reasons = case.tracing and case.tracing.slowdown, {}
     if any(kernel.fenced_ms for kernel in shared):
         reasons["fenced"] = (
@@ -119,7 +130,9 @@ def _estimate_notes(case: Case) -> Iterator[Note]:
             f"tracing made short kernels {slowdown:.1f} times as slow, so their time was measured "
             "untraced, and shared among them."
         )
-    for topic, reason in (reasons or {"share": "it is a share of a measured time."}).items():
+    if not (reasons or any(kernel.shares for row in case.rows for kernel in row.kernels)):
+        reasons["share"] = "it is a share of a measured time."
+    for topic, reason in reasons.items():
         yield Note(f"{ESTIMATE_MARK} An estimate: {reason}", topic=topic)
 
 

@@ -20,7 +20,8 @@ def totals(case: Case, names: Collection[str]) -> Iterator[tuple[str, str]]:
         whole, given, temporary, returned = map(units.byte_count, parts)
         donated = f" ({units.byte_count(memory.donated)} donated)" * bool(memory.donated)
         shares = f"{given} given{donated}, {temporary} temporary, {returned} returned"
-        yield "Memory", f"{whole} by {case.method.runtime_name}: {shares}"
+        where = "on each device, " * bool(case.mesh)
+        yield "Memory", f"{whole} {where}by {case.method.runtime_name}: {shares}"
         if memory.device_peak:
             yield "Device peak", f"{units.byte_count(memory.device_peak)}, by its allocator"
     if "live" in names and (peak := peak_row(case.rows)):
@@ -33,9 +34,11 @@ def totals(case: Case, names: Collection[str]) -> Iterator[tuple[str, str]]:
             f"{units.giga(x)} GFLOP/s in {dtype}" for dtype, x in case.peaks.flops_per_s.items()
         ]
         rates += [
-            f"{units.giga(each.bytes_per_s)} GB/s at {each.size >> 20} MiB"
+            f"{units.giga(each.bytes_per_s)} GB/s" + f" at {each.size >> 20} MiB" * bool(each.size)
             for each in case.peaks.bandwidths
         ]
+        rates += ["as the trace states them"] * case.peaks.is_stated
+        rates += ["as one device's part of the cores"] * bool(case.mesh and case.mesh.shares_cores)
         yield "Peaks", ", ".join(rates)
     if "flop_rate" in names and case.model_ms and (flops := flops_of(case)):
         rate = units.giga(1000 * flops / case.model_ms)

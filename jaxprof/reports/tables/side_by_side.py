@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from jaxprof.analysis import sweeps
 from jaxprof.analysis.views import Line, View, lines_of, roll_up, select
+from jaxprof.errors import plural
 from jaxprof.reports import units
 from jaxprof.reports.case_titles import titles_of
 from jaxprof.reports.sheet import Column, Note, Sheet
-from jaxprof.reports.tables import deployment_facts, footer, resource_facts
+from jaxprof.reports.tables import communication, deployment_facts, footer, resource_facts
 from jaxprof.reports.tables.columns import Columns, key_columns, shown_names
 from jaxprof.reports.tables.findings import findings
 from jaxprof.reports.tables.layer_sheet import header, title_of
@@ -53,9 +54,13 @@ def side_by_side(profile: Profile, cases: Sequence[Case], view: View) -> Sheet:
         columns += [replace(c, title=f"{title} {c.title}".strip()) for c in own_columns]
         notes += [(note, title) for note in own_notes]
 
-    series = sweeps.batch_series(cases)
-    names = titles_of([each[0] for each in series])
-    columns += [_saturations(*pair, rows, view) for pair in zip(series, names, strict=True)]
+    swept = [
+        (axis, each, name)
+        for axis in sweeps.AXES
+        if (series := sweeps.measured_series(axis, cases))
+        for each, name in zip(series, titles_of([each[0] for each in series]), strict=True)
+    ]
+    columns += [_saturations(*each, rows, view) for each in swept]
     return Sheet(
         columns,
         title=title_of(profile),
@@ -63,13 +68,13 @@ def side_by_side(profile: Profile, cases: Sequence[Case], view: View) -> Sheet:
         totals=[
             *((title, _summary(case)) for title, case in titled.items()),
             *dict.fromkeys(pair for case in cases for pair in footer.departures(case)),
-            *filter(None, map(_level_of_model, series, names)),
+            *filter(None, (_level_of_model(*each) for each in swept)),
         ],
         findings=findings(measured),
         notes=[
             *shown_of(len(lines), available),
             _meaning(list(measured.values()), view),
-            *[Note(_SATURATION_NOTE)] * bool(series),
+            *dict.fromkeys(Note(_SATURATION_NOTES[axis]) for axis, _, _ in swept),
             *_merged(notes, len(measured)),
             *credit_of(profile),
         ],
@@ -124,24 +129,33 @@ def _of_case(
     )
 
 
-_SATURATION_NOTE = (
-    "Gains to is the smallest batch whose time for each example, alone if known, is within "
-    f"{sweeps.NOTABLE_GAIN:.0%} of the best. + means that it still gained at the largest."
-)
+_SATURATION_NOTES = {
+    "batch": "Gains to is the smallest batch whose time for each example, alone if known, is "
+    f"within {sweeps.NOTABLE_GAIN:.0%} of the best. + means that it still gained at the largest.",
+    "devices": "Scales to is the fewest devices on which the layer's time, alone if known and "
+    f"with its communication, is within {sweeps.NOTABLE_GAIN:.0%} of the best. + means that it "
+    "still gained on the most.",
+}
 
 
-def _saturations(series: Sequence[Case], name: str, rows: Sequence[Row], view: View) -> Column:
-    found = sweeps.of_layers(series, view.depth)
-    cells = [str(found[row.key].batch) if row.key in found else "-" for row in rows]
+def _saturations(
+    axis: str, series: Sequence[Case], name: str, rows: Sequence[Row], view: View
+) -> Column:
+    found, title = (
+        sweeps.of_layers(axis, series, view.depth),
+        "gains" if axis == "batch" else "scales",
+    )
+    cells = [str(found[row.key].level) if row.key in found else "-" for row in rows]
     marks = ["+" * (row.key in found and found[row.key].still_gains) for row in rows]
-    return Column(f"{name} gains to" if name else "Gains to", cells, numeric=True, marks=marks)
+    return Column(f"{name} {title} to" if name else f"{title.title()} to", cells, True, marks=marks)
 
 
-def _level_of_model(series: Sequence[Case], name: str) -> tuple[str, str] | None:
-    if not (found := sweeps.of_model(series)):
+def _level_of_model(axis: str, series: Sequence[Case], name: str) -> tuple[str, str] | None:
+    if not (found := sweeps.of_model(axis, series)):
         return None
     trend = "still gains at" if found.still_gains else "stops gaining at"
-    return name or "Throughput", f"the whole model {trend} batch {found.batch}"
+    level = f"batch {found.level}" if axis == "batch" else plural(found.level, "device")
+    return name or "Throughput", f"the whole model {trend} {level}"
 
 
 def _header(profile: Profile, cases: Sequence[Case]) -> list[list[str]]:
@@ -160,6 +174,8 @@ def _header(profile: Profile, cases: Sequence[Case]) -> list[list[str]]:
                 temperature_after_c=boards[-1].temperature_after_c,
                 throttled=any(each.throttled for each in boards),
             )
+        if len({case.devices for case in own}) > 1:  # Each column's title has its number.
+            own = [replace(case, mesh=None) for case in own]
         ran = [case for case in own if not case.out_of_memory] or own
         headers = [header(profile, replace(case, threads=threads, board=board)) for case in own]
         facts = header(profile, replace(ran[0], threads=threads, board=board))
@@ -190,8 +206,10 @@ def _summary(case: Case) -> str:
     if case.tool and case.statistic == "median":
         means = total(row.alone.mean_ms for row in case.rows)
         facts += [f"their means {units.duration(means, 4)}"] if means else []
+    if case.communicates:
+        facts.append(f"communication {communication.in_brief(case)}")
     if case.memory:
-        facts.append(f"memory {units.byte_count(case.memory.total)}")
+        facts.append(f"memory {units.byte_count(case.memory.total)}" + " each" * bool(case.mesh))
     facts += deployment_facts.in_brief(case)
     if any(warning.code == "not-finite" for warning in case.warnings):
         facts.append("values that are not finite")

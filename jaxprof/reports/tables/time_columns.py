@@ -8,8 +8,10 @@ from typing import TypeVar
 
 from jaxprof.analysis.trust import NOISY_SPREAD, is_shared
 from jaxprof.analysis.views import BLOCK_KIND, Line
+from jaxprof.errors import plural
 from jaxprof.reports import units
 from jaxprof.reports.sheet import Column, Remark, Sheet
+from jaxprof.results.communication import Collective
 from jaxprof.results.profile import UNUSED_ROW, Case, Kernel, Row
 
 FLOOR_MARK, NOISY_MARK, SHARED_MARK, ESTIMATE_MARK = "*", "~", "+", "^"
@@ -134,6 +136,9 @@ def with_kernels(sheet: Sheet, case: Case, lines: Sequence[Line]) -> Sheet:
         _IN_MODEL: lambda kernel: units.duration(kernel.time_ms),
         _TIME: lambda kernel: units.duration(kernel.time_ms),
         _SHARE: lambda kernel: units.percent(kernel.time_ms / whole if whole else None),
+        "Comm": lambda kernel: units.duration(x.time_ms) if (x := kernel.collective) else "",
+        "Exposed": lambda kernel: units.duration(kernel.time_ms) * bool(kernel.collective),
+        "Wait": lambda kernel: units.duration(x.wait_ms) if (x := kernel.collective) else "",
     }
 
     def expanded(values: Sequence[_Cell], below: Callable[[Kernel], _Cell]) -> list[_Cell]:
@@ -162,6 +167,8 @@ def _kernel_mark(title: str, kernel: Kernel) -> str:
 
 def _describe(kernel: Kernel, with_operation: bool) -> str:
     functions = ", ".join(dict.fromkeys(map(_function_name, kernel.device_kernels)))
+    if collective := kernel.collective:
+        return f"  > {kernel.name}: {_of_collective(collective, kernel)}"
     light = [layer for layer in kernel.also_holds if layer not in kernel.shares]
     facts = [
         kernel.operation * with_operation,
@@ -172,6 +179,15 @@ def _describe(kernel: Kernel, with_operation: bool) -> str:
         f"for {kernel.serves}" if kernel.serves else "",
     ]
     return " ".join(["  >", _function_name(kernel.name), *filter(None, facts)])
+
+
+def _of_collective(collective: Collective, kernel: Kernel) -> str:
+    group = plural(collective.devices, "device") if collective.devices else "all devices"
+    over = f"{', '.join(collective.axes)} ({group})" if collective.axes else group
+    size = units.byte_count(collective.bytes) + f" x{kernel.launches}" * (kernel.launches > 1)
+    bandwidth = units.giga(collective.bus_bytes_per_s(kernel.launches))
+    shared = f", shared by {len(kernel.shares)} rows" * bool(kernel.shares)
+    return f"{collective.kind} over {over}, {size}, bus {bandwidth} GB/s{shared}"
 
 
 def _function_name(kernel: str) -> str:

@@ -11,6 +11,7 @@ from typing import TextIO
 from jaxprof.reports.case_titles import titles_of
 from jaxprof.reports.sheet import printable
 from jaxprof.reports.terminal.layout import Screen
+from jaxprof.results.combining import as_shown
 from jaxprof.results.profile import Notice, Profile
 
 _REDRAW_S = 0.1
@@ -58,7 +59,8 @@ def say(label: str, message: str, advice: str = "") -> None:
 def show_warnings(profile: Profile) -> None:
     """One that several cases share is given once, and so is a routine one in a sweep."""
     whose: dict[Notice, list[str]] = {}
-    for title, case in zip(titles_of(profile.cases), profile.cases, strict=True):
+    cases = as_shown(profile).cases
+    for title, case in zip(titles_of(cases), cases, strict=True):
         for warning in case.warnings:
             whose.setdefault(warning, []).append(title)
     alike: dict[tuple[str, str | None, bool], list[Notice]] = {}

@@ -4,6 +4,7 @@ Names may be added, and none may go. A type that drops a field keeps it as a pro
 `upgrading.py` fills whatever took its place.
 """
 
+from jaxprof.results.communication import Collective, Mesh, MeshDevice
 from jaxprof.results.deployment import Board, Deployment
 from jaxprof.results.method import Method
 from jaxprof.results.profile import Case, Kernel, Loop, Notice, Profile, Row, Span, Tracing
@@ -16,20 +17,24 @@ _NAMES = {
         rows device device_name location runtime batch size dtype threads quantize framework mode
         weights inputs whole_model dispatch_floor calibration output_error tracing tf32 deployment
         board power energy_missing memory peaks reference out_of_memory tool notes warnings method
-        machine versions loops compiler_options""",
+        machine versions loops compiler_options program devices mesh""",
     Row: """
         index layer kind path operation occurrence direction calls input_shapes output_shapes
         compute_dtype params flops bytes mnk settings weight_bytes output_bytes temp_bytes
         saved_bytes live_bytes alone noisy on_floor alone_on_host in_model_ms in_model fused_into
         fused_into_direction kernels error max_error weight_dtype ran_by watts watts_estimated
-        in_model_estimated in_place within""",
+        in_model_estimated in_place within comm_ms comm_exposed_ms comm_wait_ms comm_bytes
+        comm_estimated compute_estimated device_flops device_bytes""",
     Timing: """
         median_ms iqr_ms mean_ms min_ms max_ms p50_ms p90_ms p99_ms samples compile_ms
         compile_cached first_call_ms bursts""",
     Burst: "process round samples_ms page_faults",
     Kernel: """
         name operation time_ms launches device_kernels also_holds serves own_work shares fenced_ms
-        is_estimate""",
+        is_estimate collective""",
+    Collective: "kind bytes devices axes time_ms wait_ms undone_by",
+    Mesh: "axes members shares_cores replicated",
+    MeshDevice: "name compute_ms wait_ms lags timeline",
     Loop: "layer iterations each is_estimate",
     Tracing: """
         calls whole_model changed_settings timeline timeline_is_cut is_complete slowdown
@@ -47,7 +52,7 @@ _NAMES = {
         temperature_before_c temperature_after_c throttled""",
     Power: "source idle_w model_w is_assumed",
     Memory: "arguments outputs temporaries device_peak donated",
-    Peaks: "flops_per_s bandwidths",
+    Peaks: "flops_per_s bandwidths is_stated",
     Bandwidth: "size bytes_per_s",
 }
 SAVED_FIELDS: dict[type, list[str]] = {kind: names.split() for kind, names in _NAMES.items()}

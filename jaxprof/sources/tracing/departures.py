@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+from flax.linen import Partitioned
 
 from jaxprof.graph.jit_calls import JitCall
+from jaxprof.graph.layers import LayerGraph
 from jaxprof.results.profile import DEPARTURE, Notice
-from jaxprof.sources.model import Source
+from jaxprof.sources.model import Model, Source
 from jaxprof.sources.trees import is_array
 
 # XLA gains nothing worth measuring from knowing smaller constants.
@@ -18,14 +20,20 @@ def departure(cause: str, message: str, advice: str) -> Notice:
     return Notice(DEPARTURE, message, advice, cause=cause)
 
 
-def departures(source: Source, calls: Sequence[JitCall], arrays: Sequence[Any]) -> Iterator[Notice]:
-    """`arrays` are those that the user gave."""
-    is_spread = any(isinstance(x, jax.Array) and len(x.devices()) > 1 for x in arrays)
-    if is_spread or any(call.places_arrays for call in calls):
+def departures(
+    source: Source, calls: Sequence[JitCall], model: Model, graph: LayerGraph
+) -> Iterator[Notice]:
+    if any(call.places_arrays for call in calls):
         yield departure(
             "placement",
-            "It ran on one device, without the shardings or layouts of its arrays.",
-            "The times hold no communication, and are those of the whole arrays.",
+            "It ran without the layouts of its arrays, and with none in the host's memory.",
+            "The times hold no transfers between the host and the device.",
+        )
+    if _is_annotated(model) and not graph.shardings and jax.sharding.get_mesh().empty:
+        yield departure(
+            "no-mesh",
+            "It ran on one device: its weights have partitioning annotations, but no mesh is set.",
+            "Call jax.set_mesh in the model's file. --cpu-devices gives a CPU several devices.",
         )
     if any(call.options for call in calls) and any(c.options != calls[0].options for c in calls):
         yield departure(
@@ -48,3 +56,11 @@ def departures(source: Source, calls: Sequence[JitCall], arrays: Sequence[Any]) 
             f"The time that {wrapper} spends in Python, to walk its arguments, is left out.",
             "It matters if the model takes under a few milliseconds.",
         )
+
+
+def _is_annotated(model: Model) -> bool:
+    def is_box(node: Any) -> bool:
+        return isinstance(node, Partitioned)
+
+    tree = model.weights.tree([weight.like for weight in model.weights.items])
+    return any(is_box(node) and any(node.names) for node in jax.tree.leaves(tree, is_leaf=is_box))

@@ -4,6 +4,7 @@ from jaxprof.errors import RequestError
 from jaxprof.graph import primitives
 from jaxprof.graph.layers import LayerGraph
 from jaxprof.graph.ops import nested_ops
+from jaxprof.graph.shardings import mapped_by_pmap
 from jaxprof.results.profile import Notice, format_shape
 from jaxprof.sources.catalog import BUILT_INS
 from jaxprof.sources.frameworks import framework_of
@@ -42,6 +43,14 @@ def refuse_resizing_one_image(source: Source, variant: Variant) -> None:
         raise RequestError(
             f"{source.name} takes this input as one image, which --batch and --size cannot resize.",
             "Give the input a batch axis, as in --input 1x224x224x3.",
+        )
+
+
+def check_pmap(graph: LayerGraph, variant: Variant) -> None:
+    if (variant.batch or variant.size) and mapped_by_pmap(graph.whole.ops):
+        raise RequestError(
+            "--batch and --size cannot resize the inputs of a pmap, whose axis 0 is the devices.",
+            "Give the whole shapes with --input.",
         )
 
 

@@ -1,6 +1,6 @@
 """All that is known of a traced model's case and rows without running it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from jaxprof.analysis.dtypes import main_dtype
@@ -8,9 +8,10 @@ from jaxprof.errors import first_few
 from jaxprof.graph import cost
 from jaxprof.graph.in_place import donating_pieces
 from jaxprof.graph.layers import Layer, Piece
-from jaxprof.graph.memory import Footprint, footprints
-from jaxprof.graph.ops import Counts
+from jaxprof.graph.memory import Footprint, footprints, whole
+from jaxprof.graph.ops import Counts, Value
 from jaxprof.graph.settings import settings_of
+from jaxprof.graph.shardings import mapped_by_pmap
 from jaxprof.results.adding_up import PARTS, added_up
 from jaxprof.results.profile import OPTIMIZER_ROW, UNUSED_ROW, Case, Notice, Row, format_shape
 from jaxprof.sources.notation import FLOAT_DTYPES
@@ -25,9 +26,14 @@ def static_case(traced: TracedModel) -> Case:
         inputs = inputs.with_batch_axis()
     size = [inputs.main_shape[axis] for axis in inputs.size_axes]
     is_features = len(inputs.main_shape) == 2 and inputs.shapes[0].dtype.name in FLOAT_DTYPES
+    batch = traced.variant.batch or inputs.batch
+    if any(not value.weights for value in mapped_by_pmap(traced.graph.whole.ops)):
+        # Axis 0 is the devices, and axis 1 is each one's batch.
+        shape, size = inputs.main_shape, []
+        batch = shape[0] * shape[1] if len(shape) > 2 else None
     return Case(
         rows,
-        batch=traced.variant.batch or inputs.batch,
+        batch=batch,
         size=format_shape(size) if size and (traced.variant.size or not is_features) else None,
         dtype=traced.variant.dtype or main_dtype(rows),
         framework=model.framework,
@@ -44,13 +50,15 @@ def static_case(traced: TracedModel) -> Case:
     )
 
 
-def parts_of(traced: TracedModel, counts: Counts | None = None) -> list[Row]:
+def parts_of(
+    traced: TracedModel, counts: Counts | None = None, size: Callable[[Value], int] = whole
+) -> list[Row]:
     """One for each of the graph's layers. A remat's recomputation, and what JAX lifts out of a
-    scan, run apart from the rest of their layer.
+    scan, run apart from the rest of their layer. `size` gives the memory that an array takes.
     """
     layers = traced.graph.layers
-    parameters = cost.parameters_by_layer(layers, traced.parameters())
-    held, pieces = footprints(traced.graph, traced.cotangents), donating_pieces(traced.graph)
+    parameters = cost.parameters_by_layer(layers, traced.parameter_counts())
+    held, pieces = footprints(traced.graph, traced.cotangents, size), donating_pieces(traced.graph)
     return [
         replace(_row(layer, pieces[layer], held[layer], counts or {}), index=index, params=count)
         for index, (layer, count) in enumerate(parameters.items())
@@ -64,7 +72,7 @@ def rows_of(parts: Sequence[Row], traced: TracedModel) -> list[Row]:
         groups.setdefault(part.label, []).append(part)
     rows = [added_up(same, PARTS) if same[1:] else same[0] for same in groups.values()]
     rows.sort(key=lambda row: row.index)
-    if unused := sum(v.size for v in traced.parameters()) - sum(p.params or 0 for p in parts):
+    if unused := sum(traced.parameter_counts().values()) - sum(p.params or 0 for p in parts):
         rows.append(Row(0, UNUSED_ROW, "weights", calls=0, params=unused, flops=0, bytes=0))
     return [replace(row, index=index) for index, row in enumerate(rows)]
 
@@ -72,6 +80,8 @@ def rows_of(parts: Sequence[Row], traced: TracedModel) -> list[Row]:
 def _row(layer: Layer, piece: Piece, held: Footprint, counts: Counts) -> Row:
     """Both of a layer's passes show the shapes and settings that it has in the model."""
     origin, calls = layer.origin or layer, layer.total_calls(counts)
+    devices = piece.region.repeats if piece.region else 1
+    flops = None if calls is None else cost.flops(piece.ops, calls, counts)
     shown = [] if layer.name == OPTIMIZER_ROW else origin.piece.inputs
     return Row(
         index=0,
@@ -85,8 +95,8 @@ def _row(layer: Layer, piece: Piece, held: Footprint, counts: Counts) -> Row:
         input_shapes=[list(value.shape) for value in shown if not value.weights],
         output_shapes=[list(value.shape) for value in origin.piece.outputs],
         compute_dtype=cost.compute_dtype(piece),
-        flops=None if calls is None else cost.flops(piece.ops, calls, counts),
-        bytes=None if calls is None else cost.bytes_moved(piece) * calls,
+        flops=flops and flops * devices,
+        bytes=None if calls is None else cost.bytes_moved(piece) * calls * devices,
         mnk=cost.matrix_sizes(origin.piece),
         settings=settings_of(origin),
         weight_bytes=held.weights,

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxprof.errors import first_few
 from jaxprof.graph import internals
@@ -15,6 +16,7 @@ from jaxprof.graph.cut import cut
 from jaxprof.graph.jit_calls import JitCall, donations, jit_calls
 from jaxprof.graph.layers import LayerGraph
 from jaxprof.graph.ops import Value
+from jaxprof.graph.shardings import mapped_by_pmap, sharding_of, typed
 from jaxprof.results.profile import Notice
 from jaxprof.sources import function_model, instances, linen_model
 from jaxprof.sources.failures import ModelError, users_code
@@ -56,6 +58,11 @@ class TracedModel:
         constants = self.graph.constants
         return own + [value for value in constants if self.model.is_parameter(constants[value])]
 
+    def parameter_counts(self) -> dict[Value, int]:
+        """A pmap is given a copy for each device, of which one is counted."""
+        copies = mapped_by_pmap(self.graph.whole.ops)
+        return {value: value.size // copies.get(value, 1) for value in self.parameters()}
+
     def loaders(self) -> dict[Value, Callable[[], Any]]:
         """How to get each array that the graph reads."""
         data = cache(self.inputs.data)
@@ -84,7 +91,16 @@ class Tracer:
             tracing_errors = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
             if inspect.isclass(self.source.target) and isinstance(error.__cause__, tracing_errors):
                 return self._attempt(inputs, variant, vmap, trace_constructor=False)
+            # A factory may have set a mesh only while it made the arrays.
+            meshes = [x.mesh for x in map(sharding_of, self._given()) if x]
+            if meshes and isinstance(meshes[0], Mesh) and jax.sharding.get_mesh().empty:
+                with jax.set_mesh(meshes[0]):
+                    return self.trace(inputs, variant, vmap)
             raise
+
+    def _given(self) -> list[Any]:
+        source = self.source
+        return jax.tree.leaves((source.inputs, dict(source.weight_args), source.target))
 
     def _attempt(
         self, inputs: Inputs, variant: Variant, vmap: bool, trace_constructor: bool
@@ -102,11 +118,12 @@ class Tracer:
             model, warnings = self._with_weights(model, variant)
             program, (output_count, calls, donated) = _trace(model, inputs)
 
-        graph = cut(program, len(model.weights.items), source.is_training, output_count, donated)
+        count, shapes = len(model.weights.items), _shapes_of(model, inputs)
+        graph = cut(program, count, source.is_training, output_count, donated, shapes)
         options = {name: value for call in calls for name, value in call.options.items()}
         graph = replace(graph, compiler_options=options)
-        given = jax.tree.leaves((source.inputs, dict(source.weight_args), source.target))
-        warnings += departures(source, calls, [*given, *program.constants])
+        warnings += departures(source, calls, model, graph)
+        input_checks.check_pmap(graph, variant)
         warnings += input_checks.check_graph(source, inputs, graph)
         inputs = replace(
             inputs, channels_first=image_layout.is_channels_first(graph, inputs.main_shape)
@@ -142,10 +159,14 @@ def _cotangent(value: Value, seed: int) -> Any:
     return random_input(value.aval, np.random.default_rng(seed)) if value.shape else 1.0
 
 
+def _shapes_of(model: Model, inputs: Inputs) -> list[jax.ShapeDtypeStruct]:
+    return [*(weight.like for weight in model.weights.items), *inputs.shapes]
+
+
 def _on_the_mesh(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     """An explicit mesh is part of an array's type, which a model may read."""
-    mesh = jax.sharding.get_abstract_mesh()
-    if not mesh.explicit_axes:
+    mesh, like = jax.sharding.get_abstract_mesh(), typed(like)
+    if like.sharding or not mesh.explicit_axes:
         return like
     whole = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
     return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=whole)
@@ -171,8 +192,7 @@ def _trace(model: Model, inputs: Inputs) -> tuple[internals.Program, _Seen]:
         seen.append(_Seen(len(outputs), calls, donations(calls, arrays, results)))
         return results
 
-    shapes = [*(w.like for w in model.weights.items), *inputs.shapes]
-    program = internals.trace(forward, *map(_on_the_mesh, shapes))
+    program = internals.trace(forward, *map(_on_the_mesh, _shapes_of(model, inputs)))
     if any(internals.is_traced(constant) for constant in program.constants):
         raise jax.errors.UnexpectedTracerError("The model holds an array from an earlier trace.")
     return program, seen[0]

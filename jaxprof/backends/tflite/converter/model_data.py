@@ -14,10 +14,13 @@ from jaxprof.backends.tflite.flatbuffer.interpreting import as_fed
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph, read_model
 from jaxprof.errors import OutOfMemory, RequestError, first_few
 from jaxprof.free_memory import require_memory
+from jaxprof.graph import internals
 from jaxprof.graph.layers import LayerGraph
+from jaxprof.graph.shardings import describe_mesh
 from jaxprof.results.profile import Case, Notice, format_shape
 from jaxprof.sources.npy import read_npy
 from jaxprof.sources.stand_ins import random_input
+from jaxprof.sources.tracing.departures import departure
 from jaxprof.sources.tracing.static_case import static_case
 from jaxprof.sources.tracing.tracer import TracedModel
 
@@ -28,6 +31,7 @@ def converted(traced: TracedModel, quantize: str | None, calibration: Sequence[A
     if traced.is_train_step:
         cause = f"{traced.name} takes a gradient, and TFLite only runs a forward pass."
         raise RequestError(cause, "Give the model itself, or use --device cpu or gpu.")
+    dropped = list(_dropped_shardings(traced))
     _check_memory(traced.graph)
     values = traced.graph.block.inputs[len(traced.model.weights.items) :]
     given = dict(zip(values, traced.inputs.arrays, strict=True))
@@ -58,9 +62,25 @@ def converted(traced: TracedModel, quantize: str | None, calibration: Sequence[A
     file = read_model(folder / MODEL)
     graph, case = Graph(file.model), replace(static_case(traced), quantize=quantize)
     source = "given" if examples else "random" if any(is_random.values()) else "input"
-    warnings = [*case.warnings, *_doubts(case, source), *_checks(case, graph, conversion)]
+    warnings = [*case.warnings, *dropped, *_doubts(case, source), *_checks(case, graph, conversion)]
     fed = [as_fed(graph, t, x) for t, x in zip(graph.subgraph.inputs, inputs.values(), strict=True)]
     return Deployable(file, graph, fed, replace(case, warnings=warnings), conversion)
+
+
+def _dropped_shardings(traced: TracedModel) -> Iterator[Notice]:
+    if not (shardings := traced.graph.shardings):
+        return
+    mesh = describe_mesh(shardings.mesh)
+    if any(internals.has_shard_map(op.equation) for op in traced.graph.whole.ops):
+        raise RequestError(
+            f"{traced.name} has a shard_map or a pmap over {mesh}, and TFLite runs on one device.",
+            "Give the model without it.",
+        )
+    yield departure(
+        "shardings",
+        f"TFLite runs it on one device, without its shardings over {mesh}.",
+        "The times hold no communication, and are those of the whole arrays.",
+    )
 
 
 def _check_memory(graph: LayerGraph) -> None:

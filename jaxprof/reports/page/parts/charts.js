@@ -41,7 +41,7 @@ function rooflineSection(found) {
     return { marks: [slopes, roofs, dots], points };
   }
 
-  const speeds = memory.map(([size, rate]) => `${scaled(rate / 1e9, [""])} GB/s at ${size / 2 ** 20} MiB`);
+  const speeds = memory.map(([size, rate]) => `${scaled(rate / 1e9, [""])} GB/s${size ? ` at ${size / 2 ** 20} MiB` : ""}`);
   const hint = `A larger dot is a longer time. ${speeds.length ? `Slopes: ${speeds.join("; dashed, ")}.` : "The device's peaks are unknown."}`;
   return section("roofline", "Roofline", familyLegend(rows), plot("Roofline", xAxis, yAxis, draw, hint));
 }

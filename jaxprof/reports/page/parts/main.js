@@ -52,7 +52,7 @@ function show({ run, found }) {
   const halves = [rooflineSection(found), memorySection(found), distributionSection(found)].filter(Boolean);
   if (halves.length > 1) halves.slice(0, 2).forEach((each) => each.classList.add("half"));
   const beside = besideSection();
-  const own = [icicleSection(found), halves.slice(0, 2), sweepSection(run), layersSection(run, found), halves.slice(2)];
+  const own = [icicleSection(found), communicationSection(found), halves.slice(0, 2), sweepSection(run), layersSection(run, found), halves.slice(2)];
   const sections = (data.runs.length > 1 ? [beside, own] : [own, beside]).flat(2);
   const main = refill(document.getElementById("main"), overview(found), sections, warningsSection(found), factsSection(run));
   refill(about, el("h1", null, run.title), paragraphs(found.header, "soft"));

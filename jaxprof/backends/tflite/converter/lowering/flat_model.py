@@ -94,7 +94,7 @@ class FlatModel:
             if op.callee and op.body:
                 self._ops(op.body.ops, values)
                 results = _read(op.body.outputs, values)
-            elif op.body:
+            elif op.primitive == "scan":
                 results = self._unrolled(op, operands, None)
             elif op.primitive in _IDENTITIES or op.primitive in _PRINTS:
                 results = operands[: len(op.outputs)]

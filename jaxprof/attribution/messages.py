@@ -1,0 +1,109 @@
+"""What a collective instruction sends, and among which devices."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from jaxprof.results import communication as kinds
+
+_KINDS = {
+    **{kind: kind for kind in (kinds.ALL_REDUCE, kinds.ALL_GATHER, kinds.REDUCE_SCATTER)},
+    **{kind: kind for kind in (kinds.ALL_TO_ALL, kinds.PERMUTE, kinds.BROADCAST)},
+    "ragged-all-to-all": kinds.ALL_TO_ALL,
+}
+# XLA's numbers for the element types of each width. All others have eight bits.
+_TYPES = {
+    **{1: (30, 31), 2: (26, 27), 4: (21, 22, 32), 6: (35, 36), 16: (3, 7, 10, 16)},
+    **{32: (4, 8, 11), 64: (5, 9, 12, 15), 128: (18,)},
+}
+_BITS = {number: bits for bits, numbers in _TYPES.items() for number in numbers}
+_MOST_DEVICES = 2**20
+
+
+@dataclass(frozen=True)
+class Message:
+    kind: str
+    sizes: list[int]  # in bytes, of each array that XLA combined in it
+    group: list[int]  # the devices of its first group, by their place in the mesh; empty for all
+
+    def axes_in(self, mesh: Mapping[str, int]) -> list[str]:
+        """Those along which its devices lie."""
+        stride, found = math.prod(mesh.values()), []
+        for name, size in mesh.items():
+            stride //= size
+            places = {device // stride % size for device in self.group or (0, stride)}
+            found += [name] * (len(places) > 1)
+        return found
+
+
+def message_of(instruction: Any, operands: Sequence[Any]) -> Message | None:
+    """Takes `HloInstruction` messages. Raises ValueError or IndexError if they are damaged."""
+    if not (kind := _KINDS.get(instruction.opcode.removesuffix("-start"))):
+        return None
+    shapes = [operand.shape for operand in operands]
+    if kind == kinds.ALL_GATHER:
+        is_start = instruction.opcode.endswith("-start")  # It gives its operands back first.
+        result = instruction.shape.tuple_shapes[1] if is_start else instruction.shape
+        shapes = list(result.tuple_shapes) or [result]
+    sizes = list(map(bytes_of, shapes))
+    if (
+        kind == kinds.ALL_TO_ALL
+    ):  # Its operands are the slices of one array, or a ragged one's offsets.
+        sizes = [sum(sizes) if instruction.opcode == kind else sizes[0]]
+    return Message(kind, sizes, _first_group(instruction))
+
+
+def bytes_of(shape: Any) -> int:
+    bits = math.prod(map(int, shape.dimensions)) * _BITS.get(shape.element_type, 8)
+    if not 0 <= bits < 2**64:
+        raise ValueError("no array has that size")
+    return -(-bits // 8)
+
+
+def named_mesh(instruction: Any) -> dict[str, int]:
+    """The program's own mesh, which newer versions of XLA name in some collectives."""
+    mesh = instruction.mesh_groups.mesh
+    is_made_up = any(re.fullmatch(r"axis_\d+", axis.name) or axis.size < 1 for axis in mesh.axes)
+    is_reordered = mesh.device_ids or mesh.iota.dimensions
+    return {} if is_made_up or is_reordered else {axis.name: axis.size for axis in mesh.axes}
+
+
+def _first_group(instruction: Any) -> list[int]:
+    if pairs := instruction.source_target_pairs:
+        targets, group = {pair.source: pair.target for pair in pairs}, {pairs[0].source: None}
+        while (following := targets.pop(next(reversed(group)), None)) is not None:
+            group[following] = None
+        return list(group)
+    if listed := instruction.replica_groups or instruction.device_list.replica_groups:
+        return list(listed[0].replica_ids)
+    for iota in (instruction.iota_groups, instruction.device_list.iota_groups):
+        if iota.dimensions:
+            return _transposed(iota.dimensions, iota.order)[: iota.size]
+    return _along_axes(instruction.mesh_groups) if instruction.mesh_groups.axes else []
+
+
+def _transposed(dimensions: Sequence[int], order: Sequence[int]) -> list[int]:
+    """`arange(n).reshape(dimensions).transpose(order).ravel()`"""
+    return _offsets([(dimensions[at], math.prod(dimensions[at + 1 :])) for at in order])
+
+
+def _along_axes(groups: Any) -> list[int]:
+    mesh = groups.mesh
+    sizes, steps = [axis.size for axis in mesh.axes], []
+    for axis in groups.axes:
+        size, before = axis.part.size or sizes[axis.index], axis.part.pre_size or 1
+        steps.append((size, math.prod(sizes[axis.index :]) // (before * size or 1)))
+    devices = mesh.device_ids
+    if mesh.iota.dimensions:
+        devices = _transposed(mesh.iota.dimensions, mesh.iota.order)
+    return [devices[at] if devices else at for at in _offsets(steps)]
+
+
+def _offsets(steps: Sequence[tuple[int, int]]) -> list[int]:
+    """Takes each axis's length and stride."""
+    if any(size < 1 for size, _ in steps) or math.prod(size for size, _ in steps) > _MOST_DEVICES:
+        raise ValueError("no mesh has that size")
+    return list(map(sum, product(*(range(0, size * x, x) for size, x in steps))))

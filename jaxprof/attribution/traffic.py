@@ -1,0 +1,76 @@
+"""What a row, and a kernel, say of their communication."""
+
+import math
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from jaxprof.attribution.credit import Credit, Credits
+from jaxprof.attribution.origins import Label
+from jaxprof.attribution.tally import Exchange, KernelSource, Tally, collective_in
+from jaxprof.results.communication import Collective
+from jaxprof.results.profile import Row, total
+
+# Below either, sharding a weight would free too little memory to be worth a finding.
+_LARGE_BYTES, _LARGE_PART = 2**22, 0.05
+_MOST_NAMED = 3
+
+
+class Traffic(NamedTuple):
+    """Its fields are those of a row."""
+
+    comm_ms: float
+    comm_exposed_ms: float
+    comm_wait_ms: float | None
+    comm_bytes: int
+    comm_estimated: bool
+
+
+def traffic_of(
+    row: Label | str, sent: Credits[Label], call: Tally, estimates: Container[KernelSource | None]
+) -> Traffic:
+    """`sent` has the collectives that the row has a part in."""
+    own = [(credit.parts[row], call.exchanges[source]) for source, credit in sent.items()]
+    wait_ms = total(None if x.wait_ms is None else part * x.wait_ms for part, x in own)
+    return Traffic(
+        round(sum(part * exchange.time_ms for part, exchange in own), 6),
+        round(sum(credit.parts[row] * call.times[source] for source, credit in sent.items()), 6),
+        wait_ms and round(wait_ms, 6),
+        sum(c.message_bytes.get(row, 0) * call.exchanges[s].messages for s, c in sent.items()),
+        any(source in estimates or len(credit.parts) > 1 for source, credit in sent.items()),
+    )
+
+
+def collective_of(
+    source: KernelSource, credit: Credit[Label], exchange: Exchange, mesh: Mapping[str, int]
+) -> Collective:
+    instruction = collective_in(source)
+    assert instruction and instruction.message
+    message = instruction.message
+    return Collective(
+        message.kind,
+        sum(message.sizes),
+        len(message.group) or (math.prod(mesh.values()) if mesh else None),
+        message.axes_in(mesh),
+        round(exchange.time_ms, 6),
+        exchange.wait_ms and round(exchange.wait_ms, 6),
+        credit.undone_by.name if credit.undone_by else None,
+    )
+
+
+def with_silent_rows(rows: Sequence[Row]) -> list[Row]:
+    """Where no event was lost, a row that is in no collective is known to have none."""
+    none = Traffic(0.0, 0.0, 0.0, 0, False)._asdict()
+    return [
+        replace(row, **none, compute_estimated=row.in_model_estimated)
+        if row.comm_ms is None
+        else row
+        for row in rows
+    ]
+
+
+def large_ones(sizes: Mapping[str, int], all_bytes: int) -> dict[str, int]:
+    """Of the arrays that every device holds whole. `all_bytes` is what it holds of all its own."""
+    least = max(_LARGE_BYTES, _LARGE_PART * all_bytes)
+    largest = sorted(sizes.items(), key=lambda pair: -pair[1])[:_MOST_NAMED]
+    return {name: size for name, size in largest if size >= least}

@@ -1,0 +1,150 @@
+"""An archive of NVIDIA's nsys-jax: XLA's NVTX ranges as they ran on the GPUs, and its HLO."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxprof.attribution.events import Event, Trace
+from jaxprof.errors import RequestError
+from jaxprof.importers.archive import Archive, opened
+from jaxprof.importers.traced_job import run_of
+from jaxprof.results.profile import Profile
+
+RANGES = "nvtx_gpu_proj_trace/trace.parquet"
+_THREADS = "thread-metadata.parquet"
+# In an archive of nsys-jax-combine, each of these is a folder with a file for each process.
+_HLO = re.compile(r"dump/module_(\d{1,9})\.[^/]*_after_optimizations\.hlo\.pb\.xz(/[^/]+)?")
+_MODULE = re.compile(r"(?:TSL:)?XlaModule:#(?:.*,)?hlo_module=([^,#]*),program_id=(\d{1,9})#", re.S)
+_THUNK = re.compile(r"(?:TSL:)?Thunk:#(?:.*,)?hlo_op=([^,#]*)[^#]*#", re.S)
+_LAUNCHER = re.compile(r"XlaLauncher:#global=(\d{1,9})")
+# Nsight Systems has had two sets of names for the columns. The third is a length, or else an end.
+_LAYOUTS = (
+    ("Name", "Projected Start", "Projected Duration", "RangeId", "ParentId", "PID", "TID"),
+    ("Text", "Start", "End", "Range ID", "Parent ID", "PID", "TID"),
+)
+_ROW_BYTES = 200  # about what a range takes in memory
+_Thread = tuple[int, int]
+
+
+class _Range(NamedTuple):
+    name: str
+    start_ns: int
+    end_ns: int
+    parent: int | None
+    thread: _Thread
+
+
+def import_nsys_jax(path: Path) -> Profile:
+    with opened(path) as archive:
+        tables = [name for name in archive.names if re.search(rf"(^|/){RANGES}($|/)", name)]
+        if not tables:
+            raise RequestError(
+                f"{path} is not an archive of nsys-jax: it has no {RANGES}.",
+                "If it holds a trace of jax.profiler, unpack it, and import the folder.",
+            )
+        root = tables[0].partition(RANGES)[0]
+        threads = [name for name in archive.names if name.startswith(root + _THREADS)]
+        launchers = {k: v for name in threads for k, v in _launchers(archive, name)}
+        traces, guessed = [], False
+        for number, name in enumerate(tables):
+            by_thread = _events(dict(_ranges(archive, name)))
+            guessed |= len(by_thread) > 1 and launchers.keys().isdisjoint(by_thread)
+            host = f"process {number}" if tables[1:] else None
+            traces.append(Trace(_by_device(by_thread, launchers), host=host))
+        ran = {x.program_id for trace in traces for own in trace.events.values() for x in own}
+        dumps = ((_HLO.fullmatch(name.removeprefix(root)), name) for name in archive.names)
+        wanted = {int(found[1]): name for found, name in dumps if found and int(found[1]) in ran}
+        hlo = {key: archive.read(name, is_xz=True) for key, name in wanted.items()}
+    if not ran:
+        fix = "Check that the job ran jitted functions on a GPU while it was profiled."
+        raise RequestError(f"{path} holds none of XLA's ranges.", fix)
+    for trace in traces:
+        trace.hlo = hlo
+    note = "The archive does not say which GPU is which. They are in the order of their threads."
+    return run_of(traces, path, path.stem, [note] * guessed)
+
+
+def _table(archive: Archive, name: str, layouts: Sequence[Sequence[str]]) -> tuple[int, Any]:
+    """Which of the layouts it has, and its rows in that."""
+    try:
+        import pyarrow
+        from pyarrow import parquet
+    except ImportError:
+        fix = 'Install it with: pip install "jaxprof[nsys]"'
+        raise RequestError("An archive of nsys-jax needs the package pyarrow.", fix) from None
+    try:
+        content = pyarrow.BufferReader(archive.read(name))
+        facts = parquet.read_metadata(content)
+        sizes = (facts.row_group(at).total_byte_size for at in range(facts.num_row_groups))
+        archive.spend(sum(map(abs, sizes)) + _ROW_BYTES * abs(facts.num_rows))
+        present = set(facts.schema.to_arrow_schema().names)
+        at = next((at for at, names in enumerate(layouts) if present.issuperset(names)), None)
+        if at is None:
+            lacking = ", ".join(column for column in layouts[0] if column not in present)
+            raise ValueError(f"{name} lacks the columns {lacking}")
+        # As a dictionary, a long name that comes a million times is held once.
+        file = parquet.ParquetFile(content, read_dictionary=layouts[at][:1])
+        texts, *numbers = file.read(list(layouts[at])).columns
+        words = [(x.dictionary.cast("string").to_pylist(), x.indices) for x in texts.chunks]
+        names = ("" if i is None else own[i] for own, indices in words for i in indices.to_pylist())
+        return at, zip(
+            names, *(column.cast("int64").to_pylist() for column in numbers), strict=True
+        )
+    except (pyarrow.ArrowException, AttributeError) as error:
+        raise ValueError(f"{name} is no table of the expected kind ({error})") from error
+
+
+def _launchers(archive: Archive, name: str) -> Iterator[tuple[_Thread, int]]:
+    for text, process, thread in _table(archive, name, [("Name", "PID", "TID")])[1]:
+        if found := _LAUNCHER.match(text):
+            yield (process, thread), int(found[1])
+
+
+def _ranges(archive: Archive, name: str) -> Iterator[tuple[tuple[int, int], _Range]]:
+    """Each with its process and its ID."""
+    has_ends, rows = _table(archive, name, _LAYOUTS)
+    for text, start, third, number, parent, process, thread in rows:
+        if None not in (start, third, number, process, thread):
+            end = max(third if has_ends else start + third, start)
+            yield (process, number), _Range(text, start, end, parent, (process, thread))
+
+
+def _events(ranges: Mapping[tuple[int, int], _Range]) -> dict[_Thread, list[Event]]:
+    """One for each thunk, which is what XLA runs for an instruction."""
+    names = {each.name for each in ranges.values()}
+    modules = {name: found for name in names if (found := _MODULE.fullmatch(name))}
+    thunks = {name: found[1] for name in names if (found := _THUNK.fullmatch(name))}
+    holders = {(x.thread[0], x.parent) for x in ranges.values() if x.name in thunks}
+    events: dict[_Thread, list[Event]] = {}
+    for key, each in ranges.items():
+        if each.name not in thunks or key in holders:
+            continue
+        around, number, depth = each, None, 0
+        while around.name in thunks and around.parent is not None and depth < 100:
+            number, depth = around.parent, depth + 1
+            around = ranges.get((key[0], number), around._replace(name=""))
+        # The autotuner's trials have no program, and neither has a call that began too early.
+        if module := modules.get(around.name):
+            name, start, end = thunks[each.name], 1000 * each.start_ns, 1000 * each.end_ns
+            event = Event(name, start, end, start, name, module[1], int(module[2]), number)
+            events.setdefault(each.thread, []).append(event)
+    return events
+
+
+def _by_device(
+    by_thread: Mapping[_Thread, list[Event]], launchers: Mapping[_Thread, int]
+) -> dict[str, list[Event]]:
+    """Each GPU has a thread that launches its work. A program for one GPU is launched by the
+    thread that called it, and is taken to be the first GPU's.
+    """
+    numbers = {thread: launchers[thread] for thread in by_thread if thread in launchers}
+    if not numbers:
+        others = sorted((process, own) for process, own in by_thread if own != process)
+        numbers = {thread: number for number, thread in enumerate(others)}
+    events: dict[str, list[Event]] = {}
+    for thread, own in by_thread.items():
+        device = f"gpu:{numbers.get(thread, min(numbers.values(), default=0))}"
+        events.setdefault(device, []).extend(own)
+    return {device: sorted(own, key=attrgetter("start")) for device, own in events.items()}

@@ -1,0 +1,237 @@
+"""One program of a trace, as a case for each device that ran it."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from jaxprof.analysis.trust import doubtful_credit
+from jaxprof.attribution.breakdown import Part, break_down, timeline_of, with_hosts
+from jaxprof.attribution.command_buffers import is_command_buffer
+from jaxprof.attribution.credit import Credit, Credits, credit_each
+from jaxprof.attribution.devices import Load, laggard, mesh_device, with_waits
+from jaxprof.attribution.events import Event, Trace
+from jaxprof.attribution.hlo import Instruction, Program
+from jaxprof.attribution.tally import KernelSource, Stray, Tally, tally_each
+from jaxprof.attribution.traffic import large_ones, with_silent_rows
+from jaxprof.importers.scope_names import Place, ScopeNames
+from jaxprof.importers.steps import Steps
+from jaxprof.results.communication import Mesh
+from jaxprof.results.file_format.unstated_method import with_method
+from jaxprof.results.profile import (
+    BACKWARD,
+    FORWARD,
+    IDLE_ROW,
+    LAYOUT_ROW,
+    Case,
+    Notice,
+    Row,
+    Tracing,
+    label_of,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class OnDevice:
+    trace: Trace
+    device: str
+    program_id: int | None
+    steps: Steps
+    warnings: list[Notice]  # of the whole trace
+
+
+_Tallies = dict[OnDevice, dict[int, Tally]]  # by the call's number
+
+
+def cases_of(parts: Sequence[OnDevice], program: Program | None, is_outside: bool) -> list[Case]:
+    """`is_outside` says that these kernels ran beside a trace's programs, and in none of them."""
+    tallies = {
+        part: dict(zip(part.steps.steps, tally_each(part.steps.steps.values()), strict=True))
+        for part in parts
+    }
+    together, shared = _in_step(parts)
+    for number in shared:
+        for part, call in zip(
+            together, with_waits([tallies[x][number] for x in together]), strict=True
+        ):
+            tallies[part][number] = call
+    last = laggard([[Load.of(tallies[part][number]) for part in together] for number in shared])
+    sources = dict.fromkeys(
+        x for own in tallies.values() for call in own.values() for x in call.times
+    )
+    kernels = [source for source in sources if isinstance(source, Instruction)]
+    names = ScopeNames(leaf.op_name for kernel in kernels for leaf in (kernel, *kernel.leaves()))
+    credits = credit_each(sources, names) if program else {s: _by_operation(s) for s in sources}
+    messages = [x.collective.message for x in kernels if x.collective and x.collective.message]
+    devices = max([len(parts), *(len(message.group) for message in messages)])
+    mesh = None
+    if devices > 1:
+        mesh = Mesh(shares_cores=parts[0].device.startswith("cpu") and _has_neighbours(parts))
+    if mesh and program:
+        replicated = large_ones(program.replicated, program.argument_bytes)
+        mesh = replace(mesh, axes=program.mesh, replicated=replicated)
+
+    cases = []
+    for part in parts:
+        own, peers = tallies[part], together if part in together and shared else [part]
+        numbers = shared if part in together and shared else list(own)
+        typical = sorted(numbers, key=lambda at: tallies[peers[0]][at].total)[len(numbers) // 2]
+        steps = (x.steps.steps[typical] for x in peers if x.trace is part.trace)
+        origin = min(event.start for step in steps for each in step for event, _ in each)
+        case = _case(part, own, credits, program, (typical, origin))
+        notes = [*_on_names(part, program, names, is_outside), *_on_steps(part, own), *case.notes]
+        if len(parts) < devices:
+            notes.append(f"The trace has {len(parts)} of at least {devices} devices that ran it.")
+        case = replace(case, notes=notes, devices=devices)
+        if mesh and case.tracing:
+            lags, loads = (
+                last is not None and part is together[last],
+                list(map(Load.of, own.values())),
+            )
+            member = mesh_device(part.device, loads, case.tracing.timeline, lags)
+            tracing, rows = replace(case.tracing, timeline=[]), case.rows
+            rows = with_silent_rows(rows) if program else rows
+            case = replace(case, rows=rows, tracing=tracing, mesh=replace(mesh, members=[member]))
+        cases.append(replace(case, warnings=[*case.warnings, *doubtful_credit(case)]))
+    return cases
+
+
+def _in_step(parts: Sequence[OnDevice]) -> tuple[list[OnDevice], list[int]]:
+    """The devices that traced the same calls, and the calls that are whole on all of those."""
+    ((calls, _),) = Counter(part.steps.calls for part in parts).most_common(1)
+    together = [part for part in parts if part.steps.calls == calls]
+    numbers = together[0].steps.steps
+    return together, [at for at in numbers if all(at in part.steps.steps for part in together)]
+
+
+def _has_neighbours(parts: Sequence[OnDevice]) -> bool:
+    return len({id(part.trace) for part in parts}) < len(parts)
+
+
+def _by_operation(source: KernelSource) -> Credit[Place]:
+    """With no HLO at all, a kernel's row is what the trace calls its operation."""
+    assert isinstance(source, Stray)
+    place = Place(FORWARD, (), source.operation or source.name)
+    return Credit(bracket=LAYOUT_ROW) if source.is_copy else Credit(place, members={place: 1})
+
+
+def _case(
+    part: OnDevice,
+    tallies: Mapping[int, Tally],
+    all_credits: Credits[Place],
+    program: Program | None,
+    shown: tuple[int, int],
+) -> Case:
+    """`shown` is the call for the timeline, and the moment from which that is timed."""
+    credits = {source: all_credits[source] for call in tallies.values() for source in call.times}
+    breakdown = break_down(
+        [list(tallies.values())],
+        credits,
+        lambda place: label_of(place.name, place.direction),
+        mesh=program.mesh if program else None,
+    )
+    rows = [_row(index, *pair) for index, pair in enumerate(breakdown.layers.items())]
+    rows = with_hosts([*rows, *breakdown.bracket_rows(len(rows), counted=None)])
+    if not program:  # Nothing tells a gap inside a program from a wait between two.
+        rows = [row for row in rows if row.layer != IDLE_ROW]
+    step = [pair for execution in part.steps.steps[shown[0]] for pair in execution]
+    spans, is_cut = timeline_of(step, credits, breakdown, shown[1])
+    notes = []
+    if any(row.direction == BACKWARD for row in rows):
+        notes.append("Work outside the gradient, such as an optimizer's, counts as forward.")
+    events = list(part.steps.events())
+    case = Case(
+        _with_costs(rows, part) if part.trace.costs else rows,
+        device=part.device,
+        device_name=part.trace.device_names.get(part.device),
+        location=part.trace.host,
+        runtime="xla" if program or any(event.hlo_op for event in events) else "unknown",
+        tracing=Tracing(part.steps.calls and len(tallies), timeline=spans, timeline_is_cut=is_cut),
+        peaks=part.trace.peaks.get(part.device),
+        notes=notes,
+        warnings=[*part.warnings, *_warnings(events, part.steps)],
+    )
+    return with_method(case)
+
+
+def _with_costs(rows: Sequence[Row], part: OnDevice) -> list[Row]:
+    """A kernel's FLOPs and bytes go where its time does. A collective's are no compute."""
+    flops: Counter[str] = Counter()
+    moved: Counter[str] = Counter()
+    unknown: set[str] = set()
+    for row in rows:
+        for kernel in (kernel for kernel in row.kernels if not kernel.collective):
+            cost = part.trace.costs.get((part.program_id, kernel.name))
+            for label, share in (kernel.shares or {row.label: 1.0}).items():
+                if cost is None:
+                    unknown.add(label)
+                else:
+                    flops[label] += round(share * kernel.launches * cost[0])
+                    moved[label] += round(share * kernel.launches * cost[1])
+    return [
+        replace(row, flops=flops[row.label], bytes=moved[row.label])
+        if row.is_layer and row.label in flops and row.label not in unknown
+        else row
+        for row in rows
+    ]
+
+
+def _row(index: int, place: Place, part: Part) -> Row:
+    time_by_operation: Counter[str] = Counter()
+    for kernel in part.kernels:
+        time_by_operation.update({kernel.operation: kernel.time_ms * (not kernel.collective)})
+    products = [name for name in ("convolution", "dot") if name in time_by_operation]
+    kind = next(
+        iter([*products, *dict(time_by_operation.most_common())]),
+        "collective" if part.traffic else "fused",
+    )
+    kind = place.operation or kind
+    path, direction = list(place.path), place.direction
+    row = Row(index, place.name, kind, path, place.operation, direction=direction, calls=None)
+    return part.added_to(row)
+
+
+def _on_names(
+    part: OnDevice, program: Program | None, names: ScopeNames, is_outside: bool
+) -> Iterator[str]:
+    if all(event.is_copy for event in part.steps.events()):
+        yield "These are copies, such as those between the host and the device, and no layer's."
+    elif is_outside:
+        yield "Rows are by op: these kernels ran outside every program, or lost their labels."
+    elif not program:
+        yield (
+            "Rows are by op, not by layer: the trace holds no HLO, which is where scope names are "
+            "kept. It is not from JAX, or was taken with enable_hlo_proto off."
+        )
+    elif not names.has_scopes:
+        yield (
+            "Rows are by op, not by layer: the traced code has no scope names. Under jit, Linen "
+            "adds them; NNX, Equinox and plain functions need jax.named_scope. `jaxprof layers` "
+            "names the layers of any of them."
+        )
+
+
+def _on_steps(part: OnDevice, tallies: Mapping[int, Tally]) -> Iterator[str]:
+    totals = [call.total for call in tallies.values()]
+    if not part.steps.calls:
+        yield "Times are totals over the whole trace, in which calls could not be told apart."
+    elif totals[1:]:
+        yield (
+            f"Times are for a typical step. The trace has {len(totals)}, which took from "
+            f"{min(totals):.4g} to {max(totals):.4g} ms."
+        )
+
+
+def _warnings(events: Sequence[Event], found: Steps) -> Iterator[Notice]:
+    if any(map(is_command_buffer, events)):
+        yield Notice(
+            "command-buffers",
+            "Command buffers (CUDA graphs) hide which instruction some kernels belong to.",
+            "Trace again with XLA_FLAGS=--xla_gpu_enable_command_buffer= (an empty value).",
+        )
+    elif found.incomplete:
+        outcome = "Those steps were left out" if found.calls else "The totals lack them"
+        yield Notice(
+            "lost-events",
+            f"Kernels are missing or unlabelled in {found.incomplete} of the calls. {outcome}.",
+            "Wait for results before starting and stopping the trace, and trace fewer steps.",
+        )
