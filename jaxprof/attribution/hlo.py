@@ -122,6 +122,7 @@ class Program:
                 i.metadata.op_name or i.name: bytes_of(i.shape)
                 for i in entry
                 if i.opcode == "parameter" and i.HasField("sharding") and not i.sharding.type
+                if not i.shape.layout.memory_space  # such as the host's
             }
         except (KeyError, IndexError, RecursionError) as error:
             raise ValueError(f"the HLO of {self.name or 'a program'} is damaged") from error

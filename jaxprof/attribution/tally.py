@@ -89,6 +89,8 @@ def _source(event: Event, program: Program | None) -> KernelSource:
     # A command buffer is many kernels under one name, which says nothing of their layers.
     if program and event.module in ("", program.name) and not is_command_buffer(event):
         instruction = program.by_name.get(event.hlo_op)
+        if instruction and instruction.outer and instruction.outer.opcode == "fusion":
+            instruction = instruction.outer  # A library call lends its name to a fusion around it.
         if instruction and instruction.communicator:
             event.is_ending = instruction.opcode in ENDINGS
             return instruction.communicator

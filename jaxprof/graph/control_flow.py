@@ -13,7 +13,7 @@ from jaxprof.graph.cut import Cutter, has_layers_inside
 from jaxprof.graph.layers import Block, ControlFlow, Layer, LayerGraph, Piece, Step, pieces_of
 from jaxprof.graph.ops import Body, Flattener, Op, Value, nested_ops
 from jaxprof.graph.scoped import SCOPE_PREFIX
-from jaxprof.graph.train_step import cut_backward, cut_gradient, trains
+from jaxprof.graph.train_step import cut_backward, cut_forward, cut_gradient, trains
 from jaxprof.results.profile import LOSS_ROW, OPTIMIZER_ROW
 
 
@@ -115,7 +115,7 @@ class _Opener:
             return cut_backward(body, self._forward[layer.name, number], layer)
         if any(transposed):
             return cut_gradient(body, self._cutter, self._is_training)
-        block = self._cutter.block(body, calls=1)
+        block = cut_forward(body, self._cutter)
         self._forward[layer.name, number] += block.layers
         steps = [
             replace(_part_of(layer, x.piece), calls=1) if _only_pads_results(x) else x

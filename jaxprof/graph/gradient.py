@@ -11,7 +11,7 @@ from jaxprof.graph.layers import Layer, LayerGraph, pieces_of
 from jaxprof.graph.ops import Flattener, Op, Value, nested_ops
 from jaxprof.graph.passes import cut_passes
 from jaxprof.graph.scoped import SCOPE_PREFIX, ScopedModel
-from jaxprof.graph.shardings import sharding_of, typed
+from jaxprof.graph.shardings import sharding_of
 
 _PULLBACK = "jaxprof_pullback"
 
@@ -36,15 +36,18 @@ def gradient_of(
             by_value = dict(zip(whole.outputs, results, strict=True))
             return [by_value[value] for value in outputs], results
 
-        _, pull_back, results = jax.vjp(forward, [given[v] for v in variables], has_aux=True)
+        ends, pull_back, results = jax.vjp(forward, [given[v] for v in variables], has_aux=True)
         with jax.named_scope(_PULLBACK):
-            (gradients,) = pull_back([given[value] for value in cotangents])
+            (gradients,) = pull_back(list(map(_typed_as, ends, arrays[len(whole.inputs) :])))
         return [*results, *gradients]
 
     shardings = graph.shardings
     written = shardings.known if shardings else {}
-    asked = dict(zip(cotangents, map(written.get, outputs), strict=True))
-    shapes = [_shape_of(value, written.get(value) or asked.get(value)) for value in inputs]
+    pairs = zip(cotangents, outputs, strict=True)
+    asked = {cotangent: sharding_of(x.aval) or written.get(x) for cotangent, x in pairs}
+    shapes = [
+        jax.ShapeDtypeStruct(x.shape, x.aval.dtype, sharding=sharding_of(x.aval)) for x in inputs
+    ]
     flattener = Flattener(opens_all=True)
     with jax.set_mesh(shardings.mesh) if shardings else nullcontext():
         body = flattener.flatten(internals.trace(step, *shapes), inputs)
@@ -67,6 +70,8 @@ def gradient_of(
     return LayerGraph(block, piece, constants, graph.compiler_options, shardings)
 
 
-def _shape_of(value: Value, sharding: Any) -> jax.ShapeDtypeStruct:
-    shape = jax.ShapeDtypeStruct(value.shape, value.aval.dtype)
-    return typed(shape.update(sharding=sharding or sharding_of(value.aval)))
+def _typed_as(output: Any, cotangent: Any) -> Any:
+    """On an explicit mesh, a cotangent must be sharded as its output is."""
+    sharding = sharding_of(jax.typeof(output))
+    is_other = sharding and sharding != jax.typeof(cotangent).sharding
+    return jax.sharding.reshard(cotangent, sharding) if is_other else cotangent

@@ -1,8 +1,9 @@
 """Where a program's arrays lie on a mesh of several devices."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 import jax
@@ -33,7 +34,7 @@ class Shardings:
 
     def adding(self, others: Mapping[Value, Any]) -> "Shardings":
         """Those that are known stay. An abstract mesh gets this one's devices."""
-        added = {value: self._concrete(each) for value, each in others.items() if each}
+        added = {value: self._concrete(each, value) for value, each in others.items() if each}
         return replace(self, known={**added, **self.known})
 
     def device_bytes(self, value: Value) -> int:
@@ -46,16 +47,59 @@ class Shardings:
         names = jax.tree.leaves(tuple(getattr(sharding, "spec", ())))
         return {(name, sharding.mesh.shape[name]) for name in names}
 
-    def _concrete(self, sharding: Any) -> Any:
+    def argument(self, value: Value) -> jax.ShapeDtypeStruct:
+        """Of the type that it was traced with, which `in_shardings` are no part of."""
+        sharding, traced = self.known.get(value), sharding_of(value.aval)
+        agrees = traced and sharding and (traced.mesh.auto_axes or _is_same(traced, sharding))
+        own = sharding if value.region or agrees else None
+        return jax.ShapeDtypeStruct(shape_on_mesh(value), value.aval.dtype, sharding=own)
+
+    def _concrete(self, sharding: Any, value: Value) -> Any:
         mesh = getattr(sharding, "mesh", None)
         if isinstance(mesh, AbstractMesh):
             devices = self.mesh.devices.reshape(mesh.axis_sizes)
-            return NamedSharding(Mesh(devices, mesh.axis_names, mesh.axis_types), sharding.spec)
-        return NamedSharding(mesh, sharding.spec) if mesh else sharding  # in the device's memory
+            mesh = Mesh(devices, mesh.axis_names, mesh.axis_types)
+        if mesh is not None:
+            sharding = NamedSharding(mesh, sharding.spec)  # in the device's own memory
+        is_settled = mesh is not None and (mesh == self.mesh or mesh.explicit_axes or value.region)
+        return sharding if is_settled else _on(self.mesh, sharding, value.shape) or sharding
 
 
-def as_written(ops: Iterable[Op], asked: Mapping[Value, Any]) -> Shardings | None:
+def _is_same(one: NamedSharding, other: Any) -> bool:
+    specs = zip_longest(one.spec, getattr(other, "spec", ()))
+    return all(jax.tree.leaves(a) == jax.tree.leaves(b) for a, b in specs)
+
+
+def _on(mesh: Mesh, sharding: Any, shape: tuple[int, ...]) -> NamedSharding | None:
+    """The same in terms of that mesh's axes, if it can be said so."""
+    if sharding.device_set != set(mesh.devices.flat):
+        return None
+    parts = sharding.devices_indices_map(shape)
+    steps: list[list[tuple[int, str]]] = [[] for _ in shape]
+    for at, name in enumerate(mesh.axis_names):
+        for axis, part in enumerate(parts[_next_along(mesh, at)]):
+            steps[axis] += [(part.start, name)] * bool(part.start)
+    spec = PartitionSpec(*(tuple(name for _, name in sorted(x)[::-1]) or None for x in steps))
+    named = NamedSharding(mesh, spec)
+    return named if divides(named, shape) and named.devices_indices_map(shape) == parts else None
+
+
+def _next_along(mesh: Mesh, at: int) -> Any:
+    """The first device's neighbour along one axis."""
+    return mesh.devices[
+        tuple(int(axis == at and size > 1) for axis, size in enumerate(mesh.axis_sizes))
+    ]
+
+
+def as_written(ops: Sequence[Op], asked: Mapping[Value, Any]) -> Shardings | None:
     """`asked` has those of the arguments and results. None if one device runs the program."""
+    for op in (op for op in ops if internals.is_pmap(op.equation)):  # It moves its arguments first.
+        settings = op.equation.params
+        pairs = zip(op.inputs, settings["in_specs"], strict=True)
+        asked = {
+            **asked,
+            **{x: NamedSharding(settings["mesh"], to) for x, to in pairs if x in asked},
+        }
     of_arrays = (each.mesh for each in asked.values() if isinstance(each, NamedSharding))
     meshes = [jax.sharding.get_mesh(), *meshes_in(ops), *of_arrays]
     meshes = [mesh for mesh in meshes if mesh.size > 1]
@@ -92,7 +136,8 @@ def divides(sharding: Any, shape: tuple[int, ...]) -> bool:
 
 
 def axes_of(mesh: Mesh | AbstractMesh) -> dict[str, int]:
-    return {str(name): size for name, size in mesh.shape.items()}
+    names = (str(name).replace("_internal_pmap_axis_name", "pmap") for name in mesh.axis_names)
+    return dict(zip(names, mesh.axis_sizes, strict=True))
 
 
 def describe_mesh(mesh: Mesh | AbstractMesh) -> str:

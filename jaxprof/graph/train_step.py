@@ -71,9 +71,27 @@ def cut_gradient(body: Body, cutter: Cutter, is_training: bool) -> Block:
     return cut_passes(body, layers, {*transposed, *update})
 
 
+def cut_forward(body: Body, cutter: Cutter) -> Block:
+    """For a body whose backward pass, if it has one, is in another."""
+    is_mapped = any(op.region and "jvp" in op.transformations for op in body.ops)
+    if not (hoisted := _hoisted(body) if is_mapped else []):
+        return cutter.block(body, calls=1)
+    known = cutter.block(body, 1, left_out=set(hoisted)).layers
+    layers = {op: layer for layer in known for op in nested_ops(layer.piece.ops)}
+    find_origin = _Matcher(known).match
+    layers |= {op: layer for op in hoisted if (layer := find_origin(op))}
+    return cut_passes(body, layers, set())
+
+
 def cut_backward(body: Body, forward: Sequence[Layer], otherwise: Layer) -> Block:
-    """For the branch of a cond that undoes the `forward` layers."""
+    """For the branch of a cond, or the shard_map, that undoes the `forward` layers."""
     layers = _Matcher(forward).layers_of(body.ops) or dict.fromkeys(body.ops, otherwise)
+    # A shard_map itself adds up the gradients of what several devices were given.
+    layers |= {
+        op: otherwise
+        for op in body.ops
+        if op.region and (op.site.place, op.frames) == (op.region.site.place, op.region.frames)
+    }
     if not layers:
         return Block(body.inputs, [], body.outputs)
     return cut_passes(body, layers, set(nested_ops(body.ops)))
@@ -94,12 +112,12 @@ def _hoisted(body: Body) -> list[Op]:
     They are no layers, and as rows they would take the names of the layers that they came from.
     """
     in_scans = {
-        frame.call
+        frame.name
         for scan in body.ops
         if scan.primitive == "scan"
         for op in nested_ops([scan])
         for frame in op.frames[len(scan.frames) :]
-        if frame.call
+        if frame.call or op.region
     }
     given = set(body.inputs)
     varying = _reached(body.ops, lambda op: not given.isdisjoint(op.inputs))
@@ -109,7 +127,7 @@ def _hoisted(body: Body) -> list[Op]:
     for op in (op for op in reversed(body.ops) if not op.is_transposed):
         is_view = all(value.weights and value in by_scans for value in op.outputs)
         is_constant = varying.isdisjoint(op.outputs) and op.primitive != "scan"
-        is_lifted = is_constant and any(frame.call in in_scans for frame in op.frames)
+        is_lifted = is_constant and any(frame.name in in_scans for frame in op.frames)
         if (is_view or is_lifted) and op.frames and by_others.isdisjoint(op.outputs):
             hoisted.add(op)
         (by_scans if op.primitive == "scan" or op in hoisted else by_others).update(op.inputs)

@@ -116,10 +116,16 @@ def _events(ranges: Mapping[tuple[int, int], _Range]) -> dict[_Thread, list[Even
     names = {each.name for each in ranges.values()}
     modules = {name: found for name in names if (found := _MODULE.fullmatch(name))}
     thunks = {name: found[1] for name in names if (found := _THUNK.fullmatch(name))}
-    holders = {(x.thread[0], x.parent) for x in ranges.values() if x.name in thunks}
+    # A loop gives way to the thunks inside it, unless one only repeats its name.
+    left_out = set()
+    for key, each in ranges.items():
+        if each.name in thunks and (
+            holder := ranges.get(around_key := (key[0], each.parent or -1))
+        ):
+            left_out.add(key if holder.name == each.name else around_key)
     events: dict[_Thread, list[Event]] = {}
     for key, each in ranges.items():
-        if each.name not in thunks or key in holders:
+        if each.name not in thunks or key in left_out:
             continue
         around, number, depth = each, None, 0
         while around.name in thunks and around.parent is not None and depth < 100:

@@ -17,7 +17,6 @@ from jaxprof.graph import internals
 from jaxprof.graph.cut import cut
 from jaxprof.graph.layers import Piece
 from jaxprof.graph.manual import function_of
-from jaxprof.graph.shardings import shape_on_mesh
 from jaxprof.results.machine import usable_cores
 from jaxprof.results.resources import Memory
 
@@ -98,19 +97,19 @@ def _lower(job: Job, device: Device) -> tuple[Any, Any]:
     """The jitted function, and its lowered form."""
     piece, function = job.piece, job.function or function_of(job.piece)
     device = device.by_itself if job.is_local else device
-    shapes = [
-        jax.ShapeDtypeStruct(shape_on_mesh(x), x.aval.dtype, sharding=device.sharding_of(x))
-        for x in piece.inputs
-    ]
-    results: Any = internals.only_on(device.jax_device)
-    if device.shardings:
-        results = list(map(device.sharding_of, piece.outputs)) or None
+    here = internals.only_on(device.jax_device)
+    shapes = [jax.ShapeDtypeStruct(v.shape, v.aval.dtype, sharding=here) for v in piece.inputs]
+    placed: dict[str, Any] = {"out_shardings": here}
+    if shardings := device.shardings:
+        shapes = list(map(shardings.argument, piece.inputs))
+        placed["in_shardings"] = tuple(map(shardings.of, piece.inputs))
+        placed["out_shardings"] = list(map(shardings.of, piece.outputs)) or None
     if device.threads:  # XLA splits work by threads. Its cache ignores that, and heeds the name.
         renamed: Any = partial(function)
         renamed.__name__, function = f"{function.__name__}_{device.threads}", renamed
     jitted = jax.jit(
         function,
-        out_shardings=results,
+        **placed,
         donate_argnums=range(piece.donated),
         keep_unused=True,
         compiler_options=dict(job.options),

@@ -62,7 +62,7 @@ class LayerLabels:
         return next((self._layers[int(at)] for at in found if int(at) < len(self._layers)), None)
 
     def spans_model(self, label: Layer) -> bool:
-        return label.name == OPTIMIZER_ROW
+        return label.name == OPTIMIZER_ROW or label.kind == "shard_map"
 
     def recover(
         self, instruction: Instruction, before: Sequence[Layer], after: Sequence[Layer]

@@ -7,31 +7,32 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxprof.graph.layers import ControlFlow, LayerGraph
+from jaxprof.graph.layers import LayerGraph
 from jaxprof.graph.ops import Body, Op, Value
 from jaxprof.graph.scoped import Arrays, ScopedModel
-from jaxprof.graph.shardings import Shardings, divides, stacked_along
+from jaxprof.graph.shardings import Shardings, divides, sharding_of, stacked_along
 
 # This program never runs, and is partitioned long before these matter.
 _QUICKLY = {"xla_backend_optimization_level": 0, "xla_gpu_autotune_level": 0}
 
 
 def partitioned(graph: LayerGraph, written: Shardings) -> Shardings:
-    whole, model = graph.whole, _Inspected(graph)
-    written = _fed_back(graph, written)
-    shapes = [
-        jax.ShapeDtypeStruct(value.shape, value.aval.dtype, sharding=written.known.get(value))
-        for value in whole.inputs
-    ]
-    results = list(map(written.known.get, whole.outputs))
-    options = {**graph.compiler_options, **_QUICKLY}
+    """It compiles the model once more, with those arrays among its results."""
+    model, written, inputs = _Inspected(graph), _fed_back(graph, written), graph.whole.inputs
+    jitted = jax.jit(
+        model,
+        in_shardings=tuple(map(written.known.get, inputs)),
+        out_shardings=list(map(written.known.get, model.results)),
+        keep_unused=True,
+        compiler_options={**graph.compiler_options, **_QUICKLY},
+    )
     with jax.set_mesh(written.mesh):
-        jitted = jax.jit(model, out_shardings=results, keep_unused=True, compiler_options=options)
-        compiled = jitted.lower(*shapes).compile()
-    found = written.adding(dict(zip(whole.inputs, compiled.input_shardings[0], strict=True)))
-    found = _fed_back(graph, found)
-    found = found.adding(dict(zip(whole.outputs, compiled.output_shardings, strict=True)))
-    return found.adding({value: _between(value, model.seen.get(value)) for value in model.wanted})
+        compiled = jitted.lower(*map(written.argument, inputs)).compile()
+    found = _fed_back(
+        graph, written.adding(dict(zip(inputs, compiled.input_shardings[0], strict=True)))
+    )
+    seen = dict(zip(model.results, compiled.output_shardings, strict=True)) | model.seen
+    return found.adding({x: _between(x, seen.get(x)) for x in (*model.results, *model.inner)})
 
 
 def _fed_back(graph: LayerGraph, shardings: Shardings) -> Shardings:
@@ -41,24 +42,30 @@ def _fed_back(graph: LayerGraph, shardings: Shardings) -> Shardings:
 
 
 def _between(value: Value, seen: Any) -> Any:
-    """Inside a program XLA may pad an array to split it, which no argument can be."""
-    is_usable = isinstance(seen, NamedSharding) and divides(seen, value.shape)
-    if not value.region:
-        return seen if is_usable else None
-    spec = PartitionSpec(stacked_along(value) or None, *(seen.spec if is_usable else ()))
-    return NamedSharding(value.region.equation.params["mesh"], spec)
+    """XLA may pad an array to split it, which it does for no argument."""
+    seen = seen if seen and divides(seen, value.shape) else None
+    if value.region:
+        spec = PartitionSpec(stacked_along(value) or None, *getattr(seen, "spec", ()))
+        return NamedSharding(value.region.equation.params["mesh"], spec)
+    traced = sharding_of(value.aval)
+    return traced if traced and not traced.mesh.auto_axes else seen
 
 
 class _Inspected(ScopedModel):
-    """Compiling it fills in `seen`."""
+    """No array can be returned from inside a loop, so compiling it notes those in `seen`."""
 
     def __init__(self, graph: LayerGraph) -> None:
         super().__init__(graph)
-        steps = list(graph.block.nested_steps())
-        blocks = [block for x in steps if isinstance(x, ControlFlow) for block in x.blocks]
-        self.wanted = {value for step in steps for value in step.piece.outputs}
-        self.wanted.update(value for block in blocks for value in block.inputs)
+        made = (value for step in graph.block.steps for value in step.piece.outputs)
+        self.results = list(dict.fromkeys([*graph.whole.outputs, *made]))
+        blocks = [block for flow in graph.control_flow for block in flow.blocks]
+        self.inner = {value for block in blocks for value in block.inputs}
+        self.inner.update(x for block in blocks for step in block.steps for x in step.piece.outputs)
         self.seen: dict[Value, Any] = {}
+
+    def __call__(self, *arrays: Any) -> list[Any]:
+        whole = self._graph.whole
+        return self._body(Body(whole.inputs, whole.ops, self.results), *arrays)
 
     def _run(self, op: Op, values: Arrays) -> None:
         super()._run(op, values)
@@ -70,6 +77,6 @@ class _Inspected(ScopedModel):
 
     def _inspect(self, values: Sequence[Value], arrays: Sequence[Any]) -> None:
         for value, array in zip(values, arrays, strict=True):
-            if value in self.wanted and value.shape and value.size:
+            if value in self.inner and value.shape and value.size:
                 callback = partial(self.seen.__setitem__, value)
                 jax.debug.inspect_array_sharding(array, callback=callback)
