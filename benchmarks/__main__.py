@@ -17,6 +17,7 @@ from benchmarks.real_program import bias, own_loop, shared_kernel, short_kernels
 from benchmarks.refusals import refusals
 from benchmarks.resources import peaks, sweep, temporaries
 from benchmarks.scaling import scaling
+from benchmarks.sharding import more_devices, planted_resharding, sharded_steps
 from jaxprof.results.machine import cpu_name, usable_cores
 
 BENCHMARKS: dict[str, Callable[[], Iterator[Figure | Peer | GpuCase]]] = {
@@ -27,6 +28,9 @@ BENCHMARKS: dict[str, Callable[[], Iterator[Figure | Peer | GpuCase]]] = {
         own_loop,
         shared_kernel,
         short_kernels,
+        sharded_steps,
+        planted_resharding,
+        more_devices,
         backward,
         planted,
         peaks,

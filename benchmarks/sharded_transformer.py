@@ -1,4 +1,4 @@
-"""A small transformer's training step, sharded in the three usual ways."""
+"""A small transformer's training step, sharded in the three usual ways, and a planted fault."""
 
 from typing import Any
 
@@ -13,8 +13,6 @@ VOCABULARY, HEADS = 512, 8
 
 
 class Block(nn.Module):
-    planted: NamedSharding | None  # what `up`'s result is forced into
-
     @nn.compact
     def __call__(self, x: Any) -> Any:
         width, normed = x.shape[-1], nn.RMSNorm(name="norm1")(x)
@@ -26,28 +24,19 @@ class Block(nn.Module):
             mixed = nn.dot_product_attention(q, k, v)
         x += nn.DenseGeneral(width, (-2, -1), use_bias=False, name="out")(mixed)
         hidden = nn.Dense(4 * width, use_bias=False, name="up")(nn.RMSNorm(name="norm2")(x))
-        if self.planted:
-            with jax.named_scope("planted"):
-                hidden = jax.lax.with_sharding_constraint(hidden, self.planted)
-                hidden = jax.lax.with_sharding_constraint(hidden, _by_batch(self.planted.mesh))
         return x + nn.Dense(width, use_bias=False, name="down")(nn.relu(hidden))
 
 
 class Transformer(nn.Module):
     width: int
     depth: int
-    planted: NamedSharding | None = None
 
     @nn.compact
     def __call__(self, tokens: Any) -> Any:
         x = nn.Embed(VOCABULARY, self.width, name="embed")(tokens)
         for number in range(self.depth):
-            x = Block(self.planted if number == 0 else None, name=f"block{number}")(x)
+            x = Block(name=f"block{number}")(x)
         return nn.Dense(VOCABULARY, use_bias=False, name="head")(x)
-
-
-def _by_batch(mesh: Any) -> NamedSharding:
-    return NamedSharding(mesh, P(*mesh.axis_names))
 
 
 def _spec(strategy: str, layer: str, weight: Any) -> P:
@@ -64,22 +53,19 @@ def step(
     strategy: str = "fsdp",
     width: int = 256,
     depth: int = 2,
-    batch: int = 8,
+    batch: int = 32,
     length: int = 64,
     devices: int | None = None,
-    planted: bool = False,
 ) -> tuple[Any, ...]:
     """`strategy` is data, fsdp or tensor, and names the mesh's one axis."""
     mesh = Mesh(np.array(jax.devices()[:devices]), (strategy,))
-    model = Transformer(
-        width, depth, NamedSharding(mesh, P(None, None, strategy)) if planted else None
-    )
+    model = Transformer(width, depth)
     tokens = np.random.default_rng(0).integers(0, VOCABULARY, (batch, length), np.int32)
     shapes = jax.eval_shape(model.init, jax.random.key(0), tokens)["params"]
     shardings = jax.tree.map_with_path(
         lambda path, x: NamedSharding(mesh, _spec(strategy, path[-2].key, x)), shapes
     )
-    of_tokens = NamedSharding(mesh, P()) if strategy == "tensor" else _by_batch(mesh)
+    of_tokens = NamedSharding(mesh, P() if strategy == "tensor" else P(strategy))
 
     def loss_of(params: Any, tokens: Any) -> Any:
         logits: Any = model.apply({"params": params}, tokens)
@@ -96,3 +82,22 @@ def step(
         donate_argnums=0,
     )
     return jitted, shapes, tokens
+
+
+def resharding(is_planted: bool = True, batch: int = 4096, hidden: int = 2048) -> tuple[Any, ...]:
+    """An MLP with its batch split. Planted, `gate` gathers the whole batch on every device."""
+    mesh = Mesh(np.array(jax.devices()), ("data",))
+    split, whole = NamedSharding(mesh, P("data")), NamedSharding(mesh, P())
+
+    def model(weights: Any, x: Any) -> Any:
+        with jax.named_scope("up"):
+            x = jax.lax.with_sharding_constraint(x @ weights[0], split)
+        with jax.named_scope("gate"):
+            x = jax.lax.with_sharding_constraint(x, whole) if is_planted else x
+            x = jax.lax.with_sharding_constraint(x, split)
+            x = x * jax.nn.sigmoid(x)
+        with jax.named_scope("down"):
+            return x @ weights[1]
+
+    weights = [jax.ShapeDtypeStruct(shape, "float32") for shape in ((32, hidden), (hidden, 32))]
+    return model, weights, jax.ShapeDtypeStruct((batch, 32), "float32", sharding=split)

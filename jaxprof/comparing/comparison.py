@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from jaxprof.analysis.programs import with_main_programs
 from jaxprof.analysis.views import check_count
 from jaxprof.comparing.changes import ComparedRow, Table
 from jaxprof.comparing.gate import Breach, Gate
@@ -54,7 +55,9 @@ def compare_runs(
     check_count("depth", depth)
     _check(profiles, gate, alone)
     # One run compares its own cases, and so its devices.
-    pairing = pair_cases(list(map(as_shown, profiles)) if profiles[1:] else profiles)
+    pairing = pair_cases(
+        with_main_programs([*map(as_shown, profiles)] if profiles[1:] else profiles)
+    )
     sets = [[side for side in sides if not side.case.out_of_memory] for sides in pairing.sets]
     tables = [
         table_of(fitting, alone, depth)

@@ -21,7 +21,7 @@ def facts_of(side: Side) -> dict[str, str | None]:
     profile, case = side.profile, side.case
     board, parameters = case.board, total(row.params for row in case.rows)
     facts = {
-        "model": profile.model,
+        "model": case.program or profile.model,
         "parameters": None if parameters is None else f"{parameters:,}",
         "measured by": case.tool or "jaxprof",
         "device": case.device,

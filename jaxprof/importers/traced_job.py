@@ -37,7 +37,8 @@ def run_of(traces: Sequence[Trace], source: Path, name: str, notes: Sequence[str
             names[identity] = stem if taken[stem] == 1 else f"{stem}#{taken[stem]}"
         cases += [
             replace(case, program=names.get(identity), notes=[*notes, *case.notes])
-            for case in cases_of(parts, program, is_outside=identity is None and bool(programs))
+            for peers in _peers(parts)
+            for case in cases_of(peers, program, is_outside=identity is None and bool(programs))
         ]
     started_ns = traces[0].started_ns
     created = datetime.fromtimestamp(started_ns / 1e9, UTC) if started_ns else datetime.now(UTC)
@@ -48,6 +49,13 @@ def run_of(traces: Sequence[Trace], source: Path, name: str, notes: Sequence[str
         settings={"imported_from": str(source)},
         versions={"jaxprof": __version__},
     )
+
+
+def _peers(parts: list[OnDevice]) -> list[list[OnDevice]]:
+    """Beside devices that compute, one that only copies would lower their mean."""
+    copying = [part for part in parts if part.program_id is None and part.only_copies]
+    others = [part for part in parts if part not in copying]
+    return [others, *([part] for part in copying)] if others else [parts]
 
 
 def _parts_of(trace: Trace, known: dict[Hashable, Program]) -> Iterator[tuple[Hashable, OnDevice]]:

@@ -38,6 +38,10 @@ class OnDevice:
     steps: Steps
     warnings: list[Notice]  # of the whole trace
 
+    @property
+    def only_copies(self) -> bool:
+        return all(event.is_copy for event in self.steps.events())
+
 
 _Tallies = dict[OnDevice, dict[int, Tally]]  # by the call's number
 
@@ -193,7 +197,7 @@ def _row(index: int, place: Place, part: Part) -> Row:
 def _on_names(
     part: OnDevice, program: Program | None, names: ScopeNames, is_outside: bool
 ) -> Iterator[str]:
-    if all(event.is_copy for event in part.steps.events()):
+    if part.only_copies:
         yield "These are copies, such as those between the host and the device, and no layer's."
     elif is_outside:
         yield "Rows are by op: these kernels ran outside every program, or lost their labels."

@@ -42,7 +42,10 @@ def credit_of(profile: Profile) -> list[Note]:
 
 
 def without_tables(cases: Sequence[Case]) -> Note:
-    names = [f"{program_of(x)} ({units.duration(traced_ms(x), 2)})" for x in cases]
+    times: Counter[str] = Counter()
+    for case in cases:
+        times.update({program_of(case): traced_ms(case)})
+    names = [f"{name} ({units.duration(ms, 2)})" for name, ms in times.most_common()]
     return Note(
         f"With less time in the trace, and no table here: {first_few(names)}. The CSV has them "
         f"all, and `jaxprof show latest@program={cases[0].program or 'none'}` shows one."
