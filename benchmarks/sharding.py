@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks.figure import Figure, error_of, folders, known, ratio_of
 from benchmarks.processes import HERE, cases_of, command, python
+from jaxprof.analysis.trust import STEADY_ALLOCATOR
 
 _MODELS = HERE / "sharded_transformer.py"
 _STRATEGIES = {"data": "data parallelism", "fsdp": "FSDP", "tensor": "tensor parallelism"}
@@ -31,10 +32,12 @@ def sharded_steps() -> Iterator[Figure]:
 
 
 def planted_resharding() -> Iterator[Figure]:
-    for folder in folders(1):
-        turns = json.loads(python("-m", __name__, "planted", folder=folder).output)
-    errors = [exposed_ms / slowdown_ms - 1 for exposed_ms, slowdown_ms in turns]
-    yield error_of("A resharded row's exposed communication against the slowdown", errors, 0.2)
+    """The gathered array makes glibc ask for fresh memory in each call, which slows every layer."""
+    for name, settings in (("a steady allocator", STEADY_ALLOCATOR), ("glibc's defaults", {})):
+        for folder in folders(1):
+            done = python("-m", __name__, "planted", folder=folder, settings=settings)
+        errors = [exposed / slowdown - 1 for exposed, slowdown in json.loads(done.output)]
+        yield error_of(f"A resharded row's communication against the slowdown, {name}", errors, 0.2)
 
 
 def more_devices() -> Iterator[Figure]:

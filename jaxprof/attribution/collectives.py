@@ -12,6 +12,7 @@ from jaxprof.attribution.op_names import primitive_of
 from jaxprof.attribution.origins import Label, Naming, Origins
 from jaxprof.results.communication import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER
 
+_REDUCTIONS = (ALL_REDUCE, REDUCE_SCATTER)
 # With one of these, the model itself asked for it. Otherwise the partitioner added it.
 _ASKED_FOR = re.compile(
     r"sharding_constraint|reshard|device_put|p(sum|max|min|permute|broadcast)\w*"
@@ -36,8 +37,29 @@ class Collectives(Generic[Label]):
         assert collective.message
         found: Counter[Label | None] = Counter()
         for part, size in enumerate(collective.message.sizes):
-            found[next(filter(None, self._owners((collective, part))), None)] += size
+            if joint := self._joint((collective, part)):
+                for at, operand in enumerate(joint.operands):
+                    owner = next(self._made_by((joint, ~at)), None)
+                    found[owner] += size * operand.elements // joint.elements
+            else:
+                found[next(filter(None, self._owners((collective, part))), None)] += size
         return found
+
+    def _joint(self, array: Array) -> Instruction | None:
+        """For a GPU, XLA also combines reductions by concatenating their operands."""
+
+        def is_joint(each: Instruction) -> bool:
+            is_its_own = primitive_of(each.op_name) == "concatenate"
+            return each.opcode == "concatenate" and each.elements > 0 and not is_its_own
+
+        message = array[0].message
+        if not (message and message.kind in _REDUCTIONS):
+            return None
+        makers = self._flow.makers(array, lambda each: bool(each.flops) or is_joint(each))
+        return makers[0] if len(makers) == 1 and is_joint(makers[0]) else None
+
+    def _made_by(self, array: Array) -> Iterator[Label | None]:
+        return map(self._origins.of, filter(self._works, self._flow.makers(array, self._works)))
 
     def undone_by(self, collective: Instruction) -> Instruction | None:
         """The kernel that reshards its result again, if nothing before that needs it as it is."""
@@ -68,11 +90,11 @@ class Collectives(Generic[Label]):
         own, is_asked_for = self._naming.label(name), _ASKED_FOR.fullmatch(primitive_of(name))
         if own and is_asked_for and not self._naming.spans_model(own):
             yield own
-        if collective.message.kind not in (ALL_REDUCE, REDUCE_SCATTER):
+        if collective.message.kind not in _REDUCTIONS:
             yield self._first_reader(array)
         elif count == 1 and not is_asked_for:
             yield own
-        yield from map(self._origins.of, filter(self._works, self._flow.makers(array, self._works)))
+        yield from self._made_by(array)
         yield own
         yield self._first_reader(array)
 

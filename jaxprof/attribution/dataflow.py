@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from jaxprof.attribution.hlo import ENDINGS, Instruction
 
-# An instruction, and for a combined collective, which of its arrays.
+# An instruction, and for a combined collective, which of its arrays. Of a concatenation, ~k is the
+# part that its operand k gives.
 Array = tuple[Instruction, int]
 _IsEnd = Callable[[Instruction], bool]
 
@@ -71,6 +72,8 @@ def _data_of(array: Array) -> Iterator[Array]:
     chosen = _DATA_OPERANDS.get(instruction.opcode, range(len(operands)))
     if instruction.message and len(instruction.message.sizes) > 1:
         chosen = [part]
+    elif part < 0:
+        chosen = [~part]
     return (made for at in chosen if at < len(operands) for made in _makers_of(operands[at]))
 
 

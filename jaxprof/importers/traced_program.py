@@ -82,7 +82,11 @@ def cases_of(parts: Sequence[OnDevice], program: Program | None, is_outside: boo
         steps = (x.steps.steps[typical] for x in peers if x.trace is part.trace)
         origin = min(event.start for step in steps for each in step for event, _ in each)
         case = _case(part, own, credits, program, (typical, origin))
-        notes = [*_on_names(part, program, names, is_outside), *_on_steps(part, own), *case.notes]
+        notes = [
+            *_on_names(part, program, names, is_outside),
+            *_on_steps(part, tallies),
+            *case.notes,
+        ]
         if len(parts) < devices:
             notes.append(f"The trace has {len(parts)} of at least {devices} devices that ran it.")
         case = replace(case, notes=notes, devices=devices)
@@ -214,14 +218,14 @@ def _on_names(
         )
 
 
-def _on_steps(part: OnDevice, tallies: Mapping[int, Tally]) -> Iterator[str]:
-    totals = [call.total for call in tallies.values()]
+def _on_steps(part: OnDevice, tallies: _Tallies) -> Iterator[str]:
+    totals = [call.total for own in tallies.values() for call in own.values()]
     if not part.steps.calls:
         yield "Times are totals over the whole trace, in which calls could not be told apart."
-    elif totals[1:]:
+    elif len(tallies[part]) > 1:
         yield (
-            f"Times are for a typical step. The trace has {len(totals)}, which took from "
-            f"{min(totals):.4g} to {max(totals):.4g} ms."
+            f"Times are for a typical step. The trace has {len(tallies[part])}, which took from "
+            f"{min(totals):.4g} to {max(totals):.4g} ms{' on its devices' * (len(tallies) > 1)}."
         )
 
 

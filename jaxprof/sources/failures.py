@@ -96,9 +96,9 @@ def _devices_needed(error: BaseException) -> int | None:
     ):
         return math.prod(map(int, re.findall(r"\d+", found[2])))
     # A pmap takes the devices that there are, and then finds several slices on each.
-    is_pmap = any(Path(frame.filename).name == "pmap.py" for frame in frames)
-    squeezed = re.search(r"axis to squeeze out .* shape=\((\d+)", str(error))
-    return int(squeezed[1]) * present if is_pmap and squeezed else None
+    squeezed = re.search(r"axis to squeeze out .* shape=\((\d+).*dimensions=\(0,\)", str(error))
+    is_users = any("squeeze" in (f.line or "") for f in frames if _is_users(f.filename))
+    return int(squeezed[1]) * present if squeezed and not is_users else None
 
 
 def _advice_on_arguments(message: str) -> str:

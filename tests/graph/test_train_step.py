@@ -140,14 +140,23 @@ def test_fine_tuning_and_steps_in_loops_have_a_loss_and_an_update(step, state):
     assert working == LABELS_IN_ORDER[:4] and [s[1:] for s in rows["head"].output_shapes] == [[4]]
 
 
-def test_a_gradient_that_cannot_be_seen_into_is_said_so_and_not_differentiated_again(state):
-    def step(params, x, labels):
-        whole, mesh = jax.P(), jax.sharding.Mesh(jax.devices()[:1], "x")
-        return jax.shard_map(gradient_of, mesh=mesh, in_specs=whole, out_specs=whole)(
-            params, x, labels
+def test_a_gradient_inside_a_shard_map_has_its_rows_unless_that_is_in_another(state):
+    def mapped(function, axis):
+        whole, mesh = jax.P(), jax.sharding.Mesh(np.array([jax.devices()[:1]]), ("x", "y"))
+        return jax.shard_map(
+            function, mesh=mesh, in_specs=whole, out_specs=whole, axis_names={axis}
         )
 
+    def step(params, x, labels):
+        return mapped(gradient_of, "x")(params, x, labels)
+
+    def hidden(params, x, labels):
+        inner = jax.shard_map(gradient_of, in_specs=jax.P(), out_specs=jax.P(), axis_names={"y"})
+        return mapped(inner, "x")(params, x, labels)
+
     case = case_of(step, state.params, X, LABELS, backward=True)
+    assert not case.warnings and {"hidden (backward)", "shard_map"} <= {r.label for r in case.rows}
+    case = case_of(hidden, state.params, X, LABELS, backward=True)
     assert [warning.code for warning in case.warnings] == ["hidden-gradient"]
     assert not case.has_backward
 

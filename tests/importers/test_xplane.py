@@ -1,6 +1,7 @@
 import gzip
 import os
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -110,17 +111,38 @@ def test_a_trace_without_scopes_gets_rows_by_op_and_says_why():
     assert "Rows are by op" in result.out and "no scope names" in result.out
 
 
-@pytest.mark.parametrize(
-    ("order", "steps"),
-    [("ab" * 4, 4), ("aab" * 3, 3), ("aaaabbbb", None), ("ab", None)],
-)
-def test_a_step_is_a_pattern_that_really_repeated(order, steps):
+@pytest.mark.parametrize("order", ["ab" * 3, "aab" * 2, "aaaabb", "ab"])
+def test_programs_of_one_name_are_cases_of_their_own(order):
     function = jax.jit(jnp.sort)
-    arrays = jax.device_put({"a": X, "b": X[1:]}, jax.devices("cpu")[0])
+    arrays = jax.device_put({"a": X, "b": X[:8]}, jax.devices("cpu")[0])
     record("log", lambda: [function(arrays[name]).block_until_ready() for name in order], steps=1)
-    result = jaxprof("import", "log")
-    assert load().cases[0].tracing.calls == steps
-    assert ("A step is several calls" in result.out) == bool(steps)
+    jaxprof("import", "log")
+    assert [case.program for case in load().cases] == ["sort", "sort#2"]
+    assert sorted(case.tracing.calls for case in load().cases) == sorted(map(order.count, "ab"))
+
+
+def test_an_evaluation_steps_time_is_not_the_training_steps():
+    def loss(w):
+        with jax.named_scope("fc"):
+            return (x @ w).sum() ** 2
+
+    def train_step(w):
+        return jax.value_and_grad(loss)(w)
+
+    def eval_step(w):
+        return loss(w)
+
+    x = normal(256, 256)
+    steps = [jax.jit(train_step)] * 9 + [jax.jit(eval_step)] * 5
+    record("log", lambda w: [jax.block_until_ready(step(w)) for step in steps], x, steps=1)
+    titles = re.findall(r"^\w+_step", jaxprof("import", "log").out, re.M)
+    assert sorted(titles) == ["eval_step", "train_step"]
+    rows = [row for row in jaxprof("show", *CSV).rows if row["layer"] == "fc"]
+    assert {(row["program"], row["direction"], row["traced_calls"]) for row in rows} == {
+        *[("train_step", "forward", "9"), ("train_step", "backward", "9")],
+        ("eval_step", "forward", "5"),
+    }
+    assert "train_step" not in jaxprof("show", "latest@program=eval_step").out
 
 
 @pytest.mark.parametrize(("function", "steps"), [(jnp.tanh, 5), (jax.lax.sort, None)])
@@ -184,19 +206,20 @@ def test_names_from_scopes(op_name, direction, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "cases", "steps", "kernels_ms"),
+    ("name", "programs", "kernels_ms"),
     [
-        ("te_fused_attn", 1, 5, 12.134),
-        ("jax08_attention", 1, 3, 3.846),
-        ("jax08_gemm", 1, None, 3.476),
-        ("tf_bert_v100", 3, None, 29.691 + 0.471),
+        ("te_fused_attn", 1, 12.134),
+        ("jax08_attention", 22, 3.846),
+        ("jax08_gemm", 16, 3.476),
+        ("tf_bert_v100", 0, 29.691 + 0.471),
     ],
 )
-def test_real_gpu_traces_keep_all_their_time(name, cases, steps, kernels_ms):
+def test_real_gpu_traces_keep_all_their_time(name, programs, kernels_ms):
     result = jaxprof("import", str(sample(f"xplane/{name}.xplane.pb")))
     assert (result.code, result.err) == (0, "") and "Rows are by op" in result.out
     run = load()
-    assert [case.tracing.calls for case in run.cases] == [steps] * cases
+    assert len({case.program for case in run.cases} - {None}) == programs
+    assert ("no table here" in result.out) == (programs > 4)
     rows = [row for row in run.rows if row.layer != "(idle)"]
     samples = [ms for row in rows for burst in row.in_model.bursts for ms in burst.samples_ms]
     # Streams that overlap count once, so the rows may add up to a little less.
@@ -288,10 +311,14 @@ def test_a_path_with_no_kernels_is_refused_with_its_cause():
     assert "no .xplane.pb file in folder" in refused("folder")
     record("idle", lambda: None)
     assert "holds no kernel events" in refused("idle")
-    tpu = NvidiaTrace()
-    tpu.gpu.message.name = "/device:TPU:0"
-    Path("tpu.xplane.pb").write_bytes(tpu.space.SerializeToString())
-    assert "a TPU's trace" in refused("tpu.xplane.pb")
+
+
+def test_a_case_of_copies_alone_is_not_said_to_lack_hlo():
+    trace = NvidiaTrace()
+    trace.copy(10)
+    Path("copies.xplane.pb").write_bytes(trace.space.SerializeToString())
+    shown = jaxprof("import", "copies.xplane.pb").out
+    assert "These are copies" in shown and "HLO" not in shown
 
 
 def test_jaxprofs_own_runs_are_passed_over(job):

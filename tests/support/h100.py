@@ -36,6 +36,26 @@ def generate(w, x, steps):
     return jax.lax.fori_loop(0, steps, lambda _, x: jax.named_scope("proj")(jax.numpy.dot)(x, w), x)
 
 
+class Tower(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        for name, width in (("a", 128), ("b", 256), ("c", 64)):
+            x = nn.tanh(nn.Dense(width, name=name)(x))
+        return x
+
+
+def fsdp_step(mesh):
+    def step(params, x):
+        gradients = jax.grad(lambda p: (Tower().apply(p, x) ** 2).mean())(params)
+        return jax.tree.map(lambda p, g: p - g, params, gradients)
+
+    x = jax.ShapeDtypeStruct((8192, 64), "float32")
+    params = jax.eval_shape(Tower().init, jax.random.key(0), x)
+    whole, split = (jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P("fsdp")))
+    placed = jax.tree.map(lambda each: split if each.ndim > 1 else whole, params)
+    return jax.jit(step, in_shardings=(placed, split), out_shardings=placed).lower(params, x)
+
+
 def graph_of(name):
     tokens = jax.ShapeDtypeStruct((8, 64, 256), "float32")
     spec = ModelSpec(Scanned(), [tokens]) if name in ("scanned", "fenced") else ModelSpec(name)
@@ -59,17 +79,25 @@ def compiled_for_h100(names, folder):
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr
     modules = {name: HloModule.FromString((folder / name).read_bytes()) for name in names}
-    return {name: (graph_of(name), Program(module)) for name, module in modules.items()}
+    return {
+        name: (None if name == "fsdp" else graph_of(name), Program(module))
+        for name, module in modules.items()
+    }
 
 
 def _compile(target, folder, *names):
     from jax.experimental import topologies
 
     topology = topologies.get_topology_desc(
-        platform="cuda", target_config=Path(target).read_text(), topology="1x1x1"
+        platform="cuda", target_config=Path(target).read_text(), topology="1x1x4"
     )
     h100 = jax.sharding.SingleDeviceSharding(topology.devices[0])
     for name in names:
+        if name == "fsdp":  # as a job that is imported has it, with Linen's own scopes
+            lowered = fsdp_step(jax.sharding.Mesh(topology.devices, "fsdp"))
+            (module,) = lowered.compile(WITHOUT_COMMAND_BUFFERS).runtime_executable().hlo_modules()
+            Path(folder, name).write_bytes(module.as_serialized_hlo_module_proto())
+            continue
         graph = graph_of(name)
         shapes = [jax.ShapeDtypeStruct(v.shape, v.aval.dtype) for v in graph.whole.inputs]
         job = Job(graph.whole, ScopedModel(graph))

@@ -21,7 +21,7 @@ class Plane:
         self.add_stats(event, stats)
 
     def add_stats(self, holder, stats):
-        kinds = {int: "int64_value", str: "str_value", bytes: "bytes_value"}
+        kinds = {int: "int64_value", float: "double_value", str: "str_value", bytes: "bytes_value"}
         for name, value in stats.items():
             number = self._id(self.message.stat_metadata, "stat", name)
             holder.stats.add(metadata_id=number, **{kinds[type(value)]: value})

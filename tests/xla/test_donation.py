@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax.experimental.layout import Format, Layout
 from support.programs import WIDTH, decoding_arguments, write
 from support.tracing import case_of, codes, measured, normal, traced
 
@@ -161,14 +162,13 @@ def test_what_cannot_be_honoured_is_named():
     assert departures(parts, w, x) == ["options"]
 
 
-def test_dropped_shardings_are_said_beside_the_number_without_the_times_alone_too():
-    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "x"), jax.P("x"))
+def test_a_dropped_layout_is_said_beside_the_number_without_the_times_alone_too():
     w, x = normal(8, 8), normal(4, 8)
-    assert departures(lambda w, x: x @ w, w, jax.device_put(x, rows)) == ["placement"]
-    case, _ = measured(jax.jit(lambda w, x: x @ w, in_shardings=(None, rows)), w, x, alone=False)
+    columns = Format(Layout((1, 0)), x.sharding)
+    case, _ = measured(jax.jit(lambda w, x: x @ w, in_shardings=(None, columns)), w, x, alone=False)
     lines = str(jaxprof.Profile("m", [case])).splitlines()
     (at,) = (at for at, line in enumerate(lines) if line.startswith("Whole model"))
-    assert lines[at + 1].startswith("Not as written") and "one device" in lines[at + 1]
+    assert lines[at + 1].startswith("Not as written") and "layouts" in lines[at + 1]
 
 
 def test_an_array_that_comes_back_in_another_shape_is_donated_too():

@@ -42,7 +42,7 @@ def _undone(case: Case) -> Finding | None:
     if not case.rows_ms or (share := sum(wasted.values()) / case.rows_ms) < _NOTABLE_UNDONE:
         return None
     row, kernel, later, _ = max(pairs, key=lambda pair: pair[1].time_ms)
-    where = "it" if later is row else later.label
+    where = "then" if later is row else later.label
     others = sorted({pair[0].label for pair in pairs} - {row.label})
     return Finding(
         share,

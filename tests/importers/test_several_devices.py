@@ -1,0 +1,270 @@
+"""Real traces of several devices: TPUs, MaxText on H100s, and a job of two processes."""
+
+import io
+import json
+import lzma
+import os
+import random
+import re
+import socket
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pyarrow
+import pytest
+from pyarrow import parquet
+from support.commands import jaxprof, write
+from support.samples import sample
+
+from jaxprof import load
+from jaxprof.importers import archive
+from jaxprof.importers.formats import import_run
+from jaxprof.importers.nsys_jax import RANGES
+from jaxprof.results.combining import as_shown
+
+MAXTEXT, CSV = "sharded/maxtext_fsdp4_h100.nsys-jax.zip", "--format=csv"
+pytestmark = [pytest.mark.one_python, pytest.mark.xdist_group("several")]
+
+
+def summed(rows):
+    return sum(ms for row in rows for burst in row.in_model.bursts for ms in burst.samples_ms)
+
+
+def test_a_tpus_trace_has_the_totals_of_its_lines_and_the_chips_peaks():
+    result = jaxprof("import", str(sample("sharded/tpu_v6e_4chips.xplane.pb")))
+    assert result.err == "" and result.out.count("4 x tpu (TPU v6 Lite)") == 1
+    first = [case for case in load().cases if case.device == "tpu:0"]
+    rows = [row for case in first for row in case.rows]
+    assert summed(row for row in rows if row.layer != "(idle)") == pytest.approx(
+        78_784.93, abs=0.01
+    )
+    assert summed(rows) == pytest.approx(78_809.57, abs=0.01)
+    assert {case.program: case.tracing.calls for case in first} == {
+        "f": 100,
+        "_psum": 3,
+        "broadcast_in_dim": 1,
+    }
+    assert "Every device holds" not in result.out  # Its weights are in the host's memory.
+    shown = jaxprof("show", "latest@program=_psum", "--kernels").out
+    assert "all-reduce over 2 devices, 5.37 GB, bus 44.1 GB/s" in shown
+    shown = jaxprof("show", "--columns=roofline").out
+    assert "918,000 GFLOP/s in bfloat16, 1,638 GB/s, as the trace states" in shown
+    assert "memory" in next(line for line in shown.splitlines() if " add " in line)
+
+
+@pytest.fixture(scope="module")
+def maxtext():
+    return import_run(str(sample(MAXTEXT)))
+
+
+def test_maxtexts_collectives_land_on_its_layers_with_their_exposed_part(maxtext):
+    own = [case for case in maxtext.cases if case.program == "train_step"]
+    assert [(case.device, case.tracing.calls) for case in own] == [
+        (f"gpu:{n}", 5) for n in range(4)
+    ]
+    steps = [
+        sum(times)
+        for case in own
+        for times in zip(
+            *(row.in_model.bursts[0].samples_ms for row in case.rows if row.in_model.bursts),
+            strict=True,
+        )
+    ]
+    assert sorted(steps)[9:11] == pytest.approx([125.40] * 2, abs=0.005)
+    case = as_shown(maxtext).cases[0]
+    assert case.in_model_ms == pytest.approx(125.40, abs=0.05) and not case.warnings
+    rows = {row.label.removeprefix("Transformer/decoder/"): row for row in case.rows}
+    assert not any(row.comm_ms for row in case.rows if not row.is_layer)
+    # Eight blocks gather each bfloat16 weight in both passes, and then scatter its gradient.
+    for name, size in (("mlp/wi_0", 2560 * 8192), ("self_attention/query", 2560 * 1024)):
+        forward, backward = rows[f"layers/{name}"], rows[f"layers/{name} (backward)"]
+        assert (forward.comm_bytes, backward.comm_bytes) == (8 * 2 * size, 2 * 8 * 2 * size)
+        assert 0 < forward.comm_exposed_ms < forward.comm_ms / 2 and forward.comm_estimated
+    assert max(len(row.layer) for row in case.rows) < 80
+
+
+def test_one_table_is_shown_and_the_csv_keeps_a_case_for_each_device(maxtext):
+    shown = str(maxtext)
+    assert shown.count("Sum of all rows") == 1 and "4 x gpu" in shown
+    write("run.csv", maxtext.render("csv"))
+    rows = jaxprof("import", "run.csv", CSV).rows
+    steps = {(row["case"], row["device"]) for row in rows if row["program"] == "train_step"}
+    assert steps == {(str(n), f"gpu:{n}") for n in range(4)}
+    (line,) = (line for line in shown.splitlines() if line.startswith("Communication  "))
+    assert line in jaxprof("show").out
+
+
+def test_each_device_has_a_track_and_its_collectives_another(maxtext):
+    events = json.loads(maxtext.render("chrome"))["traceEvents"]
+    events = [event for event in events if event["pid"] == 1]
+    names = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
+    for gpu in range(4):
+        for track, has_them in (("compute", False), ("collectives", True)):
+            own = (e for e in events if names.get(e.get("tid")) == f"gpu:{gpu}: {track}")
+            kernels = {
+                e["name"].startswith(("all-", "reduce-s")) for e in own if e.get("cat") == "kernel"
+            }
+            assert kernels == {has_them}
+
+
+def members():
+    """The sample, with only its small programs."""
+    with zipfile.ZipFile(sample(MAXTEXT)) as packed:
+        found = {name: packed.read(name) for name in packed.namelist() if "0016" not in name}
+    rows = parquet.read_table(io.BytesIO(found[RANGES])).to_pylist()
+    calls = {row["RangeId"] for row in rows if "program_id=12#" in (row["Name"] or "")}
+    rows = [row for row in rows if not calls.isdisjoint([row["RangeId"], row["ParentId"]])]
+    return {name: x for name, x in found.items() if "0012" in name}, rows
+
+
+def as_parquet(rows):
+    content = io.BytesIO()
+    parquet.write_table(pyarrow.Table.from_pylist(rows), content)
+    return content.getvalue()
+
+
+def zipped(files, name="job.zip"):
+    with zipfile.ZipFile(name, "w", zipfile.ZIP_DEFLATED) as packed:
+        for member, content in files.items():
+            packed.writestr(member, content)
+    return name
+
+
+def test_an_archive_may_be_renamed_unpacked_nested_combined_or_from_a_newer_nsight():
+    dump, rows = members()
+    files = dump | {RANGES: as_parquet(rows)}
+
+    def times(path):
+        cases = import_run(path).cases
+        return [(case.device, case.program, case.in_model_ms) for case in cases]
+
+    expected = times(zipped(files))
+    assert len(expected) == 4 and expected[0][1] == "raw_generate_synthetic_data"
+    assert times(zipped(files, "job é.nsys-jax")) == expected
+    assert times(zipped({f"job/{name}": x for name, x in files.items()})) == expected
+    zipfile.ZipFile(zipped(files)).extractall("folder")
+    assert times("folder") == expected
+    newer = [
+        {
+            **{"Text": row["Name"].removeprefix("TSL:"), "Start": row["Projected Start"]},
+            "End": row["Projected Start"] + row["Projected Duration"],
+            **{"Range ID": row["RangeId"], "Parent ID": row["ParentId"]},
+            **{"PID": row["PID"], "TID": row["TID"]},
+        }
+        for row in rows
+    ]
+    assert times(zipped(dump | {RANGES: as_parquet(newer)})) == expected
+    threads = sorted({(row["PID"], row["TID"]) for row in rows}, reverse=True)
+    combined = {f"{name}/0": x for name, x in dump.items()}
+    for number, (process, thread) in enumerate(threads):
+        launcher = {"Name": f"XlaLauncher:#global={number},local=0#", "PID": process, "TID": thread}
+        combined[f"thread-metadata.parquet/{number}"] = as_parquet([launcher])
+        combined[f"{RANGES}/{number}"] = as_parquet([x for x in rows if x["TID"] == thread])
+    assert [ms for *_, ms in times(zipped(combined))] == [ms for *_, ms in expected[::-1]]
+
+
+def refused(path):
+    result = jaxprof("import", path)
+    assert (result.code, result.out) == (2, "") and not Path("traces").exists()
+    return result.err
+
+
+def test_a_bad_archive_is_refused_with_its_cause(monkeypatch):
+    dump, rows = members()
+    files, (hlo,) = dump | {RANGES: as_parquet(rows)}, (x for x in dump if "after_opt" in x)
+    assert "No such file" in refused("missing.zip")
+    assert "not an archive of nsys-jax" in refused(zipped({"../notes.txt": b""}))
+    Path("cut.zip").write_bytes(Path(zipped(files)).read_bytes()[:-40])
+    assert "truncated or damaged" in refused("cut.zip")
+    assert "no table" in refused(zipped(files | {RANGES: b"text"}))
+    assert "lacks the columns" in refused(zipped(files | {RANGES: as_parquet([{"Name": "x"}])}))
+    assert "none of XLA's" in refused(zipped({RANGES: as_parquet([rows[0] | {"Name": "mine"}])}))
+    assert "cut short" in refused(zipped(files | {hlo: files[hlo][:-30]}))
+    monkeypatch.setattr(archive, "MOST_BYTES", 2**20)
+    for bomb in ({hlo: lzma.compress(bytes(2**21))}, {RANGES: as_parquet(rows[:1] * 10**4)}):
+        assert "unpacks to over 1 MiB" in refused(zipped(files | bomb))
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    assert 'pip install "jaxprof[nsys]"' in refused(zipped(files))
+
+
+def test_random_damage_to_an_archive_or_a_tpus_trace_never_gives_a_traceback():
+    (dump, rows), chance = members(), random.Random(0)
+
+    def damaged(content):
+        content = bytearray(content)
+        for _ in range(chance.choice([1, 4, 16])):
+            content[chance.randrange(len(content))] = chance.randrange(256)
+        return bytes(content)
+
+    tpu = sample("sharded/tpu_v6e_4chips.xplane.pb").read_bytes()
+    for turn in range(40):
+        Path("tpu.xplane.pb").write_bytes(damaged(tpu))
+        path = zipped(dump | {RANGES: damaged(as_parquet(rows))}) if turn % 8 else "tpu.xplane.pb"
+        result = jaxprof("import", path, "--kernels")
+        assert result.code in (0, 2), result.err
+        assert result.code or jaxprof("show").code == 0
+
+
+JOB = """
+import functools, sys, time
+import flax.linen as nn, jax, numpy as np
+from jaxlib import _jax
+
+# Gloo would listen on whatever address the host's name has.
+_jax.make_gloo_tcp_collectives = functools.partial(
+    _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
+)
+port, rank = sys.argv[1], int(sys.argv[2])
+address = f"127.0.0.1:{port}"
+jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
+mesh = jax.sharding.Mesh(np.array(jax.devices()), "data")
+whole, split = (jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P("data")))
+
+class Net(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(8, name="head")(nn.tanh(nn.Dense(64, name="hidden")(x)))
+
+@jax.jit
+def train_step(params, x):
+    gradients = jax.grad(lambda p: (Net().apply(p, x) ** 2).mean())(params)
+    return jax.tree.map(lambda p, g: p - 0.1 * g, params, gradients)
+
+x = jax.make_array_from_process_local_data(split, np.ones((64, 32), "f"))
+shapes = jax.eval_shape(Net().init, jax.random.key(0), x)
+ones = lambda: jax.tree.map(lambda each: jax.numpy.ones(each.shape), shapes)
+params = jax.jit(ones, out_shardings=whole)()
+params = jax.block_until_ready(train_step(params, x))
+with jax.profiler.trace(f"log{rank}"):
+    for _ in range(10):
+        time.sleep(0.05 * rank)  # as a slow loader would
+        params = jax.block_until_ready(train_step(params, x))
+"""
+
+
+def test_both_hosts_of_a_real_job_are_one_table_which_names_the_slow_one():
+    write("job.py", JOB)
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = str(free.getsockname()[1])
+    settings = {"XLA_FLAGS": "", "JAX_PLATFORMS": "cpu"}
+    environment = {k: v for k, v in os.environ.items() if "proxy" not in k.lower()} | settings
+    jobs = [subprocess.Popen([sys.executable, "job.py", port, n], env=environment) for n in "01"]
+    try:
+        assert [job.wait(timeout=180) for job in jobs] == [0, 0]
+    finally:
+        for job in jobs:
+            job.kill()
+    Path("both").mkdir()
+    for rank in "01":
+        next(Path(f"log{rank}").rglob("*.xplane.pb")).rename(f"both/host{rank}.xplane.pb")
+    result = jaxprof("import", "both")
+    assert [(x.location, x.devices) for x in load().cases] == [("host0", 2), ("host1", 2)]
+    assert result.out.count("Sum of all rows") == 1 and re.search(r"host1 cpu\S* lags", result.out)
+    (case,) = as_shown(load()).cases
+    sent = {row.label: row.comm_bytes for row in case.rows if row.comm_bytes}
+    assert sent == {"hidden (backward)": 4 * 33 * 64, "head (backward)": 4 * 65 * 8}
+    assert sum(row.comm_wait_ms for row in case.rows) > sum(row.comm_ms for row in case.rows) / 2
+    assert "1 of at least 2 devices" in jaxprof("import", "both/host0.xplane.pb").out
