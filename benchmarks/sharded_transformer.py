@@ -58,7 +58,7 @@ def step(
     devices: int | None = None,
 ) -> tuple[Any, ...]:
     """`strategy` is data, fsdp or tensor, and names the mesh's one axis."""
-    mesh = Mesh(np.array(jax.devices()[:devices]), (strategy,))
+    mesh = Mesh(np.array(jax.devices("cpu")[:devices]), (strategy,))
     model = Transformer(width, depth)
     tokens = np.random.default_rng(0).integers(0, VOCABULARY, (batch, length), np.int32)
     shapes = jax.eval_shape(model.init, jax.random.key(0), tokens)["params"]
@@ -86,7 +86,7 @@ def step(
 
 def resharding(is_planted: bool = True, batch: int = 4096, hidden: int = 2048) -> tuple[Any, ...]:
     """An MLP with its batch split. Planted, `gate` gathers the whole batch on every device."""
-    mesh = Mesh(np.array(jax.devices()), ("data",))
+    mesh = Mesh(np.array(jax.devices("cpu")), ("data",))
     split, whole = NamedSharding(mesh, P("data")), NamedSharding(mesh, P())
 
     def model(weights: Any, x: Any) -> Any:

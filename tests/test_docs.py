@@ -48,6 +48,7 @@ def quick(words):
         return [*words, "--help"]
     stand_ins = dict.fromkeys(BUILT_INS, "net.py:Net --input 1x32x32x3") | {"gpu": "cpu"}
     text = " ".join(stand_ins.get(word, word) for word in words)
+    text = re.sub(r"(--data-parallel 1,2)\S*", r"\1", re.sub(r"(--cpu-devices) \d+", r"\1 2", text))
     text = re.sub(r"ssh://\S+", "tflite", text)
     text = re.sub(r"--batch [\d,.]+", "--batch 1,2", re.sub(r"\b(\d{3,4})(?=[x, ]|$)", "16", text))
     return text.split() + ["--runs=1", "--warmup=0"] * (words[0] == "layers")
@@ -75,8 +76,11 @@ def users_files(tmp_path):
 @pytest.mark.one_python
 @pytest.mark.parametrize("page", list(filter(commands_of, PAGES)), ids=lambda page: page.name)
 def test_a_pages_commands_run_in_order(page, users_files):
+    for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page.read_text(), re.S):
+        write(name, code)
     for words in commands_of(page):
-        if "--threads" not in words or usable_cores() > 1:
+        lacks_cores = "--threads" in words and usable_cores() < 2
+        if not (lacks_cores or ("--cpu-devices" in words and jax.default_backend() != "cpu")):
             done = command(*quick(words))
             assert done.code == 0 or (done.code == 1 and "--fail-above" in words), (words, done.err)
 

@@ -9,7 +9,8 @@ from jaxprof.results.adding_up import BLOCK, BLOCK_OF_KERNELS, added_up
 from jaxprof.results.profile import BACKWARD, OVERHEAD_ROWS, Case, Row
 from jaxprof.results.timing import Timing
 
-SORT_KEYS = ("order", "time", "flops", "params")
+SORT_KEYS = ("order", "time", "flops", "params", "comm")
+_FIELDS = {"comm": "comm_exposed_ms"}
 BLOCK_KIND = "block"
 
 
@@ -54,7 +55,7 @@ def select(case: Case, view: View) -> tuple[list[Line], int]:
     if sort == "order" and view.top:  # The top rows are the costliest, never just the first.
         sort = "time" if any(case.time_of(row) is not None for row in rows) else "flops"
     if sort != "order":
-        value_of = case.time_of if sort == "time" else attrgetter(sort)
+        value_of = case.time_of if sort == "time" else attrgetter(_FIELDS.get(sort, sort))
         rows = sorted(rows, key=lambda row: _descending(value_of(row)))
 
     return lines_of(case, rows[: view.top], is_cumulative=sort == "time"), count

@@ -2,12 +2,15 @@
 
 from datetime import datetime
 
+from jaxprof.analysis.programs import main_and_minor
 from jaxprof.cli.output import Output
 from jaxprof.errors import RequestError
 from jaxprof.reports import units
+from jaxprof.reports.case_titles import devices_of
 from jaxprof.reports.sheet import Column, Sheet
 from jaxprof.reports.terminal.messages import say
 from jaxprof.results import published
+from jaxprof.results.combining import as_shown
 from jaxprof.results.profile import Case, Profile, format_shape
 from jaxprof.results.store import RunStore
 from jaxprof.sources.catalog import BUILT_INS
@@ -15,7 +18,9 @@ from jaxprof.sources.catalog import BUILT_INS
 _MODEL_COLUMNS = ("name", "framework", "input", "params", "description")
 _RUN_COLUMNS = (
     *("id", "created", "model", "case", "device", "batch", "size", "dtype", "model_ms", "partial"),
+    *("program", "devices"),
 )
+_CASE_COLUMNS = [name for name in _RUN_COLUMNS[4:] if name != "partial"]
 
 
 def list_models(output: Output) -> None:
@@ -50,26 +55,33 @@ def list_runs(store: RunStore, output: Output, is_published: bool) -> None:
         else:
             cases += [(run_id, profile, index, case) for index, case in enumerate(profile.cases)]
 
-    models = [profile.model + " (partial)" * profile.partial for _, profile, _, _ in cases]
+    records = [
+        {
+            **{"id": run_id, "created": profile.created, "model": profile.model, "case": index},
+            **{name: getattr(case, name) for name in _CASE_COLUMNS},
+            "partial": profile.partial,
+        }
+        for run_id, profile, index, case in cases
+    ]
+    # People get a line for each table, and not for each device and each small program of a trace.
+    cases = [
+        (run_id, profile, index, case)
+        for run_id, profile, index, _ in cases
+        if index == 0
+        for case in main_and_minor(as_shown(profile).cases)[0]
+    ]
+    models = [(x.program or run.model) + " (partial)" * run.partial for _, run, _, x in cases]
     columns = [
         Column("ID", [run_id for run_id, *_ in cases]),
         Column(
             "Started", [_local_time(profile.created) for _, profile, _, _ in cases], hide_rank=1
         ),
         Column("Model", models, wraps=True),
-        Column("Device", [case.device or units.UNKNOWN for *_, case in cases]),
+        Column("Device", [devices_of(case) for *_, case in cases]),
         Column("Batch", [str(case.batch or units.UNKNOWN) for *_, case in cases], numeric=True),
         Column("Size", [case.size or "-" for *_, case in cases], hide_rank=3),
         Column("Dtype", [case.dtype or units.UNKNOWN for *_, case in cases], hide_rank=4),
         Column("Time", [_time_of(case) for *_, case in cases], numeric=True),
-    ]
-    records = [
-        {
-            **{"id": run_id, "created": profile.created, "model": profile.model, "case": index},
-            **{name: getattr(case, name) for name in _RUN_COLUMNS[4:-1]},
-            "partial": profile.partial,
-        }
-        for run_id, profile, index, case in cases
     ]
     output.show_listing(Sheet(columns), _RUN_COLUMNS, records)
     if not cases:

@@ -33,6 +33,7 @@ class SortKey(StrEnum):
     time = "time"
     flops = "flops"
     params = "params"
+    comm = "comm"
 
 
 def _option(panel: str, *names: str, metavar: str = "", help: str) -> object:
@@ -220,7 +221,9 @@ BoardPython = Annotated[
 
 Sort = Annotated[
     SortKey,
-    _option("Output", "--sort", metavar="KEY", help="order (the default), time, flops or params."),
+    _option(
+        "Output", "--sort", metavar="KEY", help="order (the default), time, flops, params or comm."
+    ),
 ]
 Top = Annotated[
     int | None, _option("Output", "--top", metavar="N", help="Show only the N costliest rows.")

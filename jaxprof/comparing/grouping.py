@@ -34,10 +34,14 @@ class Group:
         return row.in_model_ms if self._in_model[side] else row.alone.typical_ms
 
     def is_estimate(self, side: int) -> bool:
-        """The shares of one kernel are always in one group, and add up to what was measured."""
+        """The shares of one kernel are always in one group, and add up to what was measured.
+
+        Those of a collective are not, or all the backward rows of a step would be one.
+        """
         rows = [row for row in self.rows[side] if self._in_model[side] and row.in_model_estimated]
         kernels = [kernel for row in rows for kernel in row.kernels]
-        return bool(rows) and (not kernels or any(kernel.is_estimate for kernel in kernels))
+        is_share = any(row.comm_estimated for row in rows) or not kernels
+        return bool(rows) and (is_share or any(kernel.is_estimate for kernel in kernels))
 
     def timings(self, side: int) -> list[Timing]:
         return [row.in_model if self._in_model[side] else row.alone for row in self.rows[side]]
@@ -84,7 +88,8 @@ def groups_of(
         keys = {row.label: row.key for row in case.rows}
         for row in case.rows:
             # Only a kernel's own time was measured in each call, and not how it is shared.
-            for label in (x for kernel in row.kernels if in_model[side] for x in kernel.shares):
+            shared = (kernel for kernel in row.kernels if in_model[side] and kernel.is_shared_work)
+            for label in (label for kernel in shared for label in kernel.shares):
                 join((side, row.key), (side, keys.get(label, row.key)))
             if row.within and row.within in whole:
                 own = keys.get(label_of(row.within, row.direction), (FORWARD, row.within))

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from jaxprof.errors import plural
+from jaxprof.reports import units
 from jaxprof.results.profile import Case
 
 _SETTINGS: list[Callable[[Case], str | None]] = [
@@ -34,6 +35,12 @@ def titles_of(cases: Sequence[Case]) -> list[str]:
         titles.append(" ".join(filter(None, [device, *(f(case) for f in telling[case.device])])))
     is_clear = len(cases) == 1 or (all(titles) and len(set(titles)) == len(titles))
     return titles if is_clear else [f"{title} case {i}".strip() for i, title in enumerate(titles)]
+
+
+def devices_of(case: Case) -> str:
+    if case.is_one_of_several:
+        return f"{case.device}, one of {case.devices}"
+    return f"{case.devices} x {case.platform}" if case.mesh else case.device or units.UNKNOWN
 
 
 def program_of(case: Case) -> str:

@@ -128,3 +128,23 @@ def test_a_fused_row_says_where_its_time_is_and_is_not_shown_as_zero(report):
     with report(traced_run()) as page:
         fused = page.locator("#layers tbody tr").nth(2).inner_text()
         assert "→ fire2/left" in fused and "0 µs" not in fused
+
+
+def test_compute_is_held_against_communication_by_module(report):
+    run = traced_run()
+    (case,) = run.cases
+    sent = {"comm_ms": 3.0, "comm_exposed_ms": 1.0, "comm_bytes": 2000, "comm_estimated": True}
+    rows = [replace(row, **sent) if row.layer == "fire2/left" else row for row in case.rows]
+    with report(replace(run, cases=[replace(case, rows=rows)])) as page:
+        chart = page.locator("#communication")
+        figures = "2.00 ms compute, 1.00 ms^ exposed of 3.00 ms^, 2.00 kB"
+        assert chart.locator(".stacks span").all_inner_texts()[:2] == ["fire2/left", figures]
+        widths = [
+            x.bounding_box()["width"] for x in chart.locator(".stack").first.locator("i").all()
+        ]
+        assert [width / widths[1] for width in widths] == pytest.approx([2, 1, 2], rel=0.02)
+        chart.get_by_label("Depth of modules").select_option("Depth 1")
+        name, figures = chart.locator(".stacks span").all_inner_texts()[:2]
+        assert name == "fire2" and figures.startswith("4.00 ms compute, 1.00 ms^")
+    with report(run) as page:
+        assert "communication" not in sections(page)

@@ -1,5 +1,6 @@
 """Sharded programs run as they are written, on two real CPU devices."""
 
+import re
 from dataclasses import replace
 
 import jax
@@ -271,7 +272,7 @@ def test_cpu_devices_gives_a_model_its_mesh_and_each_collective_its_axis():
     forward, backward = (row for row in case.rows if row.layer == "down")
     assert [k.collective.axes for k in forward.kernels if k.collective] == [["model"]]
     assert ["data"] in [k.collective.axes for k in backward.kernels if k.collective]
-    assert "all-reduce over model (2 devices), 32.8 kB, bus " in result.out
+    assert re.search(r"all-reduce\S* over model \(2 devices\), 32.8 kB, bus \d", result.out)
     assert [each.name for each in case.mesh.members] == ["cpu:2", "cpu", "cpu:3", "cpu:1"]
 
 
@@ -283,3 +284,15 @@ def test_a_tpus_trace_gives_the_layers_their_times_and_the_chip_its_peaks(monkey
     assert case.peaks.is_stated and case.peaks.bandwidth(1) == 1638e9
     place = Roofline(case).place_of(rows["up"])
     assert place.compute_share == pytest.approx(place.flops_per_s / 918e12)
+
+
+@pytest.mark.one_python
+def test_runs_on_different_meshes_are_compared_layer_by_layer():
+    options = QUICK | {"backward": True, "alone": False, "save": False}
+    by_batch = jaxprof.profile(sharded.plain, weights(), X, data_parallel=2, **options)
+    by_weights = jaxprof.profile(sharded.sharded_arrays, **options)
+    comparison = jaxprof.compare(by_batch, by_weights)
+    (up,) = (row for row in comparison.rows if row.label == "up (backward)")
+    assert up.estimated and all(up.times_ms)
+    lines = [" ".join(line.split()) for line in str(comparison).splitlines()]
+    assert {"Differs: mesh A data=2; B model=2", "Messages A 4.10 kB; B 512 B"} <= set(lines)

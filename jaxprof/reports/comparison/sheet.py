@@ -7,6 +7,7 @@ from jaxprof.comparing import evidence
 from jaxprof.comparing.changes import ADDED, REMOVED, UNKNOWN, Change, ComparedRow, Table, leading
 from jaxprof.errors import first_few
 from jaxprof.reports import units
+from jaxprof.reports.case_titles import devices_of
 from jaxprof.reports.comparison import footer as comparison_footer
 from jaxprof.reports.comparison.sentences import lead
 from jaxprof.reports.sheet import Column, Note, Sheet
@@ -109,7 +110,9 @@ def _about(table: Table, index: int) -> list[str]:
     times = "times in the model" if table.in_model[index] else "times alone"
     about = [
         f"{side.letter}: {run.id or 'a run with no ID'}{' (partial)' * run.partial}",
-        case.device and case.device + f" ({case.device_name})" * bool(case.device_name),
+        case.program,
+        case.device and devices_of(case) + f" ({case.device_name})" * bool(case.device_name),
+        f"mesh {case.mesh.shape}" if case.mesh and case.mesh.axes else None,
         case.batch and f"batch {case.batch}",
         case.size,
         case.quantize or case.dtype,

@@ -91,6 +91,7 @@ def _case(profile: Profile, case: Case, title: str) -> _Data:
     names += ["joules"] * bool(case.power)
     return {
         "title": title or (case.runtime if case.tool else case.label),
+        "program": case.program,
         "header": [" · ".join(facts) for facts in header(profile, case)[:-1] if facts],
         "cards": [card for card in _cards(case) if card[1] != units.UNKNOWN],
         "findings": findings({"": case}),

@@ -171,7 +171,7 @@ class Columns:
             case "efficiency":
                 return self._of_energy("GFLOP/s/W", _efficiency, 4)
         if name in communication.COLUMNS:
-            return communication.column(name, self._rows)
+            return communication.column(name, self._case, self._rows)
         return time_columns.named(name, self._case, self._lines)
 
     @cached_property

@@ -19,12 +19,12 @@ COLUMNS = {
 _MOST_LISTED = 4
 
 
-def column(name: str, rows: Sequence[Row]) -> Column:
+def column(name: str, case: Case, rows: Sequence[Row]) -> Column:
     title, field, rank = COLUMNS[name]
 
     def cell(row: Row) -> str:
         value = getattr(row, field)
-        is_silent = row.comm_bytes == 0 and not row.comm_ms
+        is_silent = case.devices == 1 or (row.comm_bytes == 0 and not row.comm_ms)
         is_absent = (row.fused_into and not value) if name == "compute" else is_silent
         if is_absent or row.layer in (*WAITING_ROWS, UNUSED_ROW):
             return "-"
@@ -78,8 +78,8 @@ def _compute(device: MeshDevice) -> str:
 
 def notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterator[Note]:
     if not case.mesh:
-        if not case.communicates and not COLUMNS.keys().isdisjoint(names):
-            yield Note("This case has no communication to show: one device ran it.")
+        if case.devices == 1 and not COLUMNS.keys().isdisjoint(names):
+            yield Note("One device ran it, so there is no communication.")
         return
     if case.mesh.shares_cores:
         yield Note(

@@ -6,7 +6,7 @@ from dataclasses import replace
 from jaxprof.analysis.views import View, roll_up, select
 from jaxprof.errors import plural
 from jaxprof.reports import units
-from jaxprof.reports.case_titles import program_of
+from jaxprof.reports.case_titles import devices_of, program_of
 from jaxprof.reports.sheet import Note, Sheet
 from jaxprof.reports.tables import deployment_facts, footer
 from jaxprof.reports.tables.columns import Columns, key_columns, shown_names
@@ -68,13 +68,9 @@ def header(profile: Profile, case: Case) -> list[list[str]]:
     ]
     inputs = [text.removesuffix(f":{case.dtype}") for text in case.inputs]
     threads = f", {plural(case.threads, 'thread')}" if case.threads else ""
-    device = case.device
-    if case.is_one_of_several:
-        device = f"{device}, one of {case.devices}"
-    elif case.mesh:
-        device = f"{case.devices} x {case.platform}"
     setting = [
-        device and device + (f" ({case.device_name}{threads})" if case.device_name else ""),
+        case.device
+        and devices_of(case) + (f" ({case.device_name}{threads})" if case.device_name else ""),
         f"mesh {case.mesh.shape}" if case.mesh and case.mesh.axes else None,
         case.runtime if case.tool else None,
         None if case.device_name else threads.removeprefix(", "),

@@ -6,29 +6,30 @@ from jaxprof.errors import first_few
 from jaxprof.reports import units
 from jaxprof.reports.sheet import Finding
 from jaxprof.reports.tables.communication import exposed_ms
-from jaxprof.results.profile import Case
+from jaxprof.results.profile import Case, Row
 
 # Parts of the step's time. A resharding that is undone is all waste, so less of it is worth saying.
 _NOTABLE_EXPOSED, _NOTABLE_UNDONE = 0.05, 0.01
-_MOST_NAMED = 3
+_MOSTLY, _MOST_NAMED = 0.75, 3
 
 
 def _most_exposed(case: Case) -> Finding | None:
     if not case.rows_ms or (share := exposed_ms(case) / case.rows_ms) < _NOTABLE_EXPOSED:
         return None
     rows = sorted(case.rows, key=lambda row: -(row.comm_exposed_ms or 0))[:_MOST_NAMED]
-    named = [
-        f"{row.label} with "
-        + "about " * bool(row.comm_estimated)
-        + units.duration(row.comm_exposed_ms)
-        for row in rows
-        if row.comm_exposed_ms
-    ]
+    named = [_exposed_in(row) for row in rows if row.comm_exposed_ms]
     return Finding(
         share,
         f"Communication that no compute hides is {share:.0%} of the step, "
-        f"{units.duration(exposed_ms(case))}. The most is in {', '.join(named)}.",
+        f"{units.duration(exposed_ms(case))}. The most is in {'; '.join(named)}.",
     )
+
+
+def _exposed_in(row: Row) -> str:
+    """A wait is the slowest device's doing, and sending less would not shorten it."""
+    time = "about " * bool(row.comm_estimated) + units.duration(row.comm_exposed_ms)
+    is_wait = (row.comm_wait_ms or 0) > _MOSTLY * (row.comm_ms or 0)
+    return f"{row.label}, {time}" + ", mostly a wait for the slowest device" * is_wait
 
 
 def _undone(case: Case) -> Finding | None:

@@ -138,6 +138,7 @@ def with_kernels(sheet: Sheet, case: Case, lines: Sequence[Line]) -> Sheet:
         _SHARE: lambda kernel: units.percent(kernel.time_ms / whole if whole else None),
         "Comm": lambda kernel: units.duration(x.time_ms) if (x := kernel.collective) else "",
         "Exposed": lambda kernel: units.duration(kernel.time_ms) * bool(kernel.collective),
+        "Sent": lambda k: units.byte_count(x.bytes * k.launches) if (x := k.collective) else "",
         "Wait": lambda kernel: units.duration(x.wait_ms) if (x := kernel.collective) else "",
     }
 
@@ -168,7 +169,7 @@ def _kernel_mark(title: str, kernel: Kernel) -> str:
 def _describe(kernel: Kernel, with_operation: bool) -> str:
     functions = ", ".join(dict.fromkeys(map(_function_name, kernel.device_kernels)))
     if collective := kernel.collective:
-        return f"  > {kernel.name}: {_of_collective(collective, kernel)}"
+        return f"  > {_of_collective(collective, kernel)}"
     light = [layer for layer in kernel.also_holds if layer not in kernel.shares]
     facts = [
         kernel.operation * with_operation,
@@ -187,7 +188,9 @@ def _of_collective(collective: Collective, kernel: Kernel) -> str:
     size = units.byte_count(collective.bytes) + f" x{kernel.launches}" * (kernel.launches > 1)
     bandwidth = units.giga(collective.bus_bytes_per_s(kernel.launches))
     shared = f", shared by {len(kernel.shares)} rows" * bool(kernel.shares)
-    return f"{collective.kind} over {over}, {size}, bus {bandwidth} GB/s{shared}"
+    # Its name nearly always says its kind, but may be that of a fusion or a primitive.
+    kind = f" ({collective.kind})" * (not kernel.name.startswith(collective.kind))
+    return f"{kernel.name}{kind} over {over}, {size}, bus {bandwidth} GB/s{shared}"
 
 
 def _function_name(kernel: str) -> str:

@@ -55,7 +55,7 @@ function show({ run, found }) {
   const own = [icicleSection(found), communicationSection(found), halves.slice(0, 2), sweepSection(run), layersSection(run, found), halves.slice(2)];
   const sections = (data.runs.length > 1 ? [beside, own] : [own, beside]).flat(2);
   const main = refill(document.getElementById("main"), overview(found), sections, warningsSection(found), factsSection(run));
-  refill(about, el("h1", null, run.title), paragraphs(found.header, "soft"));
+  refill(about, el("h1", null, found.program ?? run.title), paragraphs(found.header, "soft"));
   refill(links, [...main.querySelectorAll("section")].map((each) => el("a", { href: `#${each.id}` }, each.querySelector("h2").textContent)));
 }
 
