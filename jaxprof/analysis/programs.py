@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from jaxprof.results.combining import as_shown
 from jaxprof.results.profile import Case, Profile
 
 # Every eager operation is a program of its own.
@@ -23,11 +24,21 @@ def main_and_minor(cases: Sequence[Case]) -> tuple[list[Case], list[Case]]:
     return [x for x in cases if id(x) in main], [x for x in cases if id(x) not in main]
 
 
-def with_main_programs(profiles: Sequence[Profile]) -> list[Profile]:
-    """Each run with the programs that have a table in it, or in any of the others."""
-    main = [case for profile in profiles for case in main_and_minor(profile.cases)[0]]
-    own, names = set(map(id, main)), {case.program for case in main} - {None}
-    return [
-        replace(run, cases=[x for x in run.cases if id(x) in own or x.program in names])
-        for run in profiles
-    ]
+def to_compare(profiles: Sequence[Profile]) -> list[Profile]:
+    """Each run with the programs that have a table in any, and with the mean of its devices.
+
+    Devices stay apart in one run that is compared with itself, and beside an import that an earlier
+    release saved, which does not say which of its cases belong together.
+    """
+    cases = [case for profile in profiles for case in profile.cases]
+    if profiles[1:] and all(case.devices for case in cases if case.is_from_a_job):
+        profiles = list(map(as_shown, profiles))
+    if not all(any(case.program for case in profile.cases) for profile in profiles):
+        # Nothing says which program the others' stands for, so it is taken for the main one.
+        return [_with(run, {run.cases[0].program}) for run in profiles]
+    main = [case for profile in profiles for case in main_and_minor(as_shown(profile).cases)[0]]
+    return [_with(run, {case.program for case in main}) for run in profiles]
+
+
+def _with(profile: Profile, programs: set[str | None]) -> Profile:
+    return replace(profile, cases=[case for case in profile.cases if case.program in programs])

@@ -15,7 +15,7 @@ from jaxprof.results.communication import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, RE
 _REDUCTIONS = (ALL_REDUCE, REDUCE_SCATTER)
 # With one of these, the model itself asked for it. Otherwise the partitioner added it.
 _ASKED_FOR = re.compile(
-    r"sharding_constraint|reshard|device_put|p(sum|max|min|permute|broadcast)\w*"
+    r"(?P<constraint>sharding_constraint|reshard|device_put)|p(sum|max|min|permute|broadcast)\w*"
     r"|\w*(all_gather|all_to_all|reduce_scatter)\w*"
 )
 # They combine elements, so how an array is split matters to them.
@@ -88,7 +88,11 @@ class Collectives(Generic[Label]):
         names, count = collective.op_names or [collective.op_name], len(collective.message.sizes)
         name = names[part] if len(names) == count else ""
         own, is_asked_for = self._naming.label(name), _ASKED_FOR.fullmatch(primitive_of(name))
-        if own and is_asked_for and not self._naming.spans_model(own):
+        is_constraint = is_asked_for and is_asked_for["constraint"]
+        # Newer versions of XLA label it after what made its operand, which may be a constraint
+        # that it only follows.
+        is_passed_on = is_constraint and own == next(self._made_by(array), None)
+        if own and is_asked_for and not (is_passed_on or self._naming.spans_model(own)):
             yield own
         if collective.message.kind not in _REDUCTIONS:
             yield self._first_reader(array)

@@ -26,6 +26,13 @@ class Load(NamedTuple):
         waits = [each.wait_ms for each in call.exchanges.values() if each.wait_ms is not None]
         return cls(call.total, call.busy - exposed, sum(waits) if waits else None)
 
+    def changed_as(self, old: "Load", new: "Load") -> "Load":
+        total, compute, wait = (
+            own and own * (after or 0) / (before or 1)
+            for own, before, after in zip(self, old, new, strict=True)
+        )
+        return Load(total or 0.0, compute or 0.0, wait)
+
 
 def with_waits(devices: Sequence[Tally]) -> list[Tally]:
     """The device that comes last to a collective waits for none, so its time is the transfer."""

@@ -53,7 +53,9 @@ def message_of(instruction: Any, operands: Sequence[Any]) -> Message | None:
         kind == kinds.ALL_TO_ALL
     ):  # Its operands are the slices of one array, or a ragged one's offsets.
         sizes = [sum(sizes) if instruction.opcode == kind else sizes[0]]
-    return Message(kind, sizes, _first_group(instruction))
+    group = _first_group(instruction)
+    # Over an axis of one device, nothing is sent.
+    return None if len(group) == 1 and kind != kinds.PERMUTE else Message(kind, sizes, group)
 
 
 def bytes_of(shape: Any) -> int:

@@ -36,8 +36,11 @@ def all_fitted(call: Tally, sources: Sources, time_ms: float) -> Factors:
     """The same, and what the gaps cannot give up comes off the kernels.
 
     Tracing adds about as much to each launch, so a long kernel loses only that. A short one cannot
-    lose more than it has, and loses nearly all.
+    lose more than it has, and loses nearly all. But a collective also waits for what tracing adds
+    on other devices, so where there are any, everything loses the same part.
     """
+    if not call.exchanges.keys().isdisjoint(sources):
+        return dict.fromkeys(sources, time_ms / time_in(call, sources))
     kernels = [each for each in sources if each is not None and call.launches[each]]
     lengths = {each: call.times[each] / call.launches[each] for each in kernels if call.times[each]}
     factors = dict(gaps_fitted(call, sources, time_ms))

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jaxprof.analysis.programs import with_main_programs
+from jaxprof.analysis.programs import to_compare
 from jaxprof.analysis.views import check_count
 from jaxprof.comparing.changes import ComparedRow, Table
 from jaxprof.comparing.gate import Breach, Gate
 from jaxprof.comparing.pairing import Side, pair_cases
 from jaxprof.comparing.tabulating import table_of
 from jaxprof.errors import RequestError
-from jaxprof.results.combining import as_shown
 from jaxprof.results.profile import Profile
 
 
@@ -54,10 +53,7 @@ def compare_runs(
 ) -> Comparison:
     check_count("depth", depth)
     _check(profiles, gate, alone)
-    # One run compares its own cases, and so its devices.
-    pairing = pair_cases(
-        with_main_programs([*map(as_shown, profiles)] if profiles[1:] else profiles)
-    )
+    pairing = pair_cases(to_compare(profiles))
     sets = [[side for side in sides if not side.case.out_of_memory] for sides in pairing.sets]
     tables = [
         table_of(fitting, alone, depth)

@@ -27,9 +27,8 @@ class CountingModel:
         whole, self._constants = graph.whole, graph.constants
         ops = list(nested_ops(whole.ops))
         self.branches = [branch for op in ops for branch in op.branches]
-        self.loops = {
-            op.branches[1]: op for op in ops if op.primitive == "while"
-        }  # by their bodies
+        loops = (op for op in ops if op.primitive == "while" and op.branches)
+        self.loops = {op.branches[1]: op for op in loops}  # by their bodies
         self._model = Body(whole.inputs, whole.ops, whole.outputs)
         self.piece = Piece(whole.ops, [Value(jax.ShapeDtypeStruct((), "int32")), *whole.inputs], [])
         self._places = {branch: at for at, branch in enumerate(self.branches)}

@@ -224,10 +224,14 @@ def call_shard_map(
     """Maps another function as that equation does, perhaps with other specs."""
     settings = like.params
     specs = {name: tuple(specs.get(name, settings[name])) for name in ("in_specs", "out_specs")}
+    mesh = settings["mesh"]
     with like.ctx.manager:
+        if mesh.size == 1 and mesh.explicit_axes:  # On one device, arguments have no such types.
+            types = [jax.NamedSharding(mesh.abstract_mesh, spec) for spec in specs["in_specs"]]
+            operands = jax.sharding.reshard(list(operands), types)
         mapped: Any = jax.shard_map(
             lambda *arrays: tuple(function(*arrays)),
-            mesh=settings["mesh"],
+            mesh=mesh,
             axis_names=settings["newly_manual_axes"],
             check_vma=settings["check_vma"],
             **specs,

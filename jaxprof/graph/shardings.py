@@ -44,7 +44,7 @@ class Shardings:
     def split_along(self, value: Value) -> set[tuple[str, int]]:
         """The mesh's axes, with their sizes."""
         sharding = self.of(value)
-        names = jax.tree.leaves(tuple(getattr(sharding, "spec", ())))
+        names = jax.tree.leaves(partitions_of(sharding))
         return {(name, sharding.mesh.shape[name]) for name in names}
 
     def argument(self, value: Value) -> jax.ShapeDtypeStruct:
@@ -65,8 +65,19 @@ class Shardings:
         return sharding if is_settled else _on(self.mesh, sharding, value.shape) or sharding
 
 
+def partitions_of(sharding: Any) -> tuple[Any, ...]:
+    """For each of an array's axes, those of the mesh that split it."""
+    return tuple(sharding.spec.partitions) if isinstance(sharding, NamedSharding) else ()
+
+
+def is_unreduced(array: Any) -> bool:
+    """Whether its devices hold the parts of a sum, which cannot be read as it is."""
+    sharding = sharding_of(array)
+    return bool(sharding and sharding.spec.unreduced)
+
+
 def _is_same(one: NamedSharding, other: Any) -> bool:
-    specs = zip_longest(one.spec, getattr(other, "spec", ()))
+    specs = zip_longest(partitions_of(one), partitions_of(other))
     return all(jax.tree.leaves(a) == jax.tree.leaves(b) for a, b in specs)
 
 
@@ -150,7 +161,7 @@ def sharding_of(array: Any) -> Any:
     if not isinstance(sharding, NamedSharding) or sharding.mesh.size < 2:
         return None
     is_open = isinstance(sharding.mesh, AbstractMesh) and not sharding.mesh.explicit_axes
-    return None if is_open and not any(sharding.spec) else sharding
+    return None if is_open and not any(partitions_of(sharding)) else sharding
 
 
 def typed(shape: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -186,7 +197,7 @@ def mapped_by_pmap(ops: Iterable[Op]) -> dict[Value, int]:
         for op in ops
         if internals.is_pmap(op.equation)
         for value, spec in zip(op.inputs, op.equation.params["in_specs"], strict=True)
-        if any(spec[:1])
+        if any(spec.partitions[:1])
     }
 
 

@@ -167,7 +167,9 @@ def _case(record: _Record) -> Case:
 def _mesh(case: Case, rows: Sequence[Row], shape: str) -> Mesh:
     """Without a whole model's time, it is one device of an imported trace."""
     compute_ms = sum(row.compute_ms or 0 for row in rows if row.layer not in WAITING_ROWS)
-    members = [] if case.model_ms else [MeshDevice(case.device or "", compute_ms)]
+    members = (
+        [] if case.model_ms or case.out_of_memory else [MeshDevice(case.device or "", compute_ms)]
+    )
     axes = {name: int(size) for name, size in re.findall(r"(\S+)=(\d{1,9})", shape)}
     return Mesh(axes, members, shares_cores=case.platform == "cpu" and bool(case.model_ms))
 

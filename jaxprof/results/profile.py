@@ -277,6 +277,11 @@ class Case:
         return bool(self.mesh and len(self.mesh.members) == 1 and (self.devices or 1) > 1)
 
     @property
+    def is_from_a_job(self) -> bool:
+        """Whether it is an imported trace, which has no call that jaxprof made itself."""
+        return self.tracing is not None and self.model_ms is None
+
+    @property
     def communicates(self) -> bool:
         return any(row.comm_ms or row.comm_bytes for row in self.rows)
 

@@ -74,8 +74,13 @@ def _advice(error: BaseException) -> str:
             "The model needs a mesh. Set one in its file, with the axis names that it uses, as in "
             'jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"))), and pass --cpu-devices 4.'
         )
-    if needed := _devices_needed(error):
+    if needed := _devices_of_mesh(error):
         return f"Its mesh needs {needed} devices. To try it on a CPU, pass --cpu-devices {needed}."
+    if needed := _devices_of_pmap(error):
+        return (
+            f"A pmap takes axis 0 of its inputs for the devices, so it needs {needed}. To try it "
+            f"on a CPU, pass --cpu-devices {needed}. To change its batch, use --input, not --batch."
+        )
     if re.search(r"evenly divi|divisible by", message) and re.search("mesh|[Ss]harding", message):
         return DIVIDING
     if kind.startswith(("Tracer", "Concretization")):
@@ -86,8 +91,8 @@ def _advice(error: BaseException) -> str:
     return ""
 
 
-def _devices_needed(error: BaseException) -> int | None:
-    """If it came from making a mesh, or a pmap, of other devices than there are."""
+def _devices_of_mesh(error: BaseException) -> int | None:
+    """If it came from making a mesh of other devices than there are."""
     frames, present = traceback.extract_tb(error.__traceback__), jax.device_count()
     reshaped = rf"cannot reshape array of size {present} into shape"
     found = re.search(rf"(product of mesh_shape|{reshaped}) [(\[]([\d, ]+)", str(error))
@@ -95,7 +100,12 @@ def _devices_needed(error: BaseException) -> int | None:
         found[1].startswith("product") or any("device" in (f.line or "") for f in frames)
     ):
         return math.prod(map(int, re.findall(r"\d+", found[2])))
-    # A pmap takes the devices that there are, and then finds several slices on each.
+    return None
+
+
+def _devices_of_pmap(error: BaseException) -> int | None:
+    """A pmap takes the devices that there are, and then finds several slices on each."""
+    frames, present = traceback.extract_tb(error.__traceback__), jax.device_count()
     squeezed = re.search(r"axis to squeeze out .* shape=\((\d+).*dimensions=\(0,\)", str(error))
     is_users = any("squeeze" in (f.line or "") for f in frames if _is_users(f.filename))
     return int(squeezed[1]) * present if squeezed and not is_users else None

@@ -8,12 +8,14 @@ from typing import Any
 import jax
 
 from jaxprof.errors import RequestError, did_you_mean
+from jaxprof.graph.shardings import sharding_of
 from jaxprof.sources import spec
 from jaxprof.sources.catalog import BUILT_INS
 from jaxprof.sources.equinox_jit import FilterJit, is_filter_jit
 from jaxprof.sources.failures import users_code
 from jaxprof.sources.frameworks import adapter, framework_of
 from jaxprof.sources.model import Source, parameters_of, required_parameters
+from jaxprof.sources.trees import split_arrays
 from jaxprof.sources.weight_args import holds_weights, with_weights_apart
 from jaxprof.sources.weights import PARAMETERS
 
@@ -55,7 +57,29 @@ def resolve(
 
     source = Source(name, target, examples or tuple(inputs), args, filter_jit=filter_jit)
     source = with_weights_apart(_with_given_modules(_with_method(source, method)), call_args)
-    return replace(source, inputs=tuple(inputs)) if examples and inputs else source
+    if examples and inputs:
+        return replace(source, inputs=_sharded_as(source.inputs, tuple(inputs), name))
+    return source
+
+
+def _sharded_as(examples: tuple[Any, ...], inputs: tuple[Any, ...], name: str) -> tuple[Any, ...]:
+    """An input takes the sharding of the factory's that it replaces, unless any has its own."""
+    old, (skeleton, new) = split_arrays(examples)[1], split_arrays(inputs)
+    if not any(map(sharding_of, old)) or any(map(sharding_of, new)):
+        return inputs
+    if [len(x.shape) for x in old] != [len(x.shape) for x in new]:
+        raise RequestError(
+            f"The inputs of {name} are sharded, and these have other axes or another number.",
+            "Give one --input like each of its own, or change them in the factory.",
+        )
+
+    def placed(array: Any, sharding: Any) -> Any:
+        if isinstance(array, jax.ShapeDtypeStruct):
+            return array.update(sharding=sharding)
+        return jax.device_put(array, sharding) if sharding else array
+
+    with users_code(f"Sharding the inputs of {name}"):
+        return tuple(skeleton.fill(list(map(placed, new, map(sharding_of, old)))))
 
 
 def _name_of(model: Any) -> str:

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow
@@ -18,7 +19,7 @@ from pyarrow import parquet
 from support.commands import jaxprof, write
 from support.samples import sample
 
-from jaxprof import load
+from jaxprof import compare, load
 from jaxprof.importers import archive
 from jaxprof.importers.formats import import_run
 from jaxprof.importers.nsys_jax import RANGES
@@ -94,6 +95,15 @@ def test_one_table_is_shown_and_the_csv_keeps_a_case_for_each_device(maxtext):
     assert steps == {(str(n), f"gpu:{n}") for n in range(4)}
     (line,) = (line for line in shown.splitlines() if line.startswith("Communication  "))
     assert line in jaxprof("show").out
+
+
+def test_an_import_that_an_earlier_release_saved_is_compared_device_by_device(maxtext):
+    own = [case for case in maxtext.cases if case.program == "train_step"]
+    earlier = [replace(case, program=None, devices=None, mesh=None) for case in own]
+    comparison = compare(replace(maxtext, cases=earlier), maxtext, fail_above="1%")
+    assert len(comparison.tables) == 4 and not comparison.failures
+    (table,) = compare(maxtext, maxtext).tables
+    assert [side.case.devices for side in table.sides] == [4, 4]
 
 
 def test_each_device_has_a_track_and_its_collectives_another(maxtext):

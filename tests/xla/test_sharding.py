@@ -62,6 +62,8 @@ def test_each_way_of_sharding_gives_the_same_all_reduce_on_the_same_layer(factor
     assert rows["down"].flops == 2 * rows["down"].device_flops == 2 * 8 * 16 * 32
     assert (rows["up"].params, rows["up"].weight_bytes) == (16 * 32, KERNEL_BYTES // 2)
     assert ("up (backward)" in rows) == backward and "not-as-written" not in codes(case)
+    compute_ms = sum(r.compute_ms or 0 for r in case.rows if r.layer not in ("(idle)", "(call)"))
+    assert sum(x.compute_ms for x in case.mesh.members) / 2 == pytest.approx(compute_ms, rel=0.01)
     assert "share this machine's cores" in str(jaxprof.Profile("m", [case]))
 
 
@@ -206,6 +208,70 @@ def test_data_parallel_splits_the_batch_and_says_where_each_layer_stops_gaining(
     assert levels[0] == str(best)
 
 
+@pytest.mark.parametrize("given", [jax.ShapeDtypeStruct((4, 16), "float32"), X[:4]])
+def test_an_input_is_sharded_as_the_factorys_that_it_replaces(given):
+    def factory():
+        return sharded.plain, weights(), batch_on(X)
+
+    graph = traced(factory, given).graph
+    assert graph.shardings.of(graph.block.inputs[-1]).shard_shape((4, 16)) == (2, 16)
+    with pytest.raises(RequestError, match="are sharded"):
+        traced(factory, X[0])
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit", "pmap"])
+def test_code_for_a_cluster_runs_on_one_device(kind):
+    devices = jax.devices("cpu")[:1]
+    model, x = jax.pmap(sharded.plain, in_axes=(None, 0), devices=devices), X[None]
+    if kind != "pmap":
+        mesh = jax.make_mesh((1,), ("d",), (jax.sharding.AxisType[kind],), devices=devices)
+        jax.set_mesh(mesh)
+        mapped = jax.shard_map(sharded.plain, in_specs=(P(), P("d")), out_specs=P("d"))
+        model, x = (
+            lambda weights, x: mapped(weights, jax.reshard(x, P("d")) if "x" in kind else x),
+            X,
+        )
+    case, rows = measured(model, weights(), x, **QUICK)
+    assert rows["up"].alone_ms > 0 and case.output_error < 1e-5 and case.mesh is None
+
+
+def test_a_while_loop_inside_a_shard_map_is_one_row():
+    def local(weights, x):
+        x = jax.lax.while_loop(
+            lambda x: x.max() < 9, lambda x: 2 * x, sharded.plain(weights, x) ** 2
+        )
+        return jax.lax.psum(x, "model")
+
+    model = jax.shard_map(local, mesh=mesh_of(), in_specs=(P(), P("model")), out_specs=P())
+    case, rows = measured(model, weights(), X, **QUICK)
+    assert rows["while"].flops is None and sent(case) == {"psum": ACTIVATION_BYTES // 2}
+
+
+@pytest.mark.parametrize("is_stated", [False, True])
+def test_state_that_comes_back_sharded_otherwise_is_not_moved_back(is_stated):
+    whole, rows = on(mesh_of(), P(), P("model"))
+
+    def step(w, x):
+        return jax.lax.with_sharding_constraint(w + x.sum(), rows)
+
+    function = jax.jit(step, donate_argnums=0, out_shardings=rows if is_stated else None)
+    case, _ = measured(function, jax.device_put(weights()[0], whole), X, device="cpu")
+    assert sent(case) == {} and codes(case)["not-as-written"].cause == "resharded-state"
+
+
+def test_a_sum_that_is_put_off_is_sent_where_it_is_made():
+    jax.set_mesh(mesh_of("Explicit"))
+
+    def model(weights, x):
+        x = sharded.mlp(weights, x, out_sharding=P(None, None, unreduced={"model"}))
+        with jax.named_scope("sum"):
+            return jax.reshard(x, P())
+
+    placed = jax.device_put(weights(), [sharded.COLUMNS, sharded.ROWS])
+    case, _ = measured(model, placed, X, **QUICK)
+    assert sum(sent(case).values()) == ACTIVATION_BYTES and case.output_error < 1e-5
+
+
 def batch_on(x):
     return jax.device_put(x, *on(mesh_of(), P("model")))
 
@@ -228,6 +294,7 @@ def batch_on(x):
         (sharded.sharded_arrays, {"data_parallel": 2}, ["sharded already", "model=2"]),
         (sharded.sharded_arrays, {"threads": 1}, ["--threads", "model=2"]),
         (sharded.pmap_step, {"batch": 2}, ["pmap", "--input"]),
+        (sharded.pmap_step, {"batch": 8}, ["pmap", "--input"]),
         (sharded.shard_map, {"device": "tflite"}, ["shard_map", "one device"]),
     ],
 )

@@ -12,7 +12,7 @@ from jaxprof.backends.xla.precision import uses_tf32
 from jaxprof.backends.xla.rounds import Measurement
 from jaxprof.backends.xla.runtime import NAME
 from jaxprof.graph.device_costs import part_of_bytes, split_of
-from jaxprof.graph.layers import Layer
+from jaxprof.graph.layers import Layer, LayerGraph
 from jaxprof.graph.memory import whole
 from jaxprof.graph.shardings import Shardings
 from jaxprof.results.communication import Mesh, MeshDevice, Span
@@ -20,6 +20,7 @@ from jaxprof.results.machine import usable_cores
 from jaxprof.results.method import LAYERS_ON_XLA, Clock
 from jaxprof.results.profile import Case, Notice, Row, Tracing
 from jaxprof.results.timing import Timing
+from jaxprof.sources.tracing.departures import departure
 from jaxprof.sources.tracing.static_case import parts_of, rows_of, static_case
 from jaxprof.sources.tracing.tracer import TracedModel
 from jaxprof.sources.weights import PARAMETERS
@@ -86,6 +87,7 @@ def measured_case(
         tf32=uses_tf32(traced.graph, device),
         warnings=[
             *case.warnings,
+            *_resharded_state(traced.graph),
             *_wrong_outputs(case, measurement),
             *measurement.warnings,
             *(in_model.warnings if in_model else ()),
@@ -144,6 +146,21 @@ def _measured(row: Row, layer: Layer, measurement: Measurement, errors: Errors) 
         row = replace(row, watts=watts or reading.power.model_w, watts_estimated=watts is None)
     in_model = measurement.in_model
     return in_model.breakdown.layers[layer].added_to(row) if in_model else row
+
+
+def _resharded_state(graph: LayerGraph) -> Iterator[Notice]:
+    shardings = graph.shardings
+    if shardings and any(
+        old.is_like(new)
+        and not shardings.of(old).is_equivalent_to(shardings.of(new), len(old.shape))
+        for old, new in graph.whole.heirs.items()
+    ):
+        yield departure(
+            "resharded-state",
+            "Its donated state comes back sharded otherwise, so this is the first call of your "
+            "loop, and later ones run another program.",
+            "Give jit out_shardings that are the state's own.",
+        )
 
 
 def _wrong_outputs(case: Case, measurement: Measurement) -> Iterator[Notice]:

@@ -17,6 +17,7 @@ from jaxprof.graph import internals
 from jaxprof.graph.cut import cut
 from jaxprof.graph.layers import Piece
 from jaxprof.graph.manual import function_of
+from jaxprof.graph.shardings import shape_on_mesh
 from jaxprof.results.machine import usable_cores
 from jaxprof.results.resources import Memory
 
@@ -98,7 +99,9 @@ def _lower(job: Job, device: Device) -> tuple[Any, Any]:
     piece, function = job.piece, job.function or function_of(job.piece)
     device = device.by_itself if job.is_local else device
     here = internals.only_on(device.jax_device)
-    shapes = [jax.ShapeDtypeStruct(v.shape, v.aval.dtype, sharding=here) for v in piece.inputs]
+    shapes = [
+        jax.ShapeDtypeStruct(shape_on_mesh(x), x.aval.dtype, sharding=here) for x in piece.inputs
+    ]
     placed: dict[str, Any] = {"out_shardings": here}
     if shardings := device.shardings:
         shapes = list(map(shardings.argument, piece.inputs))

@@ -16,7 +16,7 @@ class Feed:
 
     The first gets copies, so the given arrays stay valid. So does every call for an array that
     steers a loop or a branch: fed its own result, a sampler would have nothing left to do. And so
-    does every call for one that comes back in another shape.
+    does every call for one that comes back in another shape, or sharded otherwise.
     """
 
     def __init__(self, arrays: Sequence[Any], piece: Piece | None = None) -> None:
@@ -25,7 +25,7 @@ class Feed:
         heirs = piece.heirs if piece else {}
         self._fed_back = [old not in steers and old.is_like(new) for old, new in heirs.items()]
         self._arrays: list[Any] = []
-        self._is_ready = False
+        self._is_ready, self._has_seen_results = False, False
         self._reset()
 
     @property
@@ -44,6 +44,12 @@ class Feed:
         return self._arrays
 
     def give_back(self, outputs: Sequence[Any]) -> None:
+        if self.donated and not self._has_seen_results:
+            self._has_seen_results = True
+            self._fed_back = [
+                is_fed and new.sharding.is_equivalent_to(old.sharding, old.ndim)
+                for is_fed, old, new in zip(self._fed_back, self.given, outputs, strict=False)
+            ]
         if self.donated:
             pairs = zip(outputs, self._fed_back, strict=False)
             self._arrays[: self.donated] = [new if is_fed else None for new, is_fed in pairs]

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxprof.graph.layers import Layer, Step
 from jaxprof.graph.ops import Value, nested_ops
+from jaxprof.graph.shardings import is_unreduced
 from jaxprof.results.profile import FORWARD, SAMPLED_VALUES
 
 
@@ -20,7 +21,9 @@ class LayerValues:
 
     def watch(self, step: Step, outputs: list[Any]) -> None:
         for value, output in zip(step.piece.outputs, outputs, strict=True):
-            if not (output.size and jnp.issubdtype(output.dtype, jnp.floating)):
+            if is_unreduced(output) or not (
+                output.size and jnp.issubdtype(output.dtype, jnp.floating)
+            ):
                 continue
             values = np.asarray(output).reshape(-1)
             is_open = not (self.first_not_finite or _is_only_saved(value, step))

@@ -7,6 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxprof.graph.shardings import is_unreduced
+
 # Compared a part at a time, so that a large output is not in memory several times over.
 _CHUNK = 2**20
 
@@ -21,7 +23,7 @@ def check_outputs(chained: Sequence[Any], whole: Sequence[Any]) -> OutputCheck:
     """Integers are left out: a rounding error can move an argmax any distance."""
     differences, magnitudes, is_finite = [], [], True
     for ours, theirs in zip(chained, whole, strict=True):
-        if not jnp.issubdtype(theirs.dtype, jnp.floating):
+        if is_unreduced(theirs) or not jnp.issubdtype(theirs.dtype, jnp.floating):
             continue
         ours, theirs = np.asarray(ours).ravel(), np.asarray(theirs).ravel()
         for start in range(0, theirs.size, _CHUNK):

@@ -9,8 +9,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxprof.graph.layers import LayerGraph
 from jaxprof.graph.ops import Body, Op, Value
-from jaxprof.graph.scoped import Arrays, ScopedModel
-from jaxprof.graph.shardings import Shardings, divides, sharding_of, stacked_along
+from jaxprof.graph.scoped import Arrays, ScopedModel, outermost_loops
+from jaxprof.graph.shardings import Shardings, divides, partitions_of, sharding_of, stacked_along
 
 # This program never runs, and is partitioned long before these matter.
 _QUICKLY = {"xla_backend_optimization_level": 0, "xla_gpu_autotune_level": 0}
@@ -18,7 +18,7 @@ _QUICKLY = {"xla_backend_optimization_level": 0, "xla_gpu_autotune_level": 0}
 
 def partitioned(graph: LayerGraph, written: Shardings) -> Shardings:
     """It compiles the model once more, with those arrays among its results."""
-    model, written, inputs = _Inspected(graph), _fed_back(graph, written), graph.whole.inputs
+    model, inputs = _Inspected(graph), graph.whole.inputs
     jitted = jax.jit(
         model,
         in_shardings=tuple(map(written.known.get, inputs)),
@@ -28,27 +28,21 @@ def partitioned(graph: LayerGraph, written: Shardings) -> Shardings:
     )
     with jax.set_mesh(written.mesh):
         compiled = jitted.lower(*map(written.argument, inputs)).compile()
-    found = _fed_back(
-        graph, written.adding(dict(zip(inputs, compiled.input_shardings[0], strict=True)))
-    )
+    found = written.adding(dict(zip(inputs, compiled.input_shardings[0], strict=True)))
     seen = dict(zip(model.results, compiled.output_shardings, strict=True)) | model.seen
     return found.adding({x: _between(x, seen.get(x)) for x in (*model.results, *model.inner)})
 
 
-def _fed_back(graph: LayerGraph, shardings: Shardings) -> Shardings:
-    """What takes over a donated array's memory is the next call's argument, so is sharded alike."""
-    heirs = [(old, new) for old, new in graph.whole.heirs.items() if old.is_like(new)]
-    return shardings.adding({new: shardings.known.get(old) for old, new in heirs})
-
-
 def _between(value: Value, seen: Any) -> Any:
     """XLA may pad an array to split it, which it does for no argument."""
+    traced = None if value.region else sharding_of(value.aval)
+    if traced and not traced.mesh.auto_axes:
+        return traced
     seen = seen if seen and divides(seen, value.shape) else None
     if value.region:
-        spec = PartitionSpec(stacked_along(value) or None, *getattr(seen, "spec", ()))
+        spec = PartitionSpec(stacked_along(value) or None, *partitions_of(seen))
         return NamedSharding(value.region.equation.params["mesh"], spec)
-    traced = sharding_of(value.aval)
-    return traced if traced and not traced.mesh.auto_axes else seen
+    return seen
 
 
 class _Inspected(ScopedModel):
@@ -57,7 +51,11 @@ class _Inspected(ScopedModel):
     def __init__(self, graph: LayerGraph) -> None:
         super().__init__(graph)
         made = (value for step in graph.block.steps for value in step.piece.outputs)
-        self.results = list(dict.fromkeys([*graph.whole.outputs, *made]))
+        # A loop may be timed by itself, even if it is only a part of a layer.
+        loops = (value for op in outermost_loops(graph) for value in (*op.inputs, *op.outputs))
+        given = set(graph.whole.inputs)
+        around = (value for value in loops if value.literal is None and value not in given)
+        self.results = list(dict.fromkeys([*graph.whole.outputs, *made, *around]))
         blocks = [block for flow in graph.control_flow for block in flow.blocks]
         self.inner = {value for block in blocks for value in block.inputs}
         self.inner.update(x for block in blocks for step in block.steps for x in step.piece.outputs)

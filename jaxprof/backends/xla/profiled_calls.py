@@ -42,7 +42,10 @@ class Kernels:
         if not factors:
             return self
         bursts = [[scaled(call, factors) for call in burst] for burst in self.bursts]
-        return replace(self, bursts=bursts, typical=typical_call([c for b in bursts for c in b]))
+        typical = typical_call([call for burst in bursts for call in burst])
+        old, new = Load.of(self.typical), Load.of(typical)
+        loads = [[load.changed_as(old, new) for load in call] for call in self.loads]
+        return replace(self, bursts=bursts, typical=typical, loads=loads)
 
 
 @dataclass(frozen=True)

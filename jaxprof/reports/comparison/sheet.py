@@ -52,7 +52,7 @@ def comparison_sheet(table: Table, rows: Sequence[ComparedRow], is_narrow: bool)
             )
     if any(row.members for row in rows):
         columns.append(Column("With", [first_few(row.members) for row in rows], hide_rank=1))
-    models = dict.fromkeys(side.profile.model for side in table.sides)
+    models = dict.fromkeys(side.case.program or side.profile.model for side in table.sides)
     return Sheet(
         columns,
         title=" against ".join(reversed(models)) if len(models) < 3 else ", ".join(models),
@@ -110,7 +110,6 @@ def _about(table: Table, index: int) -> list[str]:
     times = "times in the model" if table.in_model[index] else "times alone"
     about = [
         f"{side.letter}: {run.id or 'a run with no ID'}{' (partial)' * run.partial}",
-        case.program,
         case.device and devices_of(case) + f" ({case.device_name})" * bool(case.device_name),
         f"mesh {case.mesh.shape}" if case.mesh and case.mesh.axes else None,
         case.batch and f"batch {case.batch}",

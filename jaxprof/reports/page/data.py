@@ -129,7 +129,7 @@ def _cards(case: Case) -> Iterator[tuple[str, str, str]]:
         f"{units.duration(case.rows_ms)} in all rows" * bool(case.rows_ms),
     )
     yield "Parameters", units.count(total(row.params for row in case.rows)), ""
-    whose = "" if not case.mesh else ", on all devices" if case.inputs else ", on one device"
+    whose = "" if not case.mesh else ", on one device" if case.is_from_a_job else ", on all devices"
     yield "FLOPs", units.count(resource_facts.flops_of(case)), f"in a call{whose}"
     if case.communicates and case.rows_ms:
         exposed_ms = communication.exposed_ms(case)

@@ -87,7 +87,7 @@ def notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterator[N
             "and not how fast real devices would be.",
             is_legend=True,
         )
-    if case.inputs:
+    if not case.is_from_a_job:
         yield Note(
             "Times are the mean device's, and memory is one device's. Parameters and FLOPs are "
             "for all devices together; the roofline estimates one device's part.",
@@ -96,6 +96,11 @@ def notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterator[N
     elif not case.is_one_of_several:
         whose = ", and FLOPs are one device's" * any(row.flops for row in case.rows)
         yield Note(f"Times are the mean device's{whose}.", is_legend=True)
+    if case.communicates and case.has_alone and "flop_rate" in names:
+        yield Note(
+            "For a row that communicates, rates go by its compute in the model, and not by Alone.",
+            is_legend=True,
+        )
     if "exposed" in names and case.communicates:
         yield Note(
             "In model is Compute plus Exposed: the part of Comm, the time in collectives, that no "

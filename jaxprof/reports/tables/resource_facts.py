@@ -42,7 +42,11 @@ def totals(case: Case, names: Collection[str]) -> Iterator[tuple[str, str]]:
         yield "Peaks", ", ".join(rates)
     if "flop_rate" in names and case.model_ms and (flops := flops_of(case)):
         rate = units.giga(1000 * flops / case.model_ms)
-        yield "Achieved", f"{rate} GFLOP/s: {units.count(flops)} FLOPs in the whole model's time"
+        whose = " on all devices" * bool(case.mesh)
+        yield (
+            "Achieved",
+            f"{rate} GFLOP/s{whose}: {units.count(flops)} FLOPs in the whole model's time",
+        )
     if case.power:
         yield "Energy", energy(case)
 
