@@ -25,7 +25,6 @@ _IDENTIFIERS = ("correlation_id", "run_id", "_p", "_c")
 def large_traces() -> Iterator[Figure]:
     for (name, job), folder in zip(_JOBS.items(), folders(len(_JOBS)), strict=True):
         file = folder / "job.xplane.pb"
-        # A child's peak starts from its parent's, so this process must not hold the trace.
         python("-m", __name__, job, file, folder=folder)
         peaks = [command("import", file.name, folder=folder).peak_bytes for _ in range(3)]
         pairs = [(peak / 1e6, file.stat().st_size / 1e6) for peak in peaks]

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,16 @@ import jaxprof
 from jaxprof.results.profile import Case
 
 HERE = Path(__file__).parent
+# A child's peak starts from its parent's, so a small process stands between them.
+_LAUNCHER = """
+import os, sys, time
+start = time.perf_counter()
+child = os.posix_spawn(sys.executable, [sys.executable, *sys.argv[2:]], os.environ)
+_, status, usage = os.wait4(child, 0)
+with open(sys.argv[1], "w") as file:
+    seconds = time.perf_counter() - start
+    print(seconds, os.waitstatus_to_exitcode(status), usage.ru_maxrss, file=file)
+"""
 
 
 @dataclass(frozen=True)
@@ -36,21 +45,18 @@ def python(
         "PYTHONPATH": str(HERE.parent),
         **(settings or {}),
     }
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        start = time.perf_counter()
-        process = subprocess.Popen(
-            [sys.executable, *arguments], cwd=folder, env=environment, stdout=output, stderr=errors
+    with tempfile.NamedTemporaryFile("r") as report:
+        done = subprocess.run(
+            [sys.executable, "-S", "-c", _LAUNCHER, report.name, *arguments],
+            cwd=folder,
+            env=environment,
+            capture_output=True,
+            text=True,
         )
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-        process.returncode = os.waitstatus_to_exitcode(status)
-        output.seek(0)
-        errors.seek(0)
-        said = errors.read()
-        if bool(process.returncode) != bool(error) or error not in said:
-            raise RuntimeError(f"{arguments} ended with code {process.returncode}:\n{said}")
-        unit = 1 if sys.platform == "darwin" else 1024
-        return Finished(seconds, usage.ru_maxrss * unit, output.read())
+        seconds, code, peak = map(float, report.read().split())
+    if bool(code) != bool(error) or error not in done.stderr:
+        raise RuntimeError(f"{arguments} ended with code {code:.0f}:\n{done.stderr}")
+    return Finished(seconds, int(peak) * (1 if sys.platform == "darwin" else 1024), done.stdout)
 
 
 def command(*arguments: str, folder: Path) -> Finished:
