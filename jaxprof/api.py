@@ -3,11 +3,14 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 from jaxprof.comparing.comparison import Comparison, compare_runs
 from jaxprof.comparing.gate import Gate
 from jaxprof.interrupts import interruptible
+from jaxprof.job.options import DEFAULT_SKIP, JobOptions
 from jaxprof.reports.terminal.messages import show_warnings
 from jaxprof.request import EdgeOptions, parse_request
 from jaxprof.results.profile import Profile
@@ -125,6 +128,35 @@ def profile(
     if "ipykernel" not in sys.modules:  # A notebook shows them under the table.
         show_warnings(result.profile)
     return result.profile
+
+
+def record(
+    *,
+    skip: int = DEFAULT_SKIP,
+    logdir: str | os.PathLike[str] = DEFAULT_LOGDIR,
+    save: bool = True,
+) -> AbstractContextManager[Profile]:
+    """Profiles a block of code as `jaxprof run` does a script, and prints the tables at its end.
+
+    `with jaxprof.record() as job:` gives a run, which is empty until the block has ended.
+
+    Args:
+        skip: The steps that pass before any is traced.
+        logdir: Where the run is saved.
+        save: Whether it is saved.
+
+    Raises:
+        JaxprofError: Before the block starts, if an argument is wrong.
+    """
+    from jaxprof.job.block import recorded_block
+
+    store = RunStore(logdir)
+    if save:
+        store.check_writable()
+    caller = sys._getframe(1).f_code
+    name = Path(caller.co_filename).name if caller.co_name == "<module>" else caller.co_name
+    name = "cell" if "ipykernel" in sys.modules and caller.co_name == "<module>" else name
+    return recorded_block(JobOptions(name, str(store.logdir.absolute()) if save else None, skip))
 
 
 def load(

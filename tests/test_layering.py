@@ -11,8 +11,8 @@ from support.samples import ROOT
 ORDER = (
     *("version", "errors", "interrupts", "streams", "whole_files", "cache_folder", "protos"),
     *("agent_code", "free_memory", "results", "analysis", "comparing", "reports", "attribution"),
-    *("importers", "graph", "sources", "request", "hosts", "backends", "runner", "api", "cli"),
-    *("__init__", "__main__"),
+    *("importers", "graph", "sources", "request", "hosts", "backends", "runner", "job"),
+    *("api", "cli", "__init__", "__main__"),
 )
 RENDERING = {"results/profile.py", "comparing/comparison.py"}
 

@@ -31,11 +31,11 @@ def to_compare(profiles: Sequence[Profile]) -> list[Profile]:
     release saved, which does not say which of its cases belong together.
     """
     cases = [case for profile in profiles for case in profile.cases]
-    if profiles[1:] and all(case.devices for case in cases if case.is_from_a_job):
+    if profiles[1:] and all(case.devices for case in cases if case.is_imported_trace):
         profiles = list(map(as_shown, profiles))
-    if not all(any(case.program for case in profile.cases) for profile in profiles):
+    if not all(run.job or any(case.program for case in run.cases) for run in profiles):
         # Nothing says which program the others' stands for, so it is taken for the main one.
-        return [_with(run, {run.cases[0].program}) for run in profiles]
+        return [_with(run, {case.program for case in run.cases[:1]}) for run in profiles]
     main = [case for profile in profiles for case in main_and_minor(as_shown(profile).cases)[0]]
     return [_with(run, {case.program for case in main}) for run in profiles]
 

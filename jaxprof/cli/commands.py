@@ -5,7 +5,13 @@ from typing import Annotated
 
 import typer
 
-from jaxprof.cli import compare_commands, machine_commands, model_commands, run_commands
+from jaxprof.cli import (
+    compare_commands,
+    job_command,
+    machine_commands,
+    model_commands,
+    run_commands,
+)
 from jaxprof.version import __version__
 
 
@@ -19,6 +25,7 @@ app = typer.Typer(
     epilog=_epilog(
         "layers squeezenet",
         "layers net.py:Net --input 8x224x224x3",
+        "run train.py --lr 3e-4",
         "show --sort time --top 10",
         "compare previous latest",
     ),
@@ -51,8 +58,9 @@ def _global_options(
     pass
 
 
-def _add(command: Callable[..., None], *examples: str) -> None:
-    app.command(command.__name__.rstrip("_"), epilog=_epilog(*examples))(command)
+def _add(command: Callable[..., None], *examples: str, **settings: bool) -> None:
+    name = command.__name__.rstrip("_")
+    app.command(name, epilog=_epilog(*examples), context_settings=settings)(command)
 
 
 _add(
@@ -62,6 +70,12 @@ _add(
     "layers resnet50 --backward --columns memory --depth 1",
     "layers vgg16 --batch 1,2,4,...,32",
     "layers mobilenetv2 --device cpu --device ssh://jetson --quantize int8",
+)
+_add(
+    job_command.run,
+    "run train.py --lr 3e-4",
+    "run --steps 100 --top 10 -m package.train",
+    allow_interspersed_args=False,  # All that follows the script's name is the script's.
 )
 _add(
     model_commands.summary,

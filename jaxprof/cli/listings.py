@@ -53,7 +53,8 @@ def list_runs(store: RunStore, output: Output, is_published: bool) -> None:
         except RequestError as error:
             say("warning", error.cause)
         else:
-            cases += [(run_id, profile, index, case) for index, case in enumerate(profile.cases)]
+            own = profile.cases or [Case([])] * bool(profile.job)  # A job may have no table.
+            cases += [(run_id, profile, index, case) for index, case in enumerate(own)]
 
     records = [
         {
@@ -66,11 +67,11 @@ def list_runs(store: RunStore, output: Output, is_published: bool) -> None:
     # People get a line for each table, and not for each device and each small program of a trace.
     cases = [
         (run_id, profile, index, case)
-        for run_id, profile, index, _ in cases
+        for run_id, profile, index, first in cases
         if index == 0
-        for case in main_and_minor(as_shown(profile).cases)[0]
+        for case in main_and_minor(as_shown(profile).cases)[0] or [first]
     ]
-    models = [(x.program or run.model) + " (partial)" * run.partial for _, run, _, x in cases]
+    models = [_name_of(run, case) + " (partial)" * run.partial for _, run, _, case in cases]
     columns = [
         Column("ID", [run_id for run_id, *_ in cases]),
         Column(
@@ -86,6 +87,10 @@ def list_runs(store: RunStore, output: Output, is_published: bool) -> None:
     output.show_listing(Sheet(columns), _RUN_COLUMNS, records)
     if not cases:
         say("note", f"There are no runs in {store.logdir}.", "Try `jaxprof layers squeezenet`.")
+
+
+def _name_of(run: Profile, case: Case) -> str:
+    return f"{run.model}: {case.program}" if run.job and case.program else case.program or run.model
 
 
 def _time_of(case: Case) -> str:

@@ -7,6 +7,7 @@ from jaxprof.analysis.programs import to_compare
 from jaxprof.analysis.views import check_count
 from jaxprof.comparing.changes import ComparedRow, Table
 from jaxprof.comparing.gate import Breach, Gate
+from jaxprof.comparing.job_steps import STEP, with_steps
 from jaxprof.comparing.pairing import Side, pair_cases
 from jaxprof.comparing.tabulating import table_of
 from jaxprof.errors import RequestError
@@ -52,8 +53,8 @@ def compare_runs(
     profiles: Sequence[Profile], gate: Gate, alone: bool = False, depth: int | None = None
 ) -> Comparison:
     check_count("depth", depth)
-    _check(profiles, gate, alone)
-    pairing = pair_cases(to_compare(profiles))
+    _check(with_steps(profiles), gate, alone)
+    pairing = pair_cases(with_steps(to_compare(profiles)))
     sets = [[side for side in sides if not side.case.out_of_memory] for sides in pairing.sets]
     tables = [
         table_of(fitting, alone, depth)
@@ -63,6 +64,9 @@ def compare_runs(
     compared = {id(side) for table in tables for side in table.sides}
     everything = [*(side for sides in pairing.sets for side in sides), *pairing.left_out]
     candidates = [side for side in everything if side.letter != "A" or len(profiles) == 1]
+
+    # A job's budget is for its step.
+    candidates = [side for side in candidates if side.case.program == STEP] or candidates
 
     breaches: list[Breach] = []
     for table in tables:
@@ -85,6 +89,7 @@ def compare_runs(
 
 def _check(profiles: Sequence[Profile], gate: Gate, alone: bool) -> None:
     is_single = sum(len(profile.cases) for profile in profiles) < 2
+    is_single |= len(profiles) == 1 and bool(profiles[0].job)  # Its programs are not variants.
     if not profiles or (is_single and (gate.fail_above is not None or gate.budget_ms is None)):
         raise RequestError(
             "There is nothing to compare this run with.",

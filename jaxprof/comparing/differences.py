@@ -7,7 +7,7 @@ from jaxprof.results.profile import total
 
 # These say how a run was made, and not what was measured.
 _INCIDENTAL = {"imported_from", "source_id", "source_date", "runs", "warmup", "repeat", "backward"}
-_INCIDENTAL |= {"ssh_config", "board_python", "cpu_devices"}
+_INCIDENTAL |= {"ssh_config", "board_python", "cpu_devices", "skip", "steps"}
 # With any of these changed, the calibration kernel's time changes for more reasons than drift.
 _OF_THE_MACHINE = (
     *("device", "hardware", "runtime", "threads", "jaxlib", "XLA_FLAGS"),

@@ -54,6 +54,8 @@ def _partners(first: Profile, other: Profile, letter: str) -> dict[int, int]:
         return {getattr(case, name) for case in profile.cases}
 
     shared = [name for name in SETTINGS if values(first, name) & values(other, name)]
+    if all(run.job and len(values(run, "program")) == len(run.cases) for run in (first, other)):
+        shared = shared[:1]  # One function of a job may have another batch, and the rest not.
     ours, theirs = (
         [tuple(getattr(case, name) for name in shared) for case in profile.cases]
         for profile in (first, other)

@@ -1,7 +1,6 @@
 """Everything that depends on one JAX release, above all on its jaxprs. Checked on 0.10 and 0.12."""
 
 import importlib
-import itertools
 import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -34,9 +33,9 @@ OWN_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 _CALLS = frozenset({"jit", "closed_call", "call", "eval_jaxpr"}) | REMATS | OWN_DERIVATIVES
 
 # JAX caches the traces of jitted functions. A new value of this context, which is part of the
-# cache's key, keeps unmarked traces out of ours and our marks out of the user's.
-_trace_identity = jax.make_user_context(0)
-_trace_numbers = itertools.count(1)
+# cache's key, keeps unmarked traces out of ours and our marks out of the user's. It is one of JAX's
+# own, because a context that was added would make the user's functions compile again.
+_trace_identity = importlib.import_module("jax._src.config").jax_jit_cpp_cache_obj
 _open_contexts: ContextVar[ExitStack] = ContextVar("open_contexts")
 
 
@@ -76,9 +75,7 @@ def trace(function: Callable[..., Any], *arguments: Any) -> Program:
         contexts.callback(_open_contexts.reset, _open_contexts.set(contexts))
         forget_cached_traces()
         closed, refs = _without_refs(jax.make_jaxpr(noted)(*arguments))
-    used = [True] * len(closed.jaxpr.outvars)
-    live, _ = partial_eval.dce_jaxpr(closed.jaxpr, used, instantiate=True)
-    program = as_program(live, closed.consts)
+    program = without_dead_code(closed)
     constant, given = len(program.constants), len(program.variables) - len(refs)
     variables = program.variables
     return replace(
@@ -87,6 +84,37 @@ def trace(function: Callable[..., Any], *arguments: Any) -> Program:
         variables=[*variables[:constant], *variables[given:], *variables[constant:given]],
         refs=len(refs),
     )
+
+
+def without_dead_code(closed: Any) -> Program:
+    used = [True] * len(closed.jaxpr.outvars)
+    live, _ = partial_eval.dce_jaxpr(closed.jaxpr, used, instantiate=True)
+    return as_program(live, closed.consts)
+
+
+def with_scopes(
+    closed: Any, new_scope: Callable[[], str], is_opened: Callable[[Equation], bool]
+) -> Any:
+    """Each equation gets a scope. A jaxpr that is called from several places stays one."""
+    done: dict[int, Any] = {}
+
+    def of_jaxpr(jaxpr: Any) -> Any:
+        if id(jaxpr) not in done:
+            if (inner := getattr(jaxpr, "jaxpr", jaxpr)) is jaxpr:
+                done[id(jaxpr)] = jaxpr.replace(eqns=list(map(of_equation, jaxpr.eqns)))
+            else:
+                done[id(jaxpr)] = jaxpr.replace(jaxpr=of_jaxpr(inner))
+        return done[id(jaxpr)]
+
+    def of_equation(equation: Equation) -> Equation:
+        source, settings = equation.source_info, dict(equation.params)
+        source = source.replace(name_stack=source.name_stack.extend(new_scope()))
+        for name, value in equation.params.items():
+            if is_opened(equation) and (inner := tuple(map(of_jaxpr, _jaxprs_in(value)))):
+                settings[name] = inner if isinstance(value, tuple) else inner[0]
+        return equation.replace(source_info=source, params=settings)
+
+    return of_jaxpr(closed)
 
 
 def _without_refs(closed: Any) -> tuple[Any, Sequence[Any]]:
@@ -104,7 +132,8 @@ def is_ref(array: Any) -> bool:
 
 def forget_cached_traces() -> None:
     """For the rest of this `trace`, JAX reuses nothing that it has traced or begun to trace."""
-    _open_contexts.get().enter_context(_trace_identity(next(_trace_numbers)))
+    new_cache = importlib.import_module("jax._src.pjit").make_jit_cpp_cache
+    _open_contexts.get().enter_context(_trace_identity(new_cache(1)))
 
 
 def trace_level() -> object:

@@ -33,6 +33,20 @@ def outermost_loops(graph: LayerGraph) -> list[Op]:
     ]
 
 
+def scopes_of(graph: LayerGraph, marks_loops: bool = True) -> dict[Op, list[str]]:
+    """For any operation, outermost first."""
+    indices = {layer: index for index, layer in enumerate(graph.layers)}
+    scopes: dict[Op, list[str]] = defaultdict(list)
+    for number, op in enumerate(outermost_loops(graph) if marks_loops else ()):
+        scopes[op].append(f"{LOOP_PREFIX}{number}")
+    for flow in graph.control_flow:
+        scopes[flow.op] += [f"{FLOW_PREFIX}{indices[flow.own]}"] if flow.own else []
+    for layer, index in indices.items():
+        for op in layer.piece.ops:
+            scopes[op].append(f"{SCOPE_PREFIX}{index}")
+    return scopes
+
+
 class ScopedModel:
     """Computes what `graph.whole` does, from the same operations in the same order.
 
@@ -43,15 +57,7 @@ class ScopedModel:
         self, graph: LayerGraph, is_differentiated: bool = False, fenced: Collection[Layer] = ()
     ) -> None:
         self._graph, self._is_differentiated = graph, is_differentiated
-        indices = {layer: index for index, layer in enumerate(graph.layers)}
-        self._scopes: dict[Op, list[str]] = defaultdict(list)
-        for number, op in enumerate(() if is_differentiated else outermost_loops(graph)):
-            self._scopes[op].append(f"{LOOP_PREFIX}{number}")
-        for flow in graph.control_flow:
-            self._scopes[flow.op] += [f"{FLOW_PREFIX}{indices[flow.own]}"] if flow.own else []
-        for layer, index in indices.items():
-            for op in layer.piece.ops:
-                self._scopes[op].append(f"{SCOPE_PREFIX}{index}")
+        self._scopes = scopes_of(graph, marks_loops=not is_differentiated)
         self._opened = {flow.op for flow in graph.control_flow}
         self._fences = {op: set(layer.piece.inputs) for layer in fenced for op in layer.piece.ops}
         # The compilation cache ignores scopes and would hand back another cut's. It heeds the name.

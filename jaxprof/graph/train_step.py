@@ -28,19 +28,19 @@ def hidden_gradient(graph: LayerGraph) -> str | None:
     """The primitive that holds a gradient, if it is one that stays a single row."""
     inside = nested_ops(op for layer in graph.layers for op in layer.piece.ops)
     ops = (op for op in inside if not op.body and not op.transformations)
-    return next((op.primitive for op in ops if _holds_gradient(op.equation)), None)
+    return next((op.primitive for op in ops if holds_gradient(op.equation)), None)
 
 
-def _holds_gradient(equation: Equation) -> bool:
+def holds_gradient(equation: Equation) -> bool:
     inner = (each for program in internals.inner_programs(equation) for each in program.equations)
-    return "transpose" in internals.transformations(equation) or any(map(_holds_gradient, inner))
+    return "transpose" in internals.transformations(equation) or any(map(holds_gradient, inner))
 
 
 def trains(graph: LayerGraph, parameters: Collection[Value]) -> bool:
     """Whether it returns the gradients of some parameters, or new ones that are made with them."""
     is_backward = _made_by("transpose")
     from_gradient = _reached(
-        graph.whole.ops, lambda op: is_backward(op) or _holds_gradient(op.equation)
+        graph.whole.ops, lambda op: is_backward(op) or holds_gradient(op.equation)
     )
     shapes = {value.shape for value in graph.block.outputs if value in from_gradient}
     # A vector's shape is too easily that of something else.

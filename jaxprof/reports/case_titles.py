@@ -38,7 +38,9 @@ def titles_of(cases: Sequence[Case]) -> list[str]:
 
 
 def devices_of(case: Case) -> str:
-    if case.is_one_of_several:
+    if case.mesh and case.is_one_of_several:
+        if case.mesh.members[1:]:
+            return f"{len(case.mesh.members)} of {case.devices} x {case.platform}"
         return f"{case.device}, one of {case.devices}"
     return f"{case.devices} x {case.platform}" if case.mesh else case.device or units.UNKNOWN
 

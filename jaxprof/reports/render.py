@@ -12,6 +12,7 @@ from jaxprof.reports.exports.chrome_trace import chrome_trace
 from jaxprof.reports.exports.csv_format import profile_csv, records_csv
 from jaxprof.reports.exports.deeppool import deeppool
 from jaxprof.reports.exports.markup import render_html, render_markdown
+from jaxprof.reports.job.sheets import job_sheets
 from jaxprof.reports.sheet import Sheet
 from jaxprof.reports.tables.layer_sheet import layer_sheet
 from jaxprof.reports.tables.notes import without_tables
@@ -48,6 +49,9 @@ def render_profile(profile: Profile, format: str, view: View, screen: Screen = _
     if minor:
         last, warnings = sheets.pop()
         sheets.append((replace(last, notes=[*last.notes, without_tables(minor)]), warnings))
+    if profile.job:  # Last, since that is what stays on a screen.
+        draws = format != "table" or screen.unicode
+        sheets += [(sheet, []) for sheet in job_sheets(profile, draws).values()]
     if format == "html":
         return "\n".join(render_html(sheet, warnings) for sheet, warnings in sheets)
     return "\n".join(_render_sheet(sheet, format, screen) for sheet, _ in sheets)

@@ -24,7 +24,7 @@ def chosen(profile: Profile, choice: str) -> Profile:
             f"No case of {profile.id or profile.model} is '{choice}'.",
             f"Give a setting, as in @batch=8, or a number: {listed(profile)}.",
         )
-    return replace(profile, cases=cases)
+    return replace(profile, cases=cases, job=[])
 
 
 def _fits(index: int, case: Case, name: str, value: str) -> bool:

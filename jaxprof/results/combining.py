@@ -1,4 +1,4 @@
-"""An imported trace has a case for each device. Those of one program are shown as their mean."""
+"""An import has a case for each device, and a job one for each process. Reports take their mean."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -33,14 +33,16 @@ def _mean(cases: Sequence[Case]) -> Case:
     numbers = {key: index for index, key in enumerate(keys)}
     rows = [_mean_row([own.get(key) for own in by_key], numbers[key]) for key in keys]
     hosts = {case.location for case in cases}
-    names = [f"{case.location} " * (len(hosts) > 1) + str(case.device) for case in cases]
-    members = [each for pair in zip(cases, names, strict=True) for each in _members(*pair, numbers)]
+    places = "processes" if str(first.location).startswith("process ") else "hosts"
+    prefixes = [f"{case.location} " * (len(hosts) > 1) for case in cases]
+    names = [prefix + str(case.device) for prefix, case in zip(prefixes, cases, strict=True)]
+    members = [x for pair in zip(cases, prefixes, strict=True) for x in _members(*pair, numbers)]
     tracings = [case.tracing or Tracing(None) for case in cases]
     return replace(
         first,
         rows=rows,
         device=first.platform,
-        location=first.location if len(hosts) == 1 else f"{len(hosts)} hosts",
+        location=first.location if len(hosts) == 1 else f"{len(hosts)} {places}",
         tracing=replace(
             max(tracings, key=lambda tracing: tracing.calls or 0),
             timeline_is_cut=any(tracing.timeline_is_cut for tracing in tracings),
@@ -66,11 +68,11 @@ def _mean_row(found: Sequence[Row | None], index: int) -> Row:
     return added_up(rows, PROCESSES, index=index, in_model=timing)
 
 
-def _members(case: Case, name: str, numbers: dict[tuple[str, str], int]) -> Iterator[MeshDevice]:
+def _members(case: Case, prefix: str, numbers: dict[tuple[str, str], int]) -> Iterator[MeshDevice]:
     moved = {row.index: numbers[row.key] for row in case.rows}
     for member in case.mesh.members if case.mesh else ():
         spans = [replace(x, row=moved[x.row]) for x in member.timeline if x.row in moved]
-        yield replace(member, name=name, timeline=spans)
+        yield replace(member, name=prefix + member.name, timeline=spans)
 
 
 def _warnings(cases: Sequence[Case], names: Sequence[str]) -> Iterator[Notice]:

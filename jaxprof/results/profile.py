@@ -7,6 +7,7 @@ from typing import TypeVar
 from jaxprof.results.communication import Collective, Mesh
 from jaxprof.results.communication import Span as Span
 from jaxprof.results.deployment import Board, Deployment
+from jaxprof.results.job import JobPart
 from jaxprof.results.method import Method
 from jaxprof.results.resources import Memory, Peaks, Power
 from jaxprof.results.timing import Timing
@@ -273,13 +274,13 @@ class Case:
 
     @property
     def is_one_of_several(self) -> bool:
-        """Whether it is one device's part of a program, as an imported trace has them."""
-        return bool(self.mesh and len(self.mesh.members) == 1 and (self.devices or 1) > 1)
+        """Whether it has only some of a program's devices: one of an import, or one process's."""
+        return bool(self.mesh and 0 < len(self.mesh.members) < (self.devices or 1))
 
     @property
-    def is_from_a_job(self) -> bool:
-        """Whether it is an imported trace, which has no call that jaxprof made itself."""
-        return self.tracing is not None and self.model_ms is None
+    def is_imported_trace(self) -> bool:
+        """Then nothing is known of its model but what the trace says."""
+        return self.tracing is not None and self.model_ms is None and not self.inputs
 
     @property
     def communicates(self) -> bool:
@@ -410,6 +411,7 @@ class Profile:
     versions: dict[str, str] = field(default_factory=dict)
     machine: dict[str, str] = field(default_factory=dict)
     credit: str | None = None  # whose figures these are, if they were published
+    job: list[JobPart] = field(default_factory=list)  # one for each process of a whole job
 
     @property
     def rows(self) -> list[Row]:

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -9,13 +10,26 @@ from jaxprof.errors import RequestError, RunError, did_you_mean
 from jaxprof.results import published
 from jaxprof.results.choosing import chosen
 from jaxprof.results.file_format.json_file import read_json, to_json
+from jaxprof.results.job_parts import joined
 from jaxprof.results.paths import exists, expanded
 from jaxprof.results.profile import Profile
 from jaxprof.whole_files import write_whole
 
 DEFAULT_LOGDIR = "traces"
-RUN_FILE = "profile.json"
+RUN_FILE, _PART_FILE = "profile.json", "part-{}.json"
 _FROM_THE_END = {"latest": 0, "previous": 1}
+
+
+def id_for_now() -> str:
+    """IDs sort by time: the UTC date and time, then the fraction of a second."""
+    now = datetime.now(UTC)
+    return f"{now:%Y%m%d-%H%M%S}-{now.microsecond * 0x10000 // 1_000_000:04x}"
+
+
+def _read_folder(folder: Path) -> Profile:
+    """The parts of a job's processes are newer than the run that one of them made of those."""
+    parts = [read_json(file) for file in sorted(folder.glob(_PART_FILE.format("*")))]
+    return joined(parts) if parts and all(x.job for x in parts) else read_json(folder / RUN_FILE)
 
 
 class RunStore:
@@ -35,10 +49,8 @@ class RunStore:
             ) from error
 
     def new_id(self) -> str:
-        """An ID that sorts by time: the UTC date and time, then the fraction of a second."""
         while True:
-            now = datetime.now(UTC)
-            run_id = f"{now:%Y%m%d-%H%M%S}-{now.microsecond * 0x10000 // 1_000_000:04x}"
+            run_id = id_for_now()
             try:
                 (self._runs / run_id).mkdir(parents=True)
             except OSError as error:
@@ -53,6 +65,15 @@ class RunStore:
     def save(self, profile: Profile) -> None:
         self.write(str(profile.id), RUN_FILE, to_json(profile).encode())
 
+    def save_part(self, part: Profile, process: int) -> None:
+        """Any of a job's processes may be the first to save."""
+        run_id, content = str(part.id), to_json(part).encode()
+        with suppress(OSError):  # Writing reports it.
+            self.folder(run_id).mkdir(parents=True, exist_ok=True)
+        self.write(run_id, _PART_FILE.format(process), content)
+        if not (self.folder(run_id) / RUN_FILE).exists():
+            self.save(joined([part]))
+
     def write(self, run_id: str, name: str, content: bytes) -> None:
         try:
             write_whole(self.folder(run_id) / name, content)
@@ -65,7 +86,7 @@ class RunStore:
         return sorted(file.parent.name for file in files)
 
     def read(self, run_id: str) -> Profile:
-        return read_json(self._runs / run_id / RUN_FILE)
+        return _read_folder(self._runs / run_id)
 
     def load(self, run: str | os.PathLike[str]) -> Profile:
         """`run` is `latest`, `previous`, an ID or its start, `published:NAME`, a run's folder
@@ -84,7 +105,7 @@ class RunStore:
         if run in ids:
             return self.read(run)
         if run not in _FROM_THE_END and exists(run):
-            return read_json(path / RUN_FILE if path.is_dir() else path)
+            return _read_folder(path) if path.is_dir() else read_json(path)
         matches = [each for each in ids if each.startswith(run)]
         if run in _FROM_THE_END:
             matches = ids[::-1][_FROM_THE_END[run] :][:1]

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from jaxprof.reports.exports.job_tracks import job_tracks
+from jaxprof.reports.exports.tracks import tracks_of
 from jaxprof.reports.exports.xplane import xplane, xplane_name
 from jaxprof.results.combining import combined
 from jaxprof.results.profile import Profile
@@ -20,4 +22,8 @@ def add_traces(store: RunStore, run_id: str, profile: Profile, only: int | None 
     for index, case in combined(profile.cases).items():
         if only in (None, index):
             name = xplane_name(index, case)
-            store.write(run_id, name, xplane(case, name.partition(".")[0]))
+            store.write(
+                run_id, name, xplane(tracks_of(case), name.partition(".")[0], case.is_on_gpu)
+            )
+    if profile.job:
+        store.write(run_id, "job.xplane.pb", xplane(job_tracks(profile.job), "job"))

@@ -1,12 +1,14 @@
 """Makes a `Case` of a traced model and what XLA measured of it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from jaxprof.attribution.breakdown import with_hosts
 from jaxprof.attribution.traffic import large_ones, with_silent_rows
 from jaxprof.backends.xla.devices import Device
+from jaxprof.backends.xla.in_model import InModel
 from jaxprof.backends.xla.numerics import Errors
 from jaxprof.backends.xla.precision import uses_tf32
 from jaxprof.backends.xla.rounds import Measurement
@@ -14,6 +16,7 @@ from jaxprof.backends.xla.runtime import NAME
 from jaxprof.graph.device_costs import part_of_bytes, split_of
 from jaxprof.graph.layers import Layer, LayerGraph
 from jaxprof.graph.memory import whole
+from jaxprof.graph.ops import Counts
 from jaxprof.graph.shardings import Shardings
 from jaxprof.results.communication import Mesh, MeshDevice, Span
 from jaxprof.results.machine import usable_cores
@@ -57,6 +60,30 @@ def _mesh(traced: TracedModel, shardings: Shardings, platform: str) -> Mesh:
     return Mesh(shardings.axes, [], platform == "cpu", large_ones(replicated, held))
 
 
+def traced_case(traced: TracedModel, device: Device, in_model: InModel) -> Case:
+    """Of a program that a job ran, and of whose arrays between layers no sharding is known."""
+    case = replace(static_case(traced), device=device.label, device_name=device.name)
+    rows, tracing, members = _rows(traced, {}, in_model, lambda row, layer: row)
+    mesh = None
+    if shardings := traced.graph.shardings:
+        unknown: dict[str, Any] = dict.fromkeys(("device_flops", "device_bytes", "live_bytes"))
+        rows = [replace(row, **unknown, output_bytes=None, saved_bytes=None) for row in rows]
+        mesh = replace(_mesh(traced, shardings, device.platform), members=members)
+    return replace(
+        case,
+        rows=rows,
+        location="local",
+        runtime=NAME,
+        method=LAYERS_ON_XLA,
+        tracing=tracing,
+        devices=shardings.mesh.size if shardings else 1,
+        mesh=mesh,
+        compiler_options={name: str(x) for name, x in traced.graph.compiler_options.items()},
+        tf32=uses_tf32(traced.graph, device),
+        warnings=[*case.warnings, *in_model.warnings],
+    )
+
+
 def measured_case(
     traced: TracedModel,
     device: Device,
@@ -66,7 +93,8 @@ def measured_case(
 ) -> Case:
     case = unmeasured_case(traced, device)
     in_model, reading = measurement.in_model, measurement.power
-    rows, tracing, members = _rows(traced, measurement, errors)
+    measured = partial(_measured, measurement=measurement, errors=errors)
+    rows, tracing, members = _rows(traced, measurement.counts, in_model, measured)
     clock = Clock.DEVICE if measurement.alone_on_device else Clock.HOST
     return replace(
         case,
@@ -96,19 +124,22 @@ def measured_case(
 
 
 def _rows(
-    traced: TracedModel, measurement: Measurement, errors: Errors
+    traced: TracedModel,
+    counts: Counts,
+    in_model: InModel | None,
+    measured: Callable[[Row, Layer], Row],
 ) -> tuple[list[Row], Tracing | None, list[MeshDevice]]:
-    """The timelines are renumbered to fit them."""
-    shardings = traced.graph.shardings
-    unmeasured = parts_of(
-        traced, measurement.counts, shardings.device_bytes if shardings else whole
-    )
-    pairs, in_model = zip(unmeasured, traced.graph.layers, strict=True), measurement.in_model
-    parts = [_measured(part, layer, measurement, errors) for part, layer in pairs]
+    """`measured` adds all but the times in the model. The timelines are renumbered to fit."""
+    shardings, layers = traced.graph.shardings, traced.graph.layers
+    unmeasured = parts_of(traced, counts, shardings.device_bytes if shardings else whole)
+    parts = list(map(measured, unmeasured, layers))
     if shardings:
-        parts = list(map(partial(_on_one_device, shardings), parts, traced.graph.layers))
+        parts = list(map(partial(_on_one_device, shardings), parts, layers))
     if not in_model:
         return rows_of(parts, traced), None, []
+    parts = [
+        in_model.breakdown.layers[x].added_to(row) for row, x in zip(parts, layers, strict=True)
+    ]
     parts += in_model.breakdown.bracket_rows(len(parts), counted=0)
     rows = with_hosts(rows_of(parts, traced))
     indices = {row.label: row.index for row in rows}
@@ -144,8 +175,7 @@ def _measured(row: Row, layer: Layer, measurement: Measurement, errors: Errors) 
     if (reading := measurement.power) and reading.power and reading.power.model_w:
         watts = reading.layers.get(layer)
         row = replace(row, watts=watts or reading.power.model_w, watts_estimated=watts is None)
-    in_model = measurement.in_model
-    return in_model.breakdown.layers[layer].added_to(row) if in_model else row
+    return row
 
 
 def _resharded_state(graph: LayerGraph) -> Iterator[Notice]:

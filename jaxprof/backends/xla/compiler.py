@@ -73,7 +73,7 @@ def compile_all(
         # With jax 0.10, a compiled function refuses the layout of int4 and its like.
         run = jitted if any(value.is_packed for value in job.piece.inputs) else compiled
         compile_ms = round(seconds * 1000, 3)
-        return Executable(run, compile_ms, this_thread.hit, _memory_of(compiled), compiled)
+        return Executable(run, compile_ms, this_thread.hit, memory_of(compiled), compiled)
 
     pool = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
     jax.monitoring.register_event_listener(on_event)
@@ -122,7 +122,7 @@ def _lower(job: Job, device: Device) -> tuple[Any, Any]:
         return jitted, jitted.lower(*shapes)
 
 
-def _memory_of(compiled: Any) -> Memory | None:
+def memory_of(compiled: Any) -> Memory | None:
     found = compiled.memory_analysis()
     if found is None:
         return None

@@ -1,6 +1,7 @@
 """Each layer's time inside the compiled model: from traced calls, and from what corrects them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from jaxprof.attribution.breakdown import Breakdown, Part, break_down, timeline_of, timing_of
@@ -134,32 +135,30 @@ class InModelTimer:
             fenced = self._fenced.calls.kernels()
             if fenced.is_complete:
                 kernels = replace(kernels, credits=with_fenced_times(kernels, fenced))
-        breakdown = layer_parts(self._graph, kernels, self._counts, corrected.estimates)
-        call = self._call.timing()
-        breakdown.brackets[CALL_ROW] = Part(call.median_ms, Timing.of(call.bursts))
-
-        origin = min((event.start for event, _ in kernels.example), default=0)
         labels = [each.label for each in self._device.members]
-        calls = [[pair for pair in kernels.example if pair[0].device == x] for x in labels]
-        timelines = [timeline_of(call, kernels.credits, breakdown, origin) for call in calls]
-        members = mesh_devices(labels, kernels.loads, [spans for spans, _ in timelines])
-        tracing = Tracing(
-            sum(map(len, kernels.bursts)),
-            self._real.stopwatch.timing(),
-            dict(self._real.changed_settings),
-            [] if members else timelines[0][0],
-            any(is_cut for _, is_cut in timelines),
-            kernels.is_complete,
-            corrected.traced_ms / corrected.untraced_ms if corrected.untraced_ms else None,
-            corrected.error_ms,
+        call = self._call.timing()
+        dispatch = Part(call.median_ms, Timing.of(call.bursts))
+        found = in_model_of(self._graph, kernels, self._counts, labels, corrected.estimates)
+        found.breakdown.brackets[CALL_ROW] = dispatch
+        tracing = replace(
+            found.tracing,
+            whole_model=self._real.stopwatch.timing(),
+            changed_settings=dict(self._real.changed_settings),
+            slowdown=corrected.traced_ms / corrected.untraced_ms if corrected.untraced_ms else None,
+            untraced_error_ms=corrected.error_ms,
         )
         loops = [
             self._loop(op, number, corrected)
             for number, op in enumerate(outermost_loops(self._graph))
             if op.primitive == "while"
         ]
-        warnings = [*kernels.warnings, *self._warnings]
-        return InModel(breakdown, tracing, loops, warnings, members, self._real.stated_peaks)
+        return replace(
+            found,
+            tracing=tracing,
+            loops=loops,
+            warnings=[*found.warnings, *self._warnings],
+            stated_peaks=self._real.stated_peaks,
+        )
 
     def _corrected(self, kernels: Kernels) -> slowed.Corrected:
         if not kernels.is_complete:
@@ -182,6 +181,28 @@ def _no_slower_than(call: Kernels, model_ms: float) -> Kernels:
     """One delay in the first traced call would make its short kernels pass for long ones."""
     factor = min(model_ms / call.typical.total, 1.0) if call.typical.total else 1.0
     return call.scaled(dict.fromkeys([None, *call.typical.times], factor))
+
+
+def in_model_of(
+    graph: LayerGraph,
+    kernels: Kernels,
+    counts: Counts,
+    devices: Sequence[str],
+    estimates: Sources = (),
+) -> InModel:
+    """All that traced calls say by themselves. `devices` has the labels of those that ran them."""
+    breakdown = layer_parts(graph, kernels, counts, estimates)
+    origin = min((event.start for event, _ in kernels.example), default=0)
+    calls = [[pair for pair in kernels.example if pair[0].device == x] for x in devices]
+    timelines = [timeline_of(call, kernels.credits, breakdown, origin) for call in calls]
+    members = mesh_devices(devices, kernels.loads, [spans for spans, _ in timelines])
+    tracing = Tracing(
+        sum(map(len, kernels.bursts)),
+        timeline=[] if members else timelines[0][0],
+        timeline_is_cut=any(is_cut for _, is_cut in timelines),
+        is_complete=kernels.is_complete,
+    )
+    return InModel(breakdown, tracing, [], kernels.warnings, members, None)
 
 
 def layer_parts(

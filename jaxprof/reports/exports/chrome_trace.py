@@ -4,23 +4,26 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from jaxprof.reports.exports.tracks import tracks_of
+from jaxprof.reports.exports.job_tracks import job_tracks
+from jaxprof.reports.exports.tracks import Track, tracks_of
 from jaxprof.results.combining import as_shown
-from jaxprof.results.profile import Case, Profile
+from jaxprof.results.profile import Profile
 
 
 def chrome_trace(profile: Profile) -> str:
+    groups = [(case.label, tracks_of(case)) for case in as_shown(profile).cases]
+    groups += [("the job", job_tracks(profile.job))] * bool(profile.job)
     events = [
         event
-        for process, case in enumerate(as_shown(profile).cases, start=1)
-        for event in _events(f"{profile.model}: {case.label}", case, process)
+        for process, (label, tracks) in enumerate(groups, start=1)
+        for event in _events(f"{profile.model}: {label}", tracks, process)
     ]
     return json.dumps({"displayTimeUnit": "ns", "traceEvents": events}) + "\n"
 
 
-def _events(title: str, case: Case, process: int) -> Iterator[dict[str, Any]]:
+def _events(title: str, tracks: list[Track], process: int) -> Iterator[dict[str, Any]]:
     yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": title}}
-    for number, track in enumerate(tracks_of(case), start=1):
+    for number, track in enumerate(tracks, start=1):
         # Perfetto takes threads with one ID for one thread, whatever their process.
         place = {"pid": process, "tid": 1000 * process + number}
         yield {"ph": "M", "name": "thread_name", **place, "args": {"name": track.name}}

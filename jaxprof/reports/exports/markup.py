@@ -22,12 +22,12 @@ def render_markdown(sheet: Sheet) -> str:
     if sheet.bars:
         columns.append(["", *("█" * round((bar or 0) * _MARKDOWN_BAR) for bar in sheet.bars)])
         alignments.append(":---")
-    titles, *body = zip(*columns, strict=True)
+    titles, *body = zip(*columns, strict=True) if columns else [()]
     blocks = [
         [f"### {markdown_text(sheet.title)}"] if sheet.title else [],
         [f"- {markdown_text(' · '.join(facts))}" for facts in sheet.header if facts],
         *([markdown_text(text)] for text in sheet.lead),
-        [row(titles), row(alignments), *map(row, body)],
+        [row(titles), row(alignments), *map(row, body)] if columns else [],
         [f"- **{markdown_text(label)}:** {markdown_text(text)}" for label, text in sheet.totals],
         *([markdown_text(finding)] for finding in sheet.findings),
         *([markdown_text(note.text)] for note in sheet.notes),

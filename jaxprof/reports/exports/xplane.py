@@ -1,10 +1,11 @@
 """A case as an xplane, the file that TensorBoard's Profile tab reads."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from jaxprof.protos import XSpace
-from jaxprof.reports.exports.tracks import Slice, tracks_of
+from jaxprof.reports.exports.tracks import Slice, Track
 from jaxprof.reports.sheet import printable
 from jaxprof.results.profile import Case, Row
 
@@ -16,11 +17,10 @@ def xplane_name(index: int, case: Case) -> str:
     return re.sub(r"[^A-Za-z0-9]+", "-", f"case{index} {case.label}")[:100] + ".xplane.pb"
 
 
-def xplane(case: Case, host: str) -> bytes:
+def xplane(tracks: Sequence[Track], host: str, is_on_gpu: bool = False) -> bytes:
     space = XSpace(hostnames=[host])
     # XProf gives op statistics for planes of these two names only.
-    plane = _Plane(space.planes.add(name="/device:GPU:0" if case.is_on_gpu else "/host:CPU"))
-    tracks = tracks_of(case)
+    plane = _Plane(space.planes.add(name="/device:GPU:0" if is_on_gpu else "/host:CPU"))
     # Framework Op Stats adds up the events that have a `tf_op`. These give it the table's times.
     counted = next((track for track in tracks if not track.is_measured), None)
     for number, track in enumerate(tracks, start=1):

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from jaxprof.analysis.roofline import Roofline
@@ -17,6 +18,7 @@ from jaxprof.reports.case_titles import titles_of
 from jaxprof.reports.comparison.sentences import doubts_of
 from jaxprof.reports.comparison.sheet import comparison_sheet, selected
 from jaxprof.reports.exports.csv_format import profile_csv
+from jaxprof.reports.page.job_data import job_data
 from jaxprof.reports.sheet import Note, Sheet, printable
 from jaxprof.reports.tables import communication, deployment_facts, footer, resource_facts
 from jaxprof.reports.tables.findings import findings
@@ -81,7 +83,8 @@ def _run(profile: Profile) -> _Data:
             _case(profile, case, title)
             for case, title in zip(profile.cases, titles_of(profile.cases), strict=True)
         ],
-        "sweeps": list(_sweeps(profile.cases)),
+        "sweeps": [] if profile.job else list(_sweeps(profile.cases)),
+        "job": job_data(profile, partial(_sheet, has_header=False)) if profile.job else None,
     }
 
 
@@ -129,7 +132,9 @@ def _cards(case: Case) -> Iterator[tuple[str, str, str]]:
         f"{units.duration(case.rows_ms)} in all rows" * bool(case.rows_ms),
     )
     yield "Parameters", units.count(total(row.params for row in case.rows)), ""
-    whose = "" if not case.mesh else ", on one device" if case.is_from_a_job else ", on all devices"
+    whose = (
+        "" if not case.mesh else ", on one device" if case.is_imported_trace else ", on all devices"
+    )
     yield "FLOPs", units.count(resource_facts.flops_of(case)), f"in a call{whose}"
     if case.communicates and case.rows_ms:
         exposed_ms = communication.exposed_ms(case)

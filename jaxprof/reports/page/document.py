@@ -20,6 +20,7 @@ _SCRIPTS = (
     "communication.js",
     "icicle.js",
     "layers.js",
+    "job.js",
     "main.js",
 )
 

@@ -87,7 +87,7 @@ def notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterator[N
             "and not how fast real devices would be.",
             is_legend=True,
         )
-    if not case.is_from_a_job:
+    if not case.is_imported_trace:
         yield Note(
             "Times are the mean device's, and memory is one device's. Parameters and FLOPs are "
             "for all devices together; the roofline estimates one device's part.",

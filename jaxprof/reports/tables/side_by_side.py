@@ -31,7 +31,8 @@ def comparable(cases: Sequence[Case]) -> list[list[Case]]:
     for index, case in enumerate(cases):
         # Neither an imported trace nor a summary.
         is_known = case.inputs or case.tool or any(row.params for row in case.rows)
-        groups.setdefault(case.signature if case.runtime and is_known else index, []).append(case)
+        key = (case.signature, case.program) if case.runtime and is_known else index
+        groups.setdefault(key, []).append(case)
     return list(groups.values())
 
 

@@ -66,14 +66,15 @@ def render_terminal(sheet: Sheet, screen: Screen) -> str:
     lines = list(_header(sheet, screen))
     lines += [line for text in sheet.lead for line in screen.wrap(printable(text), _INDENT)]
     lines += [""] * bool(sheet.lead)
-    for layout in layouts:
+    rule = ""
+    for layout in layouts if columns else ():
         rule = screen.paint(("─" if screen.unicode else "-") * layout.width, "dim")
         titles = layout.line([(column.title, "") for column in layout.columns], screen)
         is_last = layout is layouts[-1]
         body = _body(sheet if is_last else replace(sheet, bars=None, remarks=None), layout, screen)
         lines += [screen.paint(titles.rstrip(), "bold"), rule, *body, *[""] * (not is_last)]
     if sheet.totals:
-        lines.append(rule)
+        lines += [rule] * bool(rule)
         label_width = max(len(label) for label, _ in sheet.totals) + 2
         for label, text in sheet.totals:
             lines += screen.wrap(printable(label.ljust(label_width) + text), _INDENT)

@@ -4,6 +4,7 @@ Names may be added, and none may go. A type that drops a field keeps it as a pro
 `upgrading.py` fills whatever took its place.
 """
 
+from jaxprof.results import job
 from jaxprof.results.communication import Collective, Mesh, MeshDevice
 from jaxprof.results.deployment import Board, Deployment
 from jaxprof.results.method import Method
@@ -12,7 +13,7 @@ from jaxprof.results.resources import Bandwidth, Memory, Peaks, Power
 from jaxprof.results.timing import Burst, Timing
 
 _NAMES = {
-    Profile: "model cases id created partial command settings versions machine credit",
+    Profile: "model cases id created partial command settings versions machine credit job",
     Case: """
         rows device device_name location runtime batch size dtype threads quantize framework mode
         weights inputs whole_model dispatch_floor calibration output_error tracing tf32 deployment
@@ -54,6 +55,19 @@ _NAMES = {
     Memory: "arguments outputs temporaries device_peak donated",
     Peaks: "flops_per_s bandwidths is_stated",
     Bandwidth: "size bytes_per_s",
+    job.JobPart: """
+        wall_ms phases lines compiles steps timeline slice_ms device has_cache process processes
+        host notes""",
+    job.Phase: "name time_ms in_steps_ms calls",
+    job.Place: "file line function text",
+    job.Line: """
+        place activity library idle_ms hidden_ms idle_in_steps_ms hidden_in_steps_ms calls_step""",
+    job.Compile: "function place start_ms python_ms xla_ms cause changes count from_cache step",
+    job.Change: "argument what old new",
+    job.Steps: "function count timing groups slow rounds only_traced shared",
+    job.StepGroup: "start_ms count total_ms longest_ms is_traced",
+    job.SlowStep: "number time_ms cause",
+    job.Round: "steps times_ms",
 }
 SAVED_FIELDS: dict[type, list[str]] = {kind: names.split() for kind, names in _NAMES.items()}
 

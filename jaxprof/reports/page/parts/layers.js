@@ -149,9 +149,9 @@ function layersSection(run, found) {
 }
 
 // A table whose cells are text already.
-function sheetTable(columns) {
-  const look = ([title, isNumeric]) => (isNumeric ? "number" : ["Layer", "With"].includes(title) ? "name" : "");
-  const table = pagedTable("Side by side", columns.map((column) => el("th", { class: look(column), scope: "col" }, column[0])));
+function sheetTable(columns, name = "Side by side") {
+  const look = ([title, isNumeric]) => (isNumeric ? "number" : ["Layer", "With", "Cause"].includes(title) ? "name" : "");
+  const table = pagedTable(name, columns.map((column) => el("th", { class: look(column), scope: "col" }, column[0])));
   const verdict = ([title], text) => (/verdict$/i.test(title) && ["slower", "faster"].includes(text) ? text : "");
   table.show(columns[0][2].map((_, i) => i), (i) =>
     el("tr", null, columns.map((column) => el("td", { class: look(column) || verdict(column, column[2][i]) }, column[2][i]))));

@@ -1,7 +1,7 @@
 // Puts the page together for the chosen run and case.
 
 const data = JSON.parse(document.getElementById("data").textContent);
-const choices = data.runs.flatMap((run) => run.cases.map((found) => ({ run, found })));
+const choices = data.runs.flatMap((run) => [...(run.job ? [null] : []), ...run.cases].map((found) => ({ run, found })));
 
 function prepared(found) {
   found.rows.forEach((row, index) => Object.assign(row, { index, text: `${labelOf(row)} ${row.kind ?? ""}`.toLowerCase() }));
@@ -47,20 +47,36 @@ function switchTheme() {
 const about = el("div");
 const links = el("nav", { "aria-label": "Sections" });
 
-function show({ run, found }) {
+function caseSections(run, found) {
   if (!found.tree) prepared(found);
   const halves = [rooflineSection(found), memorySection(found), distributionSection(found)].filter(Boolean);
   if (halves.length > 1) halves.slice(0, 2).forEach((each) => each.classList.add("half"));
+  return [icicleSection(found), communicationSection(found), halves.slice(0, 2), sweepSection(run), layersSection(run, found), halves.slice(2)];
+}
+
+function programsSection(run) {
+  const open = (found) => () => {
+    const at = choices.findIndex((choice) => choice.found === found);
+    document.querySelector("#top select").selectedIndex = at;
+    show(choices[at]);
+    scrollTo(0, 0);
+  };
+  const buttons = run.cases.map((found) => control(found.title, open(found)));
+  return buttons.length ? section("programs", "Layers of each program", null, el("div", { class: "legend" }, buttons)) : null;
+}
+
+// Without a case, it shows the run's whole job.
+function show({ run, found }) {
+  const own = found ? caseSections(run, found) : [programsSection(run), ...jobSections(run.job)];
   const beside = besideSection();
-  const own = [icicleSection(found), communicationSection(found), halves.slice(0, 2), sweepSection(run), layersSection(run, found), halves.slice(2)];
   const sections = (data.runs.length > 1 ? [beside, own] : [own, beside]).flat(2);
-  const main = refill(document.getElementById("main"), overview(found), sections, warningsSection(found), factsSection(run));
-  refill(about, el("h1", null, found.program ?? run.title), paragraphs(found.header, "soft"));
+  const main = refill(document.getElementById("main"), overview(found ?? run.job), sections, found && warningsSection(found), factsSection(run));
+  refill(about, el("h1", null, found?.program ?? run.title), paragraphs((found ?? run.job).header, "soft"));
   refill(links, [...main.querySelectorAll("section")].map((each) => el("a", { href: `#${each.id}` }, each.querySelector("h2").textContent)));
 }
 
 function chooser() {
-  const name = ({ run, found }) => [run.letter && `${run.letter}: ${run.id ?? run.title}`, found.title].filter(Boolean).join(", ");
+  const name = ({ run, found }) => [run.letter && `${run.letter}: ${run.id ?? run.title}`, found?.title ?? "The whole job"].filter(Boolean).join(", ");
   const change = (event) => show(choices[event.target.selectedIndex]);
   return el("select", { class: "control", "aria-label": "Run and case", change }, choices.map((choice) => el("option", null, name(choice))));
 }
@@ -73,5 +89,5 @@ if (choices.length) show(choices[0]);
 document.addEventListener("keydown", (event) => {
   if (event.key !== "/" || event.target.matches("input, select")) return;
   event.preventDefault();
-  document.querySelector("#layers input").focus();
+  document.querySelector("#layers input")?.focus();
 });

@@ -1,0 +1,54 @@
+"""A job's step as a case, so that it is compared, and gated, as a model is."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from jaxprof.results.job import COMPILING, OWN, STARTUP, UNPLACED, shown_part
+from jaxprof.results.method import Method
+from jaxprof.results.profile import Case, Profile, Row, Tracing
+from jaxprof.results.timing import Burst, Timing
+
+STEP = "(step)"
+# They happen once, or are not the job's own.
+_LEFT_OUT = (STARTUP, COMPILING, OWN, UNPLACED)
+# A row with less than this in a round may have had no sample, which says nothing of its time.
+_LEAST_SHARE = 0.01
+
+
+def with_steps(profiles: Sequence[Profile]) -> Sequence[Profile]:
+    """Only if each is a job that has steps. A run by itself keeps nothing else."""
+    cases = [_step_case(profile) for profile in profiles]
+    if not all(cases):
+        return profiles
+    return [
+        replace(run, cases=[case, *(run.cases if profiles[1:] else ())])
+        for run, case in zip(profiles, cases, strict=True)
+        if case
+    ]
+
+
+def _step_case(profile: Profile) -> Case | None:
+    steps = shown_part(profile.job).steps if profile.job else None
+    if not (steps and steps.sampled and steps.timing.median_ms):
+        return None
+    least_ms, rounds = _LEAST_SHARE * steps.timing.median_ms, [x for x in steps.rounds if x.steps]
+    names = dict.fromkeys(name for each in rounds for name in each.times_ms)
+    rows = []
+    for index, name in enumerate(name for name in names if name not in _LEFT_OUT):
+        times = [each.times_ms.get(name, 0.0) for each in rounds]
+        bursts = [
+            Burst(0, number, [max(ms / each.steps, least_ms)])
+            for number, (ms, each) in enumerate(zip(times, rounds, strict=True))
+        ]
+        mean_ms = round(sum(times) / steps.sampled, 6)
+        if mean_ms >= least_ms:
+            row = Row(index, name, "sampled", [name], calls=None, in_model_estimated=True)
+            rows.append(replace(row, in_model_ms=mean_ms, in_model=Timing.of(bursts)))
+    return Case(
+        rows,
+        runtime="job",
+        whole_model=steps.timing,
+        tracing=Tracing(steps.sampled),
+        method=Method(is_jaxs_own=True),
+        program=STEP,
+    )

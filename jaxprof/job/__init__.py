@@ -1,0 +1,1 @@
+"""Profiles a whole job from inside its process, for `jaxprof run` and `jaxprof.record`."""

@@ -1,0 +1,98 @@
+"""The job's compiles, each with the line that caused it and, for a recompile, the reason."""
+
+import linecache
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+
+from jaxprof.job.jit_callers import JitCall
+from jaxprof.job.signatures import Signature, changes, signature_of
+from jaxprof.job.stacks import Doing
+from jaxprof.results.job import ANEW, CHANGED, FIRST, UNEXPLAINED, Change, Compile, Place
+
+_SIGNATURES_KEPT, _MOST_CHANGES = 8, 20
+# Later ones of a function are added to the last with their cause.
+_MOST_LISTED = 40
+
+
+def place_of(doing: Doing) -> Place | None:
+    if not doing.file:
+        return None
+    text = linecache.getline(doing.file, doing.line).strip()
+    return Place(doing.file, doing.line, doing.function, text[:200])
+
+
+@dataclass
+class _History:
+    calls: deque[tuple["_Identity", Signature]] = field(
+        default_factory=lambda: deque(maxlen=_SIGNATURES_KEPT)
+    )
+    listed: int = 0
+
+
+class Compiles:
+    def __init__(self) -> None:
+        self._found: dict[Hashable, Compile] = {}
+        self._histories: dict[str, _History] = defaultdict(_History)
+
+    def listed(self) -> list[Compile]:
+        return sorted(self._found.copy().values(), key=lambda each: each.start_ms)
+
+    def add_eager(self, done: Compile) -> None:
+        """Those of one line are added up, apart for before the steps and among them."""
+        self._add((done.place, done.step > 1), done)
+
+    def add(self, done: Compile, call: JitCall | None) -> None:
+        """Without a call, it has its cause already."""
+        history = self._histories[str(done.function)]
+        if call:
+            signature = signature_of(call)
+            cause, found = _cause(history, call.function, signature)
+            done = replace(done, cause=cause, changes=found[:_MOST_CHANGES])
+            history.calls.append((_Identity(call.function), signature))
+        history.listed = min(history.listed + 1, _MOST_LISTED)
+        self._add((done.function, done.cause, history.listed), done)
+
+    def _add(self, key: Hashable, done: Compile) -> None:
+        if old := self._found.get(key):
+            done = replace(
+                old,
+                python_ms=round(old.python_ms + done.python_ms, 3),
+                xla_ms=round(old.xla_ms + done.xla_ms, 3),
+                count=old.count + done.count,
+                from_cache=old.from_cache + done.from_cache,
+            )
+        self._found[key] = done
+
+
+class _Identity:
+    """Knows a function again without keeping it alive, since it may close over large arrays."""
+
+    def __init__(self, function: Any) -> None:
+        self._parts = [weakref.ref(each) for each in _objects_of(function)]
+
+    def matches(self, function: Any) -> bool:
+        parts = _objects_of(function)
+        return len(parts) == len(self._parts) and all(
+            known() is part for known, part in zip(self._parts, parts, strict=True)
+        )
+
+
+def _objects_of(function: Any) -> list[Any]:
+    """A method is a new object each time, and a module that is a pytree is an argument."""
+    function = getattr(function, "__func__", function)
+    return [function] if jax.tree_util.all_leaves([function]) else []
+
+
+def _cause(history: _History, function: Any, signature: Signature) -> tuple[str, list[Change]]:
+    if not history.calls:
+        return FIRST, []
+    same = [old for identity, old in reversed(history.calls) if identity.matches(function)]
+    if not same:
+        return ANEW, []
+    nearest = min((changes(old, signature) for old in same), key=len)
+    return CHANGED if nearest else UNEXPLAINED, nearest

@@ -1,0 +1,302 @@
+"""Listens to a running JAX, through its private modules. Checked on 0.10 and 0.12.
+
+No jitted function is replaced. JAX's C++ calls a hook after each call that it knows, and hands any
+other to Python, where the call can be seen before it runs.
+"""
+
+import _thread
+import importlib
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial, wraps
+from types import FrameType
+from typing import Any, Protocol
+
+import jax
+
+from jaxprof.job.jit_callers import JitCall, as_written
+
+_STAGES = {
+    "/jax/core/compile/jaxpr_trace_duration": "trace",
+    "/jax/core/compile/jaxpr_to_mlir_module_duration": "lower",
+    "/jax/core/compile/backend_compile_duration": "compile",
+}
+_CACHE_HIT = "/jax/compilation_cache/cache_hits"
+
+
+def _private(name: str) -> Any:
+    return importlib.import_module(f"jax._src.{name}")
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """All that JAX made one program of. It holds no arrays but the jaxpr's constants."""
+
+    types: Any
+    settings: dict[str, Any]
+    computation: Any
+
+    @property
+    def jaxpr(self) -> Any:
+        return self.settings["jaxpr"]
+
+    @property
+    def mesh(self) -> Any:
+        mesh = self.settings["ctx_mesh"]
+        return mesh if isinstance(mesh, jax.sharding.Mesh) and not mesh.empty else None
+
+    def compiled(self) -> Any:
+        """The job's own executable, if it has made one."""
+        return self.computation._executable
+
+    def compile_with(self, jaxpr: Any, options: dict[str, Any]) -> Any:
+        settings: dict[str, Any] = {**self.settings, "jaxpr": jaxpr, "pgle_profiler": None}
+        settings["compiler_options_kvs"] += tuple(options.items())
+        # The cache ignores labels by default, and would give back a program without them.
+        with _private("config").compilation_cache_include_metadata_in_key(True):
+            return _private("pjit")._resolve_and_lower(self.types, **settings).compile()
+
+
+class Listener(Protocol):
+    def function_of(self, call: JitCall) -> Any:
+        """None for an eager operation."""
+
+    def before(self, function: Any, call: JitCall, jaxpr: Any) -> None:
+        """Only for a call that goes through Python."""
+
+    def after(self, function: Any, results: Any, caller: FrameType | None) -> bool:
+        """Returns whether the next call must go through Python."""
+
+    def on_lowered(self, lowering: Lowering) -> None: ...
+
+    def on_traced_ahead(self, call: JitCall, jaxpr: Any) -> None: ...
+
+    def on_stage(self, stage: str, name: str, seconds: float, from_cache: bool) -> None: ...
+
+    def on_other_profiler(self, is_lasting: bool) -> None: ...
+
+    def on_fault(self, error: Exception) -> None: ...
+
+
+class JaxHooks:
+    def __init__(self, listener: Listener) -> None:
+        self._listener, self.is_on = listener, True
+        self.calling: dict[int, tuple[Any, JitCall]] = {}  # by thread, if it is through Python
+        self.compiling: dict[int, list[float]] = {}  # by thread, when each open stage began
+        self._functions: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._held_back: set[int] = set()
+        self._cache_hits: set[int] = set()
+        self._undo = ExitStack()
+        self._profiler: Any = importlib.import_module("jaxlib._profiler")
+        self._new_session = self._profiler.ProfilerSession
+
+    def install(self) -> None:
+        # So that these frames show neither in tracebacks nor in a program's source lines.
+        for module in ("traceback_util", "source_info_util"):
+            _private(module).register_exclusion(__file__)
+        pjit, api = _private("pjit"), _private("api")
+        self._wrap(pjit, "_run_python_pjit", self._in_python)
+        self._wrap(pjit, "_get_fastpath_data", self._for_the_next_call)
+        self._wrap(pjit, "_resolve_and_lower", self._lowered)
+        self._wrap(pjit, "jit_trace", self._traced_ahead)
+        self._wrap(_private("stages").Compiled, "__call__", self._compiled_ahead)
+        self._wrap(self._profiler, "ProfilerSession", partial(self._other_profiler, False))
+        self._wrap(self._profiler, "start_server", partial(self._other_profiler, True))
+        state = api._post_hook_state
+        self._undo.callback(setattr, api, "_post_hook_state", state)
+        api._post_hook_state = shared = _SharedPostHook(state, self._in_cpp)
+        self._undo.callback(shared.leave)
+        monitoring = _private("monitoring")
+        for kind, function in (
+            ("scalar", self._stage_began),
+            ("event_time_span", self._stage_ended),
+            ("event", self._event),
+        ):
+            getattr(monitoring, f"register_{kind}_listener")(function)
+            self._undo.callback(_unregister, monitoring, kind, function)
+
+    def remove(self) -> None:
+        self.is_on = False
+        self._undo.close()
+
+    def start_profiler(self, options: Any) -> Any:
+        """None while the script has a trace of its own."""
+        if _private("profiler")._profile_state.profile_session is None:
+            with suppress(RuntimeError):
+                return self._new_session(options)
+        return None
+
+    def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+
+        @wraps(original, updated=())
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs) if self.is_on else original(*args, **kwargs)
+
+        setattr(owner, name, wrapped)
+        self._undo.callback(setattr, owner, name, original)
+
+    def _safely(self, action: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return action(*args) if self.is_on else None
+        except Exception as error:
+            self._listener.on_fault(error)
+            return None
+
+    def _in_cpp(self, jitted: Any, args: Any, kwargs: Any, results: Any, caller: FrameType) -> None:
+        if not self.is_on or (self.calling and _thread.get_ident() in self.calling):
+            return
+        try:
+            if (function := self._functions.get(jitted, self)) is self:
+                function = self._functions[jitted] = self._meet(jitted, args, kwargs, caller)
+            if self._listener.after(function, results, caller):
+                jitted._clear_cache()  # It stays compiled.
+        except Exception as error:
+            self._listener.on_fault(error)
+
+    def _meet(self, jitted: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
+        if not hasattr(jitted, "_fun"):
+            return None
+        call = _call_of(jitted._fun, jitted._jit_info, args, kwargs)
+        return self._listener.function_of(as_written(call, caller))
+
+    def _in_python(self, run: Any, traced: Any, arrays: Any, *call: Any) -> Any:
+        thread = _thread.get_ident()
+        if thread in self.compiling or thread in self.calling or not _is_top_level():
+            return run(traced, arrays, *call)
+        function, written = self._safely(self._written, sys._getframe(2), *call) or (None, None)
+        if function is None or written is None:
+            done = run(traced, arrays, *call)
+            self._safely(self._listener.after, None, done[0], None)
+            return done
+        self.calling[thread] = function, written
+        try:
+            self._safely(self._listener.before, function, written, traced.params["jaxpr"])
+            done = run(traced, arrays, *call)
+            if self._safely(self._listener.after, function, done[0], None):
+                self._held_back.add(thread)
+            return done
+        finally:
+            del self.calling[thread]
+
+    def _written(self, frame: FrameType, fun: Any, args: Any, kwargs: Any) -> tuple[Any, JitCall]:
+        call = as_written(_call_of(fun, frame.f_locals["jit_info"], args, kwargs), frame)
+        return self._listener.function_of(call), call
+
+    def _for_the_next_call(self, fast_path: Any, *args: Any, **kwargs: Any) -> Any:
+        if (thread := _thread.get_ident()) in self._held_back:
+            self._held_back.discard(thread)
+            return None
+        return fast_path(*args, **kwargs)
+
+    def _compiled_ahead(self, run: Any, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+        thread, call = _thread.get_ident(), JitCall(compiled, lambda: compiled, args, kwargs, ())
+        function = self._safely(self._listener.function_of, call)
+        if function is None or thread in self.calling:
+            return run(compiled, *args, **kwargs)
+        self.calling[thread] = function, call
+        try:
+            self._safely(self._listener.before, function, call, None)
+            results = run(compiled, *args, **kwargs)
+            self._safely(self._listener.after, function, results, None)
+            return results
+        finally:
+            del self.calling[thread]
+
+    def _traced_ahead(self, trace: Any, jitted: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def note(frame: FrameType) -> None:
+            call = as_written(_call_of(jitted._fun, jitted._jit_info, args, kwargs), frame)
+            self._listener.on_traced_ahead(call, traced._params["jaxpr"])
+
+        traced = trace(jitted, *args, **kwargs)
+        if _is_top_level():
+            self._safely(note, sys._getframe())
+        return traced
+
+    def _lowered(self, lower: Any, types: Any, **settings: Any) -> Any:
+        computation = lower(types, **settings)
+        self._safely(self._listener.on_lowered, Lowering(types, settings, computation))
+        return computation
+
+    def _other_profiler(self, is_lasting: bool, start: Any, *args: Any, **kwargs: Any) -> Any:
+        self._safely(self._listener.on_other_profiler, is_lasting)
+        return start(*args, **kwargs)
+
+    def _stage_began(self, event: str, value: Any, **_: Any) -> None:
+        if event in _STAGES:
+            self.compiling.setdefault(_thread.get_ident(), []).append(time.monotonic())
+
+    def _stage_ended(self, event: str, *_: Any, **facts: Any) -> None:
+        thread = _thread.get_ident()
+        if event not in _STAGES or not (began := self.compiling.get(thread)):
+            return
+        seconds = time.monotonic() - began.pop()
+        if not began:  # The inner ones are part of it.
+            name, is_hit = str(facts.get("fun_name")), thread in self._cache_hits
+            self._cache_hits.discard(thread)
+            self._safely(self._listener.on_stage, _STAGES[event], name, seconds, is_hit)
+            del self.compiling[thread]
+
+    def _event(self, event: str, **_: Any) -> None:
+        if event == _CACHE_HIT:
+            self._cache_hits.add(_thread.get_ident())
+
+
+class _SharedPostHook:
+    """JAX has room for one hook, and `jax_debug_nans` sets and clears its own."""
+
+    def __init__(self, state: Any, ours: Callable[..., None]) -> None:
+        self._state, self._ours, self._theirs = state, ours, state.get_global()
+        self.set_global(self._theirs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._state, name)
+
+    def set_global(self, theirs: Any) -> None:
+        self._theirs = theirs
+        self._state.set_global(self._with(theirs))
+
+    def set_local(self, theirs: Any) -> None:
+        self._state.set_local(self._with(theirs))
+
+    def leave(self) -> None:
+        self._state.set_global(self._theirs)
+
+    def _with(self, theirs: Any) -> Callable[..., None]:
+        def both(*call: Any) -> None:
+            if theirs:
+                theirs(*call)
+            self._ours(*call, sys._getframe().f_back)
+
+        return both
+
+
+def _call_of(fun: Any, info: Any, args: Any, kwargs: Any) -> JitCall:
+    jitted = partial(_private("pjit")._cpp_pjit, fun, info)
+    return JitCall(fun, jitted, args, kwargs or {}, (*info.static_argnums, *info.static_argnames))
+
+
+def _is_top_level() -> bool:
+    return bool(_private("core").trace_state_clean())
+
+
+def _unregister(monitoring: Any, kind: str, function: Callable[..., None]) -> None:
+    with suppress(AssertionError, ValueError):  # The script has cleared them all.
+        getattr(monitoring, f"unregister_{kind}_listener")(function)
+
+
+def name_of_compiled(function: Any) -> str | None:
+    """If it is what `.lower(...).compile()` returned."""
+    if not isinstance(function, jax.stages.Compiled):
+        return None
+    executable: Any = function._executable
+    return str(executable.unsafe_call.name).removeprefix("jit(").removesuffix(")")
+
+
+def distributed_state() -> Any:
+    """It has `client`, `process_id` and `num_processes`."""
+    return _private("distributed").global_state

@@ -1,0 +1,104 @@
+"""A call of a jitted function as the user wrote it, from under the frameworks' own jits."""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import CellType, FrameType, FunctionType
+from typing import Any
+
+from jaxprof.graph.jit_calls import JAX_FOLDER
+
+_NNX = str(Path("nnx", "transforms", "compilation.py"))
+_EQUINOX = str(Path("equinox", "_jit.py"))
+_PMAP = str(Path(JAX_FOLDER, "pmap.py"))
+_OWN_FOLDER = str(Path(__file__).parent)
+_MOST_WRAPPERS = 20
+
+
+@dataclass(frozen=True)
+class JitCall:
+    function: Any  # as it was before it was jitted
+    make_jitted: Callable[[], Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    # The positions and names of the static arguments. None if all is static that is no array.
+    statics: Sequence[int | str] | None
+
+    @property
+    def name(self) -> str:
+        names = (getattr(each, "__name__", None) for each in _layers_of(self.function))
+        return next((x for x in names if isinstance(x, str)), type(self.function).__name__)
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for each function object that one place in the code makes."""
+        return tuple(map(_code_of, _layers_of(self.function)))
+
+    @property
+    def is_eager(self) -> bool:
+        """Whether it is one of JAX's own functions."""
+        *_, innermost = _layers_of(self.function)
+        file = getattr(getattr(innermost, "__code__", None), "co_filename", "")
+        return file.startswith(JAX_FOLDER) or type(innermost).__module__.startswith("jax.")
+
+
+def as_written(call: JitCall, frame: FrameType | None) -> JitCall:
+    """`call` is what `jax.jit` was given, in `frame` or in something that it called."""
+    while frame:
+        file, name = frame.f_code.co_filename, frame.f_code.co_name
+        if file == _PMAP and name == "wrapped":
+            return _of_pmap(frame)
+        if file.endswith(_NNX) and "self" in (known := frame.f_locals):
+            return _of_nnx(call, known)
+        if file.endswith(_EQUINOX) and name == "__call__":
+            return _of_equinox(frame.f_locals)
+        if not (file.startswith((JAX_FOLDER, _OWN_FOLDER)) or file.endswith(_EQUINOX)):
+            break
+        frame = frame.f_back
+    return call
+
+
+def _of_equinox(known: Mapping[str, Any]) -> JitCall:
+    wrapper = known["self"]
+    return JitCall(wrapper.__wrapped__, lambda: wrapper, known["args"], known["kwargs"], None)
+
+
+def _of_nnx(call: JitCall, known: Mapping[str, Any]) -> JitCall:
+    wrapper = known["self"]
+    function = getattr(wrapper, "fun", call.function)
+    # Its other wrappers have put trees in the place of their arguments by now.
+    is_as_given = not (getattr(wrapper, "graph", False) or getattr(wrapper, "partial_args", ()))
+    if is_as_given and "args" in known:
+        return JitCall(function, lambda: wrapper, known["args"], known["kwargs"], call.statics)
+    return JitCall(function, call.make_jitted, call.args, call.kwargs, call.statics)
+
+
+def _of_pmap(frame: FrameType) -> JitCall:
+    """The running function is in no variable, so it is made again."""
+    known, code = frame.f_locals, frame.f_code
+    settings = inspect.getclosurevars(known["infer_params"]).nonlocals
+    function = getattr(settings["wrapped_fun"], "f", settings["wrapped_fun"])
+    cells = tuple(CellType(known[name]) for name in code.co_freevars)
+    mapped = functools.wraps(function)(FunctionType(code, frame.f_globals, closure=cells))
+    statics = settings["static_broadcasted_tuple"]
+    return JitCall(function, lambda: mapped, known["args"], known["kwargs"], statics)
+
+
+def _layers_of(function: Any) -> Iterator[Any]:
+    for _ in range(_MOST_WRAPPERS):
+        yield function
+        if isinstance(function, functools.partial):
+            function = function.func
+        elif inspect.ismethod(function):
+            function = function.__func__
+        elif (function := getattr(function, "__dict__", {}).get("__wrapped__")) is None:
+            return
+
+
+def _code_of(layer: Any) -> Any:
+    if inspect.ismethod(layer):
+        return type(layer.__self__)
+    code = getattr(layer, "__code__", None)
+    return (code.co_filename, code.co_firstlineno, code.co_name) if code else type(layer)

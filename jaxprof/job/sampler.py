@@ -1,0 +1,137 @@
+"""Looks at the job every few milliseconds: at its Python stack, and whether the device is busy."""
+
+import _thread
+import sys
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Protocol
+
+from jaxprof.job.ledger import Ledger, Moment
+from jaxprof.job.stacks import Stacks
+from jaxprof.job.threads import HiddenThread
+from jaxprof.results.job import EAGER, FETCH, OWN, PUT, PYTHON, STARTUP, TRANSFERS, UNPLACED
+
+# A long job needs fewer samples a second for the same precision, and each one costs it time.
+_SHORTEST_S, _LONGEST_S, _SAMPLES_WANTED = 0.003, 0.03, 1000
+# Steps of the golden ratio never fall in with a loop's own rhythm.
+_GOLDEN = 0.6180339887
+# After a longer gap, nothing says when within it the device became idle.
+_LONGEST_GAP_S = 0.1
+_QUICK_SWITCH_S, _THREADS_REST_S = 0.0002, 1.0
+_PHASES = {FETCH: TRANSFERS, PUT: TRANSFERS, EAGER: EAGER, STARTUP: STARTUP, PYTHON: PYTHON}
+
+
+class Watched(Protocol):
+    """What is known of a job once it has imported JAX."""
+
+    def thread(self) -> int | None:
+        """The one that runs the steps."""
+
+    def own_thread(self) -> int:
+        """jaxprof's other one."""
+
+    def on_device(self) -> str | None:
+        """The phase that the device is busy with."""
+
+    def on_host(self, thread: int, frame: FrameType) -> str | None:
+        """The thread's phase, if its stack does not show it."""
+
+    def after_sample(self, phase: str, seconds: float) -> tuple[str, int]:
+        """Returns the function whose calls are the steps, and how many of those have ended."""
+
+
+class Sampler:
+    def __init__(
+        self, stacks: Stacks, started: float, on_fault: Callable[[Exception], None]
+    ) -> None:
+        """`started` is by `time.monotonic`. The time until now is start-up."""
+        self.ledger, self.started = Ledger(), started
+        self.watched: Watched | None = None
+        self.on_tick: Callable[[], None] = lambda: None
+        self.is_own_work = False  # jaxprof is holding the job up
+        self._stacks, self._main = stacks, _thread.get_ident()
+        self._is_sampling, self._was_busy, self._stepping_since = True, False, 0.0
+        self._usual_switch_s = sys.getswitchinterval()
+        self._others: list[tuple[int, int]] = []
+        self._others_moved_s = -_THREADS_REST_S
+        self._stopping = _thread.allocate_lock()
+        self._stopping.acquire()
+        self.ledger.charge(self.now(), Moment(STARTUP))
+        self._thread = HiddenThread(self._run, on_fault)
+
+    def now(self) -> float:
+        return time.monotonic() - self.started
+
+    def give_up(self) -> None:
+        """The rest of the time is not placed."""
+        self._is_sampling = False
+
+    def stop(self) -> None:
+        self._stopping.release()
+        self._thread.join()
+        self.ledger.charge(self.now(), Moment(UNPLACED))
+        self.restore_switching()
+
+    def restore_switching(self) -> None:
+        if sys.getswitchinterval() < 1.01 * _QUICK_SWITCH_S:
+            sys.setswitchinterval(self._usual_switch_s)
+
+    def _run(self) -> None:
+        jitter, wait_s = 0.0, _SHORTEST_S
+        while not self._stopping.acquire(timeout=wait_s * (0.5 + jitter)):
+            self._sample()
+            self.on_tick()
+            jitter = (jitter + _GOLDEN) % 1
+            stepping_s = self.ledger.reached_s - (self._stepping_since or self.ledger.reached_s)
+            wait_s = min(max(stepping_s / _SAMPLES_WANTED, _SHORTEST_S), _LONGEST_S)
+        self._sample()
+
+    def _sample(self) -> None:
+        if not self._is_sampling:
+            return self.restore_switching()
+        watched, frames, now = self.watched, sys._current_frames(), self.now()
+        thread = watched.thread() if watched else None
+        thread = thread if thread in frames else self._main
+        assert thread is not None
+        running = watched.on_device() if watched else None
+        moment = self._moment(running, thread, frames.pop(thread, None))
+        seconds = now - self.ledger.reached_s
+        if self._was_busy and not running and seconds > _LONGEST_GAP_S:
+            moment = Moment(UNPLACED)
+        self._was_busy = running is not None
+        self.ledger.charge(now, moment)
+        if watched:
+            function, steps = watched.after_sample(moment.phase, seconds)
+            self.ledger.count_steps(function, steps)
+            self._stepping_since = (self._stepping_since or now) if steps > 1 else 0.0
+            frames.pop(watched.own_thread(), None)
+        frames.pop(_thread.get_ident(), None)
+        self._choose_switching([(id(x.f_code), x.f_lasti) for x in frames.values()], now)
+
+    def _moment(self, running: str | None, thread: int, frame: FrameType | None) -> Moment:
+        if self.is_own_work or frame is None:
+            return Moment(running or (OWN if frame else UNPLACED))
+        known = self.watched.on_host(thread, frame) if self.watched else None
+        if known and known != EAGER:
+            return Moment(running or known)
+        doing = self._stacks.doing(frame)
+        if known and doing.activity == PYTHON:
+            doing = doing._replace(activity=known)
+        if running or doing.activity == STARTUP:
+            return Moment(running or STARTUP, doing if running else None, is_hidden=bool(running))
+        if not doing.file and not self.watched:  # Python has not come to the script yet.
+            return Moment(STARTUP)
+        return Moment(_PHASES[doing.activity], doing)
+
+    def _choose_switching(self, others: list[tuple[int, int]], now: float) -> None:
+        """Python makes this thread wait up to 5 ms for its lock, which would hide shorter code.
+
+        A shorter wait would change how the job's own threads take turns, so they must be at rest.
+        """
+        if others != self._others:
+            self._others, self._others_moved_s = others, now
+        if now - self._others_moved_s < _THREADS_REST_S:
+            self.restore_switching()
+        elif sys.getswitchinterval() == self._usual_switch_s:
+            sys.setswitchinterval(_QUICK_SWITCH_S)

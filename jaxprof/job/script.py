@@ -1,0 +1,124 @@
+"""Keeps a recording going beside a script, and ends it however the script ends."""
+
+import atexit
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib.machinery import ModuleSpec
+from types import FrameType, ModuleType
+from typing import Any, NoReturn
+
+from jaxprof.errors import plural
+from jaxprof.job.recording import Recording
+from jaxprof.job.threads import HiddenThread
+
+_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+# A script that catches everything, or whose loader's thread never ends, would outlast --steps.
+_STOPS_TO_TRY, _LINGERING_S = 3, 2.0
+
+
+class Script:
+    def __init__(self, recording: Recording, report: Callable[[bool, Sequence[str]], None]) -> None:
+        """`report` is told whether the job ended well, and given notes on how."""
+        self._recording, self._report = recording, report
+        self._process, self._has_ended, self._stops = os.getpid(), False, 0
+        self._exit_at_once = os._exit
+        sys.meta_path.insert(0, _AfterImport("jax", self._on_jax))
+        atexit.register(self._end)
+        os._exit = self._exit
+        for number in _SIGNALS:
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, self._on_signal)
+        os.register_at_fork(after_in_child=self._restore_signals)
+
+    def _on_jax(self) -> None:
+        if os.getpid() != self._process:
+            return
+        # Libraries that the tables need import these, which refuse to load once Python is exiting.
+        import concurrent.futures.process
+        import concurrent.futures.thread  # noqa: F401
+
+        recording = self._recording
+        recording.watch_jax()
+        if recording.watcher and recording.options.steps:
+            recording.watcher.limit = recording.options.skip + recording.options.steps, self._stop
+        atexit.register(self._end)  # Again, to come before JAX's own clean-up.
+
+    def _stop(self) -> NoReturn:
+        """It comes before a step, so the script's `finally` finds its arrays undonated."""
+        self._stops += 1
+        if self._stops == 1:
+            HiddenThread(self._end_if_lingering, lambda error: None)
+        if self._stops > _STOPS_TO_TRY or threading.current_thread() is not threading.main_thread():
+            self._exit(0)
+        raise SystemExit(0)
+
+    def _end_if_lingering(self) -> None:
+        while not self._has_ended and threading.main_thread().is_alive():
+            time.sleep(0.1)
+        time.sleep(_LINGERING_S)
+        if not self._has_ended and any(
+            not x.daemon and x.is_alive() for x in threading.enumerate()
+        ):
+            atexit._run_exitfuncs()
+            self._exit(0)
+
+    def _exit(self, status: int) -> NoReturn:
+        self._end()
+        self._exit_at_once(status)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if self._has_ended:  # `timeout` and a closing terminal send theirs twice.
+            return
+        self._end(f"The job was ended by {signal.Signals(number).name}.")
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    def _restore_signals(self) -> None:
+        for number in _SIGNALS:
+            if signal.getsignal(number) == self._on_signal:
+                signal.signal(number, signal.SIG_DFL)
+
+    def _end(self, failure: str | None = None) -> None:
+        if self._has_ended or os.getpid() != self._process:
+            return
+        self._has_ended = True
+        if error := getattr(sys, "last_value", None):  # Python has printed it.
+            failure = failure or f"The job ended with {type(error).__name__}."
+        notes = [failure] if failure else []
+        if self._stops:
+            options = self._recording.options
+            steps = plural(options.skip + (options.steps or 0), "step")
+            notes.append(
+                f"--steps stopped the script after {steps}, of which {options.skip} are --skip's."
+            )
+        with suppress(Exception):
+            sys.stdout.flush()
+        self._report(failure is None, notes)
+
+
+class _AfterImport:
+    """A finder for `sys.meta_path`, which acts once a module has loaded."""
+
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name, self._action = name, action
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name != self._name:
+            return None
+        others = (each.find_spec(name, path, target) for each in sys.meta_path if each is not self)
+        spec = next(filter(None, others), None)
+        if spec and spec.loader:
+            load = spec.loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                load(module)
+                sys.meta_path.remove(self)
+                self._action()
+
+            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
+        return spec

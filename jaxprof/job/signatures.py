@@ -1,0 +1,153 @@
+"""What JAX's cache sees of a call's arguments, and how two calls differ in that."""
+
+import dataclasses
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, cast
+
+import jax
+import numpy as np
+
+from jaxprof.job.jit_callers import JitCall
+from jaxprof.results.job import DTYPE, SHAPE, SHARDING, STATIC, STRUCTURE, Change
+from jaxprof.results.profile import format_shape
+from jaxprof.sources.model import parameters_of
+
+_DEEPEST = 8
+_short = reprlib.Repr()
+_short.maxother = _short.maxstring = 60
+
+
+class _Array(NamedTuple):
+    shape: str
+    dtype: str
+    sharding: str
+
+
+class _Static(NamedTuple):
+    value: Any
+
+
+class _Node(NamedTuple):
+    kind: str
+    keys: tuple[str, ...]
+    settings: Any  # what the container itself holds that is static
+
+
+Signature = dict[str, _Array | _Static | _Node]
+
+
+def signature_of(call: JitCall) -> Signature:
+    """By each part's path."""
+    parameters = parameters_of(call.function).values()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names += [f"args[{at}]" for at in range(len(names), len(call.args))]
+    given = {**dict(zip(names, call.args, strict=False)), **call.kwargs}
+    statics = {names[x] if isinstance(x, int) and x < len(names) else x for x in call.statics or ()}
+    signature: Signature = {"the call": _Node("arguments", tuple(given), len(call.args))}
+    for name, value in given.items():
+        if name in statics:
+            signature[name] = _Static(value)
+        else:
+            signature.update(_parts_of(name, value, traces_numbers=call.statics is not None))
+    return signature
+
+
+def _parts_of(path: str, tree: Any, traces_numbers: bool) -> Iterator[tuple[str, Any]]:
+    children, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
+    if node := cast(Any, structure).node_data():
+        keys = tuple(jax.tree_util.keystr(key) for key, _ in children)
+        yield path, _Node(node[0].__name__, keys, node[1])
+        for key, (_, child) in zip(keys, children, strict=True):
+            yield from _parts_of(path + key, child, traces_numbers)
+    elif isinstance(tree, (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)) or (
+        traces_numbers and isinstance(tree, (int, float, complex))
+    ):
+        kind = jax.typeof(tree)
+        dtype = f"weak {kind.dtype}" if getattr(kind, "weak_type", False) else str(kind.dtype)
+        yield path, _Array(format_shape(kind.shape), dtype, _placement(tree))
+    else:
+        yield path, _Static(tree)
+
+
+def _placement(array: Any) -> str:
+    if not getattr(array, "committed", False):
+        return "uncommitted"
+    sharding = array.sharding
+    if isinstance(sharding, jax.NamedSharding):
+        axes = ", ".join(f"{name}={size}" for name, size in sharding.mesh.shape.items())
+        return f"P({', '.join(map(repr, sharding.spec))}) on {axes}"
+    return ", ".join(sorted(f"{each.platform}:{each.id}" for each in sharding.device_set))
+
+
+def changes(old: Signature, new: Signature) -> list[Change]:
+    found = []
+    for path in (path for path in new if path in old):
+        before, after = old[path], new[path]
+        if isinstance(before, _Array) and isinstance(after, _Array):
+            pairs = zip((SHAPE, DTYPE, SHARDING), before, after, strict=True)
+            found += [Change(path, what, a, b) for what, a, b in pairs if a != b]
+        elif isinstance(before, _Static) and isinstance(after, _Static):
+            found += _static_changes(path, before.value, after.value)
+        elif isinstance(before, _Node) and isinstance(after, _Node) and before[:2] == after[:2]:
+            found += _static_changes(path, before.settings, after.settings)
+        else:
+            found.append(
+                Change(path, STRUCTURE, _structure(before, after), _structure(after, before))
+            )
+    return found
+
+
+def _structure(part: Any, other: Any) -> str:
+    if isinstance(part, _Array):
+        return "an array"
+    if isinstance(part, _Static):
+        return _short.repr(part.value)
+    if part.kind == "NoneType":
+        return "None"
+    own = [key for key in part.keys if key not in getattr(other, "keys", part.keys)]
+    return f"{part.kind} of {len(part.keys)}" + f" with {', '.join(own[:3])}" * bool(own)
+
+
+def _static_changes(path: str, old: Any, new: Any, depth: int = 0) -> Iterator[Change]:
+    """It goes down to the attribute that differs."""
+    if _is_equal(old, new):
+        return
+    before, after = _attributes(old), _attributes(new)
+    if depth < _DEEPEST and before and type(old) is type(new) and before.keys() == after.keys():
+        inner = [
+            change
+            for name in before
+            for change in _static_changes(
+                path + name * (name[0] == "."), before[name], after[name], depth + 1
+            )
+        ]
+        if inner:
+            yield from inner
+            return
+    texts = _text(old), _text(new)
+    yield Change(path, STATIC, texts[0], "a new object" if texts[0] == texts[1] else texts[1])
+
+
+def _is_equal(old: Any, new: Any) -> bool:
+    try:
+        return old is new or (type(old) is type(new) and bool(old == new))
+    except Exception:  # It is the user's own comparison.
+        return False
+
+
+def _attributes(value: Any) -> Mapping[str, Any]:
+    """Each key is what it adds to a path. A bare number adds nothing."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {f".{x.name}": getattr(value, x.name, None) for x in dataclasses.fields(value)}
+    if not isinstance(value, (tuple, list)) or all(type(x) in (int, float) for x in value):
+        return {}
+    if all(type(x) is tuple and len(x) == 2 and isinstance(x[0], str) for x in value):
+        return {f".{name}": each for name, each in value}
+    return {str(at): each for at, each in enumerate(value)}
+
+
+def _text(value: Any) -> str:
+    if callable(value) and hasattr(value, "__name__"):
+        return f"the function {value.__name__}"
+    return f"a {type(value).__name__}" if " at 0x" in repr(value) else _short.repr(value)

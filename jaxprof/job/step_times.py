@@ -1,0 +1,107 @@
+"""The times of one function's calls, in memory that does not grow with their number."""
+
+import heapq
+import random
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from jaxprof.results.job import OWN, Round, SlowStep, StepGroup, Steps
+from jaxprof.results.timing import FEWEST_SAMPLES, Burst, Timing
+
+_MOST_GROUPS = _MOST_SAMPLES = 1000
+_SLOWEST_KEPT, _ROUNDS = 50, 8
+# A step is slow if it is past the median by half, by three interquartile ranges and by 1 ms.
+_SLOW_FACTOR, _SLOW_RANGES, _SLOW_MS = 1.5, 3, 1.0
+# The job's own random numbers must stay as they are.
+_random = random.Random(0)
+
+_Item = TypeVar("_Item")
+
+
+class Sample:
+    """Every value has the same chance to be kept."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._kept: list[tuple[int, float]] = []
+
+    def add(self, seconds: float) -> None:
+        self.count += 1
+        if self.count <= _MOST_SAMPLES:
+            self._kept.append((self.count, seconds))
+        elif (at := int(_random.random() * self.count)) < _MOST_SAMPLES:
+            self._kept[at] = self.count, seconds
+
+    def timing(self) -> Timing:
+        times = [round(1000 * seconds, 6) for _, seconds in sorted(self._kept)]
+        return Timing.of([Burst(0, *pair) for pair in enumerate(in_rounds(times))])
+
+
+def in_rounds(items: Sequence[_Item]) -> list[list[_Item]]:
+    size = max(-(-len(items) // _ROUNDS), 1)
+    return [list(items[at : at + size]) for at in range(0, len(items), size)]
+
+
+class StepTimes:
+    def __init__(self, started_s: float) -> None:
+        self.count = 0
+        self._reached_s, self._unseen, self._shared = started_s, 0, 0
+        self._groups: list[list[float]] = []  # each with the fields of a StepGroup
+        self._size = 1
+        self._untraced, self._traced = Sample(), Sample()
+        self._slowest: list[tuple[float, int]] = []
+
+    def add(self, ended_s: float | None, is_traced: bool) -> None:
+        """The end of a call is None if it was not seen."""
+        if ended_s is None:
+            self._unseen += 1
+            return
+        count, self._unseen = self._unseen + 1, 0
+        seconds = max(ended_s - self._reached_s, 0.0) / count
+        self._shared += count if count > 1 else 0
+        for _ in range(count):
+            self._add(seconds, is_traced)
+
+    def _add(self, seconds: float, is_traced: bool) -> None:
+        self.count += 1
+        if self.count > 1:
+            (self._traced if is_traced else self._untraced).add(seconds)
+        if len(self._slowest) < _SLOWEST_KEPT:
+            heapq.heappush(self._slowest, (seconds, self.count))
+        else:
+            heapq.heappushpop(self._slowest, (seconds, self.count))
+        if len(self._groups) == _MOST_GROUPS and self._groups[-1][1] >= self._size:
+            pairs = zip(self._groups[::2], self._groups[1::2], strict=True)
+            self._groups, self._size = [_joined(*pair) for pair in pairs], 2 * self._size
+        step = [self._reached_s, 1, seconds, seconds, is_traced]
+        if self._groups and self._groups[-1][1] < self._size:
+            self._groups[-1] = _joined(self._groups[-1], step)
+        else:
+            self._groups.append(step)
+        self._reached_s += seconds
+
+    def result(
+        self, function: str, rounds: list[Round], cause_of: Callable[[int], str | None]
+    ) -> Steps:
+        only_traced = self._untraced.count < min(FEWEST_SAMPLES, self._traced.count)
+        timing = (self._traced if only_traced else self._untraced).timing()
+        median, spread = timing.median_ms or 0.0, timing.iqr_ms or 0.0
+        least_ms = max(_SLOW_FACTOR * median, median + max(_SLOW_RANGES * spread, _SLOW_MS))
+        slow = [
+            SlowStep(number, _ms(seconds), cause)
+            for seconds, number in sorted(self._slowest, key=lambda pair: pair[1])
+            if number > 1 and 1000 * seconds > least_ms and (cause := cause_of(number)) != OWN
+        ]
+        groups = [
+            StepGroup(_ms(start), int(count), _ms(whole), _ms(longest), bool(is_traced))
+            for start, count, whole, longest, is_traced in list(self._groups)
+        ]
+        return Steps(function, self.count, timing, groups, slow, rounds, only_traced, self._shared)
+
+
+def _joined(first: list[float], then: list[float]) -> list[float]:
+    return [first[0], first[1] + then[1], first[2] + then[2], *map(max, first[3:], then[3:])]
+
+
+def _ms(seconds: float) -> float:
+    return round(1000 * seconds, 3)

@@ -1,0 +1,146 @@
+"""Gives the instructions of a program that the job ran the labels of its layers.
+
+The job's program is left as it is. Its jaxpr is compiled once more with a number on each equation,
+which changes nothing but labels, and the equations are paired with those of the layer graph.
+"""
+
+import difflib
+import itertools
+import re
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+from jaxprof.attribution.hlo import Program
+from jaxprof.backends.xla.cache import caching_compilations
+from jaxprof.backends.xla.profiled_model import program_of
+from jaxprof.errors import RunError
+from jaxprof.graph import internals, primitives
+from jaxprof.graph.layers import LayerGraph
+from jaxprof.graph.ops import Op
+from jaxprof.graph.scoped import scopes_of
+from jaxprof.job.jax_hooks import Lowering
+
+_PREFIX = "jaxprof_equation_"
+_NUMBER = re.compile(rf"{_PREFIX}(\d+)")
+_CONTROL_FLOW = ("scan", "while", "cond", "shard_map")
+# A second trace may differ in these, as where a type was weak or a mesh was set.
+_INCIDENTAL = primitives.ANNOTATIONS | {"convert_element_type", "sharding_constraint", "reshard"}
+_MOST_LACKING = 0.05
+# Pairing takes the square of this, where the two differ.
+_LONGEST_DIFFERENCE = 20_000
+# Each process of a job compiles by itself here, and must not wait for the others.
+_ON_ITS_OWN = {"xla_gpu_shard_autotuning": False}
+
+# The numbers of the calls and loops around an equation, and then its own.
+_Path = tuple[int, ...]
+_Key = tuple[str, Hashable]
+
+
+def outline_of(program: Program) -> list[Hashable]:
+    return [(each.opcode, each.elements) for each in program.by_name.values()]
+
+
+def label(program: Program, lowering: Lowering, graph: LayerGraph, platform: str) -> None:
+    """Changes its instructions' names to those that a `ScopedModel` has. Raises RunError."""
+    numbers = itertools.count()
+    jaxpr = internals.with_scopes(lowering.jaxpr, lambda: f"{_PREFIX}{next(numbers)}", _is_opened)
+    scopes = _scopes_by_path(internals.without_dead_code(jaxpr), graph)
+    with caching_compilations():
+        twin = program_of(lowering.compile_with(jaxpr, _ON_ITS_OWN if platform == "gpu" else {}))
+    if outline_of(twin) != outline_of(program):
+        raise RunError("XLA made another program of it the second time.")
+    for own, other in zip(program.by_name.values(), twin.by_name.values(), strict=True):
+        own.op_name = _renamed(other.op_name, scopes)
+        own.op_names = [_renamed(name, scopes) for name in other.op_names]
+
+
+def _renamed(op_name: str, scopes: Mapping[_Path, str]) -> str:
+    first = op_name.partition(";")[0]
+    path = tuple(map(int, _NUMBER.findall(first)))
+    found = (scopes[path[start:]] for start in range(len(path)) if path[start:] in scopes)
+    scope = next(found, None)
+    return "" if scope is None else f"{scope}/{op_name}"
+
+
+def _is_opened(equation: internals.Equation) -> bool:
+    return equation.primitive.name in _CONTROL_FLOW or bool(internals.called_program(equation))
+
+
+def _scopes_by_path(program: internals.Program, graph: LayerGraph) -> dict[_Path, str]:
+    ran = list(_numbered(program, ()))
+    traced = list(_scoped(graph.whole.ops, scopes_of(graph), ()))
+    pairs = _paired([key for key, _ in ran], [key for key, _ in traced])
+    by_path = {ran[at][1]: traced[other][1] for at, other in pairs.items()}
+    lacking = [traced[at][0][0] for at in set(range(len(traced))).difference(pairs.values())]
+    lacking = [name for name in lacking if name not in _INCIDENTAL]
+    if primitives.CONTRACTIONS.intersection(lacking) or len(lacking) > _MOST_LACKING * len(traced):
+        raise RunError("It gave other operations when it was traced again.")
+
+    # XLA may keep only the end of a path, or only the calls around an equation.
+    agreed: dict[_Path, str | None] = {}
+    for path, scope in by_path.items():
+        for at in range(1, len(path)):
+            for part in (path[at:], path[:at]):
+                agreed[part] = scope if agreed.get(part, scope) == scope else None
+    return {part: scope for part, scope in agreed.items() if scope} | by_path
+
+
+def _key_of(equation: internals.Equation) -> _Key:
+    shapes = tuple(getattr(each.aval, "shape", None) for each in equation.invars)
+    return equation.primitive.name, () if _is_opened(equation) else shapes
+
+
+def _inside(equation: internals.Equation) -> list[internals.Program]:
+    if not _is_opened(equation):
+        return []
+    return internals.branches(equation) or internals.inner_programs(equation)
+
+
+def _numbered(program: internals.Program, outer: _Path) -> Iterator[tuple[_Key, _Path]]:
+    for equation in program.equations:
+        names = " ".join(scope.name for scope in internals.scopes(equation))
+        path = (*outer, *map(int, _NUMBER.findall(names)))
+        if not internals.called_program(equation):
+            yield _key_of(equation), path
+        for inner in _inside(equation):
+            yield from _numbered(inner, path)
+
+
+def _scoped(
+    ops: Sequence[Op], scopes: Mapping[Op, list[str]], outer: tuple[str, ...]
+) -> Iterator[tuple[_Key, str]]:
+    for op in ops:
+        own = (*outer, *scopes.get(op, ()))
+        if not op.callee:
+            yield _key_of(op.equation), "/".join(own)
+        for body in op.bodies:
+            yield from _scoped(body.ops, scopes, own)
+        for inner in () if op.bodies else _inside(op.equation):
+            yield from ((key, "/".join(own)) for key, _ in _numbered(inner, ()))
+
+
+def _paired(ours: Sequence[_Key], theirs: Sequence[_Key]) -> dict[int, int]:
+    """For each of our places, theirs. First the operations that matter, and then those between."""
+    places = [
+        [at for at, key in enumerate(keys) if key[0] not in _INCIDENTAL] for keys in (ours, theirs)
+    ]
+    main = _matches([ours[at] for at in places[0]], [theirs[at] for at in places[1]])
+    pairs = {places[0][a]: places[1][b] for a, b in main}
+    bounds = [(-1, -1), *pairs.items(), (len(ours), len(theirs))]
+    for (a, b), (a_end, b_end) in itertools.pairwise(bounds):
+        between = _matches(ours[a + 1 : a_end], theirs[b + 1 : b_end])
+        pairs |= {a + 1 + x: b + 1 + y for x, y in between}
+    return pairs
+
+
+def _matches(ours: Sequence[Any], theirs: Sequence[Any]) -> Iterator[tuple[int, int]]:
+    shorter = min(len(ours), len(theirs))
+    head = next((at for at in range(shorter) if ours[at] != theirs[at]), shorter)
+    rest = shorter - head
+    tail = next((at for at in range(rest) if ours[-1 - at] != theirs[-1 - at]), rest)
+    yield from ((at, at) for at in range(head))
+    middles = ours[head : len(ours) - tail], theirs[head : len(theirs) - tail]
+    if all(0 < len(each) < _LONGEST_DIFFERENCE for each in middles):
+        for a, b, size in difflib.SequenceMatcher(None, *middles, False).get_matching_blocks():
+            yield from ((head + a + at, head + b + at) for at in range(size))
+    yield from ((len(ours) - back, len(theirs) - back) for back in range(tail, 0, -1))

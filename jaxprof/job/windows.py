@@ -1,0 +1,152 @@
+"""When to trace: a few steady calls of each function that matters, and no more."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from jaxprof.job.functions import Function, Functions
+
+_MOST_CALLS, _FEWEST_CALLS, _ENOUGH_CALLS = 25, 3, 5
+# A trace is held in memory, where each kernel takes some hundred bytes.
+_WINDOW_S, _MOST_OPERATIONS, _LONGEST_WHILE_S = 5.0, 500_000, 5.0
+_MOST_WINDOWS, _WINDOWS_FOR_ONE = 12, 5
+_NOTABLE_SHARE = 0.01
+# A function that is not called in this many steps, or calls of any other, will not be soon.
+_STEPS_TO_WAIT, _CALLS_TO_WAIT, _LONGEST_PAUSE_S = 2, 50, 30.0
+
+
+@dataclass
+class _Member:
+    wanted: int
+    at_step: int = 0  # of its last call
+    at_call: int = 0
+
+
+@dataclass
+class _Window:
+    session: Any
+    deadline_s: float = 0.0
+    calls: int = 0
+    members: dict[Function, _Member] = field(default_factory=dict)
+
+
+class Windows:
+    def __init__(
+        self,
+        functions: Functions,
+        skip: int,
+        start_profiler: Callable[[Any], Any],
+        drain: Callable[[float], None],
+    ) -> None:
+        self.traces: list[bytes] = []
+        self.is_allowed, self.was_refused = True, False
+        self._functions, self._skip = functions, skip
+        self._start_profiler, self._drain = start_profiler, drain
+        self._open: _Window | None = None
+        self.traced: Counter[Function] = Counter()
+        self._windows: Counter[Function] = Counter()
+        self._lock = threading.RLock()
+
+    @property
+    def is_open(self) -> bool:
+        return self._open is not None
+
+    def must_see_next_call(self, function: Function) -> bool:
+        """Before it runs, so as to start or to stop the trace."""
+        if self._open:
+            is_new = function not in self._open.members
+            return is_too_long(function) or (is_new and self.wants(function))
+        return function.calls < min(self._skip, 3) or self.wants(function) or is_too_long(function)
+
+    def wants(self, function: Function) -> bool:
+        step = self._functions.step
+        if self.traced[function] >= _ENOUGH_CALLS or not self.is_allowed:
+            return False
+        is_steady = (
+            function.calls >= min(self._skip, 1) and (step.calls if step else 0) >= self._skip
+        )
+        has_room = self._windows[function] < _WINDOWS_FOR_ONE and (
+            len(self.traces) < _MOST_WINDOWS or (function is step and not self._windows[function])
+        )
+        return is_steady and has_room and self._matters(function) and not is_too_long(function)
+
+    def _matters(self, function: Function) -> bool:
+        step = self._functions.step
+        if step is None or step is function or (function.outline and function.outline.has_products):
+            return True
+        return function.busy_s > _NOTABLE_SHARE * step.busy_s
+
+    def before_call(self, function: Function, now_s: float) -> None:
+        with self._lock:
+            if is_too_long(function):
+                return self.close()
+            if not self.wants(function):
+                return
+            if not self._open:
+                self._drain(self._patience_s())
+                options = jax.profiler.ProfileOptions()
+                options.python_tracer_level = 0  # It would slow every Python call.
+                session = self._start_profiler(options)
+                self._open = _Window(session) if session else None
+                self.was_refused |= not session
+            if self._open and function not in self._open.members:
+                self._windows[function] += 1
+                self._open.members[function] = _Member(_calls_to_trace(function))
+                self._open.deadline_s = now_s + self._patience_s()
+
+    def is_done_after(self, function: Function) -> bool:
+        """Counts a call that was made in the open window."""
+        window, step = self._open, self._functions.step
+        if window is None or step is None:
+            return False
+        window.calls += 1
+        if member := window.members.get(function):
+            self.traced[function] += 1
+            member.wanted, member.at_step, member.at_call = (
+                member.wanted - 1,
+                step.calls,
+                window.calls,
+            )
+        return all(
+            each.wanted <= 0
+            or step.calls - each.at_step >= _STEPS_TO_WAIT
+            or window.calls - each.at_call >= _CALLS_TO_WAIT
+            for each in window.members.values()
+        )
+
+    def is_overdue(self, now_s: float) -> bool:
+        window = self._open
+        return window is not None and 0 < window.deadline_s < now_s
+
+    def close(self, waits: bool = True) -> None:
+        with self._lock:
+            window, self._open = self._open, None
+            if window:
+                try:
+                    self._drain(self._patience_s() if waits else 0.0)
+                finally:
+                    self.traces.append(window.session.stop())
+
+    def _patience_s(self) -> float:
+        longest = max((x.call_s for x in self._functions.by_name.values()), default=0.0)
+        return _LONGEST_PAUSE_S + (_FEWEST_CALLS + 1) * longest
+
+
+def is_too_long(function: Function) -> bool:
+    """Whether one call's trace could take more memory than the job can spare."""
+    outline = function.outline
+    if outline is None:
+        return False
+    return outline.operations > _MOST_OPERATIONS or (
+        outline.has_while and function.call_s > _LONGEST_WHILE_S
+    )
+
+
+def _calls_to_trace(function: Function) -> int:
+    by_time = max(int(_WINDOW_S / (function.call_s or 1e-9)), _FEWEST_CALLS)
+    by_size = _MOST_OPERATIONS // max(function.outline.operations if function.outline else 1, 1)
+    return max(min(_MOST_CALLS, by_time, by_size), 1)

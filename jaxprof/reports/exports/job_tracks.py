@@ -1,0 +1,60 @@
+"""A job as the tracks of a timeline: its steps, its compiles, and where its time went."""
+
+from collections.abc import Iterator, Sequence
+
+from jaxprof.reports.exports.tracks import Slice, Track
+from jaxprof.reports.job.compiles import cause_of
+from jaxprof.results.job import JobPart, Steps
+
+
+def job_tracks(parts: Sequence[JobPart]) -> list[Track]:
+    tracks = []
+    for part in parts:
+        whose = f"Process {part.process}: " * (part.processes > 1)
+        own = {
+            "Steps": _steps(part.steps) if part.steps else (),
+            "Compiles": _compiles(part),
+            "Wall time: from samples": _phases(part),
+        }
+        tracks += [Track(whose + name, list(slices), True) for name, slices in own.items()]
+    return [track for track in tracks if track.slices]
+
+
+def _ns(milliseconds: float) -> int:
+    return round(1e6 * milliseconds)
+
+
+def _steps(steps: Steps) -> Iterator[Slice]:
+    slow, done, reached = {step.number: step for step in steps.slow}, 0, 0
+    for group in steps.groups:
+        numbers = range(done + 1, (done := done + group.count) + 1)
+        name = f"step {done}" if group.count == 1 else f"steps {done - group.count + 1} to {done}"
+        causes = [step.cause or "unknown" for number, step in slow.items() if number in numbers]
+        name += " (slow)" if causes else " (traced)" * group.is_traced
+        start = max(_ns(group.start_ms), reached)
+        reached = max(_ns(group.start_ms + group.total_ms), start)
+        yield Slice(
+            name, start, reached - start, "step", {"mostly in": causes[0]} if causes else {}
+        )
+
+
+def _compiles(part: JobPart) -> Iterator[Slice]:
+    """Those that were added up have no one place in time."""
+    for each in part.compiles:
+        if each.function and each.count == 1:
+            details: dict[str, str | int] = {"cause": cause_of(each)}
+            name = f"{'recompile' if each.is_again else 'compile'} {each.function}"
+            yield Slice(name, _ns(each.start_ms), _ns(each.time_ms), "compile", details)
+
+
+def _phases(part: JobPart) -> Iterator[Slice]:
+    """Within each slice of time, the phases are laid end to end."""
+    name, start, reached = "", 0, 0
+    for at in range(max(map(len, part.timeline.values()), default=0)):
+        times = {phase: own[at] for phase, own in part.timeline.items() if own[at : at + 1] > [0]}
+        for phase in sorted(times, key=lambda phase: phase != name):
+            if phase != name:
+                yield from [Slice(name, start, reached - start, "phase")] * bool(name)
+                name, start = phase, reached
+            reached += _ns(times[phase])
+    yield from [Slice(name, start, reached - start, "phase")] * bool(name)

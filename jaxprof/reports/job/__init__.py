@@ -1,0 +1,1 @@
+"""What the tables of a whole job say."""

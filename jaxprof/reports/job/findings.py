@@ -1,0 +1,181 @@
+"""What to change in a job, each with the time that it would save."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jaxprof.errors import plural
+from jaxprof.reports import units
+from jaxprof.reports.job.compiles import cause_of, together
+from jaxprof.results.combining import as_shown
+from jaxprof.results.job import (
+    ANEW,
+    DTYPE,
+    EAGER,
+    FETCH,
+    PUT,
+    PYTHON,
+    SHAPE,
+    SHARDING,
+    STATIC,
+    STRUCTURE,
+    Compile,
+    JobPart,
+    Line,
+    shown_part,
+)
+from jaxprof.results.profile import Profile
+
+_MOST = 3
+# Of the wall time for what happens once, and of a step for what happens in each.
+_NOTABLE_ONCE, _NOTABLE_IN_STEPS = 0.01, 0.05
+_NOTABLE_COMPILING, _NOTABLE_LAYER = 0.10, 0.25
+_STEPS_OF_COMPILES = 5
+_FIXES = {
+    SHAPE: "Pad it to one shape, or drop a last batch that is smaller.",
+    DTYPE: "Give it one dtype from the first call on, as with jnp.asarray(x, dtype).",
+    SHARDING: "Place it with jax.device_put before the first call, as later calls have it.",
+    STATIC: "If it is a number, pass it as an array. If it is an object, reuse one.",
+    STRUCTURE: "Give it one structure from the first call on.",
+    ANEW: "Call jit once, outside the loop, and pass what changes as an argument.",
+}
+_PREFETCH = "Make it faster, or run it ahead of the step in a thread or in worker processes."
+_LINE_FIXES = {
+    EAGER: "Move them into the jitted step, or do them with NumPy.",
+    FETCH: "Fetch results less often, and together, with jax.device_get.",
+    PUT: "Send the next batch while this step runs.",
+}
+
+
+class _Saving(NamedTuple):
+    time_ms: float
+    text: str
+
+
+def job_findings(profile: Profile) -> list[str]:
+    """Faults come before what any job could gain."""
+    part = shown_part(profile.job)
+    faults = sorted([*_recompiles(part), *_idle_lines(part), *_stall(part)], reverse=True)
+    gains = sorted([*_heaviest_layer(profile, part), *_cache(part)], reverse=True)
+    return [saving.text for saving in (*faults, *gains)[:_MOST]]
+
+
+def _saves(time_ms: float, part: JobPart, limit: str = "up to ") -> str:
+    share = units.percent(time_ms / (part.wall_ms or 1), 0)
+    return f"Potential saving: {limit}{units.duration(time_ms)}, {share} of the job."
+
+
+def _recompiles(part: JobPart) -> Iterator[_Saving]:
+    by_function: dict[str, list[Compile]] = {}
+    for each in part.compiles:
+        if each.function and each.is_again:
+            by_function.setdefault(each.function, []).append(each)
+        elif not each.function and each.place and each.step > 1 and _is_in_a_loop(each, part):
+            yield _Saving(
+                each.time_ms,
+                f"{each.place.short} compiled {plural(each.count, 'program')} among the steps. Put "
+                "it under a jit that is made once, and keep its shapes the same. "
+                + _saves(each.time_ms, part),
+            )
+    for function, compiles in by_function.items():
+        lost, worst = together(compiles), max(compiles, key=lambda each: each.time_ms)
+        if lost.time_ms < _NOTABLE_ONCE * part.wall_ms:
+            continue
+        fix = _FIXES.get(worst.changes[0].what if worst.changes else worst.cause or "")
+        times = "once more" if lost.count == 1 else f"{lost.count:,} more times"
+        text = f"{function} was compiled {times} ({cause_of(worst)})."
+        if worst.cause == ANEW:
+            where = f" at {worst.place.short}" if worst.place else ""
+            text = f"{function} is jitted anew{where}, so it was compiled {times}."
+        sentences = [text, fix, _saves(lost.time_ms, part, "")]
+        yield _Saving(lost.time_ms, " ".join(filter(None, sentences)))
+
+
+def _is_in_a_loop(done: Compile, part: JobPart) -> bool:
+    """One line can need many small programs at once, but hardly one for every other step."""
+    steps = part.steps.count if part.steps else 0
+    is_long = done.time_ms >= _NOTABLE_ONCE * part.wall_ms
+    return is_long and done.count >= max(_STEPS_OF_COMPILES, steps / 2)
+
+
+def _steady_ms(part: JobPart) -> float:
+    """All steps' time, without their compiles."""
+    return part.idle_in_steps_ms + sum(x.in_steps_ms for x in part.phases if x.calls is not None)
+
+
+def _idle_lines(part: JobPart) -> Iterator[_Saving]:
+    groups: dict[tuple[str, str, str, str | None], list[Line]] = {}
+    for line in part.lines:
+        jit = line.library if _is_in_a_jit(line) else None
+        groups.setdefault((line.place.file, line.place.function, line.activity, jit), []).append(
+            line
+        )
+    for (_, function, activity, jit), lines in groups.items():
+        idle_ms = sum(line.idle_in_steps_ms for line in lines)
+        if not idle_ms or idle_ms < _NOTABLE_IN_STEPS * _steady_ms(part):
+            continue
+        place = max(lines, key=lambda line: line.idle_in_steps_ms).place
+        each = f"{units.duration(part.per_step(idle_ms))} a step"
+        where = place.short if function == "<module>" else f"{function} ({place.short})"
+        text = f"The device is idle for {each} while Python is in {where}. {_PREFETCH}"
+        if activity != PYTHON:
+            what = "Eager operations" if activity == EAGER else "Transfers"
+            text = f"{what} in {where} hold the device up for {each}. {_LINE_FIXES[activity]}"
+        elif jit:
+            fix = "flax.nnx.cached_partial, or jax.jit on nnx.split's state, avoids that."
+            fix = fix if jit == "flax" else "Flatten them once, outside the loop."
+            text = f"At {place.short}, {jit} takes {each} to walk the step's arguments. {fix}"
+        yield _Saving(idle_ms, f"{text} {_saves(idle_ms, part)}")
+
+
+def _is_in_a_jit(line: Line) -> bool:
+    return line.activity == PYTHON and line.library in ("flax", "equinox") and line.calls_step
+
+
+def _stall(part: JobPart) -> Iterator[_Saving]:
+    """Without the wait, Python's work for the next step would run while the device is busy."""
+    waits: Sequence[Line] = [line for line in part.lines if line.activity == FETCH]
+    line = max(waits, key=lambda each: each.hidden_in_steps_ms, default=None)
+    if line is None:
+        return
+    saved_ms = min(line.hidden_in_steps_ms, part.idle_in_steps_ms)
+    if saved_ms and saved_ms >= _NOTABLE_IN_STEPS * _steady_ms(part):
+        waited, idle = (
+            units.duration(part.per_step(ms))
+            for ms in (line.hidden_in_steps_ms, part.idle_in_steps_ms)
+        )
+        code = f" ({line.place.text})" * bool(line.place.text)
+        yield _Saving(
+            saved_ms,
+            f"{line.place.short}{code} waits {waited} a step for the device, which then waits "
+            f"{idle} for Python. Fetch results only now and then, so that the two overlap. "
+            + _saves(saved_ms, part),
+        )
+
+
+def _cache(part: JobPart) -> Iterator[_Saving]:
+    time_ms = sum(each.xla_ms for each in part.compiles if each.function and not each.is_again)
+    if not part.has_cache and time_ms >= _NOTABLE_COMPILING * part.wall_ms:
+        yield _Saving(
+            time_ms,
+            "No compiled program is kept for the next run. Set JAX_COMPILATION_CACHE_DIR to a "
+            f"folder. {_saves(time_ms, part)}",
+        )
+
+
+def _heaviest_layer(profile: Profile, part: JobPart) -> Iterator[_Saving]:
+    for case in as_shown(profile).cases[:1]:
+        times: dict[str, float] = {}
+        for row in (row for row in case.rows if row.is_layer):
+            times[row.layer] = times.get(row.layer, 0.0) + (row.in_model_ms or 0.0)
+        layer = max(times, key=times.__getitem__, default=None)
+        if layer is None or not case.in_model_ms or len(times) < 2:
+            continue
+        share = times[layer] / case.in_model_ms
+        time_ms = share * part.time_in(case.program or "")
+        if share >= _NOTABLE_LAYER and time_ms >= _NOTABLE_IN_STEPS * _steady_ms(part) > 0:
+            yield _Saving(
+                time_ms,
+                f"{layer} takes {units.percent(share, 0)} of {case.program}, "
+                f"{units.duration(times[layer])} a call. Make it smaller, or try it in bfloat16. "
+                + _saves(time_ms, part),
+            )

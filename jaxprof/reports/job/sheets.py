@@ -1,0 +1,232 @@
+"""The tables of a job: its wall time, its lines, its compiles and its steps."""
+
+from collections.abc import Iterator, Sequence
+
+from jaxprof.errors import plural
+from jaxprof.reports import units
+from jaxprof.reports.job.compiles import compile_sheet
+from jaxprof.reports.job.findings import job_findings
+from jaxprof.reports.sheet import Column, Note, Sheet
+from jaxprof.reports.tables.layer_sheet import title_of
+from jaxprof.results.job import (
+    COMPILING,
+    EAGER,
+    FETCH,
+    OWN,
+    PUT,
+    PYTHON,
+    UNPLACED,
+    JobPart,
+    Line,
+    Phase,
+    Steps,
+    shown_part,
+)
+from jaxprof.results.profile import Profile
+
+_MOST_FUNCTIONS, _MOST_LINES, _MOST_SLOW_STEPS, _MOST_PROCESSES = 8, 8, 6, 16
+_NOTABLE_SHARE = 0.01
+_LONGEST_CODE = 48
+_ACTIVITIES = {EAGER: "eager operations", FETCH: "fetching a result", PUT: "sending data"}
+_SPARKS, _SPARK_WIDTH = "▁▂▃▄▅▆▇█", 60
+
+
+def job_sheets(profile: Profile, draws: bool = True) -> dict[str, Sheet]:
+    """By their subjects. `draws` says whether text may hold a chart."""
+    part = shown_part(profile.job)
+    sheets = {
+        "time": _wall_sheet(profile, part),
+        "processes": _process_sheet(profile.job),
+        "lines": _line_sheet(part),
+        "compiles": compile_sheet(part),
+        "steps": _step_sheet(profile, part, draws),
+    }
+    return {subject: sheet for subject, sheet in sheets.items() if sheet}
+
+
+def _wall_sheet(profile: Profile, part: JobPart) -> Sheet:
+    phases = _with_minor_functions_together(part)
+    shares = [phase.time_ms / (part.wall_ms or 1) for phase in phases]
+    columns = [
+        Column("Where the time went", [phase.name for phase in phases], wraps=True, is_key=True),
+        Column("Calls", ["-" if x.calls is None else f"{x.calls:,}" for x in phases], True, 1),
+        Column("Time", [_sampled(phase.time_ms, phase.calls) for phase in phases], True),
+        Column("Share", list(map(units.percent, shares)), True),
+    ]
+    if part.steps:
+        columns.append(Column("Per step", [_per_step(part, x.in_steps_ms) for x in phases], True))
+    placed = 1 - part.time_in(UNPLACED) / (part.wall_ms or 1)
+    versions = [f"{x} {profile.versions[x]}" for x in ("jax", "jaxprof") if x in profile.versions]
+    whose = f"process {part.process} of {part.processes}" * (part.processes > 1)
+    return Sheet(
+        columns,
+        title=title_of(profile),
+        header=[
+            [fact for fact in (part.device, whose) if fact],
+            [*versions, *([f"run {profile.id}"] if profile.id else [])],
+        ],
+        bars=[share / (max(shares) or 1) for share in shares],
+        totals=[("Wall time", f"{units.duration(part.wall_ms)}, {units.percent(placed)} placed")],
+        notes=[
+            Note(
+                "These times are estimates from samples. While the device runs a function, the "
+                "time is that function's, whatever Python does.",
+                is_legend=True,
+            )
+        ],
+    )
+
+
+def _sampled(time_ms: float, calls: int | None) -> str:
+    return "too short" if calls and not time_ms else units.duration(time_ms)
+
+
+def _per_step(part: JobPart, in_steps_ms: float) -> str:
+    return units.duration(part.per_step(in_steps_ms)) if in_steps_ms else "-"
+
+
+def _with_minor_functions_together(part: JobPart) -> list[Phase]:
+    functions = [phase for phase in part.phases if phase.calls is not None]
+    minor = functions[_MOST_FUNCTIONS - 1 :] if len(functions) > _MOST_FUNCTIONS else []
+    rest = Phase(
+        f"{len(minor)} more functions",
+        sum(phase.time_ms for phase in minor),
+        sum(phase.in_steps_ms for phase in minor),
+        sum(phase.calls or 0 for phase in minor),
+    )
+    phases = [*(phase for phase in part.phases if phase not in minor), *[rest] * bool(minor)]
+    return sorted(phases, key=lambda phase: (phase.name in (OWN, UNPLACED), -phase.time_ms))
+
+
+def _process_sheet(parts: Sequence[JobPart]) -> Sheet | None:
+    if parts[0].processes < 2:
+        return None
+    shown = sorted(parts, key=lambda part: -part.idle_in_steps_ms)[:_MOST_PROCESSES]
+    shown.sort(key=lambda part: part.process)
+
+    def times(title: str, values: Sequence[float | None]) -> Column:
+        return Column(title, list(map(units.duration, values)), numeric=True)
+
+    note = f"The other tables of the job are of process {shown_part(parts).process}"
+    note += ", whose device was idle longest in the steps." if parts[1:] else "."
+    lacking = parts[0].processes - len(parts)
+    missing = (
+        f"The parts of {lacking} of the {parts[0].processes} processes are missing. If they were "
+        "saved on other hosts, copy their part-N.json files into this run's folder."
+    )
+    return Sheet(
+        [
+            Column("Process", [str(part.process) for part in shown], True, is_key=True),
+            Column("Host", [part.host or units.UNKNOWN for part in shown], wraps=True),
+            times("Wall time", [part.wall_ms for part in shown]),
+            times("Compiling", [part.time_in(COMPILING) for part in shown]),
+            times("Step", [x.steps.timing.median_ms if x.steps else None for x in shown]),
+            times("Idle per step", [part.per_step(part.idle_in_steps_ms) for part in shown]),
+        ],
+        notes=[Note(note), *[Note(missing)] * (lacking > 0)],
+    )
+
+
+def _line_sheet(part: JobPart) -> Sheet | None:
+    step_ms = sum(phase.in_steps_ms for phase in part.phases)
+
+    def weight(line: Line) -> float:
+        """Its share of the job, or of the steps."""
+        waited_ms = line.hidden_in_steps_ms * (line.activity == FETCH)
+        in_steps_ms = line.idle_in_steps_ms + min(waited_ms, part.idle_in_steps_ms)
+        return max(line.idle_ms / (part.wall_ms or 1), in_steps_ms / (step_ms or 1))
+
+    notable = [line for line in part.lines if weight(line) >= _NOTABLE_SHARE]
+    lines = sorted(sorted(notable, key=weight)[-_MOST_LINES:], key=lambda line: -line.idle_ms)
+    if not lines:
+        return None
+    columns = [
+        Column("Line", [line.place.short for line in lines], is_key=True),
+        Column("Function", [line.place.function for line in lines], hide_rank=4),
+        Column("Code", [_shortened(line.place.text) for line in lines], hide_rank=3, wraps=True),
+        Column("Doing", list(map(_doing, lines)), hide_rank=5),
+        Column("Device idle", [units.duration(line.idle_ms) for line in lines], True),
+    ]
+    if part.steps:
+        per_step = [_per_step(part, line.idle_in_steps_ms) for line in lines]
+        columns.append(Column("Per step", per_step, True))
+    notes = []
+    if any(line.activity == FETCH and line.hidden_ms for line in lines):
+        waits = [units.duration(x.hidden_ms) if x.activity == FETCH else "-" for x in lines]
+        columns.append(Column("Waits", waits, True))
+        notes.append(
+            Note("Waits: for the device, which is time that Python cannot use to get ahead.")
+        )
+    return Sheet(columns, notes=notes)
+
+
+def _shortened(code: str) -> str:
+    return code if len(code) <= _LONGEST_CODE else f"{code[: _LONGEST_CODE - 3]}..."
+
+
+def _doing(line: Line) -> str:
+    if line.activity == PYTHON:
+        return f"Python in {line.library}" if line.library else "Python"
+    return _ACTIVITIES.get(line.activity, line.activity)
+
+
+def _step_sheet(profile: Profile, part: JobPart, draws: bool) -> Sheet:
+    steps = part.steps
+    slow = sorted(steps.slow if steps else (), key=lambda step: -step.time_ms)
+    shown = sorted(slow[:_MOST_SLOW_STEPS], key=lambda step: step.number)
+    usual_ms = (steps and steps.timing.median_ms) or 1
+    columns = [
+        Column("Slow step", [f"{step.number:,}" for step in shown], True),
+        Column("Time", [units.duration(step.time_ms) for step in shown], True),
+        Column("Times the median", [units.number(step.time_ms / usual_ms) for step in shown], True),
+        Column("Mostly in", [step.cause or units.UNKNOWN for step in shown], wraps=True),
+    ]
+    notes = dict.fromkeys(note for each in profile.job for note in each.notes)
+    return Sheet(
+        columns if shown else [],
+        totals=list(_step_totals(steps, draws)) if steps else [("Steps", "no function ran twice")],
+        findings=job_findings(profile),
+        notes=[
+            *[Note(f"These are the {len(shown)} slowest steps.")] * (len(slow) > len(shown)),
+            *map(Note, _notes_on_steps(steps) if steps else ()),
+            *map(Note, notes),
+        ],
+    )
+
+
+def _step_totals(steps: Steps, draws: bool) -> Iterator[tuple[str, str]]:
+    timing = steps.timing
+    yield "Steps", f"{plural(steps.count, 'call')} of {steps.function}"
+    facts = [f"median {units.duration(timing.median_ms)}"]
+    if timing.spread is not None:
+        facts.append(f"spread {units.percent(timing.spread, 0)}")
+        facts.append(f"p90 {units.duration(timing.p90_ms)}")
+    yield "Step time", ", ".join(facts) + "; none was slow" * (not steps.slow)
+    if steps.groups and steps.groups[0].count == 1:
+        yield "First step", units.duration(steps.groups[0].total_ms)
+    if draws and len(steps.groups) > 2 and timing.median_ms:
+        yield "Through the job", _sparkline(steps, timing.median_ms)
+
+
+def _sparkline(steps: Steps, median_ms: float) -> str:
+    """Each mark has the longest of its steps. The median is a quarter of the height."""
+    groups = steps.groups[1:]
+    size = -(-len(groups) // _SPARK_WIDTH)
+    longest = [
+        max(group.longest_ms for group in groups[at : at + size] if not group.is_traced)
+        if not all(group.is_traced for group in groups[at : at + size])
+        else min(group.longest_ms for group in groups[at : at + size])
+        for at in range(0, len(groups), size)
+    ]
+    levels = (min(round(2 * ms / median_ms), len(_SPARKS)) for ms in longest)
+    return "".join(_SPARKS[max(level - 1, 0)] for level in levels)
+
+
+def _notes_on_steps(steps: Steps) -> Iterator[str]:
+    if steps.only_traced:
+        yield "The step time is of traced steps, which can be slower, since few others ran."
+    if steps.shared > steps.count / 2:
+        yield (
+            f"{steps.function} donates all its results to its next call, which hides when one "
+            "ends. So steps that ran in a row share their time equally."
+        )

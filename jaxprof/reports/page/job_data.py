@@ -1,0 +1,62 @@
+"""What the report's code is given of a whole job."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jaxprof.reports import units
+from jaxprof.reports.job.findings import job_findings
+from jaxprof.reports.job.sheets import job_sheets
+from jaxprof.reports.sheet import Sheet
+from jaxprof.results.job import COMPILING, PYTHON, STARTUP, JobPart, Steps, shown_part
+from jaxprof.results.profile import Profile
+
+# The page has six colours, and the last is for all the rest.
+_NAMED_PHASES = 5
+
+
+def job_data(profile: Profile, sheet_data: Callable[[Sheet], dict[str, Any]]) -> dict[str, Any]:
+    part, sheets = shown_part(profile.job), job_sheets(profile, draws=False)
+    return {
+        "header": [" · ".join(facts) for facts in sheets["time"].header[:1] if facts],
+        "cards": list(_cards(part)),
+        "findings": job_findings(profile),
+        "sheets": {subject: sheet_data(sheet) for subject, sheet in sheets.items()},
+        "wallMs": part.wall_ms,
+        "sliceMs": part.slice_ms,
+        "timeline": _timeline(part),
+        "steps": part.steps and _steps(part.steps),
+    }
+
+
+def _cards(part: JobPart) -> Iterator[tuple[str, str, str]]:
+    yield "Wall time", units.duration(part.wall_ms), ""
+    if steps := part.steps:
+        yield "Step", units.duration(steps.timing.median_ms), f"median of {steps.count:,}"
+    for title, phase in (("Compiling", COMPILING), (PYTHON, PYTHON), ("Start-up", STARTUP)):
+        share = units.percent(part.time_in(phase) / (part.wall_ms or 1), 0)
+        yield title, units.duration(part.time_in(phase)), f"{share} of the job"
+
+
+def _timeline(part: JobPart) -> list[tuple[str, list[float]]]:
+    length = max(map(len, part.timeline.values()), default=0)
+    padded = [(name, own + [0.0] * (length - len(own))) for name, own in part.timeline.items()]
+    padded.sort(key=lambda pair: -sum(pair[1]))
+    rest = [sum(same) for same in zip(*(own for _, own in padded[_NAMED_PHASES:]), strict=True)]
+    return [*padded[:_NAMED_PHASES], *[("the rest", rest)] * bool(rest)]
+
+
+def _steps(steps: Steps) -> dict[str, Any]:
+    points, done = [], 0
+    for group in steps.groups:
+        slow = [step for step in steps.slow if done < step.number <= done + group.count]
+        worst = max(slow, key=lambda step: step.time_ms, default=None)
+        points.append(
+            {
+                "first": done + 1,
+                "last": (done := done + group.count),
+                "ms": group.total_ms / max(group.count, 1),
+                "traced": group.is_traced or None,
+                "slow": worst and (worst.number, worst.time_ms, worst.cause or "unknown"),
+            }
+        )
+    return {"points": points, "medianMs": steps.timing.median_ms}

@@ -1,0 +1,174 @@
+"""What `run` and `record` measure of a whole job, beside the cases of its programs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import PurePath
+
+from jaxprof.results.timing import Timing
+
+# Where wall time goes while the device runs none of the job's own programs.
+STARTUP, COMPILING = "start-up and imports", "tracing and compiling"
+EAGER, TRANSFERS, PYTHON = "eager operations", "transfers", "Python, device idle"
+OWN, UNPLACED = "jaxprof itself", "(not placed)"
+
+# What a line does, beside PYTHON and EAGER. A fetch first waits for the device.
+FETCH, PUT = "fetch", "put"
+
+# Why a function was compiled.
+FIRST, CHANGED, ANEW = "first call", "arguments changed", "jitted anew"
+AHEAD, UNEXPLAINED = "ahead of time", "no argument changed"
+
+# What can differ in an argument.
+SHAPE, DTYPE, SHARDING = "shape", "dtype", "sharding"
+STATIC, STRUCTURE = "static value", "structure"
+
+
+@dataclass(frozen=True)
+class Place:
+    """A line of the user's code."""
+
+    file: str
+    line: int
+    function: str
+    text: str = ""
+
+    @property
+    def short(self) -> str:
+        return f"{PurePath(self.file).name}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One row of where the wall time went."""
+
+    name: str
+    time_ms: float
+    in_steps_ms: float = 0.0  # from the end of the first step to the end of the last
+    calls: int | None = None  # if it is a jitted function
+
+
+@dataclass(frozen=True)
+class Line:
+    """The host's time in one line, with all that it calls outside the user's code."""
+
+    place: Place
+    activity: str
+    library: str | None  # the package that the line called, if the time was spent there
+    idle_ms: float  # while the device had nothing to do
+    hidden_ms: float  # while it was busy
+    idle_in_steps_ms: float
+    hidden_in_steps_ms: float
+    calls_step: bool = False  # It is where the step is called.
+
+
+@dataclass(frozen=True)
+class Change:
+    argument: str
+    what: str
+    old: str
+    new: str
+
+
+@dataclass(frozen=True)
+class Compile:
+    """Tracing, lowering and compiling a function, or `count` of them that are alike."""
+
+    function: str | None  # None for eager operations
+    place: Place | None  # of the call
+    start_ms: float
+    python_ms: float  # tracing and lowering
+    xla_ms: float  # compiling, or loading from the persistent cache
+    cause: str | None = None
+    changes: list[Change] = field(default_factory=list)
+    count: int = 1
+    from_cache: int = 0  # of `count`
+    step: int = 0  # how many steps came before it
+
+    @property
+    def time_ms(self) -> float:
+        return self.python_ms + self.xla_ms
+
+    @property
+    def is_again(self) -> bool:
+        return self.cause in (CHANGED, ANEW, UNEXPLAINED)
+
+
+@dataclass(frozen=True)
+class StepGroup:
+    """Steps in a row. In a job of up to a thousand, each is by itself."""
+
+    start_ms: float
+    count: int
+    total_ms: float
+    longest_ms: float
+    is_traced: bool = False
+
+
+@dataclass(frozen=True)
+class SlowStep:
+    number: int  # from 1
+    time_ms: float
+    cause: str | None  # what most of its extra time went to
+
+
+@dataclass(frozen=True)
+class Round:
+    """Some steps in a row, and their time by function, jitted or not."""
+
+    steps: int
+    times_ms: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A step lasts from the moment that one call of `function` ends until the next one does."""
+
+    function: str
+    count: int
+    timing: Timing  # of a sample of them, without the first and, if enough are left, the traced
+    groups: list[StepGroup] = field(repr=False)
+    slow: list[SlowStep]  # the slowest, in order
+    rounds: list[Round] = field(repr=False)
+    only_traced: bool = False  # Too few were not traced.
+    shared: int = 0  # Their ends were not seen, so they share the time until the next that was.
+
+    @property
+    def sampled(self) -> int:
+        """How many steps the times `in_steps` are of."""
+        return sum(each.steps for each in self.rounds)
+
+
+@dataclass(frozen=True)
+class JobPart:
+    """One process of a job. Times are from its start."""
+
+    wall_ms: float
+    phases: list[Phase]
+    lines: list[Line] = field(repr=False)
+    compiles: list[Compile] = field(repr=False)
+    steps: Steps | None = field(repr=False)
+    # Each phase's time in equal slices of the wall time.
+    timeline: dict[str, list[float]] = field(repr=False)
+    slice_ms: float
+    device: str | None = None
+    has_cache: bool = False  # JAX's persistent compilation cache
+    process: int = 0
+    processes: int = 1
+    host: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def per_step(self, in_steps_ms: float) -> float | None:
+        return in_steps_ms / self.steps.sampled if self.steps and self.steps.sampled else None
+
+    def time_in(self, name: str) -> float:
+        return sum(phase.time_ms for phase in self.phases if phase.name == name)
+
+    @property
+    def idle_in_steps_ms(self) -> float:
+        """What the job's own code on the host cost its steps."""
+        return sum(x.in_steps_ms for x in self.phases if x.name in (PYTHON, EAGER, TRANSFERS))
+
+
+def shown_part(parts: Sequence[JobPart]) -> JobPart:
+    """The process that the others wait for."""
+    return max(parts, key=lambda part: part.idle_in_steps_ms)
