@@ -5,6 +5,7 @@ from pathlib import Path
 
 from jaxprof.attribution.events import Trace
 from jaxprof.errors import RequestError, first_few
+from jaxprof.importers.program_ids import mend_program_ids
 from jaxprof.importers.trace_files import find_session, read_files
 from jaxprof.importers.traced_job import run_of
 from jaxprof.results.profile import Profile
@@ -15,6 +16,8 @@ def import_xplane(path: Path) -> Profile:
     traces = read_files(files)
     if not any(trace.events for trace in traces.values()):
         raise _no_kernels(*next(iter(traces.items())))
+    for trace in traces.values():
+        mend_program_ids(trace)
     hosts = [trace.host for trace in traces.values()]
     # Processes on one host give it one name, and are told apart by their files'.
     named = [

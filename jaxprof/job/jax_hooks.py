@@ -9,7 +9,7 @@ import importlib
 import sys
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial, wraps
@@ -18,7 +18,9 @@ from typing import Any, Protocol
 
 import jax
 
+from jaxprof.job import post_hook
 from jaxprof.job.jit_callers import JitCall, as_written
+from jaxprof.job.post_hook import SharedPostHook
 
 _STAGES = {
     "/jax/core/compile/jaxpr_trace_duration": "trace",
@@ -49,11 +51,25 @@ class Lowering:
         mesh = self.settings["ctx_mesh"]
         return mesh if isinstance(mesh, jax.sharding.Mesh) and not mesh.empty else None
 
+    @property
+    def has_callbacks(self) -> bool:
+        return bool(self.jaxpr.effects or self.compiled().unsafe_call.has_host_callbacks)
+
+    def zeros(self) -> list[Any]:
+        """Arguments for it."""
+        return [
+            jax.device_put(jax.numpy.zeros(each.shape, each.aval.dtype), each.sharding)
+            for each in self.types
+        ]
+
     def compiled(self) -> Any:
         """The job's own executable, if it has made one."""
         return self.computation._executable
 
-    def compile_with(self, jaxpr: Any, options: dict[str, Any]) -> Any:
+    def made(self, ahead_of_time: Any) -> bool:
+        return ahead_of_time._executable is self.compiled()
+
+    def compile_with(self, jaxpr: Any, options: Mapping[str, Any]) -> Any:
         settings: dict[str, Any] = {**self.settings, "jaxpr": jaxpr, "pgle_profiler": None}
         settings["compiler_options_kvs"] += tuple(options.items())
         # The cache ignores labels by default, and would give back a program without them.
@@ -97,7 +113,8 @@ class JaxHooks:
     def install(self) -> None:
         # So that these frames show neither in tracebacks nor in a program's source lines.
         for module in ("traceback_util", "source_info_util"):
-            _private(module).register_exclusion(__file__)
+            for file in (__file__, post_hook.__file__):
+                _private(module).register_exclusion(file)
         pjit, api = _private("pjit"), _private("api")
         self._wrap(pjit, "_run_python_pjit", self._in_python)
         self._wrap(pjit, "_get_fastpath_data", self._for_the_next_call)
@@ -108,7 +125,7 @@ class JaxHooks:
         self._wrap(self._profiler, "start_server", partial(self._other_profiler, True))
         state = api._post_hook_state
         self._undo.callback(setattr, api, "_post_hook_state", state)
-        api._post_hook_state = shared = _SharedPostHook(state, self._in_cpp)
+        api._post_hook_state = shared = SharedPostHook(state, api.config_ext.unset, self._in_cpp)
         self._undo.callback(shared.leave)
         monitoring = _private("monitoring")
         for kind, function in (
@@ -244,35 +261,6 @@ class JaxHooks:
     def _event(self, event: str, **_: Any) -> None:
         if event == _CACHE_HIT:
             self._cache_hits.add(_thread.get_ident())
-
-
-class _SharedPostHook:
-    """JAX has room for one hook, and `jax_debug_nans` sets and clears its own."""
-
-    def __init__(self, state: Any, ours: Callable[..., None]) -> None:
-        self._state, self._ours, self._theirs = state, ours, state.get_global()
-        self.set_global(self._theirs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._state, name)
-
-    def set_global(self, theirs: Any) -> None:
-        self._theirs = theirs
-        self._state.set_global(self._with(theirs))
-
-    def set_local(self, theirs: Any) -> None:
-        self._state.set_local(self._with(theirs))
-
-    def leave(self) -> None:
-        self._state.set_global(self._theirs)
-
-    def _with(self, theirs: Any) -> Callable[..., None]:
-        def both(*call: Any) -> None:
-            if theirs:
-                theirs(*call)
-            self._ours(*call, sys._getframe().f_back)
-
-        return both
 
 
 def _call_of(fun: Any, info: Any, args: Any, kwargs: Any) -> JitCall:

@@ -100,5 +100,4 @@ def _layers_of(function: Any) -> Iterator[Any]:
 def _code_of(layer: Any) -> Any:
     if inspect.ismethod(layer):
         return type(layer.__self__)
-    code = getattr(layer, "__code__", None)
-    return (code.co_filename, code.co_firstlineno, code.co_name) if code else type(layer)
+    return getattr(layer, "__code__", None) or type(layer)

@@ -10,7 +10,7 @@ from jaxprof.job.compiles import place_of
 from jaxprof.job.ledger import Ledger
 from jaxprof.job.stacks import Doing
 from jaxprof.job.watcher import Watcher
-from jaxprof.results.job import FETCH, PYTHON, STARTUP, UNPLACED, JobPart, Line, Phase, Place
+from jaxprof.results.job import FETCH, PYTHON, UNPLACED, JobPart, Line, Phase, Place
 from jaxprof.results.machine import cpu_name
 
 _MOST_LINES = 200
@@ -63,7 +63,7 @@ def _phases(ledger: Ledger, watcher: Watcher) -> list[Phase]:
 def _lines(ledger: Ledger, step_places: Container[Place]) -> Iterator[Line]:
     times: dict[Doing, list[float]] = defaultdict(lambda: [0.0] * 4)
     for moment, time_ms, in_steps_ms in ledger.moments():
-        if moment.doing and moment.doing.activity != STARTUP:
+        if moment.doing:
             times[moment.doing][moment.is_hidden] += time_ms
             times[moment.doing][2 + moment.is_hidden] += in_steps_ms
     for doing, own in times.items():

@@ -12,14 +12,14 @@ _NOTABLE_SHARE = 0.05
 
 
 def notes_on_tables(
-    watcher: Watcher, cases: Sequence[Case], failures: Mapping[str, str], skip: int
+    watcher: Watcher, cases: Sequence[Case], failures: Mapping[str, str], skip: int, wall_s: float
 ) -> Iterator[str]:
     if watcher.gave_way:
         yield "The script started JAX's profiler itself, so jaxprof gave way while that ran."
     for name, cause in failures.items():
         yield f"{name} has no per-layer table. {cause}"
     functions = watcher.functions.by_name.values()
-    least_s = _NOTABLE_SHARE * sum(function.busy_s for function in functions)
+    least_s = _NOTABLE_SHARE * wall_s
     known = {case.program for case in cases}.union(failures)
     for each in functions:
         matters = each.busy_s > least_s or each is watcher.functions.step

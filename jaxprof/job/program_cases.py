@@ -3,7 +3,7 @@
 import io
 import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxprof.analysis.trust import doubtful_credit
-from jaxprof.attribution.command_buffers import is_command_buffer
+from jaxprof.attribution.command_buffers import needs_legend
 from jaxprof.attribution.events import Event, Trace
 from jaxprof.attribution.hlo import Program
 from jaxprof.attribution.trace_reader import read_trace
@@ -21,14 +21,15 @@ from jaxprof.backends.xla.compiler import memory_of
 from jaxprof.backends.xla.devices import Device, devices_of
 from jaxprof.backends.xla.in_model import in_model_of
 from jaxprof.backends.xla.profiled_calls import ProfiledCalls
-from jaxprof.backends.xla.profiled_model import program_of
+from jaxprof.backends.xla.profiled_model import WITHOUT_COMMAND_BUFFERS, program_of
 from jaxprof.errors import JaxprofError, RunError, first_line
 from jaxprof.importers.steps import find_steps
-from jaxprof.job import twin
 from jaxprof.job.captured import CapturedProgram
 from jaxprof.job.functions import Function, Functions
+from jaxprof.job.graphed_calls import named_calls
 from jaxprof.job.step_times import in_rounds
-from jaxprof.protos import HloProto, XSpace
+from jaxprof.job.twin import compile_twin, copy_labels, is_same
+from jaxprof.protos import XSpace
 from jaxprof.results.profile import Case
 from jaxprof.results.timing import FEWEST_SAMPLES
 from jaxprof.sources.model_spec import ModelSpec, Variant
@@ -45,27 +46,32 @@ _MOST_TABLES = 8
 class _Traced:
     captured: CapturedProgram
     program: Program
-    calls: list[list[Event]] = field(default_factory=list)  # each on all this process's devices
+    windows: list[dict[str, list[Event]]] = field(default_factory=list)  # its events, by device
     complaints: list[str] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        """Among one function's programs, it stands for the number of calls."""
+        return sum(len(events) for window in self.windows for events in window.values())
 
 
 def program_cases(
-    traces: Sequence[bytes], captured: Sequence[CapturedProgram], functions: Functions
+    traces: Sequence[bytes], captured: Mapping[int, CapturedProgram], functions: Functions
 ) -> Iterator[Case | tuple[str, str]]:
     """In place of a case, it may give a function's name and why it has none."""
     found = _traced_programs(traces, captured)
     calls: Counter[str] = Counter()
     for each in found:
-        calls[each.captured.function] += len(each.calls)
+        calls[each.captured.function] += each.size
 
     def importance(each: _Traced) -> tuple[bool, float, int]:
         function = functions.by_name[each.captured.function]
-        return function is functions.step, function.busy_s, len(each.calls)
+        return function is functions.step, function.busy_s, each.size
 
     named = set()
     for each in sorted(found, key=importance, reverse=True)[:_MOST_TABLES]:
         function = functions.by_name[each.captured.function]
-        share = len(each.calls) / calls[function.name]
+        share = each.size / calls[function.name]
         if function.name in named and share < _NOTABLE_CALLS:
             continue
         name = functions.unique(function.name) if function.name in named else function.name
@@ -79,36 +85,46 @@ def program_cases(
             yield _with_whole_time(case, function) if share > 1 - _NOTABLE_CALLS else case
 
 
-def _traced_programs(traces: Sequence[bytes], captured: Sequence[CapturedProgram]) -> list[_Traced]:
-    """The trace's programs are known by their HLO, since their IDs are not JAX's."""
-    ours = [
-        _Traced(each, program_of(compiled))
-        for each in captured
-        if (compiled := each.lowering.compiled())
-    ]
-    for content in traces:
+def _traced_programs(
+    contents: Sequence[bytes], captured: Mapping[int, CapturedProgram]
+) -> list[_Traced]:
+    """A program's ID is that of the kernels after its mark. One from a cache has no other."""
+    found: dict[tuple[int, str], list[_Traced]] = {}
+    for content in contents:
         trace = read_trace(XSpace.FromString(content))
-        ran = {event.program_id for events in trace.events.values() for event in events}
-        for key in ran.intersection(trace.hlo):
-            assert key is not None
-            module = HloProto.FromString(trace.hlo[key]).hlo_module
-            if not (alike := [each for each in ours if each.program.name == module.name]):
-                continue
-            program = Program(module)
-            outline = twin.outline_of(program)
-            for each in [x for x in alike if twin.outline_of(x.program) == outline][:1]:
-                each.program = program if not each.calls else each.program
-                each.calls += _calls_in(trace, key, program)
-                each.complaints += trace.complaints
-    return [replace(each, calls=each.calls[:_MOST_CALLS]) for each in ours if each.calls]
-
-
-def _calls_in(trace: Trace, key: int, program: Program) -> list[list[Event]]:
-    by_device = [
-        find_steps(own, {key: program})[key]
-        for events in trace.events.values()
-        if (own := [event for event in events if event.program_id == key])
+        for number, (marked, _) in trace.marks.items():
+            if compiled := captured[number].lowering.compiled():
+                program = program_of(compiled)
+                if (key := _id_after(marked, trace, program.name)) is not None:
+                    found.setdefault((key, program.name), []).append(
+                        _Traced(captured[number], program)
+                    )
+        for identity, (each, *_) in found.items():
+            window = {
+                device: own
+                for device, events in trace.events.items()
+                if (own := [x for x in events if (x.program_id, x.module) == identity])
+            }
+            each.windows += [window] * bool(window)
+            each.complaints += trace.complaints
+    return [
+        each
+        for each, *same_id in found.values()
+        if all(is_same(each.program, other.program) for other in same_id)
     ]
+
+
+def _id_after(moment: int, trace: Trace, module: str) -> int | None:
+    events = (event for own in trace.events.values() for event in own)
+    later = (x for x in events if x.launched >= moment and x.module == module)
+    first = min(later, key=lambda event: event.launched, default=None)
+    return first.program_id if first else None
+
+
+def _calls_in(window: Mapping[str, list[Event]], program: Program) -> list[list[Event]]:
+    """Each on all of this process's devices."""
+    key = next(iter(window.values()))[0].program_id
+    by_device = [find_steps(events, {key or 0: program})[key] for events in window.values()]
     whole = [steps for steps in by_device if steps.calls == by_device[0].calls]
     if not by_device[0].calls or len(whole) < len(by_device):
         return []
@@ -120,19 +136,24 @@ def _calls_in(trace: Trace, key: int, program: Program) -> list[list[Event]]:
 
 
 def _case_of(found: _Traced) -> Case:
-    lowering, first = found.captured.lowering, found.calls[0]
-    if any(map(is_command_buffer, first)):
-        raise RunError(
-            "Command buffers (CUDA graphs) hide its kernels' names: run the job with "
-            "XLA_FLAGS=--xla_gpu_enable_command_buffer= (an empty value)."
-        )
-    traced, platform = _traced_again(found.captured), first[0].device.partition(":")[0]
-    twin.label(found.program, lowering, traced.graph, platform)
-    labels = list(dict.fromkeys(event.device for event in first))
-    calls = ProfiledCalls(traced.graph, found.program, {}, labels)
-    for number, own in enumerate(in_rounds(found.calls)):
+    lowering, traced = found.captured.lowering, _traced_again(found.captured)
+    labels = list(found.windows[0])
+    device = _device_of(lowering.compiled(), labels[0].partition(":")[0])
+    # Each process of a job compiles by itself here, and must not wait for the others.
+    options: dict[str, Any] = (
+        {"xla_gpu_shard_autotuning": False} if device.platform == "gpu" else {}
+    )
+    if any(needs_legend(events) for window in found.windows for events in window.values()):
+        plain, program = compile_twin(lowering, traced.graph, options | WITHOUT_COMMAND_BUFFERS)
+        whole = named_calls(found.windows, plain, lowering, device)
+    else:
+        copy_labels(compile_twin(lowering, traced.graph, options)[1], program := found.program)
+        whole = [call for window in found.windows for call in _calls_in(window, program)]
+    if not whole:
+        raise RunError("The trace holds no whole call of it.")
+    calls = ProfiledCalls(traced.graph, program, {}, labels)
+    for number, own in enumerate(in_rounds(whole[:_MOST_CALLS])):
         calls.add(number, own, found.complaints)
-    device = _device_of(lowering.compiled(), platform)
     in_model = in_model_of(traced.graph, calls.kernels(), {}, labels)
     case = traced_case(traced, device, in_model)
     warnings = [*case.warnings, *doubtful_credit(case)]

@@ -123,15 +123,16 @@ class Recording:
             if watcher.captured and watcher.windows.traces:
                 from jaxprof.job.program_cases import program_cases
 
-                captured = list(watcher.captured.values())
-                for each in program_cases(watcher.windows.traces, captured, watcher.functions):
+                traces, captured = watcher.windows.traces, watcher.captured
+                for each in program_cases(traces, captured, watcher.functions):
                     cases += [each] if isinstance(each, Case) else []
                     failures.update([] if isinstance(each, Case) else [each])
         except KeyboardInterrupt:
             return cases, ["Naming the layers was interrupted, so tables may be missing."]
         except Exception as error:
             return cases, [f"The traces could not be read: {first_line(error)}"]
-        return cases, list(notes_on_tables(watcher, cases, failures, self.options.skip))
+        skip, wall_s = self.options.skip, self.sampler.ledger.reached_s
+        return cases, list(notes_on_tables(watcher, cases, failures, skip, wall_s))
 
     def _profile(self, cases: list[Case], notes: Sequence[str], partial: bool) -> Profile:
         from jaxprof.job.job_part import job_part

@@ -1,6 +1,7 @@
 """Looks at the job every few milliseconds: at its Python stack, and whether the device is busy."""
 
 import _thread
+import gc
 import sys
 import time
 from collections.abc import Callable
@@ -18,8 +19,8 @@ _SHORTEST_S, _LONGEST_S, _SAMPLES_WANTED = 0.003, 0.03, 1000
 _GOLDEN = 0.6180339887
 # After a longer gap, nothing says when within it the device became idle.
 _LONGEST_GAP_S = 0.1
-_QUICK_SWITCH_S, _THREADS_REST_S = 0.0002, 1.0
-_PHASES = {FETCH: TRANSFERS, PUT: TRANSFERS, EAGER: EAGER, STARTUP: STARTUP, PYTHON: PYTHON}
+_QUICK_SWITCH_S, _THREADS_REST_S = 0.0002, 0.3
+_PHASES = {FETCH: TRANSFERS, PUT: TRANSFERS, EAGER: EAGER, PYTHON: PYTHON}
 
 
 class Watched(Protocol):
@@ -80,16 +81,26 @@ class Sampler:
     def _run(self) -> None:
         jitter, wait_s = 0.0, _SHORTEST_S
         while not self._stopping.acquire(timeout=wait_s * (0.5 + jitter)):
-            self._sample()
+            self._sample_safely()
             self.on_tick()
             jitter = (jitter + _GOLDEN) % 1
             stepping_s = self.ledger.reached_s - (self._stepping_since or self.ledger.reached_s)
             wait_s = min(max(stepping_s / _SAMPLES_WANTED, _SHORTEST_S), _LONGEST_S)
-        self._sample()
+        self._sample_safely()
 
-    def _sample(self) -> None:
+    def _sample_safely(self) -> None:
+        """Python 3.11 can crash if it collects garbage while it reads another thread's frames."""
         if not self._is_sampling:
             return self.restore_switching()
+        if pauses := sys.version_info < (3, 12) and gc.isenabled():
+            gc.disable()
+        try:
+            self._sample()
+        finally:
+            if pauses:
+                gc.enable()
+
+    def _sample(self) -> None:
         watched, frames, now = self.watched, sys._current_frames(), self.now()
         thread = watched.thread() if watched else None
         thread = thread if thread in frames else self._main
@@ -118,8 +129,10 @@ class Sampler:
         doing = self._stacks.doing(frame)
         if known and doing.activity == PYTHON:
             doing = doing._replace(activity=known)
-        if running or doing.activity == STARTUP:
-            return Moment(running or STARTUP, doing if running else None, is_hidden=bool(running))
+        if doing.activity in (STARTUP, OWN):
+            return Moment(running or doing.activity)
+        if running:
+            return Moment(running, doing, is_hidden=True)
         if not doing.file and not self.watched:  # Python has not come to the script yet.
             return Moment(STARTUP)
         return Moment(_PHASES[doing.activity], doing)

@@ -99,6 +99,10 @@ class Script:
         with suppress(Exception):
             sys.stdout.flush()
         self._report(failure is None, notes)
+        if isinstance(error, KeyboardInterrupt):
+            # Python exits by SIGINT if its last `exec` was interrupted, and imports run others.
+            with suppress(KeyboardInterrupt):
+                exec("raise KeyboardInterrupt")
 
 
 class _AfterImport:

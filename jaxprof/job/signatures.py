@@ -144,7 +144,13 @@ def _attributes(value: Any) -> Mapping[str, Any]:
         return {}
     if all(type(x) is tuple and len(x) == 2 and isinstance(x[0], str) for x in value):
         return {f".{name}": each for name, each in value}
-    return {str(at): each for at, each in enumerate(value)}
+    parts = {str(at): each for at, each in enumerate(value)}
+    names, values = ((), (), *value)[-2:]  # as a module lists its static attributes
+    is_listing = type(names) is type(values) is tuple and len(names) == len(values)
+    if is_listing and names and all(isinstance(name, str) for name in names):
+        del parts[str(len(value) - 1)]
+        parts |= {f".{name}": each for name, each in zip(names, values, strict=True)}
+    return parts
 
 
 def _text(value: Any) -> str:

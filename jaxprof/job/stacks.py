@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
 
-from jaxprof.results.job import EAGER, FETCH, PUT, PYTHON, STARTUP
+from jaxprof.results.job import EAGER, FETCH, OWN, PUT, PYTHON, STARTUP
 
 _USER, _OURS, _IMPORT, _JAX, _LIBRARY = range(5)
 _OWN_FOLDER = __file__.rpartition(os.sep + "job" + os.sep)[0] + os.sep
@@ -22,7 +22,9 @@ _ACTIVITIES = {
     **dict.fromkeys(("make_array_from_process_local_data",), PUT),
     **dict.fromkeys(("_init_backend", "discover_pjrt_plugins", "initialize"), STARTUP),
 }
-_NO_OPERATIONS = ("jax._src.tree", "jax._src.profiler", "jax._src.config")
+# Libraries call these to look at their arguments, and `pjit` is the way into any jitted function.
+_NO_OPERATIONS = tuple(f"jax._src.{name}" for name in ("tree", "core", "config", "pjit", "prof"))
+_WRAPPERS = ("jax._src.traceback_util", "jax._src.util")
 
 
 class Doing(NamedTuple):
@@ -53,11 +55,13 @@ class Stacks:
                 )
             if owner == _IMPORT:
                 activity = STARTUP
-            elif owner != _OURS:
+            elif owner == _OURS:
+                activity = OWN if code.co_qualname == "_PostHook.__call__" else activity
+            else:
                 module = _module_of(frame)
                 library = module.partition(".")[0]
-                if owner == _JAX and activity in (PYTHON, EAGER):
-                    plain = activity if module.startswith(_NO_OPERATIONS) else EAGER
+                if owner == _JAX and activity in (PYTHON, EAGER) and module not in _WRAPPERS:
+                    plain = PYTHON if module.startswith(_NO_OPERATIONS) else EAGER
                     activity = _ACTIVITIES.get(code.co_name, plain)
             frame = frame.f_back
         return Doing(activity, library=library)

@@ -73,7 +73,7 @@ class StepTimes:
         if len(self._groups) == _MOST_GROUPS and self._groups[-1][1] >= self._size:
             pairs = zip(self._groups[::2], self._groups[1::2], strict=True)
             self._groups, self._size = [_joined(*pair) for pair in pairs], 2 * self._size
-        step = [self._reached_s, 1, seconds, seconds, is_traced]
+        step = [self._reached_s, 1, seconds, is_traced]
         if self._groups and self._groups[-1][1] < self._size:
             self._groups[-1] = _joined(self._groups[-1], step)
         else:
@@ -93,14 +93,14 @@ class StepTimes:
             if number > 1 and 1000 * seconds > least_ms and (cause := cause_of(number)) != OWN
         ]
         groups = [
-            StepGroup(_ms(start), int(count), _ms(whole), _ms(longest), bool(is_traced))
-            for start, count, whole, longest, is_traced in list(self._groups)
+            StepGroup(_ms(start), int(count), _ms(whole), bool(is_traced))
+            for start, count, whole, is_traced in list(self._groups)
         ]
         return Steps(function, self.count, timing, groups, slow, rounds, only_traced, self._shared)
 
 
 def _joined(first: list[float], then: list[float]) -> list[float]:
-    return [first[0], first[1] + then[1], first[2] + then[2], *map(max, first[3:], then[3:])]
+    return [first[0], first[1] + then[1], first[2] + then[2], max(first[3], then[3])]
 
 
 def _ms(seconds: float) -> float:

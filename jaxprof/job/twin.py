@@ -28,30 +28,42 @@ _INCIDENTAL = primitives.ANNOTATIONS | {"convert_element_type", "sharding_constr
 _MOST_LACKING = 0.05
 # Pairing takes the square of this, where the two differ.
 _LONGEST_DIFFERENCE = 20_000
-# Each process of a job compiles by itself here, and must not wait for the others.
-_ON_ITS_OWN = {"xla_gpu_shard_autotuning": False}
 
 # The numbers of the calls and loops around an equation, and then its own.
 _Path = tuple[int, ...]
 _Key = tuple[str, Hashable]
 
 
-def outline_of(program: Program) -> list[Hashable]:
-    return [(each.opcode, each.elements) for each in program.by_name.values()]
-
-
-def label(program: Program, lowering: Lowering, graph: LayerGraph, platform: str) -> None:
-    """Changes its instructions' names to those that a `ScopedModel` has. Raises RunError."""
+def compile_twin(
+    lowering: Lowering, graph: LayerGraph, options: Mapping[str, Any]
+) -> tuple[Any, Program]:
+    """Its instructions have the names that a `ScopedModel` gives. Raises RunError."""
     numbers = itertools.count()
     jaxpr = internals.with_scopes(lowering.jaxpr, lambda: f"{_PREFIX}{next(numbers)}", _is_opened)
     scopes = _scopes_by_path(internals.without_dead_code(jaxpr), graph)
     with caching_compilations():
-        twin = program_of(lowering.compile_with(jaxpr, _ON_ITS_OWN if platform == "gpu" else {}))
-    if outline_of(twin) != outline_of(program):
+        compiled = lowering.compile_with(jaxpr, options)
+    twin = program_of(compiled)
+    for instruction in twin.by_name.values():
+        instruction.op_name = _renamed(instruction.op_name, scopes)
+        instruction.op_names = [_renamed(name, scopes) for name in instruction.op_names]
+    return compiled, twin
+
+
+def is_same(one: Program, other: Program) -> bool:
+    """But for its labels and its instructions' names."""
+    first, second = (
+        [(x.opcode, x.elements) for x in each.by_name.values()] for each in (one, other)
+    )
+    return first == second
+
+
+def copy_labels(twin: Program, program: Program) -> None:
+    """Raises RunError."""
+    if not is_same(twin, program):
         raise RunError("XLA made another program of it the second time.")
-    for own, other in zip(program.by_name.values(), twin.by_name.values(), strict=True):
-        own.op_name = _renamed(other.op_name, scopes)
-        own.op_names = [_renamed(name, scopes) for name in other.op_names]
+    for instruction, other in zip(program.by_name.values(), twin.by_name.values(), strict=True):
+        instruction.op_name, instruction.op_names = other.op_name, other.op_names
 
 
 def _renamed(op_name: str, scopes: Mapping[_Path, str]) -> str:

@@ -47,13 +47,14 @@ class Watcher:
         self.windows = Windows(
             self.functions, skip, self.hooks.start_profiler, self.completions.drain
         )
-        self.captured: dict[int, CapturedProgram] = {}
+        self.captured: dict[int, CapturedProgram] = {}  # by the number of its mark in a trace
         self.has_called = self.gave_way = False
         self.on_first_call: Callable[[], None] = lambda: None
         # How many steps may be made, and what ends the job before one more.
         self.limit: tuple[int, Callable[[], None]] | None = None
         self.on_fault, self._sampler, self._stacks = on_fault, sampler, stacks
         self._sites: dict[tuple[int, int], str] = {}  # where the host waits inside JAX's C++
+        self._marks: set[int] = set()
         self._stages: dict[int, _Stages] = {}
         self._ahead: deque[tuple[Any, str, Arguments]] = deque(maxlen=_TRACES_AHEAD_KEPT)
 
@@ -96,6 +97,14 @@ class Watcher:
             if function.outline is None and jaxpr is not None:
                 function.outline = Outline.of(internals.as_program(jaxpr))
             self.windows.before_call(function, self._sampler.now())
+            if jaxpr is None and self.windows.is_open:  # It was compiled ahead of time.
+                for key, each in self.captured.items():
+                    if each.lowering.made(call.function) and key not in self._marks:
+                        self._mark(key)
+
+    def _mark(self, key: int) -> None:
+        self._marks.add(key)
+        self.windows.mark(key)
 
     def after(self, function: Function | None, results: Any, caller: FrameType | None) -> bool:
         if not self.has_called:
@@ -125,14 +134,16 @@ class Watcher:
 
     def on_lowered(self, lowering: Lowering) -> None:
         key, calling = id(lowering.computation), self.hooks.calling.get(_thread.get_ident())
-        if key in self.captured or len(self.captured) >= _MOST_CAPTURED:
+        if key not in self.captured and len(self.captured) >= _MOST_CAPTURED:
             return
         if calling and self.windows.is_open:
             with self._own_work():
-                arguments = Arguments.of(calling[1])
-            self.captured[key] = CapturedProgram(calling[0].name, arguments, lowering)
+                if key not in self._marks:
+                    arguments = Arguments.of(calling[1])
+                    self.captured[key] = CapturedProgram(calling[0].name, arguments, lowering)
+                    self._mark(key)
         for jaxpr, name, arguments in () if calling else self._ahead:
-            if jaxpr is lowering.jaxpr:
+            if jaxpr is lowering.jaxpr and key not in self.captured:
                 function = self._named(name, name)
                 function.outline = Outline.of(internals.as_program(jaxpr))
                 self.captured[key] = CapturedProgram(function.name, arguments, lowering)

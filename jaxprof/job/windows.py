@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jaxprof.attribution.events import MARK_PREFIX
 from jaxprof.job.functions import Function, Functions
 
 _MOST_CALLS, _FEWEST_CALLS, _ENOUGH_CALLS = 25, 3, 5
@@ -90,6 +91,7 @@ class Windows:
                 self._drain(self._patience_s())
                 options = jax.profiler.ProfileOptions()
                 options.python_tracer_level = 0  # It would slow every Python call.
+                options.enable_hlo_proto = False
                 session = self._start_profiler(options)
                 self._open = _Window(session) if session else None
                 self.was_refused |= not session
@@ -97,6 +99,12 @@ class Windows:
                 self._windows[function] += 1
                 self._open.members[function] = _Member(_calls_to_trace(function))
                 self._open.deadline_s = now_s + self._patience_s()
+
+    def mark(self, number: int) -> None:
+        """So that the next call's kernels are the first after this mark."""
+        self._drain(self._patience_s())
+        with jax.profiler.TraceAnnotation(f"{MARK_PREFIX}{number}"):
+            pass
 
     def is_done_after(self, function: Function) -> bool:
         """Counts a call that was made in the open window."""

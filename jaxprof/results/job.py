@@ -100,7 +100,6 @@ class StepGroup:
     start_ms: float
     count: int
     total_ms: float
-    longest_ms: float
     is_traced: bool = False
 
 

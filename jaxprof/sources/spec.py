@@ -16,6 +16,7 @@ from jaxprof.errors import RequestError, did_you_mean
 from jaxprof.results.paths import expanded
 from jaxprof.sources.catalog import BUILT_INS
 from jaxprof.sources.failures import users_code
+from jaxprof.sources.scripts import refuse_script
 
 _FORMS = (
     "Name a built-in network (see `jaxprof models`), file.py:name, package.module:name "
@@ -30,7 +31,12 @@ def find(spec: str) -> Any:
         )
 
     location, name = _split(spec)
-    module = _import_file(expanded(location)) if _is_file(location) else _import(location)
+    if _is_file(location):
+        refuse_script(expanded(location), name, location, is_module=False)
+        module = _import_file(expanded(location))
+    else:
+        module = _import(location)
+        refuse_script(Path(getattr(module, "__file__", None) or ""), name, location, is_module=True)
     if not name:
         defined = _defined_in(module)
         example = f"{location}:{defined[-1] if defined else 'Model'}"

@@ -3,11 +3,8 @@
 import io
 import json
 import lzma
-import os
 import random
 import re
-import socket
-import subprocess
 import sys
 import zipfile
 from dataclasses import replace
@@ -17,6 +14,7 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 from support.commands import jaxprof, write
+from support.jobs import DISTRIBUTED, in_two_processes
 from support.samples import sample
 
 from jaxprof import compare, load
@@ -217,56 +215,19 @@ def test_random_damage_to_an_archive_or_a_tpus_trace_never_gives_a_traceback():
         assert result.code or jaxprof("show").code == 0
 
 
-JOB = """
-import functools, sys, time
-import flax.linen as nn, jax, numpy as np
-from jaxlib import _jax
-
-# Gloo would listen on whatever address the host's name has.
-_jax.make_gloo_tcp_collectives = functools.partial(
-    _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
-)
-port, rank = sys.argv[1], int(sys.argv[2])
-address = f"127.0.0.1:{port}"
-jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
-mesh = jax.sharding.Mesh(np.array(jax.devices()), "data")
-whole, split = (jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P("data")))
-
-class Net(nn.Module):
-    @nn.compact
-    def __call__(self, x):
-        return nn.Dense(8, name="head")(nn.tanh(nn.Dense(64, name="hidden")(x)))
-
-@jax.jit
-def train_step(params, x):
-    gradients = jax.grad(lambda p: (Net().apply(p, x) ** 2).mean())(params)
-    return jax.tree.map(lambda p, g: p - 0.1 * g, params, gradients)
-
-x = jax.make_array_from_process_local_data(split, np.ones((64, 32), "f"))
-shapes = jax.eval_shape(Net().init, jax.random.key(0), x)
-ones = lambda: jax.tree.map(lambda each: jax.numpy.ones(each.shape), shapes)
-params = jax.jit(ones, out_shardings=whole)()
-params = jax.block_until_ready(train_step(params, x))
+JOB = (
+    DISTRIBUTED
+    + """
 with jax.profiler.trace(f"log{rank}"):
     for _ in range(10):
         time.sleep(0.05 * rank)  # as a slow loader would
         params = jax.block_until_ready(train_step(params, x))
 """
+)
 
 
 def test_both_hosts_of_a_real_job_are_one_table_which_names_the_slow_one():
-    write("job.py", JOB)
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = str(free.getsockname()[1])
-    settings = {"XLA_FLAGS": "", "JAX_PLATFORMS": "cpu"}
-    environment = {k: v for k, v in os.environ.items() if "proxy" not in k.lower()} | settings
-    jobs = [subprocess.Popen([sys.executable, "job.py", port, n], env=environment) for n in "01"]
-    try:
-        assert [job.wait(timeout=180) for job in jobs] == [0, 0]
-    finally:
-        for job in jobs:
-            job.kill()
+    in_two_processes(JOB, sys.executable)
     Path("both").mkdir()
     for rank in "01":
         next(Path(f"log{rank}").rglob("*.xplane.pb")).rename(f"both/host{rank}.xplane.pb")

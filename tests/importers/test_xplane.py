@@ -3,6 +3,8 @@ import os
 import random
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import flax.linen as nn
@@ -342,3 +344,32 @@ def test_random_damage_never_gives_a_traceback():
         assert result.code or jaxprof("show").code == 0
         codes.add(result.code)
     assert codes == {0, 2}
+
+
+CACHED_JOB = """
+import sys, jax, numpy as np
+
+def model(x):
+    with jax.named_scope("product"):
+        return x @ x + 1
+
+x = np.ones((128, 128), "float32")
+if sys.argv[1] == "again":  # So that the IDs differ from the first time.
+    jax.jit(lambda x: x - 1)(x)
+step = jax.jit(model)
+step(x)
+with jax.profiler.trace(sys.argv[1]):
+    jax.block_until_ready([step(x) for _ in range(3)])
+"""
+
+
+def test_a_program_from_the_persistent_cache_keeps_its_layers():
+    write("job.py", CACHED_JOB)
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": "cache",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    for turn in ("first", "again"):
+        subprocess.run([sys.executable, "job.py", turn], env=os.environ | cache, check=True)
+    rows = jaxprof("import", "again", "--format=csv").rows
+    assert (rows[0]["layer"], rows[0]["program"]) == ("product", "model")

@@ -21,7 +21,7 @@ from jaxprof.graph.shardings import Shardings
 from jaxprof.results.communication import Mesh, MeshDevice, Span
 from jaxprof.results.machine import usable_cores
 from jaxprof.results.method import LAYERS_ON_XLA, Clock
-from jaxprof.results.profile import Case, Notice, Row, Tracing
+from jaxprof.results.profile import IDLE_ROW, Case, Notice, Row, Tracing
 from jaxprof.results.timing import Timing
 from jaxprof.sources.tracing.departures import departure
 from jaxprof.sources.tracing.static_case import parts_of, rows_of, static_case
@@ -68,6 +68,10 @@ def traced_case(traced: TracedModel, device: Device, in_model: InModel) -> Case:
     if shardings := traced.graph.shardings:
         unknown: dict[str, Any] = dict.fromkeys(("device_flops", "device_bytes", "live_bytes"))
         rows = [replace(row, **unknown, output_bytes=None, saved_bytes=None) for row in rows]
+        if tracing and not members:  # Other processes have the mesh's other devices.
+            compute_ms = sum(row.compute_ms or 0.0 for row in rows if row.layer != IDLE_ROW)
+            members = [MeshDevice(device.label, round(compute_ms, 6), timeline=tracing.timeline)]
+            tracing = replace(tracing, timeline=[])
         mesh = replace(_mesh(traced, shardings, device.platform), members=members)
     return replace(
         case,

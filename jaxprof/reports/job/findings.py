@@ -171,7 +171,8 @@ def _heaviest_layer(profile: Profile, part: JobPart) -> Iterator[_Saving]:
         if layer is None or not case.in_model_ms or len(times) < 2:
             continue
         share = times[layer] / case.in_model_ms
-        time_ms = share * part.time_in(case.program or "")
+        own = [phase for phase in part.phases if phase.name == case.program]
+        time_ms = sum(min(share * x.time_ms, times[layer] * (x.calls or 0)) for x in own)
         if share >= _NOTABLE_LAYER and time_ms >= _NOTABLE_IN_STEPS * _steady_ms(part) > 0:
             yield _Saving(
                 time_ms,

@@ -209,16 +209,12 @@ def _step_totals(steps: Steps, draws: bool) -> Iterator[tuple[str, str]]:
 
 
 def _sparkline(steps: Steps, median_ms: float) -> str:
-    """Each mark has the longest of its steps. The median is a quarter of the height."""
+    """Each mark has the mean of its steps. The median is a quarter of the height."""
     groups = steps.groups[1:]
     size = -(-len(groups) // _SPARK_WIDTH)
-    longest = [
-        max(group.longest_ms for group in groups[at : at + size] if not group.is_traced)
-        if not all(group.is_traced for group in groups[at : at + size])
-        else min(group.longest_ms for group in groups[at : at + size])
-        for at in range(0, len(groups), size)
-    ]
-    levels = (min(round(2 * ms / median_ms), len(_SPARKS)) for ms in longest)
+    marks = [groups[at : at + size] for at in range(0, len(groups), size)]
+    means = [sum(x.total_ms for x in own) / (sum(x.count for x in own) or 1) for own in marks]
+    levels = (min(round(2 * ms / median_ms), len(_SPARKS)) for ms in means)
     return "".join(_SPARKS[max(level - 1, 0)] for level in levels)
 
 

@@ -65,7 +65,7 @@ _NAMES = {
     job.Compile: "function place start_ms python_ms xla_ms cause changes count from_cache step",
     job.Change: "argument what old new",
     job.Steps: "function count timing groups slow rounds only_traced shared",
-    job.StepGroup: "start_ms count total_ms longest_ms is_traced",
+    job.StepGroup: "start_ms count total_ms is_traced",
     job.SlowStep: "number time_ms cause",
     job.Round: "steps times_ms",
 }

@@ -1,0 +1,111 @@
+"""Each recompile is given its cause."""
+
+import dataclasses
+from functools import partial
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from support.jobs import words
+
+import jaxprof
+from jaxprof.results.job import Change
+
+X = np.ones((8, 4), "float32")
+
+
+def compiles_of(function, *calls):
+    with jaxprof.record(skip=100, save=False) as job:
+        for arguments in calls:
+            function(*(arguments() if callable(arguments) else arguments))
+    return [each for each in job.job[0].compiles if each.function], job
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    name: str = "base"
+    rate: float = 0.1
+
+
+def split(x):
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), "data")
+    return jax.device_put(x, jax.NamedSharding(mesh, jax.P("data")))
+
+
+@pytest.mark.parametrize(
+    ("batch", "config", "change"),
+    [
+        ({"x": X[:3]}, Config(), ("batch['x']", "shape", "8x4", "3x4")),
+        ({"x": X.astype("float16")}, Config(), ("batch['x']", "dtype", "float32", "float16")),
+        (
+            lambda: {"x": split(X)},
+            Config(),
+            ("batch['x']", "sharding", "uncommitted", "P('data') on data=2"),
+        ),
+        ({"x": X}, Config(rate=0.2), ("config.rate", "static value", "0.1", "0.2")),
+        ({"x": X, "y": X}, Config(), ("batch", "structure", "dict of 1", "dict of 2 with ['y']")),
+    ],
+)
+def test_a_recompile_names_the_argument_and_its_old_and_new_value(batch, config, change):
+    step = jax.jit(lambda batch, config: batch["x"] * config.rate, static_argnames="config")
+    second = (batch() if callable(batch) else batch, config)
+    (first, again), _ = compiles_of(step, ({"x": X}, Config()), second, ({"x": X}, Config()))
+    assert (first.is_again, first.changes) == (False, [])
+    assert (again.is_again, again.changes) == (True, [Change(*change)])
+    assert again.xla_ms > 0 and again.place.function == "compiles_of"
+
+
+def test_a_number_is_static_only_where_jit_takes_it_so():
+    def step(x, scale):
+        return x * scale
+
+    (_, again), _ = compiles_of(jax.jit(step), (X, 1.0), (X, 2.0), (X, np.float32(2)))
+    assert again.changes == [Change("scale", "dtype", "weak float32", "float32")]
+    (_, again), _ = compiles_of(eqx.filter_jit(step), (X, 1.0), (X, 2.0))
+    assert again.changes == [Change("scale", "static value", "1.0", "2.0")]
+
+
+def test_a_modules_mode_is_named_by_its_attribute():
+    model = nnx.Sequential(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+    step = nnx.jit(lambda model, x: model(x))
+    (_, again), _ = compiles_of(step, (model, X), lambda: (model.eval() or model, X))
+    assert again.changes == [
+        Change("model.layers[0].deterministic", "static value", "False", "True")
+    ]
+
+
+def scaled(x, scale):
+    return x * scale
+
+
+@pytest.mark.parametrize("new", [lambda: lambda x: x * 2, lambda: partial(scaled, scale=2)])
+def test_a_function_that_is_jitted_anew_in_a_loop_is_one_row_and_a_finding(new):
+    compiles, job = compiles_of(lambda: jax.jit(new())(X), *[()] * 6)
+    assert [each.cause for each in compiles] == ["first call", *["jitted anew"] * 5]
+    assert "so it was compiled 5 more times. Call jit once" in words(job.render())
+
+
+def test_one_function_that_is_jitted_again_is_no_recompile_and_nor_is_its_gradient():
+    def loss(x):
+        return (x * x).sum()
+
+    gradient = jax.grad(loss)
+    compiles, _ = compiles_of(lambda: (jax.jit(loss)(X), jax.jit(gradient)(X)), *[()] * 3)
+    assert [(each.function, each.is_again) for each in compiles] == [
+        ("loss", False),
+        ("loss#2", False),
+    ]
+
+
+def test_a_scan_that_compiles_in_each_step_is_found_by_its_line():
+    step = jax.jit(lambda x: x @ x.T)
+    with jaxprof.record(skip=100, save=False) as job:
+        for _ in range(8):
+            step(X)
+            jax.lax.scan(lambda total, row: (total + row, None), jnp.zeros(4), X)
+    worst = max(job.job[0].compiles, key=lambda each: each.count)
+    assert (worst.function, worst.count, worst.place.text[:12]) == (None, 7, "jax.lax.scan")
+    assert "compiled 7 programs among the steps" in words(job.render())

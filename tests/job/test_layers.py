@@ -1,0 +1,217 @@
+"""A job's programs get the rows that `layers` gives them."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import jobs
+
+import jaxprof
+from jaxprof.attribution.trace_reader import read_trace
+from jaxprof.importers.formats import import_run
+from jaxprof.job import program_cases
+from jaxprof.request import parse_request
+from jaxprof.runner.run import summarise
+from jaxprof.sources.model_spec import ModelSpec
+
+X = np.ones((128, 128), "float32")
+
+
+def facts(rows):
+    return [(x.layer, x.direction, x.kind, x.flops, x.params) for x in rows if x.is_layer]
+
+
+def time_of(case, layer):
+    return sum(row.in_model_ms or 0 for row in case.rows if row.layer == layer)
+
+
+def assert_all_is_named(case):
+    kernels = [(row.layer, k.operation) for row in case.rows for k in row.kernels]
+    assert case.tracing.is_complete and kernels
+    assert [kernel for kernel in kernels if kernel[0] == "(other)"] == []
+
+
+@pytest.mark.parametrize(
+    ("style", "heavy", "light"),
+    [
+        ("LINEN", "wide", "head"),
+        ("NNX", "layers/3", "layers/0"),
+        ("EQUINOX", "model/layers/1", "model/layers/0"),
+        ("SHARDED", "wide", "narrow"),
+    ],
+)
+def test_a_training_step_has_the_names_flops_and_passes_of_layers(style, heavy, light):
+    script = jobs.defined(getattr(jobs, style))
+    with jaxprof.record() as job:
+        script["main"]()
+    step, *arguments = script["make"]()
+    expected = summarise(parse_request(ModelSpec(step, arguments)))
+    case = job.cases[0]
+    assert (case.program, case.batch, case.has_backward) == ("train_step", 64, True)
+    assert facts(case.rows) == facts(expected.rows)
+    assert_all_is_named(case)
+    assert time_of(case, heavy) > time_of(case, light) > 0
+    assert [each.program for each in job.cases[1:]] == ["eval_step"] * (style == "LINEN")
+    if style == "SHARDED":
+        sent = {row.layer: row.comm_bytes for row in case.rows if row.direction == "backward"}
+        assert (case.devices, sent["wide"]) == (2, 4 * 257 * 1024)
+
+
+def test_one_jitted_block_that_is_called_twice_keeps_its_calls_apart():
+    block = jax.jit(lambda w, x: jnp.tanh(x @ w))
+
+    @jax.jit
+    def model(weights, x):
+        for name in ("first", "second"):
+            with jax.named_scope(name):
+                x = block(weights[name], x)
+        with jax.named_scope("loop"):
+            return jax.lax.scan(lambda x, w: (jnp.sin(x @ w), None), x, weights["loop"])[0]
+
+    weights = {"first": X, "second": X, "loop": np.stack([X] * 3)}
+    with jaxprof.record(save=False) as job:
+        for _ in range(8):
+            model(weights, X).block_until_ready()
+    (case,) = job.cases
+    assert_all_is_named(case)
+    assert all(time_of(case, name) > 0 for name in ("first", "second", "loop"))
+
+
+def ahead_of_time(function):
+    return jax.jit(function).lower(X, X).compile()
+
+
+def pmapped(function):
+    mapped = jax.pmap(function, devices=jax.devices("cpu"))
+    return lambda w, x: mapped(np.stack([w, w]), np.stack([x, x]))
+
+
+@pytest.mark.parametrize("jit", [ahead_of_time, pmapped, lambda f: jax.jit(partial(f))])
+def test_a_function_gets_its_table_however_it_was_compiled(jit):
+    def predict(w, x):
+        with jax.named_scope("product"):
+            return x @ w
+
+    with jaxprof.record(save=False) as job:
+        function = jit(predict)
+        for _ in range(8):
+            jax.block_until_ready(function(X, X))
+    (part,), (case,) = job.job, job.cases
+    assert (part.steps.function, part.steps.count, case.program) == ("predict", 8, "predict")
+    assert [each.function for each in part.compiles if each.function] == ["predict"]
+    assert time_of(case, "product") > 0
+
+
+def test_a_function_that_ran_before_the_block_is_traced_and_is_never_compiled_again():
+    traces = []
+
+    @jax.jit
+    def step(x):
+        traces.append(np.random.rand())
+        return x @ x
+
+    x = jnp.asarray(X)
+    step(x)
+    for _ in range(2):
+        np.random.seed(1)
+        with jaxprof.record(save=False) as job:
+            for _ in range(8):
+                step(x).block_until_ready()
+        assert [each for each in job.job[0].compiles if each.function] == []
+        assert [case.program for case in job.cases] == ["step"]
+        assert np.random.rand() == np.random.RandomState(1).rand()
+    seen = len(traces)
+    step(x)
+    assert len(traces) == seen
+
+
+def test_a_function_that_traces_otherwise_the_second_time_gets_no_wrong_table():
+    depth = [1]
+
+    @jax.jit
+    def step(x):
+        for _ in range(depth[0]):
+            x = x @ x
+        return x
+
+    with jaxprof.record(save=False) as job:
+        for _ in range(6):
+            step(X).block_until_ready()
+        depth[0] = 3
+    assert job.cases == []
+    assert "step has no per-layer table. It gave other operations" in job.job[0].notes[0]
+
+
+@pytest.mark.parametrize(("skip", "traced"), [(0, range(1, 26)), (30, range(31, 56))])
+def test_skip_moves_the_window(skip, traced):
+    step = jax.jit(lambda x: x @ x)
+    with jaxprof.record(skip=skip, save=False) as job:
+        for _ in range(60):
+            step(X).block_until_ready()
+    groups = job.job[0].steps.groups
+    assert [number for number, x in enumerate(groups, 1) if x.is_traced] == list(traced)
+    assert job.cases[0].tracing.calls == 25
+
+
+def test_a_job_that_ends_before_the_window_says_so():
+    with jaxprof.record(skip=5, save=False) as job:
+        step = jax.jit(lambda x: x @ x)
+        step(X), step(X)
+    assert "the job ended after 2 steps, and --skip is 5" in job.job[0].notes[0]
+
+
+def test_the_scripts_own_profiler_comes_first(tmp_path):
+    step = jax.jit(lambda x: x @ x)
+    with jaxprof.record(save=False) as job:
+        for _ in range(5):
+            step(X).block_until_ready()
+        with jax.profiler.trace(tmp_path / "own"):
+            for _ in range(7):
+                step(X).block_until_ready()
+    assert import_run(str(tmp_path / "own")).cases[0].tracing.calls == 7
+    assert job.cases[0].tracing.calls == 2
+    assert "jaxprof gave way" in job.job[0].notes[0]
+
+
+@pytest.mark.parametrize("has_callback", [False, True])
+def test_kernels_that_a_command_buffer_hides_are_named_by_a_call_without_one(
+    has_callback, monkeypatch
+):
+    """A CPU stands in, with its events stripped as those of a CUDA graph are."""
+
+    def as_in_a_graph(space):
+        trace = read_trace(space)
+        for event in trace.events["cpu"]:
+            event.hlo_op, event.in_graph = "command_buffer", True
+        return trace
+
+    @partial(jax.jit, donate_argnums=0)
+    def model(x, key):
+        for name in ("first", "second"):
+            with jax.named_scope(name):
+                x = jnp.cumsum(x @ x, 0) if name == "first" else x @ x
+        if has_callback:
+            jax.debug.callback(seen.append, x[0, 0])
+        return x, key
+
+    monkeypatch.setattr(program_cases, "read_trace", as_in_a_graph)
+    seen = []
+    with jax.default_device(jax.devices("cpu")[0]), jaxprof.record(save=False) as job:
+        for _ in range(8):
+            jax.block_until_ready(model(jnp.ones((128, 128)), jax.random.key(0)))
+    if has_callback:
+        assert len(seen) == 8 and "--xla_gpu_enable_command_buffer=" in job.job[0].notes[0]
+    else:
+        (case,) = job.cases
+        assert case.tracing.calls == 5 and time_of(case, "first") and time_of(case, "second")
+
+
+@pytest.mark.gpu
+def test_a_job_on_a_gpu_has_its_layers():
+    with jax.default_device(jax.devices("gpu")[0]), jaxprof.record() as job:
+        jobs.defined(jobs.LINEN)["main"](steps=30)
+    case = job.cases[0]
+    assert (case.program, case.platform) == ("train_step", "gpu"), job.job[0].notes
+    assert time_of(case, "wide") > 0
