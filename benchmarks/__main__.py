@@ -9,6 +9,8 @@ from benchmarks.command_costs import agreement, memory, speed, start_up
 from benchmarks.comparing import gate, reading, report
 from benchmarks.figure import Figure
 from benchmarks.in_model import accounting, backward, planted, second_column
+from benchmarks.job_peers import JobPeer, job_peers
+from benchmarks.jobs import job_costs, job_shares, planted_job
 from benchmarks.large_traces import large_traces
 from benchmarks.on_gpu import GpuCase, on_gpu
 from benchmarks.on_tflite import agent_memory, second_run, tflite_conversions, tflite_sums
@@ -20,7 +22,7 @@ from benchmarks.scaling import scaling
 from benchmarks.sharding import more_devices, planted_resharding, sharded_steps
 from jaxprof.results.machine import cpu_name, usable_cores
 
-BENCHMARKS: dict[str, Callable[[], Iterator[Figure | Peer | GpuCase]]] = {
+BENCHMARKS: dict[str, Callable[[], Iterator[Figure | Peer | JobPeer | GpuCase]]] = {
     benchmark.__name__: benchmark
     for benchmark in (
         accounting,
@@ -31,6 +33,10 @@ BENCHMARKS: dict[str, Callable[[], Iterator[Figure | Peer | GpuCase]]] = {
         sharded_steps,
         planted_resharding,
         more_devices,
+        job_costs,
+        planted_job,
+        job_shares,
+        job_peers,
         backward,
         planted,
         peaks,

@@ -28,6 +28,7 @@ class Step(NamedTuple):
 def steps(folder: Path, stand_in: bool) -> list[Step]:
     flags = ["--stand-in"] * stand_in
     tests: list[str | Path] = ["-m", "pytest", ROOT / "tests" / "xla" / "test_gpu.py", "-v"]
+    tests += [f"{ROOT / 'tests' / 'job' / 'test_layers.py'}::test_a_job_on_a_gpu_has_its_layers"]
     tests += ["-p", "no:cacheprovider", "--tb=short"]
     if find_spec("xdist"):  # Their time is mostly compiling.
         tests += ["-n", str(min(max((os.cpu_count() or 1) // 2, 1), 6))]

@@ -1,0 +1,134 @@
+"""What `jaxprof run` costs a job, and whether it finds what is planted there."""
+
+import json
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext, redirect_stdout
+from itertools import combinations, product
+from pathlib import Path
+
+import jaxprof
+from benchmarks.figure import Figure, error_of, folders, known, ratio_of
+from benchmarks.processes import HERE, Finished, command, measured, python
+from jaxprof.results.job import UNPLACED
+from jaxprof.results.profile import Case, Profile
+
+SCRIPT = HERE / "job_script.py"
+SMALL_STEP = 100
+FAULTS = ["--wait=20", f"--small={SMALL_STEP}", "--factor=4"]
+_RUNS, _TURNS, _STEPS_IN_A_TURN = 5, 41, 100
+
+
+def profiled(*arguments: str, folder: Path) -> tuple[Profile, Finished]:
+    done = command("run", str(SCRIPT), *arguments, folder=folder)
+    return jaxprof.load(logdir=folder / "traces"), done
+
+
+def own_times(folder: Path, name: str) -> list[float]:
+    """By the script's own clock."""
+    return list(json.loads((folder / "own.json").read_text())[name])
+
+
+def job_costs() -> Iterator[Figure]:
+    for name, period in (("fetches each loss", 1), ("fetches every tenth loss", 10)):
+        for folder in folders(1):
+            pairs = json.loads(python("-m", __name__, str(period), folder=folder).output)
+        yield ratio_of(
+            f"A step outside the window / unprofiled, if the job {name}", pairs, 1.02, "ms"
+        )
+    peaks, sizes = [], []
+    for folder in folders(3):
+        profiled("--width=16", "--steps=50", folder=folder)  # Both then find the same cache.
+        long, short = (profiled("--width=16", f"--steps={n}", folder=folder) for n in (10**5, 1000))
+        peaks.append((long[1].peak_bytes / 1e6, short[1].peak_bytes / 1e6))
+        files = (folder / "traces").glob(f"*/*/{long[0].id}/*")
+        sizes.append(sum(file.stat().st_size for file in files) / 1e6)
+    yield ratio_of("Peak memory of a job of 100,000 steps / 1,000", peaks, 1.2, "MB")
+    yield Figure(
+        "The saved run of 100,000 steps / 10 MB", max(sizes) / 10, 1, f"{max(sizes):.2f} MB"
+    )
+
+
+def planted_job() -> Iterator[Figure]:
+    """Each size is held against the script's own clock."""
+    loader, recompile, layer, unplaced = [], [], [], []
+    for folder in folders(_RUNS):
+        usual, _ = profiled("--wait=20", folder=folder)
+        usual_ms = statistics.median(own_times(folder, "step_ms"))
+        faulty, _ = profiled(*FAULTS, folder=folder)
+        (part,), steps = faulty.job, own_times(folder, "step_ms")
+        idle_ms = sum(x.idle_in_steps_ms for x in part.lines if x.place.function == "load_batch")
+        waited_ms = statistics.fmean(own_times(folder, "load_ms"))
+        loader.append(known(part.per_step(idle_ms)) / waited_ms - 1)
+        (again,) = (x for x in part.compiles if x.is_again and x.step == SMALL_STEP)
+        recompile.append(again.time_ms / (steps[SMALL_STEP] - statistics.median(steps)) - 1)
+        wider_ms = _time_of(faulty.cases[0], "planted") - _time_of(usual.cases[0], "planted")
+        layer.append(wider_ms / (statistics.median(steps) - usual_ms) - 1)
+        unplaced += [run.job[0].time_in(UNPLACED) / run.job[0].wall_ms for run in (usual, faulty)]
+    yield Figure(
+        "Wall time that is not placed", max(unplaced), 0.05, f"the most of {len(unplaced)} runs"
+    )
+    yield error_of("A 20 ms wait in the loader: its line against the wait", loader, 0.15)
+    yield error_of("A recompile: its time against its step's delay", recompile, 0.15)
+    yield error_of("A wider layer: its rows' rise against the step's", layer, 0.15)
+
+
+def _time_of(case: Case, layer: str) -> float:
+    return sum(row.in_model_ms or 0.0 for row in case.rows if row.layer == layer)
+
+
+def job_shares() -> Iterator[Figure]:
+    """The distance between two tables is the share of the layers' time that has moved."""
+    of_run, of_layers = [], []
+    for folder in folders(1):
+        for _ in range(_RUNS + 2):
+            of_run.append(profiled("--factor=4", "--steps=60", folder=folder)[0].cases[0])
+            of_layers.append(
+                measured(f"{SCRIPT}:make", "--arg=factor=4", "--no-alone", folder=folder)
+            )
+    across = statistics.median(_distance(*pair) for pair in product(of_run, of_layers))
+    within = statistics.median(_distance(*pair) for pair in combinations(of_layers, 2))
+    name = "Distance between the shares of `run` and `layers` / of two runs of `layers`"
+    yield Figure(name, across / within, 1, f"{across:.1%} / {within:.1%}")
+
+
+def _distance(*cases: Case) -> float:
+    one, other = (
+        {x.label: x.in_model_ms or 0.0 for x in case.rows if x.is_layer} for case in cases
+    )
+    if one.keys() != other.keys():
+        raise RuntimeError("The two tables have other layers.")
+    wholes = sum(one.values()), sum(other.values())
+    return sum(abs(one[name] / wholes[0] - other[name] / wholes[1]) for name in one) / 2
+
+
+def _turns(period: int) -> Iterator[tuple[float, float]]:
+    """Recorded steps between unrecorded ones, in one process, since the machine's speed drifts."""
+    from benchmarks.job_script import make
+
+    step, state, x, y = make()
+
+    def mean_ms(is_recorded: bool) -> float:
+        nonlocal state
+        block = jaxprof.record(skip=10**9, save=False) if is_recorded else nullcontext()
+        with redirect_stdout(sys.stderr), block:
+            for count in (10, _STEPS_IN_A_TURN):  # The first ten warm up.
+                start = time.perf_counter()
+                for number in range(1, count + 1):
+                    state, loss = step(state, x, y)
+                    if number % period == 0:
+                        float(loss)
+                seconds = time.perf_counter() - start
+        return 1000 * seconds / _STEPS_IN_A_TURN
+
+    before = mean_ms(False)
+    for _ in range(_TURNS):
+        recorded, after = mean_ms(True), mean_ms(False)
+        yield recorded, (before + after) / 2
+        before = after
+
+
+if __name__ == "__main__":
+    print(json.dumps(list(_turns(int(sys.argv[1])))))
