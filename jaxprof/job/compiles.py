@@ -1,15 +1,11 @@
 """The job's compiles, each with the line that caused it and, for a recompile, the reason."""
 
 import linecache
-import weakref
 from collections import defaultdict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-import jax
-
-from jaxprof.job.jit_callers import JitCall
+from jaxprof.job.jit_callers import Identity, JitCall
 from jaxprof.job.signatures import Signature, changes, signature_of
 from jaxprof.job.stacks import Doing
 from jaxprof.results.job import ANEW, CHANGED, FIRST, UNEXPLAINED, Change, Compile, Place
@@ -28,7 +24,7 @@ def place_of(doing: Doing) -> Place | None:
 
 @dataclass
 class _History:
-    calls: deque[tuple["_Identity", Signature]] = field(
+    calls: deque[tuple[Identity, Signature]] = field(
         default_factory=lambda: deque(maxlen=_SIGNATURES_KEPT)
     )
     listed: int = 0
@@ -51,9 +47,9 @@ class Compiles:
         history = self._histories[str(done.function)]
         if call:
             signature = signature_of(call)
-            cause, found = _cause(history, call.function, signature)
+            cause, found = _cause(history, call.identity, signature)
             done = replace(done, cause=cause, changes=found[:_MOST_CHANGES])
-            history.calls.append((_Identity(call.function), signature))
+            history.calls.append((call.identity, signature))
         history.listed = min(history.listed + 1, _MOST_LISTED)
         self._add((done.function, done.cause, history.listed), done)
 
@@ -69,26 +65,7 @@ class Compiles:
         self._found[key] = done
 
 
-class _Identity:
-    """Knows a function again without keeping it alive, since it may close over large arrays."""
-
-    def __init__(self, function: Any) -> None:
-        self._parts = [weakref.ref(each) for each in _objects_of(function)]
-
-    def matches(self, function: Any) -> bool:
-        parts = _objects_of(function)
-        return len(parts) == len(self._parts) and all(
-            known() is part for known, part in zip(self._parts, parts, strict=True)
-        )
-
-
-def _objects_of(function: Any) -> list[Any]:
-    """A method is a new object each time, and a module that is a pytree is an argument."""
-    function = getattr(function, "__func__", function)
-    return [function] if jax.tree_util.all_leaves([function]) else []
-
-
-def _cause(history: _History, function: Any, signature: Signature) -> tuple[str, list[Change]]:
+def _cause(history: _History, function: Identity, signature: Signature) -> tuple[str, list[Change]]:
     if not history.calls:
         return FIRST, []
     same = [old for identity, old in reversed(history.calls) if identity.matches(function)]

@@ -1,15 +1,19 @@
 """The job's jitted functions, and which of them is its step."""
 
+import _thread
 import math
-from collections import Counter
-from collections.abc import Hashable, Iterable
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from jaxprof.graph import internals, primitives
 from jaxprof.graph.train_step import holds_gradient
+from jaxprof.job.jit_callers import Identity, JitCall
 from jaxprof.job.step_times import Sample, StepTimes
 
 _MOST_FUNCTIONS, _OTHERS = 200, "other jitted functions"
+_MOST_USES, _IDENTITIES_KEPT = 16, 4
 
 
 @dataclass(frozen=True)
@@ -68,20 +72,52 @@ class Function:
         return outline.has_gradient, self.calls > 1, outline.has_products
 
 
+@dataclass
+class _Origin:
+    """How a function was first reached."""
+
+    function: Function
+    callers: Hashable
+    seen_at: float
+    identities: deque[Identity] = field(default_factory=lambda: deque(maxlen=_IDENTITIES_KEPT))
+
+
 class Functions:
     def __init__(self) -> None:
         self.by_name: dict[str, Function] = {}
         self.step: Function | None = None
-        self._by_key: dict[Hashable, Function] = {}
+        self._origins: dict[Hashable, list[_Origin]] = {}
         self._names: Counter[str] = Counter()
 
-    def named(self, key: Hashable, name: str, thread: int, now_s: float) -> Function:
-        if key not in self._by_key and len(self._by_key) >= _MOST_FUNCTIONS:
-            key = name = _OTHERS
-        if key not in self._by_key:
-            function = Function(self.unique(name), StepTimes(now_s), thread)
-            self._by_key[key] = self.by_name[function.name] = function
-        return self._by_key[key]
+    def of_call(self, call: JitCall, callers: Callable[[], Hashable], began_s: float) -> Function:
+        """One piece of code may be jitted for several uses, or anew for one.
+
+        It is the same use if it comes from the same callers, and was jitted since they last came.
+        """
+        origins = self._origins.get(call.key, [])
+        for origin in origins:
+            if any(map(call.identity.matches, origin.identities)):
+                return origin.function
+        if len(self.by_name) >= _MOST_FUNCTIONS and not origins:
+            return self.named(_OTHERS, began_s)
+        own = callers()
+        again = [x for x in origins if x.callers == own and call.jitted_at > x.seen_at]
+        if not (again := again or origins[_MOST_USES - 1 :]):
+            again = [_Origin(self._new(call.name, began_s), own, time.monotonic())]
+            self._origins[call.key] = origins + again
+        again[0].identities.append(call.identity)
+        return again[0].function
+
+    def named(self, name: str, began_s: float) -> Function:
+        """For one that is known only by its name."""
+        if name not in self._origins:
+            self._origins[name] = [_Origin(self._new(name, began_s), None, 0.0)]
+        return self._origins[name][0].function
+
+    def _new(self, name: str, began_s: float) -> Function:
+        function = Function(self.unique(name), StepTimes(began_s), _thread.get_ident())
+        self.by_name[function.name] = function
+        return function
 
     def unique(self, name: str) -> str:
         self._names[name] += 1

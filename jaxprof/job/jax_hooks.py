@@ -13,13 +13,13 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial, wraps
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any, Protocol
 
 import jax
 
 from jaxprof.job import post_hook
-from jaxprof.job.jit_callers import JitCall, as_written
+from jaxprof.job.jit_callers import Identity, JitCall, as_written
 from jaxprof.job.post_hook import SharedPostHook
 
 _STAGES = {
@@ -28,6 +28,7 @@ _STAGES = {
     "/jax/core/compile/backend_compile_duration": "compile",
 }
 _CACHE_HIT = "/jax/compilation_cache/cache_hits"
+_jitted_at: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
 
 
 def _private(name: str) -> Any:
@@ -119,6 +120,9 @@ class JaxHooks:
         self._wrap(pjit, "_run_python_pjit", self._in_python)
         self._wrap(pjit, "_get_fastpath_data", self._for_the_next_call)
         self._wrap(pjit, "_resolve_and_lower", self._lowered)
+        self._wrap(pjit, "_cpp_pjit", self._jitted)
+        self._undo.callback(setattr, pjit, "config", pjit.config)
+        pjit.config = _LettingCallsThrough(pjit.config)
         self._wrap(pjit, "jit_trace", self._traced_ahead)
         self._wrap(_private("stages").Compiled, "__call__", self._compiled_ahead)
         self._wrap(self._profiler, "ProfilerSession", partial(self._other_profiler, False))
@@ -142,7 +146,8 @@ class JaxHooks:
 
     def start_profiler(self, options: Any) -> Any:
         """None while the script has a trace of its own."""
-        if _private("profiler")._profile_state.profile_session is None:
+        state = _private("profiler")._profile_state
+        if not any(getattr(state, name, None) for name in ("profile_session", "session")):
             with suppress(RuntimeError):
                 return self._new_session(options)
         return None
@@ -163,6 +168,11 @@ class JaxHooks:
         except Exception as error:
             self._listener.on_fault(error)
             return None
+
+    def _jitted(self, jit: Any, fun: Any, *args: Any, **kwargs: Any) -> Any:
+        with suppress(TypeError):  # It cannot be hashed, or referred to.
+            _jitted_at.setdefault(fun, time.monotonic())
+        return jit(fun, *args, **kwargs)
 
     def _in_cpp(self, jitted: Any, args: Any, kwargs: Any, results: Any, caller: FrameType) -> None:
         if not self.is_on or (self.calling and _thread.get_ident() in self.calling):
@@ -211,7 +221,10 @@ class JaxHooks:
         return fast_path(*args, **kwargs)
 
     def _compiled_ahead(self, run: Any, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
-        thread, call = _thread.get_ident(), JitCall(compiled, lambda: compiled, args, kwargs, ())
+        thread, call = (
+            _thread.get_ident(),
+            JitCall(compiled, lambda: compiled, args, kwargs, (), Identity(compiled)),
+        )
         function = self._safely(self._listener.function_of, call)
         if function is None or thread in self.calling:
             return run(compiled, *args, **kwargs)
@@ -263,9 +276,24 @@ class JaxHooks:
             self._cache_hits.add(_thread.get_ident())
 
 
+class _LettingCallsThrough:
+    """`jax.no_tracing` would refuse a call that was sent through Python. Tracing still heeds it."""
+
+    no_tracing = SimpleNamespace(value=False)
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._config, name)
+
+
 def _call_of(fun: Any, info: Any, args: Any, kwargs: Any) -> JitCall:
-    jitted = partial(_private("pjit")._cpp_pjit, fun, info)
-    return JitCall(fun, jitted, args, kwargs or {}, (*info.static_argnums, *info.static_argnames))
+    jitted, jitted_at = partial(_private("pjit")._cpp_pjit, fun, info), 0.0
+    with suppress(TypeError):
+        jitted_at = _jitted_at.get(fun, 0.0)
+    statics = *info.static_argnums, *info.static_argnames
+    return JitCall(fun, jitted, args, kwargs or {}, statics, Identity(fun), jitted_at)
 
 
 def _is_top_level() -> bool:

@@ -2,11 +2,16 @@
 
 import functools
 import inspect
+import math
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import CellType, FrameType, FunctionType
 from typing import Any
+
+import jax
 
 from jaxprof.graph.jit_calls import JAX_FOLDER
 
@@ -17,6 +22,23 @@ _OWN_FOLDER = str(Path(__file__).parent)
 _MOST_WRAPPERS = 20
 
 
+class Identity:
+    """Knows a function again without keeping it alive, since it may close over large arrays."""
+
+    def __init__(self, function: Any) -> None:
+        # A method is a new object each time, and a module that is a pytree is only an argument.
+        parts = (function.__func__, function.__self__) if inspect.ismethod(function) else [function]
+        self._parts: list[Callable[[], Any]] = []
+        for part in parts:
+            with suppress(TypeError):
+                self._parts += [weakref.ref(part)] if jax.tree_util.all_leaves([part]) else []
+
+    def matches(self, other: "Identity") -> bool:
+        ours, theirs = ([part() for part in each._parts] for each in (self, other))
+        pairs = zip(ours, theirs, strict=False)
+        return len(ours) == len(theirs) and all(a is b is not None for a, b in pairs)
+
+
 @dataclass(frozen=True)
 class JitCall:
     function: Any  # as it was before it was jitted
@@ -25,6 +47,8 @@ class JitCall:
     kwargs: Mapping[str, Any]
     # The positions and names of the static arguments. None if all is static that is no array.
     statics: Sequence[int | str] | None
+    identity: Identity  # JAX compiles again for another.
+    jitted_at: float = math.inf  # by `time.monotonic`, if that is known
 
     @property
     def name(self) -> str:
@@ -62,17 +86,22 @@ def as_written(call: JitCall, frame: FrameType | None) -> JitCall:
 
 def _of_equinox(known: Mapping[str, Any]) -> JitCall:
     wrapper = known["self"]
-    return JitCall(wrapper.__wrapped__, lambda: wrapper, known["args"], known["kwargs"], None)
+    function = wrapper.__wrapped__
+    return JitCall(
+        function, lambda: wrapper, known["args"], known["kwargs"], None, Identity(function)
+    )
 
 
 def _of_nnx(call: JitCall, known: Mapping[str, Any]) -> JitCall:
     wrapper = known["self"]
-    function = getattr(wrapper, "fun", call.function)
+    call = replace(call, function=getattr(wrapper, "fun", call.function))
     # Its other wrappers have put trees in the place of their arguments by now.
     is_as_given = not (getattr(wrapper, "graph", False) or getattr(wrapper, "partial_args", ()))
     if is_as_given and "args" in known:
-        return JitCall(function, lambda: wrapper, known["args"], known["kwargs"], call.statics)
-    return JitCall(function, call.make_jitted, call.args, call.kwargs, call.statics)
+        return replace(
+            call, make_jitted=lambda: wrapper, args=known["args"], kwargs=known["kwargs"]
+        )
+    return call
 
 
 def _of_pmap(frame: FrameType) -> JitCall:
@@ -83,7 +112,9 @@ def _of_pmap(frame: FrameType) -> JitCall:
     cells = tuple(CellType(known[name]) for name in code.co_freevars)
     mapped = functools.wraps(function)(FunctionType(code, frame.f_globals, closure=cells))
     statics = settings["static_broadcasted_tuple"]
-    return JitCall(function, lambda: mapped, known["args"], known["kwargs"], statics)
+    return JitCall(
+        function, lambda: mapped, known["args"], known["kwargs"], statics, Identity(function)
+    )
 
 
 def _layers_of(function: Any) -> Iterator[Any]:

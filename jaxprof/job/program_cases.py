@@ -2,6 +2,7 @@
 
 import io
 import random
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
@@ -77,7 +78,8 @@ def program_cases(
         name = functions.unique(function.name) if function.name in named else function.name
         named.add(function.name)
         try:
-            case = replace(_case_of(each), program=name)
+            with _unnoticed(), jax.enable_x64(each.captured.arguments.has_64_bits):
+                case = replace(_case_of(each), program=name)
         except Exception as error:  # Whatever it is, the other tables stand.
             cause = error.cause if isinstance(error, JaxprofError) else first_line(error)
             yield name, " ".join(line.strip() for line in cause.splitlines()[-1:])
@@ -156,8 +158,10 @@ def _case_of(found: _Traced) -> Case:
         calls.add(number, own, found.complaints)
     in_model = in_model_of(traced.graph, calls.kernels(), {}, labels)
     case = traced_case(traced, device, in_model)
-    warnings = [*case.warnings, *doubtful_credit(case)]
-    return replace(case, memory=memory_of(lowering.compiled()), weights=None, warnings=warnings)
+    if found.captured.arguments.hides_parameters:
+        case = replace(case, rows=[replace(row, params=None) for row in case.rows])
+    doubts = [*case.warnings, *doubtful_credit(case)]
+    return replace(case, memory=memory_of(lowering.compiled()), weights=None, warnings=doubts)
 
 
 def _device_of(compiled: Any, platform: str) -> Device:
@@ -169,7 +173,7 @@ def _traced_again(captured: CapturedProgram) -> TracedModel:
     """Its warnings are about how `layers` would run it, so they are dropped."""
     arguments, mesh = captured.arguments, captured.lowering.mesh
     args, kwargs = arguments.skeleton.fill(arguments.shapes)
-    with _unnoticed(), jax.set_mesh(mesh):
+    with jax.set_mesh(mesh), jax.check_tracer_leaks(False):
         spec = ModelSpec(arguments.make_jitted(), args, call_args=kwargs)
         (traced,) = trace_variants(spec, [Variant()])
     return replace(traced, warnings=[x for x in traced.warnings if x.code == "hidden-gradient"])
@@ -177,12 +181,13 @@ def _traced_again(captured: CapturedProgram) -> TracedModel:
 
 @contextmanager
 def _unnoticed() -> Iterator[None]:
-    """Tracing runs the function's Python, which may print or draw random numbers."""
+    """Tracing runs the function's Python, which may print, warn or draw random numbers."""
     with ExitStack() as restore:
         restore.callback(random.setstate, random.getstate())
         restore.callback(np.random.set_state, np.random.get_state())
         restore.enter_context(redirect_stdout(io.StringIO()))
         restore.enter_context(redirect_stderr(io.StringIO()))
+        restore.enter_context(warnings.catch_warnings(action="ignore"))
         yield
 
 

@@ -49,7 +49,8 @@ class Recording:
             self.watcher = Watcher(self.sampler, self._stacks, self.options.skip, self._on_fault)
             self.watcher.on_first_call = self._on_first_call
             self.watcher.hooks.install()
-            self.sampler.watched, self.sampler.on_tick = self.watcher, self._save_if_due
+            self.sampler.watched = self.watcher
+            self.sampler.on_tick.append(self._save_if_due)
             os.register_at_fork(after_in_child=self._leave_child_alone)
         except Exception as error:
             self._on_fault(error)
@@ -88,8 +89,13 @@ class Recording:
     def _save_if_due(self) -> None:
         if (now := self.sampler.now()) > self._save_at_s:
             self._save_at_s = now + min(now - self._first_call_s, _LONGEST_UNSAVED_S)
-            unfinished = "The job was running when this was saved, so it has no per-layer tables."
-            self._saved(self._profile([], [unfinished], partial=True), is_last=False)
+            self.save_unfinished()
+
+    def save_unfinished(self, *notes: str) -> None:
+        """For the sampler's thread."""
+        unfinished = "The job was running when this was saved, so it has no per-layer tables."
+        if self.watcher and self.watcher.has_called:
+            self._saved(self._profile([], [*notes, unfinished], partial=True), is_last=False)
 
     def finish(
         self, is_whole: bool, notes: Sequence[str], on_naming: Callable[[str], None]
@@ -131,6 +137,8 @@ class Recording:
             return cases, ["Naming the layers was interrupted, so tables may be missing."]
         except Exception as error:
             return cases, [f"The traces could not be read: {first_line(error)}"]
+        if self._has_failed:
+            return cases, []
         skip, wall_s = self.options.skip, self.sampler.ledger.reached_s
         return cases, list(notes_on_tables(watcher, cases, failures, skip, wall_s))
 

@@ -49,9 +49,9 @@ class Sampler:
         """`started` is by `time.monotonic`. The time until now is start-up."""
         self.ledger, self.started = Ledger(), started
         self.watched: Watched | None = None
-        self.on_tick: Callable[[], None] = lambda: None
+        self.on_tick: list[Callable[[], None]] = []
         self.is_own_work = False  # jaxprof is holding the job up
-        self._stacks, self._main = stacks, _thread.get_ident()
+        self._stacks, self._main, self._on_fault = stacks, _thread.get_ident(), on_fault
         self._is_sampling, self._was_busy, self._stepping_since = True, False, 0.0
         self._usual_switch_s = sys.getswitchinterval()
         self._others: list[tuple[int, int]] = []
@@ -82,7 +82,8 @@ class Sampler:
         jitter, wait_s = 0.0, _SHORTEST_S
         while not self._stopping.acquire(timeout=wait_s * (0.5 + jitter)):
             self._sample_safely()
-            self.on_tick()
+            for action in self.on_tick:
+                action()
             jitter = (jitter + _GOLDEN) % 1
             stepping_s = self.ledger.reached_s - (self._stepping_since or self.ledger.reached_s)
             wait_s = min(max(stepping_s / _SAMPLES_WANTED, _SHORTEST_S), _LONGEST_S)
@@ -96,6 +97,8 @@ class Sampler:
             gc.disable()
         try:
             self._sample()
+        except Exception as error:
+            self._on_fault(error)
         finally:
             if pauses:
                 gc.enable()

@@ -44,7 +44,7 @@ def signature_of(call: JitCall) -> Signature:
     names += [f"args[{at}]" for at in range(len(names), len(call.args))]
     given = {**dict(zip(names, call.args, strict=False)), **call.kwargs}
     statics = {names[x] if isinstance(x, int) and x < len(names) else x for x in call.statics or ()}
-    signature: Signature = {"the call": _Node("arguments", tuple(given), len(call.args))}
+    signature: Signature = {"the call": _Node(f"{len(call.args)} positional", tuple(given), None)}
     for name, value in given.items():
         if name in statics:
             signature[name] = _Static(value)
@@ -105,6 +105,8 @@ def _structure(part: Any, other: Any) -> str:
         return _short.repr(part.value)
     if part.kind == "NoneType":
         return "None"
+    if part.kind.endswith(" positional"):
+        return f"{part.kind} of {len(part.keys)} arguments"
     own = [key for key in part.keys if key not in getattr(other, "keys", part.keys)]
     return f"{part.kind} of {len(part.keys)}" + f" with {', '.join(own[:3])}" * bool(own)
 

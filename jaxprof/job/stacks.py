@@ -2,6 +2,7 @@
 
 import os
 import sysconfig
+import traceback
 from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
@@ -65,6 +66,14 @@ class Stacks:
                     activity = _ACTIVITIES.get(code.co_name, plain)
             frame = frame.f_back
         return Doing(activity, library=library)
+
+    def callers(self, top: FrameType | None) -> tuple[tuple[str, int], ...]:
+        """The user's lines in a stack."""
+        return tuple(
+            (frame.f_code.co_filename, line)
+            for frame, line in traceback.walk_stack(top)
+            if self._owner_of(frame) == _USER
+        )
 
     def _owner_of(self, frame: FrameType) -> int:
         file, module = frame.f_code.co_filename, _module_of(frame)

@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from jaxprof.results.job import OWN, Round, SlowStep, StepGroup, Steps
+from jaxprof.results.job import COMPILING, OWN, Round, SlowStep, StepGroup, Steps
 from jaxprof.results.timing import FEWEST_SAMPLES, Burst, Timing
 
 _MOST_GROUPS = _MOST_SAMPLES = 1000
@@ -47,7 +47,7 @@ class StepTimes:
         self.count = 0
         self._reached_s, self._unseen, self._shared = started_s, 0, 0
         self._groups: list[list[float]] = []  # each with the fields of a StepGroup
-        self._size = 1
+        self._size, self._was_traced, self._edges = 1, False, set[int]()
         self._untraced, self._traced = Sample(), Sample()
         self._slowest: list[tuple[float, int]] = []
 
@@ -64,7 +64,10 @@ class StepTimes:
 
     def _add(self, seconds: float, is_traced: bool) -> None:
         self.count += 1
-        if self.count > 1:
+        is_edge, self._was_traced = is_traced != self._was_traced, is_traced
+        if is_edge:  # A trace started or stopped in it.
+            self._edges.add(self.count)
+        elif self.count > 1:
             (self._traced if is_traced else self._untraced).add(seconds)
         if len(self._slowest) < _SLOWEST_KEPT:
             heapq.heappush(self._slowest, (seconds, self.count))
@@ -91,6 +94,7 @@ class StepTimes:
             SlowStep(number, _ms(seconds), cause)
             for seconds, number in sorted(self._slowest, key=lambda pair: pair[1])
             if number > 1 and 1000 * seconds > least_ms and (cause := cause_of(number)) != OWN
+            if number not in self._edges or cause == COMPILING
         ]
         groups = [
             StepGroup(_ms(start), int(count), _ms(whole), bool(is_traced))

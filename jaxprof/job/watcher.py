@@ -18,12 +18,11 @@ from jaxprof.job.jax_hooks import JaxHooks, Lowering, name_of_compiled
 from jaxprof.job.jit_callers import JitCall
 from jaxprof.job.sampler import Sampler
 from jaxprof.job.stacks import Stacks
+from jaxprof.job.step_limit import StepLimit
 from jaxprof.job.windows import Windows
 from jaxprof.results.job import AHEAD, COMPILING, EAGER, Compile
 
 _MOST_CAPTURED, _TRACES_AHEAD_KEPT = 48, 8
-# A function with no matmul may only prepare the data, so it is taken for the step after this long.
-_DOUBT_S = 2.0
 
 
 @dataclass
@@ -50,8 +49,7 @@ class Watcher:
         self.captured: dict[int, CapturedProgram] = {}  # by the number of its mark in a trace
         self.has_called = self.gave_way = False
         self.on_first_call: Callable[[], None] = lambda: None
-        # How many steps may be made, and what ends the job before one more.
-        self.limit: tuple[int, Callable[[], None]] | None = None
+        self.limit: StepLimit | None = None
         self.on_fault, self._sampler, self._stacks = on_fault, sampler, stacks
         self._sites: dict[tuple[int, int], str] = {}  # where the host waits inside JAX's C++
         self._marks: set[int] = set()
@@ -82,17 +80,18 @@ class Watcher:
 
     def function_of(self, call: JitCall) -> Function | None:
         if name := name_of_compiled(call.function):
-            return self._named(name, name)
-        return None if call.is_eager else self._named(call.key, call.name)
+            return self.functions.named(name, self._sampler.now())
+        if call.is_eager:
+            return None
+        began = [x.done.start_ms / 1000 for x in self._stages.values() if x.name == call.name]
+        return self.functions.of_call(call, self._callers, min([self._sampler.now(), *began]))
 
-    def _named(self, key: Any, name: str) -> Function:
-        began = [x.done.start_ms / 1000 for x in self._stages.values() if x.name == name]
-        now = min([self._sampler.now(), *began])
-        return self.functions.named(key, name, _thread.get_ident(), now)
+    def _callers(self) -> tuple[tuple[str, int], ...]:
+        return self._stacks.callers(sys._getframe())
 
     def before(self, function: Function, call: JitCall, jaxpr: Any) -> None:
         if self.limit and self._has_made_all_steps(function):
-            self.limit[1]()
+            self.limit.stop()
         with self._own_work():
             if function.outline is None and jaxpr is not None:
                 function.outline = Outline.of(internals.as_program(jaxpr))
@@ -123,10 +122,9 @@ class Watcher:
         return self.windows.must_see_next_call(function) or self._has_made_all_steps(function)
 
     def _has_made_all_steps(self, function: Function) -> bool:
-        if not self.limit or function is not self.functions.step or function.calls < self.limit[0]:
+        if not self.limit or function is not self.functions.step:
             return False
-        is_sure = function.outline is None or function.outline.has_products
-        return is_sure or self._sampler.now() - function.first_called_s > _DOUBT_S
+        return self.limit.is_met(function, self._sampler.now(), lambda: dict(self._callers()))
 
     def on_traced_ahead(self, call: JitCall, jaxpr: Any) -> None:
         if not call.is_eager:
@@ -144,7 +142,7 @@ class Watcher:
                     self._mark(key)
         for jaxpr, name, arguments in () if calling else self._ahead:
             if jaxpr is lowering.jaxpr and key not in self.captured:
-                function = self._named(name, name)
+                function = self.functions.named(name, self._sampler.now())
                 function.outline = Outline.of(internals.as_program(jaxpr))
                 self.captured[key] = CapturedProgram(function.name, arguments, lowering)
 

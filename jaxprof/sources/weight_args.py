@@ -147,7 +147,8 @@ def _used_as_kernels(
     ]
     owner_of = dict(zip(values, owners, strict=True))
     ops = nested_ops(Flattener().flatten(program, values).ops)
-    found = {owner_of[leaf] for op in ops for leaf in _kernel_of(op) if leaf in owner_of}
+    forward = (op for op in ops if not op.is_transposed)  # A gradient multiplies by the data.
+    found = {owner_of[leaf] for op in forward for leaf in _kernel_of(op) if leaf in owner_of}
     return found if found != set(owners) else set()
 
 

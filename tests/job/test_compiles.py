@@ -109,3 +109,44 @@ def test_a_scan_that_compiles_in_each_step_is_found_by_its_line():
     worst = max(job.job[0].compiles, key=lambda each: each.count)
     assert (worst.function, worst.count, worst.place.text[:12]) == (None, 7, "jax.lax.scan")
     assert "compiled 7 programs among the steps" in words(job.render())
+
+
+@pytest.mark.parametrize("from_one_line", [False, True])
+def test_two_uses_of_one_piece_of_code_are_two_functions(from_one_line):
+    def make(scale):
+        def step(x):
+            return x * scale
+
+        return jax.jit(step)
+
+    with jaxprof.record(skip=100, save=False) as job:
+        steps = [make(1), make(2)]
+        for each in steps * 3 if from_one_line else ():
+            each(X)
+        for _ in range(0 if from_one_line else 3):
+            steps[0](X)
+            steps[1](X)
+    (part,) = job.job
+    assert {x.name: x.calls for x in part.phases if x.calls} == {"step": 3, "step#2": 3}
+    assert not any(each.is_again for each in part.compiles)
+
+
+def test_each_cause_has_its_own_fix_and_saving():
+    step = jax.jit(lambda x, scale: x * scale)
+    with jaxprof.record(skip=100, save=False) as job:
+        step(X, 1.0), step(X[:3], 1.0), step(X, scale=1.0)
+    text = words(job.render())
+    assert "once more (x: shape 8x4 → 3x4). Pad it" in text
+    assert "structure 2 positional of 2 arguments → 1 positional of 2 arguments)" in text
+
+
+def test_a_loop_under_no_tracing_runs_and_is_traced():
+    step = jax.jit(lambda x: x @ x.T)
+    with jaxprof.record(save=False) as job:
+        step(X)
+        with jax.no_tracing():
+            for _ in range(8):
+                step(X)
+            with pytest.raises(RuntimeError, match="no_tracing"):
+                step(X[:3])
+    assert job.cases[0].tracing.calls == 6

@@ -32,7 +32,7 @@ def recorded(wait_s, skip=3):
     step = jax.jit(lambda x: train_step(x))
 
     def load(size):
-        time.sleep(wait_s)
+        time.sleep(wait_s if size == 256 else 0.3)
         return np.ones((size, 256), "float32")
 
     with jaxprof.record(skip=skip, save=False) as job:

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -75,7 +76,10 @@ def test_keras_fit():
     (again,) = (each for each in part.compiles if each.is_again and each.step == 12)
     assert (again.changes[0].old, again.changes[0].new) == ("64x32", "5x32")
     assert {row["direction"] for row in done.rows} == {"forward", "backward"}
-    assert {row["program"] for row in done.rows} == {"train_step"}
+    assert {(row["program"], row["batch"], row["params"]) for row in done.rows} == {
+        ("train_step", "64", "")
+    }
+    assert "(optimizer)" in {row["layer"] for row in done.rows}
 
 
 WORKERS = """
@@ -157,6 +161,49 @@ def test_a_signal_ends_the_job_as_usual_and_what_was_measured_is_saved(name):
     assert ("KeyboardInterrupt" in err) == (name == "SIGINT")
     assert ("Wall time" in out) == bool(job.cases) == (name != "SIGKILL")
     assert "Wall time" in command("show").out
+
+
+STUCK = """
+@jax.jit
+def endless(x):
+    return jax.lax.while_loop(lambda x: x[0, 0] > 0, lambda x: x @ x / 128, x).sum()
+
+result = endless(step(x)[0])
+print("waiting", flush=True)
+float(result)
+"""
+
+
+@pytest.mark.one_python
+def test_sigterm_ends_a_job_that_waits_for_the_device_for_ever():
+    write("train.py", TINY + STUCK)
+    with subprocess.Popen([*COMMAND, "run", "train.py"], stdout=subprocess.PIPE) as process:
+        try:
+            process.stdout.readline()
+            time.sleep(0.5)
+            process.terminate()
+            assert process.wait(30) == 128 + signal.SIGTERM
+        finally:
+            process.kill()
+    assert "ended by SIGTERM" in jaxprof.load().job[0].notes[0]
+
+
+EVALUATING_FIRST = """
+train_step = jax.jit(jax.grad(lambda x: step(x)[0].sum()))
+for _ in range(20):
+    step(x)
+try:
+    for _ in range(20):
+        train_step(x)
+finally:
+    sys.exit(3)
+"""
+
+
+@pytest.mark.one_python
+def test_steps_waits_for_the_training_to_begin():
+    done, job = run(TINY + EVALUATING_FIRST, "--steps=2", "--skip=0")
+    assert done.code == 3 and (job.job[0].steps.function, job.job[0].steps.count) == ("<lambda>", 2)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Whose the wall time is. These ask for names and for orders of size, and never for speed."""
 
+import queue
 import sys
 import threading
 import time
@@ -108,7 +109,7 @@ def test_eager_operations_are_their_own_row_and_line(x):
         for _ in range(30):
             jnp.tanh(x @ x).block_until_ready()
     assert job.job[0].phases[0].name == "eager operations"
-    assert job.job[0].steps is None and "no function ran twice" in job.render()
+    assert job.job[0].steps is None and "Put the whole step under jax.jit" in words(job.render())
 
 
 def test_steps_in_a_thread_are_followed_there(x):
@@ -179,3 +180,24 @@ def test_what_is_kept_of_a_job_stops_growing():
     assert [(each.number, each.time_ms) for each in found.slow] == [(20_000, 5010)]
     assert found.timing.median_ms == pytest.approx(10)
     assert sum(ledger.timeline[PYTHON]) == pytest.approx(320)
+
+
+def test_a_loader_that_runs_ahead_is_not_told_to(x):
+    batches = queue.Queue(1)
+    worker = threading.Thread(target=lambda: [batches.put(loader(0.15)) for _ in range(7)])
+    with jaxprof.record(skip=100, save=False) as job:
+        worker.start()
+        for _ in range(7):
+            batches.get()
+            step(x[:64, :64])
+    assert "waits for the loader. Make it faster, or give it more workers" in words(job.render())
+
+
+def test_a_rare_fetch_is_not_called_a_stall(x):
+    with jaxprof.record(skip=100, save=False) as job:
+        for number in range(20):
+            loader(0.04)
+            loss = step(x)
+            if number % 10 == 9:
+                float(loss)
+    assert "Fetch results" not in words(job.render())

@@ -30,6 +30,10 @@ _MOST = 3
 _NOTABLE_ONCE, _NOTABLE_IN_STEPS = 0.01, 0.05
 _NOTABLE_COMPILING, _NOTABLE_LAYER = 0.10, 0.25
 _STEPS_OF_COMPILES = 5
+_CACHED_FROM_MS = 1000  # By default JAX keeps no quicker compile.
+# Packages in which the main thread waits for a loader that already runs ahead.
+_LOADERS = ("queue", "threading", "multiprocessing", "concurrent")
+_WORKERS = "Make it faster, or give it more workers."
 _FIXES = {
     SHAPE: "Pad it to one shape, or drop a last batch that is smaller.",
     DTYPE: "Give it one dtype from the first call on, as with jnp.asarray(x, dtype).",
@@ -54,7 +58,9 @@ class _Saving(NamedTuple):
 def job_findings(profile: Profile) -> list[str]:
     """Faults come before what any job could gain."""
     part = shown_part(profile.job)
-    faults = sorted([*_recompiles(part), *_idle_lines(part), *_stall(part)], reverse=True)
+    faults = sorted(
+        [*_recompiles(part), *_idle_lines(part), *_stall(part), *_eager_work(part)], reverse=True
+    )
     gains = sorted([*_heaviest_layer(profile, part), *_cache(part)], reverse=True)
     return [saving.text for saving in (*faults, *gains)[:_MOST]]
 
@@ -64,11 +70,17 @@ def _saves(time_ms: float, part: JobPart, limit: str = "up to ") -> str:
     return f"Potential saving: {limit}{units.duration(time_ms)}, {share} of the job."
 
 
+def _saves_in_steps(time_ms: float, part: JobPart) -> str:
+    share = units.percent(time_ms / (_steady_ms(part) or 1), 0)
+    return f"Potential saving: up to {units.duration(time_ms)}, {share} of the steps' time."
+
+
 def _recompiles(part: JobPart) -> Iterator[_Saving]:
-    by_function: dict[str, list[Compile]] = {}
+    by_cause: dict[tuple[str, str | None], list[Compile]] = {}
     for each in part.compiles:
         if each.function and each.is_again:
-            by_function.setdefault(each.function, []).append(each)
+            cause = each.changes[0].what if each.changes else each.cause
+            by_cause.setdefault((each.function, cause), []).append(each)
         elif not each.function and each.place and each.step > 1 and _is_in_a_loop(each, part):
             yield _Saving(
                 each.time_ms,
@@ -76,11 +88,11 @@ def _recompiles(part: JobPart) -> Iterator[_Saving]:
                 "it under a jit that is made once, and keep its shapes the same. "
                 + _saves(each.time_ms, part),
             )
-    for function, compiles in by_function.items():
+    for (function, cause), compiles in by_cause.items():
         lost, worst = together(compiles), max(compiles, key=lambda each: each.time_ms)
         if lost.time_ms < _NOTABLE_ONCE * part.wall_ms:
             continue
-        fix = _FIXES.get(worst.changes[0].what if worst.changes else worst.cause or "")
+        fix = _FIXES.get(cause or "")
         times = "once more" if lost.count == 1 else f"{lost.count:,} more times"
         text = f"{function} was compiled {times} ({cause_of(worst)})."
         if worst.cause == ANEW:
@@ -117,18 +129,38 @@ def _idle_lines(part: JobPart) -> Iterator[_Saving]:
         each = f"{units.duration(part.per_step(idle_ms))} a step"
         where = place.short if function == "<module>" else f"{function} ({place.short})"
         text = f"The device is idle for {each} while Python is in {where}. {_PREFETCH}"
-        if activity != PYTHON:
+        if any(line.library in _LOADERS and line.place == place for line in lines):
+            text = f"The device is idle for {each} while {where} waits for the loader. {_WORKERS}"
+        elif activity != PYTHON:
             what = "Eager operations" if activity == EAGER else "Transfers"
             text = f"{what} in {where} hold the device up for {each}. {_LINE_FIXES[activity]}"
         elif jit:
             fix = "flax.nnx.cached_partial, or jax.jit on nnx.split's state, avoids that."
             fix = fix if jit == "flax" else "Flatten them once, outside the loop."
             text = f"At {place.short}, {jit} takes {each} to walk the step's arguments. {fix}"
-        yield _Saving(idle_ms, f"{text} {_saves(idle_ms, part)}")
+        yield _Saving(idle_ms, f"{text} {_saves_in_steps(idle_ms, part)}")
 
 
 def _is_in_a_jit(line: Line) -> bool:
     return line.activity == PYTHON and line.library in ("flax", "equinox") and line.calls_step
+
+
+def _hidden_python_ms(part: JobPart) -> float:
+    return sum(line.hidden_in_steps_ms for line in part.lines if line.activity != FETCH)
+
+
+def _eager_work(part: JobPart) -> Iterator[_Saving]:
+    """Where the device runs them, and not only where it waits for their dispatch."""
+    lines = [line for line in part.lines if line.activity == EAGER]
+    line = max(lines, key=lambda each: each.idle_ms + each.hidden_ms, default=None)
+    time_ms = part.time_in(EAGER)
+    jitted_ms = sum(phase.time_ms for phase in part.phases if phase.calls is not None)
+    if line and not part.steps and time_ms > max(jitted_ms, _NOTABLE_COMPILING * part.wall_ms):
+        yield _Saving(
+            time_ms,
+            f"Most of the work is in eager operations, above all from {line.place.short}. Put the "
+            f"whole step under jax.jit, with its gradient. {_saves(time_ms, part)}",
+        )
 
 
 def _stall(part: JobPart) -> Iterator[_Saving]:
@@ -138,7 +170,8 @@ def _stall(part: JobPart) -> Iterator[_Saving]:
     if line is None:
         return
     saved_ms = min(line.hidden_in_steps_ms, part.idle_in_steps_ms)
-    if saved_ms and saved_ms >= _NOTABLE_IN_STEPS * _steady_ms(part):
+    is_in_most_steps = _hidden_python_ms(part) < saved_ms  # Or the other steps would hide more.
+    if is_in_most_steps and saved_ms >= _NOTABLE_IN_STEPS * _steady_ms(part):
         waited, idle = (
             units.duration(part.per_step(ms))
             for ms in (line.hidden_in_steps_ms, part.idle_in_steps_ms)
@@ -148,12 +181,13 @@ def _stall(part: JobPart) -> Iterator[_Saving]:
             saved_ms,
             f"{line.place.short}{code} waits {waited} a step for the device, which then waits "
             f"{idle} for Python. Fetch results only now and then, so that the two overlap. "
-            + _saves(saved_ms, part),
+            + _saves_in_steps(saved_ms, part),
         )
 
 
 def _cache(part: JobPart) -> Iterator[_Saving]:
-    time_ms = sum(each.xla_ms for each in part.compiles if each.function and not each.is_again)
+    first = [each for each in part.compiles if each.function and not each.is_again]
+    time_ms = sum(each.xla_ms for each in first if each.xla_ms >= _CACHED_FROM_MS)
     if not part.has_cache and time_ms >= _NOTABLE_COMPILING * part.wall_ms:
         yield _Saving(
             time_ms,
@@ -163,6 +197,9 @@ def _cache(part: JobPart) -> Iterator[_Saving]:
 
 
 def _heaviest_layer(profile: Profile, part: JobPart) -> Iterator[_Saving]:
+    starved_ms = sum(line.idle_in_steps_ms for line in part.lines if line.library in _LOADERS)
+    if starved_ms > _NOTABLE_IN_STEPS * _steady_ms(part):  # The loader sets the pace.
+        return
     for case in as_shown(profile).cases[:1]:
         times: dict[str, float] = {}
         for row in (row for row in case.rows if row.is_layer):
@@ -173,10 +210,12 @@ def _heaviest_layer(profile: Profile, part: JobPart) -> Iterator[_Saving]:
         share = times[layer] / case.in_model_ms
         own = [phase for phase in part.phases if phase.name == case.program]
         time_ms = sum(min(share * x.time_ms, times[layer] * (x.calls or 0)) for x in own)
+        # What Python does meanwhile would take as long with a faster layer.
+        time_ms = min(time_ms, sum(x.in_steps_ms for x in own) - _hidden_python_ms(part))
         if share >= _NOTABLE_LAYER and time_ms >= _NOTABLE_IN_STEPS * _steady_ms(part) > 0:
             yield _Saving(
                 time_ms,
                 f"{layer} takes {units.percent(share, 0)} of {case.program}, "
                 f"{units.duration(times[layer])} a call. Make it smaller, or try it in bfloat16. "
-                + _saves(time_ms, part),
+                + _saves_in_steps(time_ms, part),
             )

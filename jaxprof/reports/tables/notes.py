@@ -1,5 +1,6 @@
 """The notes below the table of a case, on how to read it."""
 
+import shlex
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
@@ -46,9 +47,10 @@ def without_tables(cases: Sequence[Case]) -> Note:
     for case in cases:
         times.update({program_of(case): traced_ms(case)})
     names = [f"{name} ({units.duration(ms, 2)})" for name, ms in times.most_common()]
+    choice = shlex.quote(f"latest@program={cases[0].program or 'none'}")
     return Note(
         f"With less time in the trace, and no table here: {first_few(names)}. The CSV has them "
-        f"all, and `jaxprof show latest@program={cases[0].program or 'none'}` shows one."
+        f"all, and `jaxprof show {choice}` shows one."
     )
 
 
