@@ -44,7 +44,7 @@ def in_rounds(items: Sequence[_Item]) -> list[list[_Item]]:
 
 class StepTimes:
     def __init__(self, started_s: float) -> None:
-        self.count = 0
+        self.count, self.ahead_s = 0, 0.0
         self._reached_s, self._unseen, self._shared = started_s, 0, 0
         self._groups: list[list[float]] = []  # each with the fields of a StepGroup
         self._size, self._was_traced, self._edges = 1, False, set[int]()
@@ -100,7 +100,10 @@ class StepTimes:
             StepGroup(_ms(start), int(count), _ms(whole), bool(is_traced))
             for start, count, whole, is_traced in list(self._groups)
         ]
-        return Steps(function, self.count, timing, groups, slow, rounds, only_traced, self._shared)
+        ahead_ms = _ms(self.ahead_s)
+        return Steps(
+            function, self.count, timing, groups, slow, rounds, only_traced, ahead_ms, self._shared
+        )
 
 
 def _joined(first: list[float], then: list[float]) -> list[float]:

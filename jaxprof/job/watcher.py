@@ -203,4 +203,6 @@ class Watcher:
         if self.windows.is_overdue(self._sampler.now()):
             self.windows.close(waits=False)
         step = self.functions.step
+        if step and step.calls - step.steps.count > 2:
+            step.steps.ahead_s += seconds
         return (step.name, step.steps.count) if step else ("", 0)

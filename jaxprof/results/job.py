@@ -129,6 +129,7 @@ class Steps:
     slow: list[SlowStep]  # the slowest, in order
     rounds: list[Round] = field(repr=False)
     only_traced: bool = False  # Too few were not traced.
+    ahead_ms: float = 0.0  # in which JAX had dispatched several steps that had not ended
     shared: int = 0  # Their ends were not seen, so they share the time until the next that was.
 
     @property

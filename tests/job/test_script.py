@@ -164,18 +164,17 @@ def test_a_signal_ends_the_job_as_usual_and_what_was_measured_is_saved(name):
 
 
 STUCK = """
-@jax.jit
-def endless(x):
-    return jax.lax.while_loop(lambda x: x[0, 0] > 0, lambda x: x @ x / 128, x).sum()
-
-result = endless(step(x)[0])
+import ctypes
+step(x)
+lock, mutex = ctypes.CDLL(None).pthread_mutex_lock, ctypes.create_string_buffer(128)
+lock(mutex)
 print("waiting", flush=True)
-float(result)
+lock(mutex)  # No signal wakes it, as in a collective that hangs.
 """
 
 
 @pytest.mark.one_python
-def test_sigterm_ends_a_job_that_waits_for_the_device_for_ever():
+def test_sigterm_ends_a_job_that_is_stuck_outside_python():
     write("train.py", TINY + STUCK)
     with subprocess.Popen([*COMMAND, "run", "train.py"], stdout=subprocess.PIPE) as process:
         try:

@@ -193,11 +193,13 @@ def test_a_loader_that_runs_ahead_is_not_told_to(x):
     assert "waits for the loader. Make it faster, or give it more workers" in words(job.render())
 
 
-def test_a_rare_fetch_is_not_called_a_stall(x):
+@pytest.mark.parametrize(("loading_s", "saving_s"), [(0.04, 0), (0, 0.2)])
+def test_a_rare_fetch_is_not_called_a_stall(x, loading_s, saving_s):
     with jaxprof.record(skip=100, save=False) as job:
         for number in range(20):
-            loader(0.04)
+            loader(loading_s)
             loss = step(x)
-            if number % 10 == 9:
+            if number % 10 == 4:
                 float(loss)
+                time.sleep(saving_s)
     assert "Fetch results" not in words(job.render())

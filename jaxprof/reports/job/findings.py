@@ -167,7 +167,7 @@ def _stall(part: JobPart) -> Iterator[_Saving]:
     """Without the wait, Python's work for the next step would run while the device is busy."""
     waits: Sequence[Line] = [line for line in part.lines if line.activity == FETCH]
     line = max(waits, key=lambda each: each.hidden_in_steps_ms, default=None)
-    if line is None:
+    if line is None or not part.steps or part.steps.ahead_ms > line.hidden_in_steps_ms / 2:
         return
     saved_ms = min(line.hidden_in_steps_ms, part.idle_in_steps_ms)
     is_in_most_steps = _hidden_python_ms(part) < saved_ms  # Or the other steps would hide more.

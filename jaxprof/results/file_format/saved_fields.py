@@ -64,7 +64,7 @@ _NAMES = {
         place activity library idle_ms hidden_ms idle_in_steps_ms hidden_in_steps_ms calls_step""",
     job.Compile: "function place start_ms python_ms xla_ms cause changes count from_cache step",
     job.Change: "argument what old new",
-    job.Steps: "function count timing groups slow rounds only_traced shared",
+    job.Steps: "function count timing groups slow rounds only_traced ahead_ms shared",
     job.StepGroup: "start_ms count total_ms is_traced",
     job.SlowStep: "number time_ms cause",
     job.Round: "steps times_ms",
