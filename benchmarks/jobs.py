@@ -39,7 +39,7 @@ def job_costs() -> Iterator[Figure]:
             f"A step outside the window / unprofiled, if the job {name}", pairs, 1.02, "ms"
         )
     peaks, sizes = [], []
-    for folder in folders(3):
+    for folder in folders(2):
         profiled("--width=16", "--steps=50", folder=folder)  # Both then find the same cache.
         long, short = (profiled("--width=16", f"--steps={n}", folder=folder) for n in (10**5, 1000))
         peaks.append((long[1].peak_bytes / 1e6, short[1].peak_bytes / 1e6))
@@ -108,13 +108,16 @@ def _turns(period: int) -> Iterator[tuple[float, float]]:
     """Recorded steps between unrecorded ones, in one process, since the machine's speed drifts."""
     from benchmarks.job_script import make
 
-    step, state, x, y = make()
+    step, state, x, y = make(width=288)
 
     def mean_ms(is_recorded: bool) -> float:
         nonlocal state
         block = jaxprof.record(skip=10**9, save=False) if is_recorded else nullcontext()
         with redirect_stdout(sys.stderr), block:
-            for count in (10, _STEPS_IN_A_TURN):  # The first ten warm up.
+            for count in (
+                30,
+                _STEPS_IN_A_TURN,
+            ):  # `run` would trace the first, so they do not count.
                 start = time.perf_counter()
                 for number in range(1, count + 1):
                     state, loss = step(state, x, y)

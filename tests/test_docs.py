@@ -8,7 +8,7 @@ import numpy as np
 import orbax.checkpoint as orbax
 import pytest
 import typer
-from support.commands import NET, write
+from support.commands import NET, jaxprof_process, write
 from support.commands import jaxprof as command
 from support.runs import small_run
 from support.samples import ROOT
@@ -46,6 +46,8 @@ def quick(words):
     """A small network stands in for the built-in ones, and this machine for a board or a GPU."""
     if words[0] in ("view", "clean", "doctor") and words != ["doctor"]:
         return [*words, "--help"]
+    if words[0] == "run":
+        return ["run", "--steps=1", "--skip=1", *words[1:]]
     stand_ins = dict.fromkeys(BUILT_INS, "net.py:Net --input 1x32x32x3") | {"gpu": "cpu"}
     text = " ".join(stand_ins.get(word, word) for word in words)
     text = re.sub(r"(--data-parallel 1,2)\S*", r"\1", re.sub(r"(--cpu-devices) \d+", r"\1 2", text))
@@ -81,7 +83,7 @@ def test_a_pages_commands_run_in_order(page, users_files):
     for words in commands_of(page):
         lacks_cores = "--threads" in words and usable_cores() < 2
         if not (lacks_cores or ("--cpu-devices" in words and jax.default_backend() != "cpu")):
-            done = command(*quick(words))
+            done = (jaxprof_process if words[0] == "run" else command)(*quick(words))
             assert done.code == 0 or (done.code == 1 and "--fail-above" in words), (words, done.err)
 
 

@@ -24,7 +24,7 @@ RUNS = sorted((DATA / "runs").glob("*.json.gz"))
 
 
 def public_surface():
-    callables = [jaxprof.profile, jaxprof.load, jaxprof.compare]
+    callables = [jaxprof.profile, jaxprof.load, jaxprof.compare, jaxprof.record]
     callables += [jaxprof.Profile.render, jaxprof.Comparison.render]
     commands = typer.main.get_command(app).commands
     return {

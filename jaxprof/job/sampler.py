@@ -13,8 +13,9 @@ from jaxprof.job.stacks import Stacks
 from jaxprof.job.threads import HiddenThread
 from jaxprof.results.job import EAGER, FETCH, OWN, PUT, PYTHON, STARTUP, TRANSFERS, UNPLACED
 
-# A long job needs fewer samples a second for the same precision, and each one costs it time.
-_SHORTEST_S, _LONGEST_S, _SAMPLES_WANTED = 0.003, 0.03, 1000
+# A sample takes about 0.1 ms of a core, so they come further apart as the steps go on.
+_FIRST_S, _STEADY_S, _LONGEST_S = 0.003, 0.012, 0.03
+_FIRST_STEPS, _SAMPLES_WANTED = 25, 1000
 # Steps of the golden ratio never fall in with a loop's own rhythm.
 _GOLDEN = 0.6180339887
 # After a longer gap, nothing says when within it the device became idle.
@@ -79,14 +80,14 @@ class Sampler:
             sys.setswitchinterval(self._usual_switch_s)
 
     def _run(self) -> None:
-        jitter, wait_s = 0.0, _SHORTEST_S
+        jitter, wait_s = 0.0, _FIRST_S
         while not self._stopping.acquire(timeout=wait_s * (0.5 + jitter)):
             self._sample_safely()
             for action in self.on_tick:
                 action()
             jitter = (jitter + _GOLDEN) % 1
-            stepping_s = self.ledger.reached_s - (self._stepping_since or self.ledger.reached_s)
-            wait_s = min(max(stepping_s / _SAMPLES_WANTED, _SHORTEST_S), _LONGEST_S)
+            steady_s = (self.ledger.reached_s - self._stepping_since) / _SAMPLES_WANTED
+            wait_s = min(max(steady_s, _STEADY_S), _LONGEST_S) if self._stepping_since else _FIRST_S
         self._sample_safely()
 
     def _sample_safely(self) -> None:
@@ -118,7 +119,7 @@ class Sampler:
         if watched:
             function, steps = watched.after_sample(moment.phase, seconds)
             self.ledger.count_steps(function, steps)
-            self._stepping_since = (self._stepping_since or now) if steps > 1 else 0.0
+            self._stepping_since = (self._stepping_since or now) if steps > _FIRST_STEPS else 0.0
             frames.pop(watched.own_thread(), None)
         frames.pop(_thread.get_ident(), None)
         self._choose_switching([(id(x.f_code), x.f_lasti) for x in frames.values()], now)
