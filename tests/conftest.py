@@ -35,6 +35,19 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def quick_compiles(request):
+    """These folders check values and names, for which LLVM's optimising is most of the time."""
+    if request.path.parent.name not in ("graph", "models", "sources"):
+        yield
+        return
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.fixture
 def toy(monkeypatch):
     """A third back end, which `auto` chooses too."""

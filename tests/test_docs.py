@@ -50,9 +50,12 @@ def quick(words):
         return ["run", "--steps=1", "--skip=1", *words[1:]]
     stand_ins = dict.fromkeys(BUILT_INS, "net.py:Net --input 1x32x32x3") | {"gpu": "cpu"}
     text = " ".join(stand_ins.get(word, word) for word in words)
-    text = re.sub(r"(--data-parallel 1,2)\S*", r"\1", re.sub(r"(--cpu-devices) \d+", r"\1 2", text))
+    text = re.sub(
+        r"(--data-parallel (1,)?)\S*", r"\g<1>2", re.sub(r"(--cpu-devices) \d+", r"\1 2", text)
+    )
     text = re.sub(r"ssh://\S+", "tflite", text)
-    text = re.sub(r"--batch [\d,.]+", "--batch 1,2", re.sub(r"\b(\d{3,4})(?=[x, ]|$)", "16", text))
+    batch = "--batch 2" if "--data-parallel" in words else "--batch 1,2"
+    text = re.sub(r"--batch [\d,.]+", batch, re.sub(r"\b(\d{3,4})(?=[x, ]|$)", "16", text))
     return text.split() + ["--runs=1", "--warmup=0"] * (words[0] == "layers")
 
 
