@@ -16,6 +16,16 @@ from flax.training.train_state import TrainState
 BATCH = 256
 
 
+class Block(nn.Module):
+    width: int
+    factor: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = nn.relu(nn.Dense(self.width * self.factor)(x))
+        return x.reshape(len(x), -1, self.width).mean(1)
+
+
 class Net(nn.Module):
     width: int
     factor: int
@@ -23,10 +33,7 @@ class Net(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         for name in ("first", "second", "planted", "fourth"):
-            x = nn.relu(
-                nn.Dense(self.width * (self.factor if name == "planted" else 1), name=name)(x)
-            )
-            x = x.reshape(len(x), -1, self.width).mean(1)
+            x = Block(self.width, self.factor if name == "planted" else 1, name=name)(x)
         return nn.Dense(10, name="head")(x)
 
 

@@ -75,8 +75,10 @@ def planted_job() -> Iterator[Figure]:
     yield error_of("A wider layer: its rows' rise against the step's", layer, 0.15)
 
 
-def _time_of(case: Case, layer: str) -> float:
-    return sum(row.in_model_ms or 0.0 for row in case.rows if row.layer == layer)
+def _time_of(case: Case, block: str) -> float:
+    """With the optimiser's, since a wider layer has more weights to update."""
+    rows = [row for row in case.rows if row.path[:1] == [block] or row.is_update]
+    return sum(row.in_model_ms or 0.0 for row in rows)
 
 
 def job_shares() -> Iterator[Figure]:
