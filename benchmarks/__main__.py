@@ -20,6 +20,7 @@ from benchmarks.refusals import refusals
 from benchmarks.resources import peaks, sweep, temporaries
 from benchmarks.scaling import scaling
 from benchmarks.sharding import more_devices, planted_resharding, sharded_steps
+from benchmarks.tflite_in_model import tflite_in_model, tflite_planted, tflite_second_column
 from jaxprof.results.machine import cpu_name, usable_cores
 
 BENCHMARKS: dict[str, Callable[[], Iterator[Figure | Peer | JobPeer | GpuCase]]] = {
@@ -48,6 +49,9 @@ BENCHMARKS: dict[str, Callable[[], Iterator[Figure | Peer | JobPeer | GpuCase]]]
         scaling,
         memory,
         start_up,
+        tflite_in_model,
+        tflite_planted,
+        tflite_second_column,
         tflite_sums,
         tflite_conversions,
         second_run,

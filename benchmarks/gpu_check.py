@@ -34,8 +34,9 @@ def steps(folder: Path, stand_in: bool) -> list[Step]:
         tests += ["-n", str(min(max((os.cpu_count() or 1) // 2, 1), 6))]
     return [
         Step("traces", ["-m", "benchmarks.gpu_traces", folder], 70),
-        Step("figures", ["-m", "benchmarks.on_gpu", folder, *flags], 340),
-        Step("tests", [*tests, *flags], LIMIT_S),
+        Step("figures", ["-m", "benchmarks.on_gpu", folder, *flags], 310),
+        Step("tests", [*tests, *flags], 460),
+        Step("accelerator", ["-m", "benchmarks.on_accelerator", folder], LIMIT_S),
     ]
 
 

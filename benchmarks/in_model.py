@@ -69,11 +69,12 @@ def _unnamed_share(case: Case) -> float:
     return known(_row(case, OTHER_ROW).in_model_ms) / known(case.busy_ms)
 
 
-def planted() -> Iterator[Figure]:
+def planted(*options: str) -> Iterator[Figure]:
     """The slowdown of the row that holds the layer, against that of the untraced model."""
     chains = (("matmuls", False, "512x512"), ("convolutions", True, "1x56x56x64"))
     for sort, convolve, shape in chains:
         model = [f"{HERE / 'chains.py'}:Planted", "--input", shape, "--arg", f"convolve={convolve}"]
+        model += options
         ratios = []
         for folder in folders(1):
             for _ in range(9):

@@ -16,32 +16,31 @@ from jaxprof.sources.catalog import BUILT_INS
 
 _CONVOLUTIONAL = [name for name in BUILT_INS if name not in ("vit", "gpt")]
 _MLPERF = ("mlperf_resnet8_f32", "mlperf_resnet8_int8", "mlperf_kws_hybrid")
-_RUNS = 5
+RUNS = 5
 
 
-def _sample(name: str) -> str:
+def sample(name: str) -> str:
     return str(test_support("samples").sample(f"tflite/{name}.tflite"))
 
 
-def _case(model: str, folder: Path, *options: str) -> Case:
+def case_of(model: str, folder: Path, *options: str) -> Case:
     return measured(model, "--device", "tflite", *options, folder=folder)
 
 
 def tflite_sums() -> Iterator[Figure]:
     for name in (*_CONVOLUTIONAL, *_MLPERF):
         for folder in folders(1):
-            cases = [
-                _case(_sample(name) if name in _MLPERF else name, folder) for _ in range(_RUNS)
-            ]
+            model = sample(name) if name in _MLPERF else name
+            cases = [case_of(model, folder, "--no-in-model") for _ in range(RUNS)]
         errors = [known(case.rows_ms) / known(case.model_ms) - 1 for case in cases]
-        yield error_of(f"TFLite ops against the whole model, `{name}`", errors, 0.05)
+        yield error_of(f"TFLite ops alone against the whole model, `{name}`", errors, 0.05)
 
 
 def tflite_conversions() -> Iterator[Figure]:
     errors, heavy, misplaced = {}, 0, []
     for name in BUILT_INS:
         for folder in folders(1):
-            case = _case(name, folder, "--runs", "1")
+            case = case_of(name, folder, "--runs", "1")
         assert case.deployment and case.deployment.conversion_error is not None
         errors[name] = case.deployment.conversion_error
         for row in (row for row in case.rows if row.kind in ("conv", "dense")):
@@ -61,7 +60,7 @@ def tflite_conversions() -> Iterator[Figure]:
 
 
 @contextmanager
-def _board(folder: Path) -> Iterator[Any]:
+def loopback_board(folder: Path) -> Iterator[Any]:
     """This machine's Python behind a real sshd. An emulated board's times would mean nothing."""
     board = test_support("boards").Board(folder / "board", "board", folder / "ssh_config")
     try:
@@ -74,10 +73,10 @@ def second_run() -> Iterator[Figure]:
     for name in ("squeezenet", "resnet50"):
         seconds, sent = [], []
         for folder in folders(1):
-            with _board(folder) as board:
+            with loopback_board(folder) as board:
                 heard = board.keep_input()
                 command("layers", name, *board.options, folder=folder)
-                for _ in range(_RUNS):
+                for _ in range(RUNS):
                     start_up = command("summary", name, folder=folder).seconds
                     whole = command("layers", name, *board.options, folder=folder).seconds
                     found = jaxprof.load(logdir=folder / "traces").cases[0].deployment
@@ -94,25 +93,28 @@ def agent_memory() -> Iterator[Figure]:
     once = HERE / "run_tflite_once.py"
     for name in ("mlperf_resnet8_f32", "squeezenet", "vgg16"):
         for folder in folders(1):
-            file = _sample(name) if name in _MLPERF else str(folder / "model.tflite")
+            file = sample(name) if name in _MLPERF else str(folder / "model.tflite")
             if name in BUILT_INS:
                 command("convert", name, "-o", file, folder=folder)
-            with _board(folder) as board:
+            model = name if name in BUILT_INS else file
+            with loopback_board(folder) as board:
                 pairs = [
                     (
-                        _peak_of_agent(board, name if name in BUILT_INS else file, folder) / 1e6,
+                        peak_of_agent(board, model, folder, "--no-in-model") / 1e6,
                         _peak_in(python(once, file, folder=folder).output) / 1e6,
                     )
                     for _ in range(3)
                 ]
-        yield ratio_of(f"The agent's peak memory / running `{name}` once", pairs, 1.5, "MB")
+        yield ratio_of(
+            f"The agent's peak memory with one column / running `{name}` once", pairs, 1.5, "MB"
+        )
 
 
-def _peak_of_agent(board: Any, model: str, folder: Path) -> int:
+def peak_of_agent(board: Any, model: str, folder: Path, *options: str) -> int:
     """The sum of its two processes' peaks, which counts the pages that they share twice."""
     peaks: dict[int, int] = {}
     with ThreadPoolExecutor() as pool:
-        run = pool.submit(command, "layers", model, *board.options, folder=folder)
+        run = pool.submit(command, "layers", model, *board.options, *options, folder=folder)
         while wait([run], timeout=0.05).not_done:
             for pid in board.agents():
                 with suppress(OSError):

@@ -5,7 +5,7 @@ own weights out. Called back to back, it would find everything warm, and seem to
 """
 
 from contextlib import suppress
-from typing import Any, Callable
+from typing import Any, Callable, List
 
 import numpy as np
 
@@ -22,21 +22,17 @@ class Caches:
         self._model_bytes = model_bytes
         self._others = np.ones(min(model_bytes, _MOST_BYTES), np.uint8)
 
-    def preparer(self, interpreter: Any, own_bytes: int) -> Callable[[], None]:
+    def preparer(self, views: List[Callable[[], Any]], own_bytes: int) -> Callable[[], None]:
         """Returns what to call before each timed call of this slice."""
         if not self._model_bytes:
             return lambda: None
         others = self._others[: max(self._model_bytes - own_bytes, 0)]
-        details = interpreter.get_output_details() + interpreter.get_input_details()
-        tensors = [
-            interpreter.tensor(d["index"]) for d in details if np.issubdtype(d["dtype"], np.number)
-        ]
 
         def prepare() -> None:
             _read(others)
-            for tensor in tensors:
+            for view in views:
                 with suppress(ValueError):  # An empty tensor has no memory.
-                    _read(tensor())
+                    _read(view())
 
         return prepare
 

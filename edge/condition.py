@@ -13,7 +13,7 @@ _SLOWS_THE_CPU = re.compile(r"cpufreq|cpu-balanced|^Processor$")
 _PI_FLAGS = ("under-voltage", "a capped clock", "throttling", "the soft temperature limit")
 _PI_SINCE_BOOT = 16
 # A sensor that is switched off reads -256 °C.
-_COLDEST_MILLIDEGREES = -100_000
+_POSSIBLE_MILLIDEGREES = range(-100_000, 200_000)
 
 
 def snapshot() -> Message:
@@ -32,8 +32,8 @@ def snapshot() -> Message:
         "clocks": [
             {
                 "governor": sensors.text(f"{policy}/scaling_governor"),
-                "khz": sensors.number(f"{policy}/scaling_cur_freq"),
-                "most_khz": sensors.number(f"{policy}/scaling_max_freq"),
+                "khz": sensors.count(f"{policy}/scaling_cur_freq"),
+                "most_khz": sensors.count(f"{policy}/scaling_max_freq"),
             }
             for policy in _policies()
         ],
@@ -60,7 +60,7 @@ def _temperature() -> Optional[float]:
         name = (sensors.text(f"{zone}/type") or "").lower()
         # A Jetson's PMIC zone always reads 100 °C or 50 °C.
         reading = None if "pmic" in name else sensors.number(f"{zone}/temp")
-        if reading is not None and reading > _COLDEST_MILLIDEGREES:
+        if reading is not None and reading in _POSSIBLE_MILLIDEGREES:
             zones.append(("cpu" in name, reading / 1000))
     return max(zones)[1] if zones else None
 
@@ -69,7 +69,7 @@ def _cooling() -> Dict[str, int]:
     states: Dict[str, int] = {}
     for device in glob("/sys/class/thermal/cooling_device*"):
         name = sensors.text(f"{device}/type") or ""
-        state = sensors.number(f"{device}/cur_state") if _SLOWS_THE_CPU.search(name) else None
+        state = sensors.count(f"{device}/cur_state") if _SLOWS_THE_CPU.search(name) else None
         if state is not None:
             states[name] = max(state, states.get(name, 0))
     return states
@@ -82,6 +82,6 @@ def _pi_flags() -> Optional[int]:
 
 
 def _overcurrent_events() -> Dict[str, int]:
-    readings = map(sensors.number, glob("/sys/class/hwmon/hwmon*/oc*_event_cnt"))
+    readings = map(sensors.count, glob("/sys/class/hwmon/hwmon*/oc*_event_cnt"))
     counts: List[int] = [count for count in readings if count is not None]
     return {"over-current": sum(counts)} if counts else {}

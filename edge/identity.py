@@ -87,12 +87,18 @@ def cpu() -> Optional[str]:
     return counted or sensors.first_match(r"^model name\s*:(.+)", info)
 
 
+def is_armv8_0() -> bool:
+    """Atomics came with ARMv8.1."""
+    features = sensors.first_match(r"^Features\s*:(.+)", sensors.text("/proc/cpuinfo"))
+    return features is not None and "atomics" not in features.split()
+
+
 def _power_mode() -> Optional[str]:
     asked = sensors.first_match(r"NV Power Mode: *(.+)", sensors.output_of("nvpmodel", "-q"))
     if asked:
         return asked
     # nvpmodel may need root, and its files do not.
-    mode = sensors.first_match(r"pmode:(\d+)", sensors.text("/var/lib/nvpmodel/status"))
+    mode = sensors.first_match(r"pmode:(\d{1,9})", sensors.text("/var/lib/nvpmodel/status"))
     if mode is None:
         return None
     pattern = rf"^< POWER_MODEL ID={int(mode)} NAME=(\S+)"

@@ -1,14 +1,11 @@
 """Runs a plan from the host: a whole model, and its slices one after another.
 
-One interpreter is open at a time, and only the tensors that a later slice reads are kept.
+One model is loaded at a time, and only the tensors that a later slice reads are kept.
 """
 
-import io
-import json
-import os
 import time
 from contextlib import contextmanager
-from typing import Any, Dict, Iterator, List, Optional, Tuple, Union
+from typing import TYPE_CHECKING, Any, Dict, Hashable, Iterator, List, Optional, Set, Tuple, Union
 
 import numpy as np
 
@@ -16,59 +13,82 @@ from . import memory
 from .caches import Caches
 from .counters import Counter
 from .deviation import deviation
+from .plan_files import PlanFiles
 from .power import Meter
-from .runtime import Runtime, is_delegated, outputs_of
+from .runtime import Runtime
 from .stopwatch import burst, net_burst, warm_up
 from .wire import Fault, Message, Send
 
+if TYPE_CHECKING:
+    from .gpu import Gpu
+
 Tensors = Dict[int, Any]
 
-_CHUNK = 2**20
 _NO_MEMORY = ("bad_alloc", "out of memory", "failed to allocate", "cannot allocate", "mmap of")
 
 
 class Job:
-    def __init__(self, runtime: Runtime, files: Dict[str, str]) -> None:
-        self._runtime, self._files = runtime, files
-        with open(files["plan"]) as file:
-            self._plan = json.load(file)
-        self._whole = self._plan["whole"]
+    def __init__(self, runtime: Runtime, gpu: Optional["Gpu"], files: PlanFiles) -> None:
+        self.runtime, self.gpu, self.files = runtime, gpu, files
+        self._plan = files.plan
+        self._whole = self._plan["bare" if gpu else "whole"]
+        self._floor = self._plan["least_op" if gpu else "no_op"]  # A GPU is never given no op.
         self._expected: Tensors = {}  # The whole model's outputs, until the slices' come.
+        self.on_gpu: Set[int] = set()  # of the slices
 
     def run_once(self, is_first_job: bool) -> Message:
-        needed, available = os.path.getsize(self._files["model"]), memory.available()
+        needed, available = self.files.model_bytes, memory.available()
         if available is not None and needed > available:
             detail = (
                 f"the model alone is {needed / 1e6:.1f} MB, and {available / 1e6:.1f} MB are free"
             )
             raise Fault("memory", detail)
         knows_peak = is_first_job or memory.reset_peak()
-        before, inputs = memory.peak(), self._inputs(self._whole)
+        before, inputs = memory.peak(), self.files.inputs(self._whole)
         with _blamed_on("model"), self._short_of_memory(inputs):
-            model = self._model(self._whole)
+            content = self.files.model(self._whole, inputs)
             start = time.perf_counter()
-            interpreter = self._runtime.load(model, inputs)
+            model: Any = (self.gpu or self.runtime).load(content, inputs)
             load_ms = 1000 * (time.perf_counter() - start)
-            (first_ms,) = burst(interpreter.invoke, 1)
+            (first_ms,) = burst(model.invoke, 1)
             peak = memory.peak()
-            self._expected = dict(zip(self._whole["outputs"], outputs_of(interpreter)))
-            (second_ms,) = burst(interpreter.invoke, 1)
+            self._expected = dict(zip(self._whole["outputs"], model.outputs()))
+            (second_ms,) = burst(model.invoke, 1)
+        is_split = self.gpu and not model.is_all_on_gpu()
         return {
             "load_ms": load_ms,
             "first_call_ms": first_ms,
             "second_call_ms": second_ms,
             "memory_before": before if knows_peak else None,
             "memory_peak": peak if knows_peak else None,
+            "fallback": {"ops_on_gpu": model.ops_on_gpu(), "refusals": model.refusals()}
+            if is_split
+            else None,
         }
+
+    def survey(self, with_kernels: bool, send: Send) -> None:
+        """Asks the GPU about each slice, while the CPU gives them their inputs."""
+        assert self.gpu and not self.on_gpu
+        alive = self._first_tensors()
+        verdicts: Dict[Hashable, Message] = {}
+        for index, piece in enumerate(self._plan["slices"]):
+            inputs = [alive[i] for i in piece["inputs"]]
+            key = self.files.without_weights(piece), tuple(array.shape for array in inputs)
+            if key not in verdicts:
+                content = self.files.content(piece, inputs)
+                verdicts[key] = self.gpu.verdict(content, inputs, with_kernels)
+            send({"slice": index, **verdicts[key]})
+            self._run_slice(index, alive)
 
     def round(self, pace: Message, send: Send) -> None:
         """The first round also says what ran each slice, and how far off its outputs are."""
-        is_first, count = pace["number"] == 0, len(self._plan["slices"])
+        is_first = pace["number"] == 0
+        count = len(self._plan["slices"]) * (is_first or pace["alone"])
         turns = max(min(pace["turns"], count), 1)
         sizes = [len(range(turn, pace["size"], turns)) for turn in range(turns)]
         with _blamed_on("model"):
             send({"whole": self._time_alone(self._whole, pace, sizes[0])})
-            probes = self._plan["probes"]
+            probes = self._floor, self._plan["calibration"]
             send({"probes": [self._time_alone(probe, pace, pace["size"]) for probe in probes]})
 
         held_back: List[Message] = []  # Sending wakes other processes.
@@ -84,27 +104,33 @@ class Job:
             send(result)
 
     def _time_slices(self, indices: range, alive: Tensors, pace: Message, report: Send) -> None:
-        is_first = pace["number"] == 0
-        empty_call = self._load(self._plan["probes"][0]).invoke
+        is_first, no_op = pace["number"] == 0, self._plan["no_op"]
+        empty_calls = {False: self._load(no_op, on_gpu=False).invoke}
+        if self.gpu:
+            empty_calls[True] = self._load(self._floor).invoke
         # Other threads would fall asleep meanwhile, and have caches of their own.
-        caches = Caches(self._plan["working_bytes"] * (self._runtime.threads == 1))
-        for index, interpreter, outputs, is_external in self._walk(indices, alive, is_first):
+        is_one_core = pace["alone"] and self.runtime.threads == 1 and not self.gpu
+        caches = Caches(self._plan["working_bytes"] * is_one_core)
+        for index in indices:
+            model, outputs, is_external = self._run_slice(index, alive, is_first)
+            result: Message = {"slice": index}
             with _blamed_on("slice", index):
-                own_bytes = sum(size for _, _, size in self._plan["slices"][index]["parts"])
-                prepare = caches.preparer(interpreter, own_bytes)
-                warm_up(interpreter.invoke, pace)
-                samples = net_burst(interpreter.invoke, pace["size"], prepare, empty_call)
-                del prepare
-            facts = self._facts(interpreter, outputs, is_external) if is_first else {}
-            report({"slice": index, "samples": samples, **facts})
-            del interpreter
+                if pace["alone"]:
+                    own_bytes = sum(size for _, _, size in self._plan["slices"][index]["parts"])
+                    prepare = caches.preparer(model.views(), own_bytes)
+                    warm_up(model.invoke, pace)
+                    empty_call = empty_calls[index in self.on_gpu]
+                    result["samples"] = net_burst(model.invoke, pace["size"], prepare, empty_call)
+                    del prepare
+            if is_first:
+                result["ran_by"] = "external" if is_external else model.ran_by()
+                result.update(self._facts(outputs))
+            report(result)
+            del model, outputs
 
-    def _facts(self, interpreter: Any, outputs: Tensors, is_external: Optional[bool]) -> Message:
-        is_taken = is_delegated(interpreter)
-        name = "external" if is_external else "xnnpack" if is_taken else "builtin"
+    def _facts(self, outputs: Tensors) -> Message:
         finals = [(outputs[i], self._expected.pop(i)) for i in outputs if i in self._expected]
         return {
-            "ran_by": None if is_taken is None else name,
             "shapes": {tensor: array.shape for tensor, array in outputs.items()},
             "errors": self._errors(outputs),
             "is_finite": all(map(_is_finite, outputs.values())),
@@ -116,10 +142,11 @@ class Job:
         with _blamed_on("model"):
             send({"model_w": meter.watts_during(self._load(self._whole).invoke)})
         alive = self._first_tensors()
-        for index, interpreter, _, _ in self._walk(range(len(self._plan["slices"])), alive, False):
+        for index in range(max(wanted, default=-1) + 1):
+            model = self._run_slice(index, alive)[0]
             if index in wanted:
-                send({"slice": index, "watts": meter.watts_during(interpreter.invoke)})
-            del interpreter
+                send({"slice": index, "watts": meter.watts_during(model.invoke)})
+            del model
 
     @contextmanager
     def _short_of_memory(self, inputs: List[Any]) -> Iterator[None]:
@@ -132,69 +159,51 @@ class Job:
                 raise Fault("memory", "the model's activations do not fit") from error
             raise
 
-    def _walk(
-        self, indices: range, alive: Tensors, ask_external: bool
-    ) -> Iterator[Tuple[int, Any, Tensors, Optional[bool]]]:
-        """Each slice runs on what the slices before it produced, here, and left in `alive`."""
-        for index in indices:
-            piece = self._plan["slices"][index]
-            memory.release()
-            with _blamed_on("slice", index):
-                model, inputs = self._model(piece), [alive[i] for i in piece["inputs"]]
-                is_external = ask_external and self._runtime.is_external(model, inputs)
-                interpreter = self._runtime.load(model, inputs)
-                interpreter.invoke()
-                outputs = dict(zip(piece["outputs"], outputs_of(interpreter)))
-            alive.update(outputs)
-            for tensor in piece["frees"]:
-                del alive[tensor]
-            del model, inputs
-            yield index, interpreter, outputs, is_external
-            del interpreter, outputs
+    def _run_slice(
+        self, index: int, alive: Tensors, ask_external: bool = False
+    ) -> Tuple[Any, Tensors, bool]:
+        """It runs on what the slices before it produced, here, and left in `alive`."""
+        piece = self._plan["slices"][index]
+        memory.release()
+        with _blamed_on("slice", index):
+            inputs = [alive[i] for i in piece["inputs"]]
+            content = self.files.model(piece, inputs)
+            is_external = ask_external and self.runtime.is_external(content, inputs)
+            model = self._loader(index in self.on_gpu).load(content, inputs)
+            model.invoke()
+            outputs = dict(zip(piece["outputs"], model.outputs()))
+        alive.update(outputs)
+        for tensor in piece["frees"]:
+            del alive[tensor]
+        return model, outputs, is_external
 
     def _time_alone(self, piece: Message, pace: Message, size: int) -> List[float]:
-        interpreter = self._load(piece)
-        interpreter.invoke()
-        warm_up(interpreter.invoke, pace)
-        samples = burst(interpreter.invoke, size)
-        del interpreter
+        model = self._load(piece)
+        model.invoke()
+        warm_up(model.invoke, pace)
+        samples = burst(model.invoke, size)
+        del model
         memory.release()
         return samples
 
-    def _load(self, piece: Message) -> Any:
+    def _load(self, piece: Message, on_gpu: bool = True) -> Any:
         memory.release()
-        return self._runtime.load(self._model(piece), self._inputs(piece))
+        inputs = self.files.inputs(piece)
+        return self._loader(on_gpu).load(self.files.model(piece, inputs), inputs)
 
-    def _model(self, piece: Message) -> Union[str, bytes]:
-        """A slice's weights are not sent again: it is put together from parts of the files."""
-        if piece["parts"] is None:
-            return self._files["model"]
-        content = io.BytesIO()
-        for name, offset, size in piece["parts"]:
-            with open(self._files[name], "rb") as file:
-                file.seek(offset)
-                for start in range(0, size, _CHUNK):
-                    content.write(file.read(min(_CHUNK, size - start)))
-        return content.getvalue()
+    def _loader(self, on_gpu: bool) -> Union[Runtime, "Gpu"]:
+        return self.gpu if self.gpu and on_gpu else self.runtime
 
     def _first_tensors(self) -> Tensors:
-        return dict(zip(self._whole["inputs"], self._inputs(self._whole)))
-
-    def _inputs(self, piece: Message) -> List[Any]:
-        return [self._array(each) for each in piece["arrays"]]
-
-    def _array(self, where: Message) -> Any:
-        with open(self._files[where["file"]], "rb") as file:
-            file.seek(where["offset"])
-            data = file.read(where["size"])
-        return np.frombuffer(data, where["dtype"]).reshape(where["shape"])
+        return dict(zip(self._whole["inputs"], self.files.inputs(self._whole)))
 
     def _errors(self, tensors: Tensors) -> Dict[int, Message]:
         errors = {}
         for tensor, array in tensors.items():
             reference = self._plan["references"].get(str(tensor))
             if reference:
-                actual, expected = array.reshape(-1)[:: reference["stride"]], self._array(reference)
+                actual = array.reshape(-1)[:: reference["stride"]]
+                expected = self.files.array(reference)
                 errors[tensor] = deviation(actual, expected, reference["scale"], reference["zero"])
         return errors
 

@@ -19,12 +19,12 @@ def best_seconds(
     """A part of the model's file is either base64, or the length of weights to make up."""
     model = b"".join(_FILL * p if isinstance(p, int) else base64.b64decode(p) for p in parts)
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    interpreter = runtime.load(model, [np.frombuffer(_FILL * size, dtype).reshape(shape)])
+    loaded = runtime.load(model, [np.frombuffer(_FILL * size, dtype).reshape(shape)])
     times: List[float] = []
     while len(times) < 2 or sum(times) < budget_s:
         start = time.perf_counter()
-        interpreter.invoke()
+        loaded.invoke()
         times.append(time.perf_counter() - start)
-    del interpreter, model
+    del loaded, model
     memory.release()
     return min(times)

@@ -17,7 +17,8 @@ _INPUT_RAILS = ("POM_5V_IN", "VDD_IN")
 _NOT_ADDED = ("VDDQ_VDD2_1V8AO", "NC")
 # Currents are signed, so a rail that is switched off can read a step or two below zero.
 _OFFSET_W = 1.0
-_LEAST_LAG_S = 0.3
+_MOST_W = 10_000
+_LEAST_LAG_S, _MOST_LAG_S = 0.3, 30.0
 # After this many, and as many again of readings, their mean is within 2% of a step in the draw.
 _TIME_CONSTANTS = 3
 # JetPack 4's driver states none. This is its default, and what 512 of the shortest passes take.
@@ -60,7 +61,7 @@ def find_meter() -> Optional[Meter]:
 
         source = " + ".join(sorted(rail.name or "" for rail in chosen))
         slowest_s = max(_time_constant_s(rail.folder) for rail in chosen)
-        lag_s = max(_LEAST_LAG_S, _TIME_CONSTANTS * slowest_s)
+        lag_s = min(max(_LEAST_LAG_S, _TIME_CONSTANTS * slowest_s), _MOST_LAG_S)
         return Meter(source, total, lag_s) if total() else None
     return Meter("the PMIC's rails", _pmic_watts, _LEAST_LAG_S) if _pmic_watts() else None
 
@@ -118,7 +119,7 @@ def _product(files_in_thousandths: List[str]) -> Reading:
             if value is None:
                 return None
             watts *= value / 1000
-        return max(watts, 0.0) if watts > -_OFFSET_W else None
+        return max(watts, 0.0) if -_OFFSET_W < watts < _MOST_W else None
 
     return read
 
@@ -126,6 +127,6 @@ def _product(files_in_thousandths: List[str]) -> Reading:
 def _pmic_watts() -> Optional[float]:
     """A Raspberry Pi 5's. It leaves out what draws on 5 V directly, such as USB."""
     said = sensors.output_of("vcgencmd", "pmic_read_adc") or ""
-    amperes = re.findall(r"(\w+)_A current\(\d+\)=(\d+\.\d+)A", said)
-    volts = dict(re.findall(r"(\w+)_V volt\(\d+\)=(\d+\.\d+)V", said))
+    amperes = re.findall(r"(\w+)_A current\(\d+\)=(\d{1,3}\.\d+)A", said)
+    volts = dict(re.findall(r"(\w+)_V volt\(\d+\)=(\d{1,3}\.\d+)V", said))
     return sum(float(a) * float(volts[rail]) for rail, a in amperes if rail in volts) or None

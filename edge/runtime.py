@@ -5,16 +5,54 @@ import importlib.util
 import inspect
 import os
 import sys
-from typing import Any, List, Optional, Sequence, Union
+from typing import TYPE_CHECKING, Any, Callable, Dict, List, Optional, Sequence, Union
 
-from . import identity
+from . import identity, sensors
 from .wire import Fault, Message
+
+if TYPE_CHECKING:
+    from .litert import Compiled, LiteRt
 
 _PACKAGES = ("ai_edge_litert", "tflite_runtime")
 
 
 def installed() -> List[str]:
     return [name for name in (*_PACKAGES, "numpy") if importlib.util.find_spec(name)]
+
+
+def installed_litert() -> Optional[str]:
+    """Its version, without importing it, since a process can import only one."""
+    found = importlib.util.find_spec(_PACKAGES[0])
+    source = sensors.text(found.origin) if found and found.origin else None
+    return sensors.first_match(r"^__version__ = .([\w.]+)", source)
+
+
+class Loaded:
+    """A model in an interpreter."""
+
+    def __init__(self, interpreter: Any) -> None:
+        self._interpreter = interpreter
+        self.invoke: Callable[[], None] = interpreter.invoke
+
+    def outputs(self) -> List[Any]:
+        details = self._interpreter.get_output_details()
+        return [self._interpreter.get_tensor(each["index"]) for each in details]
+
+    def views(self) -> List[Callable[[], Any]]:
+        """Each gives the memory of an output or an input that is numbers."""
+        import numpy as np  # It may have come with the runtime.
+
+        details = self._interpreter.get_output_details() + self._interpreter.get_input_details()
+        numbers = [d for d in details if np.issubdtype(d["dtype"], np.number)]
+        return [self._interpreter.tensor(each["index"]) for each in numbers]
+
+    def ran_by(self) -> Optional[str]:
+        """None if this runtime does not say. An external delegate looks just like XNNPACK."""
+        try:
+            kinds = [op["op_name"] for op in self._interpreter._get_ops_details()]
+        except (AttributeError, ValueError):
+            return None
+        return "xnnpack" if "DELEGATE" in kinds else "builtin"
 
 
 class Runtime:
@@ -34,8 +72,10 @@ class Runtime:
             raise Fault("import", f"it needs NumPy 1, and finds {numpy.__version__}")
         if "num_threads" not in inspect.signature(self._module.Interpreter).parameters:
             raise Fault("import", "it is too old to be given a number of threads")
-        version = getattr(sys.modules[package], "__version__", "")
-        self.name = f"{package.replace('_', '-')} {version}".strip()
+        self._version = getattr(sys.modules[package], "__version__", "")
+        self._folder = os.path.dirname(self._module.__file__ or "")
+        self.name = f"{package.replace('_', '-')} {self._version}".strip()
+        self._litert: Optional[LiteRt] = None
         self.threads = 1
         self._delegate: Optional[Message] = None
 
@@ -43,8 +83,8 @@ class Runtime:
         self.threads, self._delegate = threads, delegate
         self._external()
 
-    def load(self, model: Union[str, bytes], inputs: Sequence[Any], **options: Any) -> Any:
-        """An interpreter that holds its inputs, and has not run yet."""
+    def load(self, model: Union[str, bytes], inputs: Sequence[Any], **options: Any) -> Loaded:
+        """It holds its inputs, and has not run yet."""
         options["model_path" if isinstance(model, str) else "model_content"] = model
         interpreter = self._module.Interpreter(
             num_threads=self.threads, experimental_delegates=self._external(), **options
@@ -56,17 +96,43 @@ class Runtime:
         interpreter.allocate_tensors()
         for detail, array in zip(details, inputs):
             interpreter.set_tensor(detail["index"], array)
-        return interpreter
+        return Loaded(interpreter)
 
-    def is_external(self, model: Union[str, bytes], inputs: Sequence[Any]) -> Optional[bool]:
-        """Whether the external delegate takes it. In an interpreter it looks just like XNNPACK."""
+    def profiled(self, model: bytes, inputs: Sequence[Any]) -> "Compiled":
+        from .litert import CPU, Compiled
+
+        # Clustering would move ops across those that XNNPACK leaves, out of the file's order.
+        own = "enable_profiling = true\ndisable_delegate_clustering = true\n"
+        settings = {"runtime_options_string": own, **self.cpu_settings()}
+        return Compiled(self.litert(), model, inputs, CPU, settings)
+
+    def cpu_settings(self) -> Dict[str, str]:
+        return {"xnnpack": f"num_threads = {self.threads}\n"}
+
+    def litert(self, hardware: Optional[int] = None) -> "LiteRt":
+        """The first call decides which accelerators it has."""
+        from .litert import CPU, LIBRARY, TESTED, LiteRt
+
+        if self._delegate:
+            raise Fault("profiler", "LiteRT's profiler cannot be given an external delegate")
+        if not os.path.exists(os.path.join(self._folder, LIBRARY)):
+            raise Fault("profiler", f"{self.name} has no profiler on this system")
+        if self._version not in TESTED:
+            known = " and ".join(TESTED)
+            raise Fault(
+                "profiler", f"jaxprof knows the profiler of {known}, not that of {self.name}"
+            )
+        self._litert = self._litert or LiteRt(self._folder, hardware or CPU)
+        return self._litert
+
+    def is_external(self, model: Union[str, bytes], inputs: Sequence[Any]) -> bool:
+        """Whether the external delegate takes it."""
         if not self._delegate:
             return False
-        resolvers = getattr(self._module, "OpResolverType", None)
-        if resolvers is None:  # Such a runtime is too old to have XNNPACK.
-            return is_delegated(self.load(model, inputs))
-        plain = resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        return is_delegated(self.load(model, inputs, experimental_op_resolver_type=plain))
+        resolvers, options = getattr(self._module, "OpResolverType", None), {}
+        if resolvers:  # A runtime without them is too old to have XNNPACK.
+            options["experimental_op_resolver_type"] = resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        return self.load(model, inputs, **options).ran_by() == "xnnpack"
 
     def _external(self) -> Optional[List[Any]]:
         """A new one for each interpreter, since a delegate keeps the graph that it was given."""
@@ -77,15 +143,3 @@ class Runtime:
             return [self._module.load_delegate(path, self._delegate["options"])]
         except (OSError, ValueError, AttributeError, RuntimeError) as error:
             raise Fault("delegate", " ".join(str(error).split())) from error
-
-
-def outputs_of(interpreter: Any) -> List[Any]:
-    return [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
-
-
-def is_delegated(interpreter: Any) -> Optional[bool]:
-    """Whether a delegate took any op. None if this runtime does not say."""
-    try:
-        return any(op["op_name"] == "DELEGATE" for op in interpreter._get_ops_details())
-    except (AttributeError, ValueError):
-        return None

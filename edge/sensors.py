@@ -13,11 +13,7 @@ _hung: Set[str] = set()
 
 
 def text(path: str) -> Optional[str]:
-    def read() -> bytes:
-        with open(path, "rb") as file:
-            return file.read(2**18)
-
-    return _in_time(path, read) if os.path.exists(path) else None
+    return _in_time(path, lambda: _read(path)) if os.path.exists(path) else None
 
 
 def output_of(*command: str) -> Optional[str]:
@@ -37,12 +33,18 @@ def output_of(*command: str) -> Optional[str]:
 
 def number(path: str) -> Optional[int]:
     found = text(path) or ""
-    return int(found) if re.fullmatch(r"-?[0-9]+", found) else None
+    return int(found) if re.fullmatch(r"-?[0-9]{1,18}", found) else None
+
+
+def count(path: str) -> Optional[int]:
+    """A driver may write an error's code, below zero, in place of a reading."""
+    found = number(path)
+    return found if found is None or found >= 0 else None
 
 
 def table_entry(path: str, name: str) -> Optional[int]:
     """The number after a name, in a file such as /proc/meminfo."""
-    found = first_match(rf"^{name}:?\s+([0-9]+)", _without_a_thread(path))
+    found = first_match(rf"^{name}:?\s+([0-9]{{1,18}})", _without_a_thread(path))
     return None if found is None else int(found)
 
 
@@ -51,9 +53,15 @@ def first_match(pattern: str, where: Optional[str]) -> Optional[str]:
     return found.group(1).strip() if found else None
 
 
+def _read(path: str) -> bytes:
+    with open(path, "rb") as file:
+        # Python gives None for EAGAIN, as from an Orin's thermal zones that are powered off.
+        return file.read(2**18) or b""
+
+
 def _without_a_thread(path: str) -> Optional[str]:
-    with suppress(OSError), open(path, errors="replace") as file:
-        return file.read()
+    with suppress(OSError):
+        return _read(path).decode(errors="replace")
     return None
 
 
@@ -68,11 +76,14 @@ def _in_time(name: str, read: Callable[[], bytes]) -> Optional[str]:
             results.append(read())
         except subprocess.TimeoutExpired:
             _hung.add(name)
-        except (OSError, subprocess.SubprocessError):
+        except Exception:  # No sensor's failure may end a run.
             pass
 
     thread = threading.Thread(target=attempt, daemon=True)
-    thread.start()
+    try:
+        thread.start()
+    except RuntimeError:  # The board allows no more threads.
+        return None
     thread.join(_PATIENCE_S)
     if thread.is_alive():
         _hung.add(name)

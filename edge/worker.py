@@ -1,5 +1,6 @@
 """Answers requests. Each is a line of JSON, and gets events and then `done` or `fault`."""
 
+import base64
 import traceback
 from io import BufferedReader
 from typing import TYPE_CHECKING, Any, BinaryIO, Dict, List, Optional, Union
@@ -10,6 +11,7 @@ from .store import Store
 from .wire import Fault, Message, Requests, encode
 
 if TYPE_CHECKING:
+    from .gpu import Gpu
     from .job import Job
 
 
@@ -32,6 +34,7 @@ class _Worker:
         self._requests, self._replies = requests, replies
         self._lock, self._store = Lock(), Store()
         self._runtime: Optional[runtime.Runtime] = None
+        self._gpu: Optional[Gpu] = None
         self._job: Optional[Job] = None
         self._meter: Union[power.Meter, counters.Counter, None] = None
 
@@ -65,6 +68,7 @@ class _Worker:
         return {
             **identity.describe(),
             "packages": runtime.installed(),
+            "litert": runtime.installed_litert(),
             "meter": self._meter and {"source": self._meter.source, "lag_s": self._meter.lag_s},
             "has_unreadable_sensors": not self._meter and power.has_unreadable_sensors(),
             "no_meter": no_meter,
@@ -91,17 +95,54 @@ class _Worker:
     def do_unpack_runtime(self, name: str, wheels: List[str]) -> None:
         self._store.unpack_runtime(name, wheels)
 
-    def do_import_runtime(self, package: str, name: Optional[str]) -> str:
-        self._runtime = runtime.Runtime(package, name and self._store.runtime_folder(name))
+    def do_import_runtime(self, package: str, name: Optional[str], folder: Optional[str]) -> str:
+        """`name` is that of one in the store, and `folder` holds one elsewhere."""
+        folder = self._store.runtime_folder(name) if name else folder
+        self._runtime = runtime.Runtime(package, folder)
         return self._runtime.name
+
+    def do_gpu_support(self) -> Message:
+        from . import vulkan
+
+        return {"is_armv8_0": identity.is_armv8_0(), "devices": vulkan.devices()}
+
+    def do_gpu(self, dtype: str, small_sum: str) -> Message:
+        """From here on, models go to the GPU."""
+        from .gpu import Gpu
+
+        assert self._runtime
+        self._gpu = self._gpu or Gpu(self._runtime)
+        return self._gpu.configure(dtype, base64.b64decode(small_sum))
 
     def do_open(self, files: Dict[str, str], threads: int, delegate: Optional[Message]) -> Message:
         from .job import Job  # It imports NumPy, which may have come with the runtime.
+        from .plan_files import PlanFiles
 
         assert self._runtime
         self._runtime.configure(threads, delegate)
-        is_first_job, self._job = self._job is None, Job(self._runtime, files)
+        is_first_job = self._job is None
+        self._job = Job(self._runtime, self._gpu, PlanFiles(files))
         return self._job.run_once(is_first_job)
+
+    def do_survey(self, with_kernels: bool) -> None:
+        assert self._job
+        self._job.survey(with_kernels, self.send)
+
+    def do_place(self, on_gpu: List[int]) -> None:
+        assert self._job
+        self._job.on_gpu = set(on_gpu)
+
+    def do_legend(self) -> List[List[str]]:
+        from . import profiler
+
+        assert self._job
+        return profiler.legend(self._job.runtime, self._job.files)
+
+    def do_profile(self, **pace: Any) -> Message:
+        from . import profiler
+
+        assert self._job
+        return profiler.calls(self._job.runtime, self._job.gpu, self._job.files, pace)
 
     def do_round(self, **pace: Any) -> Message:
         assert self._job

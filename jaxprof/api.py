@@ -42,6 +42,8 @@ def profile(
     alone: bool = True,
     in_model: bool = True,
     quantize: str | Sequence[str | None] | None = None,
+    keep_float: str | Sequence[str] | None = None,
+    accelerator: str | Sequence[str] | None = None,
     calibration: Any = None,
     delegate: str | os.PathLike[str] | None = None,
     delegate_args: Mapping[str, Any] | None = None,
@@ -78,7 +80,9 @@ def profile(
         repeat: The number of fresh processes to measure in. Above 1, `model` must be a name.
         alone: Whether each layer is timed by itself.
         in_model: Whether each layer is timed inside the compiled model.
-        quantize: "fp16", "dynamic" or "int8". This and the next five apply to TFLite devices.
+        quantize: "fp16", "dynamic", "int8" or "int4". This and the next seven apply to TFLite.
+        keep_float: Layers, modules or patterns such as "block*/conv1", which are not quantised.
+        accelerator: "cpu" or "gpu".
         calibration: Examples for int8: an array or a .npy file, or a list with one for each input.
         delegate: An external delegate's library, by its path on the device.
         delegate_args: Its options.
@@ -87,8 +91,8 @@ def profile(
         logdir: Where the run is saved.
         save: Whether it is saved.
 
-    A list for `device`, `batch`, `size`, `dtype`, `quantize`, `threads` or `data_parallel` gives
-    one case for each combination.
+    A list for `device`, `batch`, `size`, `dtype`, `quantize`, `accelerator`, `threads` or
+    `data_parallel` gives one case for each combination.
 
     Raises:
         JaxprofError: With the cause and the fix. If the model raised, that is its `__cause__`.
@@ -109,6 +113,7 @@ def profile(
         threads=threads,
         data_parallel=data_parallel,
         quantize=quantize,
+        accelerator=accelerator,
         sampling=Sampling(runs, warmup, alone, in_model, energy, power),
         repeat=repeat,
         edge=EdgeOptions(
@@ -117,6 +122,7 @@ def profile(
             {name: str(value) for name, value in (delegate_args or {}).items()},
             None if ssh_config is None else os.fspath(ssh_config),
             board_python,
+            [] if keep_float is None else list(map(str, _as_list(keep_float))),
         ),
     )
     with interruptible():

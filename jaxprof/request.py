@@ -27,6 +27,7 @@ class EdgeOptions:
     delegate_args: Mapping[str, str] = field(default_factory=dict)
     ssh_config: str | None = None
     board_python: str | None = None
+    keep_float: Sequence[str] = ()  # patterns of layers' names
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Request:
     edge: EdgeOptions
     command: list[str] | None
     data_parallel: Sequence[int] = ()  # an axis too: how many devices the batch is split over
+    accelerators: Sequence[str] = ()  # likewise
 
     def edge_flags(self) -> dict[str, Any]:
         """The options for TFLite and boards that were given, by their names on the command line."""
@@ -51,6 +53,8 @@ class Request:
         files = [x if isinstance(x, (str, os.PathLike)) else "array" for x in edge.calibration_data]
         values = {
             "quantize": ",".join(mode or "none" for mode in self.quantizations),
+            "accelerator": ",".join(self.accelerators),
+            "keep-float": ", ".join(edge.keep_float),
             "calibration": ", ".join(map(str, files)),
             "delegate": edge.delegate,
             "delegate-args": edge.delegate_args,
@@ -87,6 +91,7 @@ def parse_request(
     threads: Any = None,
     quantize: Any = None,
     data_parallel: Any = None,
+    accelerator: Any = None,
     sampling: Sampling | None = None,
     repeat: int = 1,
     edge: EdgeOptions | None = None,
@@ -107,6 +112,7 @@ def parse_request(
         edge or EdgeOptions(),
         command,
         _axis(data_parallel, partial(notation.parse_count, "--data-parallel")),
+        _axis(accelerator, notation.parse_accelerator),
     )
     if model.cpu_devices is not None:
         notation.parse_count("--cpu-devices", str(model.cpu_devices))
@@ -147,7 +153,7 @@ def _check_size(request: Request) -> None:
     if not request.devices:
         raise RequestError("No device was given.", f"Choose {notation.DEVICES}.")
     axes = [request.batches, request.sizes, request.dtypes, request.threads, request.quantizations]
-    axes.append(request.data_parallel)
+    axes += [request.data_parallel, request.accelerators]
     count = len(request.devices) * math.prod(len(each) or 1 for each in axes)
     if count > notation.MOST_CASES:
         raise RequestError(

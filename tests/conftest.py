@@ -60,3 +60,13 @@ def toy(monkeypatch):
     monkeypatch.setitem(registry.RUNTIMES, "toy", made)
     monkeypatch.setitem(registry.RUNTIMES, "xla", others["xla"])
     return made
+
+
+@pytest.fixture
+def no_index(monkeypatch, tmp_path):
+    """pip finds the real wheels in a folder."""
+    from support.boards import part
+
+    monkeypatch.setenv("JAXPROF_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(part("wheels")))

@@ -49,6 +49,7 @@ def quick(words):
     if words[0] == "run":
         return ["run", "--steps=1", "--skip=1", *words[1:]]
     stand_ins = dict.fromkeys(BUILT_INS, "net.py:Net --input 1x32x32x3") | {"gpu": "cpu"}
+    stand_ins["cpu,gpu"] = "cpu"
     text = " ".join(stand_ins.get(word, word) for word in words)
     text = re.sub(
         r"(--data-parallel (1,)?)\S*", r"\g<1>2", re.sub(r"(--cpu-devices) \d+", r"\1 2", text)
@@ -63,6 +64,7 @@ def quick(words):
 def users_files(tmp_path):
     write("net.py", NET)
     write("mypackage/lm.py", DECODER)
+    write("train.py", "import jax\nfor _ in range(4): jax.jit(jax.numpy.tanh)(jax.numpy.ones(4))")
     names = {}
     exec(NET, names)
     variables = names["Net"]().init(jax.random.key(0), np.ones((1, 8, 8, 3)))

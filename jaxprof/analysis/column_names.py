@@ -25,6 +25,7 @@ _OTHERS = (
     "type",
     "ran_by",
     "error",
+    "own_error",
     "compile",
     "per_call",
 )

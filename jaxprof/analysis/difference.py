@@ -23,6 +23,8 @@ _ADVICE = {
     "drift": "The machine's speed probably changed: close other programs, and raise --runs.",
     "gaps": "The layers' times are the GPU's own, so the error is in (idle) or (call).",
     "slow-kernels": "Go by the whole model's time, and read the rows as shares.",
+    "repeated-kernels": "The GPU's profiler repeats each kernel by itself, so the gaps between "
+    "them are in no row. Go by the whole model's time, and read the rows as shares.",
 }
 # Why kernels that were timed alone do not add up to the model.
 _REASONS = {
@@ -58,13 +60,16 @@ def differences(case: Case) -> Iterator[Notice]:
 def _in_model(case: Case) -> Iterator[Notice]:
     bounds, excess, model_ms = interval(case), case.excess or 0, case.model_ms or 0
     traced_ms = case.tracing and case.tracing.whole_model.median_ms
-    if not (bounds and traced_ms) or bounds[0] <= 0 <= bounds[1] or abs(excess) < NOTABLE_IN_MODEL:
+    if not bounds or bounds[0] <= 0 <= bounds[1] or abs(excess) < NOTABLE_IN_MODEL:
         return
-    cause = _cause(case, traced_ms, model_ms, excess)
-    message = (
-        f"The in-model rows add up to {_more_or_less(excess)}, which is beyond noise. "
-        f"Traced calls took {traced_ms / model_ms:.2f} times as long as untraced ones."
-    )
+    message = f"The in-model rows add up to {_more_or_less(excess)}, which is beyond noise."
+    if traced_ms:
+        cause = _cause(case, traced_ms, model_ms, excess)
+        message += f" Traced calls took {traced_ms / model_ms:.2f} times as long as untraced ones."
+    elif case.accelerator == "gpu":
+        cause = "repeated-kernels"
+    else:
+        return
     yield Notice("rows-differ", message, _ADVICE[cause], value=excess, cause=cause)
 
 
@@ -82,7 +87,11 @@ def _cause(case: Case, traced_ms: float, model_ms: float, excess: float) -> str:
 
 
 def _of_kernels_alone(case: Case) -> Iterator[Notice]:
-    if not case.method.per_kernel or abs(excess := case.excess or 0) < NOTABLE_ALONE:
+    if (
+        not case.method.per_kernel
+        or case.tracing
+        or abs(excess := case.excess or 0) < NOTABLE_ALONE
+    ):
         return
     if excess > 0:
         cause = "delegate" if case.delegate else "start"

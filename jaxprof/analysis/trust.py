@@ -1,7 +1,8 @@
 """Marks the rows whose times should not be taken at face value, and says what to do."""
 
 import math
-from collections.abc import Iterable, Iterator
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -23,6 +24,8 @@ _NOTABLE_PART = 0.10
 _FENCED_FACTOR, _TRACEABLE_MS = 1.2, 0.05
 # int8 and bfloat16 leave a sound model a few percent off. At this, its answers may well change.
 LARGE_ERROR = 0.25
+# A layer is worth keeping in float if it causes this error, and this part of the worst one's.
+_NOTABLE_ERROR, _NOTABLE_CAUSE = 0.02, 0.25
 
 # A page fault costs at least this much. Faults are warned of when they are as large as noise.
 PAGE_FAULT_MS = 0.0005
@@ -61,7 +64,7 @@ def assess(case: Case) -> Case:
 
 
 def _marked(row: Row, floor_ms: float | None, method: Method) -> Row:
-    timed_calls = len(row.kernels) if method.per_kernel else row.calls or 1
+    timed_calls = max(len(row.kernels), bool(row.alone_ms)) if method.per_kernel else row.calls or 1
     if row.alone_ms is None or not timed_calls or row.calls == 0:
         return row
     if method.clock == Clock.DEVICE:  # The device's own clock has no floor.
@@ -231,7 +234,9 @@ def _large_error(case: Case) -> Iterator[Notice]:
     worst = max(range(len(errors)), key=lambda index: errors[index][1] - before[index])
     advice = "Keep that layer in float32, or check how this device computes it."
     if case.quantize:
-        advice = "Look for outliers in its input, calibrate on like data, or try --quantize fp16."
+        advice = quantization_advice(case.rows)
+    elif case.accelerator == "gpu":
+        advice = "The GPU computes something else than the CPU. Try float32, or another driver."
     elif case.method.errors_against_jax:
         advice = "The device computes something else than this machine did. Try without --delegate."
     yield Notice(
@@ -242,3 +247,15 @@ def _large_error(case: Case) -> Iterator[Notice]:
         layers=(errors[worst][0],),
         value=errors[-1][1],
     )
+
+
+def quantization_advice(rows: Sequence[Row]) -> str:
+    """The layer where an error shows is not always the one that causes it."""
+    ranked = sorted((row for row in rows if row.own_error), key=lambda row: -(row.own_error or 0))
+    least = _NOTABLE_CAUSE * ((ranked[0].own_error or 0) if ranked else 0)
+    causes = [row for row in ranked[:3] if (row.own_error or 0) >= max(least, _NOTABLE_ERROR)]
+    if not causes:
+        return "Look for outliers in its input, calibrate on like data, or try --quantize fp16."
+    sizes = ", ".join(f"{row.layer} puts it {row.own_error:.0%} off" for row in causes)
+    flags = " ".join(f"--keep-float {shlex.quote(row.layer)}" for row in causes)
+    return f"When it alone is quantised, {sizes}. Try {flags}"

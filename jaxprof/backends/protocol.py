@@ -17,6 +17,18 @@ Progress = Callable[[str, float], None]
 
 
 @dataclass(frozen=True)
+class Accelerator:
+    """The processor of a device that has several."""
+
+    name: str
+    dtype: str | None = None  # what it computes a float model in, if it has a choice
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.name == "gpu"
+
+
+@dataclass(frozen=True)
 class CaseSpec:
     """One case, before it runs. The fields that are not compared are the same in a whole run."""
 
@@ -30,6 +42,7 @@ class CaseSpec:
     signature: str | None = None  # of a file
     edge: EdgeOptions = field(default_factory=EdgeOptions, compare=False)
     data_parallel: int | None = None  # how many devices its batch is split over
+    accelerator: Accelerator | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +55,8 @@ class Axes:
     quantizations: Sequence[str | None] = (None,)
     signatures: Sequence[str | None] = (None,)
     data_parallel: Sequence[int | None] = (None,)
+    accelerators: Sequence[Accelerator | None] = (None,)
+    dtypes: Sequence[str] | None = None  # those to cast the model to, if not the request's
 
 
 class CutShort(Exception):

@@ -1,11 +1,13 @@
 """`jaxprof doctor`, for a machine that TFLite runs on."""
 
+import importlib.util
 from collections.abc import Iterator
 from contextlib import closing
 
+from jaxprof.backends.tflite.runtime import INSTALL_EDGE
 from jaxprof.backends.tflite.timing.runtime_setup import RuntimeSetup
 from jaxprof.cli.checks import ABSENT, FAILED, OK, WARNING, Check
-from jaxprof.errors import JaxprofError, plural
+from jaxprof.errors import JaxprofError, RequestError, plural
 from jaxprof.hosts import replies
 from jaxprof.hosts.agent import Agent
 from jaxprof.hosts.board_state import board_of
@@ -68,6 +70,30 @@ def _checks(agent: Agent) -> Iterator[Check]:
         yield Check("power", WARNING, *replies.UNREADABLE_SENSORS)
     else:
         yield Check("power", ABSENT, "No sensor was found, so runs will show no energy.")
+    yield _gpu(agent, found)
+
+
+def _gpu(agent: Agent, found: replies.Description) -> Check:
+    """A run can do without it, so nothing here is a failure."""
+    if not importlib.util.find_spec("ai_edge_litert"):
+        return Check("gpu", ABSENT, "It needs ai-edge-litert on this machine.", INSTALL_EDGE)
+    from jaxprof.backends.tflite.timing.gpu_setup import start_gpu, vulkan_devices
+
+    try:
+        agent.connect()  # A process can import only one runtime.
+        adapters = vulkan_devices(agent)
+        setup = RuntimeSetup(agent, lambda stage: None)
+        runtime = setup.import_gpu_runtime(found, may_install=False)
+        chosen = [start_gpu(agent, "float32")] if runtime else adapters
+    except RequestError as error:
+        return Check("gpu", ABSENT, error.cause, error.fix)
+    names = ", ".join(each.name + " (software)" * each.is_software for each in chosen)
+    detail = f"{names}, with {runtime}."
+    if not runtime:
+        detail = f"{names}. The first run with --accelerator gpu will set up its runtime."
+    if all(each.is_software for each in chosen):
+        return Check("gpu", WARNING, detail, "That is a CPU. Install the GPU's Vulkan driver.")
+    return Check("gpu", OK, detail)
 
 
 def _disk(found: replies.Resources) -> Check:

@@ -1,10 +1,12 @@
 """`jaxprof convert`: writes the .tflite file that `jaxprof layers` would measure."""
 
+import math
 import sys
 from contextlib import closing, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from jaxprof.analysis.trust import LARGE_ERROR, quantization_advice
 from jaxprof.cli.output import check_writable
 from jaxprof.errors import RequestError, RunError, plural
 from jaxprof.reports import units
@@ -50,11 +52,17 @@ def write_tflite(request: Request, file: Path) -> None:
     size, ops = units.byte_count(made.file.content.size), plural(len(made.graph.ops), "op")
     graph = made.graph
     print(printable(f"Wrote {file}: {size}, {ops}.{checked}"))
-    for prefix, tensors in (("input", graph.subgraph.inputs), ("output", graph.subgraph.outputs)):
-        for position, tensor in enumerate(tensors):
-            print(f"  {prefix}_{position}: {_described(graph, tensor)}")
+    for position, tensor in enumerate(graph.subgraph.inputs):
+        print(f"  input_{position}: {_described(graph, tensor)}")
+    first_state = len(graph.subgraph.outputs) - made.state_outputs
+    for position, tensor in enumerate(graph.subgraph.outputs):
+        state = ", updated state" * (position >= first_state)
+        print(f"  output_{position}: {_described(graph, tensor)}{state}")
     for warning in made.case.warnings:
         say("warning", warning.message, warning.advice)
+    if made.conversion and (off := made.conversion.rms_error or 0) >= LARGE_ERROR:
+        how = "is not finite, unlike" if math.isinf(off) else f"is {off:.0%} off"
+        say("warning", f"The output {how} that of JAX.", quantization_advice(made.case.rows))
 
 
 def _described(graph: "Graph", tensor: int) -> str:

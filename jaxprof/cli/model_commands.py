@@ -43,7 +43,9 @@ def layers(
     power: options.Power = None,
     no_alone: options.NoAlone = False,
     no_in_model: options.NoInModel = False,
+    accelerator: options.Accelerator = None,
     quantize: options.Quantize = None,
+    keep_float: options.KeepFloat = None,
     calibration: options.Calibration = None,
     delegate: options.Delegate = None,
     delegate_args: options.DelegateArgs = None,
@@ -71,6 +73,7 @@ def layers(
         threads=threads,
         data_parallel=data_parallel,
         quantize=quantize,
+        accelerator=accelerator,
         sampling=Sampling(
             runs, warmup, not no_alone, not no_in_model, energy or need_power(view.columns), power
         ),
@@ -81,6 +84,7 @@ def layers(
             parse_pairs(delegate_args or (), "--delegate-arg"),
             ssh_config,
             board_python,
+            keep_float or (),
         ),
         command=["jaxprof", *sys.argv[1:]],
     )
@@ -170,6 +174,7 @@ def convert(
     method: options.Method = None,
     cpu_devices: options.CpuDevices = None,
     quantize: options.Quantize = None,
+    keep_float: options.KeepFloat = None,
     calibration: options.Calibration = None,
 ) -> None:
     """Convert a model to TFLite, check it against JAX, and write the file."""
@@ -181,7 +186,7 @@ def convert(
         batch=batch,
         size=size,
         quantize=quantize,
-        edge=EdgeOptions(calibration or ()),
+        edge=EdgeOptions(calibration or (), keep_float=keep_float or ()),
     )
     write_tflite(request, expanded(file))
 

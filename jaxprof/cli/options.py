@@ -187,7 +187,26 @@ NoInModel = Annotated[
 
 _EDGE = "TFLite and boards"
 Quantize = Annotated[
-    str | None, _option(_EDGE, "--quantize", metavar="TYPE", help="fp16, dynamic, int8 or none.")
+    str | None,
+    _option(_EDGE, "--quantize", metavar="TYPE", help="fp16, dynamic, int8, int4 or none."),
+]
+KeepFloat = Annotated[
+    list[str] | None,
+    _option(
+        _EDGE,
+        "--keep-float",
+        metavar="PATTERN",
+        help="Do not quantise these: a layer, a module, or a pattern such as 'block*/conv1'.",
+    ),
+]
+Accelerator = Annotated[
+    str | None,
+    _option(
+        _EDGE,
+        "--accelerator",
+        metavar="NAME",
+        help="cpu (the default) or gpu. cpu,gpu gives a column each.",
+    ),
 ]
 Calibration = Annotated[
     list[str] | None,

@@ -7,11 +7,11 @@ from jaxprof.results.profile import total
 
 # These say how a run was made, and not what was measured.
 _INCIDENTAL = {"imported_from", "source_id", "source_date", "runs", "warmup", "repeat", "backward"}
-_INCIDENTAL |= {"ssh_config", "board_python", "cpu_devices", "skip", "steps"}
+_INCIDENTAL |= {"ssh_config", "board_python", "cpu_devices", "skip", "steps", "accelerator"}
 # With any of these changed, the calibration kernel's time changes for more reasons than drift.
 _OF_THE_MACHINE = (
     *("device", "hardware", "runtime", "threads", "jaxlib", "XLA_FLAGS"),
-    *("delegate", "power mode", "governor"),
+    *("delegate", "accelerator", "adapter", "power mode", "governor"),
 )
 # All that early runs, and systems that do not say, have for a CPU's name.
 _ARCHITECTURES = (None, "aarch64", "arm64", "arm", "armv7l", "i386", "x86_64")
@@ -29,6 +29,8 @@ def facts_of(side: Side) -> dict[str, str | None]:
         "mesh": (case.mesh.shape or None) if case.mesh else "none",
         "hardware": case.device_name,
         "runtime": case.runtime_version,
+        "accelerator": case.accelerator,
+        "adapter": case.deployment and case.deployment.adapter,
         "passes": "forward and backward" if case.has_backward else "forward",
         **{n: getattr(case, n) for n in ("signature", "batch", "size", "dtype", "threads", "mode")},
         "quantize": case.quantize or "none",

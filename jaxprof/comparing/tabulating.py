@@ -57,6 +57,10 @@ def table_of(sides: Sequence[Side], alone: bool, depth: int | None) -> Table:
 def _uses_in_model(cases: Sequence[Case], alone: bool) -> list[bool]:
     """Like goes with like. Times alone that keep the model's fusion are like in-model ones."""
     has_only_alone = any(not case.tracing and case.method.keeps_fusion is False for case in cases)
+    # Between two of one runtime's cases, even that small difference would pass for a change.
+    has_only_alone |= len({case.method for case in cases}) == 1 and not all(
+        c.tracing for c in cases
+    )
     is_alone = alone or (has_only_alone and all(case.has_alone for case in cases))
     return [bool(case.tracing) and not is_alone for case in cases]
 

@@ -39,6 +39,7 @@ class Description:
     meter: Meter | None
     has_unreadable_sensors: bool
     no_meter: str | None = None  # why RAPL cannot be read, if it was asked for
+    litert: str | None = None  # the version of ai-edge-litert that is installed
 
 
 @dataclass(frozen=True)

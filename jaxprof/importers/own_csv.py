@@ -20,7 +20,10 @@ _WHOLE_NUMBERS = (
     *("comm_bytes", "device_flops", "device_bytes"),
 )
 _FLAGS = ("noisy", "on_floor", "watts_estimated", "in_model_estimated", "comm_estimated")
-_NUMBERS = ("error", "max_error", "watts", "comm_ms", "comm_exposed_ms", "comm_wait_ms")
+_NUMBERS = (
+    *("error", "max_error", "own_error", "watts"),
+    *("comm_ms", "comm_exposed_ms", "comm_wait_ms"),
+)
 _TEXTS = ("compute_dtype", "fused_into", "fused_into_direction", "weight_dtype", "ran_by")
 
 
@@ -154,6 +157,7 @@ def _case(record: _Record) -> Case:
         dtype=record.text("dtype"),
         threads=record.whole("threads"),
         quantize=record.text("quantize"),
+        accelerator=record.text("accelerator"),
         mode=record.text("mode"),
         program=record.text("program"),
         location=record.text("location"),

@@ -9,6 +9,7 @@ from jaxprof.results.profile import Case
 
 _SETTINGS: list[Callable[[Case], str | None]] = [
     lambda case: case.runtime,
+    lambda case: case.accelerator,
     lambda case: plural(case.devices, "device") if case.devices else None,
     lambda case: case.signature,
     lambda case: f"batch {case.batch}" if case.batch else None,

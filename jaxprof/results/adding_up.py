@@ -32,7 +32,7 @@ def _unmerged(rows: Rows) -> Rows:
 
 
 def _timed(rows: Rows) -> Rows:
-    return [row for row in rows if row.alone_ms]
+    return [row for row in rows if row.own_ms]
 
 
 def _working(rows: Rows) -> Rows:
@@ -184,6 +184,7 @@ _RULES: dict[str, tuple[Rule, Rule, Rule]] = {
         ("comm_ms", "comm_exposed_ms", "comm_wait_ms"), (_of(_sum_ms), _of(_sum_ms), _of(_mean_ms))
     ),
     "comm_bytes": (_of(_known_sum), _of(_known_sum), _MOST),
+    "own_error": (_MAIN, _default, _FIRST),
     "within": (_MAIN, _of(_shared), _FIRST),
     "index": (_MOST_CALLED, _FIRST, _FIRST),
     "calls": (_MOST_CALLED, _of(_shared), _FIRST),

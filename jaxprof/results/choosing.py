@@ -7,7 +7,7 @@ from jaxprof.results.profile import Case, Profile
 
 # What sets a run's cases apart.
 SETTINGS = (
-    *("program", "device", "devices", "runtime", "signature"),
+    *("program", "device", "devices", "runtime", "accelerator", "signature"),
     *("batch", "size", "dtype", "quantize", "threads"),
 )
 

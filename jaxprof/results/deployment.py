@@ -16,6 +16,9 @@ class Deployment:
     # The output's largest difference from JAX's on the host, as a fraction of its range.
     conversion_error: float | None = None
     measuring_ms: float | None = None  # from loading the model to the last reading
+    adapter: str | None = None  # the GPU that ran it
+    adapter_is_software: bool | None = None
+    shaders_ms: float | None = None  # loading it there, and what the first call took extra
 
 
 @dataclass(frozen=True)

@@ -133,7 +133,7 @@ class Row:
     error: float | None = None
     max_error: float | None = None
     weight_dtype: str | None = None
-    ran_by: str | None = None  # xnnpack, builtin or external, or several joined by +
+    ran_by: str | None = None  # xnnpack, builtin, external or gpu, or several joined by +
     watts: float | None = None  # of the whole device, while it runs this layer
     watts_estimated: bool | None = None  # if so, they are the whole model's
     in_model_estimated: bool | None = None  # It is a share of a kernel or of an untraced time.
@@ -149,6 +149,7 @@ class Row:
     # One device's part, where `flops` and `bytes` are those of several.
     device_flops: int | None = None
     device_bytes: int | None = None
+    own_error: float | None = None  # of the model's output, if only this layer is quantised
 
     @property
     def is_layer(self) -> bool:
@@ -261,6 +262,7 @@ class Case:
     program: str | None = None  # the jitted function that it is, of those in a trace
     devices: int | None = None  # how many ran it
     mesh: Mesh | None = field(default=None, repr=False)  # if several did
+    accelerator: str | None = None  # cpu or gpu, on a device that may have both
 
     @property
     def label(self) -> str:
@@ -268,7 +270,8 @@ class Case:
         host = self.location if self.location != "local" and not self.board else None
         batch = f"batch {self.batch}" if self.batch else None
         several = f"{self.devices} devices" if self.mesh and not self.is_one_of_several else None
-        facts = [self.program, host, self.device, several, self.signature, batch, self.size]
+        gpu = "gpu" if self.accelerator == "gpu" else None
+        facts = [self.program, host, self.device, gpu, several, self.signature, batch, self.size]
         facts.append(self.quantize or self.dtype)
         return ", ".join(filter(None, facts))
 

@@ -1,10 +1,10 @@
 """Expands a request into its cases. This is the one place where the axes of a sweep multiply."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any
 
-from jaxprof.backends.protocol import CaseSpec
+from jaxprof.backends.protocol import Axes, CaseSpec
 from jaxprof.backends.registry import RUNTIMES, runtime_for
 from jaxprof.request import Request
 from jaxprof.sources.model_spec import Variant
@@ -18,15 +18,26 @@ def plan(request: Request) -> list[CaseSpec]:
         name: runtime.axes(request, [d for d, n in zip(devices, names, strict=True) if n == name])
         for name, runtime in RUNTIMES.items()
     }
-    changes: list[Sequence[Any]] = [request.batches, request.sizes, request.dtypes]
-    variants = [Variant(*each) for each in product(*(axis or [None] for axis in changes))]
-    specs = [
-        CaseSpec(
-            model, variant, name, on.device, on.host, threads, mode, signature, request.edge, split
-        )
-        for name, on in ((name, axes[name].pop(0)) for name in names)
-        for signature, variant, mode, threads, split in product(
-            on.signatures, variants, on.quantizations, on.threads, on.data_parallel
-        )
-    ]
+    specs = [spec for name in names for spec in _cases(request, name, axes[name].pop(0))]
     return list(dict.fromkeys(specs))
+
+
+def _cases(request: Request, runtime: str, on: Axes) -> Iterator[CaseSpec]:
+    dtypes = request.dtypes if on.dtypes is None else on.dtypes
+    changes: list[Sequence[Any]] = [request.batches, request.sizes, dtypes]
+    variants = [Variant(*each) for each in product(*(axis or [None] for axis in changes))]
+    for accelerator, signature, variant, mode, threads, split in product(
+        on.accelerators, on.signatures, variants, on.quantizations, on.threads, on.data_parallel
+    ):
+        where = runtime, on.device, on.host
+        yield CaseSpec(
+            request.model,
+            variant,
+            *where,
+            threads,
+            mode,
+            signature,
+            request.edge,
+            split,
+            accelerator,
+        )

@@ -23,7 +23,8 @@ TRAINING_SWITCHES = {
     **dict.fromkeys(("train", "training", "is_training"), True),
     **dict.fromkeys(("deterministic", "inference", "use_running_average"), False),
 }
-_QUANTIZATIONS = ("none", "fp16", "dynamic", "int8")
+_QUANTIZATIONS = ("none", "fp16", "dynamic", "int8", "int4")
+_ACCELERATORS = ("cpu", "gpu")
 _QUANTIZATION_WORDS = {"float16": "fp16", "f16": "fp16", "float32": "none", "fp32": "none"}
 MOST_CASES = 200
 _LARGEST_COUNT = 256
@@ -100,6 +101,13 @@ def parse_quantization(text: str) -> str | None:
         fix = f"{did_you_mean(name, _QUANTIZATIONS)}Choose from: {', '.join(_QUANTIZATIONS)}."
         raise RequestError(f"Cannot quantise to '{name}'.", fix)
     return None if name == "none" else name
+
+
+def parse_accelerator(text: str) -> str:
+    if text.lower() not in _ACCELERATORS:
+        fix = f"{did_you_mean(text, _ACCELERATORS)}Choose cpu or gpu. For others, see --delegate."
+        raise RequestError(f"There is no accelerator '{text}'.", fix)
+    return text.lower()
 
 
 def parse_list(given: Any) -> list[str]:

@@ -3,11 +3,12 @@
 import json
 import os
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support.boards import INA, POLICY, part, wait_for, write_files
+from support.boards import INA, POLICY, part, software_gpu, wait_for, write_files
 from support.commands import COMMAND, write
 from support.commands import jaxprof as command
 from support.tflite_models import SMALL, SMALL_ARGS, dense_chain
@@ -18,14 +19,6 @@ from jaxprof.backends.tflite.timing import wheels
 from jaxprof.hosts.replies import Platform
 
 ONCE = ["--runs", "1"]
-
-
-@pytest.fixture
-def no_index(monkeypatch, tmp_path):
-    """pip finds the real wheels in a folder."""
-    monkeypatch.setenv("JAXPROF_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("PIP_NO_INDEX", "1")
-    monkeypatch.setenv("PIP_FIND_LINKS", str(part("wheels")))
 
 
 def test_a_flax_model_gives_one_table_for_the_host_and_a_jetson(jetson):
@@ -56,6 +49,9 @@ def test_a_flax_model_gives_one_table_for_the_host_and_a_jetson(jetson):
     assert (
         board.rows[0].energy_mj == 4 * board.rows[0].alone_ms and not board.rows[0].watts_estimated
     )
+    assert (jetson.folder / "zone-was-read").exists()
+    assert here.tracing and not board.tracing
+    assert "There are no in-model times: tflite-runtime 2.14.0 has no profiler" in board.notes[0]
     assert host.power is None and here.board.machine == os.uname().machine
 
     (trace,) = Path("traces").rglob("case2-*.xplane.pb")
@@ -108,6 +104,63 @@ def test_a_bare_arm_board_is_set_up_with_no_pip_and_then_cleaned(new_board, mode
     cleaned = command("clean", board.url, *board.options[2:])
     assert cleaned.code == 0 and " MB from " in cleaned.out
     assert [path for path in board.home.rglob("*") if path.is_file()] == []
+
+
+@pytest.mark.one_python
+def test_the_profiler_runs_on_a_cortex_a72_which_is_too_old_for_the_gpu(new_board, model):
+    board = new_board()
+    board.become_jetson("arm-litert", cpu="cortex-a72")
+    options = ["--runs", "2", "--threads", "2", "--no-alone"]
+    done = command("layers", model, *board.options, *options)
+    assert done.code == 0 and "In model" in done.out, done.err
+    (case,) = load().cases
+    assert [row.layer for row in case.rows] == ["dense0", "dense1", "dense2", "(call)"]
+    assert all(row.in_model_ms > 0 and row.alone_ms is None for row in case.rows)
+    assert case.rows[0].kernels[0].device_kernels[0].startswith("Fully Connected")
+    assert case.rows[0].energy_mj == 4 * case.rows[0].in_model_ms
+
+    refused = command("layers", model, *board.options, "--accelerator", "gpu")
+    assert refused.code == 2 and "too old for LiteRT's GPU accelerator" in refused.err
+
+
+def test_a_bare_board_is_given_the_gpus_runtime_and_doctor_follows(board, model, no_index):
+    board.use_python(part("python3.11"), "-S", **software_gpu())
+    before = command("doctor", *board.options[1:], "--format", "csv")
+    assert before.code == 0 and "(software). The first run with --accelerator gpu" in before.out
+    assert not board.store.exists()
+    done = command("layers", model, *board.options, *ONCE, "--accelerator", "gpu")
+    assert done.code == 0 and "ai-edge-litert 2.4.1 on the software adapter" in done.out, done.err
+    after = command("doctor", *board.options[1:], "--format", "csv")
+    assert "(software), with ai-edge-litert 2.4.1" in after.out
+
+
+def test_a_board_whose_runtime_is_too_old_for_the_gpu_is_told_so(board, model):
+    board.use_bare_python("3.8", "2.13")
+    done = command("layers", model, *board.options, "--accelerator", "cpu,gpu")
+    assert (done.code, done.out) == (2, "") and "The GPU needs ai-edge-litert 2.4.1" in done.err
+
+
+@pytest.mark.parametrize("call", [1, 3])
+def test_a_crash_in_the_profiler_costs_only_its_column(board, model, call):
+    hook = f"""
+import ctypes, os, sys
+calls = []
+def watch(event, arguments):
+    if event == "ctypes.dlsym" and arguments[1] == "LiteRtStartProfiler":
+        vars(arguments[0])["LiteRtStopProfiler"] = stop
+        vars(arguments[0])["real"] = arguments[0]["LiteRtStopProfiler"]
+        calls.append(arguments[0])
+def stop(profiler):
+    calls.append(calls[0])
+    return ctypes.string_at(1, 1) if len(calls) > {call} else calls[0].real(profiler)
+sys.addaudithook(watch)"""
+    write_files(board.folder, {"site/sitecustomize.py": hook})
+    board.use_python(sys.executable, PYTHONPATH=board.folder / "site")
+    done = command("layers", model, *board.options, "--runs", "3", "--no-alone")
+    assert done.code == 0 and "crashed with the profiler on (SIGSEGV)" in done.err, done.err
+    run = load()
+    assert not (run.partial or run.cases[0].tracing)
+    assert [row.alone.samples for row in run.rows] == [3, 3, 3]
 
 
 def test_the_oldest_python_with_a_wheel_is_set_up_once(board, model, no_index, monkeypatch):

@@ -1,4 +1,4 @@
-"""Fetches the real parts of a test board: an sshd, qemu, ARM and old Pythons, and runtimes.
+"""Fetches the real parts of a test board: an sshd, qemu, Pythons, runtimes and a software GPU.
 
 `make board` runs this as a script, on Debian 12 for x86-64. It writes only to its own folder.
 """
@@ -22,6 +22,7 @@ _HOST_PROGRAMS = "openssh-server libwrap0 libnss-wrapper qemu-user-static"
 _RUNTIMES = {
     "arm-2.14": ("3.11", "aarch64", "tflite-runtime==2.14.0", "numpy<2"),
     "arm-litert": ("3.11", "aarch64", "ai-edge-litert==2.3.0", "numpy"),
+    "gpu": ("3.11", "x86_64", "ai-edge-litert==2.4.1", "numpy"),
     "2.13": ("3.8", "x86_64", "tflite-runtime==2.13.0", "numpy<2"),
     "2.11": ("3.7", "x86_64", "tflite-runtime==2.11.0", "numpy<2"),
     "numpy-3.6": ("3.6", "x86_64", "numpy"),
@@ -81,6 +82,14 @@ def _python(version):
     (FOLDER / f"python{version}").symlink_to(prefix / "bin" / "python")
 
 
+def _software_gpu():
+    """Debian 12's Mesa is too old. Only the loader goes on the library path, not conda's others."""
+    prefix, packages = FOLDER / "conda-vulkan", ("mesa-lavapipe>=26.2", "libvulkan-loader")
+    _run("micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", *packages)
+    (FOLDER / "vulkan").mkdir()
+    (FOLDER / "vulkan" / "libvulkan.so.1").symlink_to(prefix / "lib" / "libvulkan.so.1")
+
+
 def main():
     shutil.rmtree(FOLDER, ignore_errors=True)
     (FOLDER / "wheels").mkdir(parents=True)
@@ -92,6 +101,7 @@ def main():
         ]
         for version in ("3.6", "3.7", "3.8", "3.11"):
             _python(version)
+        _software_gpu()
         for each in work:
             each.result()
     for emulator in (FOLDER / "host/usr/bin").glob("qemu-*"):

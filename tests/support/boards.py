@@ -30,6 +30,8 @@ JETSON = {
     "sys/class/thermal/thermal_zone0/temp": "41500",
     "sys/class/thermal/thermal_zone1/type": "PMIC-Die",
     "sys/class/thermal/thermal_zone1/temp": "100000",
+    "sys/class/thermal/thermal_zone2/type": "cv0-thermal",
+    "sys/class/thermal/thermal_zone2/temp": "see powered_off_zone.py",
     "sys/class/thermal/cooling_device0/type": "cpu-balanced",
     "sys/class/thermal/cooling_device0/cur_state": "0",
     f"{INA}/samples": "1",
@@ -68,6 +70,12 @@ def part(name):
     return FOLDER / name
 
 
+def software_gpu():
+    """The environment in which Vulkan finds Mesa's lavapipe, and no other driver."""
+    (driver,) = part("conda-vulkan/share/vulkan/icd.d").glob("lvp_icd*.json")
+    return {"VK_ICD_FILENAMES": str(driver), "LD_LIBRARY_PATH": str(part("vulkan"))}
+
+
 def write_files(root, files):
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -103,14 +111,18 @@ class Board:
         path = part(libraries) if libraries else ""
         self.use_python(part(f"python{version}"), "-S", name=name, PYTHONPATH=path)
 
-    def become_jetson(self, libraries="arm-2.14"):
+    def become_jetson(self, libraries="arm-2.14", cpu="cortex-a57"):
         """qemu looks for each absolute path under `root` first, which is how it gets sensors."""
         write_files(self.root, JETSON)
         for name in ("lib", "usr"):
             (self.root / name).symlink_to(part("arm") / name)
         self.use_python(
-            *(part("host/usr/bin/qemu-aarch64-static"), "-cpu", "cortex-a57", "-L", self.root),
-            *(part("arm/usr/bin/python3.11"), "-S"),
+            *(part("host/usr/bin/qemu-aarch64-static"), "-cpu", cpu, "-L", self.root),
+            *(
+                part("arm/usr/bin/python3.11"),
+                "-S",
+                Path(__file__).with_name("powered_off_zone.py"),
+            ),
             PYTHONHOME=part("arm/usr"),
             PYTHONPATH=part(libraries) if libraries else "",
         )

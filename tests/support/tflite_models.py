@@ -83,3 +83,17 @@ def dense_chain(path, layers=3, width=16, rows=1, name="dense{}"):
             "FULLY_CONNECTED", [tensors[-2], weights, -1], tensors[-1:], "FullyConnectedOptions"
         )
     return built.write(path, tensors[:1], tensors[-1:])
+
+
+def with_an_lrn(path, before=1, after=3):
+    """The GPU takes each tanh, and not the LRN between them."""
+    built, shape = Builder(), [1, 8, 8, 4]
+    names = [*(f"before{i}" for i in range(before)), "lrn", *(f"after{i}" for i in range(after))]
+    tensors = [built.tensor(name, shape) for name in ("input", *names)]
+    for name, read, made in zip(names, tensors, tensors[1:], strict=False):
+        if name == "lrn":
+            options = "LocalResponseNormalizationOptions"
+            built.op("LOCAL_RESPONSE_NORMALIZATION", [read], [made], options, radius=1, bias=1.0)
+        else:
+            built.op("TANH", [read], [made])
+    return built.write(path, tensors[:1], tensors[-1:])

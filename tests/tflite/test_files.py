@@ -20,7 +20,7 @@ from jaxprof.backends.tflite.flatbuffer.file_rows import layer_name
 
 def cases_of(file, *inputs, **options):
     path = sample(f"tflite/{file}.tflite") if "." not in str(file) else file
-    return jaxprof.profile(path, *inputs, runs=2, save=False, **options).cases
+    return jaxprof.profile(path, *inputs, runs=2, in_model=False, save=False, **options).cases
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,29 @@ def test_each_signature_is_a_case_and_method_chooses_one():
         cases_of("litert_multi_signature", method="div")
 
 
-def test_ops_that_share_a_variable_are_timed_as_a_group():
+def test_a_streaming_models_ops_are_timed_apart():
+    built = Builder()
+    x, old, new, y = (built.tensor(name, [4]) for name in ("x", "old", "new", "y"))
+    handle = built.tensor("handle", [], "RESOURCE")
+    setup = Builder()
+    setup.model = built.model
+    built.model.subgraphs.append(setup.graph)
+    setup.graph.inputs = setup.graph.outputs = []
+    first = [setup.tensor("handle", [], "RESOURCE"), setup.tensor("zeros", [4], data=np.ones(4))]
+    setup.op("VAR_HANDLE", [], first[:1], "VarHandleOptions", container=b"", sharedName=b"state")
+    setup.op("ASSIGN_VARIABLE", first, [])
+    built.op("CALL_ONCE", [], [], "CallOnceOptions", initSubgraphIndex=1)
+    built.op("VAR_HANDLE", [], [handle], "VarHandleOptions", container=b"", sharedName=b"state")
+    built.op("READ_VARIABLE", [handle], [old])
+    built.op("ADD", [x, old], [new], "AddOptions")
+    built.op("TANH", [new], [y])
+    built.op("ASSIGN_VARIABLE", [handle, new], [])
+    (case,) = cases_of(built.write(Path("stream.tflite"), [x], [y]))
+    assert len(case.rows) == 6 and all(row.alone_ms for row in case.rows)
+    assert case.output_error < 1e-6 and not case.notes
+
+
+def test_ops_that_pass_a_value_through_a_variable_are_timed_as_a_group():
     built = Builder()
     x, before, total, after = (built.tensor(n, [4]) for n in ("x", "before", "total", "after"))
     handle = built.tensor("handle", [], "RESOURCE")
@@ -83,8 +105,8 @@ def test_ops_that_share_a_variable_are_timed_as_a_group():
     built.op("READ_VARIABLE", [handle], [total])
     built.op("TANH", [total], [after])
     (case,) = cases_of(built.write(Path("state.tflite"), [x], [after]))
-    assert [row.fused_into for row in case.rows] == [None, None, "handle", "handle", None]
-    assert case.output_error < 1e-6 and "timed as one group: handle" in case.notes[0]
+    assert [row.fused_into for row in case.rows] == [None, None, None, "assign_variable", None]
+    assert case.output_error < 1e-6 and "timed as one group: assign_variable" in case.notes[0]
 
 
 def test_integer_inputs_are_valid_indices_and_a_shape_found_at_run_time_is_passed_on():
@@ -112,7 +134,7 @@ def test_an_op_that_does_ten_times_the_work_gets_most_of_the_time():
                 "FULLY_CONNECTED", [tensors[-2], weights, -1], tensors[-1:], "FullyConnectedOptions"
             )
     file = built.write(Path("two.tflite"), tensors[:1], tensors[-1:])
-    small, large = jaxprof.profile(file, runs=20, save=False).rows
+    small, large = jaxprof.profile(file, runs=20, in_model=False, save=False).rows
     assert large.flops == 10 * small.flops and large.alone.min_ms > 3 * small.alone.min_ms
 
 
@@ -122,6 +144,7 @@ def test_an_op_that_does_ten_times_the_work_gets_most_of_the_time():
         ("m/act/Relu;m/conv/BiasAdd;m/conv_2/Conv2D;m/conv/Conv2D1", "m/conv"),
         ("m/act/Relu;m/dw/depthwise;m/conv_4/Conv2D;m/dw/BiasAdd/ReadVariableOp/resource1", "m/dw"),
         ("blocks/0/add:3", "blocks/0/add"),
+        ("Net/LayerNorm_0;3", "Net/LayerNorm_0"),
         ("(layout)", "_(layout)"),
     ],
 )
@@ -141,7 +164,11 @@ def test_an_ops_name_is_its_own_layers(tensor, layer):
         (["ok.tflite", "--input", "1x17"], "is Nx16, and cannot be 1x17"),
         (["ok.tflite", "--input", "1x16", "--input", "1x16"], "takes 1 input, not 2"),
         (["ok.tflite", "--threads", "0"], "--threads cannot be '0'"),
-        (["ok.tflite", "--no-alone"], "can only be timed alone"),
+        (["ok.tflite", "--accelerator", "npu"], "There is no accelerator 'npu'"),
+        (["ok.tflite", "--accelerator", "gpu", "--delegate", "x.so"], "takes no --delegate"),
+        (["ok.tflite", "--dtype", "float16"], "--dtype cannot change a .tflite file"),
+        (["squeezenet", "--accelerator", "gpu"], "use --device gpu"),
+        (["squeezenet", "--device", "tflite", "--keep-float", "conv1"], "Add --quantize int8"),
         (["ok.tflite", "--ssh-config", "ok.tflite"], "--ssh-config is for a board"),
         (["ok.tflite", "--delegate", "/nowhere/libx.so"], "The delegate did not load"),
         (["squeezenet", "--quantize", "int8"], "--quantize applies to TFLite alone"),

@@ -22,12 +22,15 @@ class TFLiteBackend(Backend):
         self._models, self._deployables = models, Deployables(models)
         for spec in plan if plan[0].model.tflite_file else ():  # It is quicker than a connection.
             self._deployables.of(spec)
+        self._with_gpu = {x.device for x in plan if x.accelerator and x.accelerator.is_gpu}
         self._devices: dict[str, TFLiteDevice] = {}
         self._files: dict[Deployable, dict[str, File]] = {}
         self._folder: tempfile.TemporaryDirectory[str] | None = None
 
     def connect(self, spec: CaseSpec) -> None:
-        self._devices[spec.device] = TFLiteDevice(spec)
+        device = self._devices[spec.device] = TFLiteDevice(spec)
+        if spec.device in self._with_gpu:
+            device.check_gpu()
 
     def check(self, spec: CaseSpec, progress: Progress) -> CaseSpec:
         progress("Converting", 0.0)
@@ -37,7 +40,7 @@ class TFLiteBackend(Backend):
 
     def measure(self, spec: CaseSpec, sampling: Sampling, progress: Progress) -> Case:
         device = self._devices[spec.device]
-        device.set_up(sampling, progress)
+        device.set_up(spec, sampling, progress)
         deployable = self._deployables.of(spec)
         return device.measure(deployable, self._files[deployable], spec, sampling, progress)
 

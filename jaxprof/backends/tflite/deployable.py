@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 from jaxprof.backends.tflite.converter.conversion import Conversion
-from jaxprof.backends.tflite.flatbuffer import op_costs
+from jaxprof.backends.tflite.flatbuffer import op_bytes, op_flops
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph, ModelFile
-from jaxprof.backends.tflite.flatbuffer.slices import Slice, slices_of
+from jaxprof.backends.tflite.flatbuffer.slices import Slice, slices_of, unpacked_weights
 from jaxprof.results.profile import Case, total
 
 
@@ -19,6 +20,7 @@ class Deployable:
     case: Case  # all that is known without running it
     conversion: Conversion | None = None
     signature: str | None = None  # if the file has several
+    state_outputs: int = 0  # how many of the last outputs are updated state
 
     @cached_property
     def slices(self) -> list[Slice]:
@@ -29,14 +31,22 @@ class Deployable:
         """The last slice to touch each tensor that passes between slices."""
         return {t: i for i, each in enumerate(self.slices) for t in (*each.inputs, *each.outputs)}
 
-    def live_bytes(self, shape: op_costs.Shapes) -> list[int | None]:
+    @cached_property
+    def stretches(self) -> list[tuple[int, int]]:
+        """In the file's order, each run of one slice's ops: that slice, and the last op."""
+        unpackers = set(unpacked_weights(self.graph).values())
+        slice_of = {op: index for index, each in enumerate(self.slices) for op in each.ops}
+        runs = groupby(sorted(slice_of.keys() - unpackers), key=slice_of.__getitem__)
+        return [(index, max(ops)) for index, ops in runs]
+
+    def live_bytes(self, shape: op_flops.Shapes) -> list[int | None]:
         """During each slice: all weights, and the activations that are yet to be read."""
         graph, sizes = self.graph, []
         stored = filter(graph.is_stored, {tensor for op in graph.ops for tensor in graph.reads(op)})
-        weights, alive = op_costs.size_of(graph, stored, shape), set(graph.subgraph.inputs)
+        weights, alive = op_bytes.size_of(graph, stored, shape), set(graph.subgraph.inputs)
         kept = {*graph.subgraph.inputs, *graph.subgraph.outputs}
         for index, each in enumerate(self.slices):
             alive.update(each.outputs)
-            sizes.append(total([weights, op_costs.size_of(graph, alive, shape)]))
+            sizes.append(total([weights, op_bytes.size_of(graph, alive, shape)]))
             alive = {t for t in alive if t in kept or self.last_users[t] > index}
         return sizes

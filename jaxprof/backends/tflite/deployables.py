@@ -36,4 +36,4 @@ class Deployables:
         from jaxprof.backends.tflite.converter.model_data import converted
 
         traced = self._models.traced(spec.variant).unopened()
-        return converted(traced, spec.quantize, spec.edge.calibration_data)
+        return converted(traced, spec.quantize, spec.edge.calibration_data, spec.edge.keep_float)

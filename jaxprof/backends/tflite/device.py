@@ -11,8 +11,10 @@ from jaxprof.backends.tflite.runtime import NAME, target_of
 from jaxprof.backends.tflite.timing.cases import measured_case
 from jaxprof.backends.tflite.timing.credit import Credit
 from jaxprof.backends.tflite.timing.faults import explain
+from jaxprof.backends.tflite.timing.gpu_setup import start_gpu, vulkan_devices
 from jaxprof.backends.tflite.timing.peak_kernels import AgentKernels
-from jaxprof.backends.tflite.timing.rounds import Readings, measure
+from jaxprof.backends.tflite.timing.readings import NoProfiler, Readings
+from jaxprof.backends.tflite.timing.rounds import Rounds
 from jaxprof.backends.tflite.timing.runtime_setup import RuntimeSetup
 from jaxprof.errors import JaxprofError, RunError
 from jaxprof.hosts import replies
@@ -42,26 +44,38 @@ class TFLiteDevice:
         assert target
         self._agent = Agent(target, Ssh.of(spec.edge.ssh_config, spec.edge.board_python))
         self._machine: _Machine | None = None
-        self._has_failed = False
+        self._ready_for: str | None = None  # an accelerator
+        self._is_fresh = True
 
     def close(self) -> None:
         self._agent.close()
 
-    def set_up(self, sampling: Sampling, progress: Progress) -> None:
-        agent = self._agent
-        if self._machine and not self._has_failed:
+    def check_gpu(self) -> None:
+        self._is_fresh = False  # The driver stays loaded, and would count as the CPU's memory.
+        try:
+            vulkan_devices(self._agent)
+        except AgentFault as fault:
+            raise explain(self._agent.target, fault) from None
+
+    def set_up(self, spec: CaseSpec, sampling: Sampling, progress: Progress) -> None:
+        """Each accelerator has its own runtime, and so its own process."""
+        agent, accelerator = self._agent, spec.accelerator
+        assert accelerator
+        if self._ready_for == accelerator.name:
             return
 
         def report(stage: str) -> None:
             progress(stage, 0.0)
 
         try:
-            if self._has_failed:  # The system may have killed it for memory.
+            if not self._is_fresh:
                 agent.connect()
+            self._is_fresh, self._ready_for = False, None
             take_turn(agent, report)
             found = agent.ask("describe", replies.Description, wants_rapl=sampling.reads_power)
             setup = RuntimeSetup(agent, report)
-            runtime = setup.import_runtime(found, may_install=True)
+            importer = setup.import_gpu_runtime if accelerator.is_gpu else setup.import_runtime
+            runtime = importer(found, may_install=True)
             at_rest = agent.ask("condition", replies.Condition)
         except AgentFault as fault:
             error = explain(agent.target, fault)
@@ -69,7 +83,7 @@ class TFLiteDevice:
         if sampling.assumed_watts is not None:
             found = replace(found, meter=None, has_unreadable_sensors=False)
         self._machine = _Machine(found, str(runtime), list(dict.fromkeys(setup.rejected)), at_rest)
-        self._has_failed = False
+        self._ready_for = accelerator.name
 
     def measure(
         self,
@@ -78,9 +92,12 @@ class TFLiteDevice:
         spec: CaseSpec,
         sampling: Sampling,
         progress: Progress,
+        no_profiler: NoProfiler | None = None,
     ) -> Case:
-        assert self._machine
-        agent, edge, readings = self._agent, spec.edge, Readings(len(deployable.slices))
+        self.set_up(spec, sampling, progress)
+        assert self._machine and spec.accelerator
+        agent, edge = self._agent, spec.edge
+        readings = Readings(len(deployable.slices), sampling.alone, no_profiler=no_profiler)
 
         def measured() -> Case:
             setting = self.placed(deployable.case, spec, readings.conditions)
@@ -88,15 +105,22 @@ class TFLiteDevice:
 
         reason: JaxprofError | KeyboardInterrupt
         try:
+            if spec.accelerator.is_gpu:
+                readings.adapter = start_gpu(agent, _dtype_on_gpu(spec))
             paths = upload(agent, files, lambda stage: progress(stage, 0.0))
             delegate = edge.delegate and {"path": edge.delegate, "options": edge.delegate_args}
             job = {"files": paths, "threads": spec.threads, "delegate": delegate}
-            measure(agent, job, sampling, self._machine.description.meter, readings, progress)
+            rounds = Rounds(agent, deployable, sampling, readings, progress)
+            rounds.measure(job, self._machine.description.meter)
             case = measured()
+            if readings.adapter:  # The small kernels show only what a CPU can do.
+                return case
             kernels = AgentKernels(agent, _identity(case, spec))
             return replace(case, peaks=peaks_for(case, kernels, progress))
         except AgentFault as fault:
-            self._has_failed = True
+            self._ready_for = None  # The system may have killed it for memory.
+            if readings.has_used_profiler and (why := _of_the_profiler(fault)):
+                return self.measure(deployable, files, spec, sampling, progress, why)
             reason = explain(agent.target, fault, Credit(deployable, {}, None).owners)
         except KeyboardInterrupt as interrupt:
             reason = interrupt
@@ -107,7 +131,7 @@ class TFLiteDevice:
     ) -> Case:
         """With all that is known of where it ran. Without `conditions`, it did not run."""
         machine, target = self._machine, self._agent.target
-        assert machine
+        assert machine and spec.accelerator
         found, warnings = machine.description, list(case.warnings)
         if found.has_unreadable_sensors:
             warnings.append(Notice("unreadable-sensors", *replies.UNREADABLE_SENSORS))
@@ -120,6 +144,8 @@ class TFLiteDevice:
             runtime=NAME,
             method=SLICES_ON_TFLITE,
             threads=spec.threads,
+            accelerator=spec.accelerator.name,
+            dtype="float16" if _dtype_on_gpu(spec) == "float16" else case.dtype,
             deployment=Deployment(machine.runtime, delegate=spec.edge.delegate),
             board=board_of(self._agent.platform, found, conditions or [machine.at_rest]),
             machine=machine_of(found) if target.host else {},
@@ -128,6 +154,21 @@ class TFLiteDevice:
             notes=[*case.notes, *notes],
             warnings=warnings,
         )
+
+
+def _dtype_on_gpu(spec: CaseSpec) -> str:
+    assert spec.accelerator
+    is_half = spec.accelerator.dtype == "float16" or spec.quantize == "fp16"
+    return "float16" if spec.accelerator.is_gpu and is_half else "float32"
+
+
+def _of_the_profiler(fault: AgentFault) -> NoProfiler | None:
+    """A profiler can damage memory, so that the crash comes later. Without it, all may go well."""
+    if fault.kind == "died" and fault.detail not in ("SIGKILL", "SIGTERM"):
+        return NoProfiler(f"the agent crashed with the profiler on ({fault.brief})", True)
+    if fault.kind == "memory":
+        return NoProfiler("there is too little memory for the profiler", True)
+    return NoProfiler(fault.brief) if fault.kind == "profiler" else None
 
 
 def _identity(case: Case, spec: CaseSpec) -> Sequence[object]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing
 from typing import Any
 
-from jaxprof.backends.protocol import Axes, Backend, CaseSpec
+from jaxprof.backends.protocol import Accelerator, Axes, Backend, CaseSpec
 from jaxprof.errors import RequestError
 from jaxprof.hosts.target import Target
 from jaxprof.request import Request
@@ -44,7 +44,17 @@ def axes(request: Request, devices: Sequence[Any]) -> list[Axes]:
 
         signatures = signatures_of(path, request.model.method)
     threads, modes = request.threads or (1,), request.quantizations or (None,)
-    return [Axes(target.label, target.host, threads, modes, signatures) for target in targets]
+    accelerators = [
+        Accelerator(name, dtype)
+        for name in request.accelerators or ("cpu",)
+        for dtype in (request.dtypes if name == "gpu" else ()) or (None,)
+    ]
+    # A GPU computes a float32 file in float16 if it is told to.
+    dtypes = ["float32"] if request.dtypes and not path else []
+    return [
+        Axes(x.label, x.host, threads, modes, signatures, accelerators=accelerators, dtypes=dtypes)
+        for x in targets
+    ]
 
 
 def start(plan: Sequence[CaseSpec], models: Models) -> AbstractContextManager[Backend]:
@@ -68,9 +78,13 @@ def _check_options(request: Request, targets: Sequence[Target]) -> None:
         raise RequestError(f"--{needless[0]} is for a board.", "Add --device ssh://host.")
     if flags and not targets:
         fix = "Add --device tflite or --device ssh://host."
+        fix += " For a GPU through XLA, use --device gpu." * ("accelerator" in flags)
         raise RequestError(f"--{next(iter(flags))} applies to TFLite alone.", fix)
-    if len(targets) == len(request.devices) and not request.sampling.alone:
-        raise RequestError("TFLite's layers can only be timed alone.", "Drop --no-alone.")
+    if edge.keep_float and not any(request.quantizations):
+        raise RequestError("--keep-float is for a quantised model.", "Add --quantize int8.")
+    if edge.delegate and "gpu" in request.accelerators:
+        cause = "--accelerator gpu is LiteRT's own, and takes no --delegate."
+        raise RequestError(cause, "Pass one of them.")
 
 
 def _check_model(request: Request) -> None:
@@ -78,14 +92,17 @@ def _check_model(request: Request) -> None:
     if model.backward:
         fix = "Drop --backward, or use --device cpu or gpu."
         raise RequestError("TFLite has no backward pass.", fix)
+    own = ("float32", "float16") if "gpu" in request.accelerators else ()
+    others = [dtype for dtype in request.dtypes if dtype not in own]
     if model.tflite_file:
-        fixed = {"dtype": request.dtypes, "weights": model.weights is not None, "arg": model.args}
+        fixed = {"dtype": others, "weights": model.weights is not None, "arg": model.args}
         fixed |= {"call-arg": model.call_args, "quantize": request.quantizations}
         if flag := next((flag for flag, value in fixed.items() if value), None):
             fix = "Drop it, or give the JAX model that the file was made from."
+            fix += " For fp16 on the GPU, pass --dtype float16." * bool(own and flag == "quantize")
             raise RequestError(f"--{flag} cannot change a .tflite file.", fix)
-    elif others := [dtype for dtype in request.dtypes if dtype != "float32"]:
+    elif others := [dtype for dtype in others if dtype != "float32"]:
         raise RequestError(
             f"TFLite models are converted from float32, not from {' or '.join(others)}.",
-            "Drop --dtype. For smaller types, pass --quantize fp16, dynamic or int8.",
+            "Drop --dtype. For smaller types, pass --quantize fp16, dynamic, int8 or int4.",
         )

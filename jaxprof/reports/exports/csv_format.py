@@ -40,6 +40,7 @@ COLUMNS = (
     *("tool", "model_mean_ms", "processes"),
     *("in_model_estimated", "per_call_ms", "difference_low", "difference_high"),
     *("program", "location", "devices", "mesh", "saturation_devices", *_COMMUNICATION_COLUMNS),
+    *("accelerator", "own_error"),
 )
 
 
@@ -71,7 +72,7 @@ def _of_case(case: Case) -> dict[str, object]:
     own = (*_CASE_COLUMNS, "model_ms", "signature", "mode", "throughput", "tool")
     return {
         **{name: getattr(case, name) for name in own},
-        **{name: getattr(case, name) for name in ("program", "location", "devices")},
+        **{name: getattr(case, name) for name in ("program", "location", "devices", "accelerator")},
         "mesh": case.mesh and case.mesh.shape,
         "model_mean_ms": case.whole_model.mean_ms,
         "processes": case.whole_model.processes or None,
@@ -109,7 +110,7 @@ def _record(line: Line, view: View) -> dict[str, object]:
         *_MEMORY_COLUMNS,
         *_COMMUNICATION_COLUMNS,
     )
-    small = {name: getattr(row, name) for name in _SMALL_NUMBERS}
+    small = {name: getattr(row, name) for name in (*_SMALL_NUMBERS, "own_error")}
     kernels = "; ".join(f"{kernel.name}={_cell(kernel.time_ms)}" for kernel in row.kernels)
     return {
         **{name: getattr(row, name) for name in row_columns},

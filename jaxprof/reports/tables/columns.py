@@ -77,6 +77,7 @@ def _usual_names(case: Case) -> list[str]:
         "ran_by": len({row.ran_by for row in rows} - {None}) > 1,
         "watts": case.power and not case.power.is_assumed,
         "joules": case.power or case.energy_missing,
+        "own_error": any(row.own_error is not None for row in rows),
         "error": any(row.error is not None for row in rows),
     }
     return [name for name, is_wanted in wanted.items() if is_wanted]
@@ -135,6 +136,11 @@ class Columns:
             case "error":
                 errors = [units.error(row.error) if row.is_layer else "-" for row in self._rows]
                 return Column("Error", errors, True, hide_rank=10)
+            case "own_error":
+                errors = [
+                    units.error(r.own_error) if _has_own_error(r) else "-" for r in self._rows
+                ]
+                return Column("Own error", errors, True, hide_rank=9)
             case "weights":
                 return self._of_memory("Weights", lambda row: row.weight_bytes)
             case "output_bytes":
@@ -227,6 +233,11 @@ def peak_row(rows: Sequence[Row]) -> Row | None:
 def _has_own_time(row: Row) -> bool:
     is_in_another = row.fused_into is not None and row.own_ms is None
     return not (is_in_another or row.own_ms == 0 or row.calls == 0)
+
+
+def _has_own_error(row: Row) -> bool:
+    is_elsewhere = row.fused_into or row.kind == BLOCK_KIND or row.own_ms == 0
+    return row.is_layer and (row.own_error is not None or not is_elsewhere)
 
 
 def _efficiency(row: Row) -> str:

@@ -16,6 +16,9 @@ def header_lines(case: Case) -> list[list[str | None]]:
         return []
     cpu = processor(case.board)
     where = f"the delegate {case.delegate} and the {cpu}" if case.delegate else f"the {cpu}"
+    if case.deployment and case.deployment.adapter:
+        kind = "software adapter" if case.deployment.adapter_is_software else "GPU"
+        where = f"the {kind} {case.deployment.adapter}"
     runtime: list[str | None] = [
         f"{case.runtime_version} on {where}",
         f"Python {case.board.python}",
@@ -56,6 +59,8 @@ def totals(case: Case) -> Iterator[tuple[str, str]]:
         units.duration(case.whole_model.first_call_ms),
     )
     yield "Load", f"{units.duration(found.load_ms)} for {size}; the first call took {first}"
+    if found.shaders_ms is not None:
+        yield "Shaders", f"up to {units.duration(found.shaders_ms)} of that to compile; in no row"
     memory = units.byte_count(found.memory_peak_bytes)
     if found.memory_peak_bytes and found.memory_before_bytes:
         added = units.byte_count(max(found.memory_peak_bytes - found.memory_before_bytes, 0))
@@ -66,6 +71,8 @@ def totals(case: Case) -> Iterator[tuple[str, str]]:
 def in_brief(case: Case) -> Iterator[str]:
     if case.deployment:
         yield f"load {units.duration(case.load_ms)}"
+        if case.deployment.shaders_ms is not None:
+            yield f"shaders up to {units.duration(case.deployment.shaders_ms)}"
         yield f"peak memory {units.byte_count(case.peak_memory_bytes)}"
 
 

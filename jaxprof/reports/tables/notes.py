@@ -31,6 +31,7 @@ from jaxprof.results.profile import (
 )
 
 _RUNNERS = {"xnnpack": "XNNPACK", "builtin": "TFLite's own kernels", "external": "the delegate"}
+_RUNNERS |= {"gpu": "the GPU"}
 
 
 def shown_of(shown: int, available: int) -> Iterator[Note]:
@@ -64,6 +65,11 @@ def notes_on(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterato
         yield Note(f"Min to Max are of the times {'alone' if has_alone else 'in the model'}.")
     if case.method.per_kernel:
         yield from _kernel_notes(case, rows)
+    if "own_error" in names:
+        yield Note(
+            "Own error is that of the model's output when only this layer is quantised.",
+            is_legend=True,
+        )
     yield from communication.notes(case, rows, names)
     yield from resource_facts.notes(case, rows, names)
     if never := [row.label for row in case.rows if row.is_layer and row.calls == 0]:
@@ -183,12 +189,12 @@ def _kernel_notes(case: Case, rows: Sequence[Row]) -> Iterator[Note]:
             is_legend=True,
         )
     floats = [row for row in case.rows if row.is_layer and row.compute_dtype == "float32"]
-    floats = sorted((row for row in floats if row.alone_ms), key=lambda row: -(row.alone_ms or 0))
+    floats = sorted((row for row in floats if row.own_ms), key=lambda row: -(row.own_ms or 0))
     if case.quantize == "int8" and floats:
         yield Note(f"These stayed float: {first_few([row.layer for row in floats])}.")
     if any(row.layer == LAYOUT_ROW for row in rows):
         yield Note(f"{LAYOUT_ROW} holds the conversions and copies that belong to no layer.")
-    if constant := [row.layer for row in rows if row.alone_ms == 0]:
+    if constant := [row.layer for row in rows if row.own_ms == 0 and not row.kernels]:
         yield Note(f"Computed once, while converting: {first_few(constant)}.")
     runners = Counter(row.ran_by for row in case.rows if row.ran_by)
     if len(runners) == 1:

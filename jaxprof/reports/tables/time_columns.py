@@ -47,7 +47,7 @@ def named(name: str, case: Case, lines: Sequence[Line]) -> Column:
             times = cells(lambda line: time_cell(line.row.in_model_ms, in_model_mark(line.row)))
             return Column(_IN_MODEL, times, True, marks=[in_model_mark(row) for row in rows])
         case "time" | "alone":
-            title = _TIME if case.method.keeps_fusion else "Alone"
+            title = _TIME if case.method.keeps_fusion and not case.tracing else "Alone"
             return _alone(rows, _TITLES[case.statistic] if case.tool else title)
         case "per_call":
             marks = [(in_model_mark if case.tracing else alone_mark)(row) for row in rows]
@@ -131,7 +131,7 @@ def with_kernels(sheet: Sheet, case: Case, lines: Sequence[Line]) -> Sheet:
     """Adds a line for each kernel beneath its row."""
     whole = case.rows_ms
     cells: dict[str, Callable[[Kernel], str]] = {
-        "Layer": lambda kernel: _describe(kernel, with_operation=case.method.per_kernel),
+        "Layer": lambda kernel: _describe(kernel, is_slice=case.method.per_kernel),
         "Kind": lambda kernel: kernel.operation * (not case.method.per_kernel),
         _IN_MODEL: lambda kernel: units.duration(kernel.time_ms),
         _TIME: lambda kernel: units.duration(kernel.time_ms),
@@ -166,20 +166,21 @@ def _kernel_mark(title: str, kernel: Kernel) -> str:
     return ESTIMATE_MARK * (title == _IN_MODEL and kernel.is_estimate)
 
 
-def _describe(kernel: Kernel, with_operation: bool) -> str:
-    functions = ", ".join(dict.fromkeys(map(_function_name, kernel.device_kernels)))
+def _describe(kernel: Kernel, is_slice: bool) -> str:
+    shortened = str if is_slice else _function_name
+    functions = ", ".join(dict.fromkeys(map(shortened, kernel.device_kernels)))
     if collective := kernel.collective:
         return f"  > {_of_collective(collective, kernel)}"
     light = [layer for layer in kernel.also_holds if layer not in kernel.shares]
     facts = [
-        kernel.operation * with_operation,
+        kernel.operation * is_slice,
         f"x{kernel.launches}" if kernel.launches > 1 else "",
         f"[{functions}]" if functions else "",
         f"shared by {', '.join(kernel.shares)}" if kernel.shares else "",
         f"with {', '.join(light)}" if light else "",
         f"for {kernel.serves}" if kernel.serves else "",
     ]
-    return " ".join(["  >", _function_name(kernel.name), *filter(None, facts)])
+    return " ".join(["  >", shortened(kernel.name), *filter(None, facts)])
 
 
 def _of_collective(collective: Collective, kernel: Kernel) -> str:

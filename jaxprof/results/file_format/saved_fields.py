@@ -18,14 +18,14 @@ _NAMES = {
         rows device device_name location runtime batch size dtype threads quantize framework mode
         weights inputs whole_model dispatch_floor calibration output_error tracing tf32 deployment
         board power energy_missing memory peaks reference out_of_memory tool notes warnings method
-        machine versions loops compiler_options program devices mesh""",
+        machine versions loops compiler_options program devices mesh accelerator""",
     Row: """
         index layer kind path operation occurrence direction calls input_shapes output_shapes
         compute_dtype params flops bytes mnk settings weight_bytes output_bytes temp_bytes
         saved_bytes live_bytes alone noisy on_floor alone_on_host in_model_ms in_model fused_into
         fused_into_direction kernels error max_error weight_dtype ran_by watts watts_estimated
         in_model_estimated in_place within comm_ms comm_exposed_ms comm_wait_ms comm_bytes
-        comm_estimated compute_estimated device_flops device_bytes""",
+        comm_estimated compute_estimated device_flops device_bytes own_error""",
     Timing: """
         median_ms iqr_ms mean_ms min_ms max_ms p50_ms p90_ms p99_ms samples compile_ms
         compile_cached first_call_ms bursts""",
@@ -47,7 +47,7 @@ _NAMES = {
         floor_is_subtracted loops_are_scaled""",
     Deployment: """
         runtime model_bytes signature delegate load_ms memory_peak_bytes memory_before_bytes
-        conversion_error measuring_ms""",
+        conversion_error measuring_ms adapter adapter_is_software shaders_ms""",
     Board: """
         machine python model os cpu cores power_mode governor clocks_mhz most_clocks_mhz
         temperature_before_c temperature_after_c throttled""",

@@ -7,6 +7,8 @@ from jaxprof.results.profile import Case
 
 
 def with_method(case: Case) -> Case:
+    if case.runtime == "tflite" and not (case.accelerator or case.tool):
+        case = replace(case, accelerator="cpu")  # There was no other.
     return replace(case, method=_method_of(case)) if case.method == Method() else case
 
 

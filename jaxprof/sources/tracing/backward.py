@@ -28,7 +28,8 @@ def with_passes(
         return replace(traced, warnings=[*traced.warnings, notice])
     if takes_gradient(graph) and (trains(graph, parameters) or not backward):
         return _opened(replace(traced, graph=cut_train_step(graph, parameters), is_train_step=True))
-    return _opened(_differentiated(_with_mode(traced, switch)) if backward else traced)
+    traced = replace(traced, switch=switch)
+    return _opened(_differentiated(_with_mode(traced)) if backward else traced)
 
 
 def _opened(traced: TracedModel) -> TracedModel:
@@ -36,10 +37,10 @@ def _opened(traced: TracedModel) -> TracedModel:
     return replace(traced, graph=graph, unopened_graph=traced.graph)
 
 
-def _with_mode(traced: TracedModel, switch: tuple[str, bool] | None) -> TracedModel:
+def _with_mode(traced: TracedModel) -> TracedModel:
     mode, warnings = traced.model.mode, traced.warnings
-    if switch:
-        name, is_training = switch
+    if traced.switch:
+        name, is_training = traced.switch
         mode = "training" if is_training else "inference"
         message = (
             "The backward pass is that of inference mode, with no dropout or batch statistics."

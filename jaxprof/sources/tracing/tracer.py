@@ -47,6 +47,7 @@ class TracedModel:
     cotangents: int = 0  # the graph's last inputs
     is_train_step: bool = False  # it takes a gradient itself
     unopened_graph: LayerGraph | None = None
+    switch: tuple[str, bool] | None = None  # the argument that sets its mode, and if to training
 
     def unopened(self) -> "TracedModel":
         """With each while loop and cond as one layer, for a runtime that shows no more of them."""

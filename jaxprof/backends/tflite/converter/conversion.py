@@ -19,6 +19,9 @@ class Conversion:
     float_error: float | None
     error: float | None  # after quantising
     first_unmatched: int | None  # the first layer at and after which no tensor has JAX's values
+    # These two are RMS differences in the outputs, as fractions of the outputs' own RMS.
+    rms_error: float | None
+    own_errors: list[float | None]  # for each layer, if only that one is quantised
 
     def save(self, folder: Path) -> None:
         (folder / _RECORD).write_text(json.dumps(asdict(self)))

@@ -36,6 +36,7 @@ class ConversionInput:
     inputs: Mapping[Value, Any]
     examples: Sequence[Any] = ()  # for each input, batches to calibrate on
     quantize: str | None = None
+    kept: Sequence[int] = ()  # the layers that stay in float
 
 
 def convert(source: ConversionInput) -> tuple[Path, Conversion]:
@@ -92,7 +93,8 @@ def _key(source: ConversionInput) -> str:
     with jax.default_matmul_precision(None):
         text = jax.jit(model).lower(*shapes).as_text()
     names = [layer.name for layer in source.graph.layers]
-    facts = [text, flat.calls, names, source.quantize, *map(installed_version, _TOOLS)]
+    facts = [text, flat.calls, names, source.quantize, list(source.kept)]
+    facts += map(installed_version, _TOOLS)
     digest = hashlib.sha256(repr(facts).encode(errors="replace"))
     for file in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(file.read_bytes())
@@ -127,6 +129,7 @@ def _make(source: ConversionInput, result: Path) -> None:
             "output_calls": flat.output_calls,
             "layers": [layer.name for layer in graph.layers],
             "quantize": source.quantize,
+            "kept": list(source.kept),
         }
         (work / "job.json").write_text(json.dumps(job))
         done = blame.run_converter(work, result)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxprof.backends.tflite.converter.conversion import MODEL, Conversion
 from jaxprof.backends.tflite.converter.convert import USUAL_ERROR, ConversionInput, convert, is_key
+from jaxprof.backends.tflite.converter.keep_float import kept_layers
 from jaxprof.backends.tflite.deployable import Deployable
 from jaxprof.backends.tflite.flatbuffer.interpreting import as_fed
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph, read_model
@@ -18,6 +19,7 @@ from jaxprof.graph import internals
 from jaxprof.graph.layers import LayerGraph
 from jaxprof.graph.shardings import describe_mesh
 from jaxprof.results.profile import Case, Notice, format_shape
+from jaxprof.sources.notation import TRAINING_SWITCHES
 from jaxprof.sources.npy import read_npy
 from jaxprof.sources.stand_ins import random_input
 from jaxprof.sources.tracing.departures import departure
@@ -27,11 +29,18 @@ from jaxprof.sources.tracing.tracer import TracedModel
 _RANDOM_BATCHES = 4
 
 
-def converted(traced: TracedModel, quantize: str | None, calibration: Sequence[Any]) -> Deployable:
+def converted(
+    traced: TracedModel,
+    quantize: str | None,
+    calibration: Sequence[Any],
+    keep_float: Sequence[str] = (),
+) -> Deployable:
     if traced.is_train_step:
         cause = f"{traced.name} takes a gradient, and TFLite only runs a forward pass."
         raise RequestError(cause, "Give the model itself, or use --device cpu or gpu.")
     dropped = list(_dropped_shardings(traced))
+    names = [layer.name for layer in traced.graph.layers]
+    kept = kept_layers(keep_float, names) if quantize else []
     _check_memory(traced.graph)
     values = traced.graph.block.inputs[len(traced.model.weights.items) :]
     given = dict(zip(values, traced.inputs.arrays, strict=True))
@@ -58,13 +67,34 @@ def converted(traced: TracedModel, quantize: str | None, calibration: Sequence[A
         return np.stack([inputs[value], *others]).astype(inputs[value].dtype)
 
     batches = list(map(batches_of, inputs)) if quantize == "int8" else []
-    folder, conversion = convert(ConversionInput(traced.graph, weights, inputs, batches, quantize))
+    wanted = ConversionInput(traced.graph, weights, inputs, batches, quantize, kept)
+    folder, conversion = convert(wanted)
     file = read_model(folder / MODEL)
     graph, case = Graph(file.model), replace(static_case(traced), quantize=quantize)
     source = "given" if examples else "random" if any(is_random.values()) else "input"
     warnings = [*case.warnings, *dropped, *_doubts(case, source), *_checks(case, graph, conversion)]
+    warnings += _training_mode(traced)
+    caused = dict(zip(names, conversion.own_errors, strict=True))
+    rows = [replace(row, own_error=caused.get(row.layer)) for row in case.rows]
     fed = [as_fed(graph, t, x) for t, x in zip(graph.subgraph.inputs, inputs.values(), strict=True)]
-    return Deployable(file, graph, fed, replace(case, warnings=warnings), conversion)
+    case = replace(case, rows=rows, warnings=warnings)
+    state_outputs = max(len(graph.subgraph.outputs) - traced.output_count, 0)
+    return Deployable(file, graph, fed, case, conversion, state_outputs=state_outputs)
+
+
+def _training_mode(traced: TracedModel) -> Iterator[Notice]:
+    name, is_training = traced.switch or (None, traced.model.mode == "training")
+    calls = {"nnx": "model.eval()", "equinox": "eqx.nn.inference_mode(model)"}
+    call = calls.get(traced.model.framework, "it in that mode")
+    if is_training:
+        yield Notice(
+            "training-mode",
+            f"{traced.name} is in training mode, and so is the file: batch norms use the batch's "
+            "own statistics, and dropout drops the same values in every call.",
+            f"For inference, pass --call-arg {name}={not TRAINING_SWITCHES[name]}."
+            if name
+            else f"For inference, call {call} first.",
+        )
 
 
 def _dropped_shardings(traced: TracedModel) -> Iterator[Notice]:

@@ -18,6 +18,7 @@ from jaxprof.backends.tflite.converter.calls import QUANTIZING, SCOPE_PREFIX, Ca
 from jaxprof.backends.tflite.converter.conversion import MODEL, REFERENCES, Conversion
 from jaxprof.backends.tflite.converter.mapping import OpMap, map_ops
 from jaxprof.backends.tflite.converter.matching import Matcher
+from jaxprof.backends.tflite.converter.own_errors import own_errors
 from jaxprof.backends.tflite.converter.quantizing import SIGNATURE, quantized
 from jaxprof.backends.tflite.converter.references import largest_error, write_references
 from jaxprof.backends.tflite.flatbuffer import model_file
@@ -54,7 +55,10 @@ def main(work: Path, result: Path) -> None:
         print(QUANTIZING, job["quantize"], flush=True)
         write_model(graph.model, work / "named.tflite")
         mode, values_of = job["quantize"], interpreter.get_tensor
-        content = quantized(work / "named.tflite", graph, mode, examples, values_of)
+        in_float = _kept_ops(
+            graph, found, {i for i, x in enumerate(calls) if x.layer in job["kept"]}
+        )
+        content = quantized(work / "named.tflite", graph, mode, examples, values_of, in_float)
         final = Graph(model_file.parse(content))
     write_model(final.model, result / MODEL)
     # The quantiser adds ops between the others, and keeps their order.
@@ -62,7 +66,14 @@ def main(work: Path, result: Path) -> None:
     original = dict(zip(*kept, strict=True))
     owners = [found.owners.get(original.get(op, -1)) for op in final.ops]
     scopes = ["" if call is None else f"{SCOPE_PREFIX}{call}" for call in owners]
-    error = largest_error(final, _checked_run(result / MODEL, final, scopes, inputs), expected)
+    ran = _checked_run(result / MODEL, final, scopes, inputs)
+    error, rms_error = (largest_error(final, ran, expected, x) for x in ("most", "rms"))
+    del ran
+    caused: dict[int, float] = {}
+    if job["quantize"]:
+        twins = {theirs: ours for ours, theirs in original.items()}
+        layers = {op: calls[call].layer for op, call in found.owners.items()}
+        caused = own_errors(graph, final, twins, layers, interpreter.get_tensor)
 
     held = {
         ours: (calls[found.holds[theirs]].layer, equal[theirs][found.holds[theirs]])
@@ -87,7 +98,25 @@ def main(work: Path, result: Path) -> None:
         float_error=float_error,
         error=error,
         first_unmatched=next((call.layer for call in calls[matched + 1 :] if call.varies), None),
+        rms_error=rms_error,
+        own_errors=[caused.get(layer) for layer in range(len(job["layers"]))],
     ).save(result)
+
+
+def _kept_ops(graph: Graph, found: OpMap, calls: set[int]) -> set[int]:
+    """Those of these calls, and those of no layer that would round what passes between them."""
+    kept = {op for op, call in found.owners.items() if call in calls}
+    kept |= {op for call, op in found.ended_by.items() if call in calls}
+    sides = (graph.ops, graph.reads, graph.writes), (graph.ops[::-1], graph.writes, graph.reads)
+    reached = []
+    for order, takes, gives in sides:
+        tensors, ops = set[int](), set[int]()
+        for op in order:
+            if op in kept or (op not in found.owners and tensors.intersection(takes(op))):
+                ops.add(op)
+                tensors.update(gives(op))
+        reached.append(ops)
+    return reached[0] & reached[1]
 
 
 def try_each(work: Path, count: int) -> None:

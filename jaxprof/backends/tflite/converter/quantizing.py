@@ -1,7 +1,7 @@
 """Quantises a converted model. It runs in the converter's process."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,22 @@ _MASK, _BESIDE_A_MASK = -1e9, 1e-3
 
 
 def quantized(
-    path: Path, graph: Graph, mode: str, examples: Sequence[Any], values_of: Callable[[int], Any]
+    path: Path,
+    graph: Graph,
+    mode: str,
+    examples: Sequence[Any],
+    values_of: Callable[[int], Any],
+    in_float: Collection[int],
 ) -> bytes:
     """`graph` is that of the file. `examples` holds a stack of batches for each input.
 
-    `values_of` gives a tensor's values in a run of the float model.
+    `values_of` gives a tensor's values in a run of the float model. The ops `in_float` stay so.
     """
     from ai_edge_quantizer import algorithm_manager, qtyping, quantizer, recipe
 
     algorithms, kinds = algorithm_manager.AlgorithmName, qtyping.TFLOperationName
     recipes = {"int8": recipe.static_wi8_ai8, "dynamic": recipe.dynamic_wi8_afp32}
+    recipes["int4"] = recipe.dynamic_wi4_afp32
     job = quantizer.Quantizer(path, recipes[mode]() if mode in recipes else None)
     if mode == "fp16":
         casting = algorithms.FLOAT_CASTING
@@ -36,10 +42,11 @@ def quantized(
             job.add_static_config(
                 scope, kinds.BATCH_MATMUL, 8, 8, qtyping.QuantGranularity.TENSORWISE
             )
-        elif mode == "dynamic":
+        elif mode != "fp16":
             job.update_quantization_recipe(scope, kinds.BATCH_MATMUL, None, algorithms.NO_QUANTIZE)
-    for op in graph.ops if mode == "int8" else ():
-        if any(_has_no_range(graph, t, values_of) for t in graph.reads(op) + graph.writes(op)):
+    for op in filter(graph.writes, graph.ops):
+        tensors = graph.reads(op) + graph.writes(op) if mode == "int8" else []
+        if op in in_float or any(_has_no_range(graph, t, values_of) for t in tensors):
             job.update_quantization_recipe(
                 _pattern_for(graph, op), kinds.ALL_SUPPORTED, None, algorithms.NO_QUANTIZE
             )

@@ -35,11 +35,13 @@ def write_references(
     return entries
 
 
-def largest_error(graph: Graph, interpreter: Any, expected: Sequence[Any]) -> float | None:
-    """Of the outputs, as a fraction of their range. Infinite if they are wrongly not finite."""
+def largest_error(
+    graph: Graph, interpreter: Any, expected: Sequence[Any], measure: str = "most"
+) -> float | None:
+    """Of the outputs, by a measure of `deviation`. Infinite if they are wrongly not finite."""
     errors = []
     for tensor, array in zip(graph.subgraph.outputs, expected, strict=True):
         actual = np.asarray(interpreter.get_tensor(tensor))
         found = deviation.deviation(actual, array, *graph.quantization(tensor) or ())
-        errors.append(found["most"] if found["finite"] else math.inf)
+        errors.append(found[measure] if found["finite"] else math.inf)
     return max((error for error in errors if error is not None), default=None)

@@ -4,9 +4,10 @@ import math
 import re
 from collections import Counter
 
-from jaxprof.backends.tflite.flatbuffer import op_costs, op_settings
+from jaxprof.backends.tflite.flatbuffer import op_bytes, op_flops, op_settings
+from jaxprof.backends.tflite.flatbuffer.cutting import reachable
 from jaxprof.backends.tflite.flatbuffer.model_file import CONTRACTIONS, Graph
-from jaxprof.backends.tflite.flatbuffer.slices import reachable, stored_as, unpacked_weights
+from jaxprof.backends.tflite.flatbuffer.slices import stored_as, unpacked_weights
 from jaxprof.results.profile import Row
 
 # TensorFlow ends a name with its own op's, which is no part of the layer's.
@@ -20,7 +21,7 @@ def running_ops(graph: Graph) -> list[int]:
     return sorted(set(graph.ops) - set(unpacked_weights(graph).values()))
 
 
-def file_rows(graph: Graph, shape: op_costs.Shapes) -> list[Row]:
+def file_rows(graph: Graph, shape: op_flops.Shapes) -> list[Row]:
     unpackers, rows = unpacked_weights(graph), []
     occurrences: Counter[str] = Counter()
     counted: set[tuple[int, int]] = set()
@@ -44,12 +45,12 @@ def file_rows(graph: Graph, shape: op_costs.Shapes) -> list[Row]:
                 output_shapes=[shape(t) for t in writes],
                 compute_dtype=graph.main_dtype(writes or reads),
                 params=sum(weights[key] for key in weights.keys() - counted),
-                flops=op_costs.flops(graph, op, shape),
-                bytes=op_costs.bytes_moved(graph, op, reads, writes, shape),
+                flops=op_flops.flops(graph, op, shape),
+                bytes=op_bytes.bytes_moved(graph, op, reads, writes, shape),
                 mnk=op_settings.matrix_sizes(graph, op, shape),
                 settings=op_settings.settings_of(graph, op, shape),
-                weight_bytes=op_costs.size_of(graph, filter(graph.is_stored, reads), shape),
-                output_bytes=op_costs.size_of(graph, writes, shape),
+                weight_bytes=op_bytes.size_of(graph, filter(graph.is_stored, reads), shape),
+                output_bytes=op_bytes.size_of(graph, writes, shape),
             )
         )
         counted.update(weights)
@@ -73,6 +74,8 @@ def layer_name(tensor_name: str) -> str:
     Its own is listed most often, or else last.
     """
     parts = [part.strip("/ ") for part in tensor_name.split(";") if part.strip("/ ")]
+    # PyTorch's converter tells equal names apart by a number after the last semicolon.
+    parts = [part for part in parts if not part.isdecimal()] or parts
     scopes = [re.sub(r":\d+$", "", _TENSORFLOW_OP.sub("", part)) for part in reversed(parts)]
     name = max(scopes, key=scopes.count, default="")
     # Names in brackets are jaxprof's own rows, and # counts a name's occurrences.

@@ -89,13 +89,31 @@ class Graph:
         is_usable = math.isfinite(scale) and scale > 0 and "int" in self.dtype(tensor)
         return (scale, float(zeros[0]) if zeros else 0.0) if is_usable else None
 
+    def scales(self, tensor: int) -> list[int]:
+        """The tensors that hold its scales and zero points, if it has those for each block."""
+        details = block_details(self.subgraph.tensors[tensor])
+        return [t for t in (details.scales, details.zeroPoints) if t >= 0] if details else []
+
     def called(self, op: int) -> Iterator[int]:
         """The subgraphs that a loop, a branch or a composite runs."""
         operator = self.subgraph.operators[op]
         for options in filter(None, (operator.builtinOptions, operator.builtinOptions2)):
-            for name, value in vars(options).items():
-                if "subgraph" in name.lower() and value is not None:
-                    yield from np.ravel(value).tolist()
+            for name in subgraph_fields(options):
+                yield from np.ravel(getattr(options, name)).tolist()
+
+
+def block_details(tensor: Any) -> Any:
+    """Of blockwise or multi-axis quantisation, which hold indices of tensors."""
+    details = tensor.quantization and tensor.quantization.details
+    return details if hasattr(details, "scales") else None
+
+
+def subgraph_fields(options: Any) -> list[str]:
+    return [
+        name
+        for name, value in vars(options).items()
+        if value is not None and ("subgraph" in name.lower() or name == "calledComputations")
+    ]
 
 
 @dataclass(frozen=True)
@@ -131,10 +149,15 @@ def read_model(path: Path, limit_ops: bool = False) -> ModelFile:
         if limit_ops:  # before parsing, which takes seconds for so many
             count = schema.Model.GetRootAs(content).Subgraphs(0).OperatorsLength()
             check_layer_count(str(path), count, "Convert a part of the model.")
-        return ModelFile(path, parse(content), np.frombuffer(content, np.uint8))
+        model = parse(content)
     except (struct.error, ValueError, TypeError, IndexError, AttributeError) as error:
         cause = f"{path} is not a whole TFLite model: it is damaged or cut short."
         raise RequestError(cause, _WHAT_TO_GIVE) from error
+    # Older releases of the schema lack the field.
+    if any(getattr(t, "externalBuffer", 0) for each in model.subgraphs for t in each.tensors):
+        fix = "Convert it again with the weights inside the file."
+        raise RequestError(f"{path} keeps its weights in another file.", fix)
+    return ModelFile(path, model, np.frombuffer(content, np.uint8))
 
 
 def parse(content: Any) -> Any:
@@ -153,6 +176,8 @@ def parse(content: Any) -> Any:
             tensor.shape = _listed(tensor.shape)
             _check([tensor.buffer], len(model.buffers))
             _check(tensor.shape, 2**31, least=-1)
+            if details := block_details(tensor):
+                _check([details.scales, details.zeroPoints], len(subgraph.tensors), least=-1)
         for holder in (subgraph, *subgraph.operators):
             holder.inputs, holder.outputs = _listed(holder.inputs), _listed(holder.outputs)
             least = 0 if holder is subgraph else -1  # -1 is an optional tensor, left out.
@@ -160,9 +185,17 @@ def parse(content: Any) -> Any:
         for operator in subgraph.operators:
             _check([operator.opcodeIndex], len(model.operatorCodes))
             _check(_listed(operator.intermediates), len(subgraph.tensors))
+            if (offset := operator.largeCustomOptionsOffset) > 1:  # They too lie after it.
+                size = operator.largeCustomOptionsSize
+                operator.customOptions = np.frombuffer(content, np.uint8, size, offset)
+            operator.largeCustomOptionsOffset = operator.largeCustomOptionsSize = 0
+    _check([each.buffer for each in model.metadata or ()], len(model.buffers))
     graphs = [Graph(model, index) for index in range(len(model.subgraphs))]
     called = [index for graph in graphs for op in graph.ops for index in graph.called(op)]
     _check([0, *called, *(each.subgraphIndex for each in model.signatureDefs or ())], len(graphs))
+    for signature in model.signatureDefs or ():
+        ends = [each.tensorIndex for each in (signature.inputs or []) + (signature.outputs or [])]
+        _check(ends, len(model.subgraphs[signature.subgraphIndex].tensors))
     return model
 
 

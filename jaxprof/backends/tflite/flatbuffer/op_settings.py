@@ -2,15 +2,15 @@
 
 import math
 
-from jaxprof.backends.tflite.flatbuffer import op_costs
+from jaxprof.backends.tflite.flatbuffer import op_flops
 from jaxprof.backends.tflite.flatbuffer.model_file import CONTRACTIONS, Graph
 
 _SAME = 0  # in the schema's Padding
 
 
-def matrix_sizes(graph: Graph, op: int, shape: op_costs.Shapes) -> list[int] | None:
+def matrix_sizes(graph: Graph, op: int, shape: op_flops.Shapes) -> list[int] | None:
     kind = graph.kind(op)
-    work = op_costs.flops(graph, op, shape) if kind in CONTRACTIONS else None
+    work = op_flops.flops(graph, op, shape) if kind in CONTRACTIONS else None
     if not work or not (columns := math.prod(shape(graph.writes(op)[0])[-1:])):
         return None
     outputs, weights = (math.prod(shape(t)) for t in (graph.writes(op)[0], graph.reads(op)[1]))
@@ -18,14 +18,14 @@ def matrix_sizes(graph: Graph, op: int, shape: op_costs.Shapes) -> list[int] | N
     return [work // (2 * columns * depth), columns, depth] if depth else None
 
 
-def settings_of(graph: Graph, op: int, shape: op_costs.Shapes) -> dict[str, list[int]]:
+def settings_of(graph: Graph, op: int, shape: op_flops.Shapes) -> dict[str, list[int]]:
     try:
         return _settings(graph, op, shape)
     except (IndexError, AttributeError, ValueError):  # The op is malformed.
         return {}
 
 
-def _settings(graph: Graph, op: int, shape: op_costs.Shapes) -> dict[str, list[int]]:
+def _settings(graph: Graph, op: int, shape: op_flops.Shapes) -> dict[str, list[int]]:
     kind, options = graph.kind(op), graph.subgraph.operators[op].builtinOptions
     reads = list(map(shape, graph.reads(op)))
     if kind == "FULLY_CONNECTED":

@@ -1,14 +1,11 @@
-"""Cuts a graph into the smallest models that cost what their ops cost in the whole."""
+"""Divides a graph into the smallest parts that cost what their ops cost in the whole."""
 
-import copy
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-from ai_edge_litert import schema_py_generated as schema
 
 from jaxprof.backends.tflite.flatbuffer.model_file import CONTRACTIONS, Graph
+from jaxprof.backends.tflite.flatbuffer.state import STAYS_INSIDE, State
 
 # XNNPACK merges these, so apart they would take time that the model never spends.
 _UNPACKS = ("DEQUANTIZE", "DENSIFY")
@@ -18,10 +15,6 @@ _TAKES_A_CLAMP = frozenset(
     {*_TAKES_PADDING, "TRANSPOSE_CONV", "FULLY_CONNECTED", "AVERAGE_POOL_2D", "MAX_POOL_2D"}
     | {"ADD", "SUB", "MUL", "DIV"}
 )
-# Python cannot take these from one interpreter to the next.
-_STAYS_INSIDE = ("resource", "variant", "int2", "int4", "uint4", "bfloat16")
-# It lets XNNPACK compute in float16.
-_KEPT_METADATA = b"reduced_precision_support"
 
 
 @dataclass(frozen=True)
@@ -30,7 +23,8 @@ class Slice:
     main: int  # the op that does most of its work
     inputs: list[int]
     outputs: list[int]
-    is_group: bool = False  # its ops share state, and cannot run apart
+    is_group: bool  # its ops pass state to each other, and cannot run apart
+    helpers: list[int]  # other slices' ops, which set up its variables
 
 
 def unpacked_weights(graph: Graph) -> dict[int, int]:
@@ -55,7 +49,8 @@ def slices_of(graph: Graph) -> list[Slice]:
     unpackers = unpacked_weights(graph)
     readers = Counter(tensor for op in graph.ops for tensor in graph.reads(op))
     readers.update(graph.subgraph.outputs)
-    group_of = _inseparable(graph)
+    state = State(graph)
+    group_of = state.inseparable()
     groups: dict[int, list[int]] = {}  # by their last op, which is when they can run
     alone_writer: dict[int, int] = {}
     for op in sorted(set(graph.ops) - set(unpackers.values())):
@@ -71,12 +66,15 @@ def slices_of(graph: Graph) -> list[Slice]:
     slices = []
     for last, members in sorted(groups.items()):
         inside = Counter(tensor for op in members for tensor in graph.reads(op))
-        ops = sorted({*members, *_unpacking(graph, inside, unpackers)})
+        ops = sorted({*members, *unpacking(graph, inside, unpackers)})
+        helpers = sorted({each for op in members for each in state.helpers(op)} - set(members))
         made = [tensor for op in members for tensor in graph.writes(op)]
-        inputs = [t for t in inside if not (t in made or t in unpackers or graph.is_stored(t))]
+        known = {*made, *(tensor for op in helpers for tensor in graph.writes(op))}
+        inputs = [t for t in inside if not (t in known or t in unpackers or graph.is_stored(t))]
         outputs = [t for t in made if readers[t] > inside[t] or not readers[t]]
-        outputs = [t for t in outputs if graph.dtype(t) not in _STAYS_INSIDE]
-        slices.append(Slice(ops, _main(graph, members), inputs, outputs, last in group_of))
+        outputs = [t for t in outputs if graph.dtype(t) not in STAYS_INSIDE]
+        main = _main(graph, members)
+        slices.append(Slice(ops, main, inputs, outputs, last in group_of, helpers))
     return slices
 
 
@@ -85,86 +83,11 @@ def _merges(first: str, second: str) -> bool:
     return is_padded or (first in _TAKES_A_CLAMP and second in _CLAMPS)
 
 
-def _unpacking(graph: Graph, tensors: Iterable[int], unpackers: dict[int, int]) -> set[int]:
+def unpacking(graph: Graph, tensors: Iterable[int], unpackers: dict[int, int]) -> set[int]:
     ops = {unpackers[tensor] for tensor in tensors if tensor in unpackers}
-    return ops.union(*(_unpacking(graph, graph.reads(op), unpackers) for op in ops))
+    return ops.union(*(unpacking(graph, graph.reads(op), unpackers) for op in ops))
 
 
 def _main(graph: Graph, ops: Sequence[int]) -> int:
     heavy = [op for op in ops if graph.kind(op) in CONTRACTIONS]
     return next(iter(heavy or [op for op in ops if graph.kind(op) != "PAD"] or ops))
-
-
-def _inseparable(graph: Graph) -> dict[int, int]:
-    """For each op that shares state with others, or lies between such ops, the last of them."""
-    users: dict[int | str, list[int]] = {}
-    for op in graph.ops:
-        if graph.kind(op) == "CALL_ONCE":  # It sets up the resources, without naming them.
-            users.setdefault("resource", []).append(op)
-        for tensor in graph.reads(op) + graph.writes(op):
-            if graph.dtype(tensor) == "resource":
-                users.setdefault("resource", []).append(op)
-            elif graph.subgraph.tensors[tensor].isVariable or (
-                graph.dtype(tensor) in _STAYS_INSIDE and graph.data(tensor) is None
-            ):
-                users.setdefault(tensor, []).append(op)
-    spans: list[range] = []
-    for first, last in sorted((ops[0], ops[-1]) for ops in users.values() if ops[0] != ops[-1]):
-        if spans and first in spans[-1]:
-            first, last = spans[-1].start, max(last, spans.pop()[-1])
-        spans.append(range(first, last + 1))
-    return {op: span[-1] for span in spans for op in span}
-
-
-def cut(graph: Graph, ops: Sequence[int], inputs: Sequence[int], outputs: Sequence[int]) -> Any:
-    """A model of these ops alone. It shares the original's weights."""
-    numbers: dict[int, int] = {}
-
-    def renumbered(tensors: Iterable[int]) -> list[int]:
-        return [-1 if t < 0 else numbers.setdefault(int(t), len(numbers)) for t in tensors]
-
-    main = schema.SubGraphT()
-    main.inputs, main.outputs = renumbered(inputs), renumbered(outputs)
-    main.operators = [copy.copy(graph.subgraph.operators[op]) for op in ops]
-    for operator in main.operators:
-        operator.inputs, operator.outputs = map(renumbered, (operator.inputs, operator.outputs))
-        if operator.intermediates is not None:
-            operator.intermediates = renumbered(operator.intermediates)
-    main.tensors = [graph.subgraph.tensors[tensor] for tensor in numbers]
-
-    # Loops and branches refer to subgraphs by position, so the unused ones stay, empty.
-    empty = schema.SubGraphT()
-    empty.tensors = empty.operators = empty.inputs = empty.outputs = []
-    source, called = graph.model, reachable(graph, ops)
-    rest = range(1, max(called, default=0) + 1)
-    model = schema.ModelT()
-    model.version, model.operatorCodes = source.version, source.operatorCodes
-    model.subgraphs = [
-        main,
-        *(copy.copy(source.subgraphs[i] if i in called else empty) for i in rest),
-    ]
-    model.metadata = [copy.copy(m) for m in source.metadata or () if m.name == _KEPT_METADATA]
-    holders = list(model.metadata)
-    for subgraph in model.subgraphs:
-        subgraph.tensors = [copy.copy(tensor) for tensor in subgraph.tensors]
-        holders += subgraph.tensors
-    model.buffers = [schema.BufferT()]
-    for holder in holders:
-        buffer, holder.buffer = source.buffers[holder.buffer], 0
-        if buffer.data is not None:
-            if buffer not in model.buffers:
-                model.buffers.append(buffer)
-            holder.buffer = model.buffers.index(buffer)
-    return model
-
-
-def reachable(graph: Graph, ops: Sequence[int]) -> set[int]:
-    """The subgraphs that these ops run, however deep."""
-    found: set[int] = set()
-    waiting = [index for op in ops for index in graph.called(op)]
-    while waiting:
-        inner = Graph(graph.model, waiting.pop())
-        if inner.index not in found:
-            found.add(inner.index)
-            waiting += [index for op in inner.ops for index in inner.called(op)]
-    return found

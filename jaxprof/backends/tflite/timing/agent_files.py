@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxprof.backends.tflite.converter.conversion import REFERENCES
 from jaxprof.backends.tflite.deployable import Deployable
+from jaxprof.backends.tflite.flatbuffer.cutting import cut, fenced, whole
 from jaxprof.backends.tflite.flatbuffer.model_file import ModelFile
-from jaxprof.backends.tflite.flatbuffer.slices import cut
 from jaxprof.backends.tflite.flatbuffer.writer import parts_of
 from jaxprof.backends.tflite.timing.probes import probes
 from jaxprof.results.profile import most
@@ -22,20 +22,29 @@ def write_agent_files(deployable: Deployable, folder: Path) -> dict[str, Path]:
     """Returns every file that the agent opens, by the name that the plan has for it."""
     graph, conversion = deployable.graph, deployable.conversion
     files = {"model": deployable.file.path, "data": folder / "data", "plan": folder / "plan"}
-    ends = {"inputs": graph.subgraph.inputs, "outputs": graph.subgraph.outputs}
     last_user = deployable.last_users
     with files["data"].open("wb") as file:
         data = _Data(file, deployable.file)
-        # Only the first subgraph runs when a file is invoked, so another gets a model of its own.
-        own = data.model(cut(graph, graph.ops, *ends.values())) if graph.index else None
+        fed = {
+            "arrays": list(map(data.array, deployable.inputs)),
+            "inputs": graph.subgraph.inputs,
+            "outputs": graph.subgraph.outputs,
+        }
+        bare = data.model(whole(graph))
+        with_fences, fences = fenced(graph, [last for _, last in deployable.stretches[:-1]])
         plan = {
-            "whole": {"parts": own, "arrays": list(map(data.array, deployable.inputs)), **ends},
-            "probes": [
-                {"parts": data.model(model), "arrays": [data.array(x)]} for model, x in probes()
-            ],
+            "whole": {"parts": bare if graph.index else None, **fed},  # None is the file itself.
+            "bare": {"parts": bare, **fed},
+            "fenced": {"parts": data.model(with_fences), "fences": fences, **fed},
+            **{
+                name: {"parts": data.model(model), "arrays": [data.array(x)]}
+                for name, (model, x) in probes().items()
+            },
             "slices": [
                 {
-                    "parts": data.model(cut(graph, each.ops, each.inputs, each.outputs)),
+                    "parts": data.model(
+                        cut(graph, sorted(each.ops + each.helpers), each.inputs, each.outputs)
+                    ),
                     "inputs": each.inputs,
                     "outputs": each.outputs,
                     "frees": [t for t in (*each.inputs, *each.outputs) if last_user[t] == index],

@@ -2,12 +2,15 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 from jaxprof.backends.tflite.deployable import Deployable
+from jaxprof.backends.tflite.timing import gpu_facts
 from jaxprof.backends.tflite.timing.credit import Credit, SliceResult
-from jaxprof.backends.tflite.timing.rounds import Readings
+from jaxprof.backends.tflite.timing.in_model import InModel
+from jaxprof.backends.tflite.timing.profiled_events import slice_times
+from jaxprof.backends.tflite.timing.readings import Readings
 from jaxprof.errors import first_few
 from jaxprof.hosts.board_state import slowdowns
 from jaxprof.results.profile import Case, Notice
@@ -20,7 +23,11 @@ _CHAIN_TOLERANCE = 0.02
 def measured_case(deployable: Deployable, setting: Case, readings: Readings) -> Case:
     """`setting` is the deployable's case, with all that is known of where it ran."""
     assert readings.opened and setting.deployment
-    opened, credit = readings.opened, Credit(deployable, _results(readings), readings.model_w)
+    opened = readings.opened
+    credit = Credit(deployable, dict(_results(deployable, readings)), readings.model_w)
+    rows, tracing = credit.rows(readings.times_alone), None
+    if readings.profiles:
+        rows, tracing = InModel(deployable, readings, credit.owners, credit.kernels()).fill(rows)
     floor, calibration = map(Timing.of, readings.probes)
     chained = [d.most for e in readings.first_events.values() for d in e.against_whole]
     error = deployable.conversion.error if deployable.conversion else None
@@ -36,7 +43,8 @@ def measured_case(deployable: Deployable, setting: Case, readings: Readings) -> 
     )
     case = replace(
         setting,
-        rows=credit.rows(),
+        rows=rows,
+        tracing=tracing,
         whole_model=replace(Timing.of(readings.whole), first_call_ms=opened.first_call_ms),
         dispatch_floor=floor,
         calibration=calibration,
@@ -47,29 +55,49 @@ def measured_case(deployable: Deployable, setting: Case, readings: Readings) -> 
         notes=[*setting.notes, *_notes(deployable, credit)],
     )
     warnings = [*case.warnings, *_results_differ(case, readings, credit), *_device(case, readings)]
-    return replace(case, warnings=warnings)
+    case = _without_profiler(replace(case, warnings=warnings), readings)
+    return gpu_facts.added(case, readings, credit.owners) if readings.adapter else case
 
 
-def _results(readings: Readings) -> Mapping[int, SliceResult]:
-    return {
-        index: SliceResult(
-            readings.slices[index],
-            event.ran_by,
-            {int(tensor): shape for tensor, shape in event.shapes.items()},
-            {int(tensor): (found.rms, found.most) for tensor, found in event.errors.items()},
-            readings.watts.get(index),
+def _results(deployable: Deployable, readings: Readings) -> Iterator[tuple[int, SliceResult]]:
+    placement = readings.placement
+    in_model = {} if readings.times_alone else slice_times(deployable, readings)
+    for index, event in readings.first_events.items():
+        bursts, ran_by = readings.slices.get(index, []), event.ran_by
+        if placement and index in placement.on_gpu:
+            ran_by = "gpu" if placement.is_certain else None
+            if index in placement.refused:  # Alone, it ran on the CPU.
+                bursts = []
+        yield (
+            index,
+            SliceResult(
+                bursts,
+                ran_by,
+                {int(tensor): shape for tensor, shape in event.shapes.items()},
+                {int(tensor): (found.rms, found.most) for tensor, found in event.errors.items()},
+                readings.watts.get(index),
+                Timing.of(bursts).median_ms or in_model.get(index, 0.0),
+            ),
         )
-        for index, event in readings.first_events.items()
-    }
 
 
 def _notes(deployable: Deployable, credit: Credit) -> Iterator[str]:
     pairs = zip(deployable.slices, credit.owners, strict=True)
     if groups := [owner for piece, owner in pairs if piece.is_group]:
-        yield f"Ops that share state are timed as one group: {first_few(groups)}."
+        yield f"Ops that pass state to each other are timed as one group: {first_few(groups)}."
     references = deployable.conversion.references if deployable.conversion else []
     if (stride := max((entry["stride"] for entry in references), default=1)) > 1:
         yield f"The errors of large outputs are estimates, from one value in {stride} or more."
+
+
+def _without_profiler(case: Case, readings: Readings) -> Case:
+    if not (why := readings.no_profiler):
+        return case
+    message = f"There are no in-model times: {why.reason}."
+    if readings.alone and not why.has_crashed:
+        return replace(case, notes=[*case.notes, message])
+    advice = "The ops were timed alone instead. --no-in-model does not try the profiler."
+    return replace(case, warnings=[*case.warnings, Notice("no-profiler", message, advice)])
 
 
 def _results_differ(case: Case, readings: Readings, credit: Credit) -> Iterator[Notice]:

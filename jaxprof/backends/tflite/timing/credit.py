@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from jaxprof.backends.tflite.deployable import Deployable
-from jaxprof.backends.tflite.flatbuffer import op_costs
+from jaxprof.backends.tflite.flatbuffer import op_bytes, op_flops
 from jaxprof.backends.tflite.flatbuffer.file_rows import file_rows, running_ops
 from jaxprof.backends.tflite.flatbuffer.model_file import CONTRACTIONS
 from jaxprof.backends.tflite.flatbuffer.slices import stored_as, unpacked_weights
@@ -17,11 +17,12 @@ _BRACKET_KINDS = {LAYOUT_ROW: "layout", OTHER_ROW: "other"}
 
 @dataclass(frozen=True)
 class SliceResult:
-    bursts: list[Burst]
+    bursts: list[Burst]  # none, if it was not timed alone
     ran_by: str | None
     shapes: Mapping[int, list[int]]  # of its outputs
     errors: Mapping[int, tuple[float | None, float | None]]
     watts: float | None
+    time_ms: float  # alone, or else in the model
 
 
 class Credit:
@@ -46,7 +47,7 @@ class Credit:
         self._live = deployable.live_bytes(self._shape)
         self.owners = [self._owner(index) for index in range(len(deployable.slices))]
 
-    def rows(self) -> list[Row]:
+    def rows(self, times_alone: bool) -> list[Row]:
         conversion = self._deployable.conversion
         owned: dict[str, list[int]] = {}
         held_in: dict[str, int] = {}  # the last slice that does some of each layer's work
@@ -61,7 +62,7 @@ class Credit:
             if row.layer in owned:
                 row = self._timed(row, owned[row.layer], set(owned))
             elif conversion and row.index in conversion.constant_layers:
-                row = replace(row, alone=Timing(median_ms=0.0))
+                row = replace(row, alone=Timing(median_ms=0.0 if times_alone else None))
             elif row.layer in held_in:
                 host = held_in[row.layer]
                 row = replace(row, fused_into=self.owners[host], compute_dtype=self._dtype([host]))
@@ -73,6 +74,17 @@ class Credit:
                 rows.append(self._timed(row, owned[name], set(owned)))
         unused = [row for row in self._deployable.case.rows if not row.is_layer]
         return [*self._with_errors(rows), *(replace(row, index=len(rows)) for row in unused)]
+
+    def kernels(self) -> list[Kernel]:
+        """One for each slice, with no time yet."""
+        have_rows = set(self.owners)
+        return [self._kernel(index, have_rows) for index in range(len(self.owners))]
+
+    def _kernel(self, index: int, have_rows: set[str]) -> Kernel:
+        piece = self._deployable.slices[index]
+        kinds = "+".join(dict.fromkeys(map(self._graph.kind, piece.ops)))
+        merged = [layer for layer in self._members(index) if layer not in have_rows]
+        return Kernel(f"op {piece.main}", kinds, 0.0, also_holds=merged)
 
     def _shape(self, tensor: int) -> list[int]:
         return self._shapes.get(tensor) or self._graph.shape(tensor)
@@ -98,7 +110,7 @@ class Credit:
         for op in (piece.main, *piece.ops):
             if (layer := self._op_layers.get(op)) is not None:
                 return self._layers[layer].layer
-        return LAYOUT_ROW if self._graph.kind(piece.main) in op_costs.MOVES else OTHER_ROW
+        return LAYOUT_ROW if self._graph.kind(piece.main) in op_flops.MOVES else OTHER_ROW
 
     def _members(self, index: int) -> list[str]:
         conversion, ops = self._deployable.conversion, self._deployable.slices[index].ops
@@ -114,23 +126,15 @@ class Credit:
         if not all(index in self._results for index in indices):
             return row
         results = [self._results[index] for index in indices]
-        times = [Timing.of(result.bursts).median_ms or 0.0 for result in results]
-        kernels = [
-            Kernel(
-                f"op {self._deployable.slices[index].main}",
-                "+".join(dict.fromkeys(map(self._graph.kind, self._deployable.slices[index].ops))),
-                time,
-                also_holds=[layer for layer in self._members(index) if layer not in have_rows],
+        times, runners = [each.time_ms for each in results], {each.ran_by for each in results}
+        row = replace(row, ran_by=None if None in runners else "+".join(sorted(map(str, runners))))
+        if all(result.bursts for result in results):
+            pairs = zip(indices, times, strict=True)
+            row = replace(
+                row,
+                alone=Timing.of(summed([result.bursts for result in results], by_rank=True)),
+                kernels=[replace(self._kernel(i, have_rows), time_ms=time) for i, time in pairs],
             )
-            for index, time in zip(indices, times, strict=True)
-        ]
-        runners = {result.ran_by for result in results}
-        row = replace(
-            row,
-            alone=Timing.of(summed([result.bursts for result in results], by_rank=True)),
-            kernels=kernels,
-            ran_by=None if None in runners else "+".join(sorted(map(str, runners))),
-        )
         if self._model_w is None or not sum(times):
             return row
         joules = [(r.watts or self._model_w) * time for r, time in zip(results, times, strict=True)]
@@ -142,11 +146,11 @@ class Credit:
         graph, pieces = self._graph, [self._deployable.slices[index] for index in indices]
         read = {tensor for piece in pieces for tensor in piece.inputs}
         outputs = [tensor for piece in pieces for tensor in piece.outputs if tensor not in read]
-        of_all_calls = op_costs.size_of(graph, outputs, self._shape)
+        of_all_calls = op_bytes.size_of(graph, outputs, self._shape)
         stored = (tensor for index in indices for tensor in self._stored(index))
         return replace(
             row,
-            weight_bytes=op_costs.size_of(graph, stored, self._shape),
+            weight_bytes=op_bytes.size_of(graph, stored, self._shape),
             output_bytes=of_all_calls and of_all_calls // (row.calls or 1),
             live_bytes=most(self._live[index] for index in indices),
         )
@@ -175,7 +179,7 @@ class Credit:
         pieces = [self._deployable.slices[index] for index in indices]
         read, made = {t for p in pieces for t in p.inputs}, {t for p in pieces for t in p.outputs}
         counts = [
-            op_costs.bytes_moved(
+            op_bytes.bytes_moved(
                 self._graph,
                 piece.main,
                 [*(t for t in piece.inputs if t not in made), *self._stored(index)],

@@ -21,6 +21,11 @@ def explain(target: Target, fault: faults.AgentFault, owners: Sequence[str] = ()
         case "delegate":
             fix = "Give the path that the library has there, built for that runtime's version."
             return RequestError(f"The delegate did not load on {where}: {fault.brief}.", fix)
+        case "no op on gpu":
+            return RequestError(
+                f"The GPU on {where} takes none of the model's ops. It said: {fault.brief}.",
+                "Write those with other operations, or use --accelerator cpu.",
+            )
         case "model":
             return _unloadable(where, fault.brief)
         case "slice" if fault.part is not None and fault.part < len(owners):

@@ -1,4 +1,4 @@
-"""Two fixed models that are timed in every round: a call that does nothing, and a known load."""
+"""Fixed models that are timed in every round: calls that do next to nothing, and a known load."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,15 +8,26 @@ from ai_edge_litert import schema_py_generated as schema
 
 # Runs are compared by this kernel's time, so it may never change.
 _ROWS, _WIDTH = 64, 256
+_ONE_PIXEL = (1, 1, 1, 4)
 
 
-def probes() -> list[tuple[Any, Any]]:
-    """Each model with its input."""
+def probes() -> dict[str, tuple[Any, Any]]:
+    """Each model with its input, by its name in the plan."""
     floor = one_op("ADD", [1], [np.ones([1], "<f4")], [1], schema.AddOptionsT())
     floor.subgraphs[0].operators, floor.subgraphs[0].outputs = [], [0]
     weights, shape = np.full([_WIDTH, _WIDTH], 1 / _WIDTH, "<f4"), [_ROWS, _WIDTH]
     load = one_op("FULLY_CONNECTED", shape, [weights], shape, schema.FullyConnectedOptionsT())
-    return [(floor, np.ones([1], "<f4")), (load, np.ones(shape, "<f4"))]
+    return {
+        "no_op": (floor, np.ones([1], "<f4")),
+        "least_op": (small_sum(), np.ones(_ONE_PIXEL, "<f4")),
+        "calibration": (load, np.ones(shape, "<f4")),
+    }
+
+
+def small_sum() -> Any:
+    """It adds what float16 would round away from a one."""
+    addend = np.full(_ONE_PIXEL, 1e-4, "<f4")
+    return one_op("ADD", _ONE_PIXEL, [addend], _ONE_PIXEL, schema.AddOptionsT())
 
 
 def one_op(

@@ -1,6 +1,32 @@
 """What the agent may say while it times a model."""
 
 from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class VulkanDevice:
+    name: str
+    is_software: bool
+
+
+@dataclass(frozen=True)
+class GpuSupport:
+    is_armv8_0: bool
+    devices: list[VulkanDevice] | None  # None without Vulkan's loader
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    is_software: bool
+    dtype: Literal["float16", "float32"]  # what it really computes in
+
+
+@dataclass(frozen=True)
+class Fallback:
+    ops_on_gpu: int | None
+    refusals: list[str]
 
 
 @dataclass(frozen=True)
@@ -10,6 +36,23 @@ class Opened:
     second_call_ms: float
     memory_before: int | None
     memory_peak: int | None
+    fallback: Fallback | None = None  # if the GPU did not take the whole model
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The GPU's, on one slice."""
+
+    slice: int
+    refusal: str | None = None
+    kernels: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ProfiledCalls:
+    names: list[str]  # of the events, which are the same in each call
+    times_us: list[list[float]]
+    whole_ms: list[float]
 
 
 @dataclass(frozen=True)

@@ -29,11 +29,7 @@ class RuntimeSetup:
             if not self._agent.ask("has_runtime", bool, name=choice.name):
                 if not may_install:
                     return None
-                self._report("Setting up a runtime")
-                files = {path.name: File(path) for path in choice.download()}
-                upload(self._agent, files, self._report)
-                digests = [file.digest for file in files.values()]
-                self._agent.ask("unpack_runtime", object, name=choice.name, wheels=digests)
+                self._install(choice)
             if name := self._import(choice.package, choice.name, may_install):
                 return name
         reasons = "".join(f" {reason}." for reason in self.rejected)
@@ -45,9 +41,39 @@ class RuntimeSetup:
             wheels.what_to_install(platform, has_numpy),
         )
 
-    def _import(self, package: str, name: str | None, has_turn: bool) -> str | None:
+    def import_gpu_runtime(self, description: replies.Description, may_install: bool) -> str | None:
+        """Likewise. The machine is known to fit it."""
+        agent, choice = self._agent, wheels.for_gpu(self._agent.platform)
+        assert choice
+        if description.litert == wheels.GPU_RUNTIME.split()[-1]:
+            name = self._import(choice.package, None, may_install)
+        elif agent.target.host and agent.ask("has_runtime", bool, name=choice.name):
+            name = self._import(choice.package, choice.name, may_install)
+        elif not may_install:
+            return None
+        elif agent.target.host:
+            self._install(choice)
+            name = self._import(choice.package, choice.name, may_install)
+        else:
+            self._report("Setting up a runtime")
+            name = self._import(choice.package, None, may_install, str(choice.unpacked()))
+        if name is None:
+            cause = f"The GPU's runtime does not work on {agent.target.name}. {self.rejected[-1]}."
+            raise RequestError(cause, "It needs a newer system. Or use --accelerator cpu.")
+        return name
+
+    def _install(self, choice: wheels.Wheels) -> None:
+        self._report("Setting up a runtime")
+        files = {path.name: File(path) for path in choice.download()}
+        upload(self._agent, files, self._report)
+        digests = [file.digest for file in files.values()]
+        self._agent.ask("unpack_runtime", object, name=choice.name, wheels=digests)
+
+    def _import(
+        self, package: str, name: str | None, has_turn: bool, folder: str | None = None
+    ) -> str | None:
         try:
-            return self._agent.ask("import_runtime", str, package=package, name=name)
+            return self._agent.ask("import_runtime", str, package=package, name=name, folder=folder)
         except AgentFault as fault:
             if fault.kind not in ("import", "died"):
                 raise

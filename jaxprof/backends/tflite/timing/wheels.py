@@ -1,6 +1,7 @@
 """Chooses a runtime for a board, and downloads it here: a board may lack pip or a network."""
 
 import re
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -13,6 +14,8 @@ from jaxprof.hosts.replies import Platform
 
 _MACHINES = ("aarch64", "armv7l", "x86_64")
 _DOWNLOAD_S = 600
+# The first whose profiler times a GPU's kernels. The quantiser on the host needs an older one.
+GPU_RUNTIME = "ai-edge-litert 2.4.1"
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,14 @@ class Wheels:
         ensure_entry(folder, self._run_pip)
         return sorted(folder.glob("*.whl"))
 
+    def unpacked(self) -> Path:
+        """For this machine's own agent, beside the runtime that is installed."""
+        folder = folder_for_this_process()
+        for wheel in self.download():
+            if wheel.name.startswith(self.package):
+                shutil.unpack_archive(wheel, folder, "zip")
+        return folder
+
     def _run_pip(self, folder: Path) -> None:
         tags = ["manylinux2014", *(f"manylinux_2_{n}" for n in range(17, self.glibc_minor + 1))]
         command = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
@@ -53,8 +64,8 @@ class Wheels:
             lines = [line for line in done.stderr.splitlines() if line.strip() and line[0] != "["]
             said = next(iter(lines[-1:]), "")
         raise RequestError(
-            f"Cannot download {' and '.join(self.requirements)} for the board. pip said: {said}",
-            "This machine needs to reach a package index once. Or install them on the board.",
+            f"Cannot download {' and '.join(self.requirements)}. pip said: {said}",
+            "This machine needs to reach a package index once. Or install them on the device.",
         )
 
 
@@ -75,6 +86,12 @@ def fitting(platform: Platform, has_numpy: bool) -> list[Wheels]:
         numpy = () if is_32_bit else ("numpy<2",)
         choices.append(("tflite_runtime", (f"tflite-runtime=={version}", *numpy)))
     return [Wheels(*choice, platform.machine, python, glibc[1]) for choice in choices]
+
+
+def for_gpu(platform: Platform) -> Wheels | None:
+    found = [each for each in fitting(platform, has_numpy=True) if each.package == "ai_edge_litert"]
+    requirements = GPU_RUNTIME.replace(" ", "=="), "numpy"
+    return replace(found[0], requirements=requirements) if found else None
 
 
 def what_to_install(platform: Platform, has_numpy: bool) -> str:

@@ -1,0 +1,77 @@
+"""The profiler's events, each with its slices and its time in a typical call."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from jaxprof.backends.tflite.deployable import Deployable
+from jaxprof.backends.tflite.timing.alignment import Origin, align
+from jaxprof.backends.tflite.timing.readings import Readings
+from jaxprof.results.timing import quantile
+
+# A GPU kernel's name has a label for each op that it does.
+_THEN = " -> "
+
+
+@dataclass(frozen=True)
+class ProfiledEvent:
+    name: str
+    origin: Origin
+    time_ms: float
+
+
+def events_of(deployable: Deployable, readings: Readings) -> list[ProfiledEvent]:
+    if not readings.profiles:
+        return []
+    names = readings.profiles[0].names
+    labels = [name.split(_THEN) for name in names]
+    found = iter(align(list(_legend(deployable, readings)), [x for each in labels for x in each]))
+    origins = [_joined(list(islice(found, len(each)))) for each in labels]
+    times = _typical([call for each in readings.profiles for call in each.times_us])
+    return [ProfiledEvent(*each) for each in zip(names, origins, times, strict=True)]
+
+
+def slice_times(deployable: Deployable, readings: Readings) -> dict[int, float]:
+    """Roughly, of those that can be run alone where they run in the model."""
+    times = {i: statistics.median(each[-1].samples_ms) for i, each in readings.slices.items()}
+    for event in () if readings.times_alone else events_of(deployable, readings):
+        for index in event.origin.slices[: event.origin.is_all]:
+            times[index] = times.get(index, 0.0) + event.time_ms
+    placement = readings.placement
+    misplaced = placement.on_gpu & placement.refused.keys() if placement else ()
+    return {index: time for index, time in times.items() if index not in misplaced}
+
+
+def _legend(deployable: Deployable, readings: Readings) -> Iterator[tuple[str, int]]:
+    stretches = zip(deployable.stretches, readings.legend, strict=False)
+    on_cpu = [(name, index) for (index, _), names in stretches for name in names]
+    if not (placement := readings.placement):
+        yield from on_cpu
+        return
+    by_slice: dict[int, list[str]] = {}
+    for name, index in on_cpu:
+        by_slice.setdefault(index, []).append(name)
+    for index in placement.order:
+        is_on_gpu = index in placement.on_gpu
+        kernels = placement.verdicts[index].kernels if is_on_gpu else by_slice.get(index, ())
+        yield from ((label, index) for kernel in kernels for label in kernel.split(_THEN))
+
+
+def _joined(origins: Sequence[Origin]) -> Origin:
+    """A kernel is its first op's. The others work on its results as they pass."""
+    first, *others = origins
+    if not (first.slices and first.is_all):
+        return first
+    slices = [index for each in (first, *others) if each.is_all for index in each.slices]
+    return Origin(tuple(dict.fromkeys(slices)))
+
+
+def _typical(calls_us: Sequence[Sequence[float]]) -> list[float]:
+    """The median call's time, in the shares of the middle calls. Events' medians add up to less."""
+    totals = sorted(map(sum, calls_us))
+    quarter = len(totals) // 4
+    middle = sorted(calls_us, key=sum)[quarter : len(totals) - quarter]
+    sums = [sum(times) for times in zip(*middle, strict=True)]
+    scale = quantile(totals, 0.5) / (sum(sums) or 1) / 1000
+    return [scale * each for each in sums]
