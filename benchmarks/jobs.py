@@ -6,8 +6,9 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext, redirect_stdout
-from itertools import combinations, product
+from itertools import combinations, count, product
 from pathlib import Path
+from typing import Any
 
 import jaxprof
 from benchmarks.figure import Figure, error_of, folders, known, ratio_of
@@ -53,10 +54,9 @@ def job_costs() -> Iterator[Figure]:
 
 def planted_job() -> Iterator[Figure]:
     """Each size is held against the script's own clock."""
-    loader, recompile, layer, unplaced = [], [], [], []
+    loader, recompile, unplaced = [], [], []
     for folder in folders(_RUNS):
         usual, _ = profiled("--wait=20", folder=folder)
-        usual_ms = statistics.median(own_times(folder, "step_ms"))
         faulty, _ = profiled(*FAULTS, folder=folder)
         (part,), steps = faulty.job, own_times(folder, "step_ms")
         idle_ms = sum(x.idle_in_steps_ms for x in part.lines if x.place.function == "load_batch")
@@ -64,15 +64,35 @@ def planted_job() -> Iterator[Figure]:
         loader.append(known(part.per_step(idle_ms)) / waited_ms - 1)
         (again,) = (x for x in part.compiles if x.is_again and x.step == SMALL_STEP)
         recompile.append(again.time_ms / (steps[SMALL_STEP] - statistics.median(steps)) - 1)
-        wider_ms = _time_of(faulty.cases[0], "planted") - _time_of(usual.cases[0], "planted")
-        layer.append(wider_ms / (statistics.median(steps) - usual_ms) - 1)
         unplaced += [run.job[0].time_in(UNPLACED) / run.job[0].wall_ms for run in (usual, faulty)]
     yield Figure(
         "Wall time that is not placed", max(unplaced), 0.05, f"the most of {len(unplaced)} runs"
     )
     yield error_of("A 20 ms wait in the loader: its line against the wait", loader, 0.15)
     yield error_of("A recompile: its time against its step's delay", recompile, 0.15)
+    for folder in folders(1):
+        layer = json.loads(python("-m", __name__, "wider", folder=folder).output)
     yield error_of("A wider layer: its rows' rise against the step's", layer, 0.15)
+
+
+def _wider_layer() -> Iterator[float]:
+    """In one process, since a step's time differs between two by much of what is planted."""
+    from benchmarks.job_script import make
+
+    def rows_and_step_ms(step: Any, state: Any, x: Any, y: Any) -> tuple[float, float]:
+        seconds = []
+        with redirect_stdout(sys.stderr), jaxprof.record(skip=10, save=False) as job:
+            for _ in range(50):
+                start = time.perf_counter()
+                state, loss = step(state, x, y)
+                float(loss)
+                seconds.append(time.perf_counter() - start)
+        return _time_of(job.cases[0], "planted"), 1000 * statistics.median(seconds)
+
+    jobs = make(), make(factor=4)
+    for _ in range(9):
+        usual, wider = (rows_and_step_ms(*each) for each in jobs)
+        yield (wider[0] - usual[0]) / (wider[1] - usual[1]) - 1
 
 
 def _time_of(case: Case, block: str) -> float:
@@ -110,25 +130,26 @@ def _turns(period: int) -> Iterator[tuple[float, float]]:
     """Recorded steps between unrecorded ones, in one process, since the machine's speed drifts."""
     from benchmarks.job_script import make
 
-    step, state, x, y = make(width=288)
+    state: Any
 
     def mean_ms(is_recorded: bool) -> float:
         nonlocal state
         block = jaxprof.record(skip=10**9, save=False) if is_recorded else nullcontext()
         with redirect_stdout(sys.stderr), block:
-            for count in (
-                30,
-                _STEPS_IN_A_TURN,
-            ):  # `run` would trace the first, so they do not count.
+            # `run` would trace the first, so they do not count.
+            for steps in (30, _STEPS_IN_A_TURN):
                 start = time.perf_counter()
-                for number in range(1, count + 1):
+                for number in range(1, steps + 1):
                     state, loss = step(state, x, y)
                     if number % period == 0:
                         float(loss)
                 seconds = time.perf_counter() - start
         return 1000 * seconds / _STEPS_IN_A_TURN
 
-    before = mean_ms(False)
+    for width in count(256, 32):  # The target is for a step of 10 ms.
+        step, state, x, y = make(width=width)
+        if (before := mean_ms(False)) > 9:
+            break
     for _ in range(_TURNS):
         recorded, after = mean_ms(True), mean_ms(False)
         yield recorded, (before + after) / 2
@@ -136,4 +157,4 @@ def _turns(period: int) -> Iterator[tuple[float, float]]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(list(_turns(int(sys.argv[1])))))
+    print(json.dumps(list(_wider_layer() if sys.argv[1] == "wider" else _turns(int(sys.argv[1])))))

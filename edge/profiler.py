@@ -45,7 +45,8 @@ def legend(runtime: Runtime, files: PlanFiles) -> List[List[str]]:
 
 def calls(runtime: Runtime, gpu: Optional["Gpu"], files: PlanFiles, pace: Message) -> Message:
     piece = files.plan["bare"]
-    inputs, whole_ms = files.inputs(piece), []
+    inputs = files.inputs(piece)
+    whole_ms: List[float] = []
     profiles: List[List[Event]] = []
     with _profiler_at_fault():
         model = (gpu or runtime).profiled(files.content(piece, inputs), inputs)

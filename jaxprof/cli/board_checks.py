@@ -1,10 +1,11 @@
 """`jaxprof doctor`, for a machine that TFLite runs on."""
 
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 from jaxprof.backends.tflite.runtime import INSTALL_EDGE
+from jaxprof.backends.tflite.timing.replies import Adapter, VulkanDevice
 from jaxprof.backends.tflite.timing.runtime_setup import RuntimeSetup
 from jaxprof.cli.checks import ABSENT, FAILED, OK, WARNING, Check
 from jaxprof.errors import JaxprofError, RequestError, plural
@@ -79,12 +80,13 @@ def _gpu(agent: Agent, found: replies.Description) -> Check:
         return Check("gpu", ABSENT, "It needs ai-edge-litert on this machine.", INSTALL_EDGE)
     from jaxprof.backends.tflite.timing.gpu_setup import start_gpu, vulkan_devices
 
+    setup, runtime = RuntimeSetup(agent, lambda stage: None), None
     try:
-        agent.connect()  # A process can import only one runtime.
-        adapters = vulkan_devices(agent)
-        setup = RuntimeSetup(agent, lambda stage: None)
-        runtime = setup.import_gpu_runtime(found, may_install=False)
-        chosen = [start_gpu(agent, "float32")] if runtime else adapters
+        chosen: Sequence[VulkanDevice | Adapter] = vulkan_devices(agent)
+        if setup.has_gpu_runtime(found):
+            agent.connect()  # A process can import only one runtime.
+            runtime = setup.import_gpu_runtime(found, has_turn=False)
+            chosen = [start_gpu(agent, "float32")]
     except RequestError as error:
         return Check("gpu", ABSENT, error.cause, error.fix)
     names = ", ".join(each.name + " (software)" * each.is_software for each in chosen)

@@ -116,7 +116,7 @@ def test_the_profiler_runs_on_a_cortex_a72_which_is_too_old_for_the_gpu(new_boar
     (case,) = load().cases
     assert [row.layer for row in case.rows] == ["dense0", "dense1", "dense2", "(call)"]
     assert all(row.in_model_ms > 0 and row.alone_ms is None for row in case.rows)
-    assert case.rows[0].kernels[0].device_kernels[0].startswith("Fully Connected")
+    assert case.rows[0].kernels[0].device_kernels[-1].startswith("Fully Connected")
     assert case.rows[0].energy_mj == 4 * case.rows[0].in_model_ms
 
     refused = command("layers", model, *board.options, "--accelerator", "gpu")

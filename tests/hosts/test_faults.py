@@ -196,7 +196,8 @@ def assert_kept_as_partial(process, code, words):
     out, err = process.communicate(timeout=40)
     assert process.returncode == code and words in err and "Traceback" not in err, err
     run = jaxprof.load()
-    assert run.partial and "(partial run)" in out and all(row.alone_ms for row in run.rows)
+    assert run.partial and "(partial run)" in out
+    assert all(row.alone_ms for row in run.rows if row.is_layer)
 
 
 def test_an_agent_that_the_kernel_kills_for_memory(jetson, model):

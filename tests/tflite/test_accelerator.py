@@ -33,7 +33,8 @@ def test_a_flax_model_has_a_column_on_each_under_the_same_names():
     done = command("layers", *SMALL_ARGS, "--device", "tflite", *options)
     assert done.code == 0 and "is a software adapter" in done.err, done.err
     (titles,) = [line.split() for line in done.out.splitlines() if "Layer" in line]
-    assert " ".join(titles).endswith("cpu float32 gpu float32 gpu float16")
+    assert "cpu float32 gpu float32 gpu float16" in " ".join(titles)
+    assert "2.3.0 on the CPU" in done.out and "2.4.1 on the software adapter llvmpipe" in done.out
 
     cpu, full, half = jaxprof.load().cases
     assert (cpu.deployment.adapter, cpu.runtime_version) == (None, "ai-edge-litert 2.3.0")

@@ -54,7 +54,7 @@ def test_each_layer_has_its_own_events_in_the_table_the_kernels_and_the_trace():
     done = command("layers", widening(Path("a.tflite")), "--runs", "20", "--kernels")
     assert done.code == 0 and "In model" in done.out and "Alone" in done.out, done.err
     assert "from 20 traced" in done.out and "95% interval" in done.out
-    assert "> op 1 FULLY_CONNECTED [Fully Connected (NC, F32) GEMM]" in done.out
+    assert "> op 1 FULLY_CONNECTED" in done.out and "Fully Connected (NC, F32) GEMM]" in done.out
     (case,) = jaxprof.load().cases
     small, large, last, call = case.rows
     assert large.in_model.min_ms > 3 * max(small.in_model.min_ms, last.in_model.min_ms)

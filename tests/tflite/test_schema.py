@@ -24,7 +24,7 @@ LEFT_OUT_OR_REFUSED = """
     SubGraph.debugMetadataIndex
 """
 # These are about positions inside an array.
-NOT_POINTERS = re.compile(r"DimensionMetadata|Stablehlo(Gather|Scatter)Options|StridedSlice|Unique")
+NOT_POINTERS = re.compile(r"Dimension|Stablehlo(Gather|Scatter|Slice)|StridedSlice|SparseToDense")
 
 
 def test_every_field_that_points_elsewhere_in_the_file_is_dealt_with():

@@ -74,8 +74,11 @@ class TFLiteDevice:
             take_turn(agent, report)
             found = agent.ask("describe", replies.Description, wants_rapl=sampling.reads_power)
             setup = RuntimeSetup(agent, report)
-            importer = setup.import_gpu_runtime if accelerator.is_gpu else setup.import_runtime
-            runtime = importer(found, may_install=True)
+            runtime = (
+                setup.import_gpu_runtime(found, has_turn=True)
+                if accelerator.is_gpu
+                else setup.import_runtime(found, may_install=True)
+            )
             at_rest = agent.ask("condition", replies.Condition)
         except AgentFault as fault:
             error = explain(agent.target, fault)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from jaxprof.analysis import sweeps
 from jaxprof.analysis.views import Line, View, lines_of, roll_up, select
@@ -179,8 +180,10 @@ def _header(profile: Profile, cases: Sequence[Case]) -> list[list[str]]:
             own = [replace(case, mesh=None) for case in own]
         ran = [case for case in own if not case.out_of_memory] or own
         headers = [header(profile, replace(case, threads=threads, board=board)) for case in own]
-        facts = header(profile, replace(ran[0], threads=threads, board=board))
-        lines.append((_common([each[1] for each in headers]), facts[2:-1]))
+        # A board's CPU and its GPU each have a runtime.
+        of_each = [header(profile, replace(case, board=board))[2:-1] for case in ran]
+        facts = [list(dict.fromkeys(chain(*same))) for same in zip(*of_each, strict=False)]
+        lines.append((_common([each[1] for each in headers]), facts))
     shared = _common([setting[1:] for setting, _ in lines])
     model, *_, versions = header(profile, cases[0])
     return [

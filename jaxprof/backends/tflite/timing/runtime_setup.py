@@ -41,22 +41,27 @@ class RuntimeSetup:
             wheels.what_to_install(platform, has_numpy),
         )
 
-    def import_gpu_runtime(self, description: replies.Description, may_install: bool) -> str | None:
-        """Likewise. The machine is known to fit it."""
+    def has_gpu_runtime(self, description: replies.Description) -> bool:
+        agent, choice = self._agent, wheels.for_gpu(self._agent.platform)
+        if description.litert == wheels.GPU_RUNTIME.split()[-1]:
+            return True
+        return bool(
+            choice and agent.target.host and agent.ask("has_runtime", bool, name=choice.name)
+        )
+
+    def import_gpu_runtime(self, description: replies.Description, has_turn: bool) -> str:
+        """Returns its name and version. The machine is known to fit it."""
         agent, choice = self._agent, wheels.for_gpu(self._agent.platform)
         assert choice
         if description.litert == wheels.GPU_RUNTIME.split()[-1]:
-            name = self._import(choice.package, None, may_install)
-        elif agent.target.host and agent.ask("has_runtime", bool, name=choice.name):
-            name = self._import(choice.package, choice.name, may_install)
-        elif not may_install:
-            return None
+            name = self._import(choice.package, None, has_turn)
         elif agent.target.host:
-            self._install(choice)
-            name = self._import(choice.package, choice.name, may_install)
+            if not self.has_gpu_runtime(description):
+                self._install(choice)
+            name = self._import(choice.package, choice.name, has_turn)
         else:
             self._report("Setting up a runtime")
-            name = self._import(choice.package, None, may_install, str(choice.unpacked()))
+            name = self._import(choice.package, None, has_turn, str(choice.unpacked()))
         if name is None:
             cause = f"The GPU's runtime does not work on {agent.target.name}. {self.rejected[-1]}."
             raise RequestError(cause, "It needs a newer system. Or use --accelerator cpu.")
