@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxprof.analysis.difference import differences
 from jaxprof.analysis.trust import doubtful_credit
 from jaxprof.attribution.command_buffers import needs_legend
 from jaxprof.attribution.events import Event, Trace
@@ -196,4 +197,7 @@ def _with_whole_time(case: Case, function: Function) -> Case:
     if function.untraced.count < max(FEWEST_SAMPLES, (function.calls - _MOST_CALLS) / 2):
         return case
     tracing = case.tracing and replace(case.tracing, whole_model=function.traced.timing())
-    return replace(case, whole_model=function.untraced.timing(), tracing=tracing)
+    case = replace(case, whole_model=function.untraced.timing(), tracing=tracing)
+    advice = "Read the rows as shares. If the job's first steps are slower, raise --skip."
+    doubts = [replace(each, advice=advice) for each in differences(case)]
+    return replace(case, warnings=[*case.warnings, *doubts])
