@@ -27,7 +27,7 @@ class EdgeOptions:
     delegate_args: Mapping[str, str] = field(default_factory=dict)
     ssh_config: str | None = None
     board_python: str | None = None
-    keep_float: Sequence[str] = ()  # patterns of layers' names
+    keep_float: Sequence[str] = field(default_factory=list)  # patterns of layers' names
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def quick_compiles(request):
     """These folders check values and names, for which LLVM's optimising is most of the time."""
-    if request.path.parent.name not in ("graph", "models", "sources"):
+    if request.path.parent.name not in ("graph", "models", "sources", "tflite"):
         yield
         return
     import jax

@@ -30,7 +30,7 @@ def facts_of(side: Side) -> dict[str, str | None]:
         "hardware": case.device_name,
         "runtime": case.runtime_version,
         "accelerator": case.accelerator,
-        "adapter": case.deployment and case.deployment.adapter,
+        "adapter": case.adapter,
         "passes": "forward and backward" if case.has_backward else "forward",
         **{n: getattr(case, n) for n in ("signature", "batch", "size", "dtype", "threads", "mode")},
         "quantize": case.quantize or "none",

@@ -299,6 +299,11 @@ class Case:
         return self.deployment.delegate if self.deployment else None
 
     @property
+    def adapter(self) -> str | None:
+        """The GPU, where it is an accelerator beside the device's CPU."""
+        return self.deployment.adapter if self.deployment else None
+
+    @property
     def runtime_version(self) -> str | None:
         """With its name. It is only the name where `versions` has the rest."""
         return self.deployment.runtime if self.deployment else self.runtime

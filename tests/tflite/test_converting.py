@@ -44,7 +44,8 @@ np.save("y.npy", model.get_tensor(model.get_output_details()[0]["index"]))
 
 
 def on_tflite(model, *inputs, **options):
-    run = jaxprof.profile(model, *inputs, device="tflite", runs=1, save=False, **options)
+    options = {"device": "tflite", "runs": 1, "warmup": 0, "in_model": False, **options}
+    run = jaxprof.profile(model, *inputs, save=False, **options)
     return run.cases[0] if len(run.cases) == 1 else run.cases
 
 
@@ -84,10 +85,10 @@ def assert_accounted_for(case):
 @pytest.mark.one_python
 @pytest.mark.parametrize("name", BUILT_INS)
 def test_each_network_converts_and_each_heavy_layer_has_its_own_op(name, conversions):
-    case = on_tflite(name, **SMALLER[name])
+    case = on_tflite(name, in_model=True, **SMALLER[name])
     assert_accounted_for(case)
     heavy = [row for row in case.rows if row.kind in ("conv", "dense", "matmul")]
-    assert len(heavy) > 8
+    assert len(heavy) > 8 and all(row.in_model_ms for row in heavy)
     for row in heavy:
         assert row.alone_ms and sum(op in CONTRACTIONS for op in ops_of(row)) == 1, row.layer
     if name not in ("vit", "gpt"):
@@ -112,6 +113,7 @@ def test_layers_keep_their_names_and_merged_ones_say_where():
     rows = command(
         "layers", *SMALL_ARGS, "--device", "tflite", "--runs", "2", "--format", "csv"
     ).rows
+    assert rows.pop()["layer"] == "(call)"
     on_paper = command("summary", *SMALL_ARGS, "--format", "csv").rows
     facts = ("layer", "kind", "params", "flops", "bytes")
     assert [[row[f] for f in facts] for row in rows] == [

@@ -12,7 +12,8 @@ import jaxprof
 
 def on_tflite(model, *inputs):
     """Each row's ops."""
-    (case,) = jaxprof.profile(model, *inputs, device="tflite", runs=1, save=False).cases
+    options = {"device": "tflite", "runs": 1, "warmup": 0, "save": False}
+    (case,) = jaxprof.profile(model, *inputs, **options).cases
     assert case.deployment.conversion_error < 1e-4
     assert "not-finite" not in {warning.code for warning in case.warnings}
     return {row.layer: [kernel.operation for kernel in row.kernels] for row in case.rows}
@@ -109,7 +110,7 @@ def test_a_norm_that_changes_little_is_not_taken_to_end_early():
             return jnp.tanh(x)
 
     (case,) = jaxprof.profile(model, normal(4, 32), device="tflite", runs=1, save=False).cases
-    assert [row.error < 1e-5 for row in case.rows] == [True] * 3
+    assert [row.error < 1e-5 for row in case.rows if row.is_layer] == [True] * 3
 
 
 @pytest.mark.one_python

@@ -59,7 +59,8 @@ def test_each_layer_has_its_own_events_in_the_table_the_kernels_and_the_trace():
     small, large, last, call = case.rows
     assert large.in_model.min_ms > 3 * max(small.in_model.min_ms, last.in_model.min_ms)
     assert call.layer == "(call)" and case.in_model_ms == sum(r.in_model_ms for r in case.rows)
-    assert [span.kernel for span in case.tracing.timeline] == ["op 0", "op 1", "op 2"]
+    longest = max(case.tracing.timeline, key=lambda span: span.duration_ns)
+    assert (longest.row, longest.kernel) == (1, "op 1") and longest.start_ns > 0
 
     events = json.loads(command("show", "--format", "chrome").out)["traceEvents"]
     assert "In model: measured call" in [each.get("args", {}).get("name") for each in events]

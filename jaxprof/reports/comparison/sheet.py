@@ -112,7 +112,7 @@ def _about(table: Table, index: int) -> list[str]:
         f"{side.letter}: {run.id or 'a run with no ID'}{' (partial)' * run.partial}",
         case.device and devices_of(case) + f" ({case.device_name})" * bool(case.device_name),
         f"mesh {case.mesh.shape}" if case.mesh and case.mesh.axes else None,
-        case.deployment and case.deployment.adapter,
+        case.adapter,
         case.batch and f"batch {case.batch}",
         case.size,
         case.quantize or case.dtype,

@@ -32,7 +32,9 @@ def omissions(profile: Profile) -> Iterator[str]:
         yield f"As in DeepPool's own profiles, there are no lines for {first_few(kinds)}."
     if any(case.has_backward for case in profile.cases):
         yield "Each line is the layer's forward and backward pass together."
-    others = {(c.device, c.devices, c.dtype, c.threads, c.quantize) for c in profile.cases}
+    others = {
+        (c.device, c.accelerator, c.devices, c.dtype, c.threads, c.quantize) for c in profile.cases
+    }
     if len(others) > 1:
         yield "The format names no devices, dtype or threads. Its sections are in the cases' order."
 

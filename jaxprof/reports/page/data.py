@@ -91,6 +91,7 @@ def _run(profile: Profile) -> _Data:
 def _case(profile: Profile, case: Case, title: str) -> _Data:
     roofline = Roofline(case)
     names = ["time", "error"] if any(row.error for row in case.rows) else ["time"]
+    names += ["own_error"] * any(row.own_error is not None for row in case.rows)
     names += ["joules"] * bool(case.power)
     return {
         "title": title or (case.runtime if case.tool else case.label),
@@ -173,6 +174,7 @@ def _row(row: Row, case: Case, roofline: Roofline) -> _Data:
         "aloneMark": alone_mark(row) or None if case.tracing else None,
         "fused": row.fused_into,
         "error": row.error,
+        "ownError": row.own_error,
         "mj": row.energy_mj if is_layer else None,
         "mjMark": "^" if row.watts_estimated else None,
         "live": row.live_bytes,

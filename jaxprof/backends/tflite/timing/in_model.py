@@ -62,7 +62,9 @@ class InModel:
             heavy = [index for index, kind in kinds.items() if kind in CONTRACTIONS]
             working = [index for index, kind in kinds.items() if kind not in MOVES]
             index = (heavy or working or origin.slices)[0]
-            return self._owners[index], replace(self._kernels[index], device_kernels=[event.name])
+            ops = "+".join(self._kernels[each].operation for each in origin.slices)
+            kernel = replace(self._kernels[index], operation=ops, device_kernels=[event.name])
+            return self._owners[index], kernel
         owners = {self._owners[index] for index in origin.slices}
         only_moves = bool(kinds) and all(kind in MOVES for kind in kinds.values())
         owner = owners.pop() if len(owners) == 1 else LAYOUT_ROW if only_moves else OTHER_ROW
@@ -76,10 +78,12 @@ class InModel:
     def _timed(self, row: Row, places: Sequence[int], hosts: dict[str, str]) -> Row:
         if not places:
             conversion = self._deployable.conversion
-            is_constant = row.is_layer and conversion and row.index in conversion.constant_layers
+            is_constant = conversion and row.index in conversion.constant_layers
+            is_nothing = not row.is_layer or (is_constant and row.layer not in self._owners)
             host = hosts.get(row.fused_into or row.layer, row.fused_into)
-            in_model_ms = 0.0 if is_constant and row.layer not in self._owners else None
-            return replace(row, in_model_ms=in_model_ms, fused_into=host, kernels=[])
+            return replace(
+                row, in_model_ms=0.0 if is_nothing else None, fused_into=host, kernels=[]
+            )
         kernels: dict[str, Kernel] = {}
         for place in places:
             event, own = self._events[place], self._credited[place][1]

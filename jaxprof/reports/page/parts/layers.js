@@ -58,6 +58,7 @@ function columnsOf(found) {
     { key: "ms", title: found.time, look: "number", cell: marked("ms", duration, "mark") },
     { key: "perCall", title: "Per call", look: "number minor", cell: (row) => (row.perCall != null ? marked("perCall", duration, "mark")(row) : "-") },
     { key: "alone", title: "Alone", look: "number minor", cell: marked("alone", duration, "aloneMark") },
+    { key: "ownError", title: "Own error", look: "number minor", cell: (row) => (row.ownError != null ? errorSize(row.ownError) : "-") },
     { key: "error", title: "Error", look: "number minor", cell: known("error", errorSize) },
     { key: "mj", title: "Energy", look: "number minor", cell: marked("mj", energy, "mjMark") },
     { key: "ms", title: "Share", look: "number share", cell: share },
