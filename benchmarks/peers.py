@@ -78,7 +78,7 @@ def _on_xla(network: str, folder: Path) -> Iterator[tuple[str, Outcome]]:
 def _on_tflite(network: str, folder: Path) -> Iterator[tuple[str, Outcome]]:
     """Both start from a converted file."""
     command("convert", network, "-o", "model.tflite", folder=folder)
-    ours, case = _ours(folder, "layers", "model.tflite", "--device", "tflite")
+    ours, case = _ours(folder, "layers", "model.tflite", "--device", "tflite", "--no-in-model")
     yield "jaxprof", ours
     plain = ["-m", "benchmarks.by_peers", "interpreter", "model.tflite"]
     done = python(*plain, str(case.whole_model.samples), folder=folder)
