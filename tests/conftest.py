@@ -17,6 +17,8 @@ for name in ("COLUMNS", "NO_COLOR"):
 # A shell's background job ignores Ctrl-C, and so would each process that a test interrupts.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Likewise under nohup.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 pytest.register_assert_rewrite("support")
 pytest_plugins = ["support.skips"]
