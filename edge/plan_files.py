@@ -31,8 +31,10 @@ class PlanFiles:
         """Its weights are not sent again, but taken from the model's own file."""
         content = io.BytesIO()
         for name, offset, size in piece["parts"]:
-            for start in range(0, size, _CHUNK):
-                content.write(self._read(name, offset + start, min(_CHUNK, size - start)))
+            with open(self._paths[name], "rb") as file:
+                file.seek(offset)
+                for start in range(0, size, _CHUNK):
+                    content.write(file.read(min(_CHUNK, size - start)))
         with content.getbuffer() as flatbuffer:
             _set_input_shapes(flatbuffer, [array.shape for array in inputs])
         return content.getvalue()

@@ -14,6 +14,11 @@ class AgentFault(Exception):
         self.kind, self.detail, self.part = kind, detail, part
 
     @property
+    def is_crash(self) -> bool:
+        """The agent died by itself, and was not killed."""
+        return self.kind == "died" and self.detail not in ("SIGKILL", "SIGTERM")
+
+    @property
     def brief(self) -> str:
         """The detail, to end a sentence with."""
         return f"{self.detail:.400}".removesuffix(".")
@@ -36,7 +41,7 @@ def explain(target: Target, fault: AgentFault) -> JaxprofError:
             how = "the system killed the agent" if detail == "SIGKILL" else detail
             fix = "Lower --batch or --size, or stop other programs there."
             return OutOfMemory(f"There is too little memory on {where}: {how}.", fix)
-        case "died" if detail in ("SIGKILL", "SIGTERM"):
+        case "died" if not fault.is_crash:
             return RunError(f"The agent on {where} was killed ({detail}).", doctor)
         case "died":
             return RunError(f"The agent on {where} crashed ({detail}).", doctor)

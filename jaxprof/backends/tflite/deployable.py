@@ -7,8 +7,9 @@ from typing import Any
 
 from jaxprof.backends.tflite.converter.conversion import Conversion
 from jaxprof.backends.tflite.flatbuffer import op_bytes, op_flops
+from jaxprof.backends.tflite.flatbuffer.file_rows import running_ops
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph, ModelFile
-from jaxprof.backends.tflite.flatbuffer.slices import Slice, slices_of, unpacked_weights
+from jaxprof.backends.tflite.flatbuffer.slices import Slice, slices_of
 from jaxprof.results.profile import Case, total
 
 
@@ -34,9 +35,8 @@ class Deployable:
     @cached_property
     def stretches(self) -> list[tuple[int, int]]:
         """In the file's order, each run of one slice's ops: that slice, and the last op."""
-        unpackers = set(unpacked_weights(self.graph).values())
         slice_of = {op: index for index, each in enumerate(self.slices) for op in each.ops}
-        runs = groupby(sorted(slice_of.keys() - unpackers), key=slice_of.__getitem__)
+        runs = groupby(running_ops(self.graph), key=slice_of.__getitem__)
         return [(index, max(ops)) for index, ops in runs]
 
     def live_bytes(self, shape: op_flops.Shapes) -> list[int | None]:

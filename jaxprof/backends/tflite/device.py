@@ -167,7 +167,7 @@ def _dtype_on_gpu(spec: CaseSpec) -> str:
 
 def _of_the_profiler(fault: AgentFault) -> NoProfiler | None:
     """A profiler can damage memory, so that the crash comes later. Without it, all may go well."""
-    if fault.kind == "died" and fault.detail not in ("SIGKILL", "SIGTERM"):
+    if fault.is_crash:
         return NoProfiler(f"the agent crashed with the profiler on ({fault.brief})", True)
     if fault.kind == "memory":
         return NoProfiler("there is too little memory for the profiler", True)

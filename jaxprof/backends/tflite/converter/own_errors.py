@@ -17,7 +17,7 @@ from jaxprof.backends.tflite.flatbuffer.cutting import cut
 from jaxprof.backends.tflite.flatbuffer.interpreting import as_fed
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph
 from jaxprof.backends.tflite.flatbuffer.slices import unpacked_weights, unpacking
-from jaxprof.backends.tflite.flatbuffer.writer import parts_of
+from jaxprof.backends.tflite.flatbuffer.writer import content_of
 from jaxprof.results.profile import most
 
 # The work grows with the square of the model. The layers that are not reached stay unknown.
@@ -110,7 +110,7 @@ class _Ops:
 
         graph = self._graph
         ops = sorted({op, *unpacking(graph, graph.reads(op), self._unpackers)})
-        parts = parts_of(cut(graph, ops, inputs, graph.writes(op)))
-        interpreter = Interpreter(model_content=b"".join(map(bytes, parts)))
+        content = content_of(cut(graph, ops, inputs, graph.writes(op)))
+        interpreter = Interpreter(model_content=content)
         interpreter.allocate_tensors()
         return interpreter

@@ -42,6 +42,10 @@ def parts_of(model: Any) -> Iterator[Any]:
     yield from (bytes(head), *rest, bytes(_ALIGNMENT))
 
 
+def content_of(model: Any) -> bytes:
+    return b"".join(map(bytes, parts_of(model)))
+
+
 def write_model(model: Any, path: Path) -> None:
     with path.open("wb") as file:
         file.writelines(parts_of(model))

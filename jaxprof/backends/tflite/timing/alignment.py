@@ -14,9 +14,8 @@ Legend = Sequence[tuple[str, int]]  # each name with its slice
 @dataclass(frozen=True)
 class Origin:
     slices: tuple[int, ...] = ()
-    is_all: bool = (
-        True  # It does the work of all of them. If not, it is one's, and which is unknown.
-    )
+    # It does the work of all of them. If not, it is one's, and which is unknown.
+    is_all: bool = True
 
 
 def align(legend: Legend, events: Sequence[str]) -> list[Origin]:

@@ -27,7 +27,7 @@ def measured_case(deployable: Deployable, setting: Case, readings: Readings) -> 
     credit = Credit(deployable, dict(_results(deployable, readings)), readings.model_w)
     rows, tracing = credit.rows(readings.times_alone), None
     if readings.profiles:
-        rows, tracing = InModel(deployable, readings, credit.owners, credit.kernels()).fill(rows)
+        rows, tracing = InModel(deployable, readings, credit.owners, credit.kernels).fill(rows)
     floor, calibration = map(Timing.of, readings.probes)
     chained = [d.most for e in readings.first_events.values() for d in e.against_whole]
     error = deployable.conversion.error if deployable.conversion else None

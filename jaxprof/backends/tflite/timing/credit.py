@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from jaxprof.backends.tflite.deployable import Deployable
 from jaxprof.backends.tflite.flatbuffer import op_bytes, op_flops
@@ -12,7 +13,9 @@ from jaxprof.backends.tflite.flatbuffer.slices import stored_as, unpacked_weight
 from jaxprof.results.profile import ESTIMATED_SHARE, LAYOUT_ROW, OTHER_ROW, Kernel, Row, most
 from jaxprof.results.timing import Burst, Timing, summed
 
-_BRACKET_KINDS = {LAYOUT_ROW: "layout", OTHER_ROW: "other"}
+
+def bracketed_row(index: int, name: str) -> Row:
+    return Row(index, name, name.strip("()"), params=0, flops=0)
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class Credit:
             # JAX's figures are not TFLite's, which merges layers and may store other types.
             row = replace(row, weight_bytes=None, output_bytes=None, live_bytes=None)
             if row.layer in owned:
-                row = self._timed(row, owned[row.layer], set(owned))
+                row = self._timed(row, owned[row.layer])
             elif conversion and row.index in conversion.constant_layers:
                 row = replace(row, alone=Timing(median_ms=0.0 if times_alone else None))
             elif row.layer in held_in:
@@ -68,23 +71,25 @@ class Credit:
                 row = replace(row, fused_into=self.owners[host], compute_dtype=self._dtype([host]))
                 row = replace(row, bytes=None) if self._deployable.case.quantize else row
             rows.append(row)
-        for name, kind in _BRACKET_KINDS.items():
+        for name in (LAYOUT_ROW, OTHER_ROW):
             if name in owned:
-                row = Row(len(rows), name, kind, params=0, flops=0)
-                rows.append(self._timed(row, owned[name], set(owned)))
+                rows.append(self._timed(bracketed_row(len(rows), name), owned[name]))
         unused = [row for row in self._deployable.case.rows if not row.is_layer]
         return [*self._with_errors(rows), *(replace(row, index=len(rows)) for row in unused)]
 
+    @cached_property
     def kernels(self) -> list[Kernel]:
         """One for each slice, with no time yet."""
         have_rows = set(self.owners)
-        return [self._kernel(index, have_rows) for index in range(len(self.owners))]
-
-    def _kernel(self, index: int, have_rows: set[str]) -> Kernel:
-        piece = self._deployable.slices[index]
-        kinds = "+".join(dict.fromkeys(map(self._graph.kind, piece.ops)))
-        merged = [layer for layer in self._members(index) if layer not in have_rows]
-        return Kernel(f"op {piece.main}", kinds, 0.0, also_holds=merged)
+        return [
+            Kernel(
+                f"op {piece.main}",
+                "+".join(dict.fromkeys(map(self._graph.kind, piece.ops))),
+                0.0,
+                also_holds=[layer for layer in self._members(index) if layer not in have_rows],
+            )
+            for index, piece in enumerate(self._deployable.slices)
+        ]
 
     def _shape(self, tensor: int) -> list[int]:
         return self._shapes.get(tensor) or self._graph.shape(tensor)
@@ -118,7 +123,7 @@ class Credit:
         layers += [layer for op in ops for layer in (conversion.op_ends[op] if conversion else ())]
         return list(dict.fromkeys(self._layers[i].layer for i in layers if i is not None))
 
-    def _timed(self, row: Row, indices: list[int], have_rows: set[str]) -> Row:
+    def _timed(self, row: Row, indices: list[int]) -> Row:
         row = replace(row, compute_dtype=self._dtype(indices), weight_dtype=self._weights(indices))
         row = self._with_memory(row, indices)
         if self._deployable.case.quantize:
@@ -133,7 +138,7 @@ class Credit:
             row = replace(
                 row,
                 alone=Timing.of(summed([result.bursts for result in results], by_rank=True)),
-                kernels=[replace(self._kernel(i, have_rows), time_ms=time) for i, time in pairs],
+                kernels=[replace(self.kernels[i], time_ms=time) for i, time in pairs],
             )
         if self._model_w is None or not sum(times):
             return row

@@ -15,7 +15,7 @@ def explain(target: Target, fault: faults.AgentFault, owners: Sequence[str] = ()
         case "memory":
             fix = "Lower --batch or --size, try --quantize int8, or stop other programs there."
             return OutOfMemory(general.cause, fix)
-        case "died" if fault.detail not in ("SIGKILL", "SIGTERM"):
+        case "died" if fault.is_crash:
             fix = "The model may be damaged, or too new for that runtime or delegate."
             return RunError(general.cause, fix)
         case "delegate":

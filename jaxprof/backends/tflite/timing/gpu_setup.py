@@ -2,7 +2,7 @@
 
 import base64
 
-from jaxprof.backends.tflite.flatbuffer.writer import parts_of
+from jaxprof.backends.tflite.flatbuffer.writer import content_of
 from jaxprof.backends.tflite.timing import wheels
 from jaxprof.backends.tflite.timing.probes import small_sum
 from jaxprof.backends.tflite.timing.replies import Adapter, GpuSupport, VulkanDevice
@@ -23,8 +23,8 @@ def vulkan_devices(agent: Agent) -> list[VulkanDevice]:
     if not wheels.for_gpu(platform):
         system = f"glibc {platform.glibc}" if platform.glibc else "no glibc"
         raise RequestError(
-            f"The GPU needs {wheels.GPU_RUNTIME}, which does not run on {where}: it has Python "
-            f"{platform.python} on {platform.machine}, with {system}.",
+            f"The GPU needs ai-edge-litert {wheels.GPU_VERSION}, which does not run on {where}: "
+            f"it has Python {platform.python} on {platform.machine}, with {system}.",
             "That runtime needs 64-bit Linux and Python 3.10 or newer, and on ARM glibc 2.34, as "
             f"in JetPack 6 or Raspberry Pi OS 12. {_OR_CPU}",
         )
@@ -47,7 +47,7 @@ def vulkan_devices(agent: Agent) -> list[VulkanDevice]:
 
 def start_gpu(agent: Agent, dtype: str) -> Adapter:
     """From here on, the agent's models go to the GPU."""
-    where, model = agent.target.name, b"".join(map(bytes, parts_of(small_sum())))
+    where, model = agent.target.name, content_of(small_sum())
     try:
         return agent.ask("gpu", Adapter, dtype=dtype, small_sum=base64.b64encode(model).decode())
     except AgentFault as fault:

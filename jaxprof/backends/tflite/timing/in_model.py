@@ -6,6 +6,7 @@ from dataclasses import replace
 from jaxprof.backends.tflite.deployable import Deployable
 from jaxprof.backends.tflite.flatbuffer.model_file import CONTRACTIONS
 from jaxprof.backends.tflite.flatbuffer.op_flops import MOVES
+from jaxprof.backends.tflite.timing.credit import bracketed_row
 from jaxprof.backends.tflite.timing.profiled_events import ProfiledEvent, events_of
 from jaxprof.backends.tflite.timing.readings import Readings
 from jaxprof.results.profile import (
@@ -45,11 +46,11 @@ class InModel:
         rows = [row for row in given if row.layer != UNUSED_ROW]
         for name in (LAYOUT_ROW, OTHER_ROW):
             if name in places and all(row.layer != name for row in rows):
-                rows.append(Row(len(rows), name, name.strip("()"), params=0, flops=0))
+                rows.append(bracketed_row(len(rows), name))
         hosts = {name: host for name, host in fused.items() if name not in places}
         rows = [self._timed(row, places.get(row.layer, []), hosts) for row in rows]
         floor = Timing.of(self._readings.probes[0])
-        call = Row(len(rows), CALL_ROW, "call", params=0, flops=0)
+        call = bracketed_row(len(rows), CALL_ROW)
         rows.append(replace(call, in_model_ms=floor.median_ms, in_model=floor))
         rows += [replace(row, index=len(rows)) for row in given if row.layer == UNUSED_ROW]
         return rows, self._tracing({row.layer: row.index for row in rows})

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from jaxprof.backends.tflite.deployable import Deployable
 from jaxprof.backends.tflite.flatbuffer.slices import Slice, unpacked_weights
@@ -15,7 +16,7 @@ class Placement:
     verdicts: Mapping[int, Verdict]
     is_certain: bool = True  # If not, some of `on_gpu` ran on the CPU.
 
-    @property
+    @cached_property
     def refused(self) -> dict[int, str]:
         """Why, for each slice that the GPU does not take by itself."""
         return {index: each.refusal for index, each in self.verdicts.items() if each.refusal}

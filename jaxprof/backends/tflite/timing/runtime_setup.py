@@ -43,7 +43,7 @@ class RuntimeSetup:
 
     def has_gpu_runtime(self, description: replies.Description) -> bool:
         agent, choice = self._agent, wheels.for_gpu(self._agent.platform)
-        if description.litert == wheels.GPU_RUNTIME.split()[-1]:
+        if description.litert == wheels.GPU_VERSION:
             return True
         return bool(
             choice and agent.target.host and agent.ask("has_runtime", bool, name=choice.name)
@@ -53,7 +53,7 @@ class RuntimeSetup:
         """Returns its name and version. The machine is known to fit it."""
         agent, choice = self._agent, wheels.for_gpu(self._agent.platform)
         assert choice
-        if description.litert == wheels.GPU_RUNTIME.split()[-1]:
+        if description.litert == wheels.GPU_VERSION:
             name = self._import(choice.package, None, has_turn)
         elif agent.target.host:
             if not self.has_gpu_runtime(description):

@@ -15,7 +15,7 @@ from jaxprof.hosts.replies import Platform
 _MACHINES = ("aarch64", "armv7l", "x86_64")
 _DOWNLOAD_S = 600
 # The first whose profiler times a GPU's kernels. The quantiser on the host needs an older one.
-GPU_RUNTIME = "ai-edge-litert 2.4.1"
+GPU_VERSION = "2.4.1"
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def fitting(platform: Platform, has_numpy: bool) -> list[Wheels]:
 
 def for_gpu(platform: Platform) -> Wheels | None:
     found = [each for each in fitting(platform, has_numpy=True) if each.package == "ai_edge_litert"]
-    requirements = GPU_RUNTIME.replace(" ", "=="), "numpy"
+    requirements = f"ai-edge-litert=={GPU_VERSION}", "numpy"
     return replace(found[0], requirements=requirements) if found else None
 
 
