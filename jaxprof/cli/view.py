@@ -65,10 +65,14 @@ def _check_free(port: int) -> None:
 
 
 def _complete_runs(store: RunStore) -> None:
-    """A run that was copied in as `profile.json` alone has no traces yet."""
+    """A run that was copied in as `profile.json` alone has no traces yet.
+
+    A job's trace is always written again, since an earlier release did not mask its static values.
+    """
     for run_id in store.ids():
+        traces = {file.name for file in store.folder(run_id).glob("*.xplane.pb")}
         try:
-            if not any(store.folder(run_id).glob("*.xplane.pb")):
+            if not traces or "job.xplane.pb" in traces:
                 add_traces(store, run_id, store.read(run_id))
         except JaxprofError as error:
             say("warning", error.cause)

@@ -11,6 +11,7 @@ from jaxprof.comparing.job_steps import STEP, with_steps
 from jaxprof.comparing.pairing import Side, pair_cases
 from jaxprof.comparing.tabulating import table_of
 from jaxprof.errors import RequestError
+from jaxprof.results.masking import masked
 from jaxprof.results.profile import Profile
 
 
@@ -53,6 +54,7 @@ def compare_runs(
     profiles: Sequence[Profile], gate: Gate, alone: bool = False, view: View | None = None
 ) -> Comparison:
     """Of `view`, it takes the depth, the grouping and the filters."""
+    profiles = [masked(profile) for profile in profiles]
     _check(with_steps(profiles), gate, alone)
     pairing = pair_cases(with_steps(to_compare(profiles)))
     sets = [[side for side in sides if not side.case.out_of_memory] for sides in pairing.sets]

@@ -20,12 +20,14 @@ from jaxprof.reports.tables.side_by_side import comparable, side_by_side
 from jaxprof.reports.terminal.layout import Screen, render_terminal
 from jaxprof.results.combining import as_shown
 from jaxprof.results.file_format.json_file import to_json
+from jaxprof.results.masking import masked
 from jaxprof.results.profile import Profile
 
 _WIDE = Screen()
 
 
 def render_profile(profile: Profile, format: str, view: View, screen: Screen = _WIDE) -> str:
+    profile = masked(profile)
     if format == "json":  # Always whole, so that it can be opened as a run.
         return to_json(profile)
     if format == "chrome":

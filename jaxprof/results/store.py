@@ -12,6 +12,7 @@ from jaxprof.results import published
 from jaxprof.results.choosing import chosen
 from jaxprof.results.file_format.json_file import read_json, to_json
 from jaxprof.results.job_parts import joined
+from jaxprof.results.masking import masked
 from jaxprof.results.paths import exists, expanded
 from jaxprof.results.profile import Profile
 from jaxprof.whole_files import write_whole
@@ -76,11 +77,12 @@ class RunStore:
             folder.parent.rmdir()
 
     def save(self, profile: Profile) -> None:
+        profile = masked(profile, keeps_paths_of_request=profile.plan is not None)
         self.write(str(profile.id), RUN_FILE, to_json(profile).encode())
 
     def save_part(self, part: Profile, process: int) -> None:
         """Any of a job's processes may be the first to save."""
-        run_id, content = str(part.id), to_json(part).encode()
+        run_id, content = str(part.id), to_json(masked(part)).encode()
         with suppress(OSError):  # Writing reports it.
             self.folder(run_id).mkdir(parents=True, exist_ok=True)
         self.write(run_id, _PART_FILE.format(process), content)
@@ -99,6 +101,10 @@ class RunStore:
         return sorted(file.parent.name for file in files)
 
     def read(self, run_id: str) -> Profile:
+        return masked(self.read_as_saved(run_id))
+
+    def read_as_saved(self, run_id: str) -> Profile:
+        """For --resume, which needs the command's real paths. It is not fit to show."""
         return _read_folder(self._runs / run_id)
 
     def load(self, run: str | os.PathLike[str]) -> Profile:
@@ -118,7 +124,7 @@ class RunStore:
         if run in ids:
             return self.read(run)
         if run not in _FROM_THE_END and exists(run):
-            return _read_folder(path) if path.is_dir() else read_json(path)
+            return masked(_read_folder(path) if path.is_dir() else read_json(path))
         matches = [each for each in ids if each.startswith(run)]
         if run in _FROM_THE_END:
             matches = ids[::-1][_FROM_THE_END[run] :][:1]

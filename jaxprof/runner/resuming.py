@@ -23,7 +23,7 @@ def run_to_resume(name: str, store: RunStore) -> Profile:
             "Only runs that this version of `jaxprof layers` made of a named model can be "
             "resumed. " + _START_AGAIN,
         )
-    return run
+    return store.read_as_saved(str(run.id))
 
 
 def check_is_the_same(

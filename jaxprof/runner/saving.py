@@ -6,6 +6,7 @@ from jaxprof.reports.exports.job_tracks import job_tracks
 from jaxprof.reports.exports.tracks import tracks_of
 from jaxprof.reports.exports.xplane import xplane, xplane_name
 from jaxprof.results.combining import combined
+from jaxprof.results.masking import masked
 from jaxprof.results.profile import Case, Profile
 from jaxprof.results.store import RunStore
 
@@ -34,4 +35,4 @@ def add_traces(
             file.unlink(missing_ok=True)
             written.pop(file.name, None)
     if profile.job:
-        store.write(run_id, "job.xplane.pb", xplane(job_tracks(profile.job), "job"))
+        store.write(run_id, "job.xplane.pb", xplane(job_tracks(masked(profile).job), "job"))

@@ -1,0 +1,158 @@
+"""Makes a run fit to share: no secret, and no path of a home folder, in any of its texts."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+from jaxprof.results import secrets
+from jaxprof.results.job import Change, Compile, JobPart, Place
+from jaxprof.results.profile import Case, Profile
+from jaxprof.results.secrets import MASK
+
+_Mask = Callable[[str], str]
+_Text = TypeVar("_Text", bound=str | None)
+
+# Where systems keep their users' folders. A run may have been made by another user, or elsewhere.
+_USUAL_HOMES = r"(?:/[\w.-]+){0,2}?/(?:home\d*|Users)/[\w.@-]+|/root|[A-Z]:\\Users\\[\w.@ -]+"
+_LITERAL_OR_COMMENT = re.compile(
+    r"""(?P<prefix>\b[rbfuRBFU]{1,2})?(?P<quote>"{3}|'{3}|["'])"""
+    r"""(?P<body>(?:\\.|\\$|(?!(?P=quote))[^\\])*)(?P<end>(?P=quote))?|\#.*"""
+)
+_PLAIN_LITERAL = re.compile(r"\W{0,3}|(b?float|u?int|complex)\d+|bool|[fiu][1248]?|[rwa]b?")
+
+
+def masked(profile: Profile, keeps_paths_of_request: bool = False) -> Profile:
+    """`keeps_paths_of_request` leaves the home folder in the command, which --resume runs again."""
+    known = secrets.secrets_in_command(profile.command or ()) | secrets.secrets_in_environment()
+    without_home = _home_remover()
+
+    def mask(text: str) -> str:
+        return without_home(secrets.mask_text(text, known))
+
+    def mask_sentence(text: str) -> str:
+        return without_home(secrets.mask_urls(text, known))
+
+    def for_request(text: str) -> str:
+        return text if keeps_paths_of_request else without_home(text)
+
+    def mask_setting(name: str, value: str) -> str:
+        is_secret = secrets.is_secret_value(name, value)
+        return MASK if is_secret else for_request(secrets.mask_text(value, known))
+
+    command = profile.command and secrets.mask_command(profile.command, known)
+    plan = profile.plan
+    return replace(
+        profile,
+        model=for_request(profile.model),
+        command=command and list(map(for_request, command)),
+        settings={name: mask_setting(name, value) for name, value in profile.settings.items()},
+        machine=_mask_values(profile.machine, mask),
+        cases=[_mask_case(case, mask_sentence, without_home) for case in profile.cases],
+        job=[_mask_job(part, mask, without_home) for part in profile.job],
+        plan=plan and replace(plan, failed=_mask_values(plan.failed, mask)),
+    )
+
+
+def _home_remover() -> _Mask:
+    own = os.path.expanduser("~").rstrip(os.sep)  # noqa: PTH111  pathlib raises if there is none.
+    homes = [re.escape(own), _USUAL_HOMES] if own.startswith(os.sep) else [_USUAL_HOMES]
+    pattern = re.compile(rf"(?:(?<![\w.~/-])|(?<=file://))(?:{'|'.join(homes)})(?![\w-]|\.\w)")
+    return lambda text: pattern.sub("~", text)
+
+
+def _mask_values(values: Mapping[str, str], mask: _Mask) -> dict[str, str]:
+    return {name: mask(value) for name, value in values.items()}
+
+
+def _mask_if_known(text: _Text, mask: _Mask) -> _Text | str:
+    return mask(text) if isinstance(text, str) else text
+
+
+def _mask_case(case: Case, mask: _Mask, without_home: _Mask) -> Case:
+    # A layer's name is a key that other fields refer to, so of a row only the source is masked.
+    sources = {row.source for row in case.rows if row.source}
+    shortened = {source: without_home(source) for source in sources}
+    deployment, chip = case.deployment, case.chip
+    return replace(
+        case,
+        rows=[
+            replace(row, source=shortened[row.source])
+            if row.source and shortened[row.source] != row.source
+            else row
+            for row in case.rows
+        ],
+        weights=_mask_if_known(case.weights, mask),
+        energy_missing=_mask_if_known(case.energy_missing, mask),
+        out_of_memory=_mask_if_known(case.out_of_memory, mask),
+        notes=list(map(mask, case.notes)),
+        warnings=[
+            replace(each, message=mask(each.message), advice=mask(each.advice))
+            for each in case.warnings
+        ],
+        machine=_mask_values(case.machine, mask),
+        compiler_options=_mask_values(case.compiler_options, mask),
+        deployment=deployment
+        and replace(deployment, delegate=_mask_if_known(deployment.delegate, mask)),
+        chip=chip and replace(chip, name=mask(chip.name), source=mask(chip.source)),
+    )
+
+
+def _mask_job(part: JobPart, mask: _Mask, without_home: _Mask) -> JobPart:
+    def mask_place(place: Place) -> Place:
+        return replace(place, file=without_home(place.file), text=mask_source_line(place.text))
+
+    def mask_compile(compile: Compile) -> Compile:
+        changes = [_mask_change(change, mask) for change in compile.changes]
+        return replace(compile, place=compile.place and mask_place(compile.place), changes=changes)
+
+    return replace(
+        part,
+        lines=[replace(line, place=mask_place(line.place)) for line in part.lines],
+        compiles=list(map(mask_compile, part.compiles)),
+        notes=list(map(mask, part.notes)),
+    )
+
+
+def _mask_change(change: Change, mask: _Mask) -> Change:
+    def mask_value(value: str) -> str:
+        # With its middle cut out, a text may have lost the name that marks a secret in it.
+        was_cut = re.search(r"""['"].*\S\.\.\.\S|\S\.\.\.\S.*['"]""", value)
+        is_text = value.endswith(("'", '"'))
+        if was_cut or (is_text and secrets.is_secret_value(change.argument, value)):
+            return MASK
+        return mask(value)
+
+    old, new = mask_value(change.old), mask_value(change.new)
+    return replace(change, argument=mask(change.argument), old=old, new=new)
+
+
+def mask_source_line(line: str) -> str:
+    """Masks its strings, since any of them may be a password, and a comment about a secret.
+
+    A dtype, a key such as that of `batch["image"]`, and the fields of an f-string are kept.
+    """
+
+    def mask_literal(found: re.Match[str]) -> str:
+        if not found["quote"]:
+            names_a_secret = any(map(secrets.is_secret_name, found[0].split()))
+            return f"# {MASK}" if names_a_secret else secrets.mask_text(found[0])
+        prefix, body = found["prefix"] or "", found["body"]
+        is_key = (
+            re.search(r"[\w)\]]\[$", line[: found.start()])
+            and line.startswith("]", found.end())
+            and body.isidentifier()
+        )
+        if is_key or _PLAIN_LITERAL.fullmatch(body):
+            return found[0]
+        fields = re.findall(r"\{[^{}'\"]+\}", body) if "f" in prefix.lower() else []
+        return f"{prefix}{found['quote']}{MASK}{' '.join(fields)}{found['end'] or ''}"
+
+    code = _LITERAL_OR_COMMENT.sub(mask_literal, line)
+    return re.sub(r"(\w+)(\s*=\s*)(\d+)\b", _mask_number, code)
+
+
+def _mask_number(assignment: re.Match[str]) -> str:
+    name, equals, number = assignment.groups()
+    return name + equals + (MASK if secrets.is_secret_value(name, number) else number)
