@@ -13,7 +13,7 @@ from jaxprof.sources import instances
 from jaxprof.sources.frameworks import is_equinox_wrapper
 from jaxprof.sources.fresh_weights import fresh_weights
 from jaxprof.sources.inputs import Inputs, is_state
-from jaxprof.sources.model import Model, Source, mode_of, parameters_of, unfilled_parameters
+from jaxprof.sources.model import Model, Source, is_left_to_jaxprof, mode_of, parameters_of
 from jaxprof.sources.trees import is_float, tree_path
 from jaxprof.sources.weights import PARAMETERS, Weights
 
@@ -45,6 +45,8 @@ def _is_state_index(node: object) -> bool:
 
 def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
     call, call_key = source.call, jax.random.key(0)
+    takes_key, takes_state = (is_left_to_jaxprof(name, source, inputs) for name in ("key", "state"))
+    gets_key = takes_key and source.gets_rng
 
     def build(*_: Any) -> dict[str, Any]:
         module = source.target
@@ -52,7 +54,7 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
             key = {"key": jax.random.key(0)} if "key" in parameters_of(module.__init__) else {}
             module = module(**key | dict(source.constructor_args))
             module = eqx.nn.inference_mode(module, value=not source.is_training)
-        elif source.is_training:
+        elif source.is_backward and source.is_training:
             module = eqx.nn.inference_mode(module, value=False)
         return collections_of(module)
 
@@ -68,16 +70,21 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
         arrays: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Any, list[Any]]:
         module = combine(arrays)
-        if isinstance(source.method, str):
-            unfilled = unfilled_parameters(getattr(type(module), source.method), [0, *args], kwargs)
-            if "key" in unfilled:
-                kwargs = {**kwargs, "key": call_key}
-            if "state" in unfilled and any(map(_is_state_index, _nodes(module))):
-                kwargs = {**kwargs, "state": eqx.nn.State(module)}
+        if gets_key:
+            kwargs = {**kwargs, "key": call_key}
+        if takes_state and any(map(_is_state_index, _nodes(module))):
+            kwargs = {**kwargs, "state": eqx.nn.State(module)}
         with instances.tagged(module):
             return call(module, *args, **kwargs), []
 
-    return Model("equinox", weights, apply, _mode(combine([w.like for w in weights.items])))
+    return Model(
+        "equinox",
+        weights,
+        apply,
+        _mode(combine([weight.like for weight in weights.items])),
+        rngs=("key",) if gets_key else (),
+        source_to_retry=lambda error: source.with_rng() if takes_key else None,
+    )
 
 
 def vmapped(model: Model, inputs: Inputs) -> Model:

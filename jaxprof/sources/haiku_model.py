@@ -13,6 +13,7 @@ from jaxprof.graph.marks import current_call, module_call
 from jaxprof.sources.fresh_weights import fresh_weights
 from jaxprof.sources.inputs import Inputs
 from jaxprof.sources.model import Model, Source, parameters_of
+from jaxprof.sources.modes import note_mode
 from jaxprof.sources.notation import TRAINING_SWITCHES
 from jaxprof.sources.weights import PARAMETERS, Weights, changed_arrays
 
@@ -26,6 +27,8 @@ def marking_calls(on_root: Callable[[Any], None]) -> Iterator[None]:
         # A batch norm's averages are modules, whose rows have its kind.
         if name == "__init__" or isinstance(module, hk.ExponentialMovingAverage):
             return method(*args, **kwargs)
+        if name == "__call__":
+            note_mode(module, context.orig_method, args, kwargs)
         if not type(module).__module__.startswith("haiku."):
             if caller := current_call():
                 caller.calls_modules = True
@@ -74,8 +77,16 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
         arrays: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Any, list[Any]]:
         trees = weights.tree(arrays)
-        first = [trees[PARAMETERS], *([trees["state"]] if has_state else ()), *[key] * takes_key]
+        first = [trees[PARAMETERS], *([trees["state"]] if has_state else ())]
+        if takes_key:
+            first.append(key if source.gets_rng else None)
         result = transformed.apply(*first, *args, **kwargs)
         return (result[0], changed_arrays(arrays, result[1])) if has_state else (result, [])
 
-    return Model("haiku", weights, apply)
+    return Model(
+        "haiku",
+        weights,
+        apply,
+        rngs=("rng",) if takes_key and source.gets_rng else (),
+        source_to_retry=lambda error: source.with_rng() if takes_key else None,
+    )

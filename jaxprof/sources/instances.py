@@ -13,6 +13,7 @@ from typing import Any
 
 from jaxprof.graph.marks import ModulePath, module_call, path_for_newcomer
 from jaxprof.sources.frameworks import adapter, framework_of, imported_base_classes
+from jaxprof.sources.modes import note_mode
 
 
 class PathTag(str):
@@ -112,6 +113,8 @@ def _marked(method: Any, name: str, path_of: Callable[[object], ModulePath | Non
         path = path_of(self)
         if path is None:
             return bound(*args, **kwargs)
+        if name == "__call__":
+            note_mode(self, bound, args, kwargs)
         with module_call(path, type(self), name):
             return bound(*args, **kwargs)
 

@@ -16,7 +16,8 @@ from jaxprof.errors import RequestError
 from jaxprof.graph.marks import current_call, module_call
 from jaxprof.sources.inputs import Inputs
 from jaxprof.sources.keras_lines import MADE_AT
-from jaxprof.sources.model import Model, Source
+from jaxprof.sources.model import Model, Source, mode_of
+from jaxprof.sources.modes import note_mode
 from jaxprof.sources.weights import PARAMETERS, Weights
 
 _BUILT_HERE: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -37,6 +38,8 @@ def marking_calls(on_root: Callable[[Any], None]) -> Iterator[None]:
             return call(layer, *args, **kwargs)
         if not (caller := current_call()):
             on_root(layer)
+        if kwargs.get("training"):  # Otherwise it is in the mode of the layer that calls it.
+            note_mode(layer, layer.call, args, kwargs)
         path, line = (*(caller.path if caller else ()), layer.name), MADE_AT.get(layer)
         mark = module_call(path, type(layer), "__call__", is_named_by_scope=True, made_at=line)
         with layer._open_name_scope(), mark:  # The call then does not open that scope again.
@@ -84,14 +87,15 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
     if model in _BUILT_HERE and weights.items:
         weights = replace(weights, origin="random")
     takes_mode = source.method == "__call__" or "training" in source.parameters
-    mode = {"training": given.get("training", source.is_training)} if takes_mode else {}
+    # `training=False` would override a layer's own default, as that of Monte Carlo dropout.
+    mode = {"training": True} if takes_mode and source.is_backward else {}
 
     def apply(
         arrays: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Any, list[Any]]:
         values = weights.tree(arrays)
         for path, variable in variables[PARAMETERS].items():
-            if source.is_training and not variable.trainable:
+            if source.is_backward and not variable.trainable:
                 values[PARAMETERS][path] = jax.lax.stop_gradient(values[PARAMETERS][path])
         pairs = [
             (x, values[kind][path]) for kind in variables for path, x in variables[kind].items()
@@ -102,5 +106,7 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
         after = (scope.get_current_value(variable) for variable, _ in pairs)
         return output, [new for old, new in zip(before, after, strict=True) if new is not old]
 
-    word = ("training" if mode["training"] else "inference") if mode else None
+    default = getattr(source.parameters.get("training"), "default", None)
+    is_training = {"training": default, **mode, **given}["training"] is True
+    word = mode_of([not is_training]) if takes_mode else None
     return Model("keras", weights, apply, word, dtype_fix=_DTYPE_FIX)

@@ -1,18 +1,26 @@
 """Flax Linen modules."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
 import jax
+from flax import errors
+from flax.core.scope import in_filter, union_filters
 
 from jaxprof.graph.marks import module_call
 from jaxprof.sources.fresh_weights import fresh_weights
 from jaxprof.sources.inputs import Inputs
 from jaxprof.sources.model import Model, Source
+from jaxprof.sources.modes import note_mode
 from jaxprof.sources.weights import PARAMETERS, Weights, as_collections, changed_arrays
+
+_TRAINING_STREAMS = ("params", "dropout")
 
 
 @contextmanager
@@ -25,6 +33,8 @@ def marking_calls(on_root: Callable[[nn.Module], None]) -> Iterator[None]:
             return method(*args, **kwargs)
         if not module.path:
             on_root(module)
+        if context.method_name == "__call__":
+            note_mode(module, context.orig_method, args, kwargs)
         with module_call(tuple(module.path), type(module), context.method_name, module.name):
             return method(*args, **kwargs)
 
@@ -39,31 +49,61 @@ def collections_of(module: nn.Module) -> Mapping[str, Any]:
 def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
     module, call = source.target, source.call
     variables = as_collections(source.weight_args[0]) if source.weight_args else None
+    # The user may have said what `apply` is to be given, to `bind` or with --call-arg mutable=.
+    is_for_apply = "mutable" not in source.parameters
+    asked_mutable = is_for_apply and inputs.arguments(inputs.shapes)[1].get("mutable", False)
+    streams = [*source.needs_rngs, *(_TRAINING_STREAMS if source.is_training else ())]
     if inspect.isclass(module):
         module = module(**source.constructor_args)
     elif module.scope is not None:
+        asked_mutable = asked_mutable or module.scope.mutable
+        streams += module.scope.rngs
         module, bound_variables = module.unbind()
         variables = variables or bound_variables
 
-    # Linen serves a stream of any other name from "params".
-    streams = {"params": jax.random.key(0), "dropout": jax.random.key(1)}
+    def method(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[Any], Any]:
+        own = {name: x for name, x in kwargs.items() if not (is_for_apply and name == "mutable")}
+        return lambda bound: call(bound, *args, **own)
 
     def initialise(*arrays: Any) -> Any:
-        args, kwargs = inputs.arguments(arrays)
-        return module.init(streams, method=lambda m: call(m, *args, **kwargs))
+        # Linen serves a stream of any other name from "params".
+        return module.init(_keys(_TRAINING_STREAMS), method=method(*inputs.arguments(arrays)))
 
     weights = fresh_weights(initialise, inputs) if variables is None else Weights.of(variables)
+    mutable = tuple(
+        name
+        for name in dict.fromkeys(weight.collection for weight in weights.items)
+        if name in source.needs_mutable
+        or in_filter(asked_mutable, name)
+        or (source.is_training and name not in (PARAMETERS, "cache"))
+    )
+    keys = _keys(streams)
 
     def apply(
         arrays: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Any, list[Any]]:
-        collections = weights.tree(arrays)
+        # The user may also ask for a collection that only the call makes, such as "intermediates".
+        also_made = union_filters(list(mutable), asked_mutable)
         output, state = module.apply(
-            collections,
-            rngs=streams,
-            mutable=[name for name in collections if name != PARAMETERS],
-            method=lambda m: call(m, *args, **kwargs),
+            weights.tree(arrays), rngs=keys, mutable=also_made, method=method(args, kwargs)
         )
         return output, changed_arrays(arrays, state)
 
-    return Model("linen", weights, apply)
+    retry = partial(_with_what_it_lacked, source)
+    return Model("linen", weights, apply, mutable=mutable, rngs=tuple(keys), source_to_retry=retry)
+
+
+def _keys(streams: Sequence[str]) -> dict[str, Any]:
+    return {name: jax.random.key(seed) for seed, name in enumerate(dict.fromkeys(streams))}
+
+
+def _with_what_it_lacked(source: Source, error: BaseException) -> Source | None:
+    """Flax's errors name the collection or the stream only in their messages."""
+    named = re.search(r'(?:collection|needs PRNG for) "([^"]+)"', str(error))
+    if not named or named[1] in (*source.needs_mutable, *source.needs_rngs):
+        return None
+    if isinstance(error, errors.ModifyScopeVariableError):
+        return replace(source, needs_mutable=(*source.needs_mutable, named[1]))
+    if isinstance(error, errors.InvalidRngError):
+        return replace(source, needs_rngs=(*source.needs_rngs, named[1]))
+    return None

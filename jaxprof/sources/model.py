@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxprof.errors import RequestError, did_you_mean
 from jaxprof.sources.equinox_jit import FilterJit
 from jaxprof.sources.frameworks import framework_of, written_function
+from jaxprof.sources.inputs import Inputs
 from jaxprof.sources.weights import Weights
 
 # Takes the weights' arrays, then the call's positional and keyword arguments.
@@ -28,8 +29,21 @@ class Source:
     # Weights that came beside the model, by the position of the argument that takes them.
     weight_args: Mapping[int, Any] = field(default_factory=dict)
     dtype: str | None = None  # what its weights will be cast to
-    is_training: bool = False
+    is_backward: bool = False
+    is_training: bool = False  # The user's arguments ask for training, or else --backward does.
     filter_jit: FilterJit | None = None  # if it came in one
+    # A model may choose its mode by what it is given, so it gets these only after it has failed
+    # without them: Linen's collections that it writes, and the streams of random numbers it draws.
+    needs_mutable: tuple[str, ...] = ()
+    needs_rngs: tuple[str, ...] = ()
+
+    def with_rng(self) -> "Source | None":
+        """For a framework with one stream of random numbers. None if the call already gets it."""
+        return None if self.gets_rng else replace(self, needs_rngs=("default",))
+
+    @property
+    def gets_rng(self) -> bool:
+        return bool(self.needs_rngs) or self.is_training
 
     @property
     def call(self) -> Callable[..., Any]:
@@ -92,6 +106,12 @@ class Model:
         "The model fixes that dtype itself, or closes over weights that --dtype cannot reach. "
         "If it has a dtype argument, pass --arg dtype={}."
     )
+    # What its call is given beside the inputs: Linen's `mutable`, and the names of Linen's `rngs`,
+    # or for another framework the name of the argument that takes a key or an `nnx.Rngs`.
+    mutable: tuple[str, ...] = ()
+    rngs: tuple[str, ...] = ()
+    # The source to try next after this error, if the call may have lacked one of those.
+    source_to_retry: Callable[[BaseException], Source | None] = lambda error: None
 
 
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -111,11 +131,11 @@ def required_parameters(function: Callable[..., Any], given: Mapping[str, Any]) 
     ]
 
 
-def unfilled_parameters(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> set[str]:
-    """The parameters of `function` that these arguments leave to jaxprof, such as `rngs`."""
-    return set(list(parameters_of(function))[len(args) :]).difference(kwargs)
+def is_left_to_jaxprof(parameter: str, source: Source, inputs: Inputs) -> bool:
+    """Whether a module's method has this parameter, such as `rngs`, and no input fills it."""
+    args, kwargs = inputs.arguments(inputs.shapes)
+    unfilled = set(list(source.parameters)[len(args) :]).difference(kwargs)
+    return isinstance(source.method, str) and parameter in unfilled
 
 
 def mode_of(inference_switches: Iterable[object]) -> str | None:

@@ -11,7 +11,7 @@ from jaxprof.graph.marks import ModulePath
 from jaxprof.sources import instances
 from jaxprof.sources.fresh_weights import fresh_weights
 from jaxprof.sources.inputs import Inputs
-from jaxprof.sources.model import Model, Source, mode_of, parameters_of, unfilled_parameters
+from jaxprof.sources.model import Model, Source, is_left_to_jaxprof, mode_of, parameters_of
 from jaxprof.sources.weights import PARAMETERS, Weights, changed_arrays
 
 _COLLECTIONS: dict[str, Any] = {PARAMETERS: nnx.Param, "rngs": nnx.RngState, "state": ...}
@@ -55,6 +55,9 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
     call, key = source.call, jax.random.key(0)
     definition: Any = None
     mode: str | None = None
+    takes_rngs = is_left_to_jaxprof("rngs", source, inputs)
+    trains = source.is_backward and source.is_training
+    gets_rngs = takes_rngs and source.gets_rng
 
     def build(*_: Any) -> dict[str, Any]:
         nonlocal definition, mode
@@ -65,7 +68,7 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
             module = module(**rngs | dict(source.constructor_args))
             if not source.is_training:
                 module.eval()
-        mode = "training" if source.is_training else _mode(module)
+        mode = "training" if trains else _mode(module)
         with instances.tagged(module):
             definition, collections = _split(module)
         return collections
@@ -79,21 +82,28 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
         arrays: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Any, list[Any]]:
         module = nnx.merge(definition, *weights.tree(arrays).values())
-        if source.is_training:
+        if trains:
             module.train()
         for _, submodule in submodules(module) if source.dtype else ():
             # An `Embed` notes its table's dtype when it is built, and would undo --dtype.
             if isinstance(submodule, nnx.Embed) and submodule.dtype == submodule.param_dtype:
                 submodule.dtype = submodule.embedding.dtype
-        method = getattr(module, source.method) if isinstance(source.method, str) else None
-        if method and "rngs" in unfilled_parameters(method, args, kwargs):
+        if gets_rngs:
             kwargs = {**kwargs, "rngs": nnx.Rngs(key)}
         output = call(module, *args, **kwargs)
         return output, changed_arrays(arrays, nnx.state(module, nnx.Not(nnx.Intermediate)))
 
     # A `jax.Ref` is no array, so it stays in the tree, and the trace closes over it.
     leaves = jax.tree.leaves(weights.tree([item.like for item in weights.items])[PARAMETERS])
-    return Model("nnx", weights, apply, mode, lambda constant: any(constant is x for x in leaves))
+    return Model(
+        "nnx",
+        weights,
+        apply,
+        mode,
+        is_parameter=lambda constant: any(constant is x for x in leaves),
+        rngs=("rngs",) if gets_rngs else (),
+        source_to_retry=lambda error: source.with_rng() if takes_rngs else None,
+    )
 
 
 def _mode(module: Any) -> str | None:

@@ -246,7 +246,8 @@ def test_a_linen_module_inside():
     model = nnx.bridge.ToNNX(linen, rngs=nnx.Rngs(0)).lazy_init(X)
     prepared = traced(model, X)
     assert_faithful(prepared, model(X), 36 + 15)
-    assert [layer.path[-1] for layer in prepared.graph.layers] == ["layers_0", "layers_1"]
+    named = [layer.path[-1] for layer in prepared.graph.layers if layer.path]
+    assert named == ["layers_0", "layers_1"]  # Beside them, the bridge advances its own RNGs.
 
 
 class JitsItself(nnx.Module):

@@ -9,6 +9,7 @@ from jaxprof.graph.op_flops import is_float
 from jaxprof.graph.train_step import cut_train_step, hidden_gradient, takes_gradient, trains
 from jaxprof.results.profile import Notice
 from jaxprof.sources.catalog import BUILT_INS
+from jaxprof.sources.model import mode_of
 from jaxprof.sources.notation import TRAINING_SWITCHES
 from jaxprof.sources.tracing.departures import departure
 from jaxprof.sources.tracing.tracer import TracedModel
@@ -28,7 +29,10 @@ def with_passes(
         return replace(traced, warnings=[*traced.warnings, notice])
     if takes_gradient(graph) and (trains(graph, parameters) or not backward):
         return _opened(replace(traced, graph=cut_train_step(graph, parameters), is_train_step=True))
-    traced = replace(traced, switch=switch)
+    # An argument that its layers overrule is not what sets the mode.
+    if switch and traced.layers_mode in (None, mode_of([not switch[1]])):
+        model = replace(traced.model, mode=mode_of([not switch[1]]))
+        traced = replace(traced, model=model, switch=switch)
     return _opened(_differentiated(_with_mode(traced)) if backward else traced)
 
 
@@ -38,18 +42,17 @@ def _opened(traced: TracedModel) -> TracedModel:
 
 
 def _with_mode(traced: TracedModel) -> TracedModel:
-    mode, warnings = traced.model.mode, traced.warnings
-    if traced.switch:
-        name, is_training = traced.switch
-        mode = "training" if is_training else "inference"
+    if traced.switch and not traced.switch[1]:
+        name = traced.switch[0]
         message = (
             "The backward pass is that of inference mode, with no dropout or batch statistics."
         )
         advice = f"For a training step's, pass --call-arg {name}={TRAINING_SWITCHES[name]}."
-        warnings = warnings + [Notice("inference-mode", message, advice)] * (not is_training)
-    elif traced.name in BUILT_INS:
-        mode = "training"
-    return replace(traced, model=replace(traced.model, mode=mode), warnings=warnings)
+        warning = Notice("inference-mode", message, advice)
+        return replace(traced, warnings=[*traced.warnings, warning])
+    if traced.name in BUILT_INS:
+        return replace(traced, model=replace(traced.model, mode="training"))
+    return traced
 
 
 def _differentiated(traced: TracedModel) -> TracedModel:

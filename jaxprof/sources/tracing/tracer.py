@@ -23,8 +23,9 @@ from jaxprof.sources import function_model, instances, linen_model
 from jaxprof.sources.failures import ModelError, users_code
 from jaxprof.sources.frameworks import adapter, framework_of, imported_base_classes
 from jaxprof.sources.inputs import Inputs
-from jaxprof.sources.model import Model, Source
+from jaxprof.sources.model import Model, Source, mode_of
 from jaxprof.sources.model_spec import Variant
+from jaxprof.sources.modes import noting_modes
 from jaxprof.sources.restore import restore
 from jaxprof.sources.stand_ins import random_input
 from jaxprof.sources.tracing import image_layout, input_checks
@@ -50,6 +51,7 @@ class TracedModel:
     unopened_graph: LayerGraph | None = None
     switch: tuple[str, bool] | None = None  # the argument that sets its mode, and if to training
     forward_graph: LayerGraph | None = None  # the model's own, which --backward differentiated
+    layers_mode: str | None = None  # that of its dropouts and batch norms, if it has any
 
     @property
     def name(self) -> str:
@@ -129,10 +131,19 @@ class Tracer:
             if vmap:
                 model = adapter("equinox").vmapped(model, inputs)
             model, warnings = self._with_weights(model, variant)
-            program, (output_count, calls, donated) = _trace(model, inputs)
+            try:
+                with noting_modes() as inference_switches:
+                    program, (output_count, calls, donated) = _trace(model, inputs)
+            except Exception as error:
+                if not (given_more := model.source_to_retry(error)):
+                    raise
+                tracer = replace(self, source=given_more)
+                return tracer._attempt(inputs, variant, vmap, trace_constructor)
+        layers_mode = mode_of(inference_switches)
+        model = replace(model, mode=layers_mode or model.mode)
 
         count, shapes = len(model.weights.items), _shapes_of(model, inputs)
-        graph = cut(program, count, source.is_training, output_count, donated, shapes)
+        graph = cut(program, count, source.is_backward, output_count, donated, shapes)
         options = {name: value for call in calls for name, value in call.options.items()}
         graph = replace(graph, compiler_options=options)
         warnings += departures(source, calls, model, graph)
@@ -145,7 +156,15 @@ class Tracer:
         if is_one_example and framework != "equinox":
             input_checks.refuse_resizing_one_image(source, variant)
         return TracedModel(
-            source, variant, model, inputs, graph, is_one_example, warnings, output_count
+            source,
+            variant,
+            model,
+            inputs,
+            graph,
+            is_one_example,
+            warnings,
+            output_count,
+            layers_mode=layers_mode,
         )
 
     def _with_weights(self, model: Model, variant: Variant) -> tuple[Model, list[Notice]]:

@@ -30,8 +30,9 @@ def trace_variants(spec: ModelSpec, variants: Sequence[Variant]) -> list[TracedM
     origin = None
     if checkpoint:
         origin = str(spec.weights) if spec.weights_are_a_path else "given"
-    source, call_args = replace(source, is_training=spec.backward), spec.call_args
-    call_args = training.with_mode(source, call_args)
+    source = replace(source, is_backward=spec.backward)
+    call_args = training.with_mode(source, spec.call_args)
+    source = replace(source, is_training=training.is_training(source, call_args))
     inputs = Inputs.of(source.inputs, call_args, source.input_names)
     sources = weight_args.from_checkpoint(source, checkpoint, call_args)
     input_checks.check_inputs(source, inputs)
