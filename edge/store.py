@@ -1,9 +1,11 @@
-"""What jaxprof keeps on a board: files named by their SHA-256, and runtimes that it set up."""
+"""What jaxprof keeps on a host, for its user alone: files named by their SHA-256, and runtimes."""
 
 import errno
 import os
 import shutil
+import stat
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Callable, Dict, Iterator, List, Optional, Set
 
@@ -13,6 +15,9 @@ MOST_BYTES = 2 * 10**9
 # Left free, so that the board's own programs can still write.
 _SPARE_BYTES = 20 * 10**6
 _CHUNK = 2**20
+# Copying a larger file for each run would take too much time and room.
+_LARGEST_COPIED = 2**26
+_GROUP_AND_OTHERS = 0o077
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -46,8 +51,9 @@ class Store:
     def make_room(self, sizes: Dict[str, int]) -> List[str]:
         """Returns the files that are missing, having dropped the longest unused of the others."""
         with self._writing():
-            shutil.rmtree(str(self._own("work")), ignore_errors=True)  # It holds links to them.
+            shutil.rmtree(str(self._own("work")), ignore_errors=True)  # It may link to them.
             self._files.mkdir(parents=True, exist_ok=True)
+            self._make_private()
             held = {file.name: file.stat() for file in self._files.iterdir()}
             missing = [d for d in sizes if d not in held or held[d].st_size != sizes[d]]
             for digest in set(sizes) - set(missing):
@@ -117,8 +123,28 @@ class Store:
             Path(f"{root}{folder}").mkdir(parents=True)
             for path, digest in files.items():
                 Path(f"{root}{path}").parent.mkdir(parents=True, exist_ok=True)
-                os.link(self.path(digest), f"{root}{path}")
+                self._place(digest, f"{root}{path}")
         return os.path.realpath(str(root))
+
+    def _place(self, digest: str, path: str) -> None:
+        """The model may write to any of its files, so no two of them may be one file.
+
+        Only a large file is linked, and only once. If the model writes to it, `drop_damaged` finds
+        that before the next run.
+        """
+        facts = os.stat(self.path(digest))
+        if facts.st_size > _LARGEST_COPIED and facts.st_nlink == 1:
+            with suppress(OSError):  # Some file systems have no links.
+                return os.link(self.path(digest), path)
+        shutil.copyfile(self.path(digest), path)
+
+    def _make_private(self) -> None:
+        """Closes a store that others can read, and all that is in it."""
+        if self.folder.stat().st_mode & _GROUP_AND_OTHERS:
+            for path in chain([self.folder.resolve()], self.folder.rglob("*")):
+                with suppress(FileNotFoundError):  # A server that shares it has removed that.
+                    if not path.is_symlink():
+                        path.chmod(stat.S_IMODE(path.stat().st_mode) & ~_GROUP_AND_OTHERS)
 
     def describe(self) -> Message:
         files = [file.stat() for file in self.folder.rglob("*") if file.is_file()]
@@ -144,8 +170,12 @@ class Store:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
+        """What is created meanwhile is private."""
+        umask = os.umask(_GROUP_AND_OTHERS)
         try:
             yield
         except OSError as error:
             kind = "disk" if error.errno in _NO_ROOM else "unwritable"
             raise Fault(kind, f"{self.folder}: {error.strerror}") from error
+        finally:
+            os.umask(umask)

@@ -4,6 +4,7 @@ import atexit
 import hashlib
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,14 +15,24 @@ _SEAL = "SHA256SUMS"
 
 
 def cache_folder(name: str) -> Path | None:
-    """None where there is nowhere to write, which costs only time."""
+    """None where there is nowhere private to write, which costs only time.
+
+    Compiled programs and converted models hold the user's weights.
+    """
     try:
         base = os.environ.get("JAXPROF_CACHE_DIR") or _usual_folder()
         folder = Path(base, name).absolute()
-        folder.mkdir(parents=True, exist_ok=True)
+        make_private_folder(folder)
     except (OSError, RuntimeError):
         return None
     return folder if os.access(folder, os.W_OK) else None
+
+
+def make_private_folder(folder: Path) -> None:
+    """Creates it, or closes one that exists, so that only its owner can enter. Raises OSError."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if os.name == "posix" and (mode := folder.stat().st_mode) & 0o077:
+        folder.chmod(stat.S_IMODE(mode) & ~0o077)
 
 
 def _usual_folder() -> Path:

@@ -48,6 +48,15 @@ class RemoteOptions:
 
 
 @dataclass(frozen=True)
+class Submission:
+    """The digests of a model's files, by their paths, when a cluster's job was submitted."""
+
+    required: Mapping[str, str]  # its source, inputs and weights
+    named: Mapping[str, str]  # other files that its source or its arguments name
+    time: float
+
+
+@dataclass(frozen=True)
 class Request:
     model: ModelSpec
     # The axes of a sweep. An empty one leaves that setting to the model or the runtime.
@@ -64,6 +73,7 @@ class Request:
     data_parallel: Sequence[int] = ()  # an axis too: how many devices the batch is split over
     accelerators: Sequence[str] = ()  # likewise
     remote: RemoteOptions = field(default_factory=RemoteOptions)
+    submission: Submission | None = None  # only inside a cluster's job
 
     def edge_flags(self) -> dict[str, Any]:
         """The options for TFLite and boards that were given, by their names on the command line."""
@@ -82,7 +92,11 @@ class Request:
         return {name: value for name, value in values.items() if value}
 
     def settings(self) -> dict[str, str]:
-        """The options that are not in each case's own fields, for whoever repeats the run."""
+        """The options as a run saves them, for whoever repeats it."""
+        return {name: f"{value!s:.500}" for name, value in self.options().items()}
+
+    def options(self) -> dict[str, Any]:
+        """The options that were given, and that are not in each case's own fields."""
         model, sampling = self.model, self.sampling
         given = {
             "args": dict(model.args),
@@ -98,7 +112,7 @@ class Request:
             **{name: False for name in ("alone", "in_model") if not getattr(sampling, name)},
             **{name.replace("-", "_"): value for name, value in self.edge_flags().items()},
         }
-        return {name: f"{value!s:.500}" for name, value in given.items() if value not in (None, {})}
+        return {name: value for name, value in given.items() if value not in (None, {})}
 
 
 def parse_request(

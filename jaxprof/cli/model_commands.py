@@ -1,10 +1,11 @@
 """The commands about a model. JAX is imported only once the request has been checked."""
 
+import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -19,10 +20,13 @@ from jaxprof.request import EdgeOptions, RemoteOptions, parse_request
 from jaxprof.results.paths import expanded
 from jaxprof.results.profile import Profile
 from jaxprof.results.sampling import Sampling
+from jaxprof.results.secrets import MASK, mask_command
 from jaxprof.results.store import RunStore
 from jaxprof.runner.resuming import run_to_resume
 from jaxprof.sources.model_spec import ModelSpec
 from jaxprof.sources.notation import parse_pairs, parse_settings
+
+_NEVER_REUSED = {"file", "format", "logdir"}
 
 
 def layers(
@@ -114,7 +118,7 @@ def layers(
         raise
     output.show_profile(result.profile, view)
     if isinstance(result.failure, KeyboardInterrupt):
-        say("interrupted", _what_is_left(result.profile.id, result.unreached))
+        say("interrupted", _what_is_left(result.profile, result.unreached))
     if result.failure:
         raise result.failure
 
@@ -133,15 +137,34 @@ def _as_before(context: typer.Context, run: Profile | None) -> None:
         if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"
     }
     # Its file could be anywhere, and must not be overwritten unasked.
-    given |= {"file", "format", "logdir"}
+    given |= _NEVER_REUSED
     if "on" in given:
         is_over_ssh = any(place.startswith("ssh:") for place in now["on"])
         given |= {"remote_python", "sbatch"}
         if not is_over_ssh:
             given |= {"send"} if _has_boards(run) else {"send", "ssh_config"}
-    before = command.make_context("layers", run.command[2:], parent=context.parent).params
+    before = _options_of(run, context)
     assert command.callback
     context.invoke(command.callback, **before | {name: now[name] for name in given})
+
+
+def _options_of(run: Profile, context: typer.Context) -> dict[str, Any]:
+    """Raises RequestError if the saved command has lost a value that the run needs."""
+    words = run.command or []
+    try:
+        options = context.command.make_context("layers", words[2:], parent=context.parent).params
+        if not any(MASK in str(x) for name, x in options.items() if name not in _NEVER_REUSED):
+            return options
+    except typer.BadParameter:
+        if not any(MASK in word for word in words):
+            raise
+    if not run.partial:
+        raise RequestError(f"Run {run.id} is already complete.", "`jaxprof show` prints it.")
+    whole = shlex.join([*(mask_command(words)), "--resume", str(run.id)])
+    raise RequestError(
+        f"Run {run.id} had an argument that looked like a secret, so that was saved as {MASK}.",
+        f"Give the whole command again, with the real value in place of {MASK}: {whole}",
+    )
 
 
 def _has_boards(run: Profile) -> bool:
@@ -186,13 +209,14 @@ def edge_options(
     )
 
 
-def _what_is_left(run_id: str | None, unreached: Sequence[str]) -> str:
-    saved = f" and is saved as {run_id}" if run_id else ""
+def _what_is_left(run: Profile, unreached: Sequence[str]) -> str:
     lacks = f" Nothing was measured on {', '.join(unreached)}." if unreached else ""
-    return (
-        f"The run is partial{saved}.{lacks}"
-        + f" `jaxprof layers --resume {run_id}` measures the rest." * bool(run_id)
-    )
+    if not run.id:
+        return f"The run is partial.{lacks}"
+    resuming = f"`jaxprof layers --resume {run.id}`"
+    if any(MASK in word for word in mask_command(run.command or ())):
+        resuming = f"The same command with `--resume {run.id}`"
+    return f"The run is partial and is saved as {run.id}.{lacks} {resuming} measures the rest."
 
 
 def summary(

@@ -20,6 +20,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from jaxprof.cache_folder import make_private_folder
 from jaxprof.errors import RequestError, RunError
 from jaxprof.hosts import slurm
 from jaxprof.hosts.slurm import JobState, SlurmFailed
@@ -56,7 +57,7 @@ class Lost:
 
 
 class BatchJobs:
-    """Those of one run. `folder` is theirs alone, and its name is in theirs."""
+    """The jobs of one run, named after their folder. That is private: it holds the arguments."""
 
     def __init__(
         self,
@@ -85,6 +86,9 @@ class BatchJobs:
         with self._submitting, suppress(SlurmFailed):
             if cancels and self._folder.exists():
                 slurm.cancel(self._name)
+                # The folder may be kept for a failed job's log. These hold the model's arguments.
+                for file in self._folder.glob("*.pkl"):
+                    file.unlink(missing_ok=True)
 
     def forget(self, name: str) -> None:
         (self._folder / f"{name}.result").unlink(missing_ok=True)
@@ -95,6 +99,7 @@ class BatchJobs:
         """It takes over the jobs of these tasks that an earlier command left in the queue."""
         waiting, attempts = {task.name: task for task in tasks}, Counter[str]()
         states = self._states() if self._folder.exists() else {}
+        self._make_folder()
         self._take_over(waiting, states or {})
         started = polled = answered = time.monotonic()
         ended: dict[str, float] = {}  # when each job was first seen to be over
@@ -122,6 +127,13 @@ class BatchJobs:
                             yield waiting.pop(name), lost
             progress(self._stage(waiting, states or {}, len(tasks)), 1 - len(waiting) / len(tasks))
             self._stopped.wait(_LOOK_S * bool(waiting))
+
+    def _make_folder(self) -> None:
+        try:
+            make_private_folder(self._folder)
+        except OSError as error:
+            cause = f"Cannot make {self._folder} a private folder: {error.strerror}."
+            raise RequestError(cause, "Choose another folder with --logdir.") from error
 
     def _states(self) -> dict[str, JobState] | None:
         with suppress(SlurmFailed):

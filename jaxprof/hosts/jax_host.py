@@ -13,8 +13,9 @@ from jaxprof.hosts.faults import AgentFault, explain
 from jaxprof.hosts.packages import Packages
 from jaxprof.hosts.ssh import Ssh
 from jaxprof.hosts.target import Target
-from jaxprof.sources.model_files import ON_HOST, files_of, local_path, with_paths
+from jaxprof.sources.model_files import files_of
 from jaxprof.sources.model_spec import ModelSpec
+from jaxprof.sources.named_files import ON_HOST, local_path, with_paths
 
 _LONGEST_MESSAGE = 2**29
 
@@ -22,8 +23,8 @@ _LONGEST_MESSAGE = 2**29
 class JaxHost:
     def __init__(self, target: Target, ssh: Ssh, model: ModelSpec, extra: Sequence[str]) -> None:
         """Connects, and checks its Python. `extra` has further files and folders to send."""
-        self.target, self._model, self._files = target, model, files_of(model, extra)
-        self._contents = {path.as_posix(): File(path) for path in self._files.files}
+        self.target, self._model, self.files = target, model, files_of(model, extra)
+        self._contents = {path.as_posix(): File(path) for path in self.files.files}
         self._agent, self._is_fresh = Agent(target, ssh), True
         try:
             weights = os.fspath(model.weights) if model.weights_are_a_path else None
@@ -67,7 +68,8 @@ class JaxHost:
         as_typed: dict[str, str] = {}
 
         def there(text: str, is_required: bool) -> str:
-            if path := local_path(text):
+            path = local_path(text)
+            if path and (is_required or path.as_posix() in self._contents):
                 as_typed[root + path.as_posix()] = text
                 return root + path.as_posix()
             text = text.removeprefix(ON_HOST)
@@ -94,10 +96,10 @@ class JaxHost:
             object,
             (replies.News, on_news),
             entry=entry,
-            job=job_of(with_paths(self._model, there)),
+            job={**job_of(with_paths(self._model, there)), "root": root},
             runtimes=runtimes,
-            paths=[root + each.as_posix() for each in self._files.roots if self._files.has_source],
-            folder=root + here if self._files.has_source else None,
+            paths=[root + each.as_posix() for each in self.files.roots if self.files.modules],
+            folder=root + here if self.files.modules else None,
         )
 
 

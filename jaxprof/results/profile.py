@@ -433,6 +433,7 @@ class Plan:
     of_cases: list[str]  # the key of each of the run's cases
     failed: dict[str, str] = field(default_factory=dict)  # why, of those that were given up
     fingerprint: str | None = None  # of the model's files
+    has_model_record: bool = False  # whether its files' and options' digests are saved beside it
 
 
 @dataclass(frozen=True, repr=False)

@@ -14,12 +14,15 @@ from jaxprof.interrupts import postponing_interrupts, was_hung_up
 from jaxprof.request import LOCAL, Request
 from jaxprof.results.merging import merged
 from jaxprof.results.profile import Case, Notice, Plan, Profile
+from jaxprof.results.secrets import MASK
 from jaxprof.results.store import RunStore, id_for_now
 from jaxprof.runner import resuming
 from jaxprof.runner.executors.protocol import Outcome
+from jaxprof.runner.model_record import ModelRecord
 from jaxprof.runner.new_run import ModelFacts, new_run
+from jaxprof.runner.plan import keys_of
 from jaxprof.runner.saving import save
-from jaxprof.sources.model_files import fingerprint
+from jaxprof.runner.submission import check_files_used
 
 # Saving takes longer as a run grows. Past so many cases, those that come in a rush share one save:
 # the next is due after so many times as long as the last took.
@@ -44,22 +47,19 @@ class Collector:
         plan: Sequence[CaseSpec],
         store: RunStore | None,
         resumed: Profile | None = None,
+        record: ModelRecord | None = None,
     ) -> None:
-        """Raises RequestError if `resumed` is not a run of this request."""
+        """`record` holds the cases to one model, and is needed if the run is ever to be resumed."""
         self._request, self._store, self._started = request, store, datetime.now(UTC)
         self._has_hosts = len(request.remote.places) > 1
-        self._keys = {
-            spec: f"{spec.key}, on {spec.on or LOCAL}" if self._has_hosts else spec.key
-            for spec in plan
-        }
-        self._fingerprint = fingerprint(request.model)
-        self._profile, self._earlier = resumed, resumed.cases if resumed else []
+        self._keys, self._record = keys_of(request, plan), record
+        self._profile = resumed and _with_whole_command(resumed, request)
+        self._earlier = resumed.cases if resumed else []
         # For each case's key and kind of machine: what each process measured, and all as one.
         self._measured: dict[_Slot, list[Case]] = {}
         self._cases: dict[_Slot, Case] = {}
         self._awaited = dict.fromkeys(self._keys.values(), request.repeat)
         if resumed and resumed.plan:
-            resuming.check_is_the_same(resumed, request, list(self._awaited), self._fingerprint)
             self._awaited |= dict.fromkeys(resumed.plan.done, 0)
             pairs = zip(resumed.plan.of_cases, resumed.cases, strict=False)
             self._cases = {(key, case.hardware): case for key, case in pairs}
@@ -102,8 +102,7 @@ class Collector:
             self._errors.append(failure)
 
     def _add(self, outcome: Outcome) -> None:
-        if outcome.case:
-            resuming.check_has_the_same_parameters(outcome.case, self._earlier)
+        self._check_is_of_the_same_model(outcome)
         key, self._is_saved = self._keys[outcome.spec], False
         if outcome.failure:
             self._fail(outcome.failure)
@@ -125,6 +124,16 @@ class Collector:
         if time.monotonic() >= self._next_save:
             self._save()
 
+    def _check_is_of_the_same_model(self, outcome: Outcome) -> None:
+        if not (outcome.case and outcome.model):
+            return
+        files, submission = outcome.model.files, self._request.submission
+        if files and submission:  # A job of `tune` collects its own runs.
+            check_files_used(submission, files)
+        if files and self._record:
+            self._record.add(files, (outcome.spec.on or LOCAL) if self._has_hosts else None)
+        resuming.check_has_the_same_parameters(outcome.case, self._earlier)
+
     def _keep(self, key: str, case: Case) -> None:
         """Only processes on one kind of machine are pooled. Another kind's are a case apart."""
         if self._earlier and all(slot[0] != key for slot in self._measured):
@@ -142,18 +151,24 @@ class Collector:
             if (case := self._cases[slot]).host != case.location:
                 self._cases[slot] = replace(case, host=case.location)
         done = [key for key, awaited in self._awaited.items() if awaited <= 0]
+        fingerprint = self._record.fingerprint if self._record else None
         self._profile = replace(
             self._profile,
             cases=[self._cases[slot] for slot in slots],
             partial=len(done) < len(order),
             plan=Plan(
-                list(order), done, [key for key, _ in slots], dict(self._failed), self._fingerprint
+                keys=list(order),
+                done=done,
+                of_cases=[key for key, _ in slots],
+                failed=dict(self._failed),
+                fingerprint=fingerprint,
+                has_model_record=fingerprint is not None,
             ),
         )
         self._is_saved = True
         try:
             if self._store:
-                self._profile = save(self._store, self._profile, self._traces)
+                self._profile = save(self._store, self._profile, self._traces, self._record)
         except JaxprofError as error:
             self._errors.append(error)
             self._store = None
@@ -198,6 +213,14 @@ class Collector:
                 f"{plural(len(self._failed), 'case')} failed twice. For {key}, {why}.",
                 f"`jaxprof layers --resume {run_id}` tries again." if run_id else "Run it again.",
             )
+
+
+def _with_whole_command(resumed: Profile, request: Request) -> Profile:
+    """The command says which texts are secrets, so a masked one gives way to the one given now."""
+    is_masked = any(MASK in word for word in resumed.command or ())
+    if is_masked and request.model.target in (request.command or ()):
+        return replace(resumed, command=request.command)
+    return resumed
 
 
 def _as_one(errors: Sequence[JaxprofError]) -> JaxprofError:

@@ -7,6 +7,7 @@ from datetime import datetime
 from jaxprof.request import Request
 from jaxprof.results.machine import machine_facts, versions_in_use
 from jaxprof.results.profile import Case, Profile
+from jaxprof.sources.file_states import FilesUsed
 from jaxprof.sources.models_of_run import Models
 
 
@@ -16,12 +17,18 @@ class ModelFacts:
 
     name: str
     settings: dict[str, str]
+    files: FilesUsed | None = None  # if the model's spec asks for them
 
 
 def model_facts(models: Models) -> ModelFacts:
     name, jax = models.name, sys.modules.get("jax")  # A model may set the precision as it loads.
     precision = jax and jax.config.values["jax_default_matmul_precision"]
-    return ModelFacts(name, {"matmul_precision": str(precision)} if precision else {})
+    settings = {"matmul_precision": str(precision)} if precision else {}
+    return ModelFacts(name, settings, files_used(models))
+
+
+def files_used(models: Models) -> FilesUsed | None:
+    return models.file_watch.files_used() if models.file_watch else None
 
 
 def with_this_machine(case: Case) -> Case:

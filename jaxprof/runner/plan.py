@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxprof.backends.protocol import Axes, CaseSpec
 from jaxprof.backends.registry import RUNTIMES, runtime_for
-from jaxprof.request import Request
+from jaxprof.request import LOCAL, Request
 from jaxprof.sources.model_spec import Variant
 
 
@@ -20,6 +20,13 @@ def plan(request: Request) -> list[CaseSpec]:
     }
     specs = [spec for name in names for spec in _cases(request, name, axes[name].pop(0))]
     return list(dict.fromkeys(specs))
+
+
+def keys_of(request: Request, specs: Sequence[CaseSpec]) -> dict[CaseSpec, str]:
+    """What a saved run's plan calls each case. In one place, the place may change on resuming."""
+    if len(request.remote.places) > 1:
+        return {spec: f"{spec.key}, on {spec.on or LOCAL}" for spec in specs}
+    return {spec: spec.key for spec in specs}
 
 
 def _cases(request: Request, runtime: str, on: Axes) -> Iterator[CaseSpec]:

@@ -1,15 +1,17 @@
 """`--resume`: whether a saved run is the one that a request describes."""
 
 from collections.abc import Sequence
+from datetime import datetime
 
 from jaxprof.errors import RequestError, first_few
 from jaxprof.request import Request
 from jaxprof.results.profile import Case, Profile, total
 from jaxprof.results.store import RunStore
+from jaxprof.runner.model_record import START_AGAIN, ModelRecord, refuse_to_resume
+from jaxprof.runner.old_fingerprint import files_proved_unchanged
+from jaxprof.runner.option_digests import OF_THE_PLACE
 
-# These say where and how its cases are reached, which may change.
-_OF_THE_PLACE = {"on", "sbatch", "ssh_config", "board_python", "cpu_devices", "matmul_precision"}
-_START_AGAIN = "Drop --resume to start a new run."
+_OF_THE_MODEL = {"model": "its name", "inputs": "its inputs", "weights": "its weights"}
 
 
 def run_to_resume(name: str, store: RunStore) -> Profile:
@@ -17,42 +19,55 @@ def run_to_resume(name: str, store: RunStore) -> Profile:
     if run.id not in store.ids():
         cause = f"{name} is not in the log folder {store.logdir}, where a run is resumed."
         raise RequestError(cause, "Name its folder with --logdir.")
-    if not (run.plan and run.plan.fingerprint):
+    if not (run.plan and run.plan.fingerprint and run.created):
         raise RequestError(
             f"{name} cannot be resumed: it has no record of its cases and its model's files.",
-            "Only runs that this version of `jaxprof layers` made of a named model can be "
-            "resumed. " + _START_AGAIN,
+            "Only runs that `jaxprof layers` made of a named model can be resumed. " + START_AGAIN,
         )
     return store.read_as_saved(str(run.id))
 
 
-def check_is_the_same(
-    run: Profile, request: Request, keys: Sequence[str], files: str | None
-) -> None:
+def record_to_resume(
+    run: Profile, request: Request, keys: Sequence[str], store: RunStore
+) -> ModelRecord:
+    """Raises RequestError unless the options, the cases and the files are those of the run."""
+    assert run.plan and run.plan.fingerprint and run.created and run.id
+    if not request.model.is_named:
+        raise RequestError(f"Run {run.id} is of a named model, and this one is not.", START_AGAIN)
+    record = ModelRecord(request, store)
+    started = datetime.fromisoformat(run.created).timestamp() + 1  # It was rounded down.
+    if run.plan.has_model_record:
+        _check_options(run, keys, record.load(run.id, started))
+        record.check_files_here()
+    else:
+        ours, theirs = request.settings(), run.settings
+        names = {*ours, *theirs} - OF_THE_PLACE
+        _check_options(run, keys, sorted(x for x in names if ours.get(x) != theirs.get(x)))
+        unchanged = files_proved_unchanged(request.model, run.id, run.plan.fingerprint, started)
+        record.adopt(run.id, started, unchanged)
+    return record
+
+
+def _check_options(run: Profile, keys: Sequence[str], differing: Sequence[str]) -> None:
     assert run.plan
-    if files != run.plan.fingerprint:
-        raise RequestError(
-            f"The model has changed since run {run.id}: its name, its source, its inputs or its "
-            "weights differ.",
-            f"Undo that, or run this from the same folder as before. {_START_AGAIN}",
-        )
-    ours, theirs = request.settings(), run.settings
-    names = [x for x in {*ours, *theirs} - _OF_THE_PLACE if ours.get(x) != theirs.get(x)]
-    if names or set(keys) != set(run.plan.keys):
-        cases = first_few(sorted(set(keys) ^ set(run.plan.keys)))
-        what = f"{first_few(sorted(names))} differ" if names else f"only one of them has {cases}"
-        raise RequestError(
-            f"These options are not those of run {run.id}: {what}.",
-            "Give only --resume, to reuse the run's own options. A run in one place may also "
-            "take a new --on.",
-        )
+    if of_the_model := [_OF_THE_MODEL[name] for name in differing if name in _OF_THE_MODEL]:
+        refuse_to_resume(str(run.id), of_the_model)
+    if differing:
+        what = f"{first_few(differing)} differ"
+    elif unmatched := sorted(set(keys) ^ set(run.plan.keys)):
+        what = f"only one of them has {first_few(unmatched)}"
+    else:
+        return
+    raise RequestError(
+        f"These options are not those of run {run.id}: {what}.",
+        "Give the options that the run had. A run in one place may also take a new --on.",
+    )
 
 
 def check_has_the_same_parameters(case: Case, earlier: Sequence[Case]) -> None:
-    """The fingerprint leaves out files that lie on another machine, or in a package."""
+    """A model can change without any of its files, as by an environment variable."""
     alike = (x for x in earlier if (x.runtime, x.size) == (case.runtime, case.size))
     counts = {total(row.params for row in each.rows) for each in alike}
     if counts and total(row.params for row in case.rows) not in counts:
-        raise RequestError(
-            "The model has changed: its number of parameters is different.", _START_AGAIN
-        )
+        cause = "The model has changed: its number of parameters is different."
+        raise RequestError(cause, START_AGAIN)

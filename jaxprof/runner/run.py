@@ -19,18 +19,28 @@ from jaxprof.runner.executors.fresh_processes import FreshProcesses
 from jaxprof.runner.executors.places import Places
 from jaxprof.runner.executors.protocol import Executor, Outcomes
 from jaxprof.runner.executors.this_process import ThisProcess
+from jaxprof.runner.model_record import ModelRecord
 from jaxprof.runner.new_run import model_facts, new_run, with_this_machine
-from jaxprof.runner.plan import plan
+from jaxprof.runner.plan import keys_of, plan
+from jaxprof.runner.resuming import record_to_resume
 from jaxprof.sources.models_of_run import Models
 
 
 def run(
     request: Request, store: RunStore, saves: bool = True, resumed: Profile | None = None
 ) -> RunResult:
+    may_be_built_twice = saves or resumed or request.repeat > 1 or request.remote.places
+    if request.model.is_named and may_be_built_twice:
+        request = replace(request, model=replace(request.model, records_files=True))
     specs = plan(request)
     if saves:
         store.check_writable()
-    collector = Collector(request, specs, store if saves else None, resumed)
+    record = None
+    if resumed:
+        record = record_to_resume(resumed, request, list(keys_of(request, specs).values()), store)
+    elif request.model.records_files:
+        record = ModelRecord(request, store)
+    collector = Collector(request, specs, store if saves else None, resumed, record)
     on_cluster = any((spec.on or "").startswith(SLURM) for spec in specs)
     folder = store.jobs_folder(collector.open() if on_cluster or resumed else "")
 

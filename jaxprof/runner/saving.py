@@ -1,6 +1,7 @@
 """Saves a run together with the traces that TensorBoard opens."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from jaxprof.reports.exports.job_tracks import job_tracks
 from jaxprof.reports.exports.tracks import tracks_of
@@ -10,11 +11,21 @@ from jaxprof.results.masking import masked
 from jaxprof.results.profile import Case, Profile
 from jaxprof.results.store import RunStore
 
+if TYPE_CHECKING:
+    from jaxprof.runner.model_record import ModelRecord
 
-def save(store: RunStore, profile: Profile, traces: dict[str, Case] | None = None) -> Profile:
+
+def save(
+    store: RunStore,
+    profile: Profile,
+    traces: dict[str, Case] | None = None,
+    record: "ModelRecord | None" = None,
+) -> Profile:
     """Returns the run with its ID. `traces` keeps each trace file's case between saves."""
     saved = replace(profile, id=profile.id or store.new_id())
     add_traces(store, str(saved.id), profile, traces)
+    if record:  # First, so that no saved case was built from a file that the record lacks.
+        record.save(str(saved.id))
     store.save(saved)
     return saved
 

@@ -7,13 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from jaxprof.backends.protocol import Progress
-from jaxprof.errors import JaxprofError, RequestError
+from jaxprof.errors import JaxprofError
 from jaxprof.request import Request
 from jaxprof.results.profile import Case
+from jaxprof.runner.executors.protocol import Outcome
 from jaxprof.runner.executors.this_process import ThisProcess
 from jaxprof.runner.plan import plan
+from jaxprof.runner.submission import check_before_building, check_files_used
 from jaxprof.runner.travelling import Failure, Message, request_of, to_text
-from jaxprof.sources.model_files import fingerprint
+from jaxprof.sources.named_files import given_files
 
 
 def measure(job: Mapping[str, Any], send: Callable[[str], None], progress: Progress) -> None:
@@ -22,10 +24,21 @@ def measure(job: Mapping[str, Any], send: Callable[[str], None], progress: Progr
         request = checked_request(job)
         specs = [spec for spec in plan(request) if spec.key in job["keys"]]
         for outcome in ThisProcess(request.sampling, progress, job["is_part"]).run(specs):
-            case = outcome.case and on_this_node(outcome.case)
-            send(to_text(Message.of(replace(outcome, case=case))))
+            send(to_text(Message.of(_for_the_sender(outcome, request, job.get("root")))))
     except JaxprofError as error:
         send(to_text(Message(failure=Failure.of(error))))
+
+
+def _for_the_sender(outcome: Outcome, request: Request, root: str | None) -> Outcome:
+    """`root` is the folder below which a host has the files that were sent to it."""
+    model = outcome.model
+    if model and model.files and request.submission:
+        check_files_used(request.submission, model.files)
+    if model and model.files and root:
+        # The sender knows its inputs and weights, some of which it wrote only to send them.
+        given = {str(file) for file in given_files(request.model) if file.is_relative_to(root)}
+        model = replace(model, files=model.files.as_sent_from(root, given))
+    return replace(outcome, case=outcome.case and on_this_node(outcome.case), model=model)
 
 
 def measure_in_job(job: Mapping[str, Any]) -> bytes:
@@ -36,13 +49,10 @@ def measure_in_job(job: Mapping[str, Any]) -> bytes:
 
 
 def checked_request(job: Mapping[str, Any]) -> Request:
-    """A job can wait for hours, in which the user may go on editing the model."""
-    request = request_of(job["request"])
-    if job.get("fingerprint") and job["fingerprint"] != fingerprint(request.model):
-        raise RequestError(
-            "The model's files are not the ones that were there when the job was submitted.",
-            "Do not edit them until the run ends, and keep them where the nodes can see them.",
-        )
+    """Raises RequestError if the model has been edited since a cluster's job was submitted."""
+    request = replace(request_of(job["request"]), submission=job.get("submission"))
+    if request.submission:
+        check_before_building(request.submission, request.model)
     return request
 
 

@@ -97,6 +97,8 @@ class Failure:
         fix = self.fix.replace("the environment that jaxprof runs in", f"the Python on {where}")
         if "No module named" in self.cause and where.startswith("ssh:"):
             fix += " If it is your own code, name its file or folder with --send."
+        elif "No such file" in self.cause and where.startswith("ssh:"):
+            fix += " If this machine has that file, name it with --send."
         return (RequestError if self.is_of_request else RunError)(f"On {where}: {self.cause}", fix)
 
 

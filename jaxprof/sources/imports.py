@@ -12,11 +12,13 @@ from pathlib import Path
 from jaxprof.results.paths import expanded
 from jaxprof.sources.catalog import BUILT_INS
 from jaxprof.sources.locations import import_folders, is_file, split_name
+from jaxprof.sources.model_spec import ModelSpec
+from jaxprof.sources.named_files import ON_HOST
 
 # A checkout of one of these stays here, like any installed package.
-_LIBRARIES = {"jax", "jaxlib", "flax", "equinox", "optax", "orbax", "numpy", "scipy", "jaxprof"}
+LIBRARIES = {"jax", "jaxlib", "flax", "equinox", "optax", "orbax", "numpy", "scipy", "jaxprof"}
 # A larger file that the source merely names is more likely a data set than a part of the model.
-_LARGEST_NAMED = 64 * 2**20
+LARGEST_NAMED = 64 * 2**20
 _LONGEST_NAME = 300
 
 
@@ -24,13 +26,14 @@ _LONGEST_NAME = 300
 class Project:
     roots: list[Path]  # that imports start from
     modules: list[Path] = field(default_factory=list)
-    data: list[Path] = field(default_factory=list)  # that the modules name
+    data: list[Path] = field(default_factory=list)  # that the modules name, beside the code
+    other_data: list[Path] = field(default_factory=list)  # named too, but hidden, large or outside
+    model_file: Path | None = None
 
-    def add_module(self, name: str) -> None:
+    def files_of_module(self, name: str) -> list[Path]:
         top, *inner = name.split(".")
         root = next((x for x in self.roots if _modules_at(x, [top])), None) or self._find(top)
-        for file in _modules_at(root, [top, *inner]) if root else ():
-            self.add_file(file)
+        return _modules_at(root, [top, *inner]) if root else []
 
     def add_file(self, file: Path) -> None:
         if file in self.modules or not file.is_file():
@@ -48,55 +51,67 @@ class Project:
                     for found in (package / "__init__.py", *_modules_at(package, parts)):
                         self.add_file(found)
             for name in _imported_by(node):
-                self.add_module(name)
+                for found in self.files_of_module(name):
+                    self.add_file(found)
             if text := _path_in(node):
                 self._add_data(text, file)
 
     def _find(self, top: str) -> Path | None:
         """A package on PYTHONPATH, or one that is installed as editable."""
-        if top in _LIBRARIES or top in sys.stdlib_module_names or not top.isidentifier():
+        if top in LIBRARIES or top in sys.stdlib_module_names or not top.isidentifier():
             return None
         with suppress(ImportError, ValueError):
             found = importlib.util.find_spec(top)
             places = found and (found.submodule_search_locations or [found.origin or ""])
             for place in filter(None, places or ()):
-                if not {"site-packages", "dist-packages"}.intersection(Path(place).parts):
+                if not is_installed(Path(place)):
                     self.roots.append(Path(place).absolute().parent)
                     return self.roots[-1]
         return None
 
     def _add_data(self, text: str, module: Path) -> None:
-        """Only beside the code: a file elsewhere, or a hidden one, must be asked for."""
+        """A relative path may start from the working folder, the module's, or the one above."""
+        other = None
         for folder in (Path.cwd(), *module.parents[:2]):
             file = Path(os.path.normpath(folder / text))
-            inside = (file.relative_to(x) for x in self.roots if file.is_relative_to(x))
             with suppress(OSError, ValueError):
-                is_plain = any(not is_hidden(each) for each in inside) and file.is_file()
-                if is_plain and file.stat().st_size <= _LARGEST_NAMED and file not in self.data:
-                    return self.data.append(file)
+                if not file.is_file():
+                    continue
+                if not self._is_beside_the_code(file) or file.stat().st_size > LARGEST_NAMED:
+                    other = other or file
+                elif file not in self.data:
+                    self.data.append(file)
+                    return
+        if other and other not in self.other_data:
+            self.other_data.append(other)
+
+    def _is_beside_the_code(self, file: Path) -> bool:
+        inside = (file.relative_to(root) for root in self.roots if file.is_relative_to(root))
+        return any(not any(part.startswith(".") for part in each.parts) for each in inside)
 
 
-def project_of(target: str) -> Project:
-    """It is empty for a built-in network, and for a model in an installed package."""
-    project = Project(import_folders(target))
-    if target not in BUILT_INS:
-        location, _ = split_name(target)
-        if is_file(location):
-            file = expanded(location).resolve()
-            packages = (
-                x
-                for x in file.parents
-                if x != project.roots[0] and x.is_relative_to(project.roots[0])
-            )
-            for each in (file, *(package / "__init__.py" for package in packages)):
-                project.add_file(each)
-        else:
-            project.add_module(location)
+def project_of(model: ModelSpec) -> Project:
+    """It is empty for a built-in network, and for a model that is installed or on a host."""
+    target = os.fspath(model.target)
+    if target in BUILT_INS or target.startswith(ON_HOST) or model.tflite_file:
+        return Project([])
+    project, (location, _) = Project(import_folders(target)), split_name(target)
+    if is_file(location):
+        file, root = expanded(location).resolve(), project.roots[0]
+        packages = (x for x in file.parents if x != root and x.is_relative_to(root))
+        files = [file, *(package / "__init__.py" for package in packages)]
+        model_files = files[:1]
+    else:
+        files = project.files_of_module(location)
+        model_files = files[-1:]
+    project.model_file = next(filter(Path.is_file, model_files), None)
+    for each in files:
+        project.add_file(each)
     return project
 
 
-def is_hidden(path: Path) -> bool:
-    return any(part.startswith(".") for part in path.parts)
+def is_installed(path: Path) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
 def _modules_at(root: Path, parts: Sequence[str]) -> list[Path]:

@@ -1,129 +1,125 @@
-"""All the files that a named model needs: to send them along, and to tell if they have changed."""
+"""Chooses the files that go to another machine with a named model, and those that are held back.
 
-import hashlib
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+A file that the user names as the model, its weights, an input or with --send always goes. One that
+jaxprof finds in the source, in an argument or inside a folder must pass a `PrivacyFilter`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from jaxprof.errors import RequestError
 from jaxprof.results.paths import exists, expanded
-from jaxprof.sources.catalog import BUILT_INS
-from jaxprof.sources.imports import is_hidden, project_of
-from jaxprof.sources.locations import is_file, orbax_folder, split_name
+from jaxprof.sources.imports import LARGEST_NAMED, Project, project_of
 from jaxprof.sources.model_spec import ModelSpec
+from jaxprof.sources.named_files import ON_HOST, absolute, argument_paths, files_at, given_paths
+from jaxprof.sources.private_files import PrivacyFilter, Readers, Reason, readers_of
 
-# Before a path, this says that it is the other machine's, even if this one has it too.
-ON_HOST = "host:"
 _MOST_FILES = 20_000
-# Of a larger file, only so much of each end is read, since every run takes the fingerprint.
-_END_BYTES = 4 * 2**20
-_ZARRS_OWN = (".zarray", ".zattrs", ".zgroup")
 
 
-@dataclass(frozen=True)
+@dataclass
 class ModelFiles:
-    files: list[Path]  # absolute
-    roots: list[Path]  # that its imports start from
-    has_source: bool  # If not, the model is built in or installed, or lies on the other machine.
+    """Every path is absolute."""
+
+    roots: list[Path]  # that the model's imports start from
+    modules: list[Path] = field(default_factory=list)  # none if it is installed, or on the host
+    data: dict[Path, list[Path]] = field(default_factory=dict)  # each file or folder's files
+    held_back: dict[Path, Reason] = field(default_factory=dict)
+
+    @property
+    def files(self) -> list[Path]:
+        data = (file for files in self.data.values() for file in files)
+        return list(dict.fromkeys([*self.modules, *data]))
 
 
 def files_of(model: ModelSpec, extra: Sequence[str] = ()) -> ModelFiles:
-    """`extra` has files and folders that the user named."""
-    target, tflite = os.fspath(model.target), model.tflite_file
-    project = project_of("squeezenet" if target.startswith(ON_HOST) or tflite else target)
-    files = [*project.modules, *project.data, *filter(None, [tflite])]
+    """`extra` has the files and folders of --send."""
+    project = project_of(model)
+    found = ModelFiles(project.roots)
+    try:
+        for text in extra:
+            if not exists(text):
+                raise RequestError(
+                    f"There is no {text} to send.", "Give --send a file or a folder."
+                )
+            _add_named(found, absolute(expanded(text)), is_checkpoint=False)
+        for path in given_paths(model):
+            _add_named(found, path, is_checkpoint=True)
+        _add_discovered(found, project, model)
+    except OSError as error:
+        cause = f"Cannot read {error.filename} to send it: {error.strerror}."
+        raise RequestError(cause, "Check its permissions.") from error
+    for file in found.files:
+        found.held_back.pop(file, None)
+    return found
 
-    def note(text: str, is_required: bool) -> str:
-        if found := local_path(text):
-            files.extend(_inside(found) if found.is_dir() else [found])
-        return text
 
-    with_paths(replace(model, target="squeezenet"), note)
-    for text in extra:
-        if not exists(text):
-            raise RequestError(f"There is no {text} to send.", "Give --send a file or a folder.")
-        files += _inside(path) if (path := expanded(text).absolute()).is_dir() else [path]
-    absolute = (Path(os.path.normpath(file.absolute())) for file in files)
-    return ModelFiles(list(dict.fromkeys(absolute)), project.roots, bool(project.modules))
+def _add_named(found: ModelFiles, path: Path, is_checkpoint: bool) -> None:
+    if not path.is_dir():
+        found.data[path] = [path]
+        return
+    if Path.home().resolve().is_relative_to(path.resolve()):
+        cause = f"{path} holds your whole home folder, so it is not sent."
+        raise RequestError(cause, "Name the files or folders in it that the model needs.")
+    roots = [*found.roots, Path.cwd(), path]
+    if is_checkpoint:
+        # In Hugging Face's cache, each file of a checkpoint is a link into one folder of blobs.
+        metadata = (path / "_METADATA").resolve()
+        privacy = PrivacyFilter([*roots, metadata.parent], min(readers_of(metadata), Readers.GROUP))
+    else:
+        # If only their owner can read any of a folder's files, the mode singles out none of them.
+        inside = _files_inside(path, PrivacyFilter(roots, Readers.OWNER), {})
+        privacy = PrivacyFilter(roots, max(map(readers_of, inside), default=Readers.GROUP))
+    found.data[path] = _files_inside(path, privacy, found.held_back)
 
 
-def with_paths(model: ModelSpec, change: Callable[[str, bool], str]) -> ModelSpec:
-    """Applies `change` to each path in it. That is also told whether the text must be a path."""
+def _files_inside(
+    folder: Path, privacy: PrivacyFilter, held_back: dict[Path, Reason]
+) -> list[Path]:
+    def is_wanted(path: Path) -> bool:
+        if path.name == "__pycache__" or exists(path / "pyvenv.cfg"):
+            return False
+        if reason := privacy.reason_to_hold_back(path):
+            held_back[path] = reason
+        return not reason
 
-    def in_arguments(given: Any) -> dict[str, Any]:
-        def may_be_a_file(x: Any) -> bool:
-            is_text = isinstance(x, str) and (x.startswith(ON_HOST) or exists(x))
-            return is_text and not expanded(x).is_dir() and not is_hidden(Path(Path(x).name))
+    files = list(islice(files_at(folder, is_wanted), _MOST_FILES + 1))
+    if len(files) > _MOST_FILES:
+        cause = f"{folder} holds over {_MOST_FILES:,} files, which is too many to send."
+        raise RequestError(cause, f"Copy it to the host, and name it there as {ON_HOST}PATH.")
+    return files
 
-        return {name: change(x, False) if may_be_a_file(x) else x for name, x in given.items()}
 
-    target, weights = os.fspath(model.target), model.weights
-    if target not in BUILT_INS:
-        location, name = split_name(target)
-        if is_file(location):
-            target = change(location, True) + f":{name}" * bool(name)
-    if model.weights_are_a_path:
-        found = local_path(text := os.fspath(weights))
-        weights = change(str(orbax_folder(found)) if found and found.is_dir() else text, True)
-    return replace(
-        model,
-        target=target.removeprefix(ON_HOST),
-        weights=weights,
-        input_texts=[
-            change(text, True) if text.strip().lower().endswith(".npy") else text
-            for text in model.input_texts
-        ],
-        args=in_arguments(model.args),
-        call_args=in_arguments(model.call_args),
+def _add_discovered(found: ModelFiles, project: Project, model: ModelSpec) -> None:
+    """Adds the modules that the source imports, and the files that it or an argument names."""
+    allowed = {file.resolve() for file in (*found.files, *filter(None, [project.model_file]))}
+    roots = [*project.roots, Path.cwd()]
+    # Under a umask of 077, all code is private. Data is where secrets are kept, and so stays here.
+    readers = readers_of(project.model_file) if project.model_file else Readers.GROUP
+    for_code, for_data = (
+        PrivacyFilter(roots, readers),
+        PrivacyFilter(roots, max(readers, Readers.GROUP)),
     )
 
+    def may_go(file: Path, reason: Reason | None) -> bool:
+        if reason and file.resolve() not in allowed:
+            found.held_back[file] = reason
+            return False
+        return True
 
-def local_path(text: str) -> Path | None:
-    if text.startswith(ON_HOST) or not exists(text):
-        return None
-    path = expanded(text)
-    # A data file keeps its name, which tells its format. What it links to may have none.
-    is_data = path.is_file() and path.suffix != ".py"
-    return path.parent.resolve() / path.name if is_data else path.resolve()
-
-
-def _inside(folder: Path) -> Iterator[Path]:
-    """Without hidden files, such as .git and .env, and without virtual environments."""
-    if Path.home().resolve().is_relative_to(folder.resolve()):
-        cause = f"{folder} holds your whole home folder, so it is not sent."
-        raise RequestError(cause, "Name the files or folders in it that the model needs.")
-    count = 0
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(
-            x
-            for x in folders
-            if x[0] != "." and x != "__pycache__" and not Path(parent, x, "pyvenv.cfg").exists()
+    found.modules = [x for x in project.modules if may_go(x, for_code.reason_to_hold_back(x))]
+    for file in project.data:
+        if file not in project.modules and may_go(file, for_data.reason_to_hold_back(file)):
+            found.data[file] = [file]
+    for file in project.other_data:
+        is_large = file.stat().st_size > LARGEST_NAMED
+        reason = for_data.reason_to_hold_back(file) or (
+            Reason.LARGE if is_large else Reason.OUTSIDE
         )
-        if (count := count + len(names)) > _MOST_FILES:
-            cause = f"{folder} holds over {_MOST_FILES:,} files, which is too many to send."
-            raise RequestError(cause, f"Copy it to the host, and name it there as {ON_HOST}PATH.")
-        files = (Path(parent, x) for x in sorted(names) if x[0] != "." or x in _ZARRS_OWN)
-        yield from filter(Path.is_file, files)
-
-
-def fingerprint(model: ModelSpec) -> str | None:
-    """Of its source, inputs and weights. None for a live object, or if they cannot be listed."""
-    if not (model.is_named and (model.weights is None or model.weights_are_a_path)):
-        return None
-    digest = hashlib.sha256(repr([os.fspath(model.target), *model.input_texts]).encode())
-    with suppress(OSError, RequestError, AttributeError, TypeError, RuntimeError):
-        for array in model.inputs:  # One that is no plain array leaves it without a fingerprint.
-            digest.update(f"{array.shape} {array.dtype}".encode())
-            if hasattr(array, "tobytes") and array.size <= _END_BYTES:
-                digest.update(array.tobytes())
-        for file in files_of(model).files:
-            size = file.stat().st_size
-            with file.open("rb") as stream:
-                digest.update(f"{size}:".encode() + stream.read(_END_BYTES))
-                stream.seek(max(size - _END_BYTES, stream.tell()))
-                digest.update(stream.read(_END_BYTES))
-        return digest.hexdigest()[:32]
-    return None
+        if may_go(file, reason):
+            found.data[file] = [file]
+    for as_written, file in argument_paths(model).items():
+        if may_go(as_written, for_data.reason_to_hold_back(as_written)):
+            found.data[file] = [file]

@@ -21,6 +21,7 @@ class ModelSpec:
     method: str | None = None
     backward: bool = False
     cpu_devices: int | None = None  # how many JAX must have before the model is loaded
+    records_files: bool = False  # whether to note the files that a named model is built from
 
     @property
     def is_named(self) -> bool:

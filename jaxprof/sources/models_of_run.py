@@ -1,11 +1,12 @@
 """A run's model in each of its variants, traced once for all devices. A file needs no JAX."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from jaxprof.errors import RequestError
+from jaxprof.sources.file_watch import FileWatch
 from jaxprof.sources.model_spec import ModelSpec, Variant
 
 if TYPE_CHECKING:
@@ -19,6 +20,9 @@ class Models:
         self._spec, self._variants = spec, list(dict.fromkeys(variants))
         self._in_use = ExitStack()
         self.jax_device: Any = None  # where a model that makes its own arrays puts them
+        self.file_watch: FileWatch | None = None
+        if spec.records_files and not spec.tflite_file:
+            self.file_watch = self._in_use.enter_context(closing(FileWatch(spec, self._variants)))
         if spec.cpu_devices and not spec.tflite_file:
             _set_cpu_devices(spec.cpu_devices)
 
@@ -43,7 +47,10 @@ class Models:
 
         internals.start_platforms()
         self._in_use.enter_context(import_path(self._spec.target))
-        with jax.default_device(self.jax_device) if self.jax_device else nullcontext():
+        with (
+            jax.default_device(self.jax_device) if self.jax_device else nullcontext(),
+            self.file_watch.building() if self.file_watch else nullcontext(),
+        ):
             traced = trace_variants(self._spec, self._variants)
         # The model's own mesh would tie each program to that mesh's device.
         self._in_use.enter_context(jax.set_mesh(None))

@@ -202,6 +202,32 @@ def test_a_file_that_cannot_fit_or_arrives_changed_is_not_kept(files):
     assert [path.name for path in files.folder.rglob("*")] == ["files"]
 
 
+def test_the_store_is_private_even_if_it_was_open_to_all(files, tmp_path):
+    write_files(files.folder, {"files/old": "sent earlier", "runtimes/one/a.py": ""})
+    write_files(tmp_path, {"other": "not the store's"})
+    (files.folder / "link").symlink_to(tmp_path / "other")
+    for path in (files.folder, *files.folder.rglob("*")):
+        path.chmod(0o755)
+    send(files, b"new")
+    files.lay_out({"/project/a": hashlib.sha256(b"new").hexdigest()}, "/project")
+    (files.folder / "link").unlink()
+    assert not [x for x in (files.folder, *files.folder.rglob("*")) if x.stat().st_mode & 0o077]
+    assert (tmp_path / "other").stat().st_mode & 0o777 == 0o755
+
+
+@pytest.mark.parametrize("largest_copied", [100, 0])
+def test_files_with_the_same_contents_are_laid_out_apart(files, monkeypatch, largest_copied):
+    monkeypatch.setattr(store, "_LARGEST_COPIED", largest_copied)
+    send(files, b"same")
+    root = files.lay_out(
+        dict.fromkeys(["/a", "/b", "/c"], hashlib.sha256(b"same").hexdigest()), "/"
+    )
+    for name in "ab":
+        with Path(root, name).open("a") as file:
+            file.write(name)
+    assert [Path(root, name).read_text() for name in "abc"] == ["samea", "sameb", "same"]
+
+
 def test_thread_counts_are_cases_side_by_side():
     done = command("layers", dense_chain(Path("a.tflite")), "--threads", "1,200", "--runs", "1")
     (titles,) = [line.split() for line in done.out.splitlines() if "Layer" in line]

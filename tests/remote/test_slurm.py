@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -23,6 +24,10 @@ NET = """
 import os, time
 import jax
 
+with open("history.txt", "a") as history:
+    history.write("The model is being built.")
+open("config.json").close()
+
 def net(x):
     while len(x) == 9 and os.path.exists("hold"):
         open("held", "w").close()
@@ -35,6 +40,8 @@ MODEL = ["net.py:net", "--input=1x8", "--runs=1", "--warmup=0", "--no-in-model"]
 @pytest.fixture(autouse=True)
 def net(in_scratch_folder):
     write("net.py", NET)
+    write("history.txt", "")
+    write("config.json", "{}")
 
 
 def test_cases_and_repeats_are_spread_over_the_nodes_and_make_one_run(cluster):
@@ -65,6 +72,7 @@ def test_resuming_collects_the_jobs_that_finished_meanwhile(cluster):
     wait_for(Path("held").exists)
     process.send_signal(signal.SIGHUP)
     assert process.wait() == 129 and cluster.jobs("running")
+    assert [folder.stat().st_mode & 0o077 for folder in Path("traces/slurm").iterdir()] == [0]
     assert "No case has been measured yet" in command("show").out and command("runs").code == 0
     Path("hold").unlink()
     wait_for(lambda: not cluster.jobs())
@@ -72,6 +80,20 @@ def test_resuming_collects_the_jobs_that_finished_meanwhile(cluster):
     run = jaxprof.load()
     assert run.cases[0].location.startswith("node") and not run.partial
     assert "--resume=latest" not in run.command
+
+
+@pytest.mark.parametrize(("action", "edited"), [("layers", "net.py"), ("tune", "config.json")])
+def test_a_job_stops_if_a_file_was_edited_while_it_was_queued(cluster, monkeypatch, action, edited):
+    def edit_and_release():
+        jobs = wait_for(cluster.jobs)
+        write(edited, Path(edited).read_text() + "\n")
+        cluster.ask("scontrol", "release", jobs[0][0])
+
+    monkeypatch.setitem(elsewhere.EXPERIMENTS, "xla", ["donation"])
+    with ThreadPoolExecutor() as pool:
+        pool.submit(edit_and_release)
+        done = command(action, *MODEL, "--on=slurm", "--sbatch=hold")
+    assert done.code == 2 and f"since the job was submitted: {edited}." in done.err, done.err
 
 
 def test_a_job_that_is_killed_cancelled_or_pre_empted_or_loses_its_node_is_tried_once_more(cluster):
@@ -94,7 +116,10 @@ def test_a_job_that_is_killed_cancelled_or_pre_empted_or_loses_its_node_is_tried
 
     names = "killed", "cancelled", "pre-empted", "node"
     tasks = [Task(name, partial(work, name)) for name in names]
-    results = {x.name: y for x, y in BatchJobs(Path("jobs")).run(tasks, lambda *_: None)}
+    jobs = BatchJobs(Path("jobs"))
+    results = {task.name: result for task, result in jobs.run(tasks, lambda *_: None)}
+    jobs.stop()
+    assert list(Path("jobs").glob("*_log.out")) and not list(Path("jobs").glob("*.pkl"))
     cluster.ask("scontrol", "update", "NodeName=node1,node2", "State=RESUME")
     assert [Path(task.name).read_text() for task in tasks] == ["xx"] * 4
     assert isinstance(results["killed"], Lost) and "was killed" in results["killed"].reason

@@ -4,6 +4,8 @@ import json
 import os
 import signal
 import subprocess
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ from support.commands import COMMAND, write
 from support.commands import jaxprof as command
 
 import jaxprof
+from jaxprof.results.store import RunStore
 from jaxprof.tuning.options import Limits
 
 pytestmark = pytest.mark.xdist_group("server")
@@ -22,6 +25,13 @@ NET = """
 import json, os, signal, time
 import jax
 from parts.blocks import activation
+
+with open("history.txt", "a") as history:
+    history.write("The model is being built.")
+import parts.empty
+
+def upload():
+    return open("mine.json"), open("keys/id_test.txt"), open("named.pem")
 
 def net(params, x):
     with jax.named_scope(json.load(open("config.json"))["name"]):
@@ -37,20 +47,36 @@ MODEL = ["my $(net).py:net", "--input", "x.npy", "--weights", "w.npz"]
 
 
 @pytest.fixture(autouse=True)
-def project(in_scratch_folder):
+def project(in_scratch_folder, tmp_path):
     write("my $(net).py", NET)
     write("parts/blocks.py", "import jax\nactivation = jax.nn.relu\n")
     write("config.json", '{"name": "product"}')
     for name in (".env", ".git/config", "notes.txt", "parts/unused.py"):
         write(name, "private")
+    for name in ("history.txt", "parts/empty.py"):
+        write(name, "")
+    for name in ("mine.json", "named.pem", tmp_path.with_suffix(".ssh") / "id_test.txt"):
+        write(name, f"made up for {name}")
+    Path("mine.json").chmod(0o600)
+    Path("keys").symlink_to(tmp_path.with_suffix(".ssh"))
     np.save("x.npy", np.ones((2, 300), "float32"))
     np.savez("blob.npz", w=np.random.default_rng(0).random((300, 300), "float32"))
     Path("w.npz").symlink_to(Path("blob.npz").rename("blob"))  # as in Hugging Face's cache
 
 
+def assert_private_files_stayed_here(server, said):
+    held = "mine.json (private by its permissions), keys/id_test.txt (a link out of the project)"
+    assert f"Held back from ssh://gpubox: {held}" in said
+    kept = b"".join(file.read_bytes() for file in server.store.glob("files/*"))
+    assert b"for mine.json" not in kept and b".ssh/id_test.txt" not in kept
+    assert server.store.stat().st_mode & 0o077 == 0
+
+
 def test_the_model_goes_along_once_and_the_run_is_saved_here(server):
-    done = command("layers", *MODEL, *QUICKLY, *server.on, "--batch=1,2")
+    done = command("layers", *MODEL, *QUICKLY, *server.on, "--batch=1,2", "--send=named.pem")
     assert done.code == 0 and "on gpubox" in done.out, done.err
+    assert "Sending to ssh://gpubox: named.pem, w.npz, x.npy, history.txt, config.json." in done.err
+    assert_private_files_stayed_here(server, done.err)
     run = jaxprof.load()
     assert run.model == MODEL[0] and [row.layer for row in run.rows] == ["product", "relu"] * 2
     assert {(x.location, x.weights, x.rows[0].params) for x in run.cases} == {
@@ -58,7 +84,8 @@ def test_the_model_goes_along_once_and_the_run_is_saved_here(server):
     }
     work = server.store / f"work-{os.uname().nodename}" / Path.cwd().relative_to("/")
     sent = {str(file.relative_to(work)) for file in work.rglob("*.*") if file.suffix != ".pyc"}
-    assert sent == {"my $(net).py", "parts/blocks.py", "config.json", "x.npy", "w.npz"}
+    code = {"my $(net).py", "parts/blocks.py", "parts/empty.py"}
+    assert sent == {*code, "config.json", "history.txt", "named.pem", "x.npy", "w.npz"}
 
     heard = server.keep_input()
     write("config.json", '{"name": "renamed"}')
@@ -83,6 +110,24 @@ def test_a_lost_link_is_tried_again_and_a_case_that_kills_its_process_costs_only
     run = jaxprof.load()
     assert [case.batch for case in run.cases] == [9] and run.partial
     assert "Failed, and so left out: auto, batch 7" in command("show").out
+
+    write("config.json", '{"name": "renamed"}')
+    assert f"since run {run.id}: config.json." in command("layers", "--resume=latest").err
+
+
+def test_resuming_checks_the_files_that_only_the_server_has(server):
+    model = (
+        "import os\nopen(os.path.expanduser('~/setting')).close()\nopen('log', 'a').write('a')\n"
+    )
+    write("net.py", f"{model}net = lambda x: x + 1")
+    write(server.home / "setting", "1")
+    options = {"on": server.url, "ssh_config": server.config, "runs": 1, "in_model": False}
+    call = partial(jaxprof.profile, "net.py:net", np.ones((1, 4), "float32"), **options)
+    run = call()
+    RunStore("traces").save(replace(run, partial=True, plan=replace(run.plan, done=[])))
+    write(server.home / "setting", "2")
+    with pytest.raises(jaxprof.JaxprofError, match=f": {server.home}/setting on the host\\."):
+        call(resume="latest")
 
 
 def test_ctrl_c_leaves_nothing_running_there(server):
@@ -128,6 +173,7 @@ def test_what_the_host_lacks_is_named_before_anything_is_measured(server):
 def test_tune_runs_there_and_its_runs_are_saved_here(server):
     done = command("tune", *MODEL, *QUICKLY, *server.on, "--time=1.5s", "--format=json")
     assert done.code == 0, done.err
+    assert_private_files_stayed_here(server, done.err)
     result = json.loads(done.out)
     assert result["candidates"] and result["model"] == MODEL[0]
     assert jaxprof.load(result["original"]["run"]).cases[0].location == "gpubox"

@@ -1,13 +1,18 @@
 """`--resume`, and runs whose cases come from several kinds of machine."""
 
+import json
+import os
+import shutil
+import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
-from support.commands import NET, NET_ARGS, write
-from support.commands import jaxprof as command
+from support.commands import NET, NET_ARGS, forgetting_modules_in, write
+from support.commands import jaxprof as in_this_process
 from support.runs import saved, small_run
 
 import jaxprof
@@ -17,22 +22,61 @@ from jaxprof.runner.collecting import Collector
 from jaxprof.runner.executors.protocol import Outcome
 from jaxprof.runner.new_run import ModelFacts
 from jaxprof.runner.plan import plan
+from jaxprof.sources import file_states
 from jaxprof.sources.model_spec import ModelSpec
 
 
+def command(*arguments):
+    """As in a fresh process, nothing that an earlier model did to `sys.path` is left."""
+    with mock.patch.multiple(sys, path=list(sys.path), path_importer_cache={}):
+        return in_this_process(*arguments)
+
+
 @pytest.fixture
-def partial_run(toy):
+def cut_short(toy, monkeypatch):
+    """Runs `layers` on three batches, and interrupts it at the second."""
+
     def before(spec, case):
         if case.batch == 2:
             raise KeyboardInterrupt
 
+    def run(*arguments):
+        toy.before = before
+        done = command("layers", *arguments, "--batch=1,2,3")
+        assert done.code == 130 and "--resume" in done.err, done.err
+        toy.before, toy.measured = lambda *_: None, []
+        return jaxprof.load()
+
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # Edits come within a second.
+    return run
+
+
+@pytest.fixture
+def partial_run(cut_short):
     write("net.py", f"import helper\n{NET}")
     write("helper.py", "")
-    toy.before = before
-    done = command("layers", *NET_ARGS, "--batch=1,2,3", "-o", "first.csv")
-    assert done.code == 130 and "--resume" in done.err
-    toy.before, toy.measured = lambda *_: None, []
-    return jaxprof.load()
+    return cut_short(*NET_ARGS, "-o", "first.csv")
+
+
+def refused(*options):
+    """What --resume says, having left the run as it was."""
+    before = jaxprof.load()
+    done = command("layers", "--resume=latest", *options)
+    assert done.code == 2 and jaxprof.load() == before, done.err
+    return done.err
+
+
+def assert_resumes(*options):
+    done = command("layers", "--resume=latest", *options)
+    assert done.code == 0 and [case.batch for case in jaxprof.load().cases] == [1, 2, 3], done.err
+
+
+def flip_middle_byte(name):
+    """Keeps the file's size and its time."""
+    facts, content = Path(name).stat(), bytearray(Path(name).read_bytes())
+    content[len(content) // 2] ^= 1
+    Path(name).write_bytes(content)
+    os.utime(name, ns=(facts.st_atime_ns, facts.st_mtime_ns))
 
 
 @pytest.mark.parametrize("options", [[], [*NET_ARGS, "--batch=1,2,3"]])
@@ -57,11 +101,213 @@ def test_it_refuses_another_model_or_other_options(toy, partial_run):
     assert "args differ" in refusal("--arg", "width=8")
     assert "only one of them has auto, batch 4" in refusal("--batch=1,2,3,4")
     write("helper.py", "WIDTH = 8")
-    assert "The model has changed" in refusal()
+    assert f"The model has changed since run {partial_run.id}: helper.py." in refusal()
     assert (
         "not in the log folder" in command("layers", "--resume", saved(small_run(), "x.json")).err
     )
     assert "No model was given" in command("layers").err
+
+
+READS_MUCH = """
+import importlib, os, sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+import h5py, numpy as np, orbax.checkpoint as ocp
+from safetensors.numpy import load_file
+
+def at(*words):
+    return os.path.abspath("data/" + ".".join(words))
+
+sys.path[:0] = ["lib", "lib/site-packages"]
+importlib.import_module("comp" + "uted")
+import installed
+load_file(at("a", "safetensors")), h5py.File(at("b", "h5")).close()
+ThreadPoolExecutor().submit(np.load, at("large", "npy")).result()
+np.memmap(at("mapped", "bin"))  # It opens the file for writing too.
+ocp.PyTreeCheckpointer().restore(at("ckpt"))
+CLASSES = len(os.listdir(at("classes")))
+
+def net(x):
+    Path(at("while", "traced")).read_text()
+    if os.path.exists(at("override", "json")):
+        Path(at("override", "json")).read_text()
+    return x + 1
+"""
+
+
+def test_it_names_any_file_that_the_model_read_and_that_has_changed_anywhere(cut_short):
+    import h5py
+    import orbax.checkpoint as ocp
+    from safetensors.numpy import save_file
+
+    texts = ["lib/computed.py", "lib/site-packages/installed.py", "data/while.traced"]
+    texts += ["data/mapped.bin"]
+    for name in (*texts, "data/classes/cat", "data/unread.json", "lib/unused.py"):
+        write(name, "# text")
+    write("model/net.py", READS_MUCH)
+    save_file({"w": np.ones(99)}, "data/a.safetensors")
+    h5py.File("data/b.h5", "w").close()
+    np.save("data/large.npy", np.zeros(9 * 2**20, "uint8"))
+    ocp.PyTreeCheckpointer().save(Path("data/ckpt").absolute(), {"w": np.ones(99)})
+    chunk = str(next(Path("data/ckpt").glob("ocdbt.*/d/*")))
+    cut_short("model/net.py:net", "--input=1x4")
+
+    for name in (*texts, "data/a.safetensors", "data/b.h5", "data/large.npy", chunk):
+        flip_middle_byte(name)
+        assert f": {name}." in refused()
+        flip_middle_byte(name)
+    for name, named in {"classes/dog": "classes", "override.json": "override.json"}.items():
+        write(f"data/{name}", "new")
+        assert f": data/{named}." in refused()
+        Path("data", name).unlink()
+    Path("lib/computed.py").rename("gone.py")
+    assert "lib/computed.py is gone" in refused()
+    Path("gone.py").rename("lib/computed.py")
+    for name in ("data/unread.json", "lib/unused.py", "notes.txt"):
+        write(name, "changed")
+    assert_resumes()
+
+
+WRITES = """
+import os, pathlib
+with open("history.txt", "a") as history:
+    history.write("built")
+count = pathlib.Path("count.txt")
+count.write_text(count.read_text() + "1")
+settings = pathlib.Path("settings.json")
+settings.write_text(settings.read_text())
+if os.path.exists("cache.bin"):
+    open("cache.bin").close()
+else:
+    open("cache.bin", "w").close()
+os.mkdir(f"runs/{len(os.listdir('runs'))}")
+
+def net(x):
+    return x + 1
+"""
+
+
+def test_what_the_model_writes_is_no_change_and_nor_is_moving_the_project(cut_short, monkeypatch):
+    for name in ("history.txt", "count.txt", "settings.json", "runs/0"):
+        write(f"here/{name}", "0")
+    write("here/net.py", WRITES)
+    monkeypatch.chdir("here")
+    cut_short("net.py:net", "--input=1x4")
+    monkeypatch.chdir(shutil.move(Path.cwd(), Path.cwd().with_name("there")))
+    write("settings.json", "1")
+    assert ": settings.json." in refused()  # The model wrote back only what it had read.
+    write("settings.json", "0")
+    assert_resumes()
+
+
+WITH_WEIGHTS = "def net(params, x):\n    return x + params['w'][0]\n"
+
+
+@pytest.mark.parametrize("largest_hashed", [2**30, 1000])
+def test_every_byte_of_the_weights_counts(cut_short, monkeypatch, largest_hashed):
+    monkeypatch.setattr(file_states, "_LARGEST_HASHED", largest_hashed)
+    write("net.py", WITH_WEIGHTS)
+    np.savez("w.npz", w=np.ones(9 * 2**18, "float32"))
+    cut_short("net.py:net", "--input=1x4", "--weights=w.npz")
+    assert "its weights" in refused("net.py:net", "--input=1x4", "--batch=1,2,3")
+    flip_middle_byte("w.npz")
+    assert ": w.npz." in refused()
+
+
+def test_a_file_that_is_edited_during_the_build_cannot_be_resumed(cut_short):
+    edits = "import os, helper\nos.system('echo A = 2 > ' + helper.__file__)\n"
+    write("net.py", edits + NET)
+    write("helper.py", "A = 10")
+    cut_short(*NET_ARGS)
+    assert ": helper.py." in refused()
+
+
+def test_processes_that_built_different_models_are_not_pooled():
+    edits = "import atexit, os\natexit.register(os.system, 'echo A = 2 > setting')\n"
+    write("net.py", f"{edits}open('setting').close()\ndef net(x):\n    return x + 1\n")
+    write("setting", "A = 1")
+    quickly = "--runs=1", "--warmup=0", "--no-in-model"
+    done = command("layers", "net.py:net", "--input=1x4", "--repeat=2", *quickly)
+    assert done.code == 2 and "changed while it was being measured: setting." in done.err
+    assert jaxprof.load().cases[0].whole_model.processes == 1
+
+
+def test_a_masked_argument_must_be_given_again_and_is_checked_without_being_saved(cut_short):
+    write("net.py", "def make(api_token, note):\n    return lambda x: x + 1\n")
+    secret, long = "made-up-for-this-test", "n" * 600
+
+    def options(token=secret, note=long):
+        return "net.py:make", "--input=1x4", f"--arg=api_token={token}", f"--arg=note={note}"
+
+    run = cut_short(*options())
+    said = refused()
+    assert "Give the whole command again" in said and f"--resume {run.id}" in said
+    assert "args differ" in refused(*options(token=f"{secret}2"), "--batch=1,2,3")
+    assert "args differ" in refused(*options(note=f"{long}2"), "--batch=1,2,3")
+    assert_resumes(*options(), "--batch=1,2,3")
+    saved_files = [file for file in Path("traces").rglob("*") if file.is_file()]
+    assert not any(secret.encode() in file.read_bytes() for file in saved_files)
+    (record,) = Path("traces").rglob("model-record.json")
+    assert record.stat().st_mode & 0o077 == 0
+    record.unlink()
+    assert "cannot be resumed without" in refused(*options(), "--batch=1,2,3")
+
+
+OLD_NET = """
+import sys
+sys.path.insert(0, "lib")
+import far
+open("config.json").close()
+with open("history.txt", "a") as history:
+    history.write("built\\n")
+
+def make(api_token):
+    return lambda x: x + 1
+"""
+# What the first release saved for this project, before the model had added to its history.
+OLD_FINGERPRINT = "79a38df0d22023cc82ccc7072106b13d"
+
+
+def test_a_run_with_only_a_fingerprint_is_resumed_unless_a_file_is_newer(cut_short):
+    texts = {"net.py": OLD_NET, "lib/far.py": "", "config.json": "{}\n", "history.txt": "old\n"}
+    for name, text in texts.items():
+        write(name, text)
+    token = "made-up-for-this-test"
+    run = cut_short("net.py:make", "--input=1x4", f"--arg=api_token={token}")
+    folder = RunStore("traces").folder(run.id)
+    (folder / "model-record.json").unlink()
+    document = json.loads((folder / "profile.json").read_text().replace("***", token))
+    document["plan"].pop("has_model_record")
+    document["plan"]["fingerprint"], document["created"] = OLD_FINGERPRINT, "2020-01-01T00:00:00Z"
+    (folder / "profile.json").write_text(json.dumps(document))
+
+    assert ": lib/far.py." in refused()  # Only its time can vouch for it.
+    os.utime("lib/far.py", (0, 0))
+    for edited in ("{ }\n", "{}\nmore\n"):
+        write("config.json", edited)
+        assert "config.json" in refused()
+    write("config.json", "{}\n")
+    assert "args differ" in refused("--arg=api_token=another")
+    assert_resumes()
+    assert token not in (folder / "profile.json").read_text()
+
+
+def test_a_python_call_knows_the_files_that_an_earlier_call_imported(toy):
+    def before(spec, case):
+        if case.batch == 2:
+            raise KeyboardInterrupt
+
+    write("net.py", "open('set' + 'ting').close()\ndef net(x):\n    return x + 1\n")
+    write("setting", "1")
+    call = partial(jaxprof.profile, "net.py:net", np.ones((1, 4), "float32"), batch=[1, 2])
+    with forgetting_modules_in(Path.cwd()):
+        call()
+        toy.before = before
+        with pytest.raises(KeyboardInterrupt):
+            call()
+    write("setting", "2")
+    with pytest.raises(jaxprof.JaxprofError, match=r": setting\."):
+        call(resume="latest")
 
 
 def test_a_python_call_is_resumed_with_the_same_array_and_no_other(toy):

@@ -1,5 +1,6 @@
 """Which of the user's files a model needs."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from support.commands import write
 from jaxprof.errors import RequestError
 from jaxprof.sources.model_files import files_of
 from jaxprof.sources.model_spec import ModelSpec
+from jaxprof.sources.private_files import Reason
 
 NET = """
 import importlib, json, numpy, shared_code
@@ -38,18 +40,26 @@ NEEDED = {
 }
 
 
+@pytest.fixture(autouse=True)
+def project(in_scratch_folder, monkeypatch):
+    """Its own folder is private, as a home folder often is, which says nothing of its files."""
+    umask = os.umask(0o022)
+    Path("project").mkdir(0o700)
+    monkeypatch.chdir("project")
+    yield
+    os.umask(umask)
+
+
 def names(model, *extra):
-    found = files_of(model, extra).files
-    return {
-        str(file).replace(f"{Path.cwd()}/", "").replace(str(Path.cwd().parent), "..")
-        for file in found
-    }
+    return set(map(os.path.relpath, files_of(model, extra).files))
+
+
+def held_back(model, *extra):
+    return {os.path.relpath(path): why for path, why in files_of(model, extra).held_back.items()}
 
 
 @pytest.mark.parametrize("target", ["app/nets/net.py:make", "app.nets.net:make"])
 def test_its_imports_and_the_files_that_it_names_and_no_others(target, tmp_path, monkeypatch):
-    (tmp_path / "project").mkdir()
-    monkeypatch.chdir(tmp_path / "project")
     for name in (*NEEDED, ".env", "../outside.txt", "training.py", "data.npy", "app/other.py"):
         write(name, "")
     write("app/nets/net.py", NET)
@@ -65,3 +75,111 @@ def test_of_a_folder_of_checkpoints_only_the_latest_goes_and_nothing_hidden(monk
     monkeypatch.setenv("HOME", str(Path("ckpt").absolute()))
     with pytest.raises(RequestError, match="whole home folder"):
         names(model, ".")
+
+
+HARMLESS = ["config.json", "tokenizer.json", "cls_token.npy", "keypoints.txt", "linked.json"]
+PRIVATE = {
+    "mine.json": Reason.PRIVATE,
+    "team.json": Reason.PRIVATE,
+    "closed/a.json": Reason.PRIVATE,
+    "to_mine.json": Reason.PRIVATE,
+    ".env": Reason.HIDDEN,
+    ".aws/a.json": Reason.HIDDEN,
+    "to_hidden.json": Reason.HIDDEN,
+    "to_hidden_folder/a.json": Reason.HIDDEN,
+    "service-account.json": Reason.CREDENTIAL,
+    "hf_token.txt": Reason.CREDENTIAL,
+    "server.pem": Reason.CREDENTIAL,
+    "secrets/a.json": Reason.CREDENTIAL,
+    "project-1234.json": Reason.CREDENTIAL,
+    "to_credential.json": Reason.CREDENTIAL,
+    "out.json": Reason.LINK_OUT,
+    "out_folder/a.json": Reason.LINK_OUT,
+    "by_two_links.json": Reason.LINK_OUT,
+}
+
+
+@pytest.fixture
+def private_files():
+    links = {
+        "linked.json": "config.json",
+        "to_mine.json": "mine.json",
+        "to_hidden.json": ".env",
+        "to_hidden_folder": ".aws",
+        "to_credential.json": "server.pem",
+        "out.json": "../outside/a.json",
+        "out_folder": "../outside",
+        "by_two_links.json": "out_folder/a.json",
+    }
+    for name in (*HARMLESS, *PRIVATE, "../outside/a.json"):
+        if Path(name).parts[0] not in links:
+            write(name, "made up")
+    for name, target in links.items():
+        Path(name).symlink_to(target)
+    write("project-1234.json", '{"k": "-----BEGIN PRIVATE KEY-----made up"}')
+    for name, mode in {"mine.json": 0o600, "team.json": 0o640, "closed": 0o700}.items():
+        Path(name).chmod(mode)
+
+
+def test_a_private_file_that_the_source_names_goes_only_if_send_names_it(private_files):
+    write("net.py", f"def unused():\n    return {[*HARMLESS, *PRIVATE, '../outside/a.json']}")
+    model = ModelSpec("net.py:net")
+    assert names(model) == {"net.py", *HARMLESS}
+    assert held_back(model) == PRIVATE | {"../outside/a.json": Reason.OUTSIDE}
+    assert names(model, *PRIVATE) >= PRIVATE.keys() and not held_back(model, *PRIVATE)
+    assert "out.json" in names(model, "../outside/a.json")
+
+
+def test_a_private_file_in_an_argument_is_held_back(private_files):
+    write("net.py", "")
+    write("../outside/.netrc", "")
+    given = [*HARMLESS, *PRIVATE, "../outside/a.json", "../outside/.netrc"]
+    model = ModelSpec("net.py:net", call_args=dict(enumerate(given)))
+    assert names(model) == {"net.py", *HARMLESS, "../outside/a.json"}
+    assert held_back(model) == PRIVATE | {"../outside/.netrc": Reason.HIDDEN}
+
+
+def test_a_folder_goes_without_what_is_private_in_it(private_files):
+    write("sub/a.txt", "")
+    for name, target in {"same": "sub", "sub/circle": ".."}.items():
+        Path(name).symlink_to(target)
+    model = ModelSpec("squeezenet")
+    assert names(model, ".") == {*HARMLESS, "sub/a.txt", "same/a.txt"}
+    assert held_back(model, ".") == {Path(name).parts[0]: why for name, why in PRIVATE.items()}
+    assert names(model, "out_folder") == {"out_folder/a.json"}
+    assert names(model, "out_folder/../outside/a.json") == {"../outside/a.json"}
+
+
+def test_a_private_module_is_held_back_too():
+    for name in ("token.py", "mine.py", "api_keys.py", "../outside/code.py"):
+        write(name, "")
+    write("net.py", "import token, mine, api_keys, shared.code")
+    Path("mine.py").chmod(0o600)
+    Path("shared").symlink_to("../outside")
+    model = ModelSpec("net.py:net")
+    assert names(model) == {"net.py", "token.py"}
+    assert held_back(model).keys() == {"mine.py", "api_keys.py", "shared/code.py"}
+    assert "shared/code.py" in names(model, "shared")
+
+
+def test_under_a_strict_umask_code_and_what_is_named_still_go():
+    os.umask(0o077)
+    for name in ("helper.py", "found.json", "x.npy", "ckpt/_METADATA", "ckpt/d/0", "more/a.txt"):
+        write(name, "")
+    write("net.py", "import helper\nopen('found.json')")
+    model = ModelSpec("net.py:net", input_texts=["x.npy"], weights="ckpt")
+    expected = {"net.py", "helper.py", "x.npy", "ckpt/_METADATA", "ckpt/d/0", "more/a.txt"}
+    assert names(model, "more") == expected
+    assert held_back(model) == {"found.json": Reason.PRIVATE}
+
+
+def test_a_checkpoint_of_links_goes_whole_but_no_other_link_in_it_is_followed():
+    for name in ("../.cache/blobs/1", "../.cache/blobs/2", "../outside.txt"):
+        write(name, "")
+    Path("ckpt/attention.key").mkdir(parents=True)
+    links = {"_METADATA": ".cache/blobs/1", "attention.key/0": ".cache/blobs/2", "a": "outside.txt"}
+    for name, target in links.items():
+        Path("ckpt", name).symlink_to(Path.cwd().parent / target)
+    model = ModelSpec("squeezenet", weights="ckpt")
+    assert names(model) == {"ckpt/_METADATA", "ckpt/attention.key/0"}
+    assert held_back(model) == {"ckpt/a": Reason.LINK_OUT}

@@ -6,10 +6,12 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from jaxprof.backends.protocol import CaseSpec, Progress
+from jaxprof.cache_folder import make_private_folder
 from jaxprof.errors import RequestError
 from jaxprof.hosts.batch_jobs import BatchJobs, Lost, Task
 from jaxprof.interrupts import was_hung_up
@@ -17,8 +19,8 @@ from jaxprof.reports.terminal.messages import say
 from jaxprof.request import SLURM, Request
 from jaxprof.runner import serving
 from jaxprof.runner.executors.protocol import Outcome
+from jaxprof.runner.submission import submission_of
 from jaxprof.runner.travelling import message_of, request_text, with_arrays_in_files
-from jaxprof.sources.model_files import fingerprint
 
 _BETWEEN_LINES_S = 10.0
 
@@ -36,11 +38,11 @@ def job_of(request: Request, specs: Sequence[CaseSpec], folder: Path) -> dict[st
     """The nodes read the model's files where they are."""
 
     def made() -> Path:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_private_folder(folder)
         return folder.absolute()
 
-    model = with_arrays_in_files(request.model, made)
-    return {"request": request_text(request, model, specs), "fingerprint": fingerprint(model)}
+    model = replace(with_arrays_in_files(request.model, made), records_files=True)
+    return {"request": request_text(request, model, specs), "submission": submission_of(model)}
 
 
 def gpus_of(spec: CaseSpec) -> int:

@@ -4,25 +4,32 @@ import queue
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from jaxprof.backends.protocol import CaseSpec, Progress
 from jaxprof.cache_folder import folder_for_this_process
-from jaxprof.errors import JaxprofError, RunError
+from jaxprof.errors import JaxprofError, RunError, plural
 from jaxprof.hosts.faults import AgentFault, explain
 from jaxprof.hosts.jax_host import JaxHost
 from jaxprof.hosts.ssh import Ssh
 from jaxprof.hosts.target import Target
+from jaxprof.reports.terminal.messages import say
 from jaxprof.request import Request
 from jaxprof.results.paths import expanded
 from jaxprof.runner.executors.protocol import Outcome
 from jaxprof.runner.executors.sweep import prefixed
 from jaxprof.runner.travelling import message_of, request_text, with_arrays_in_files
+from jaxprof.sources.file_states import state_of
+from jaxprof.sources.model_files import ModelFiles
+from jaxprof.sources.named_files import ON_HOST, shortened
 
 _ATTEMPTS = 2
 # Another attempt may go better after these. A full disk, say, ends the host's cases.
 _PASSING = ("closed", "silent", "killed", "died", "memory", "damaged", "garbled", "request")
 _RECONNECT_PAUSES_S = (0, 2, 5)
+_MOST_LISTED = 20
 
 
 def connected(place: str, request: Request) -> JaxHost:
@@ -32,7 +39,40 @@ def connected(place: str, request: Request) -> JaxHost:
     ssh = Ssh(expanded(config) if config else None, python, "--remote-python")
     model = with_arrays_in_files(request.model, folder_for_this_process)
     request_text(request, model, ())  # It refuses what cannot be sent.
-    return JaxHost(target, ssh, model, request.remote.extra_files)
+    host = JaxHost(target, ssh, model, request.remote.extra_files)
+    _say_what_is_sent(host.files, target.label)
+    return host
+
+
+def _say_what_is_sent(files: ModelFiles, where: str) -> None:
+    def listing(names: list[str]) -> str:
+        more = len(names) - _MOST_LISTED
+        return ", ".join(names[:_MOST_LISTED]) + (f" and {more:,} more" if more > 0 else "")
+
+    def described(path: Path, inside: list[Path]) -> str:
+        count = "" if inside == [path] else f" ({plural(len(inside), 'file')})"
+        return shortened(path) + count
+
+    if sent := [described(path, inside) for path, inside in files.data.items()]:
+        say("note", f"Sending to {where}: {listing(sent)}.")
+    if held := [f"{shortened(path)} ({why.value})" for path, why in files.held_back.items()]:
+        advice = "If the model needs one of these, name it with --send."
+        say("note", f"Held back from {where}: {listing(held)}.", advice)
+
+
+def _with_files_as_here(outcome: Outcome, sent: ModelFiles) -> Outcome:
+    """A host's copy of a file has a time of its own, and its copy of a folder may lack files."""
+    if not (outcome.model and (used := outcome.model.files)):
+        return outcome
+    known = {str(path) for file in sent.files for path in (file, *file.parents)}
+    read = {}
+    for path, state in used.read.items():
+        if path.startswith(ON_HOST):
+            read[path] = state
+        elif path in known and (here := state_of(Path(path))):
+            digest = state.digest if state.is_of_contents else here.digest
+            read[path] = replace(state, digest=digest, modified=here.modified)
+    return replace(outcome, model=replace(outcome.model, files=replace(used, read=read)))
 
 
 class OverSsh:
@@ -108,7 +148,8 @@ class OverSsh:
             return {"request": text, "keys": list(by_key), "is_part": self._is_part}
 
         def keep(document: Any) -> None:
-            news.put(message_of(document).outcome(by_key, target.host, target.label))
+            outcome = message_of(document).outcome(by_key, target.host, target.label)
+            news.put(_with_files_as_here(outcome, self._host.files))
 
         def wait() -> None:
             try:

@@ -11,7 +11,7 @@ from jaxprof.results.sampling import Sampling
 from jaxprof.runner.executors.at_once import at_once
 from jaxprof.runner.executors.protocol import Outcome, Outcomes
 from jaxprof.runner.executors.sweep import by_device, prefixed, sweep
-from jaxprof.runner.new_run import model_facts, with_this_machine
+from jaxprof.runner.new_run import files_used, model_facts, with_this_machine
 from jaxprof.sources.models_of_run import Models
 
 
@@ -46,6 +46,7 @@ class ThisProcess:
             yield from (Outcome(spec) for spec in reached if spec not in planned.values())
             for outcome in self._measured(list(planned), backends):
                 case = outcome.case and with_this_machine(outcome.case)
+                model = replace(model, files=files_used(models))  # A call may have written one.
                 yield replace(outcome, spec=planned[outcome.spec], case=case, model=model)
 
     def _checked(

@@ -1,0 +1,264 @@
+"""Notes the files that a model reads and writes while it is imported, built and traced.
+
+Reading the source cannot find a computed name or a changed `sys.path`. Python's audit events tell
+of every file that Python opens, and `native_readers.py` of those that some libraries open in C.
+"""
+
+import importlib.util
+import inspect
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from jaxprof.sources.catalog import BUILT_INS
+from jaxprof.sources.file_states import FileState, FilesUsed, stamp_of, state_of, states_of
+from jaxprof.sources.imports import LIBRARIES, is_installed, project_of
+from jaxprof.sources.locations import is_file, split_name
+from jaxprof.sources.model_spec import ModelSpec, Variant
+from jaxprof.sources.named_files import absolute, argument_paths, files_at, given_files
+from jaxprof.sources.native_readers import reporting_opens
+
+_LISTINGS = ("os.listdir", "os.scandir")
+_EVENTS = {
+    "open",
+    "import",
+    "ctypes.dlopen",
+    "sqlite3.connect",
+    "os.mkdir",
+    "os.rename",
+    *_LISTINGS,
+}
+_LIBRARIES = {*LIBRARIES, "keras", "haiku", "jax_plugins"}
+# What these modules open is the source for a traceback, a package's version, or a compiled program.
+_BOOKKEEPING = ("linecache", "importlib.metadata", "jax._src.compilation_cache")
+_IMPORTS_THE_MODEL = "jaxprof.sources.spec"
+
+_active: list["FileWatch"] = []
+# A module opens its files only when it is first imported, so each build of a model hands on what it
+# read and wrote. The keys are the working folder and the model's name.
+_last_builds: dict[tuple[Path, str], FilesUsed] = {}
+
+
+class FileWatch:
+    """Reads count within `building`, and writes until `close`, since a callback may keep a log."""
+
+    def __init__(self, model: ModelSpec, variants: Iterable[Variant]) -> None:
+        self._model, self._variants = model, list(map(repr, variants))
+        self._target, self._start_folder = os.fspath(model.target), Path.cwd()
+        self._is_building = False
+        self._opened: dict[Path, tuple[int, int, int]] = {}  # each one's stamp at that moment
+        self._certain: set[Path] = set()
+        self._listed: set[Path] = set()
+        self._written: dict[Path, FileState | None] = {}  # what the model had read there before
+        self._states: dict[str, FileState] = {}
+        self._package: str | None = None  # if the model is named as a module
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        given, named = given_files(self._model), self._named_in_source()
+        if self._target in BUILT_INS:  # It reads no file of its own.
+            yield
+            self._states = states_of(given)
+            return
+        location, _ = split_name(self._target)
+        self._package = None if is_file(location) else location.partition(".")[0]
+        possible = states_of([*named, *self._imported_earlier()])
+        with self._listening():
+            yield
+        key = self._start_folder, self._target
+        earlier = _last_builds.get(key, FilesUsed({}, [], []))
+        self._written = dict.fromkeys(map(Path, earlier.written)) | self._written
+        self._states = _uncertain(earlier.read) | self._hash_what_was_read()
+        _last_builds[key] = self.files_used()
+        self._states = _uncertain(possible) | self._states | states_of(given)
+
+    def close(self) -> None:
+        if self in _active:
+            _active.remove(self)
+
+    def files_used(self) -> FilesUsed:
+        """A file that the model read and then left as it was is not one that it wrote."""
+        written = [
+            path
+            for path, before in list(self._written.items())
+            if not (before and (now := state_of(path)) and now.digest == before.digest)
+        ]
+        real = {path.resolve() for path in written}
+        changed = {*real, *(folder for path in real for folder in path.parents)}
+        aliases = [name for name in self._states if changed and Path(name).resolve() in changed]
+        read = {name: self._states[name] for name in sorted(self._states.keys() - aliases)}
+        kept = {str(path) for path in written if os.path.lexists(path)}
+        return FilesUsed(read, sorted(kept.union(aliases)), self._variants)
+
+    def hear(self, event: str, arguments: tuple[Any, ...], frame: FrameType) -> None:
+        name = arguments[1] if event in ("import", "os.rename") else arguments[0]
+        if not isinstance(name, (str, bytes, os.PathLike)):  # a descriptor, or the working folder
+            return
+        path = absolute(Path(os.fsdecode(name)))
+        if event == "os.mkdir":
+            if not path.exists():
+                self._note_write(path)
+        elif event == "os.rename":
+            self._note_write(path)
+        elif event in _LISTINGS:
+            self._note_listing(path, frame)
+        elif event == "open" and arguments[2] & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
+            self._note_write(path)
+        else:
+            self._note_read(path, frame)
+            if event == "sqlite3.connect" or (event == "open" and arguments[2] & os.O_RDWR):
+                self._note_write(path)
+
+    @contextmanager
+    def _listening(self) -> Iterator[None]:
+        def on_native_open(name: Any, flags: int) -> None:
+            _audit("open", (name, None, flags))
+
+        _library_folders()  # Finding them opens files, so it cannot wait for the first event.
+        _add_audit_hook()
+        _active.append(self)
+        self._is_building = True
+        try:
+            with reporting_opens(on_native_open):
+                yield
+        finally:
+            self._is_building = False
+
+    def _named_in_source(self) -> list[Path]:
+        """Compiled code could open any of these unseen."""
+        project = project_of(self._model)
+        named = [*project.data, *project.other_data, *argument_paths(self._model).values()]
+        return [file for file in named if file.suffix != ".log" and not _is_libraries(file)]
+
+    def _note_write(self, path: Path) -> None:
+        """Once the model is built, most writes are jaxprof's own, and only some can matter."""
+        matters = self._is_building or str(path) in self._states or path.parent in self._listed
+        if matters and path not in self._written and "__pycache__" not in path.parts:
+            self._written[path] = state_of(path) if path in self._opened else None
+
+    def _note_listing(self, folder: Path, frame: FrameType) -> None:
+        """All sorts of things come and go in the folders that hold the model or the user's work."""
+        if not self._is_building or _is_libraries(folder) or _is_the_importer(frame):
+            return
+        homes = (self._start_folder, *map(Path, filter(None, sys.path)))
+        if not any(home.is_relative_to(folder) for home in homes) and _is_for_the_model(frame):
+            self._listed.add(folder)
+
+    def _note_read(self, path: Path, frame: FrameType) -> None:
+        if not self._is_building:
+            return
+        is_module = _is_the_importer(frame)
+        if is_module and path.suffix == ".pyc":
+            with suppress(ValueError):  # It has no source.
+                path = Path(importlib.util.source_from_cache(str(path)))
+        if path in self._certain or _is_libraries(path) or not _is_for_the_model(frame, is_module):
+            return
+        if path.is_file():
+            self._opened[path] = stamp_of(path.stat())
+            if self._is_own(path) and not self._is_importing_a_package(frame):
+                self._certain.add(path)
+
+    def _is_own(self, path: Path) -> bool:
+        return not is_installed(path) or not {self._package, f"{self._package}.py"}.isdisjoint(
+            path.parts
+        )
+
+    def _is_importing_a_package(self, frame: FrameType) -> bool:
+        """What an installed package reads as it loads, such as its settings, differs by machine."""
+        loading = (each.f_code for each in _stack(frame) if each.f_code.co_name == "<module>")
+        innermost = next(loading, None)
+        return innermost is not None and not self._is_own(Path(innermost.co_filename))
+
+    def _hash_what_was_read(self) -> dict[str, FileState]:
+        # Orbax reads this file in Python, and the arrays beside it in C++.
+        checkpoints = [path.parent for path in self._opened if path.name == "_METADATA"]
+        arrays = [file for folder in checkpoints for file in files_at(folder)]
+        certain = {*self._certain, *arrays, *filter(self._is_own, self._listed)}
+        others = {*self._opened, *self._listed} - certain
+        states = _uncertain(states_of(others)) | states_of(certain)
+        for path, stamp in self._opened.items():
+            with suppress(OSError, KeyError):  # The model has removed it.
+                if stamp != stamp_of(path.stat()) and path not in self._written:
+                    # It was edited after the model read it, so no later state of it may match.
+                    states[str(path)] = replace(states[str(path)], digest=f"edited:{stamp}")
+        return states
+
+    def _imported_earlier(self) -> Iterator[Path]:
+        """A Python program may have imported parts of the model before it called jaxprof."""
+        for name, module in list(sys.modules.items()):
+            file = inspect.getattr_static(module, "__file__", None)  # A lazy module stays unloaded.
+            if isinstance(file, str) and not name.startswith("__") and not _is_libraries(file):
+                yield from filter(self._is_own, [absolute(Path(file))])
+
+
+def _uncertain(states: dict[str, FileState]) -> dict[str, FileState]:
+    return {path: replace(state, is_certain=False) for path, state in states.items()}
+
+
+@cache
+def _add_audit_hook() -> None:
+    """Python cannot remove a hook, so there is one for all watches."""
+    sys.addaudithook(_audit)
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in _EVENTS:
+        for watch in _active:
+            with suppress(OSError, ValueError, RuntimeError):  # The model's own call reports it.
+                watch.hear(event, arguments, sys._getframe(1))
+
+
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    """Innermost first, and without the program that called jaxprof."""
+    while frame and _module_of(frame) != "jaxprof.sources.models_of_run":
+        yield frame
+        frame = frame.f_back
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_the_importer(frame: FrameType) -> bool:
+    return _module_of(frame).startswith(("importlib._bootstrap", "_frozen_importlib"))
+
+
+def _is_for_the_model(frame: FrameType, is_module: bool = False) -> bool:
+    """False for what a library opens for its own ends, and for a module that a library imports."""
+    for each in _stack(frame):
+        module, is_loading = _module_of(each), each.f_code.co_name == "<module>"
+        if module.startswith(_BOOKKEEPING):
+            return False
+        if module.partition(".")[0] in _LIBRARIES:
+            if is_loading or is_module:
+                return module == _IMPORTS_THE_MODEL
+        elif not (is_loading or _is_libraries(each.f_code.co_filename)):
+            is_module = False  # A function of the model's asked for the import.
+    return True
+
+
+def _is_libraries(path: Path | str) -> bool:
+    """Whether it belongs to Python, JAX, a framework, jaxprof or the kernel."""
+    text = f"{path}{os.sep}"
+    pythons, packages = _library_folders()
+    is_pythons = text.startswith(pythons) and not is_installed(Path(path))
+    return is_pythons or text.startswith((*packages, "<frozen", "/proc/", "/sys/"))
+
+
+@cache
+def _library_folders() -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Those of the standard library, and those of the packages."""
+    pythons = [sysconfig.get_path("stdlib"), os.path.dirname(os.__file__)]  # noqa: PTH120
+    packages: list[str] = []
+    for name in (*_LIBRARIES, "jaxprof.edge", "jaxprof.models"):
+        with suppress(ImportError, ValueError):
+            found = importlib.util.find_spec(name)
+            packages += (found and found.submodule_search_locations) or ()
+    return tuple(x + os.sep for x in pythons), tuple(x + os.sep for x in packages)

@@ -1,0 +1,115 @@
+"""Tells which files must not leave this machine unless the user names them."""
+
+import os
+import re
+import stat
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+from pathlib import Path
+
+from jaxprof.results.secrets import is_secret_name
+
+# A checkpoint in Zarr's format needs these hidden files.
+ZARR_METADATA = (".zarray", ".zattrs", ".zgroup")
+
+_CREDENTIAL_NAME = re.compile(
+    r"(^|[-_. ])(secrets?|credentials?|creds|passw(or)?ds?|htpasswd|netrc|kubeconfig|adminsdk"
+    r"|(api|access|private)[-_]?keys?|service[-_]?account(key)?|id_(rsa|dsa|ecdsa|ed25519))"
+    r"($|[-_. \d])"
+    r"|\.(pem|key|p8|p12|pfx|ppk|jks|keystore|keytab|kdbx|ovpn|env|token|tfstate|tfvars)$"
+    r"|^(kaggle\.json|rclone\.conf|keys\.(json|ya?ml|toml|txt))$",
+    re.IGNORECASE,
+)
+_CREDENTIAL_FOLDERS = ("secrets", "credentials")
+# In the name of a module or an array, `token` and `key` are words of machine learning.
+_SETTINGS_SUFFIXES = ("", ".txt", ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf")
+_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY")
+_SEARCHED_BYTES = 2**16
+
+
+class Reason(Enum):
+    """Why a file is held back."""
+
+    LINK_OUT = "a link out of the project"
+    HIDDEN = "hidden"
+    CREDENTIAL = "looks like a credential"
+    PRIVATE = "private by its permissions"
+    OUTSIDE = "outside the project"
+    LARGE = "over 64 MiB"
+
+
+class Readers(IntEnum):
+    """Who may read a file, by its mode."""
+
+    OWNER = 0
+    GROUP = 1
+    EVERYONE = 2
+
+
+def readers_of(path: Path) -> Readers:
+    mode = path.stat().st_mode
+    if mode & stat.S_IROTH:
+        return Readers.EVERYONE
+    return Readers.GROUP if mode & stat.S_IRGRP else Readers.OWNER
+
+
+@dataclass(frozen=True)
+class PrivacyFilter:
+    """Judges the files below some folders. Those folders' own names and modes do not count."""
+
+    roots: Sequence[Path]
+    usual_readers: Readers  # A file that fewer may read is private.
+
+    def reason_to_hold_back(self, path: Path) -> Reason | None:
+        """Looks at every part of an absolute path, both as written and with its links followed."""
+        real = path.resolve()
+        root = _nearest(self.roots, path)
+        real_root = _nearest((each.resolve() for each in self.roots), real)
+        if root and not real_root:
+            return Reason.LINK_OUT
+        real_parts = _parts_below(real_root, real)
+        parts = [*_parts_below(root, path), *real_parts]
+        if any(is_hidden(part.name) for part in parts):
+            return Reason.HIDDEN
+        if any(map(_is_named_like_a_credential, parts)):
+            return Reason.CREDENTIAL
+        if any(map(self._is_private, real_parts)):
+            return Reason.PRIVATE
+        return Reason.CREDENTIAL if _holds_a_private_key(real) else None
+
+    def _is_private(self, path: Path) -> bool:
+        if path.is_dir():  # Orbax, for one, may close its folders to all but the group.
+            return readers_of(path) < min(self.usual_readers, Readers.GROUP)
+        return readers_of(path) < self.usual_readers or not os.access(path, os.R_OK)
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") and name not in ZARR_METADATA
+
+
+def _nearest(folders: Iterable[Path], path: Path) -> Path | None:
+    around = (folder for folder in folders if path.is_relative_to(folder))
+    return max(around, key=lambda folder: len(folder.parts), default=None)
+
+
+def _parts_below(root: Path | None, path: Path) -> list[Path]:
+    """A path and its folders, up to the root, or else up to those that it shares with this one."""
+    above = root or Path.cwd()
+    return [part for part in (path, *path.parents) if not above.is_relative_to(part)]
+
+
+def _is_named_like_a_credential(path: Path) -> bool:
+    if path.is_dir():  # A checkpoint's folders are named after parameters, such as `attention.key`.
+        return path.name.lower() in _CREDENTIAL_FOLDERS
+    if _CREDENTIAL_NAME.search(path.name):
+        return True
+    return path.suffix.lower() in _SETTINGS_SUFFIXES and is_secret_name(path.stem)
+
+
+def _holds_a_private_key(path: Path) -> bool:
+    """Google names a service account's file after its project, so only its contents tell."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return bool(_PRIVATE_KEY.search(file.read(_SEARCHED_BYTES)))
