@@ -2,6 +2,8 @@
 
 import html
 import json
+import re
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
@@ -14,6 +16,7 @@ from jaxprof.reports.sheet import Column, Note, Sheet, printable
 from jaxprof.reports.tables.layer_sheet import header
 from jaxprof.reports.tables.notes import shown_of
 from jaxprof.reports.terminal.layout import Screen, render_terminal
+from jaxprof.results.masking import masked
 from jaxprof.results.tuning import FASTER, Candidate, Tuning
 
 COLUMNS = (
@@ -62,6 +65,10 @@ def _json(result: Tuning) -> str:
             for name in ("meets_limits", "max_error", "max_memory_bytes")
         },
         **{name: getattr(result, name) for name in ("random", "not_tried", "partial")},
+        **{
+            name: getattr(result, name)
+            for name in ("inconclusive", "suggested_time_s", "unchecked", "checked_batch")
+        },
     }
     return json.dumps(document, indent=2, allow_nan=False) + "\n"
 
@@ -99,7 +106,7 @@ def _sheet(result: Tuning, shown: Sequence[Candidate]) -> Sheet:
         if each.reason:
             failures.setdefault(f"{each.verdict}: {each.reason}.", []).append(f"#{number}")
     notes = [f"{', '.join(numbers)} {text}" for text, numbers in failures.items()]
-    profile = result.original
+    profile = masked(result.original)
     return Sheet(
         columns if shown else [],
         title=profile.model + " (partial search)" * result.partial,
@@ -145,16 +152,20 @@ def _totals(result: Tuning) -> Iterator[tuple[str, str]]:
 
 
 def _notes(result: Tuning) -> Iterator[str]:
-    if result.original.cases[0].out_of_memory:
-        yield "The original does not fit, so candidates were compiled, but not timed or checked."
-    elif result.candidates:
+    if result.checked_batch:
+        yield (
+            "The original does not fit, so candidates were not timed, and their errors are those "
+            f"of a batch of {result.checked_batch}."
+        )
+    if any(each.speedup for each in result.candidates):
+        yield "Speed-up is the original's time over the change's, with its 95% interval."
+    if any(each.error is not None for each in result.candidates):
         limit = units.error(result.max_error)
         limit = (
             f"Only rounding may differ: up to {limit}"
             if result.error_is_rounding
             else f"The limit is {limit}"
         )
-        yield "Speed-up is the original's time over the change's, with its 95% interval."
         yield f"Error is the RMS difference of the outputs or gradients, over their RMS. {limit}."
     if result.random and any(each.error is not None for each in result.candidates):
         flags = {"weights": "--weights PATH", "inputs": "--input FILE.npy"}
@@ -177,6 +188,9 @@ def verdict_of(result: Tuning) -> str:
         return f"Make this change: {best.change}. The model then {gives}."
     if result.partial:
         return "The search was cut short, so no change was confirmed."
+    if result.inconclusive:
+        limits = "" if result.meets_limits else " Nothing so far meets the limits."
+        return f"The search is inconclusive: {_why_inconclusive(result)}{limits}"
     if result.meets_limits:
         return "Nothing helped: no change was clearly faster within the limits."
     if nearest := result.nearest:
@@ -184,14 +198,31 @@ def verdict_of(result: Tuning) -> str:
     return "Nothing meets the limits, and no change comes nearer to them than the original."
 
 
+def _why_inconclusive(result: Tuning) -> str:
+    if result.unchecked:
+        fix = "Give it real data and weights, with --input FILE.npy and --weights PATH."
+        if result.original.cases[0].out_of_memory and not result.checked_batch:
+            fix = "Tune it with smaller inputs, or on a device with more memory."
+        return f"no change could be checked, since {result.unchecked}. {fix}"
+    if result.suggested_time_s:
+        return f"it ran out of time. Give it --time {result.suggested_time_s / 60:.0f}m."
+    if result.lost_jobs:
+        return f"the jobs for {first_few(result.lost_jobs)} failed. Run it again."
+    return "no change could be tried on this model, however much time it is given."
+
+
 def _advice(result: Tuning) -> Iterator[_Block]:
     yield verdict_of(result), "", ""
     if not (chosen := result.best or result.nearest):
         return
+    if result.best and result.inconclusive and not result.partial:
+        yield f"A better change may have been missed: {_why_inconclusive(result)}", "", ""
+    elif result.inconclusive and not result.best:
+        yield f"The nearest is: {chosen.change}, but {chosen.reason}.", "", ""
     if chosen.why:
         yield chosen.why, "", ""
     if chosen.patch:
-        yield "Edit these lines:", "diff", chosen.patch
+        yield from _patch_blocks(chosen)
     if chosen.lines.startswith(("jaxprof ", "# Load")):
         yield "Run:", "sh", chosen.lines
     elif chosen.lines:
@@ -201,16 +232,41 @@ def _advice(result: Tuning) -> Iterator[_Block]:
         yield "Both are saved as runs. To see them layer by layer:", "sh", command + "\n"
 
 
+def _patch_blocks(chosen: Candidate) -> Iterator[_Block]:
+    where = "" if chosen.patch_folder == "." else f" in {chosen.patch_folder}"
+    shown = _as_typed(chosen.patch)
+    yield f"Edit these lines, or give them to `git apply` or `patch -p1`{where}:", "diff", shown
+    if shown != chosen.patch or re.search("[\r\f\ufeff]", shown):
+        text = "A copy would lose the file's line endings or encoding. This applies the exact diff:"
+        yield text, "sh", _patch_command(chosen)
+
+
+def _patch_command(chosen: Candidate) -> str:
+    """A shell command in plain ASCII, which any terminal, page or clipboard keeps as it is."""
+
+    def escaped(line: bytes) -> str:
+        text = re.sub(rb"[^ -~]|[\\']", lambda byte: b"\\0%03o" % byte[0][0], line).decode()
+        return text.replace("\\0015", "\\r")
+
+    lines = chosen.patch.encode("utf-8", "surrogateescape").split(b"\n")[:-1]
+    folder = "" if chosen.patch_folder == "." else f" -d {shlex.quote(chosen.patch_folder)}"
+    quoted = "".join(f"  '{escaped(line)}' \\\n" for line in lines)
+    return f"printf '%b\\n' \\\n{quoted}  | patch -p1{folder}\n"
+
+
 def _in_terminal(block: _Block, screen: Screen) -> str:
     """Code is never wrapped or indented, so that it can be pasted."""
     text, _, code = block
     lines = replace(screen, colour=False).wrap(printable(text), "  ")
-    lines += ["", *map(_as_typed, code.removesuffix("\n").split("\n"))] * bool(code)
+    if code:
+        lines += ["", _as_typed(code).removesuffix("\n")]
     return "".join(f"{line}\n" for line in ["", *lines])
 
 
-def _as_typed(line: str) -> str:
-    return "\t".join(map(printable, line.split("\t")))
+def _as_typed(code: str) -> str:
+    """Spells out control characters, but for those that a diff needs and that move no text."""
+    parts = re.split("(\r?\n|[\t\f\ufeff])", code)
+    return "".join(part if at % 2 else printable(part) for at, part in enumerate(parts))
 
 
 def _in_markdown(block: _Block) -> str:

@@ -30,6 +30,7 @@ class Candidate:
     compiler_options: dict[str, Any] = field(default_factory=dict)
     keep_float: list[str] = field(default_factory=list)
     patch: str = ""  # a unified diff of the model's source
+    patch_folder: str = "."  # where to apply it, from the working folder
     lines: str = ""  # what to put where the model is called, or a command
 
 
@@ -39,7 +40,7 @@ class Tuning:
 
     original: Profile
     candidates: list[Candidate]  # the fastest first, and then those that were not timed
-    best: Candidate | None  # measured afresh; None if nothing helped
+    best: Candidate | None  # measured afresh; None if no change is recommended
     tuned: Profile | None  # the run of `best`
     nearest: Candidate | None  # if nothing meets the limits
     meets_limits: bool
@@ -53,6 +54,17 @@ class Tuning:
     not_tried: list[str]
     partial: bool
     failure: str | None = None  # why it is partial, unless it was interrupted
+    suggested_time_s: float | None = None  # the --time to give it, if it ran out of time
+    unchecked: str | None = None  # why no change could be checked against the original
+    checked_batch: int | None = None  # if the original does not fit, the batch of the errors
+    lost_jobs: list[str] = field(default_factory=list)  # the experiments whose Slurm jobs failed
+
+    @property
+    def inconclusive(self) -> bool:
+        """Whether a change that would help may have been missed, for want of time or of a check."""
+        is_cut_short = self.partial or self.suggested_time_s or self.lost_jobs
+        is_untried = all(x.error is None and x.speedup is None for x in self.candidates)
+        return bool(is_cut_short or self.unchecked or is_untried)
 
     def render(self, format: str = "table", *, top: int | None = None) -> str:
         """The search as `table`, `csv`, `json`, `md` or `html` text."""

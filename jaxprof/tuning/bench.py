@@ -4,11 +4,12 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from jaxprof.results.profile import Case
 from jaxprof.runner.new_run import ModelFacts
 from jaxprof.tuning.change import Change
+from jaxprof.tuning.comparability import Comparability
 
 _MOST_PAIRS = 60
 # After this many pairs that all show it to be this much slower, more would change nothing.
@@ -43,6 +44,12 @@ class Trial:
     own_errors: Mapping[str, float] = field(default_factory=dict)  # by layer, if it is quantised
 
 
+class Advice(NamedTuple):
+    lines: str  # to paste, or to run in a shell
+    patch: str = ""
+    patch_folder: str = "."
+
+
 class Outline(Protocol):
     """What a back end's experiments need to know of the model."""
 
@@ -57,8 +64,14 @@ class Outline(Protocol):
     def random(self) -> list[str]:
         """`weights` and `inputs`, if they are."""
 
-    def advice(self, change: Change) -> tuple[str, str]:
-        """The diff of the model's source, and the lines to paste."""
+    @property
+    def comparability(self) -> Comparability: ...
+
+    @property
+    def checked_batch(self) -> int | None:
+        """The smaller batch at which errors are measured, if the original does not fit."""
+
+    def advice(self, change: Change) -> Advice: ...
 
 
 class Bench(Protocol):

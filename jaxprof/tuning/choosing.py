@@ -1,6 +1,6 @@
 """Combines the changes that help, and measures the winner afresh."""
 
-from contextlib import suppress
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,7 @@ def combined(search: Search[Any]) -> Tried | None:
     if not pool:
         return None
     best, *others = pool
-    with suppress(OutOfTime):
+    try:
         for other in others:
             is_rival = (
                 other.candidate.experiment == best.candidate.experiment and other.change.edits
@@ -28,6 +28,8 @@ def combined(search: Search[Any]) -> Tried | None:
             if change and not change.does_the_same(best.change):
                 both = search.attempt(change)
                 best = both if _improves(search, both, best, other) else best
+    except OutOfTime:
+        search.ran_out_of_time("combining the changes that helped")
     return best
 
 
@@ -38,9 +40,9 @@ def _rank(tried: Tried) -> tuple[float, float]:
 def _may_help(search: Search[Any], tried: Tried) -> bool:
     """It may be over a limit that the original is over too, since another change can mend that."""
     trial, original, candidate = tried.trial, search.outline.original, tried.candidate
-    if not trial or (trial.error or 0) > max(
-        search.max_error, (1 + MARGIN) * (original.error or 0)
-    ):
+    if not trial or trial.error is None:
+        return False
+    if not (search.is_accurate(trial) or trial.error <= (1 + MARGIN) * (original.error or 0)):
         return False
     is_nearer = (1 + MARGIN) * tried.miss < search.miss_of(original) or (
         search.miss_of(original) and not tried.miss
@@ -75,4 +77,5 @@ def confirmed(search: Search[Any], winner: Tried, processes: int) -> Tried:
     except Rejected as failure:
         return search.failed(winner.change, failure)
     pairs = [pair for trial in trials for pair in trial.pairs_ms]
-    return search.judged(winner.change, replace(trials[0], pairs_ms=pairs))
+    worst = max(trials, key=lambda trial: math.inf if trial.error is None else trial.error)
+    return search.judged(winner.change, replace(worst, pairs_ms=pairs))

@@ -124,15 +124,15 @@ def on_slurm(
     results: list[Tuning] = []
     tried: list[Tried] = []
     not_tried: list[str] = []
+    lost: list[str] = []
 
     def run(parts: Mapping[str, Part]) -> None:
         work = partial(_in_job, job_of(request, [spec], folder), limits)
         tasks = [Task(name, partial(work, part), gpus_of(spec)) for name, part in parts.items()]
         for task, found in jobs.run(tasks, shown(place, progress)):
             if isinstance(found, Lost):
-                not_tried.append(
-                    f"{task.name.replace('_', ' ')}: its job failed twice ({found.reason})"
-                )
+                lost.append(task.name.replace("_", " "))
+                not_tried.append(f"{lost[-1]}: its job failed twice ({found.reason})")
             elif isinstance(content := pickle.loads(found), Failure):
                 raise content.at("the nodes")
             else:
@@ -153,13 +153,15 @@ def on_slurm(
         failure = error.cause if isinstance(error, JaxprofError) else None
     finally:
         jobs.stop()
-        if not any("failed twice" in each for each in not_tried):
+        if not lost:
             store.remove_jobs_folder(folder)
     if not results:
         raise RunError(f"No job gave a result. For {not_tried[0]}.", "Run it again.")
     last = last or replace(
         results[0], candidates=ranked(tried), not_tried=not_tried, partial=True, failure=failure
     )
+    needed_s = max((x.suggested_time_s for x in results if x.suggested_time_s), default=None)
+    last = replace(last, suggested_time_s=needed_s, lost_jobs=lost)
     if unlike_machines([each.original.cases[0] for each in results]):
         note = "one kind of machine: the jobs ran on several, so ranks may not hold on each"
         last = replace(last, not_tried=[*last.not_tried, note])

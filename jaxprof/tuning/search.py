@@ -30,6 +30,9 @@ _HUNG_S, _HUNG_TIMES = 30.0, 10
 # A saving counts from this part of the model's memory, and this many bytes.
 _NOTABLE_SAVING, _LEAST_SAVING = 0.05, 2**20
 _NOTABLE_GAIN = 0.01  # of the model's time, in one layer
+# The parts of --time by which the last experiment, and the last combination, may begin.
+EXPERIMENTS_END, COMBINING_ENDS = 0.7, 0.85
+_CANDIDATES_OF_A_STAGE = 5  # about as many as an experiment tries
 
 _Outline = TypeVar("_Outline", bound=Outline)
 
@@ -60,11 +63,14 @@ class Search(Generic[_Outline]):
     ) -> None:
         """`case` is the original's profile."""
         self._bench, self._progress, self.case, self.limits = bench, progress, case, limits
-        self.seconds = limits.seconds or max(_LEAST_S, _TIMES_THE_PROFILE * profiling_s)
+        self.seconds = limits.seconds or max(_LEAST_S, round(_TIMES_THE_PROFILE * profiling_s))
         self._hung_s = max(_HUNG_S, _HUNG_TIMES * profiling_s)
         self._start = time.monotonic()
         self.outline: _Outline = bench.call("prepare", not case.out_of_memory)
         self._is_prepared = True
+        self._preparing_s = time.monotonic() - self._start
+        self._asked_s: list[float] = []  # how long each request to the bench took
+        self._unfinished_stages = 0
         self.max_error = self.outline.rounding if limits.max_error is None else limits.max_error
         self.tried: list[Tried] = []
         self.not_tried: list[str] = []
@@ -96,6 +102,20 @@ class Search(Generic[_Outline]):
     def leave_out(self, reason: str) -> None:
         self.not_tried.append(f"{self.experiment}: {reason}")
 
+    def ran_out_of_time(self, what: str) -> None:
+        self._unfinished_stages += 1
+        self.leave_out(f"--time {self.seconds:g}s was too short for {what}")
+
+    def seconds_needed(self) -> float | None:
+        """An estimate of the --time that would finish the search. None if it did finish."""
+        if not self._unfinished_stages:
+            return None
+        # A candidate is compiled and checked as the original was, and then timed.
+        each_s = max([self._preparing_s + _SCREENING.seconds, *self._asked_s])
+        rest_s = self._unfinished_stages * _CANDIDATES_OF_A_STAGE * each_s
+        needed_s = (self._preparing_s + sum(self._asked_s) + rest_s) / EXPERIMENTS_END
+        return 60.0 * math.ceil(max(needed_s, 2 * self.seconds, _LEAST_S) / 60)
+
     def ask(self, method: str, change: Change, *arguments: Any) -> Any:
         if self._left_s() <= 0:
             raise OutOfTime
@@ -105,13 +125,16 @@ class Search(Generic[_Outline]):
             self._is_prepared = True
         # One that has begun may use the later stages' time too.
         within_s = min(self._hung_s, max(self._left_s(max(self.ends_at, 1)), 0.1))
+        start = time.monotonic()
         try:
             return self._bench.call(method, change, *arguments, within_s=within_s)
         except Lost as loss:
             self._is_prepared = False
             if isinstance(loss, Overdue) and within_s < self._hung_s:
-                raise Rejected("it had not finished when --time ran out") from None
+                raise OutOfTime from None
             raise
+        finally:
+            self._asked_s.append(time.monotonic() - start)
 
     def start_afresh(self) -> None:
         self._bench.close()
@@ -123,14 +146,20 @@ class Search(Generic[_Outline]):
     def miss_of(self, trial: Trial) -> float:
         return max(self._misses(trial).values(), default=0.0)
 
+    def is_accurate(self, trial: Trial) -> bool:
+        return trial.error is not None and trial.error <= self.max_error
+
     def _misses(self, trial: Trial) -> dict[str, float]:
         """Each limit that it is over, in words, and by what factor."""
         misses, most = {}, self.limits.max_memory
-        if trial.error is not None and trial.error > self.max_error:
+        if trial.error is None or math.isnan(trial.error):
+            reason = self.outline.comparability.for_any_change or "no output could be compared"
+            misses[f"it could not be checked, since {reason}"] = math.inf
+        elif trial.error > self.max_error:
             limit = "rounding explains" if self.limits.max_error is None else "--max-error"
             words = f"its error is more than {limit}, {units.error(self.max_error)}"
             if math.isinf(trial.error):
-                words = "its outputs are not finite where the original's are"
+                words = "its outputs differ from the original's in where they are finite or zero"
             misses[words] = trial.error / self.max_error if self.max_error else math.inf
         if most is not None and trial.memory_bytes is None:
             misses["its memory is unknown"] = math.inf
@@ -146,7 +175,7 @@ class Search(Generic[_Outline]):
 
     def judged(self, change: Change, trial: Trial) -> Tried:
         misses, candidate = self._misses(trial), self._candidate(change, tuning.NO_GAIN)
-        error = None if trial.error is None or math.isinf(trial.error) else trial.error
+        error = trial.error if math.isfinite(trial.error or 0) else None
         candidate = replace(candidate, error=error, memory_bytes=trial.memory_bytes)
         if trial.pairs_ms:
             shift = centre([math.log(before / after) for before, after in trial.pairs_ms])
@@ -174,7 +203,7 @@ class Search(Generic[_Outline]):
         return Tried(change, replace(self._candidate(change, verdict), reason=str(failure)))
 
     def _candidate(self, change: Change, verdict: str) -> Candidate:
-        patch, lines = self.outline.advice(change)
+        advice = self.outline.advice(change)
         return Candidate(
             change.words,
             self.experiment,
@@ -182,8 +211,9 @@ class Search(Generic[_Outline]):
             why=change.why,
             compiler_options=dict(change.compiler_options),
             keep_float=list(change.settings.get("keep_float", ())),
-            patch=patch,
-            lines=lines,
+            patch=advice.patch,
+            patch_folder=advice.patch_folder,
+            lines=advice.lines,
         )
 
     def _gains(

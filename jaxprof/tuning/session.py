@@ -27,15 +27,20 @@ from jaxprof.tuning.bench import Bench, Rejected
 from jaxprof.tuning.change import ORIGINAL, Change
 from jaxprof.tuning.isolation import Caller, InAnotherProcess, InThisProcess, MakeBench
 from jaxprof.tuning.options import Limits
-from jaxprof.tuning.search import Experiment, OutOfTime, Search, Tried
+from jaxprof.tuning.search import (
+    COMBINING_ENDS,
+    EXPERIMENTS_END,
+    Experiment,
+    OutOfTime,
+    Search,
+    Tried,
+)
 
 # By runtime, the modules in its folder. The cheap and the promising come first.
 EXPERIMENTS = {
     "xla": ("donation", "remat", "compiler_options", "fusion", "scans", "precision"),
     "tflite": ("quantization", "threads", "accelerator"),
 }
-# The parts of --time by which the last experiment, and the last combination, may begin.
-_EXPERIMENTS_END, _COMBINING_ENDS = 0.7, 0.85
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,7 @@ def searched(
         try:
             names = EXPERIMENTS[spec.runtime] if part.experiments is None else part.experiments
             _run_each(search, [_module(spec, name) for name in names])
-            search.experiment, search.ends_at = "combination", _COMBINING_ENDS
+            search.experiment, search.ends_at = "combination", COMBINING_ENDS
             if part.chooses and (winner := choosing.combined(search)) and not winner.miss:
                 search.ends_at = math.inf
                 final = choosing.confirmed(search, winner, request.repeat)
@@ -136,14 +141,14 @@ class _Runs:
 
 
 def _run_each(search: Search[Any], experiments: Sequence[Experiment]) -> None:
-    search.ends_at = _EXPERIMENTS_END
+    search.ends_at = EXPERIMENTS_END
     for experiment in experiments:
         search.experiment, count = experiment.NAME, len(search.tried)
         try:
             experiment.run(search)
         except OutOfTime:
             which = "the rest of its candidates" if search.tried[count:] else "it"
-            search.leave_out(f"--time {search.seconds:.0f}s was too short for {which}")
+            search.ran_out_of_time(which)
 
 
 def _is_worth_making(search: Search[Any], final: Tried) -> bool:
@@ -166,21 +171,24 @@ def _result(
     pairs = best.trial.pairs_ms if best and best.trial else ()
 
     return Tuning(
-        original,
-        ranked(search.tried, best),
-        best.candidate if best else None,
-        tuned,
-        nearest.candidate if nearest else None,
-        is_met,
-        statistics.median(ms for ms, _ in pairs) if pairs else search.case.model_ms,
-        baseline.error if math.isfinite(baseline.error or 0) else None,
-        baseline.memory_bytes,
-        search.max_error,
-        search.limits.max_memory,
-        search.limits.max_error is None,
-        search.outline.random,
-        search.not_tried,
-        partial,
+        original=original,
+        candidates=ranked(search.tried, best),
+        best=best.candidate if best else None,
+        tuned=tuned,
+        nearest=nearest.candidate if nearest else None,
+        meets_limits=is_met,
+        original_ms=statistics.median(ms for ms, _ in pairs) if pairs else search.case.model_ms,
+        original_error=baseline.error if math.isfinite(baseline.error or 0) else None,
+        original_memory_bytes=baseline.memory_bytes,
+        max_error=search.max_error,
+        max_memory_bytes=search.limits.max_memory,
+        error_is_rounding=search.limits.max_error is None,
+        random=search.outline.random,
+        not_tried=search.not_tried,
+        partial=partial,
+        suggested_time_s=search.seconds_needed(),
+        unchecked=search.outline.comparability.for_any_change,
+        checked_batch=search.outline.checked_batch,
     )
 
 

@@ -1,25 +1,30 @@
-"""Edits to the text of a model's source. They are made in memory, and shown as a diff."""
+"""Edits to the text of a model's source. They are made in memory, and no file changes."""
 
 import ast
-import difflib
-import os
+import io
+import linecache
+import re
+import symtable
+import tokenize
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from pathlib import Path
 
 # The first line and column, and the last, as `ast` counts them.
 Span = tuple[int, int, int, int]
 
 JAX, JNP = "import jax", "import jax.numpy as jnp"
-LINEN, NNX = "import flax.linen as nn", "from flax import nnx"
+LINEN, NNX, HAIKU = "import flax.linen as nn", "from flax import nnx", "import haiku as hk"
+_LINE_END = re.compile(r"\r\n|\r|\n")
 
 
 @dataclass(frozen=True)
 class SourceFile:
     path: str
-    text: str = field(repr=False)
+    text: str = field(repr=False)  # with the file's own line endings
+    encoding: str = "utf-8"
 
     @cached_property
     def tree(self) -> ast.Module:
@@ -34,18 +39,17 @@ class SourceFile:
         return {span_of(node): node for node in self.parents if isinstance(node, ast.expr)}
 
     @cached_property
-    def _line_starts(self) -> list[int]:
-        return [0, *accumulate(len(line) + 1 for line in self.text.split("\n"))]
+    def line_starts(self) -> list[int]:
+        return [0, *(match.end() for match in _LINE_END.finditer(self.text)), len(self.text)]
 
     @property
-    def shown_path(self) -> str:
-        """From the working folder, if it is inside that."""
-        path = Path(self.path)
-        return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else self.path
+    def newline(self) -> str:
+        first = _LINE_END.search(self.text)
+        return first[0] if first else "\n"
 
     def bounds(self, node: ast.expr) -> tuple[int, int]:
         def offset(line: int, column: int) -> int:  # `ast` counts bytes.
-            start = self._line_starts[line - 1]
+            start = self.line_starts[line - 1]
             return start + len(self.text[start : start + column].encode()[:column].decode())
 
         span = span_of(node)
@@ -58,6 +62,22 @@ class SourceFile:
         """What it is inside, innermost first."""
         while node in self.parents:
             yield (node := self.parents[node])
+
+
+def read_source(path: str) -> SourceFile | None:
+    """Also reads a notebook's cell. None if there is no Python that a diff could be made of."""
+    try:
+        if Path(path).is_file():
+            content = Path(path).read_bytes()
+            encoding, _ = tokenize.detect_encoding(io.BytesIO(content).readline)
+            source = SourceFile(path, content.decode(encoding), encoding)
+            if source.text.encode(encoding) != content:
+                return None
+        else:
+            source = SourceFile(path, "".join(linecache.getlines(path)))
+        return source if source.tree.body else None
+    except (OSError, SyntaxError, ValueError):
+        return None
 
 
 def span_of(node: ast.expr) -> Span:
@@ -90,6 +110,18 @@ class Site:
     def place(self) -> str:
         return f"{Path(self.source.path).name}:{self.span[0]}"
 
+    @property
+    def is_in_function(self) -> bool:
+        """What runs on import, such as a decorator, has run before an edit can be measured."""
+        inner: ast.AST = self.node
+        for outer in self.source.around(inner):
+            if isinstance(outer, ast.FunctionDef) and inner in outer.body:
+                return True
+            if isinstance(outer, ast.Lambda) and inner is outer.body:
+                return True
+            inner = outer
+        return False
+
     def at(self, node: ast.expr) -> "Site":
         return Site(self.source, span_of(node))
 
@@ -116,7 +148,7 @@ class Site:
         closing = self.source.bounds(call)[1] - 1
         last = max((self.source.bounds(each)[1] for each in arguments), default=closing)
         tail = self.source.text[last:closing].partition("#")[0]
-        at, comma = last + tail.rfind(")") + 1, ", " * bool(arguments)
+        at, comma = last + tail.rfind(")") + 1, ", " if arguments else ""
         return [Edit(self.source, at, at, f"{comma}{name}={value}", imports, order=1)]
 
 
@@ -146,34 +178,8 @@ def edited(source: SourceFile, edits: Sequence[Edit]) -> str:
 
 
 def missing_imports(source: SourceFile, edits: Sequence[Edit]) -> list[str]:
-    bound = {
-        alias.asname or alias.name.partition(".")[0]
-        for node in source.tree.body
-        if isinstance(node, ast.Import | ast.ImportFrom)
-        for alias in node.names
-    }
+    """An import never takes a name that the file already uses for something else."""
+    symbols = symtable.symtable(source.text, source.path, "exec").get_symbols()
+    bound = {each.get_name() for each in symbols if each.is_assigned() or each.is_imported()}
     wanted = {statement for edit in edits for statement in edit.imports}
     return sorted(statement for statement in wanted if statement.split()[-1] not in bound)
-
-
-def diff_of(edits: Iterable[Edit]) -> str:
-    """`patch -p0` applies it."""
-    parts: list[str] = []
-    for source, own in by_file(edits).items():
-        old, new = (text.split("\n")[:-1] for text in (source.text, edited(source, own)))
-        at = _line_for_imports(source)
-        new[at:at] = missing_imports(source, own)
-        path = source.shown_path
-        parts += difflib.unified_diff(old, new, path, path, n=1, lineterm="")
-    return "".join(f"{line}\n" for line in parts)
-
-
-def _line_for_imports(source: SourceFile) -> int:
-    """After the docstring and the first run of imports."""
-    line = 0
-    for node in source.tree.body:
-        is_docstring = not line and isinstance(node, ast.Expr)
-        if not (is_docstring or isinstance(node, ast.Import | ast.ImportFrom)):
-            break
-        line = node.end_lineno or line
-    return line

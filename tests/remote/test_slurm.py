@@ -162,9 +162,10 @@ def test_what_no_job_could_get_past_ends_the_run_with_its_cause(cluster, monkeyp
 
 def test_the_experiments_of_tune_are_jobs_of_their_own(cluster, monkeypatch):
     monkeypatch.setitem(elsewhere.EXPERIMENTS, "xla", ["donation", "scans"])
+    write("net.py", "def net(state): return state + 1")
     done = command("tune", *MODEL, "--on=slurm", "--format=json")
     assert done.code == 0 and "2 done" in done.err, done.err
     result = json.loads(done.out)
-    assert [each["change"] for each in result["candidates"]] == ["donate x"]
+    assert [each["change"] for each in result["candidates"]] == ["donate state"]
     assert result["not_tried"][0].startswith("scans") and not result["partial"]
     assert jaxprof.load(result["original"]["run"]).cases[0].location.startswith("node")

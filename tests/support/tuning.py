@@ -1,13 +1,16 @@
 """Models as users write them, and what a user does with the advice of `tune`."""
 
+import inspect
 import re
 import runpy
 import subprocess
 import sys
 from collections import Counter
 from contextlib import contextmanager
+from pathlib import Path
 
 import jax
+from flax import nnx
 
 from jaxprof.backends.xla.compile_only import compiled_without_running
 from jaxprof.request import parse_request
@@ -149,10 +152,11 @@ def step():
 
 
 @contextmanager
-def search_of(source, name, limits=None, **spec):
+def search_of(source, name, limits=None, file="users_net.py", **spec):
     """Without the profile, whose times no experiment but `fusion` reads."""
-    write("users_net.py", source)
-    (case,) = plan(parse_request(ModelSpec(f"users_net.py:{name}", **spec), devices=["cpu"]))
+    if source:
+        write(file, source)
+    (case,) = plan(parse_request(ModelSpec(f"{file}:{name}", **spec), devices=["cpu"]))
     bench = XlaBench(case, Sampling(in_model=False), lambda *_: None)
     try:
         caller = InThisProcess(lambda progress: bench, lambda *_: None)
@@ -160,7 +164,7 @@ def search_of(source, name, limits=None, **spec):
         search.bench = bench
         yield search
     finally:
-        sys.modules.pop("users_net", None)
+        sys.modules.pop(Path(file).stem, None)
 
 
 def fingerprint(compiled):
@@ -178,36 +182,32 @@ def fingerprint(compiled):
 
 
 def measured(search, change):
-    with search.bench._placed(search.bench._changed(change)) as placed:
+    with search.bench._placed(search.bench._changed(change, search.bench._traced)) as placed:
         return fingerprint(compiled_without_running(*placed).compiled)
 
 
-@contextmanager
-def kept_precision():
-    before = jax.config.jax_default_matmul_precision
-    try:
-        yield
-    finally:
-        jax.config.update("jax_default_matmul_precision", before)
+def applied(patch):
+    """Applies the diff to users_net.py, and gives the names that the file then defines."""
+    if patch:
+        subprocess.run(["git", "apply"], input=patch, text=True, check=True)
+    return runpy.run_path("users_net.py")
 
 
 def pasted(candidate, name):
     """Applies the diff to the file, runs the lines, and compiles what they give."""
-    if candidate.patch:
-        subprocess.run(["git", "apply", "-p0"], input=candidate.patch, text=True, check=True)
-    names = runpy.run_path("users_net.py")
+    names = applied(candidate.patch)
     model, *inputs = names[name]()
-    names |= {"jax": jax, "model": model, "inputs": inputs, "arguments": inputs}
+    names |= {"jax": jax, "nnx": nnx, "model": model, "inputs": inputs}
     if hasattr(model, "init"):
         names["variables"] = jax.eval_shape(model.init, jax.random.key(0), *inputs)
         names["variables"] = jax.tree.map(lambda x: jax.numpy.ones(x.shape), names["variables"])
-    function = getattr(model, "__name__", "apply")
-    names[function] = model
-    with kept_precision():
-        exec(candidate.lines, names)
-        if function != "apply":
-            jitted = names[function] if hasattr(names[function], "lower") else jax.jit(model)
-            return fingerprint(jitted.lower(*names["arguments"]).compile())
-        weights = names.get("variables") or names.get("state") or names["model"]
-        compiled = names["apply"].lower(weights, *names["inputs"]).compile()
-        return fingerprint(getattr(compiled, "compiled", compiled))
+    if function := getattr(model, "__name__", None):
+        arguments = dict(zip(inspect.signature(model).parameters, inputs, strict=True))
+        names |= {function: model, **arguments}
+    exec(candidate.lines, names)
+    if function:
+        jitted = names.get(f"tuned_{function}") or jax.jit(model)
+        return fingerprint(jitted.lower(*(names[each] for each in arguments)).compile())
+    weights = names.get("variables") or names.get("state") or names["model"]
+    compiled = names["apply"].lower(weights, *names["inputs"]).compile()
+    return fingerprint(getattr(compiled, "compiled", compiled))

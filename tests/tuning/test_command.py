@@ -66,7 +66,7 @@ def test_a_memory_limit_saves_both_runs_and_one_that_nothing_meets_exits_with_1(
     assert Path("users_net.py").read_text() == FUNCTIONS
 
 
-def test_a_live_model_that_is_too_large_is_made_to_fit_by_compiling_alone(monkeypatch):
+def test_a_live_model_that_is_too_large_is_made_to_fit_and_checked_at_a_small_batch(monkeypatch):
     import jax
 
     def step(params, x):
@@ -76,14 +76,33 @@ def test_a_live_model_that_is_too_large_is_made_to_fit_by_compiling_alone(monkey
         return jax.grad(loss)(params)
 
     monkeypatch.setitem(session.EXPERIMENTS, "xla", ["remat"])
-    arrays = np.ones((64, 8, 4096), "f"), jax.ShapeDtypeStruct((10**6, 8), "float32")
+    params = np.random.default_rng(0).normal(0, 0.02, (64, 8, 4096)).astype("f")
+    arrays = params, jax.ShapeDtypeStruct((10**6, 8), "float32")
     code = step.__code__
     result = package.tune(step, *arrays, max_memory="500GB", device="cpu", save=False)
     assert result.original_memory_bytes > 10**12 > 2 * result.best.memory_bytes
-    assert result.best.speedup is None and "not timed or checked" in result.render()
+    assert result.best.speedup is None and result.best.error < 1e-4
+    assert "those of a batch of 2" in result.render()
     assert step.__code__ is code
     with pytest.raises(package.JaxprofError, match="Give --max-memory"):
         package.tune(step, *arrays, device="cpu")
+
+
+def test_a_change_that_fits_but_could_only_be_compiled_is_not_recommended(monkeypatch):
+    import jax
+
+    def wave(params):
+        def loss(params):
+            start = jax.numpy.linspace(0, 1, 10**9)
+            return jax.lax.scan(lambda x, w: (jax.nn.gelu(x * w), None), start, params)[0].sum()
+
+        return jax.grad(loss)(params)
+
+    monkeypatch.setitem(session.EXPERIMENTS, "xla", ["remat"])
+    result = package.tune(wave, np.ones(64, "f"), max_memory="500GB", device="cpu", save=False)
+    (compiled,) = result.candidates
+    assert compiled.memory_bytes < 500e9 and "could not be checked" in compiled.reason
+    assert not (result.best or result.nearest or result.meets_limits) and result.inconclusive
 
 
 @pytest.mark.one_python

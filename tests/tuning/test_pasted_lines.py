@@ -1,18 +1,15 @@
 """The lines that `tune` gives make the program that it measured."""
 
-import ast
-import os
-import subprocess
-import sys
 from pathlib import Path
 
+import jax
 import pytest
 from support.tuning import EQUINOX, FUNCTIONS, LINEN, NNX, measured, pasted, search_of
 
 from jaxprof.analysis.fusion import SlowFusion
 from jaxprof.tuning.change import ORIGINAL, Change
 from jaxprof.tuning.options import Limits
-from jaxprof.tuning.xla import compiler_options, donation, fusion, precision, remat, scans
+from jaxprof.tuning.xla import donation, fusion, precision, remat, scans
 
 SOURCES = {"linen": LINEN, "nnx": NNX, "equinox": EQUINOX, "function": FUNCTIONS}
 EACH = pytest.mark.parametrize("framework", SOURCES)
@@ -57,12 +54,13 @@ def test_remat_takes_the_fewest_blocks_that_fit_and_donates_too(framework):
 
 
 @pytest.mark.parametrize("framework", ["linen", "function"])
-def test_donation_goes_into_the_users_own_jit_or_a_new_one(framework):
+def test_donation_gets_a_jit_of_its_own_and_says_that_the_old_arrays_are_gone(framework):
     with search_of(SOURCES[framework], "step") as search:
         donation.run(search)
         (tried,) = search.tried
         assert tried.candidate.change == "donate params" and tried.candidate.error < 1e-6
-        assert ("@jax.jit(donate_argnums=(0,))" in tried.candidate.patch) == (framework == "linen")
+        combined = search.outline.advice(tried.change.plus(NO_LIBRARY))
+        assert not combined.patch and "deletes the old arrays of params" in combined.lines
         assert_pastes(search, tried, "step")
 
 
@@ -111,36 +109,12 @@ def test_a_lower_matmul_precision():
     with search_of(FUNCTIONS, "model", Limits(0.1)) as search:
         precision.run(search)
         assert search.tried[1].candidate.change == "bfloat16 matmuls, summed in float32"
+        before = jax.config.jax_default_matmul_precision
         assert_pastes(search, search.tried[1], "model")
+        assert jax.config.jax_default_matmul_precision == before
 
 
 def test_an_edit_that_leaves_the_program_as_it_was_is_not_timed():
     with search_of(FUNCTIONS, "model") as search:
         edits = search.outline.scans[0].site.with_keyword("unroll", "1")
         assert search.attempt(Change("same", edits=edits)).candidate.verdict == "skipped"
-
-
-def test_nnx_jit_takes_no_options_so_they_go_into_xla_flags():
-    source = NNX.replace("(1024, 16)", "(1024, 256)").replace("16", "256") + (
-        "@nnx.jit\n"
-        "def predict(model, x):\n"
-        "    return model(x)\n"
-        "def jitted():\n"
-        "    return predict, *model()\n"
-    )
-    with search_of(source, "jitted") as search:
-        words, options = compiler_options.OPTIONS["cpu"][0][::2]
-        change = Change(words, compiler_options=options | {"xla_cpu_prefer_vector_width": 512})
-        lines = search.attempt(change).candidate.lines
-        expected = measured(search, change)[0]
-        assert expected != measured(search, ORIGINAL)[0]
-    script = lines + (
-        "import users_net\n"
-        "from support.tuning import fingerprint\n"
-        "function, *arguments = users_net.jitted()\n"
-        "print(sorted(fingerprint(function.lower(*arguments).compile().compiled)[0].items()))"
-    )
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    printed = subprocess.check_output([sys.executable, "-c", script], text=True, env=environment)
-    # It also copies the weights, which it returns.
-    assert {key: n for key, n in ast.literal_eval(printed) if key[1] != "copy"} == expected

@@ -14,8 +14,10 @@ from jaxprof.request import parse_request
 from jaxprof.runner.new_run import ModelFacts
 from jaxprof.sources.model_spec import ModelSpec
 from jaxprof.tuning import session
-from jaxprof.tuning.bench import Effort, Rejected, Trial, in_alternation
+from jaxprof.tuning.bench import Advice, Effort, Rejected, Trial, in_alternation
 from jaxprof.tuning.change import Change
+from jaxprof.tuning.comparability import Comparability
+from jaxprof.tuning.isolation import Overdue
 from jaxprof.tuning.options import Limits
 from jaxprof.tuning.search import fewest
 
@@ -30,6 +32,7 @@ class MadeUp:
     timed: list = field(default_factory=list)
     generator: random.Random = field(default_factory=lambda: random.Random(0))
     NAME, rounding, original, random = "made up", 1e-4, Trial(100 * 10**6, 0.0), ("weights",)
+    comparability, checked_batch = Comparability(), None
 
     def run(self, search):
         for name in self.effects:
@@ -42,14 +45,15 @@ class MadeUp:
         return self
 
     def advice(self, change):
-        return "", f"options = {dict(change.compiler_options)}\n"
+        return Advice(f"options = {dict(change.compiler_options)}\n")
 
     def trial(self, change, effort):
         speedup, error, memory = 1.0, 0.0, 100
         for name in change.compiler_options:
             if isinstance(effect := self.effects[name], BaseException):
                 raise effect
-            speedup, error, memory = speedup * effect[0], error + effect[1], memory + effect[2]
+            speedup, memory = speedup * effect[0], memory + effect[2]
+            error = None if None in (error, effect[1]) else error + effect[1]
         speedup *= 1.5 if change.words == self.lucky and change.words not in self.timed else 1
         self.timed.append(change.words)
 
@@ -134,9 +138,41 @@ def test_an_interrupt_keeps_the_table_and_recommends_nothing(tune):
     assert [each.change for each in result.candidates] == ["a"]
 
 
-def test_what_the_time_left_out_is_said(tune):
-    result = tune(MadeUp({"a": (2, 0, 0)}), seconds=1e-9)
-    assert result.candidates == [] and "Not tried, made up: --time" in result.render()
+@pytest.mark.parametrize("error", [None, float("nan")])
+def test_a_change_that_could_not_be_checked_passes_no_limit(tune, error):
+    effects = {"unchecked": (3, error, -90), "checked": (1.2, 0, 0)}
+    result = tune(MadeUp(effects), max_error=0.5)
+    assert result.best.change == "checked" and "not be checked" in result.candidates[1].reason
+    result = tune(MadeUp(effects), max_error=0.5, max_memory=50 * 10**6)
+    assert (result.best, result.nearest, result.meets_limits) == (None, None, False)
+
+
+@pytest.mark.parametrize(
+    ("effects", "limits"),
+    [
+        ({"a": (2, 0, 0)}, {"seconds": 1e-9}),
+        ({"a": (2, 0, -50)}, {"seconds": 1e-9, "max_memory": 60 * 10**6}),
+        ({"same": (1, 0, 0), "stopped": Overdue("it hung")}, {"seconds": 20}),
+    ],
+)
+def test_a_search_that_ran_out_of_time_is_inconclusive_and_says_what_to_give(tune, effects, limits):
+    result = tune(MadeUp(effects), **limits)
+    text, found = result.render(), json.loads(result.render("json"))
+    assert "inconclusive: it ran out of time. Give it --time 2m." in text
+    assert "Not tried, made up: --time" in text
+    assert "Nothing helped" not in text and "Nothing meets" not in text
+    assert found["inconclusive"] and found["suggested_time_s"] == 120
+
+
+def test_a_change_that_was_found_before_the_time_ran_out_is_still_recommended(tune):
+    result = tune(MadeUp({"a": (2, 0, 0), "stopped": Overdue("it hung")}), seconds=20)
+    assert result.best.change == "a" and "may have been missed: it ran out" in result.render()
+
+
+@pytest.mark.parametrize("effects", [{}, {"broken": Rejected("it failed: no")}])
+def test_a_search_that_could_try_nothing_is_inconclusive(tune, effects):
+    text = tune(MadeUp(effects)).render()
+    assert "inconclusive: no change could be tried" in text and "Nothing helped" not in text
 
 
 def test_each_goes_first_in_every_other_pair():

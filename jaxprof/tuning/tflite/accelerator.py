@@ -14,7 +14,8 @@ def run(search: Search[TFLiteOutline]) -> None:
     if spec.edge.delegate:
         return search.leave_out("the model runs through --delegate")
     choices = {"the CPU": Accelerator("cpu"), "the GPU": Accelerator("gpu")}
-    if search.limits.max_error is not None:
+    can_measure_loss = not search.outline.comparability.obstacle_to_lower_precision
+    if search.limits.max_error is not None and can_measure_loss:
         choices["the GPU in float16"] = Accelerator("gpu", "float16")
     for words, accelerator in choices.items():
         if accelerator != spec.accelerator:

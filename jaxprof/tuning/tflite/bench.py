@@ -4,7 +4,7 @@ import base64
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -13,10 +13,11 @@ import numpy as np
 from jaxprof.agent_code import deviation
 from jaxprof.backends.protocol import CaseSpec, CutShort, Progress
 from jaxprof.backends.tflite.backend import TFLiteBackend
+from jaxprof.backends.tflite.converter.conversion import REFERENCES
 from jaxprof.backends.tflite.converter.convert import USUAL_ERROR
 from jaxprof.backends.tflite.timing.replies import Whole
 from jaxprof.errors import JaxprofError, RequestError
-from jaxprof.results.profile import Case, most
+from jaxprof.results.profile import Case
 from jaxprof.results.sampling import Sampling
 from jaxprof.runner.new_run import ModelFacts, model_facts, with_this_machine
 from jaxprof.sources.models_of_run import Models
@@ -30,6 +31,7 @@ from jaxprof.tuning.bench import (
     shares_of,
 )
 from jaxprof.tuning.change import ORIGINAL, Change
+from jaxprof.tuning.comparability import Comparability, comparability_of
 from jaxprof.tuning.tflite.outline import TFLiteOutline, changed_spec
 
 # Without --max-error, a candidate may be this many times as far from JAX as the original is.
@@ -44,6 +46,7 @@ class TFLiteBench:
         self._backend = TFLiteBackend([spec], self._models)
         self._backend.connect(spec)
         self._expected: Whole | None = None
+        self._comparability = Comparability()
 
     def close(self) -> None:
         self._backend.close()
@@ -61,15 +64,30 @@ class TFLiteBench:
         spec = changed_spec(self._spec, ORIGINAL)
         self._backend.check(spec, self._progress)
         self._expected = self._backend.whole(spec, self._sampling, TURN_S, with_outputs=True)
+        self._comparability = comparability_of(self._expected_values(spec, self._expected))
         original = self._checked(spec, self._expected)
-        random = ["inputs"] * all(not x.endswith(".npy") for x in spec.model.input_texts)
+        random = [] if any(x.endswith(".npy") for x in spec.model.input_texts) else ["inputs"]
         if not spec.model.tflite_file:
             random = self._models.traced(spec.variant).random
         if len(self._spec.edge.calibration_data) or (spec.model.tflite_file and spec.model.inputs):
             random = [each for each in random if each != "inputs"]
-        rounding = max(USUAL_ERROR, _AS_ACCURATE * (original.error or 0))
+        own_error = original.error or 0
+        rounding = max(USUAL_ERROR, _AS_ACCURATE * own_error if math.isfinite(own_error) else 0)
         board = self._backend.unmeasured(spec).board
-        return TFLiteOutline(original, rounding, random, self._spec, board.cores if board else None)
+        cores = board.cores if board else None
+        return TFLiteOutline(original, rounding, random, self._spec, cores, self._comparability)
+
+    def _expected_values(self, spec: CaseSpec, original: Whole) -> list[Any]:
+        """JAX's outputs, since an int8 model has neither NaN nor a zero of 0. A file's own."""
+        made = self._backend.deployable(spec)
+        if not made.conversion:
+            return list(map(_decoded, original.outputs))
+        path = made.file.path.with_name(REFERENCES)
+        return [
+            np.fromfile(path, entry["dtype"], math.prod(entry["shape"]), offset=entry["offset"])
+            for entry in made.conversion.references
+            if entry["tensor"] in made.graph.subgraph.outputs
+        ]
 
     def assess(self, change: Change) -> Trial:
         with _as_rejection():
@@ -84,8 +102,11 @@ class TFLiteBench:
             self._check_gpu(spec)
             self._backend.check(spec, self._progress)
             first = self._backend.whole(spec, self._sampling, TURN_S, with_outputs=True)
+            trial = self._checked(spec, first)
+            if trial.error is None or math.isinf(trial.error):
+                return trial
             pairs = in_alternation(partial(self._turn, specs[0]), partial(self._turn, spec), effort)
-            trial = replace(self._checked(spec, first), pairs_ms=pairs)
+            trial = replace(trial, pairs_ms=pairs)
             if effort.wants_layers and self._sampling.in_model:
                 return replace(trial, shares=shares_of(self._measured(spec, _FOR_SHARES)))
         return trial
@@ -116,14 +137,18 @@ class TFLiteBench:
     def _checked(self, spec: CaseSpec, found: Whole) -> Trial:
         """A converted model is held against JAX, and a file against how the original ran it."""
         assert self._expected
-        if not all(each.finite for each in found.errors):
-            return Trial(found.memory_peak, math.inf)
-        errors = [each.rms for each in found.errors]
+        if self._comparability.for_any_change:
+            return Trial(found.memory_peak)
+        deviations = [asdict(each) for each in found.errors]
         if spec.model.tflite_file:
             pairs = zip(found.outputs, self._expected.outputs, strict=True)
-            apart = [deviation.deviation(*map(_decoded, pair)) for pair in pairs]
-            errors = [each["rms"] if each["finite"] else math.inf for each in apart]
-        return Trial(found.memory_peak, most(errors))
+            deviations = [deviation.deviation(*map(_decoded, pair)) for pair in pairs]
+        if not all(each["finite"] for each in deviations):
+            return Trial(found.memory_peak, math.inf)
+        errors = [each["rms"] for each in deviations if each["rms"] is not None]
+        # An output that is not empty and has no error was not compared.
+        is_whole = len(errors) == len([values for values in found.outputs if values])
+        return Trial(found.memory_peak, max(errors) if errors and is_whole else None)
 
 
 open_bench = TFLiteBench

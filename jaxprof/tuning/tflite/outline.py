@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jaxprof.backends.protocol import Accelerator, CaseSpec
-from jaxprof.tuning.bench import Trial
+from jaxprof.results.secrets import mask_text
+from jaxprof.tuning.bench import Advice, Trial
 from jaxprof.tuning.change import Change
+from jaxprof.tuning.comparability import Comparability
 
 # A change's settings.
 THREADS, ACCELERATOR, QUANTIZE, KEEP_FLOAT = "threads", "accelerator", "quantize", "keep_float"
@@ -38,8 +40,10 @@ class TFLiteOutline:
     random: list[str]
     spec: CaseSpec
     cores: int | None
+    comparability: Comparability
+    checked_batch: int | None = None
 
-    def advice(self, change: Change) -> tuple[str, str]:
+    def advice(self, change: Change) -> Advice:
         spec = changed_spec(self.spec, change)
         given, lines = spec.model.tflite_file, []
         name = str(spec.model.target) if spec.model.is_named else "model.py:model"
@@ -59,7 +63,7 @@ class TFLiteOutline:
         words += [x for flag, value in others.items() if value for x in (f"--{flag}", value)]
         words += [f"--delegate-arg={key}={value}" for key, value in edge.delegate_args.items()]
         lines += [f"{how} This measures it so:", shlex.join(words)]
-        return "", "".join(f"{line}\n" for line in lines)
+        return Advice("".join(f"{line}\n" for line in lines))
 
 
 def _flags(spec: CaseSpec) -> Iterator[str]:
@@ -73,8 +77,8 @@ def _flags(spec: CaseSpec) -> Iterator[str]:
         "--batch": [spec.variant.batch],
         "--size": ["x".join(map(str, size)) if isinstance(size, tuple) else size],
         "--weights": [model.weights is not None and as_file(model.weights, "WEIGHTS")],
-        "--arg": [f"{name}={value!r}" for name, value in model.args.items()],
-        "--call-arg": [f"{name}={value!r}" for name, value in model.call_args.items()],
+        "--arg": [mask_text(f"{name}={value!r}") for name, value in model.args.items()],
+        "--call-arg": [mask_text(f"{name}={value!r}") for name, value in model.call_args.items()],
         "--method": [model.method],
         "--cpu-devices": [model.cpu_devices],
         "--quantize": [spec.quantize],

@@ -24,6 +24,8 @@ def run(search: Search[TFLiteOutline]) -> None:
         return search.leave_out("a .tflite file cannot be quantised again")
     if search.limits.max_error is None:
         return search.leave_out("it changes results, so it needs --max-error, as in 5%")
+    if reason := search.outline.comparability.obstacle_to_lower_precision:
+        return search.leave_out(f"its error could not be measured, since {reason}")
     for mode in [spec.quantize] if spec.quantize else _MODES:
         change = _within_limit(search, mode)
         if change and (mode, change.settings[KEEP_FLOAT]) != (
@@ -34,7 +36,7 @@ def run(search: Search[TFLiteOutline]) -> None:
 
 
 def _change(mode: str, kept: Sequence[str]) -> Change:
-    words = mode + f", with {first_few(kept)} in float" * bool(kept)
+    words = f"{mode}, with {first_few(kept)} in float" if kept else mode
     return Change(words, _MODES[mode], settings={QUANTIZE: mode, KEEP_FLOAT: list(kept)})
 
 
@@ -43,7 +45,7 @@ def _within_limit(search: Search[TFLiteOutline], mode: str) -> Change | None:
     given = list(search.outline.spec.edge.keep_float)
     if not (plain := search.assess(_change(mode, given))):
         return None
-    own, errors = plain.own_errors, {0: plain.error or 0.0}
+    own, errors = plain.own_errors, {0: math.inf if plain.error is None else plain.error}
     worst = sorted((name for name in own if own[name]), key=lambda name: -own[name])
     order = [row.layer for row in search.case.rows]
 

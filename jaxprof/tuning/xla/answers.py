@@ -1,7 +1,12 @@
-"""How far a changed model's outputs or gradients are from the original's."""
+"""How far a changed model's outputs, gradients and state are from the original's.
+
+A model with state is called several times, each time with the state that the last call left.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -9,13 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxprof.agent_code import deviation
+from jaxprof.graph.counting import CountingModel, steering
 from jaxprof.graph.op_flops import is_float
 from jaxprof.graph.ops import Value
 from jaxprof.graph.shardings import is_unreduced
 from jaxprof.sources.tracing.tracer import TracedModel
 from jaxprof.tuning.bench import Rejected
+from jaxprof.tuning.comparability import MASKED, NAN_OUTPUTS, Comparability, comparability_of
+from jaxprof.tuning.xla.state import CarriedState, arrays_of, carried_state
 
-_MOST_VALUES = 2**18  # of each array
+_MOST_VALUES = 2**17  # of each array
 # What another order of sums does to a well-behaved model, with room to spare.
 _ROUNDING = {"bfloat16": 3e-2, "float16": 5e-3, "tf32": 5e-3}
 _USUAL_ROUNDING = 1e-4
@@ -24,59 +32,181 @@ _USUAL_ROUNDING = 1e-4
 _TIMES_A_NUDGE, _MOST_ROUNDING = 10, 0.05
 _MOST_NUDGED_BYTES = 2**27
 _LAST_BIT = {2: 2**-8, 4: 2**-23, 8: 2**-52}  # by the bytes of a value
+# The calls after which a model with state is checked. The later ones show errors that build up,
+# such as a bfloat16 count that stops at 256, and are made if they fit into about this time.
+_ALWAYS_CHECKED, _LATER_CHECKED, _CHECKING_S = (1, 3), (8, 32, 128, 512), 1.0
+_LARGEST_UPDATE = 0.5  # of the size of the parameters, in one step
+
+Arrays = Mapping[Value, Any]
+
+
+@dataclass(frozen=True)
+class Runnable:
+    traced: TracedModel
+    given: Arrays
+    run: Callable[[Arrays], Sequence[Any]]  # gives the outputs of `graph.whole`
+
+    def outputs(self, arrays: Arrays) -> list[Any]:
+        graph = self.traced.graph
+        made = dict(zip(graph.whole.outputs, self.run(arrays), strict=True))
+        return [made.get(value, arrays.get(value)) for value in graph.block.outputs]
 
 
 class Answers:
-    """A sample of each output. In training, a new weight counts by how much it changed."""
+    """A sample of each output of one call. State counts by how much it has changed."""
 
-    def __init__(
-        self, traced: TracedModel, given: Mapping[Value, Any], outputs: Sequence[Any]
-    ) -> None:
-        block = traced.graph.block
-        made = dict(zip(traced.graph.whole.outputs, outputs, strict=True))
-        self._outputs = [_sample(made.get(value, given.get(value))) for value in block.outputs]
-        is_training = traced.is_train_step or traced.cotangents
-        weights = [
-            value for value in block.inputs if value.weights and is_training and value in given
-        ]
-        shapes = {value.shape for value in weights if value.shape and is_float(value)}
+    def __init__(self, model: Runnable, state: CarriedState, outputs: Sequence[Any]) -> None:
+        traced, arrays = model.traced, arrays_of(model.traced.graph)
+        self.samples = list(map(_sample, outputs))
+        self.not_finite = list(map(_count_not_finite, outputs))  # A sample could miss them.
+        self._starts = {
+            new: _sample(model.given[arrays[old]])
+            for old, new in state.successors.items()
+            if arrays[old] in model.given and is_float(arrays[old])
+        }
+        block, is_training = traced.graph.block, traced.is_train_step or traced.cotangents
+        shapes = {x.shape for x in block.inputs if is_training and x.weights and x.shape}
         # These are judged together, since a gradient that should be zero is all rounding.
-        self._pooled = [at for at, value in enumerate(block.outputs) if value.shape in shapes]
-        self._starts: dict[int, int] = {}  # the input that each of those is an update of
-        self._inputs = {block.inputs.index(x): _sample(given[x]) for x in weights}
-        waiting = {at: block.inputs[at] for at in self._inputs if traced.is_train_step}
-        for at in self._pooled:
-            old = next((i for i, x in waiting.items() if x.is_like(block.outputs[at])), None)
-            if old is not None and _is_update(self._outputs[at], self._inputs[old]):
-                self._starts[at] = old
-                del waiting[old]
+        pooled = [at for at, x in enumerate(block.outputs) if x.shape in shapes and is_float(x)]
+        singles = [[at] for at in range(len(outputs)) if at not in pooled]
+        self._groups = [pooled, *singles] if pooled else singles
 
-    def error_of(self, other: "Answers") -> float | None:
-        """The worst output's. Infinite if one is wrongly not finite."""
-        if [x.shape for x in self._outputs] != [x.shape for x in other._outputs]:
+    @property
+    def comparability(self) -> Comparability:
+        if any(nans for nans, _ in self.not_finite):
+            return Comparability(NAN_OUTPUTS)
+        return comparability_of([self._values(group, from_start=False) for group in self._groups])
+
+    def error_of(self, other: "Answers") -> float:
+        """The worst output's. Infinite if one is wrongly not finite, or wrongly not zero."""
+        if [x.shape for x in self.samples] != [x.shape for x in other.samples]:
             raise Rejected("its outputs have other shapes")
-
-        def values(answers: Answers, group: Sequence[int]) -> Any:
-            starts = (answers._inputs.get(self._starts.get(at, -1), 0) for at in group)
-            return np.concatenate(
-                [answers._outputs[at] - x for at, x in zip(group, starts, strict=True)]
-            )
-
-        singles = [[at] for at in range(len(self._outputs)) if at not in self._pooled]
-        errors = []
-        for group in filter(None, [self._pooled, *singles]):
-            theirs, ours = values(other, group), values(self, group)
+        if self.not_finite != other.not_finite:
+            return math.inf
+        errors = [0.0]
+        for group in self._groups:
+            from_start = self._values(group, from_start=True).any()
+            ours, theirs = (each._values(group, from_start) for each in (self, other))
             if ours.dtype.kind != "f":
-                errors += [float(np.mean(ours != theirs))] if ours.size else []
-            elif not (found := deviation.deviation(theirs, ours))["finite"]:
+                errors.append(float(np.mean(ours != theirs)) if ours.size else 0.0)
+            elif not np.array_equal(_masks(ours), _masks(theirs)):
                 return math.inf
-            elif found["rms"] is not None:
-                errors.append(found["rms"])
-        return max(errors, default=None)
+            elif not _masks(ours).all():
+                rms = deviation.deviation(theirs, ours)["rms"] if ours.any() else None
+                is_equal = np.array_equal(ours, theirs)
+                errors.append(0.0 if is_equal else math.inf if rms is None else rms)
+        return max(errors)
+
+    def _values(self, group: Sequence[int], from_start: bool) -> Any:
+        starts = self._starts if from_start else {}
+        parts = []
+        for at in group:
+            start = starts.get(at, 0)  # A running maximum may start at minus infinity.
+            parts.append(self.samples[at] - np.where(np.abs(start) < MASKED, start, 0))
+        return np.concatenate(parts)
 
 
-def _is_update(new: Any, old: Any) -> bool:
-    return bool(np.abs(new - old).sum() <= np.abs(new).sum())
+@dataclass(frozen=True)
+class Reference:
+    """The original's answers, by the number of the call that gave them."""
+
+    comparability: Comparability
+    rounding: float = _USUAL_ROUNDING  # the largest error that is allowed without --max-error
+    state: CarriedState = field(default_factory=CarriedState)
+    answers: Mapping[int, Answers] = field(default_factory=dict)
+
+    def error_of(self, changed: Runnable) -> float | None:
+        """The worst of any call that is checked. None if the two cannot be compared."""
+        if self.comparability.for_any_change:
+            return None
+        worst = 0.0
+        for number, answers in _answers_of(changed, self.state, list(self.answers)):
+            worst = max(worst, self.answers[number].error_of(answers))
+            if math.isinf(worst):
+                break
+        return worst
+
+
+def reference_of(original: Runnable, dtype: str | None) -> Reference:
+    traced = original.traced
+    state, call_s = _state_and_time(original)
+    counting = CountingModel(traced.graph)
+    numbers = list(_ALWAYS_CHECKED if state.successors else _ALWAYS_CHECKED[:1])
+    if state.successors and not (traced.is_train_step or traced.cotangents or counting.loops):
+        numbers += [number for number in _LATER_CHECKED if number * call_s <= _CHECKING_S]
+    usual = rounding = _ROUNDING.get(dtype or "", _USUAL_ROUNDING)
+    perturbed = None
+    if not counting.loops:  # With other data, a while loop might not end.
+        perturbed = _answers_of(replace(original, given=_nudged(original.given)), state, numbers)
+
+    kept: dict[int, Answers] = {}
+    for number, answers in _answers_of(original, state, numbers):
+        has_nan = answers.comparability.for_any_change == NAN_OUTPUTS
+        if has_nan and number in _ALWAYS_CHECKED:
+            return Reference(answers.comparability, usual, state)
+        drift = _TIMES_A_NUDGE * answers.error_of(next(perturbed)[1]) if perturbed else 0.0
+        if number not in _ALWAYS_CHECKED and (has_nan or drift > rounding):
+            break  # From here on the model overflows, or magnifies rounding more than any change.
+        if math.isfinite(drift):
+            rounding = max(rounding, min(drift, _MOST_ROUNDING))
+        kept[number] = answers
+    # A model with a delay gives zeros at first, so the call that shows most decides.
+    comparability = min(
+        (answers.comparability for answers in kept.values()),
+        key=lambda each: (bool(each.for_any_change), bool(each.for_lower_precision)),
+    )
+    return Reference(comparability, rounding, state, kept)
+
+
+def _state_and_time(original: Runnable) -> tuple[CarriedState, float]:
+    graph, start = original.traced.graph, time.perf_counter()
+    outputs = original.outputs(original.given)
+    call_s = time.perf_counter() - start
+    forward = original.traced.forward_graph
+    made = dict(
+        zip(forward.whole.outputs if forward else graph.block.outputs, outputs, strict=False)
+    )
+
+    def is_near(old: Sequence[Value], new: Sequence[Value]) -> bool:
+        pairs = [(a, b) for a, b in zip(old, new, strict=True) if a in original.given and b in made]
+        samples = [(_sample(original.given[a]), _sample(made[b])) for a, b in pairs]
+        change = sum(np.abs(after - before).sum() for before, after in samples)
+        return bool(change < _LARGEST_UPDATE * sum(np.abs(before).sum() for before, _ in samples))
+
+    return carried_state(original.traced, is_near), call_s
+
+
+def _answers_of(
+    model: Runnable, state: CarriedState, numbers: Sequence[int]
+) -> Iterator[tuple[int, Answers]]:
+    """Calls the model again and again, and gives the answers of the calls with these numbers."""
+    graph, arrays = model.traced.graph, dict(model.given)
+    values = arrays_of(graph)
+    # Given its own result, a while loop might have nothing left to do, or might not end.
+    fixed = steering(graph.whole) if CountingModel(graph).loops else set()
+    carried = {values[old]: new for old, new in state.successors.items()}
+    carried = {old: new for old, new in carried.items() if old in arrays and old not in fixed}
+    for number in range(1, numbers[-1] + 1):
+        outputs = model.outputs(arrays)
+        for old, new in carried.items():
+            if not old.is_like(graph.block.outputs[new]):
+                raise Rejected("its state comes back in another dtype, so the next call differs")
+            arrays[old] = jax.device_put(outputs[new], model.given[old].sharding)
+        if number in numbers:
+            yield number, Answers(model, state, outputs)
+
+
+def _masks(values: Any) -> Any:
+    """1 or -1 where a value is infinite or stands for infinity, and 0 elsewhere."""
+    return np.where(np.abs(values) < MASKED, 0, np.where(values < 0, -1, 1))
+
+
+def _count_not_finite(array: Any) -> tuple[int, int]:
+    """How many values are NaN, and how many are infinite."""
+    if array is None or is_unreduced(array) or not jnp.issubdtype(array.dtype, jnp.inexact):
+        return 0, 0
+    values = np.asarray(array)
+    return int(np.isnan(values).sum()), int(np.isinf(values).sum())
 
 
 def _sample(array: Any) -> Any:
@@ -93,7 +223,7 @@ def _sample(array: Any) -> Any:
     return flat[::stride].astype("float64" if jnp.issubdtype(flat.dtype, jnp.floating) else "int64")
 
 
-def nudged(given: Mapping[Value, Any]) -> dict[Value, Any]:
+def _nudged(given: Arrays) -> dict[Value, Any]:
     """With about half of the smaller float arrays' values moved by their last bit."""
     generator, changed, size = np.random.default_rng(0), dict(given), 0
     floats = (x for x in given if x.shape and jnp.issubdtype(x.aval.dtype, jnp.floating))
@@ -104,8 +234,3 @@ def nudged(given: Mapping[Value, Any]) -> dict[Value, Any]:
             moved = (array * (1 - steps)).astype(array.dtype)
             changed[value] = jax.device_put(moved, given[value].sharding)
     return changed
-
-
-def rounding_of(dtype: str | None, after_a_nudge: float | None) -> float:
-    usual = _ROUNDING.get(dtype or "", _USUAL_ROUNDING)
-    return max(usual, min(_TIMES_A_NUDGE * (after_a_nudge or 0), _MOST_ROUNDING))

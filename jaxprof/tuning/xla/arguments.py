@@ -1,7 +1,8 @@
-"""Which of a function's arguments are donated, and which could be."""
+"""The arguments of the call as the user writes it, and which of them are donated."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -11,55 +12,98 @@ from jaxprof.graph.layers import pieces_of
 from jaxprof.graph.ops import Value
 from jaxprof.sources.model import parameters_of
 from jaxprof.sources.tracing.tracer import TracedModel
+from jaxprof.sources.trees import is_array, nnx_objects_in, split_arrays
 
 
-def positional_arguments(traced: TracedModel) -> list[list[Value]]:
-    """The arrays of each. Empty for a module's own method, and for the gradient of --backward."""
+@dataclass(frozen=True, eq=False)
+class Argument:
+    name: str
+    position: int | None  # None for a keyword
+    tree: Any  # with shapes in place of its arrays
+    values: Sequence[Value]  # its arrays in the graph
+    holds_weights: bool
+
+
+def takes_module(traced: TracedModel) -> bool:
+    """Whether the model is one argument among others, as in `loss(model, x)`.
+
+    So is an NNX model that is given a cache, since the two must be split together.
+    """
     framework = traced.model.framework
-    takes_module = framework in ("nnx", "equinox") and callable(traced.source.method)
-    if not (framework == "function" or takes_module) or traced.cotangents:
-        return []
-    shapes = _shapes(traced.graph.block.inputs)
-    values = dict(zip(map(id, shapes), traced.graph.block.inputs, strict=True))
-    count = len(traced.model.weights.items)
-    trees = {0: shapes[:count]} if takes_module else traced.model.weights.tree(shapes[:count])
-    arguments = list(traced.inputs.arguments(shapes[count:])[0])
-    for at in sorted(trees):
-        arguments.insert(at, trees[at])
-    return [[values[id(x)] for x in jax.tree.leaves(each) if id(x) in values] for each in arguments]
+    if callable(traced.source.method):
+        return framework in ("nnx", "equinox")
+    if framework != "nnx":
+        return False
+    state = traced.model.weights.tree([each.like for each in traced.model.weights.items])
+    leaves = jax.tree.leaves(state, is_leaf=lambda node: hasattr(node, "get_metadata"))
+    # An array outside a variable is not shared with a state that was split off once.
+    has_bare_arrays = any(map(is_array, leaves))
+    return has_bare_arrays or bool(nnx_objects_in(traced.inputs.arguments(traced.inputs.shapes)))
 
 
-def donated(traced: TracedModel) -> tuple[int, ...]:
-    heirs = traced.graph.whole.heirs
-    return tuple(at for at, own in enumerate(positional_arguments(traced)) if heirs.keys() & own)
+def call_arguments(traced: TracedModel) -> list[Argument]:
+    """A function's include its weights. Those of a module's own method are only its inputs."""
+    source, weights = traced.source, traced.model.weights
+    inputs = (traced.forward_graph or traced.graph).block.inputs
+    shapes, count = _shapes(inputs), len(weights.items)
+    value_of = dict(zip(map(id, shapes), inputs, strict=True))
+    positional, keywords = traced.inputs.arguments(shapes[count:])
+    parameters, held = dict(source.parameters), {}
+    if takes_module(traced):
+        held = {0: weights.tree(shapes[:count])}
+        parameters = dict(parameters_of(source.function)) if callable(source.method) else parameters
+    elif traced.model.framework == "function":
+        held = weights.tree(shapes[:count])
+    names = [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    if takes_module(traced) and not callable(source.method):
+        names.insert(0, "model")
+
+    def argument(name: str, position: int | None, tree: Any) -> Argument:
+        values = [value_of[id(x)] for x in split_arrays(tree)[1] if id(x) in value_of]
+        return Argument(name, position, tree, values, holds_weights=position in held)
+
+    found = [
+        argument(names[at] if at < len(names) else f"argument{at}", at, tree)
+        for at, tree in enumerate(_inserted(positional, held))
+    ]
+    return found + [argument(name, None, tree) for name, tree in keywords.items()]
 
 
-def donatable(traced: TracedModel) -> Iterator[tuple[int, str]]:
-    """Those that come back changed: each of their arrays has a result of its shape and type."""
-    names, taken = list(parameters_of(traced.source.function)), list(donated(traced))
-    for at, own in enumerate(positional_arguments(traced)):
-        heirs = _heirs(traced, [*taken, at]) if own and at not in taken else {}
-        before = _heirs(traced, taken) if heirs else {}
-        is_matched = all(x in heirs and x.is_like(heirs[x]) for x in (*own, *before))
-        if heirs and is_matched:
-            taken.append(at)
-            yield at, names[at] if at < len(names) else f"argument {at}"
+def sharing_arrays(traced: TracedModel) -> set[int]:
+    """The positional arguments with an array that the call also gets in another place.
+
+    JAX refuses to donate such an array, and one that is closed over would be gone for later calls.
+    """
+    source = traced.source
+    held = {0: source.target} if takes_module(traced) else dict(source.weight_args)
+    given = [split_arrays(each)[1] for each in _inserted(source.inputs, held)]
+    counts = Counter(id(array) for arrays in given for array in arrays)
+    counts.update(map(id, traced.graph.constants.values()))
+    return {
+        at
+        for at, arrays in enumerate(given)
+        if any(isinstance(array, jax.Array) and counts[id(array)] > 1 for array in arrays)
+    }
 
 
 def donating(traced: TracedModel, positions: Collection[int]) -> TracedModel:
-    graph = traced.graph
-    (whole,) = pieces_of([graph.whole.ops], graph.block.outputs)
-    heirs = graph.whole.heirs | _heirs(traced, positions)
-    return replace(traced, graph=replace(graph, whole=whole.donating(heirs)))
-
-
-def _heirs(traced: TracedModel, positions: Collection[int]) -> dict[Value, Value]:
-    arguments, made = positional_arguments(traced), set(traced.graph.whole.outputs)
-    given = [value for at in sorted(positions) for value in arguments[at]]
-    results = [value for value in dict.fromkeys(traced.graph.block.outputs) if value in made]
+    graph, made = traced.graph, set(traced.graph.whole.outputs)
+    given = [
+        x for each in call_arguments(traced) if each.position in positions for x in each.values
+    ]
+    results = [value for value in dict.fromkeys(graph.block.outputs) if value in made]
     old, new = _shapes(given), _shapes(results)
     pairs = donations([JitCall(old, new)], old, new)
-    return {given[at]: results[result] for at, result in pairs.items()}
+    (whole,) = pieces_of([graph.whole.ops], graph.block.outputs)
+    whole = whole.donating({given[at]: results[result] for at, result in pairs.items()})
+    return replace(traced, graph=replace(graph, whole=whole))
+
+
+def _inserted(inputs: Sequence[Any], held: dict[int, Any]) -> list[Any]:
+    arguments = list(inputs)
+    for at in sorted(held):
+        arguments.insert(at, held[at])
+    return arguments
 
 
 def _shapes(values: Collection[Value]) -> list[Any]:

@@ -32,19 +32,24 @@ from jaxprof.graph.scoped import ScopedModel
 from jaxprof.results.profile import Case
 from jaxprof.results.sampling import Sampling
 from jaxprof.runner.new_run import ModelFacts, model_facts, with_this_machine
+from jaxprof.sources.model_spec import Variant
 from jaxprof.sources.models_of_run import Models
 from jaxprof.sources.tracing.static_case import static_case
 from jaxprof.sources.tracing.tracer import TracedModel
 from jaxprof.tuning.bench import TURN_S, Effort, Rejected, Trial, Unavailable, in_alternation
 from jaxprof.tuning.change import ORIGINAL, Change
-from jaxprof.tuning.xla.answers import Answers, nudged, rounding_of
+from jaxprof.tuning.comparability import Comparability
+from jaxprof.tuning.xla.answers import Arrays, Reference, Runnable, reference_of
 from jaxprof.tuning.xla.arguments import donating
 from jaxprof.tuning.xla.describing import outline_of
-from jaxprof.tuning.xla.outline import DONATE, DTYPE, PRECISION, XlaOutline
+from jaxprof.tuning.xla.outline import DONATE, DTYPE, PRECISION, XlaOutline, needs_new_jit
 from jaxprof.tuning.xla.patching import patched
+from jaxprof.tuning.xla.state import arrays_of
 
 _MOST_CALLS_IN_A_TURN = 200
 _TRACED_CALLS = 3
+# A model that does not fit is checked at the first of these that does. A batch norm needs two.
+_SMALL_BATCHES = (2, 1)
 
 
 @dataclass(frozen=True)
@@ -59,8 +64,21 @@ class _Loaded:
     def feed(self) -> Feed:
         return Feed([self.given[value] for value in self.job.piece.inputs], self.job.piece)
 
-    def answers(self) -> Answers:
-        return Answers(self.traced, self.given, self.feed().first_outputs(self.program.run))
+    def runnable(self) -> Runnable:
+        def run(arrays: Arrays) -> list[Any]:
+            feed = Feed([arrays[value] for value in self.job.piece.inputs], self.job.piece)
+            return feed.first_outputs(self.program.run)
+
+        return Runnable(self.traced, self.given, run)
+
+
+@dataclass(frozen=True)
+class _Original:
+    """What candidates are checked against. It has a smaller batch if the user's does not fit."""
+
+    traced: TracedModel  # as it was traced, before it was put on a device
+    loaded: _Loaded
+    reference: Reference
 
 
 class XlaBench:
@@ -71,7 +89,8 @@ class XlaBench:
             progress("Tracing", 0.0)
             self._spec, self._facts = self._backend.check(spec, progress), model_facts(models)
             self._traced, self._jax_device = models.traced(spec.variant), models.jax_device
-        self._original: tuple[_Loaded, Answers] | None = None
+        self._original: _Original | None = None
+        self._outline: XlaOutline | None = None
 
     def close(self) -> None:
         self._original = None
@@ -79,7 +98,7 @@ class XlaBench:
     def profile(self, change: Change) -> tuple[Case, ModelFacts]:
         self.close()
         with nullcontext() if change is ORIGINAL else _as_rejection():
-            traced = self._changed(change)
+            traced = self._changed(change, self._traced)
             with jax.set_mesh(None):
                 try:
                     case = self._backend.measured(
@@ -97,62 +116,99 @@ class XlaBench:
 
     def prepare(self, can_run: bool) -> XlaOutline:
         keep_freed_memory()
-        with _as_rejection(), self._placed(self._traced) as (traced, device):
-            nudge = None
-            if can_run:
-                loaded = self._loaded(traced, device)
-                self._original = loaded, (answers := loaded.answers())
-                if not CountingModel(traced.graph).loops:  # With other data, one might not end.
-                    nudge = answers.error_of(replace(loaded, given=nudged(loaded.given)).answers())
-            program = loaded.program if can_run else compiled_without_running(traced, device)
-            dtype = "tf32" if uses_tf32(traced.graph, device) else static_case(traced).dtype
+        with _as_rejection():
+            self._original = self._ready(self._traced) if can_run else self._at_a_small_batch()
+            with self._placed(self._traced) as (traced, device):
+                if self._original and can_run:
+                    program = self._original.loaded.program
+                else:
+                    program = compiled_without_running(traced, device)
+        reference = Reference(Comparability("the original does not fit, even with a small batch"))
+        checked_batch = None
+        if self._original:
+            reference = self._original.reference
+            checked_batch = None if can_run else self._original.traced.variant.batch
         original = Trial(_bytes_of(program), 0.0)
-        return outline_of(self._traced, device, original, rounding_of(dtype, nudge))
+        self._outline = outline_of(self._traced, device, original, reference, checked_batch)
+        return self._outline
+
+    def _ready(self, unplaced: TracedModel) -> _Original:
+        with self._placed(unplaced) as (traced, device):
+            loaded = self._loaded(traced, device)
+            dtype = "tf32" if uses_tf32(traced.graph, device) else static_case(traced).dtype
+            return _Original(unplaced, loaded, reference_of(loaded.runnable(), dtype))
+
+    def _at_a_small_batch(self) -> _Original | None:
+        shares = self._spec.data_parallel or 1
+        for batch in (shares * each for each in _SMALL_BATCHES):
+            if batch < (self._traced.inputs.batch or 0):
+                with suppress(Rejected), _as_rejection():
+                    return self._ready(self._retraced(replace(self._spec.variant, batch=batch)))
+        return None
 
     def assess(self, change: Change) -> Trial:
-        with _as_rejection(), self._placed(self._changed(change)) as (traced, device):
+        with _as_rejection(), self._placed(self._changed(change, self._traced)) as (traced, device):
+            _check_options(change, device)
             return Trial(_bytes_of(compiled_without_running(traced, device)))
 
     def trial(self, change: Change, effort: Effort) -> Trial:
-        if not self._original:  # There is nothing to time it against, or to check it by.
+        assert self._outline
+        calling, original = self._outline.calling, self._original
+        if calling.obstacle and needs_new_jit(calling, change):
+            raise Unavailable(calling.obstacle)
+        if not original:  # There is nothing to time it against, or to check it by.
             return self.assess(change)
-        original, expected = self._original
         release_memory()
-        with _as_rejection(), self._placed(self._changed(change)) as (traced, device):
+        with _as_rejection(), self._placed(self._changed(change, original.traced)) as placed:
+            traced, device = placed
             _check_options(change, device)
-            changed = self._loaded(traced, device, original)
-            is_rewritten = change.edits or change.settings
-            if (
-                is_rewritten
-                and changed.program.lowered.as_text() == original.program.lowered.as_text()
-            ):
+            changed = self._loaded(traced, device, original.loaded)
+            programs = changed.program.lowered, original.loaded.program.lowered
+            if (change.edits or change.settings) and len({x.as_text() for x in programs}) == 1:
                 raise Unavailable("it changes nothing in this model")
             counts = _counts(changed, device)
-            trial = Trial(_bytes_of(changed.program), expected.error_of(changed.answers()))
-            if trial.error == math.inf:
-                return trial
-            before, after = (partial(self._turn, x.program, x.feed()) for x in (original, changed))
-            trial = replace(trial, pairs_ms=in_alternation(before, after, effort))
-            if effort.wants_layers and self._sampling.in_model:
-                with suppress(ProfilerError):
-                    return replace(trial, shares=self._shares(changed, counts, device))
+            error = original.reference.error_of(changed.runnable())
+            if original.traced is self._traced:
+                trial = Trial(_bytes_of(changed.program), error)
+                if error is None or math.isinf(error):
+                    return trial
+                return self._timed(trial, original.loaded, changed, counts, device, effort)
+        return replace(self.assess(change), error=error)
+
+    def _timed(
+        self,
+        trial: Trial,
+        original: _Loaded,
+        changed: _Loaded,
+        counts: Any,
+        device: Device,
+        effort: Effort,
+    ) -> Trial:
+        before, after = (partial(self._turn, x.program, x.feed()) for x in (original, changed))
+        trial = replace(trial, pairs_ms=in_alternation(before, after, effort))
+        if effort.wants_layers and self._sampling.in_model:
+            with suppress(ProfilerError):
+                return replace(trial, shares=self._shares(changed, counts, device))
         return trial
 
-    def _changed(self, change: Change) -> TracedModel:
-        traced, settings = self._traced, change.settings
+    def _retraced(self, variant: Variant) -> TracedModel:
+        with closing(Models(self._spec.model, [variant])) as models:
+            models.jax_device = self._jax_device
+            return models.traced(variant)
+
+    def _changed(self, change: Change, original: TracedModel) -> TracedModel:
+        traced, settings = original, change.settings
         if change.edits or settings.keys() & {DTYPE, PRECISION}:
-            variant = replace(
-                self._spec.variant, dtype=settings.get(DTYPE, self._spec.variant.dtype)
-            )
+            variant = replace(original.variant, dtype=settings.get(DTYPE, original.variant.dtype))
             with ExitStack() as changes:
                 changes.enter_context(patched(change.edits))
                 if PRECISION in settings:
                     changes.enter_context(jax.default_matmul_precision(settings[PRECISION]))
-                models = changes.enter_context(closing(Models(self._spec.model, [variant])))
-                models.jax_device = self._jax_device
-                traced = models.traced(variant)
-            if _weight_paths(traced) != _weight_paths(self._traced):
+                traced = self._retraced(variant)
+            if _weight_paths(traced) != _weight_paths(original):
                 raise Rejected("it would rename weights, so your checkpoints would not load")
+            if len(traced.graph.block.outputs) != len(original.graph.block.outputs):
+                raise Rejected("it would change what the model returns, or the state that it keeps")
         if DONATE in settings:
             traced = donating(traced, settings[DONATE])
         options = {**traced.graph.compiler_options, **change.compiler_options}
@@ -171,8 +227,7 @@ class XlaBench:
         program = compile_one(job, device)
         known = {}
         if like:
-            ours, theirs = ([*x.block.inputs, *x.constants] for x in (graph, like.traced.graph))
-            pairs = zip(ours, theirs, strict=False)
+            pairs = zip(arrays_of(graph), arrays_of(like.traced.graph), strict=False)
             known = {a: like.given[b] for a, b in pairs if b in like.given and a.shape == b.shape}
         shared = sum(x.nbytes for x, array in known.items() if x.aval.dtype == array.dtype)
         check_memory(

@@ -1,6 +1,7 @@
 """Puts barriers between layers whose shared kernel is slower than they are apart."""
 
 import ast
+import re
 from collections.abc import Sequence
 
 from jaxprof.analysis.fusion import SlowFusion, slow_fusions
@@ -12,6 +13,7 @@ from jaxprof.tuning.source_code import JAX, Edit
 from jaxprof.tuning.xla.outline import LayerSite, XlaOutline
 
 NAME = "fusion"
+_JAX_FUNCTION = re.compile(r"(jax|jnp|lax|nn|nnx|linen)(\.\w+)+")
 
 
 def run(search: Search[XlaOutline]) -> None:
@@ -19,7 +21,7 @@ def run(search: Search[XlaOutline]) -> None:
         return search.leave_out("no kernel was found to be slower than its layers apart")
     changes = [barriers(search.outline, each) for each in (fusions, fusions[:1])]
     if not any(changes):
-        search.leave_out("the source lines of the fused layers were not found")
+        search.leave_out("the fused layers' lines were not found, or other code runs them too")
     for change in filter(None, changes):
         search.attempt(change)
 
@@ -29,7 +31,7 @@ def barriers(outline: XlaOutline, fusions: Sequence[SlowFusion]) -> Change | Non
     for fusion in fusions:
         heavy = [row for row in fusion.rows if row.mnk]
         for row in heavy if heavy[1:] else fusion.rows[:-1]:
-            if found := outline.layers.get(row.layer):
+            if (found := outline.layers.get(row.layer)) and _holds_for_all_callers(found):
                 edits[row.layer] = _barrier(found, goes_before=bool(heavy[1:]))
     if not edits:
         return None
@@ -40,6 +42,13 @@ def barriers(outline: XlaOutline, fusions: Sequence[SlowFusion]) -> Change | Non
         outline.keeping_barriers(),
         [edit for own in edits.values() for edit in own],
     )
+
+
+def _holds_for_all_callers(layer: LayerSite) -> bool:
+    """Another caller may give the line NumPy's arrays or numbers, which a barrier would convert."""
+    node = layer.site.node
+    calls_jax = isinstance(node, ast.Call) and _JAX_FUNCTION.fullmatch(ast.unparse(node.func))
+    return bool(layer.framework or calls_jax or not layer.other_caller)
 
 
 def _barrier(layer: LayerSite, goes_before: bool) -> list[Edit]:

@@ -20,6 +20,8 @@ def run(search: Search[XlaOutline]) -> None:
         return search.leave_out("it changes results, so it needs --max-error, as in 1%")
     if search.case.dtype != "float32":
         return search.leave_out("the model does not compute in float32")
+    if reason := search.outline.comparability.obstacle_to_lower_precision:
+        return search.leave_out(f"its error could not be measured, since {reason}")
     changes = [
         Change(
             "bfloat16 weights and inputs", _WHY, settings={DTYPE: "bfloat16"}, is_for_memory=True
@@ -36,12 +38,15 @@ def run(search: Search[XlaOutline]) -> None:
         gains |= Counter(search.attempt(change).candidate.gains_ms)
 
     # Those that gain most, and then ever fewer of them, until the error is within its limit.
-    layers = _gainers(search, gains)
+    layers, sites = _gainers(search, gains), search.outline.layers
+    if shared := [name for name in layers if name in sites and sites[name].other_caller]:
+        caller = sites[shared[0]].other_caller
+        search.leave_out(f"bfloat16 in {first_few(shared)} would also change what {caller} gets")
+        layers = [name for name in layers if name not in shared]
     while layers and (some := in_bfloat16(search.outline, layers)):
         trial = search.attempt(some).trial
-        layers = (
-            layers[: len(layers) // 2] if trial and (trial.error or 0) > search.max_error else []
-        )
+        is_too_lossy = trial and not search.is_accurate(trial)
+        layers = layers[: len(layers) // 2] if is_too_lossy else []
 
 
 def _gainers(search: Search[XlaOutline], gains: Mapping[str, float]) -> list[str]:
@@ -51,7 +56,8 @@ def _gainers(search: Search[XlaOutline], gains: Mapping[str, float]) -> list[str
 
 def in_bfloat16(outline: XlaOutline, layers: Sequence[str]) -> Change | None:
     """One line may make several layers, which then all change."""
-    chosen = {outline.layers[name] for name in layers if name in outline.layers}
+    found = (outline.layers[name] for name in layers if name in outline.layers)
+    chosen = {each for each in found if not each.other_caller}
     edits = [edit for each in chosen for edit in _lowered(each.site, each.framework)]
     names = [name for name, each in outline.layers.items() if each in chosen]
     return Change(f"bfloat16 in {first_few(names)}", _WHY, edits=edits) if edits else None
@@ -60,8 +66,10 @@ def in_bfloat16(outline: XlaOutline, layers: Sequence[str]) -> Change | None:
 def _lowered(site: Site, framework: str | None) -> list[Edit]:
     """A Linen layer that is made where it is called gets a dtype, which convolutions heed too."""
     node = site.node
-    if framework == "linen" and isinstance(node, ast.Call) and isinstance(node.func, ast.Call):
-        typed = site.at(node.func).with_keyword("dtype", "jnp.bfloat16", JNP)
+    maker = node.func if framework == "linen" and isinstance(node, ast.Call) else None
+    # A dtype that is already passed on is the caller's to choose.
+    if isinstance(maker, ast.Call) and not any(x.arg in ("dtype", None) for x in maker.keywords):
+        typed = site.at(maker).with_keyword("dtype", "jnp.bfloat16", JNP)
         return [*typed, *site.wrapped("", ".astype(jnp.float32)")]
     return site.wrapped(
         f'jax.default_matmul_precision("{_BFLOAT16_PRODUCTS}")(lambda: ', ")()", JAX

@@ -1,6 +1,7 @@
 """Recomputes the fewest blocks that make the compiled model fit --max-memory."""
 
 import ast
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count, takewhile
@@ -10,13 +11,16 @@ from jaxprof.results.profile import FORWARD, Case
 from jaxprof.results.tuning import SLOWER
 from jaxprof.tuning.change import Change
 from jaxprof.tuning.search import Search, fewest
-from jaxprof.tuning.source_code import JAX, LINEN, NNX, Edit, Site, overlap
+from jaxprof.tuning.source_code import HAIKU, JAX, LINEN, NNX, Edit, Site, overlap
 from jaxprof.tuning.xla.outline import BlockSite, XlaOutline
 
 NAME = "remat"
 _WHY = "The backward pass computes these again, so their activations need not be kept."
 _REMATS = {"linen": ("nn.remat", LINEN), "nnx": ("nnx.remat", NNX)}
 _MOST_DEPTHS = 2
+# Another caller may pass NNX objects under these names, which only an argument of remat can update.
+_NNX_STATE = re.compile(r"cache|state|rngs|carry|memory", re.IGNORECASE)
+_FLAG = re.compile(r"\b(use|is|has|update|return|with|init)_|_(size|len|length)\b")
 
 
 def run(search: Search[XlaOutline]) -> None:
@@ -25,12 +29,15 @@ def run(search: Search[XlaOutline]) -> None:
         return search.leave_out("it costs time, and is tried only to get below --max-memory")
     if not search.case.has_backward:
         return search.leave_out("the model has no backward pass")
+    if shared := [block for block in outline.blocks if block.blocking_caller]:
+        names, caller = first_few([block.name for block in shared]), shared[0].blocking_caller
+        search.leave_out(f"recomputing {names} could lose their state when {caller} runs them")
     levels = [
         x for depth in sorted({x.depth for x in outline.blocks}) if (x := _ranked(search, depth))
     ]
     changes = [_enough(search, blocks, most) for blocks in levels[:_MOST_DEPTHS]]
     changes.append(_with_savers(search, scan_bodies(outline)))
-    if not (levels or any(changes)):
+    if not (levels or shared or any(changes)):
         search.leave_out("no call of a module or a function holds a block of layers")
     for change in filter(None, changes):
         search.attempt(change)
@@ -67,7 +74,7 @@ def _ranked(search: Search[XlaOutline], depth: int) -> list[BlockSite]:
     """By the bytes that their line saves for each FLOP. Of one line's, the earliest come first."""
     by_site: dict[Site, list[BlockSite]] = {}
     for block in search.outline.blocks:
-        if block.depth == depth:
+        if block.depth == depth and not block.blocking_caller:
             by_site.setdefault(block.site, []).append(block)
     worth = {site: _bytes_per_flop(search.case, own) for site, own in by_site.items()}
     ranked = sorted((site for site in by_site if worth[site]), key=lambda site: -worth[site])
@@ -110,6 +117,8 @@ def _recomputed(block: BlockSite) -> tuple[str, str]:
     """Flax's `remat` gets the module, and not its class, so that its weights keep their names."""
     call, text_of = block.site.node, block.site.source.text_of
     assert isinstance(call, ast.Call)
+    if block.framework == "haiku":  # Under `jax.checkpoint`, `init` would leak its parameters.
+        return f"hk.remat(lambda: {text_of(call)})()", HAIKU
     if block.framework not in _REMATS:
         return f"jax.checkpoint(lambda: {text_of(call)})()", JAX
     module, method = call.func, ""
@@ -123,14 +132,27 @@ def _recomputed(block: BlockSite) -> tuple[str, str]:
         if not isinstance(each, ast.Starred)
         and (each is call.args[0] or any(isinstance(x, ast.Call) for x in ast.walk(each)))
     ]
-    kept = [each for each in (*call.args, *call.keywords) if each not in passed]
+    if block.framework == "nnx":
+        passed += [each for each in _nnx_state_in(call) if each not in passed]
+    kept = [x for x in (*call.args, *(each.value for each in call.keywords)) if x not in passed]
     used = {x.id for each in kept for x in ast.walk(each) if isinstance(x, ast.Name)}
     own, names = next(_fresh("module", used)), dict(zip(passed, _fresh("x", used), strict=False))
     inside = [names.get(each) or text_of(each) for each in call.args]
-    inside += [(f"{x.arg}=" if x.arg else "**") + text_of(x.value) for x in call.keywords]
+    for each in call.keywords:
+        value = names.get(each.value) or text_of(each.value)
+        inside.append(f"{each.arg}={value}" if each.arg else f"**{value}")
     remat, imports = _REMATS[block.framework]
     function = f"lambda {', '.join([own, *names.values()])}: {own}{method}({', '.join(inside)})"
     return f"{remat}({function})({', '.join(map(text_of, [module, *passed]))})", imports
+
+
+def _nnx_state_in(call: ast.Call) -> Iterator[ast.expr]:
+    given = [("", each) for each in call.args] + [(x.arg, x.value) for x in call.keywords if x.arg]
+    for keyword, value in given:
+        if isinstance(value, ast.Name | ast.Attribute | ast.Subscript):
+            words = f"{keyword} {ast.unparse(value)}"
+            if _NNX_STATE.search(words) and not _FLAG.search(words):
+                yield value
 
 
 def _fresh(stem: str, used: set[str]) -> Iterator[str]:
@@ -171,9 +193,11 @@ def scan_bodies(outline: XlaOutline) -> Change | None:
         call = site.node
         if isinstance(call, ast.Call) and call.args and ast.unparse(call.func).endswith("scan"):
             package = ast.unparse(call.func).removesuffix("scan")
-            is_flax = package.endswith(("nn.", "linen.", "nnx."))
-            wrapper = f"{package}remat(" if is_flax else "jax.checkpoint("
-            edits += site.at(call.args[0]).wrapped(wrapper, ")", *[JAX] * (not is_flax))
+            body = site.at(call.args[0])
+            if package.endswith(("nn.", "linen.", "nnx.", "hk.", "haiku.")):
+                edits += body.wrapped(f"{package}remat(", ")")
+            else:
+                edits += body.wrapped("jax.checkpoint(", ")", JAX)
             places.append(site.place)
     words = f"recompute the body of the scan at {first_few(places)}"
     return (

@@ -1,8 +1,11 @@
 """Unrolls scans, so that XLA can fuse across their iterations."""
 
+import ast
+
 from jaxprof.results.tuning import SLOWER
 from jaxprof.tuning.change import Change
 from jaxprof.tuning.search import Search
+from jaxprof.tuning.source_code import Edit, Site
 from jaxprof.tuning.xla.outline import XlaOutline
 
 NAME = "scans"
@@ -10,6 +13,7 @@ _WHY = "An unrolled loop has less overhead and fewer copies, and takes longer to
 # A scan up to this long is also tried with no loop at all.
 _SOME, _MORE, _LONGEST_UNROLLED = 4, 16, 32
 _MOST_SCANS = 4
+_WITHOUT_EFFECTS = ("len", "min", "max", "int")  # A bound may call these a second time.
 
 
 def run(search: Search[XlaOutline]) -> None:
@@ -17,11 +21,39 @@ def run(search: Search[XlaOutline]) -> None:
     if not scans:
         search.leave_out("the model's own code has no scan that could be unrolled further")
     for scan in sorted(scans.values(), key=lambda scan: -scan.length)[:_MOST_SCANS]:
+        if not _unrolled(scan.site, _SOME):
+            search.leave_out(f"the loop at {scan.site.place} takes its settings from its callers")
+            continue
         most = scan.length if scan.length <= _LONGEST_UNROLLED else _MORE
         for count in sorted({min(_SOME, most), most}):
             if count > scan.unroll:
-                edits = scan.site.with_keyword("unroll", str(count))
+                edits = _unrolled(scan.site, count)
                 change = Change(f"unroll={count} at {scan.site.place}", _WHY, edits=edits)
                 tried = search.attempt(change)
                 if not tried.trial or tried.candidate.verdict == SLOWER:
                     break
+
+
+def _unrolled(site: Site, count: int) -> list[Edit]:
+    """Empty if no edit would hold for every caller of the loop."""
+    call = site.node
+    if not isinstance(call, ast.Call):  # a bare decorator
+        return site.with_keyword("unroll", str(count))
+    keywords = {each.arg: each.value for each in call.keywords}
+    is_passed_on = "unroll" in keywords and not isinstance(keywords["unroll"], ast.Constant)
+    if is_passed_on or None in keywords or any(isinstance(x, ast.Starred) for x in call.args):
+        return []
+    bounds = []
+    if ast.unparse(call.func).endswith("fori_loop"):
+        bounds = [*call.args[:2], *(keywords[x] for x in ("lower", "upper") if x in keywords)]
+    calls = [node for bound in bounds for node in ast.walk(bound) if isinstance(node, ast.Call)]
+    if any(ast.unparse(each.func) not in _WITHOUT_EFFECTS for each in calls):
+        return []
+    # JAX refuses to unroll a `fori_loop` for a caller whose bounds are traced.
+    conditions = [
+        f"isinstance({ast.unparse(bound)}, int)"
+        for bound in bounds
+        if not isinstance(bound, ast.Constant)
+    ]
+    value = f"{count} if {' and '.join(conditions)} else None" if conditions else str(count)
+    return site.with_keyword("unroll", value)

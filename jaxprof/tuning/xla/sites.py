@@ -1,35 +1,64 @@
-"""Finds the expressions in the user's code that make a model's layers, blocks, scans and jit."""
+"""Finds the expressions in the user's code that make a model's layers, blocks and scans."""
 
 import ast
 import inspect
-import linecache
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from itertools import islice, takewhile
 from typing import Any
 
 from jaxprof.graph import cost
-from jaxprof.graph.layers import Layer, LayerGraph
+from jaxprof.graph.layers import Layer
 from jaxprof.graph.marks import ModuleCall
 from jaxprof.graph.ops import Op, nested_ops
 from jaxprof.graph.user_code import Place, is_users, stack_of
 from jaxprof.results.profile import FORWARD
 from jaxprof.sources.frameworks import framework_of
-from jaxprof.tuning.source_code import Site, SourceFile, span_of
+from jaxprof.sources.tracing.tracer import TracedModel
+from jaxprof.tuning.callers import Callers, Definition, definition_around
+from jaxprof.tuning.source_code import Site, read_source
 from jaxprof.tuning.xla.outline import BlockSite, LayerSite, ScanSite
 
 _DEEPEST_BLOCK = 4
 _FUNCTIONS = (ast.FunctionDef, ast.Lambda)
+# Their modules keep state outside their arguments and results.
+_WITH_HIDDEN_STATE = ("linen", "nnx", "keras")
 
 
 class Sites:
-    def __init__(self, graph: LayerGraph, as_written: LayerGraph) -> None:
-        """`as_written` is the graph before --backward differentiated it."""
-        self._as_written, self._source = as_written, cache(_read)
-        forward = (layer for layer in graph.layers if layer.direction == FORWARD)
+    def __init__(self, traced: TracedModel) -> None:
+        self._as_written, self._source = traced.forward_graph or traced.graph, cache(read_source)
+        forward = (layer for layer in traced.graph.layers if layer.direction == FORWARD)
         self._layers = [x for x in dict.fromkeys(x.origin or x for x in forward) if x.piece.ops]
         self._stack = cache(lambda op: stack_of(op.equation))
+        self._callers = self._callers_outside(traced)
+
+    def _callers_outside(self, traced: TracedModel) -> Callers:
+        ops = list(nested_ops(self._as_written.whole.ops))
+        stacks = {self._stack(op) for op in ops}
+        sites = {place: self.at(place) for place in {x for stack in stacks for x in stack}}
+        running = {place: definition_around(x.source, x.node) for place, x in sites.items() if x}
+        own = set(running.values())
+        types = {frame.call.module_type for op in ops for frame in op.frames if frame.call}
+        own.update(x for module_type in types for x in self._classes(module_type))
+        entries = {running.get(stack[0]) for stack in stacks if stack}
+        target = traced.source.target
+        entries.update(self._classes(target if inspect.isclass(target) else type(target)))
+        factory = traced.name.rpartition(":")[2]
+        for source in {each.source for each in own if each}:
+            functions = (x for x in source.tree.body if isinstance(x, ast.FunctionDef))
+            entries.update(Definition(source, x) for x in functions if x.name == factory)
+        return Callers([x for x in own if x], [x for x in entries if x], self._source)
+
+    def _classes(self, module_type: type) -> Iterator[Definition]:
+        """The user's definitions of this class and of its bases."""
+        for owner in module_type.__mro__:
+            with suppress(TypeError, OSError):  # It is built in, or was typed at a prompt.
+                if is_users(path := inspect.getfile(owner)) and (source := self._source(path)):
+                    classes = (x for x in source.parents if isinstance(x, ast.ClassDef))
+                    yield from (Definition(source, x) for x in classes if x.name == owner.__name__)
 
     def at(self, place: Place | None) -> Site | None:
         """None if its source cannot be read, or has changed since it was imported."""
@@ -54,7 +83,7 @@ class Sites:
             is_frameworks = call and call.is_leaf and call.is_framework_layer
             if site := self.at(next(reversed(self._stack(op)), None)):
                 framework = framework_of(call.module_type) if call and is_frameworks else None
-                found[layer.name] = LayerSite(site, framework)
+                found[layer.name] = LayerSite(site, framework, self._callers.other_caller(site))
         return found
 
     def blocks(self) -> Iterator[BlockSite]:
@@ -73,7 +102,12 @@ class Sites:
                 site = self.at(own.caller if own else self._call_around(ops))
                 if site and isinstance(site.node, ast.Call):
                     names = [layer.name for layer in layers]
-                    yield BlockSite("/".join(path), depth, site, *_kind_of(own), names)
+                    framework, method = _kind_of(own, calls)
+                    inside = {framework_of(call.module_type) for call in calls}
+                    caller = None
+                    if framework not in ("linen", "nnx") and inside & {*_WITH_HIDDEN_STATE}:
+                        caller = self._callers.other_caller(site)
+                    yield BlockSite("/".join(path), depth, site, framework, method, names, caller)
 
     def _call_around(self, ops: Sequence[Op]) -> Place | None:
         """The innermost that all of them are inside, unless that holds work in no block too."""
@@ -86,38 +120,15 @@ class Sites:
         for op in nested_ops(self._as_written.whole.ops):
             if op.primitive == "scan" and not op.is_transposed:
                 site = self.at(next(reversed(self._stack(op)), None))
-                if site := site and _call_of_scan(site):
+                if (site := site and _call_of_scan(site)) and site.is_in_function:
                     yield ScanSite(site, op.repeats, int(op.equation.params["unroll"]))
 
-    def jit_of(self, jitted: Any) -> Site | None:
-        """Its decorator, or the one call in its file that is given its name."""
-        code = getattr(inspect.unwrap(jitted), "__code__", None)
-        if not (code and is_users(code.co_filename) and (source := self._source(code.co_filename))):
-            return None
-        found: list[ast.expr] = []
-        for node in source.parents:
-            if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-                decorators = node.decorator_list
-                if decorators and decorators[0].lineno == code.co_firstlineno:
-                    found += [each for each in decorators if _calls(each, "jit")]
-            elif isinstance(node, ast.Call) and node.args and _calls(node, "jit"):
-                given = node.args[0]
-                is_lambda = isinstance(given, ast.Lambda) and given.lineno == code.co_firstlineno
-                found += [node] * (is_lambda or getattr(given, "id", None) == code.co_name)
-        return Site(source, span_of(found[0])) if len(found) == 1 else None
 
-
-def _read(path: str) -> SourceFile | None:
-    linecache.checkcache(path)
-    source = SourceFile(path, "".join(linecache.getlines(path)))
-    try:
-        return source if source.tree.body else None
-    except SyntaxError:
-        return None
-
-
-def _kind_of(call: ModuleCall | None) -> tuple[str | None, str]:
-    return (framework_of(call.module_type), call.method) if call else (None, "__call__")
+def _kind_of(own: ModuleCall | None, inside: Sequence[ModuleCall]) -> tuple[str | None, str]:
+    """A block's framework and method. Haiku marks only its own layers, and not the user's."""
+    if any(call.module_type.__module__.startswith("haiku.") for call in inside):
+        return "haiku", "__call__"
+    return (framework_of(own.module_type), own.method) if own else (None, "__call__")
 
 
 def _common(stacks: Sequence[Sequence[Place]]) -> list[Place]:

@@ -1,0 +1,136 @@
+"""Finds code outside the tuned call that would also run an edited line.
+
+The search is by name, in the Python files of the project that the line is in. It errs towards
+finding a caller.
+"""
+
+import ast
+import os
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice
+from pathlib import Path
+
+from jaxprof.tuning.source_code import Site, SourceFile
+
+# Methods that run because their class is used, and that no caller names.
+_IMPLICIT_METHOD = re.compile(r"__\w+__|setup|build|call")
+_PROJECT_MARKS = (".git", "pyproject.toml", "setup.py")
+_MOST_FOLDERS = 2000
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A function, a method or a class in the user's code."""
+
+    source: SourceFile
+    node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+
+
+def definition_around(source: SourceFile, node: ast.AST) -> Definition | None:
+    """The innermost definition that holds the node. None at the top level of a file."""
+    for outer in source.around(node):
+        if isinstance(outer, _DEFINITIONS):
+            is_method = isinstance(source.parents[outer], ast.ClassDef)
+            if not (is_method and _IMPLICIT_METHOD.fullmatch(outer.name)):
+                return Definition(source, outer)
+    return None
+
+
+class Callers:
+    def __init__(
+        self,
+        traced: Collection[Definition],
+        entries: Collection[Definition],
+        read: Callable[[str], SourceFile | None],
+    ) -> None:
+        """`traced` ran in the tuned call. `entries` are that call and the model's factory, whose
+        own callers are the ones that the change is for.
+        """
+        self._own, self._entries, self._read = {*traced, *entries}, entries, read
+        self._uses, self._files = cache(self._find_uses), cache(self._files_that_mention)
+
+    def other_caller(self, site: Site) -> str | None:
+        """As FILE:LINE. None if only the tuned call reaches the site."""
+        start = definition_around(site.source, site.node)
+        waiting, seen = [start] if start else [], {start}
+        while waiting:
+            if (callee := waiting.pop()) in self._entries:
+                continue
+            # A module is often made by a function that has returned before the tuned call.
+            is_made = isinstance(callee.node, ast.ClassDef) or callee not in self._own
+            for source, use in self._uses(callee):
+                caller = definition_around(source, use)
+                is_builder = (
+                    is_made
+                    and caller is not None
+                    and not isinstance(caller.node, ast.ClassDef)
+                    and bool(self._uses(caller))
+                )
+                if caller is None or not (caller in self._own or is_builder):
+                    return f"{Path(source.path).name}:{use.lineno}"
+                if caller not in seen:
+                    seen.add(caller)
+                    waiting.append(caller)
+        return None
+
+    def _find_uses(self, definition: Definition) -> list[tuple[SourceFile, ast.expr | ast.alias]]:
+        own, name = definition.source, definition.node.name
+        scope = own.parents[definition.node]
+        if isinstance(scope, ast.FunctionDef):
+            return [(own, use) for use in _mentions(scope, name)]
+        sources = dict.fromkeys([own, *self._files(own.path)])
+        return [
+            (source, use)
+            for source in sources
+            if name in source.text
+            for use in _mentions(source.tree, name)
+        ]
+
+    def _files_that_mention(self, path: str) -> list[SourceFile]:
+        """The project's other files that name this module or its package."""
+        file, found = Path(path).resolve(), []
+        names = [file.stem]
+        if file.with_name("__init__.py").exists():
+            names.append(file.parent.name)
+        for other in _python_files(_project_of(file)) if file.is_file() else ():
+            with suppress(OSError):
+                content = b"" if other.resolve() == file else other.read_bytes()
+                is_named = any(name.encode() in content for name in names)
+                if is_named and (source := self._read(str(other))):
+                    found.append(source)
+        return found
+
+
+def _mentions(tree: ast.AST, name: str) -> Iterator[ast.expr | ast.alias]:
+    """An import counts only if it renames, since the new name's uses are not followed."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
+            if (node.id if isinstance(node, ast.Name) else node.attr) == name:
+                yield node
+        elif isinstance(node, ast.alias) and node.name == name and node.asname not in (None, name):
+            yield node
+
+
+def _project_of(file: Path) -> Path:
+    """The repository, or else the working folder or the folder that the file is imported from."""
+    top = file.parent
+    while (top / "__init__.py").exists() and top != top.parent:
+        if top.parent.name in ("site-packages", "dist-packages"):
+            return top
+        top = top.parent
+    for folder in (top, *top.parents):
+        if any((folder / mark).exists() for mark in _PROJECT_MARKS):
+            return folder
+    return Path.cwd() if top.is_relative_to(Path.cwd()) else top
+
+
+def _python_files(project: Path) -> Iterator[Path]:
+    for folder, inner, names in islice(os.walk(project), _MOST_FOLDERS):
+        is_environment = "pyvenv.cfg" in names or "conda-meta" in inner
+        inner[:] = [] if is_environment else sorted(x for x in inner if not x.startswith("."))
+        yield from (Path(folder, name) for name in sorted(names) if name.endswith(".py"))

@@ -1,0 +1,251 @@
+"""Works out how the user calls a traced model, which the lines to paste must repeat."""
+
+import inspect
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from jaxprof.graph import internals
+from jaxprof.graph.ops import nested_ops
+from jaxprof.sources.inputs import is_state
+from jaxprof.sources.model import is_left_to_jaxprof, parameters_of
+from jaxprof.sources.tracing.tracer import TracedModel
+from jaxprof.sources.trees import nnx_objects_in, split_arrays
+from jaxprof.sources.weights import PARAMETERS
+from jaxprof.tuning.xla.arguments import Argument, call_arguments, takes_module
+from jaxprof.tuning.xla.lines import OWN_NAMES, Calling, Parameter, weight_names
+
+# `filter_jit`'s `donate`, by whether it takes the first argument and whether it takes the rest.
+_FILTER_DONATE = {(True, True): "all", (False, True): "all-except-first"}
+
+
+def calling_of(traced: TracedModel) -> Calling:
+    arguments, framework = call_arguments(traced), traced.model.framework
+    parameters = list(_parameters(traced, arguments))
+    has_nnx = framework == "nnx" or any(each.is_nnx for each in parameters)
+    filter_donate = None if has_nnx else _filter_donate(traced, arguments)
+    ops = nested_ops((traced.forward_graph or traced.graph).whole.ops)
+    calls = (frame.call for op in ops for frame in op.frames if frame.call)
+    has_embeddings = has_nnx and any(issubclass(x.module_type, _nnx().Embed) for x in calls)
+    if traced.cotangents:
+        return Calling(
+            framework,
+            [Parameter("*arguments", is_nnx=has_nnx)],
+            function="train_step",
+            is_gradient=True,
+            filter_donate=filter_donate and "none",
+            has_embeddings=has_embeddings,
+        )
+
+    heirs = traced.graph.whole.heirs
+    donated = [
+        each for each in arguments if each.position is not None and heirs.keys() & each.values
+    ]
+    constants = [each for each in arguments if each.position is None and not each.values]
+    calling = Calling(
+        framework,
+        parameters,
+        keywords={each.name: repr(each.tree) for each in constants},
+        donated=tuple(each.position or 0 for each in donated),
+        filter_donate=filter_donate,
+        has_embeddings=has_embeddings,
+    )
+    if framework == "function" or (takes_module(traced) and callable(traced.source.method)):
+        calling = _as_function(traced, calling)
+    else:
+        calling = _as_module(traced, calling)
+    return replace(calling, obstacle=_obstacle(traced, calling, arguments, donated))
+
+
+def _as_function(traced: TracedModel, calling: Calling) -> Calling:
+    """JAX refuses compiler options on an inner jit, and `nnx.jit` copies every weight."""
+    function, graph = traced.source.function, traced.graph
+    is_nnx_jit = _is_jitted(traced) and any(each.is_nnx for each in calling.parameters)
+    is_unwrapped = bool(graph.compiler_options) or is_nnx_jit
+    can_unwrap = _is_jitted(traced) and not graph.shardings  # Its jit may state the shardings.
+    name = _name_of(function)
+    return replace(
+        calling,
+        function=name,
+        is_unwrapped=is_unwrapped and can_unwrap,
+        parameters=_renamed(calling.parameters, {name}),
+    )
+
+
+def _as_module(traced: TracedModel, calling: Calling) -> Calling:
+    source, model, framework = traced.source, traced.model, calling.framework
+    keywords, has_state = dict(calling.keywords), False
+    method = source.method if isinstance(source.method, str) else _name_of(source.method)
+    has_own_state = any(each.collection != PARAMETERS for each in model.weights.items)
+    if framework == "linen":
+        keywords |= _linen_keywords(traced)
+        if keywords.get("mutable") == "False":
+            del keywords["mutable"]
+        if isinstance(source.method, str) and method != "__call__":
+            method = json.dumps(method)
+    elif framework == "nnx":
+        # The user's own model may be in a mode that updates state which this one only read.
+        has_state = has_own_state or len(traced.graph.block.outputs) > traced.output_count
+        keywords |= dict.fromkeys(model.rngs, "nnx.Rngs(key)")
+    elif framework == "equinox":
+        has_state = is_left_to_jaxprof("state", source, traced.inputs) and has_own_state
+        keywords |= dict.fromkeys(model.rngs, "key") | ({"state": "state"} if has_state else {})
+    elif framework == "haiku":
+        has_state = isinstance(source.target, sys.modules["haiku"].TransformedWithState)
+
+    parameters = calling.parameters
+    if all(each == Parameter(each.name) for each in parameters):
+        parameters = [Parameter("*inputs")]
+    taken = {*weight_names(framework, has_state), *(["key"] if model.rngs else [])}
+    return replace(
+        calling,
+        parameters=_renamed(parameters, taken if takes_module(traced) else {"model", *taken}),
+        method=method,
+        keywords=keywords,
+        is_mapped=_is_mapped(traced),
+        has_state=has_state,
+        carried=_carried_collections(traced),
+        rngs=model.rngs,
+        takes_rng=framework == "haiku" and "rng" in parameters_of(source.target.apply),
+    )
+
+
+def _linen_keywords(traced: TracedModel) -> dict[str, str]:
+    model, keywords = traced.model, {}
+    given = traced.inputs.arguments(traced.inputs.shapes)[1]
+    asked = False if "mutable" in traced.source.parameters else given.get("mutable", False)
+    names = [asked] if isinstance(asked, str) else asked or []
+    if isinstance(names, list | tuple | set) and (names or model.mutable):
+        keywords["mutable"] = json.dumps(list(dict.fromkeys([*model.mutable, *names])))
+    if model.rngs:
+        streams = json.dumps(list(model.rngs))
+        keywords["rngs"] = f"dict(zip({streams}, jax.random.split(key, {len(model.rngs)})))"
+    return keywords
+
+
+def _carried_collections(traced: TracedModel) -> list[str]:
+    """What `sow` fills is a tuple, which would grow with each call if it were carried."""
+    weights = traced.model.weights.items
+    return [
+        name
+        for name in traced.model.mutable
+        if not all(each.path[-1].isdigit() for each in weights if each.collection == name)
+    ]
+
+
+def _is_mapped(traced: TracedModel) -> bool:
+    is_method = isinstance(traced.source.method, str)
+    return traced.model.framework == "equinox" and is_method and not traced.is_one_example
+
+
+def _parameters(traced: TracedModel, arguments: Sequence[Argument]) -> Iterator[Parameter]:
+    inputs = traced.graph.block.inputs[len(traced.model.weights.items) :]
+    examples = {inputs[at] for at in traced.inputs.examples}
+    updates_in_place = (
+        len((traced.forward_graph or traced.graph).block.outputs) > traced.output_count
+    )
+    is_pure = isinstance(traced.source.function, type(jax.jit(abs)))
+    for each in arguments:
+        if each.position is None and not each.values:
+            continue
+        objects = nnx_objects_in(each.tree)
+        is_model = each.position == 0 and takes_module(traced) and traced.model.framework == "nnx"
+        has_modules = is_model or any(isinstance(x, _nnx().Pytree) for x in objects)
+        is_nnx = not is_pure and (has_modules or (bool(objects) and updates_in_place))
+        yield Parameter(
+            each.name,
+            keyword=each.name if each.position is None else None,
+            is_static=not (each.values or is_nnx or _can_be_traced(traced, arguments, each)),
+            is_mapped=not _is_mapped(traced) or not examples.isdisjoint(each.values),
+            is_nnx=is_nnx,
+            is_equinox_state=is_state(each.tree),
+        )
+
+
+def _can_be_traced(traced: TracedModel, arguments: Sequence[Argument], given: Argument) -> bool:
+    """A Python number that is static, such as a learning rate, would compile for each value."""
+    leaves = jax.tree.leaves(given.tree)
+    if not leaves or any(type(leaf) not in (int, float) for leaf in leaves):
+        return not leaves
+    inputs = [each for each in arguments if each.position is not None and not each.holds_weights]
+
+    def call(weights: Any, arrays: Any, number: Any) -> Any:
+        args, kwargs = traced.inputs.arguments(arrays)
+        args = tuple(number if each is given else x for each, x in zip(inputs, args, strict=True))
+        return split_arrays(traced.model.apply(weights, args, kwargs))[1]
+
+    weights = [each.like for each in traced.model.weights.items]
+    try:
+        program = internals.trace(call, weights, traced.inputs.shapes, given.tree)
+    except Exception:  # The model needs its value, in any of the ways that Python can.
+        return False
+    # As the bound of a `fori_loop`, a traced number would give another kind of loop.
+    measured = [op.equation for op in (traced.forward_graph or traced.graph).whole.ops]
+    return _while_loops(program.equations) == _while_loops(measured)
+
+
+def _while_loops(equations: Sequence[internals.Equation]) -> int:
+    nested = (inner for each in equations for inner in internals.nested_equations(each))
+    return sum(each.primitive.name == "while" for each in nested)
+
+
+def _filter_donate(traced: TracedModel, arguments: Sequence[Argument]) -> str | None:
+    source = traced.source
+    if own := source.filter_jit:
+        return _FILTER_DONATE.get((own.donates_first, own.donates_rest), "none")
+    if traced.model.framework == "equinox" and not takes_module(traced):
+        return "none"
+    is_mixed = any(each.values and _python_leaves(each) for each in arguments)
+    return "none" if is_mixed and "equinox" in sys.modules and not _is_jitted(traced) else None
+
+
+def _obstacle(
+    traced: TracedModel, calling: Calling, arguments: Sequence[Argument], donated: list[Argument]
+) -> str | None:
+    heirs, is_own_jit = traced.graph.whole.heirs, bool(calling.function) and _is_jitted(traced)
+    if traced.graph.compiler_options and not calling.is_unwrapped:
+        return "the model's own jit has compiler options, so another jit cannot go around it"
+    covered = {value for each in donated for value in each.values}
+    is_whole = is_own_jit or (bool(calling.function) and covered <= heirs.keys())
+    is_kept = is_whole and heirs.keys() <= covered
+    if calling.filter_donate:
+        is_kept = is_own_jit
+    if heirs and not is_kept:
+        return "a jit inside the model donates arrays, which a jit around it would not"
+    plain = [each for each in arguments if not nnx_objects_in(each.tree) and each.values]
+    leaves = [leaf for each in plain for leaf in _python_leaves(each)]
+    if not calling.filter_donate and not all(isinstance(x, int | float) for x in leaves):
+        return "an argument mixes arrays with other objects, so jit cannot take it"
+    return None
+
+
+def _python_leaves(argument: Argument) -> list[Any]:
+    return list(split_arrays(argument.tree)[0].static_leaves.values())
+
+
+def _is_jitted(traced: TracedModel) -> bool:
+    return hasattr(traced.source.function, "lower") or traced.source.filter_jit is not None
+
+
+def _name_of(function: Any) -> str:
+    """The variable that holds it in its module: `step = jax.jit(train_step)` is `step`."""
+    written = inspect.unwrap(function)
+    variables = getattr(written, "__globals__", {})
+    own = getattr(written, "__name__", "")
+    name = next((name for name, value in variables.items() if value is function), own)
+    return name if name.isidentifier() else "function"
+
+
+def _renamed(parameters: Sequence[Parameter], taken: set[str]) -> list[Parameter]:
+    return [
+        replace(each, name=f"{each.name}_") if each.name in OWN_NAMES | taken else each
+        for each in parameters
+    ]
+
+
+def _nnx() -> Any:
+    return sys.modules["flax.nnx"]
