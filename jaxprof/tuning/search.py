@@ -131,6 +131,8 @@ class Search(Generic[_Outline]):
         except Lost as loss:
             self._is_prepared = False
             if isinstance(loss, Overdue) and within_s < self._hung_s:
+                unfinished = Unavailable("it had not finished when --time ran out")
+                self.tried.append(self.failed(change, unfinished))
                 raise OutOfTime from None
             raise
         finally:

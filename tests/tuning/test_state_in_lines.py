@@ -15,7 +15,8 @@ from flax import nnx
 from support.tuning import search_of
 
 from jaxprof.tuning.change import Change
-from jaxprof.tuning.xla import donation
+from jaxprof.tuning.options import Limits
+from jaxprof.tuning.xla import donation, precision
 from jaxprof.tuning.xla.lines import EACH_CALL
 
 OPTION = Change("wide", compiler_options={"xla_cpu_prefer_vector_width": 512})
@@ -145,6 +146,19 @@ def names():
 def plain(names):
     return names["model"](X)
 """
+REF = """
+total = jax.new_ref(jnp.zeros((3, 4)))
+def add(x):
+    total[...] += x
+    return 2 * total[...]
+def model():
+    return add, X
+def names():
+    total[...] = jnp.zeros((3, 4))
+    return {"add": add}
+def plain(names):
+    return add(X)
+"""
 FUNCTION = """
 from functools import partial
 @partial(jax.jit, static_argnums=3, compiler_options={"xla_cpu_enable_fast_min_max": True})
@@ -191,6 +205,7 @@ def outputs_of(lines, each_call=None):
         pytest.param(HAIKU, None, id="haiku"),
         pytest.param(EQUINOX, None, id="equinox"),
         pytest.param(KERAS, None, id="keras"),
+        pytest.param(REF, "output = tuned_add(x)", id="ref"),
         pytest.param(FUNCTION, "output = carry = tuned_step(carry, x, 0.5, 'tanh')", id="function"),
     ],
 )
@@ -252,3 +267,14 @@ def test_a_jit_that_would_lose_the_models_own_donation_is_not_offered():
     """)
     with search_of(source, "model") as search:
         assert "donates arrays" in search.attempt(OPTION).candidate.reason
+
+
+def test_the_lines_for_backward_keep_an_nnx_step_training_and_its_weights_in_float32():
+    source = START + NNX_STEP + "def layer(): return model()[1], X"
+    with search_of(source, "layer", Limits(0.1), backward=True) as search:
+        precision.run(search)
+        assert "--backward does not run" in search.not_tried[0]
+        assert not any("dtype" in each.change.settings for each in search.tried)
+        lines = search.outline.advice(OPTION).lines
+    found, expected, _ = outputs_of(lines, "output = tuned_train_step(net, optimizer, x)")
+    np.testing.assert_allclose(found, expected, rtol=1e-5)

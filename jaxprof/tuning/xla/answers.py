@@ -129,10 +129,13 @@ class Reference:
 
 def reference_of(original: Runnable, dtype: str | None) -> Reference:
     traced = original.traced
-    state, call_s = _state_and_time(original)
+    state = _state_of(original)
     counting = CountingModel(traced.graph)
     numbers = list(_ALWAYS_CHECKED if state.successors else _ALWAYS_CHECKED[:1])
     if state.successors and not (traced.is_train_step or traced.cotangents or counting.loops):
+        start = time.perf_counter()
+        original.outputs(original.given)
+        call_s = time.perf_counter() - start
         numbers += [number for number in _LATER_CHECKED if number * call_s <= _CHECKING_S]
     usual = rounding = _ROUNDING.get(dtype or "", _USUAL_ROUNDING)
     perturbed = None
@@ -158,10 +161,8 @@ def reference_of(original: Runnable, dtype: str | None) -> Reference:
     return Reference(comparability, rounding, state, kept)
 
 
-def _state_and_time(original: Runnable) -> tuple[CarriedState, float]:
-    graph, start = original.traced.graph, time.perf_counter()
-    outputs = original.outputs(original.given)
-    call_s = time.perf_counter() - start
+def _state_of(original: Runnable) -> CarriedState:
+    graph, outputs = original.traced.graph, original.outputs(original.given)
     forward = original.traced.forward_graph
     made = dict(
         zip(forward.whole.outputs if forward else graph.block.outputs, outputs, strict=False)
@@ -173,7 +174,7 @@ def _state_and_time(original: Runnable) -> tuple[CarriedState, float]:
         change = sum(np.abs(after - before).sum() for before, after in samples)
         return bool(change < _LARGEST_UPDATE * sum(np.abs(before).sum() for before, _ in samples))
 
-    return carried_state(original.traced, is_near), call_s
+    return carried_state(original.traced, is_near)
 
 
 def _answers_of(

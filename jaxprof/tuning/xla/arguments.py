@@ -63,7 +63,7 @@ def call_arguments(traced: TracedModel) -> list[Argument]:
         return Argument(name, position, tree, values, holds_weights=position in held)
 
     found = [
-        argument(names[at] if at < len(names) else f"argument{at}", at, tree)
+        argument(names[at] if at < len(names) else f"input{at}", at, tree)
         for at, tree in enumerate(_inserted(positional, held))
     ]
     return found + [argument(name, None, tree) for name, tree in keywords.items()]
@@ -95,7 +95,8 @@ def donating(traced: TracedModel, positions: Collection[int]) -> TracedModel:
     old, new = _shapes(given), _shapes(results)
     pairs = donations([JitCall(old, new)], old, new)
     (whole,) = pieces_of([graph.whole.ops], graph.block.outputs)
-    whole = whole.donating({given[at]: results[result] for at, result in pairs.items()})
+    heirs = {old: new for old, new in graph.whole.heirs.items() if old in graph.constants}
+    whole = whole.donating(heirs | {given[at]: results[result] for at, result in pairs.items()})
     return replace(traced, graph=replace(graph, whole=whole))
 
 

@@ -38,7 +38,6 @@ def calling_of(traced: TracedModel) -> Calling:
             function="train_step",
             is_gradient=True,
             filter_donate=filter_donate and "none",
-            has_embeddings=has_embeddings,
         )
 
     heirs = traced.graph.whole.heirs
@@ -206,15 +205,17 @@ def _filter_donate(traced: TracedModel, arguments: Sequence[Argument]) -> str | 
 def _obstacle(
     traced: TracedModel, calling: Calling, arguments: Sequence[Argument], donated: list[Argument]
 ) -> str | None:
-    heirs, is_own_jit = traced.graph.whole.heirs, bool(calling.function) and _is_jitted(traced)
+    is_own_jit = bool(calling.function) and _is_jitted(traced)
+    # A constant that is donated is a `jax.Ref`, which any jit updates in place.
+    given_away = traced.graph.whole.heirs.keys() - traced.graph.constants.keys()
     if traced.graph.compiler_options and not calling.is_unwrapped:
         return "the model's own jit has compiler options, so another jit cannot go around it"
     covered = {value for each in donated for value in each.values}
-    is_whole = is_own_jit or (bool(calling.function) and covered <= heirs.keys())
-    is_kept = is_whole and heirs.keys() <= covered
+    is_whole = is_own_jit or (bool(calling.function) and covered <= given_away)
+    is_kept = is_whole and given_away <= covered
     if calling.filter_donate:
         is_kept = is_own_jit
-    if heirs and not is_kept:
+    if given_away and not is_kept:
         return "a jit inside the model donates arrays, which a jit around it would not"
     plain = [each for each in arguments if not nnx_objects_in(each.tree) and each.values]
     leaves = [leaf for each in plain for leaf in _python_leaves(each)]
@@ -233,6 +234,8 @@ def _is_jitted(traced: TracedModel) -> bool:
 
 def _name_of(function: Any) -> str:
     """The variable that holds it in its module: `step = jax.jit(train_step)` is `step`."""
+    if inspect.ismethod(function):
+        return f"model.{function.__name__}"
     written = inspect.unwrap(function)
     variables = getattr(written, "__globals__", {})
     own = getattr(written, "__name__", "")

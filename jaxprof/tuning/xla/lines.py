@@ -8,8 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxprof.errors import first_few
-
 _WIDEST = 90
 _CAST = """\
 def cast(leaf):
@@ -89,10 +87,7 @@ def cast_lines(calling: Calling, dtype: str) -> Iterator[str]:
     parameters = [each for each in calling.parameters if not each.is_static]
     names = [each.name.lstrip("*") for each in parameters if not each.is_nnx]
     objects = [each.name.lstrip("*") for each in parameters if each.is_nnx]
-    if calling.is_gradient:
-        names, objects = ([], ["arguments"]) if objects else (["arguments"], [])
-        yield "# arguments is a tuple of those of your function that takes the model's gradient."
-    elif not calling.function and calling.framework == "nnx":
+    if not calling.function and calling.framework == "nnx":
         objects = objects or ["model"]
     elif not calling.function:
         names = [*_weights(calling), *names]
@@ -124,8 +119,11 @@ def jit_lines(calling: Calling, settings: JitSettings) -> Iterator[str]:
         yield from _function(calling, settings)
     else:
         yield from _module(calling, settings)
-    if settings.donated:
-        names = first_few([calling.parameters[at].name for at in settings.donated])
+    donated = [calling.parameters[at] for at in settings.donated]
+    if calling.filter_donate in ("all", "all-except-first"):
+        donated = list(calling.parameters[0 if calling.filter_donate == "all" else 1 :])
+    if donated:
+        names = ", ".join(each.name for each in donated)
         yield f"# Each call deletes the old arrays of {names}: use only the new ones after it."
 
 
@@ -135,8 +133,8 @@ def _function(calling: Calling, settings: JitSettings) -> Iterator[str]:
         function = f"lambda {_names(calling)}: {function}({_arguments(calling)})"
     static = [at for at, each in enumerate(calling.parameters) if each.is_static]
     keywords = {"static_argnums": tuple(static), "donate_argnums": settings.donated}
-    yield from _jit(f"tuned_{calling.function}", function, calling, settings, keywords)
-    yield f"# Call it in place of {calling.function}, with the arguments ({_names(calling)})."
+    yield from _jit(_tuned_name(calling), function, calling, settings, keywords)
+    yield f"# Call {_tuned_name(calling)}({_names(calling)}) in place of {calling.function}."
 
 
 def _with_nnx_objects(calling: Calling, settings: JitSettings) -> Iterator[str]:
@@ -155,7 +153,7 @@ def _with_nnx_objects(calling: Calling, settings: JitSettings) -> Iterator[str]:
         "static_argnums": tuple(inner.index(each.name) for each in others if each.is_static),
         "donate_argnums": tuple(at for at, x in enumerate(inner) if x in ("donated", *donated)),
     }
-    name = f"tuned_{calling.function}" if calling.function else "apply"
+    name = _tuned_name(calling)
     signature = _names(calling) + (", key" if calling.rngs else "")
     yield _NNX_CHANGES
     yield f"def call({', '.join(inner)}):"
@@ -288,6 +286,10 @@ def _weights(calling: Calling) -> list[str]:
 def _equinox_state(calling: Calling) -> str | None:
     given = next((each.name for each in calling.parameters if each.is_equinox_state), None)
     return "state" if calling.has_state else given
+
+
+def _tuned_name(calling: Calling) -> str:
+    return f"tuned_{calling.function.rpartition('.')[2]}" if calling.function else "apply"
 
 
 def _method(calling: Calling) -> str:

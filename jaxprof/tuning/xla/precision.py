@@ -24,12 +24,19 @@ def run(search: Search[XlaOutline]) -> None:
         return search.leave_out(f"its error could not be measured, since {reason}")
     changes = [
         Change(
-            "bfloat16 weights and inputs", _WHY, settings={DTYPE: "bfloat16"}, is_for_memory=True
-        ),
-        Change(
             "bfloat16 matmuls, summed in float32", _WHY, settings={PRECISION: _BFLOAT16_PRODUCTS}
-        ),
+        )
     ]
+    if search.outline.calling.is_gradient:
+        search.leave_out(
+            "bfloat16 weights can lose an optimizer's updates, which --backward does not run. "
+            "Tune your training step to try them"
+        )
+    else:
+        cast = {DTYPE: "bfloat16"}
+        changes.insert(
+            0, Change("bfloat16 weights and inputs", _WHY, settings=cast, is_for_memory=True)
+        )
     if search.outline.has_exact_products and search.outline.platform != "cpu":
         why = "The default is TF32 on a GPU, and bfloat16 on a TPU."
         changes.append(Change("the default matmul precision", why, settings={PRECISION: "default"}))
