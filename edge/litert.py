@@ -3,13 +3,15 @@
 import ctypes
 import os
 import re
+import tempfile
 from contextlib import contextmanager
 from ctypes import byref, c_bool, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint64, c_void_p
-from typing import Any, Dict, Iterator, List, NamedTuple, Sequence
+from typing import IO, Any, Dict, Iterator, List, NamedTuple, Sequence
 
 import numpy as np
 
-# The API has no version, and has changed. The declarations here fit these releases.
+# The API has no version, and has changed. The declarations here fit these releases, and
+# pyproject.toml allows no others.
 TESTED = ("2.3.0", "2.4.1")
 LIBRARY = "libLiteRt.so"
 CPU, GPU = 1, 2
@@ -182,17 +184,20 @@ class Compiled:
 @contextmanager
 def _logged(lines: List[str]) -> Iterator[None]:
     """The adapter, the ops that it refuses and the cause of a failure go only to standard error."""
-    with open(os.memfd_create("log"), "w+", errors="replace") as file:
+    with tempfile.TemporaryFile() as file:
         usual = os.dup(2)
         os.dup2(file.fileno(), 2)
         try:
             yield
         except RuntimeError as error:
-            file.seek(0)
-            causes = re.findall(r"^ERROR: (?:\[\S+\] ?)?(.+)", file.read(), re.MULTILINE)
+            causes = re.findall(r"^ERROR: (?:\[\S+\] ?)?(.+)", _text_of(file), re.MULTILINE)
             raise RuntimeError(" ".join(causes[:2]) or str(error)) from error
         finally:
             os.dup2(usual, 2)
             os.close(usual)
-        file.seek(0)
-        lines += file.read().splitlines()
+        lines += _text_of(file).splitlines()
+
+
+def _text_of(file: IO[bytes]) -> str:
+    file.seek(0)
+    return file.read().decode(errors="replace")

@@ -1,10 +1,14 @@
 """Asks Vulkan for its devices, which shows what the GPU lacks before any runtime is set up."""
 
-import ctypes
 import os
 from typing import List, Optional
 
-from .wire import Message
+from .wire import Fault, Message
+
+try:
+    import ctypes
+except ImportError as error:  # A Python that was built without libffi's headers lacks it.
+    raise Fault("import", "it has no ctypes") from error
 
 _INSTANCE_INFO, _CPU_DEVICE = 1, 4
 _MOST_DEVICES = 16

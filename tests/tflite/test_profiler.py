@@ -2,16 +2,22 @@
 
 import csv
 import json
+import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
+from jaxprof.edge.litert import TESTED
+from packaging.requirements import Requirement
 from support.commands import jaxprof as command
-from support.samples import sample
+from support.commands import write
+from support.samples import ROOT, sample
 from support.tflite_models import Builder, dense_chain
 
 import jaxprof
+from jaxprof.backends.tflite.timing import wheels
 from jaxprof.backends.tflite.timing.alignment import Origin, align
+from jaxprof.hosts.replies import Platform
 
 
 def legend(text):
@@ -98,3 +104,35 @@ def test_a_model_that_the_profiler_refuses_is_timed_alone_and_told_why():
     done = command("layers", str(sample("tflite/tflm_mnist_lstm.tflite")), "--runs=1", "--no-alone")
     assert done.code == 0 and "There are no in-model times: LiteRT's profiler refuses" in done.err
     assert all(row.alone_ms for row in jaxprof.load().rows)
+
+
+def test_a_python_without_the_optional_parts_of_os_gives_in_model_times(monkeypatch):
+    """Builds for an old glibc, such as conda-forge's, lack these."""
+    hook = """
+import os, posix
+for name in "memfd_create eventfd pidfd_open getrandom copy_file_range sched_getaffinity".split():
+    vars(os).pop(name, None), vars(posix).pop(name, None)
+open(os.path.join(os.path.dirname(__file__), "applied"), "w").close()
+"""
+    write("site/sitecustomize.py", hook)
+    monkeypatch.setenv("PYTHONPATH", str(Path("site").absolute()))
+    (case,) = jaxprof.profile(dense_chain(Path("a.tflite")), runs=2, save=False).cases
+    assert Path("site/applied").exists()  # Only the agent's Python started with it.
+    assert all(row.in_model_ms for row in case.rows if row.is_layer)
+
+
+def test_only_releases_whose_profiler_is_tested_are_installed_here_or_on_a_board():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    (allowed,) = [
+        x.specifier for x in map(Requirement, extras["edge"]) if x.name == "ai-edge-litert"
+    ]
+    releases = [f"{major}.{minor}.0" for major in (1, 2, 3) for minor in range(20)]
+    newest, _, patch = TESTED[-1].rpartition(".")
+    releases += [*TESTED, f"{newest}.{int(patch) + 1}"]
+    assert set(allowed.filter(releases)) == set(TESTED)
+
+    board = Platform("aarch64", "3.12.3", "2.39")
+    for fetched in (wheels.fitting(board, has_numpy=True)[0], wheels.for_gpu(board)):
+        assert fetched.requirements[0] in [f"ai-edge-litert=={each}" for each in TESTED]

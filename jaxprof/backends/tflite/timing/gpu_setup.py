@@ -31,6 +31,9 @@ def vulkan_devices(agent: Agent) -> list[VulkanDevice]:
     try:
         support = agent.ask("gpu_support", GpuSupport)
     except AgentFault as fault:
+        if fault.kind == "import":
+            cause = f"The Python on {where} cannot use a GPU: {fault.brief}."
+            raise RequestError(cause, "Name another with --board-python.") from None
         if fault.kind != "died":
             raise
         cause = f"The Vulkan driver on {where} crashed ({fault.brief})."
