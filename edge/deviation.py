@@ -13,31 +13,49 @@ _CHUNK = 2**16
 _LARGEST = 1e30
 
 
-def deviation(actual: Any, expected: Any, scale: float = 1.0, zero: float = 0.0) -> Message:
-    """`rms` is a fraction of the expected values' own RMS, and `most` of their range.
+class Deviation:
+    """Sums over any number of arrays, each beside the one that it should be."""
 
-    Both are None if nothing could be compared, or if `actual` is not finite where it should be.
-    """
-    actual, expected = actual.reshape(-1), expected.reshape(-1)
-    squared_error = squared = most = 0.0
-    lowest, highest = math.inf, -math.inf
-    for start in range(0, expected.size, _CHUNK):
-        ours, theirs = (x[start : start + _CHUNK].astype(np.float64) for x in (actual, expected))
-        with np.errstate(invalid="ignore"):
-            counted = np.abs(theirs) < _LARGEST
-        ours, theirs = (ours[counted] - zero) * scale, theirs[counted]
-        if not np.isfinite(ours).all():
-            return {"rms": None, "most": None, "finite": False}
-        if theirs.size:
-            error = np.abs(ours - theirs)
-            squared_error += float(np.square(error).sum())
-            squared += float(np.square(theirs).sum())
-            most = max(most, float(error.max()))
-            lowest, highest = min(lowest, float(theirs.min())), max(highest, float(theirs.max()))
-    if highest < lowest or (most and not squared):
-        return {"rms": None, "most": None, "finite": True}
-    return {
-        "rms": min(math.sqrt(squared_error / (squared or 1.0)), _LARGEST / 10),
-        "most": min(most / (highest - lowest or abs(highest) or 1.0), _LARGEST / 10),
-        "finite": True,
-    }
+    def __init__(self) -> None:
+        self.squared = 0.0  # of the expected values
+        self._squared_error = self._most = 0.0
+        self._lowest, self._highest = math.inf, -math.inf
+        self._is_finite = True
+
+    def add(self, actual: Any, expected: Any, scale: float = 1.0, zero: float = 0.0) -> None:
+        pair = actual.reshape(-1), expected.reshape(-1)
+        for start in range(0, expected.size, _CHUNK):
+            ours, theirs = (x[start : start + _CHUNK].astype(np.float64) for x in pair)
+            with np.errstate(invalid="ignore"):
+                counted = np.abs(theirs) < _LARGEST
+            ours, theirs = (ours[counted] - zero) * scale, theirs[counted]
+            if not np.isfinite(ours).all():
+                self._is_finite = False
+                return
+            if theirs.size:
+                error = np.abs(ours - theirs)
+                self._squared_error += float(np.square(error).sum())
+                self.squared += float(np.square(theirs).sum())
+                self._most = max(self._most, float(error.max()))
+                self._lowest = min(self._lowest, float(theirs.min()))
+                self._highest = max(self._highest, float(theirs.max()))
+
+    def result(self) -> Message:
+        """`rms` is a fraction of the expected values' own RMS, and `most` of their range.
+
+        Both are None if nothing could be compared, or if a value is not finite where it should be.
+        """
+        span = self._highest - self._lowest
+        if not self._is_finite or span < 0 or (self._most and not self.squared):
+            return {"rms": None, "most": None, "finite": self._is_finite}
+        return {
+            "rms": min(math.sqrt(self._squared_error / (self.squared or 1.0)), _LARGEST / 10),
+            "most": min(self._most / (span or abs(self._highest) or 1.0), _LARGEST / 10),
+            "finite": True,
+        }
+
+
+def deviation(actual: Any, expected: Any, scale: float = 1.0, zero: float = 0.0) -> Message:
+    total = Deviation()
+    total.add(actual, expected, scale, zero)
+    return total.result()

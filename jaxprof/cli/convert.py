@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Iterator, Sequence
 from contextlib import closing, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,6 +20,8 @@ from jaxprof.sources.models_of_run import Models
 from jaxprof.whole_files import write_whole
 
 if TYPE_CHECKING:
+    from jaxprof.backends.tflite.converter.checks import Check
+    from jaxprof.backends.tflite.deployable import Deployable
     from jaxprof.backends.tflite.flatbuffer.model_file import Graph
 
 
@@ -32,37 +35,65 @@ def write_tflite(request: Request, file: Path) -> None:
     check_writable(file)
     models = Models(spec.model, [spec.variant])
     with redirect_stdout(sys.stderr), progress_bar() as progress, closing(models):
+        from jaxprof.backends.tflite.converter.checks import check_outputs
         from jaxprof.backends.tflite.deployables import Deployables
 
         progress("Tracing", 0.0)
-        models.traced(spec.variant)
+        traced = models.traced(spec.variant).unopened()
         progress("Converting", 0.0)
         made = Deployables(models).of(spec)
+        progress("Checking", 0.0)
+        checks = check_outputs(traced, made, spec.edge.calibration_data)
     try:
         write_whole(file, made.file.path)
     except OSError as failure:
         cause = f"Could not write {file}: {failure.strerror}."
         raise RunError(cause, "Give -o another.") from failure
-    error = made.conversion.error if made.conversion else None
-    checked = (
-        f" Its output is within {units.error(error)} of JAX's, relative to the output's range."
-        if error is not None
-        else ""
-    )
-    size, ops = units.byte_count(made.file.content.size), plural(len(made.graph.ops), "op")
-    graph = made.graph
-    print(printable(f"Wrote {file}: {size}, {ops}.{checked}"))
-    for position, tensor in enumerate(graph.subgraph.inputs):
-        print(f"  input_{position}: {_described(graph, tensor)}")
-    first_state = len(graph.subgraph.outputs) - made.state_outputs
-    for position, tensor in enumerate(graph.subgraph.outputs):
-        state = ", updated state" * (position >= first_state)
-        print(f"  output_{position}: {_described(graph, tensor)}{state}")
+    for line in (*_contents(file, made), *_errors(checks), *_quantization(made)):
+        print(printable(line))
     for warning in made.case.warnings:
         say("warning", warning.message, warning.advice)
-    if made.conversion and (off := made.conversion.rms_error or 0) >= LARGE_ERROR:
+    if (off := max(check.error or 0 for check in checks)) >= LARGE_ERROR:
         how = "is not finite, unlike" if math.isinf(off) else f"has an error of {off:.0%} against"
         say("warning", f"The output {how} that of JAX.", quantization_advice(made.case.rows))
+
+
+def _contents(file: Path, made: "Deployable") -> Iterator[str]:
+    graph = made.graph
+    facts = [units.byte_count(made.file.content.size), plural(len(graph.ops), "op")]
+    if made.case.weights == "random":
+        facts.append("random weights")
+    yield f"Wrote {file}: {', '.join(facts)}."
+    for position, tensor in enumerate(graph.subgraph.inputs):
+        yield f"  input_{position}: {_described(graph, tensor)}"
+    first_state = len(graph.subgraph.outputs) - made.state_outputs
+    for position, tensor in enumerate(graph.subgraph.outputs):
+        state = ", updated state" if position >= first_state else ""
+        yield f"  output_{position}: {_described(graph, tensor)}{state}"
+
+
+def _errors(checks: Sequence["Check"]) -> Iterator[str]:
+    for check in checks:
+        if check.error is None:
+            yield f"Not checked: JAX's output is all zero or not finite on {check.data}."
+        else:
+            yield f"Error against JAX: {units.error(check.error)} on {check.data}."
+
+
+def _quantization(made: "Deployable") -> Iterator[str]:
+    from jaxprof.backends.tflite.converter.float_parts import float_parts
+    from jaxprof.backends.tflite.flatbuffer.op_versions import newer_ops
+
+    assert made.conversion
+    floats = float_parts(made.case, made.graph, made.conversion)
+    if floats.ops:
+        layers = [f"{layer} ({', '.join(kinds)})" for layer, kinds in floats.ops.items()]
+        yield f"Ops that stayed float: {', '.join(layers)}."
+    if floats.weight_bytes:
+        sizes = [f"{name} ({units.byte_count(n)})" for name, n in floats.weight_bytes.items()]
+        yield f"Weights that stayed float: {', '.join(sizes)}."
+    if kinds := sorted(set(map(made.graph.kind, newer_ops(made.graph)))):
+        yield f"It needs ai-edge-litert: tflite-runtime lacks the quantised {', '.join(kinds)}."
 
 
 def _described(graph: "Graph", tensor: int) -> str:

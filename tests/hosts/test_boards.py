@@ -191,6 +191,15 @@ def test_a_runtime_that_is_there_is_used_and_only_a_changed_model_is_sent(board,
     assert not (board.store / "runtimes").exists()
 
 
+@pytest.mark.one_python
+def test_tflite_runtime_refuses_the_quantised_dense_layers_that_it_would_get_wrong(board):
+    write("small.py", SMALL)
+    board.use_bare_python("3.8", "2.13")
+    done = command("layers", *SMALL_ARGS, *board.options, *ONCE, "--quantize", "dynamic")
+    assert done.code == 2 and "is too old for FULLY_CONNECTED with quantised" in done.err
+    assert "--quantize int8 or fp16" in done.err
+
+
 def test_a_broken_runtime_on_the_board_is_named_and_left_as_it_is(board, model, no_index):
     write_files(board.folder, {"site/tflite_runtime/interpreter.py": "import os; os.abort()"})
     write_files(board.folder, {"site/tflite_runtime/__init__.py": "", "site/numpy.py": ""})
@@ -206,6 +215,15 @@ def test_a_runtime_that_takes_no_threads_is_passed_over(board):
     board.use_python(part("python3.7"), "-S", PYTHONPATH=board.folder / "site")
     write_files(board.folder, {"site/numpy.py": "__version__ = '1.19.5'"})
     assert "it is too old" in command("doctor", *board.options[1:]).out
+
+
+def test_a_python_without_ctypes_is_told_so_with_no_traceback(board, model):
+    write_files(
+        board.folder, {"site/sitecustomize.py": "import sys; sys.modules['_ctypes'] = None"}
+    )
+    board.use_python(sys.executable, PYTHONPATH=board.folder / "site")
+    done = command("layers", model, *board.options, "--accelerator", "gpu")
+    assert done.code == 2 and "it has no ctypes" in done.err
 
 
 def test_python_3_6_runs_the_agent_and_is_told_what_to_install(board, model):

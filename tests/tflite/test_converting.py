@@ -261,8 +261,9 @@ def test_the_error_column_shows_the_layer_where_int8_goes_wrong():
     assert any(w.code == "large-error" and "most at ruined" in w.message for w in case.warnings)
 
 
-def test_weights_on_the_left_of_a_matmul_survive_quantising():
+def test_weights_on_either_side_of_a_batched_matmul_survive_quantising():
     def model(x):
+        x = jnp.einsum("bij,bjk->bik", x.reshape(2, 4, 4), normal(2, 4, 4)).reshape(1, 8, 4)
         return jax.image.resize(normal(6, 8) @ x, (1, 12, 8), "bilinear")
 
     for case in on_tflite(model, normal(1, 8, 4, seed=1), quantize=["dynamic", "int8"]):
@@ -292,9 +293,11 @@ def test_a_model_that_fails_only_once_it_is_quantised_says_so_with_its_layer():
     assert error.cause.startswith("The layer resize converts, but cannot be quantised to dynamic")
 
 
-def test_convert_says_how_to_scale_the_data_of_an_int8_file():
+def test_convert_says_how_to_scale_the_data_of_an_int8_file_and_what_stayed_float():
     write("small.py", SMALL)
     done = command("convert", *SMALL_ARGS, "--quantize", "int8", "-o", "net.tflite")
+    assert "random weights" in done.out and "% on random data.\n" in done.out
+    assert "Ops that stayed float: leaky_relu (" in done.out
     scale, zero = Interpreter("net.tflite").get_input_details()[0]["quantization"]
     assert f"input_0: 1x8x8x3 int8, scale {scale:.8g}, zero point {zero}\n" in done.out
 
@@ -347,7 +350,9 @@ def test_convert_writes_a_file_that_gives_jaxs_output_under_the_layers_names():
     assert {"conv1", "max_pool", "conv2", "head"} <= set(names)
 
 
-def test_a_conversion_is_cached_until_its_weights_change_or_it_is_damaged(monkeypatch, conversions):
+def test_a_conversion_is_cached_until_its_weights_or_jaxprof_change_or_it_is_damaged(
+    monkeypatch, conversions
+):
     started, run_converter = [], blame.run_converter
     monkeypatch.setattr(blame, "run_converter", lambda *a: started.append(a) or run_converter(*a))
     x, weights = normal(2, 8), normal(8, 8)
@@ -363,6 +368,9 @@ def test_a_conversion_is_cached_until_its_weights_change_or_it_is_damaged(monkey
     weights = weights + 1
     on_tflite(lambda x: x @ weights, x)
     assert len(started) == 4
+    monkeypatch.setattr("jaxprof.backends.tflite.converter.convert.__version__", "the next")
+    on_tflite(lambda x: x @ weights, x)
+    assert len(started) == 5
 
 
 @pytest.mark.parametrize(

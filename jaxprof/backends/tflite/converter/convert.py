@@ -4,7 +4,8 @@ import hashlib
 import json
 import math
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,7 @@ from jaxprof.graph.counting import CountingModel
 from jaxprof.graph.layers import Layer, LayerGraph
 from jaxprof.graph.ops import Value
 from jaxprof.results.machine import installed_version
+from jaxprof.version import __version__
 
 # Float32 rounding stays below the first, and nothing but a fault reaches the second.
 USUAL_ERROR, _WRONG_ERROR = 1e-4, 1e-2
@@ -53,18 +55,24 @@ def convert(source: ConversionInput) -> tuple[Path, Conversion]:
             "GB.",
             "Profile fewer of the model's blocks, or use --device cpu.",
         )
+    with on_one_cpu(source.weights) as weights:
+        source = replace(source, weights=weights)
+        folder, conversion = cache.kept(_key(source), lambda result: _make(source, result))
+    if (conversion.float_error or 0) > _WRONG_ERROR:
+        raise _wrong(source.graph, conversion)
+    return folder, conversion
+
+
+@contextmanager
+def on_one_cpu(weights: Mapping[Value, Any]) -> Iterator[dict[Value, Any]]:
+    """Runs JAX with no mesh, since the converter cannot read shardings. Yields the weights so."""
     try:
         cpu = jax.local_devices(backend="cpu")[0]
     except RuntimeError as error:
         cause = "A conversion is checked on the CPU, which JAX does not offer."
         raise RequestError(cause, "Add cpu to JAX_PLATFORMS, or unset it.") from error
-    with jax.default_device(cpu), jax.set_mesh(None):  # The converter cannot read shardings.
-        keys = {value: _off_the_mesh(x) for value, x in source.weights.items() if is_key(value)}
-        source = replace(source, weights={**source.weights, **keys})
-        folder, conversion = cache.kept(_key(source), lambda result: _make(source, result))
-    if (conversion.float_error or 0) > _WRONG_ERROR:
-        raise _wrong(source.graph, conversion)
-    return folder, conversion
+    with jax.default_device(cpu), jax.set_mesh(None):
+        yield {value: _off_the_mesh(x) if is_key(value) else x for value, x in weights.items()}
 
 
 def _off_the_mesh(keys: Any) -> Any:
@@ -95,7 +103,7 @@ def _key(source: ConversionInput) -> str:
         text = jax.jit(model).lower(*shapes).as_text()
     names = [layer.name for layer in source.graph.layers]
     facts = [text, flat.calls, names, source.quantize, list(source.kept)]
-    facts += map(installed_version, _TOOLS)
+    facts += [__version__, *map(installed_version, _TOOLS)]
     digest = hashlib.sha256(repr(facts).encode(errors="replace"))
     for file in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(file.read_bytes())

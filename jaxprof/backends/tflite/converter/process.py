@@ -16,17 +16,22 @@ from ai_edge_litert import schema_py_generated as schema
 
 from jaxprof.backends.tflite.converter.calls import QUANTIZING, SCOPE_PREFIX, Call, named_in
 from jaxprof.backends.tflite.converter.conversion import MODEL, REFERENCES, Conversion
+from jaxprof.backends.tflite.converter.lookups import use_embedding_lookups
 from jaxprof.backends.tflite.converter.mapping import OpMap, map_ops
 from jaxprof.backends.tflite.converter.matching import Matcher
 from jaxprof.backends.tflite.converter.own_errors import own_errors
-from jaxprof.backends.tflite.converter.quantizing import SIGNATURE, quantized
-from jaxprof.backends.tflite.converter.references import largest_error, write_references
+from jaxprof.backends.tflite.converter.quantizing import INNER, quantize
+from jaxprof.backends.tflite.converter.ranges import calibrate
+from jaxprof.backends.tflite.converter.references import OutputErrors, write_references
 from jaxprof.backends.tflite.flatbuffer import model_file
+from jaxprof.backends.tflite.flatbuffer.editing import add_constant
 from jaxprof.backends.tflite.flatbuffer.interpreting import ran_once
-from jaxprof.backends.tflite.flatbuffer.model_file import Graph
+from jaxprof.backends.tflite.flatbuffer.model_file import CONVERSIONS, Graph
+from jaxprof.backends.tflite.flatbuffer.op_versions import declare_versions
 from jaxprof.backends.tflite.flatbuffer.writer import write_model
 
-_INSERTED = ("QUANTIZE", "DEQUANTIZE")
+_SIGNATURE = "serving_default"
+_WEIGHTS_ONLY = ("fp16", "dynamic", "int4")
 
 
 def main(work: Path, result: Path) -> None:
@@ -38,6 +43,8 @@ def main(work: Path, result: Path) -> None:
 
     graph = Graph(model_file.parse(_converted((work / "model.stablehlo").read_bytes())))
     _narrow_paddings(graph)
+    if job["quantize"] in _WEIGHTS_ONLY:
+        use_embedding_lookups(graph)
     write_model(graph.model, work / MODEL)
     scopes = [" ".join(map(graph.name, graph.writes(op))) for op in graph.ops]
     interpreter = _checked_run(work / MODEL, graph, scopes, inputs, keeps_all=True)
@@ -46,7 +53,8 @@ def main(work: Path, result: Path) -> None:
         (t, interpreter.get_tensor(t)) for t in written if graph.dtype(t).startswith("float")
     )
     found = map_ops(graph, calls, job["output_calls"], lambda tensor: equal.get(tensor, ()))
-    float_error = largest_error(graph, interpreter, expected)
+    float_errors = OutputErrors(graph)
+    float_errors.add(interpreter, expected)
     _name_tensors(graph, found, [job["layers"][call.layer] for call in calls])
     _add_signature(graph)
 
@@ -54,21 +62,23 @@ def main(work: Path, result: Path) -> None:
     if job["quantize"]:
         print(QUANTIZING, job["quantize"], flush=True)
         write_model(graph.model, work / "named.tflite")
-        mode, values_of = job["quantize"], interpreter.get_tensor
+        calibration = None
+        if job["quantize"] == "int8":
+            calibration = calibrate(work / MODEL, graph, zip(*examples, strict=True))
         in_float = _kept_ops(
             graph, found, {i for i, x in enumerate(calls) if x.layer in job["kept"]}
         )
-        content = quantized(work / "named.tflite", graph, mode, examples, values_of, in_float)
+        content = quantize(work / "named.tflite", graph, job["quantize"], calibration, in_float)
         final = Graph(model_file.parse(content))
+        declare_versions(final)
     write_model(final.model, result / MODEL)
     # The quantiser adds ops between the others, and keeps their order.
-    kept = [[op for op in g.ops if g.kind(op) not in _INSERTED] for g in (final, graph)]
+    kept = [[op for op in g.ops if g.kind(op) not in CONVERSIONS] for g in (final, graph)]
     original = dict(zip(*kept, strict=True))
     owners = [found.owners.get(original.get(op, -1)) for op in final.ops]
     scopes = ["" if call is None else f"{SCOPE_PREFIX}{call}" for call in owners]
-    ran = _checked_run(result / MODEL, final, scopes, inputs)
-    error, rms_error = (largest_error(final, ran, expected, x) for x in ("most", "rms"))
-    del ran
+    errors = OutputErrors(final)
+    errors.add(_checked_run(result / MODEL, final, scopes, inputs), expected)
     caused: dict[int, float] = {}
     if job["quantize"]:
         twins = {theirs: ours for ours, theirs in original.items()}
@@ -95,10 +105,10 @@ def main(work: Path, result: Path) -> None:
         op_ends=[ends.get(original.get(op), []) for op in final.ops],
         constant_layers=[layer for layer in range(len(job["layers"])) if layer not in varying],
         references=references,
-        float_error=float_error,
-        error=error,
+        float_error=float_errors.largest("most"),
+        error=errors.largest("most"),
         first_unmatched=next((call.layer for call in calls[matched + 1 :] if call.varies), None),
-        rms_error=rms_error,
+        rms_error=errors.largest("rms"),
         own_errors=[caused.get(layer) for layer in range(len(job["layers"]))],
     ).save(result)
 
@@ -154,13 +164,8 @@ def _narrow_paddings(graph: Graph) -> None:
         if graph.kind(op) in ("PAD", "PADV2"):
             paddings = graph.reads(op)[1]
             if graph.dtype(paddings) == "int64" and graph.data(paddings) is not None:
-                tensor, buffer = schema.TensorT(), schema.BufferT()
-                buffer.data = graph.data(paddings).view("<i8").astype("<i4").view(np.uint8)
-                tensor.shape, tensor.type = graph.shape(paddings), schema.TensorType.INT32
-                tensor.buffer = len(graph.model.buffers)
-                graph.subgraph.operators[op].inputs[1] = len(graph.subgraph.tensors)
-                graph.model.buffers.append(buffer)
-                graph.subgraph.tensors.append(tensor)
+                sizes = graph.data(paddings).view("<i8").reshape(graph.shape(paddings))
+                graph.subgraph.operators[op].inputs[1] = add_constant(graph, sizes)
 
 
 def _checked_run(
@@ -187,7 +192,7 @@ def _name_tensors(graph: Graph, found: OpMap, names: Sequence[str]) -> None:
     used: Counter[str] = Counter()
     for subgraph in graph.model.subgraphs:
         for index, tensor in enumerate(subgraph.tensors):
-            name = owners.get(index, "layout") if subgraph is graph.subgraph else "inner"
+            name = owners.get(index, "layout") if subgraph is graph.subgraph else INNER
             tensor.name = f"{name}:{used[name]}".encode(errors="replace")
             used[name] += 1
 
@@ -202,7 +207,7 @@ def _add_signature(graph: Graph) -> None:
             yield entry
 
     signature = schema.SignatureDefT()
-    signature.signatureKey, signature.subgraphIndex = SIGNATURE.encode(), 0
+    signature.signatureKey, signature.subgraphIndex = _SIGNATURE.encode(), 0
     signature.inputs = list(entries("input", graph.subgraph.inputs))
     signature.outputs = list(entries("output", graph.subgraph.outputs))
     graph.model.signatureDefs = [signature]

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxprof.agent_code import deviation
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph
+from jaxprof.results.profile import most
 
 # They go to the board once. Past this many values in all, each tensor gives an even sample.
 _MOST_VALUES = 32 * 2**20
@@ -35,13 +36,27 @@ def write_references(
     return entries
 
 
-def largest_error(
-    graph: Graph, interpreter: Any, expected: Sequence[Any], measure: str = "most"
-) -> float | None:
-    """Of the outputs, by a measure of `deviation`. Infinite if they are wrongly not finite."""
-    errors = []
-    for tensor, array in zip(graph.subgraph.outputs, expected, strict=True):
-        actual = np.asarray(interpreter.get_tensor(tensor))
-        found = deviation.deviation(actual, array, *graph.quantization(tensor) or ())
-        errors.append(found[measure] if found["finite"] else math.inf)
-    return max((error for error in errors if error is not None), default=None)
+class OutputErrors:
+    """How far a model's outputs are from JAX's, over any number of calls."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._deviations = [deviation.Deviation() for _ in graph.subgraph.outputs]
+
+    def add(self, interpreter: Any, expected: Sequence[Any]) -> None:
+        outputs = self._graph.subgraph.outputs
+        for tensor, array, total in zip(outputs, expected, self._deviations, strict=True):
+            actual = np.asarray(interpreter.get_tensor(tensor))
+            total.add(actual, np.asarray(array), *self._graph.quantization(tensor) or ())
+
+    def largest(self, measure: str) -> float | None:
+        """Among the outputs, by a measure of `Deviation`. Infinite if one is wrongly not finite.
+
+        None if JAX gave only zeros, which a file that computes something else may give too.
+        """
+        results = [each.result() for each in self._deviations]
+        if not all(each["finite"] for each in results):
+            return math.inf
+        if not any(each.squared for each in self._deviations):
+            return None
+        return most(each[measure] for each in results)

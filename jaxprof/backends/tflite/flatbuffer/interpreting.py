@@ -1,4 +1,4 @@
-"""Runs a model once in this process, to check it."""
+"""Runs a model in this process, to check it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +20,7 @@ def as_fed(graph: Graph, tensor: int, array: Any) -> Any:
 
 
 def ran_once(path: Path, graph: Graph, inputs: Sequence[Any], keeps_all: bool = False) -> Any:
-    """Returns the interpreter. With `keeps_all` every tensor can be read, which XNNPACK forbids."""
+    """Returns the interpreter. With `keeps_all`, it has no delegate and keeps every tensor."""
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
     plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
@@ -30,7 +30,11 @@ def ran_once(path: Path, graph: Graph, inputs: Sequence[Any], keeps_all: bool = 
         experimental_op_resolver_type=plain if keeps_all else OpResolverType.AUTO,
     )
     interpreter.allocate_tensors()
+    invoke(interpreter, graph, inputs)
+    return interpreter
+
+
+def invoke(interpreter: Any, graph: Graph, inputs: Sequence[Any]) -> None:
     for tensor, array in zip(graph.subgraph.inputs, inputs, strict=True):
         interpreter.set_tensor(tensor, as_fed(graph, tensor, array))
     interpreter.invoke()
-    return interpreter

@@ -19,6 +19,7 @@ CONTRACTIONS = frozenset(
     {"CONV_2D", "CONV_3D", "CONV_3D_TRANSPOSE", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"}
     | {"FULLY_CONNECTED", "BATCH_MATMUL"}
 )
+CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")  # The quantiser puts them between the other ops.
 _KINDS = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _DTYPES = {code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()}
 _WHAT_TO_GIVE = "Give a whole .tflite file, such as one that `jaxprof convert` wrote."

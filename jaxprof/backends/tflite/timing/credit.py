@@ -172,7 +172,8 @@ class Credit:
 
     def _weights(self, indices: Sequence[int]) -> str | None:
         graph, mains = self._graph, [self._deployable.slices[index].main for index in indices]
-        reads = [t for op in mains if graph.kind(op) in CONTRACTIONS for t in graph.reads(op)[1:2]]
+        with_weights = [op for op in mains if graph.kind(op) in {*CONTRACTIONS, "EMBEDDING_LOOKUP"}]
+        reads = [tensor for op in with_weights for tensor in graph.reads(op)[1:2]]
         stored = [stored_as(graph, tensor, self._unpackers) for tensor in reads]
         weights = [tensor for tensor in stored if graph.data(tensor) is not None]
         return (

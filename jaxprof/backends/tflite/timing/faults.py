@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from jaxprof.backends.tflite.flatbuffer.op_versions import VERSIONS
 from jaxprof.errors import JaxprofError, OutOfMemory, RequestError, RunError
 from jaxprof.hosts import faults
 from jaxprof.hosts.target import Target
@@ -47,6 +48,13 @@ def _unloadable(where: str, detail: str) -> RequestError:
         return RequestError(
             f"The model needs the custom op {custom[1]}, which the runtime on {where} lacks.",
             "Give --delegate a library that provides it, or convert the model without it.",
+        )
+    missing = {kind for (kind, _), n in VERSIONS.items() if f"'{kind}' version '{n}'" in detail}
+    if missing:
+        return RequestError(
+            f"The runtime on {where} is too old for {min(missing)} with quantised weights and "
+            "float values, as in --quantize dynamic and int4.",
+            "Use --quantize int8 or fp16, which it runs, or a Python that has ai-edge-litert.",
         )
     detail = re.split(r"\.(?=[a-z]\w+ )", detail)[0]  # It repeats itself for each tensor.
     is_too_new = "Didn't find op" in detail or ("out of range" in detail and "builtin" in detail)

@@ -113,6 +113,8 @@ class FlatModel:
                 with _folding(is_drawn):
                     results = internals.bind_without_mesh(op.equation, operands)
                 self._drawn.update(op.outputs if is_drawn else ())
+            if self._windows:
+                self._windows.observe(op.primitive, operands, results)
             values.update(zip(op.outputs, results, strict=True))
 
     def _rewritten(self, op: Op, operands: list[Any]) -> Any:

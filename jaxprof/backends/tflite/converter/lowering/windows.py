@@ -5,7 +5,7 @@ What the converter does not take for a pool stays a StableHLO op, which runtime 
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -21,13 +21,22 @@ class Windows:
     def __init__(self) -> None:
         # By a sum's identity: the sum, the mean that it was made from, and the window's size.
         self._means: dict[int, tuple[Any, Any, int]] = {}
+        self._rectified: dict[int, Any] = {}  # the arrays with no negative value, by identity
+
+    def observe(self, primitive: str, operands: list[Any], results: Sequence[Any]) -> None:
+        """Takes note of what a ReLU gives, also through the upper limit of a ReLU6."""
+        combine = {"max": any, "min": all}.get(primitive)
+        if combine and combine(map(self._is_rectified, operands)):
+            self._rectified[id(results[0])] = results[0]
+
+    def _is_rectified(self, x: Any) -> bool:
+        return id(x) in self._rectified or (_is_literal(x) and bool(x >= 0))
 
     def rewritten(self, primitive: str, operands: list[Any], settings: Mapping[str, Any]) -> Any:
         """None for an operation that stays as it is."""
         if primitive == "div" and id(operands[0]) in self._means:
             _, mean, size = self._means[id(operands[0])]
-            is_literal = not jnp.ndim(operands[1]) and not isinstance(operands[1], jnp.ndarray)
-            return mean if is_literal and operands[1] == size else None
+            return mean if _is_literal(operands[1]) and operands[1] == size else None
         if primitive not in (_SUM, _MAX, _MIN) or set(settings["base_dilation"]) != {1}:
             return None
         if jnp.result_type(operands[0]) != jnp.float32:
@@ -53,6 +62,12 @@ class Windows:
             unreached = (low + x.shape[axis] + high - spans[axis]) % strides[axis]
             padding[axis] = low, high - min(unreached, max(high, 0))
         if not pads_itself and set(padding) != {(0, 0)}:
+            # XNNPACK pads only with zeros. They lose to any cell of a ReLU's output in the window.
+            windows_have_a_cell = set(gaps) == {1} and all(
+                max(pair) < size for pair, size in zip(padding, window, strict=True)
+            )
+            if windows_have_a_cell and self._is_rectified(x):
+                neutral = 0.0
             x = lax.pad(x, jnp.float32(neutral), [(low, high, 0) for low, high in padding])
 
         if is_pool:
@@ -66,6 +81,10 @@ class Windows:
             shifted = [lax.slice_in_dim(x, at, at + reach, strides[axis], axis) for at in starts]
             x = functools.reduce(combine, shifted)
         return x
+
+
+def _is_literal(x: Any) -> bool:
+    return not jnp.ndim(x) and not isinstance(x, jnp.ndarray)
 
 
 def _pooled(
