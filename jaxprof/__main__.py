@@ -1,3 +1,14 @@
-from jaxprof.cli import main
+"""Where the command starts."""
 
-main()
+from jaxprof.own_imports import put_standard_library_first
+
+
+def main() -> None:
+    put_standard_library_first()
+    from jaxprof import cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

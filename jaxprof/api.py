@@ -14,6 +14,7 @@ from jaxprof.comparing.comparison import Comparison, compare_runs
 from jaxprof.comparing.gate import Gate
 from jaxprof.interrupts import interruptible
 from jaxprof.job.options import DEFAULT_SKIP, JobOptions
+from jaxprof.own_imports import OwnImports
 from jaxprof.reports.terminal.messages import show_warnings
 from jaxprof.request import EdgeOptions, RemoteOptions, Request, parse_request
 from jaxprof.results.profile import Profile
@@ -234,7 +235,8 @@ def record(
     Raises:
         JaxprofError: Before the block starts, if an argument is wrong.
     """
-    from jaxprof.job.block import recorded_block
+    with OwnImports():
+        from jaxprof.job.block import recorded_block
 
     store = RunStore(logdir)
     if save:

@@ -130,7 +130,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
         "layout": (5, "Layout"),
     },
     "Layout": {"memory_space": (8, "int64")},
-    "OpMetadata": {"op_name": (2, "string")},
+    "OpMetadata": {"op_name": (2, "string"), "deduplicated_name": (12, "string")},
     "Window": {"dimensions": (1, "*WindowDimension")},
     "WindowDimension": {"size": (1, "int64")},
     "ConvolutionDimensions": {"kernel_output_feature_dimension": (4, "int64")},

@@ -10,7 +10,7 @@ from support.samples import ROOT
 # the reports, and import them when they are called.
 ORDER = (
     *("version", "errors", "interrupts", "streams", "whole_files", "cache_folder", "protos"),
-    *("after_import", "agent_code", "free_memory"),
+    *("own_imports", "after_import", "agent_code", "free_memory"),
     *("results", "analysis", "comparing", "reports", "attribution"),
     *("importers", "graph", "sources", "request", "hosts", "backends", "runner", "job"),
     *("tuning", "api", "cli", "__init__", "__main__"),

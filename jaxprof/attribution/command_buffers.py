@@ -19,10 +19,10 @@ class Legend:
     """One call of the same program without command buffers, in which each kernel has its name."""
 
     def __init__(self, plain: Sequence[Event]) -> None:
-        self._plain, self._kernels = plain, list(map(_kernel_of, plain))
+        self._plain, self._kernels = plain, list(map(kernel_of, plain))
 
     def fits(self, call: Sequence[Event]) -> bool:
-        return list(map(_kernel_of, call)) == self._kernels
+        return list(map(kernel_of, call)) == self._kernels
 
     def named(self, call: Sequence[Event]) -> list[Event]:
         """A call that does not fit gives no events, and so counts as one that lost them."""
@@ -34,6 +34,6 @@ class Legend:
         ]
 
 
-def _kernel_of(event: Event) -> str | None:
+def kernel_of(event: Event) -> str | None:
     """In a graph, CUDA makes kernels of copies and fills."""
     return None if event.is_copy or event.name.startswith(("memcpy", "memset")) else event.name

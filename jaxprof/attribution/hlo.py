@@ -52,6 +52,9 @@ class Instruction:
     tuple_index: int = 0
     message: Message | None = None  # if it is a collective
     op_names: Sequence[str] = ()  # of all that XLA merged into it, where it lists them
+    same_kernel_as: str = ""  # On a GPU, fusions that are alike share the first one's kernel.
+    # For a cond, the instructions of each branch, in the order in which they run.
+    branches: list[list["Instruction"]] = field(default_factory=list, repr=False)
 
     @property
     def is_free(self) -> bool:
@@ -115,6 +118,7 @@ class Program:
         self.name: str = module.name
         self.by_name: dict[str, Instruction] = {}
         self._computations = {computation.id: computation for computation in module.computations}
+        self._schedule = {x.key: x.value.instruction_ids for x in module.schedule.sequences}
         self._arguments: set[str] = set()
         self.mesh: dict[str, int] = {}  # if it is named
         try:
@@ -151,6 +155,7 @@ class Program:
                 message.custom_call_target,
                 outer=outer,
                 tuple_index=message.tuple_index,
+                same_kernel_as=message.metadata.deduplicated_name,
             )
             instruction.op_names = (instruction.op_name, *others) if others else ()
             by_id[_local(message.id)] = self.by_name[message.name] = instruction
@@ -172,6 +177,8 @@ class Program:
             for number, message in messages.items():
                 if message.opcode == "parameter":
                     _connect(outer.operands[message.parameter_number], by_id[number])
+        if outer and outer.opcode == "conditional":
+            outer.branches.append([by_id[_local(each)] for each in self._schedule.get(key, by_id)])
         return list(by_id.values()), by_id[_local(computation.root_id)]
 
     def _read_inner(self, message: Any, outer: Instruction) -> None:

@@ -1,8 +1,9 @@
-"""`jaxprof run`, up to the moment when the script starts."""
+"""`jaxprof run`."""
 
+import os
 import sys
-from dataclasses import asdict
-from typing import Annotated
+from contextlib import nullcontext, redirect_stdout, suppress
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,10 +11,14 @@ from jaxprof.analysis.column_names import parse_columns
 from jaxprof.analysis.views import View, as_filters
 from jaxprof.cli import options
 from jaxprof.cli.output import Output
-from jaxprof.errors import RequestError
+from jaxprof.errors import JaxprofError, RequestError
 from jaxprof.job.options import DEFAULT_SKIP, JobOptions
-from jaxprof.results.paths import expanded
+from jaxprof.job.script_check import check_script
+from jaxprof.reports.terminal.messages import say
 from jaxprof.results.store import RunStore
+
+if TYPE_CHECKING:
+    from jaxprof.job.supervisor import Outcome
 
 
 def run(
@@ -49,7 +54,10 @@ def run(
     no_save: options.NoSave = False,
 ) -> None:
     """Run a script unedited, and show where the whole job's time went. Options go before it."""
-    from jaxprof.job.launching import check_script, launch
+    if not hasattr(os, "fork"):
+        raise RequestError("`jaxprof run` needs Linux or macOS.", "On Windows, use WSL.")
+    from jaxprof.job.job_process import exit_as
+    from jaxprof.job.supervisor import supervise
 
     view = View(sort, top, depth, kernels, parse_columns(columns), group, as_filters(filters))
     output = Output(format, file, [script])
@@ -62,21 +70,46 @@ def run(
         RunStore(logdir).check_writable()
     job = JobOptions(
         script,
-        None if no_save else str(expanded(logdir).absolute()),  # The script may change folders.
+        None if no_save else str(logdir),
         skip,
         steps,
         ["jaxprof", *sys.argv[1:]],
         [script.partition(".")[0]] * is_module,
     )
-    is_to_file = file is not None and str(file) != "-"
-    shown = {
-        "view": asdict(view),
-        "format": output.format,
-        "file": str(expanded(file).absolute()) if file and is_to_file else None,
-    }
     devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(cpu_devices)}
-    launch(
-        [*(["-m"] if is_module else ["--"] * (script != "-")), script, *(arguments or ())],
-        {"job": asdict(job), "output": shown},
-        devices if cpu_devices else {},
+    for_python = ["-m"] if is_module else [] if script == "-" else ["--"]
+    outcome = supervise(
+        [*for_python, script, *(arguments or ())], job, devices if cpu_devices else {}
     )
+    # A file or a pipe on standard output is the script's, unless the tables were asked for there.
+    is_for_stdout = format is not None or file is not None or sys.stdout.isatty()
+    with (
+        suppress(KeyboardInterrupt),
+        nullcontext() if is_for_stdout else redirect_stdout(sys.stderr),
+    ):
+        try:
+            _show(outcome, script, output, view, follows_script=format is None and file is None)
+        except JaxprofError as error:
+            say("error", error.cause, error.fix)
+    exit_as(outcome.code)
+
+
+def _show(
+    outcome: "Outcome", script: str, output: Output, view: View, follows_script: bool
+) -> None:
+    from jaxprof.job.recording import NO_JAX
+
+    profile = outcome.profile
+    for problem in outcome.problems:
+        say("warning", problem.cause, problem.fix)
+    if profile and profile.job[0].process and profile.id:
+        say("note", f"Process {profile.job[0].process} saved its part of run {profile.id}.")
+    elif profile:
+        if follows_script:
+            print()
+        output.show_profile(profile, view)
+    elif outcome.was_cut_short:
+        say("note", f"{script} ended before any call of JAX was recorded, so no run was saved.")
+    elif not outcome.problems:
+        in_children = "If it starts other processes that do, give each its own `jaxprof run`."
+        say("note", NO_JAX.format(script), "" if outcome.code else in_children)

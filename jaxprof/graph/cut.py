@@ -87,11 +87,13 @@ class Cutter:
 
     def _step(self, piece: Piece, calls: int, left_out: Container[Op]) -> Step:
         last = piece.ops[-1]
-        frames, is_layer = _home(last)
         if last.primitive == "scan" and last.body and has_layers_inside(last):
             inner_calls = calls * last.equation.params["length"]
             return ControlFlow(piece, [self.block(last.body, inner_calls, left_out)])
+        return self.layer(piece, calls)
 
+    def layer(self, piece: Piece, calls: int) -> Layer:
+        frames, is_layer = _home(piece.ops[-1])
         path = self._path(frames)
         kind = naming.kind_of(piece.ops, _giver_of_kind(frames, is_layer))
         operation = None if is_layer else naming.operation_name(piece.ops)

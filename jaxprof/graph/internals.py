@@ -114,7 +114,9 @@ def with_scopes(
                 settings[name] = inner if isinstance(value, tuple) else inner[0]
         return equation.replace(source_info=source, params=settings)
 
-    return of_jaxpr(closed)
+    scoped = of_jaxpr(closed)
+    done.clear()  # The two functions form a cycle, which would keep the jaxprs' constants alive.
+    return scoped
 
 
 def _without_refs(closed: Any) -> tuple[Any, Sequence[Any]]:
@@ -365,6 +367,13 @@ def transformations(equation: Equation) -> frozenset[str]:
     """Those that made an equation, such as `jvp` and `transpose`, relative to its own jaxpr."""
     stack = equation.source_info.name_stack.stack
     return frozenset(entry.name for entry in stack if type(entry).__name__ == "Transform")
+
+
+def is_from_custom_vjp(equation: Equation) -> bool:
+    """Any other operation of a backward pass has the traceback of its forward one."""
+    traceback = equation.source_info.traceback
+    codes = traceback.raw_frames()[0] if traceback else ()
+    return any(code.co_name.startswith("backward_pass") for code in codes)
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ def cut_gradient(body: Body, cutter: Cutter, is_training: bool) -> Block:
     layers |= dict.fromkeys(update, _row_for(update, OPTIMIZER_ROW, "update"))
     find_origin = _Matcher(known).match
     layers |= {op: layer for op in hoisted if (layer := find_origin(op))}
-    layers |= _Matcher(known).layers_of(body.ops)
+    layers |= _Matcher(known, cutter).layers_of(body.ops)
     return cut_passes(body, layers, {*transposed, *update})
 
 
@@ -189,7 +189,9 @@ def _update_of(body: Body) -> list[Op]:
 class _Matcher:
     """Finds the layer of each backward operation."""
 
-    def __init__(self, layers: Sequence[Layer]) -> None:
+    def __init__(self, layers: Sequence[Layer], cutter: Cutter | None = None) -> None:
+        """With a `cutter`, it makes a layer for a backward pass that has no forward one."""
+        self._cutter = cutter
         self._order = {layer: index for index, layer in enumerate(layers)}
         self._by_site: dict[Hashable, dict[Layer, set[str]]] = defaultdict(dict)
         self._touched: dict[Layer, set[Value]] = defaultdict(set)
@@ -199,13 +201,17 @@ class _Matcher:
                 for site in _sites(op, is_scope=layer.operation is None):
                     self._by_site[site][layer] = set(_scopes(op))
         self._functions = {op.site.place[0] for op in _all_ops(layers) if op.site.place}
-        self._own_rows: dict[str, Layer] = {}
+        self._own_rows: dict[Hashable, Layer] = {}
         self._reached = len(layers)
 
     def layers_of(self, ops: Sequence[Op]) -> dict[Op, Layer]:
         found = {}
         for op in ops:
-            if op.is_transposed and (layer := self.match(op) or self._own_row(op)):
+            layer = None
+            if op.is_transposed:
+                layer = self.match(op) or self._without_forward(op) or self._own_row(op)
+            # The line that calls a scan also makes the transposes around it, which are a layer.
+            if layer and (op.primitive != "scan" or _has_scan(layer)):
                 found[op] = layer
             elif op.body:
                 found |= self.layers_of(op.body.ops)
@@ -228,6 +234,18 @@ class _Matcher:
         self._reached = self._order[layer]
         return layer
 
+    def _without_forward(self, op: Op) -> Layer | None:
+        """The gradient of a sum does not need the last layer's result, so JAX never computes it."""
+        site = next(_sites(op, is_scope=False))
+        if site not in self._own_rows:
+            in_module = any(frame.call and frame.call.is_leaf for frame in op.frames)
+            is_layer = in_module or op.primitive in primitives.CONTRACTIONS
+            is_custom = internals.is_from_custom_vjp(op.equation)
+            if not (self._cutter and is_layer) or is_custom or op.primitive == "scan":
+                return None
+            self._own_rows[site] = self._cutter.layer(pieces_of([[op]], op.outputs)[0], calls=1)
+        return self._own_rows[site]
+
     def _own_row(self, op: Op) -> Layer | None:
         """The backward function of a custom_vjp says nothing of its forward one, so has a row."""
         place = op.site.place
@@ -242,6 +260,10 @@ class _Matcher:
         name = "/".join((*path, function))
         row = Layer(pieces_of([[op]], op.outputs)[0], path, function, 1, name, "custom_vjp", 1)
         return self._own_rows.setdefault(name, row)
+
+
+def _has_scan(layer: Layer) -> bool:
+    return any(op.primitive == "scan" for op in nested_ops(layer.piece.ops))
 
 
 def _all_ops(layers: Sequence[Layer]) -> Iterator[Op]:

@@ -7,8 +7,11 @@ from contextlib import contextmanager
 from jaxprof.analysis.views import View
 from jaxprof.job.options import JobOptions
 from jaxprof.job.recording import NO_JAX, Recording
+from jaxprof.job.saving import JobSaver
+from jaxprof.own_imports import OwnImports
 from jaxprof.reports.render import render_profile
 from jaxprof.reports.terminal.messages import say, screen_of, show_warnings
+from jaxprof.results.masking import masked
 from jaxprof.results.profile import Profile
 
 
@@ -16,29 +19,46 @@ from jaxprof.results.profile import Profile
 def recorded_block(options: JobOptions) -> Iterator[Profile]:
     run = Profile(options.name, [])
     if Recording.is_going:
-        say(
-            "note",
-            "This block is inside a job that is already being recorded, so it is not saved "
-            "separately.",
-        )
+        with OwnImports():
+            say(
+                "note",
+                "This block is inside a job that is already being recorded, so it is not saved "
+                "separately.",
+            )
         yield run
         return
     import jax  # noqa: F401  The block's own import would come too late to be watched.
 
-    recording, notes = Recording(options), []
+    saver, notes = JobSaver(options.logdir), []
+    recording = Recording(options, saver.save_running)
     recording.watch_jax()
     try:
         yield run
     except BaseException as error:
-        notes.append(f"The block ended with {type(error).__name__}.")
+        if not (isinstance(error, SystemExit) and error.code in (None, 0)):
+            notes.append(f"The block ended with {type(error).__name__}.")
         raise
     finally:
-        profile = recording.finish(not notes, notes, on_naming=lambda text: None)
-        for problem in recording.problems:
-            say("warning", problem.cause, problem.fix)
-        if profile:
-            vars(run).update(vars(profile))  # The caller has had it since the block began.
-            print(render_profile(run, "table", View(), screen_of(sys.stdout)), end="")
-            show_warnings(run)
-        elif not recording.problems:
-            say("note", NO_JAX.format("The block"))
+        profile = recording.finish(
+            notes,
+            on_naming=lambda so_far: saver.save_running(so_far, is_urgent=True),
+            has_failed=bool(notes),
+            is_job_over=False,
+        )
+        with OwnImports():
+            if profile:  # The caller has had the run since the block began.
+                vars(run).update(vars(masked(saver.save_last(profile))))
+            for problem in (*recording.problems, *saver.problems):
+                say("warning", problem.cause, problem.fix)
+            if profile:
+                _show(run)
+            elif not recording.problems:
+                say("note", NO_JAX.format("The block"))
+
+
+def _show(run: Profile) -> None:
+    """A file or a pipe on standard output is the program's own, but a notebook shows it."""
+    is_seen = sys.stdout.isatty() or "ipykernel" in sys.modules
+    stream = sys.stdout if is_seen else sys.stderr
+    print(render_profile(run, "table", View(), screen_of(stream)), end="", file=stream)
+    show_warnings(run)

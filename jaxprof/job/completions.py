@@ -21,6 +21,7 @@ class _Call(NamedTuple):
     result: Any
     dispatched_s: float
     is_traced: bool = False
+    was_running: bool = True  # Otherwise it ran within the call, and its start was not seen.
 
 
 class Completions:
@@ -42,8 +43,8 @@ class Completions:
         if _is_running(eager := self._eager()):
             self._queue(_Call(None, eager, now))
         self._eager = lambda: None
-        if self._pending or _is_running(result):
-            self._queue(_Call(function, result, now, is_traced))
+        if (is_running := _is_running(result)) or self._pending:
+            self._queue(_Call(function, result, now, is_traced, is_running))
         else:  # A CPU runs a small program within the call.
             function.steps.add(now, is_traced)
             self._free_s = now
@@ -58,11 +59,14 @@ class Completions:
                 return call.function.name if call.function else EAGER
         return EAGER if _is_running(self._eager()) else None
 
-    def drain(self, longest_s: float) -> None:
-        """Waits until the device is idle."""
+    def drain(self, longest_s: float) -> bool:
+        """Waits until the device is idle, and returns whether it is."""
         end = self._now() + longest_s
-        while (self._pending or self.running()) and self._now() < end:
+        while self.running() or (self._pending and self._thread.is_running):
+            if self._now() >= end:
+                return False
             time.sleep(_POLL_S)
+        return True
 
     def stop(self) -> None:
         self._wake_ups.put(False)
@@ -83,7 +87,7 @@ class Completions:
         self._free_s = ended
         if function := call.function:
             function.steps.add(ended, call.is_traced)
-            if began is not None and ended is not None:
+            if call.was_running and began is not None and ended is not None:
                 seconds = ended - max(began, call.dispatched_s)
                 function.waited_s += seconds
                 (function.traced if call.is_traced else function.untraced).add(seconds)

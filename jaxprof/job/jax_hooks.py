@@ -5,13 +5,14 @@ other to Python, where the call can be seen before it runs.
 """
 
 import _thread
+import gc
 import importlib
 import sys
 import time
+import traceback
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, wraps
 from types import FrameType, SimpleNamespace
 from typing import Any, Protocol
@@ -20,6 +21,7 @@ import jax
 
 from jaxprof.job import post_hook
 from jaxprof.job.jit_callers import Identity, JitCall, as_written
+from jaxprof.job.lowering import Lowering, private_module
 from jaxprof.job.post_hook import SharedPostHook
 
 _STAGES = {
@@ -28,54 +30,8 @@ _STAGES = {
     "/jax/core/compile/backend_compile_duration": "compile",
 }
 _CACHE_HIT = "/jax/compilation_cache/cache_hits"
+_CALLBACK_MODULES = ("jax._src.callback", "jax._src.debugging")
 _jitted_at: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
-
-
-def _private(name: str) -> Any:
-    return importlib.import_module(f"jax._src.{name}")
-
-
-@dataclass(frozen=True)
-class Lowering:
-    """All that JAX made one program of. It holds no arrays but the jaxpr's constants."""
-
-    types: Any
-    settings: dict[str, Any]
-    computation: Any
-
-    @property
-    def jaxpr(self) -> Any:
-        return self.settings["jaxpr"]
-
-    @property
-    def mesh(self) -> Any:
-        mesh = self.settings["ctx_mesh"]
-        return mesh if isinstance(mesh, jax.sharding.Mesh) and not mesh.empty else None
-
-    @property
-    def has_callbacks(self) -> bool:
-        return bool(self.jaxpr.effects or self.compiled().unsafe_call.has_host_callbacks)
-
-    def zeros(self) -> list[Any]:
-        """Arguments for it."""
-        return [
-            jax.device_put(jax.numpy.zeros(each.shape, each.aval.dtype), each.sharding)
-            for each in self.types
-        ]
-
-    def compiled(self) -> Any:
-        """The job's own executable, if it has made one."""
-        return self.computation._executable
-
-    def made(self, ahead_of_time: Any) -> bool:
-        return ahead_of_time._executable is self.compiled()
-
-    def compile_with(self, jaxpr: Any, options: Mapping[str, Any]) -> Any:
-        settings: dict[str, Any] = {**self.settings, "jaxpr": jaxpr, "pgle_profiler": None}
-        settings["compiler_options_kvs"] += tuple(options.items())
-        # The cache ignores labels by default, and would give back a program without them.
-        with _private("config").compilation_cache_include_metadata_in_key(True):
-            return _private("pjit")._resolve_and_lower(self.types, **settings).compile()
 
 
 class Listener(Protocol):
@@ -90,7 +46,13 @@ class Listener(Protocol):
 
     def on_lowered(self, lowering: Lowering) -> None: ...
 
-    def on_traced_ahead(self, call: JitCall, jaxpr: Any) -> None: ...
+    def on_traced_ahead(self, traced: Any, call: JitCall, jaxpr: Any) -> None: ...
+
+    def on_next_stage(self, stage: Any, result: Any) -> None:
+        """A `Traced` has been lowered, or a `Lowered` compiled."""
+
+    def on_freeing(self) -> None:
+        """The job is about to collect garbage, or to clear JAX's caches."""
 
     def on_stage(self, stage: str, name: str, seconds: float, from_cache: bool) -> None: ...
 
@@ -107,6 +69,7 @@ class JaxHooks:
         self._functions: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._held_back: set[int] = set()
         self._cache_hits: set[int] = set()
+        self._ignored: set[int] = set()
         self._undo = ExitStack()
         self._profiler: Any = importlib.import_module("jaxlib._profiler")
         self._new_session = self._profiler.ProfilerSession
@@ -115,8 +78,8 @@ class JaxHooks:
         # So that these frames show neither in tracebacks nor in a program's source lines.
         for module in ("traceback_util", "source_info_util"):
             for file in (__file__, post_hook.__file__):
-                _private(module).register_exclusion(file)
-        pjit, api = _private("pjit"), _private("api")
+                private_module(module).register_exclusion(file)
+        pjit, api = private_module("pjit"), private_module("api")
         self._wrap(pjit, "_run_python_pjit", self._in_python)
         self._wrap(pjit, "_get_fastpath_data", self._for_the_next_call)
         self._wrap(pjit, "_resolve_and_lower", self._lowered)
@@ -124,14 +87,18 @@ class JaxHooks:
         self._undo.callback(setattr, pjit, "config", pjit.config)
         pjit.config = _LettingCallsThrough(pjit.config)
         self._wrap(pjit, "jit_trace", self._traced_ahead)
-        self._wrap(_private("stages").Compiled, "__call__", self._compiled_ahead)
+        self._wrap(jax.stages.Traced, "lower", self._next_stage)
+        self._wrap(jax.stages.Lowered, "compile", self._next_stage)
+        self._wrap(jax.stages.Compiled, "__call__", self._compiled_ahead)
+        self._wrap(jax, "clear_caches", self._freeing)
+        self._wrap(gc, "collect", self._freeing)
         self._wrap(self._profiler, "ProfilerSession", partial(self._other_profiler, False))
         self._wrap(self._profiler, "start_server", partial(self._other_profiler, True))
         state = api._post_hook_state
         self._undo.callback(setattr, api, "_post_hook_state", state)
         api._post_hook_state = shared = SharedPostHook(state, api.config_ext.unset, self._in_cpp)
         self._undo.callback(shared.leave)
-        monitoring = _private("monitoring")
+        monitoring = private_module("monitoring")
         for kind, function in (
             ("scalar", self._stage_began),
             ("event_time_span", self._stage_ended),
@@ -144,9 +111,21 @@ class JaxHooks:
         self.is_on = False
         self._undo.close()
 
+    @contextmanager
+    def ignoring_this_thread(self) -> Iterator[None]:
+        """For jaxprof's own use of JAX."""
+        self._ignored.add(thread := _thread.get_ident())
+        try:
+            yield
+        finally:
+            self._ignored.discard(thread)
+
+    def _is_listening(self) -> bool:
+        return self.is_on and not (self._ignored and _thread.get_ident() in self._ignored)
+
     def start_profiler(self, options: Any) -> Any:
         """None while the script has a trace of its own."""
-        state = _private("profiler")._profile_state
+        state = private_module("profiler")._profile_state
         if not any(getattr(state, name, None) for name in ("profile_session", "session")):
             with suppress(RuntimeError):
                 return self._new_session(options)
@@ -157,14 +136,16 @@ class JaxHooks:
 
         @wraps(original, updated=())
         def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return around(original, *args, **kwargs) if self.is_on else original(*args, **kwargs)
+            if self._is_listening():
+                return around(original, *args, **kwargs)
+            return original(*args, **kwargs)
 
         setattr(owner, name, wrapped)
         self._undo.callback(setattr, owner, name, original)
 
     def _safely(self, action: Callable[..., Any], *args: Any) -> Any:
         try:
-            return action(*args) if self.is_on else None
+            return action(*args) if self._is_listening() else None
         except Exception as error:
             self._listener.on_fault(error)
             return None
@@ -175,10 +156,12 @@ class JaxHooks:
         return jit(fun, *args, **kwargs)
 
     def _in_cpp(self, jitted: Any, args: Any, kwargs: Any, results: Any, caller: FrameType) -> None:
-        if not self.is_on or (self.calling and _thread.get_ident() in self.calling):
+        if not self._is_listening() or (self.calling and _thread.get_ident() in self.calling):
             return
         try:
             if (function := self._functions.get(jitted, self)) is self:
+                if is_in_callback():
+                    return
                 function = self._functions[jitted] = self._meet(jitted, args, kwargs, caller)
             if self._listener.after(function, results, caller):
                 jitted._clear_cache()  # It stays compiled.
@@ -193,7 +176,8 @@ class JaxHooks:
 
     def _in_python(self, run: Any, traced: Any, arrays: Any, *call: Any) -> Any:
         thread = _thread.get_ident()
-        if thread in self.compiling or thread in self.calling or not _is_top_level():
+        is_inside_another = thread in self.compiling or thread in self.calling
+        if is_inside_another or not _is_top_level() or is_in_callback():
             return run(traced, arrays, *call)
         function, written = self._safely(self._written, sys._getframe(2), *call) or (None, None)
         if function is None or written is None:
@@ -226,7 +210,7 @@ class JaxHooks:
             JitCall(compiled, lambda: compiled, args, kwargs, (), Identity(compiled)),
         )
         function = self._safely(self._listener.function_of, call)
-        if function is None or thread in self.calling:
+        if function is None or thread in self.calling or is_in_callback():
             return run(compiled, *args, **kwargs)
         self.calling[thread] = function, call
         try:
@@ -240,12 +224,24 @@ class JaxHooks:
     def _traced_ahead(self, trace: Any, jitted: Any, /, *args: Any, **kwargs: Any) -> Any:
         def note(frame: FrameType) -> None:
             call = as_written(_call_of(jitted._fun, jitted._jit_info, args, kwargs), frame)
-            self._listener.on_traced_ahead(call, traced._params["jaxpr"])
+            self._listener.on_traced_ahead(traced, call, traced._params["jaxpr"])
 
         traced = trace(jitted, *args, **kwargs)
         if _is_top_level():
             self._safely(note, sys._getframe())
         return traced
+
+    def _next_stage(self, advance: Any, stage: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = advance(stage, *args, **kwargs)
+        self._safely(self._listener.on_next_stage, stage, result)
+        return result
+
+    def _freeing(self, free: Any, /, *args: Any, **kwargs: Any) -> Any:
+        thread = _thread.get_ident()
+        is_inside_another = thread in self.compiling or thread in self.calling
+        if not is_inside_another and _is_top_level() and not is_in_callback():
+            self._safely(self._listener.on_freeing)
+        return free(*args, **kwargs)
 
     def _lowered(self, lower: Any, types: Any, **settings: Any) -> Any:
         computation = lower(types, **settings)
@@ -257,7 +253,7 @@ class JaxHooks:
         return start(*args, **kwargs)
 
     def _stage_began(self, event: str, value: Any, **_: Any) -> None:
-        if event in _STAGES:
+        if event in _STAGES and self._is_listening():
             self.compiling.setdefault(_thread.get_ident(), []).append(time.monotonic())
 
     def _stage_ended(self, event: str, *_: Any, **facts: Any) -> None:
@@ -272,7 +268,7 @@ class JaxHooks:
             del self.compiling[thread]
 
     def _event(self, event: str, **_: Any) -> None:
-        if event == _CACHE_HIT:
+        if event == _CACHE_HIT and self._is_listening():
             self._cache_hits.add(_thread.get_ident())
 
 
@@ -289,7 +285,7 @@ class _LettingCallsThrough:
 
 
 def _call_of(fun: Any, info: Any, args: Any, kwargs: Any) -> JitCall:
-    jitted, jitted_at = partial(_private("pjit")._cpp_pjit, fun, info), 0.0
+    jitted, jitted_at = partial(private_module("pjit")._cpp_pjit, fun, info), 0.0
     with suppress(TypeError):
         jitted_at = _jitted_at.get(fun, 0.0)
     statics = *info.static_argnums, *info.static_argnames
@@ -297,7 +293,13 @@ def _call_of(fun: Any, info: Any, args: Any, kwargs: Any) -> JitCall:
 
 
 def _is_top_level() -> bool:
-    return bool(_private("core").trace_state_clean())
+    return bool(private_module("core").trace_state_clean())
+
+
+def is_in_callback() -> bool:
+    """Whether a running program has called this Python. Waiting for the device would hang there."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__") in _CALLBACK_MODULES for frame, _ in frames)
 
 
 def _unregister(monitoring: Any, kind: str, function: Callable[..., None]) -> None:
@@ -315,4 +317,4 @@ def name_of_compiled(function: Any) -> str | None:
 
 def distributed_state() -> Any:
     """It has `client`, `process_id` and `num_processes`."""
-    return _private("distributed").global_state
+    return private_module("distributed").global_state

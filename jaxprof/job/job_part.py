@@ -11,7 +11,6 @@ from jaxprof.job.ledger import Ledger
 from jaxprof.job.stacks import Doing
 from jaxprof.job.watcher import Watcher
 from jaxprof.results.job import FETCH, PYTHON, UNPLACED, JobPart, Line, Phase, Place
-from jaxprof.results.machine import cpu_name
 
 _MOST_LINES = 200
 # These wait for the device in C++, where no stack shows it.
@@ -19,7 +18,7 @@ _FETCHES = re.compile(r"\b(np|numpy)\.(as)?array\(|\.block_until_ready\(")
 _MOSTLY_HIDDEN = 4
 
 
-def job_part(ledger: Ledger, watcher: Watcher, device: str | None, notes: Sequence[str]) -> JobPart:
+def job_part(ledger: Ledger, watcher: Watcher, notes: Sequence[str]) -> JobPart:
     step = watcher.functions.step
     compiles = watcher.compiles.listed()
     lines = _lines(
@@ -36,7 +35,7 @@ def job_part(ledger: Ledger, watcher: Watcher, device: str | None, notes: Sequen
         else None,
         {name: [round(1000 * s, 2) for s in own] for name, own in ledger.timeline.items()},
         1000 * ledger.slice_s,
-        device,
+        watcher.device,
         bool(jax.config.values["jax_compilation_cache_dir"]),
         notes=list(notes),
     )
@@ -82,10 +81,3 @@ def _lines(ledger: Ledger, step_places: Container[Place]) -> Iterator[Line]:
                 hidden_in_steps,
                 place in step_places,
             )
-
-
-def describe_devices() -> str:
-    devices = jax.local_devices()
-    first = devices[0]
-    name = cpu_name() if first.platform == "cpu" else first.device_kind
-    return f"{len(devices)} x " * (len(devices) > 1) + f"{first.platform} ({name})"

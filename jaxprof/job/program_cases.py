@@ -1,18 +1,19 @@
-"""Makes a case of each program in a job's traces, with the rows that `layers` gives it."""
+"""Makes a case of each program in a job's traces, with the rows that `layers` gives it.
+
+It runs the user's Python again, so it belongs in a copy of the job's process.
+"""
 
 import io
-import random
+import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
-import numpy as np
 
-from jaxprof.analysis.difference import differences
 from jaxprof.analysis.trust import doubtful_credit
 from jaxprof.attribution.command_buffers import needs_legend
 from jaxprof.attribution.events import Event, Trace
@@ -23,22 +24,22 @@ from jaxprof.backends.xla.compiler import memory_of
 from jaxprof.backends.xla.devices import Device, devices_of
 from jaxprof.backends.xla.in_model import in_model_of
 from jaxprof.backends.xla.profiled_calls import ProfiledCalls
-from jaxprof.backends.xla.profiled_model import WITHOUT_COMMAND_BUFFERS, program_of
-from jaxprof.errors import JaxprofError, RunError, first_line
+from jaxprof.backends.xla.profiled_model import program_of
+from jaxprof.errors import RunError, first_line
 from jaxprof.importers.steps import find_steps
 from jaxprof.job.captured import CapturedProgram
-from jaxprof.job.functions import Function, Functions
+from jaxprof.job.functions import Functions
 from jaxprof.job.graphed_calls import named_calls
 from jaxprof.job.step_times import in_rounds
-from jaxprof.job.twin import compile_twin, copy_labels, is_same
-from jaxprof.protos import XSpace
+from jaxprof.job.tables import MOST_CALLS, Table, TwinRequest
+from jaxprof.job.twin import copy_labels, is_same, label_twin, layer_scopes
+from jaxprof.job.twin_compiling import Twin
+from jaxprof.protos import HloModule, XSpace
 from jaxprof.results.profile import Case
-from jaxprof.results.timing import FEWEST_SAMPLES
-from jaxprof.sources.model_spec import ModelSpec, Variant
+from jaxprof.sources.failures import ModelError
 from jaxprof.sources.tracing.tracer import TracedModel
-from jaxprof.sources.tracing.variants import trace_variants
+from jaxprof.sources.tracing.variants import trace_call
 
-_MOST_CALLS = 50
 # Each table costs a compile, so a function's rarer programs get none.
 _NOTABLE_CALLS = 0.25
 _MOST_TABLES = 8
@@ -46,6 +47,7 @@ _MOST_TABLES = 8
 
 @dataclass
 class _Traced:
+    number: int
     captured: CapturedProgram
     program: Program
     windows: list[dict[str, list[Event]]] = field(default_factory=list)  # its events, by device
@@ -57,10 +59,14 @@ class _Traced:
         return sum(len(events) for window in self.windows for events in window.values())
 
 
-def program_cases(
-    traces: Sequence[bytes], captured: Mapping[int, CapturedProgram], functions: Functions
-) -> Iterator[Case | tuple[str, str]]:
-    """In place of a case, it may give a function's name and why it has none."""
+def program_tables(
+    traces: Sequence[bytes],
+    captured: Mapping[int, CapturedProgram],
+    functions: Functions,
+    compile_twin: Callable[[TwinRequest], Twin],
+    skipped: Collection[int],
+) -> Iterator[Table]:
+    """`skipped` has the numbers of the programs that have a table already."""
     found = _traced_programs(traces, captured)
     calls: Counter[str] = Counter()
     for each in found:
@@ -72,20 +78,24 @@ def program_cases(
 
     named = set()
     for each in sorted(found, key=importance, reverse=True)[:_MOST_TABLES]:
-        function = functions.by_name[each.captured.function]
-        share = each.size / calls[function.name]
-        if function.name in named and share < _NOTABLE_CALLS:
-            continue
-        name = functions.unique(function.name) if function.name in named else function.name
-        named.add(function.name)
-        try:
-            with _unnoticed(), jax.enable_x64(each.captured.arguments.has_64_bits):
-                case = replace(_case_of(each), program=name)
-        except Exception as error:  # Whatever it is, the other tables stand.
-            cause = error.cause if isinstance(error, JaxprofError) else first_line(error)
-            yield name, " ".join(line.strip() for line in cause.splitlines()[-1:])
-        else:
-            yield _with_whole_time(case, function) if share > 1 - _NOTABLE_CALLS else case
+        name = each.captured.function
+        share = each.size / calls[name]
+        is_wanted = name not in named or share >= _NOTABLE_CALLS
+        named.add(name)
+        if is_wanted and each.number not in skipped:
+            case = _case_or_reason(each, compile_twin)
+            yield Table(each.number, name, case, is_usual=share > 1 - _NOTABLE_CALLS)
+
+
+def _case_or_reason(found: _Traced, compile_twin: Callable[[TwinRequest], Twin]) -> Case | str:
+    try:
+        with jax.enable_x64(found.captured.arguments.has_64_bits):
+            return _case_of(found, compile_twin)
+    except ModelError as error:
+        cause = error.__cause__ or error
+        return f"Tracing it again raised {type(cause).__name__}: {first_line(cause)}"
+    except Exception as error:  # Whatever it is, the other tables stand.
+        return first_line(error)
 
 
 def _traced_programs(
@@ -96,11 +106,11 @@ def _traced_programs(
     for content in contents:
         trace = read_trace(XSpace.FromString(content))
         for number, (marked, _) in trace.marks.items():
-            if compiled := captured[number].lowering.compiled():
+            if number in captured and (compiled := captured[number].lowering.compiled()):
                 program = program_of(compiled)
                 if (key := _id_after(marked, trace, program.name)) is not None:
                     found.setdefault((key, program.name), []).append(
-                        _Traced(captured[number], program)
+                        _Traced(number, captured[number], program)
                     )
         for identity, (each, *_) in found.items():
             window = {
@@ -138,24 +148,26 @@ def _calls_in(window: Mapping[str, list[Event]], program: Program) -> list[list[
     ]
 
 
-def _case_of(found: _Traced) -> Case:
+def _case_of(found: _Traced, compile_twin: Callable[[TwinRequest], Twin]) -> Case:
     lowering, traced = found.captured.lowering, _traced_again(found.captured)
     labels = list(found.windows[0])
     device = _device_of(lowering.compiled(), labels[0].partition(":")[0])
-    # Each process of a job compiles by itself here, and must not wait for the others.
-    options: dict[str, Any] = (
-        {"xla_gpu_shard_autotuning": False} if device.platform == "gpu" else {}
-    )
-    if any(needs_legend(events) for window in found.windows for events in window.values()):
-        plain, program = compile_twin(lowering, traced.graph, options | WITHOUT_COMMAND_BUFFERS)
-        whole = named_calls(found.windows, plain, lowering, device)
+    scopes = layer_scopes(lowering, traced.graph)
+    is_hidden = any(needs_legend(own) for window in found.windows for own in window.values())
+    twin = compile_twin(TwinRequest(found.number, is_hidden))
+    if twin.failure:
+        raise RunError(twin.failure)
+    label_twin(program := Program(HloModule.FromString(twin.hlo)), scopes)
+    if is_hidden:
+        whole = named_calls(found.windows, read_trace(XSpace.FromString(twin.trace)), program)
     else:
-        copy_labels(compile_twin(lowering, traced.graph, options)[1], program := found.program)
+        copy_labels(program, found.program)
+        program = found.program
         whole = [call for window in found.windows for call in _calls_in(window, program)]
     if not whole:
         raise RunError("The trace holds no whole call of it.")
     calls = ProfiledCalls(traced.graph, program, {}, labels)
-    for number, own in enumerate(in_rounds(whole[:_MOST_CALLS])):
+    for number, own in enumerate(in_rounds(whole[:MOST_CALLS])):
         calls.add(number, own, found.complaints)
     in_model = in_model_of(traced.graph, calls.kernels(), {}, labels)
     case = traced_case(traced, device, in_model)
@@ -174,30 +186,22 @@ def _traced_again(captured: CapturedProgram) -> TracedModel:
     """Its warnings are about how `layers` would run it, so they are dropped."""
     arguments, mesh = captured.arguments, captured.lowering.mesh
     args, kwargs = arguments.skeleton.fill(arguments.shapes)
-    with jax.set_mesh(mesh), jax.check_tracer_leaks(False):
-        spec = ModelSpec(arguments.make_jitted(), args, call_args=kwargs)
-        (traced,) = trace_variants(spec, [Variant()])
+    _forget_trace_counts()
+    with (
+        jax.set_mesh(mesh),
+        jax.check_tracer_leaks(False),
+        jax.no_tracing(False),
+        redirect_stdout(io.StringIO()),
+        redirect_stderr(io.StringIO()),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        traced = trace_call(arguments.make_jitted(), args, kwargs)
     return replace(traced, warnings=[x for x in traced.warnings if x.code == "hidden-gradient"])
 
 
-@contextmanager
-def _unnoticed() -> Iterator[None]:
-    """Tracing runs the function's Python, which may print, warn or draw random numbers."""
-    with ExitStack() as restore:
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(np.random.set_state, np.random.get_state())
-        restore.enter_context(redirect_stdout(io.StringIO()))
-        restore.enter_context(redirect_stderr(io.StringIO()))
-        restore.enter_context(warnings.catch_warnings(action="ignore"))
-        yield
-
-
-def _with_whole_time(case: Case, function: Function) -> Case:
-    """It is known where the device was still busy with a call when the call returned."""
-    if function.untraced.count < max(FEWEST_SAMPLES, (function.calls - _MOST_CALLS) / 2):
-        return case
-    tracing = case.tracing and replace(case.tracing, whole_model=function.traced.timing())
-    case = replace(case, whole_model=function.untraced.timing(), tracing=tracing)
-    advice = "Use the rows only as proportions. If the job's first steps are slower, raise --skip."
-    doubts = [replace(each, advice=advice) for each in differences(case)]
-    return replace(case, warnings=[*case.warnings, *doubts])
+def _forget_trace_counts() -> None:
+    """The `assert_max_traces` of Equinox and of Chex would refuse a second trace."""
+    counts = getattr(sys.modules.get("equinox.debug._max_traces"), "_traces", {})
+    counts.update(dict.fromkeys(counts, 0))
+    if chex := sys.modules.get("chex"):
+        chex.clear_trace_counter()

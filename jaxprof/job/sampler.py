@@ -21,6 +21,7 @@ _GOLDEN = 0.6180339887
 # After a longer gap, nothing says when within it the device became idle.
 _LONGEST_GAP_S = 0.1
 _QUICK_SWITCH_S, _THREADS_REST_S = 0.0002, 0.3
+_NEVER = 2**31 - 2  # as the number of objects from which garbage is collected
 _PHASES = {FETCH: TRANSFERS, PUT: TRANSFERS, EAGER: EAGER, PYTHON: PYTHON}
 
 
@@ -94,15 +95,16 @@ class Sampler:
         """Python 3.11 can crash if it collects garbage while it reads another thread's frames."""
         if not self._is_sampling:
             return self.restore_switching()
-        if pauses := sys.version_info < (3, 12) and gc.isenabled():
-            gc.disable()
+        usual = gc.get_threshold()
+        if sys.version_info < (3, 12):  # `gc.enable` could undo the job's own `gc.disable`.
+            gc.set_threshold(_NEVER)
         try:
             self._sample()
         except Exception as error:
             self._on_fault(error)
         finally:
-            if pauses:
-                gc.enable()
+            if gc.get_threshold()[0] == _NEVER:
+                gc.set_threshold(usual[0])
 
     def _sample(self) -> None:
         watched, frames, now = self.watched, sys._current_frames(), self.now()

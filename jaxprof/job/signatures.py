@@ -1,21 +1,20 @@
 """What JAX's cache sees of a call's arguments, and how two calls differ in that."""
 
 import dataclasses
-import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 
+from jaxprof.job.captured import reaches_large_arrays
 from jaxprof.job.jit_callers import JitCall
+from jaxprof.results import secrets
 from jaxprof.results.job import DTYPE, SHAPE, SHARDING, STATIC, STRUCTURE, Change
 from jaxprof.results.profile import format_shape
 from jaxprof.sources.model import parameters_of
 
-_DEEPEST = 8
-_short = reprlib.Repr()
-_short.maxother = _short.maxstring = 60
+_DEEPEST, _LONGEST_TEXT, _LONGEST_SEARCHED = 8, 60, 10_000
 
 
 class _Array(NamedTuple):
@@ -26,6 +25,17 @@ class _Array(NamedTuple):
 
 class _Static(NamedTuple):
     value: Any
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Unheld:
+    """Stands for a static value that holds arrays, which the job must be able to free."""
+
+    kind: str
+    identity: int
+
+    def __repr__(self) -> str:
+        return f"a {self.kind}"
 
 
 class _Node(NamedTuple):
@@ -47,7 +57,7 @@ def signature_of(call: JitCall) -> Signature:
     signature: Signature = {"the call": _Node(f"{len(call.args)} positional", tuple(given), None)}
     for name, value in given.items():
         if name in statics:
-            signature[name] = _Static(value)
+            signature[name] = _Static(_without_arrays(value))
         else:
             signature.update(_parts_of(name, value, traces_numbers=call.statics is not None))
     return signature
@@ -57,7 +67,7 @@ def _parts_of(path: str, tree: Any, traces_numbers: bool) -> Iterator[tuple[str,
     children, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
     if node := cast(Any, structure).node_data():
         keys = tuple(jax.tree_util.keystr(key) for key, _ in children)
-        yield path, _Node(node[0].__name__, keys, node[1])
+        yield path, _Node(node[0].__name__, keys, _without_arrays(node[1]))
         for key, (_, child) in zip(keys, children, strict=True):
             yield from _parts_of(path + key, child, traces_numbers)
     elif isinstance(tree, (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)) or (
@@ -67,7 +77,16 @@ def _parts_of(path: str, tree: Any, traces_numbers: bool) -> Iterator[tuple[str,
         dtype = f"weak {kind.dtype}" if getattr(kind, "weak_type", False) else str(kind.dtype)
         yield path, _Array(format_shape(kind.shape), dtype, _placement(tree))
     else:
-        yield path, _Static(tree)
+        yield path, _Static(_without_arrays(tree))
+
+
+def _without_arrays(value: Any) -> Any:
+    if not reaches_large_arrays([value]):
+        return value
+    try:
+        return _Unheld(type(value).__name__, hash(value))
+    except Exception:  # It is the user's own method.
+        return _Unheld(type(value).__name__, id(value))
 
 
 def _placement(array: Any) -> str:
@@ -102,7 +121,7 @@ def _structure(part: Any, other: Any) -> str:
     if isinstance(part, _Array):
         return "an array"
     if isinstance(part, _Static):
-        return _short.repr(part.value)
+        return _shown(repr(part.value))
     if part.kind == "NoneType":
         return "None"
     if part.kind.endswith(" positional"):
@@ -128,7 +147,8 @@ def _static_changes(path: str, old: Any, new: Any, depth: int = 0) -> Iterator[C
             yield from inner
             return
     texts = _text(old), _text(new)
-    yield Change(path, STATIC, texts[0], "a new object" if texts[0] == texts[1] else texts[1])
+    after_text = "a new object" if texts[0] == texts[1] else _shown(texts[1])
+    yield Change(path, STATIC, _shown(texts[0]), after_text)
 
 
 def _is_equal(old: Any, new: Any) -> bool:
@@ -140,7 +160,7 @@ def _is_equal(old: Any, new: Any) -> bool:
 
 def _attributes(value: Any) -> Mapping[str, Any]:
     """Each key is what it adds to a path. A bare number adds nothing."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if dataclasses.is_dataclass(value) and not isinstance(value, (type, _Unheld)):
         return {f".{x.name}": getattr(value, x.name, None) for x in dataclasses.fields(value)}
     if not isinstance(value, (tuple, list)) or all(type(x) in (int, float) for x in value):
         return {}
@@ -158,4 +178,11 @@ def _attributes(value: Any) -> Mapping[str, Any]:
 def _text(value: Any) -> str:
     if callable(value) and hasattr(value, "__name__"):
         return f"the function {value.__name__}"
-    return f"a {type(value).__name__}" if " at 0x" in repr(value) else _short.repr(value)
+    return f"a {type(value).__name__}" if " at 0x" in repr(value) else repr(value)
+
+
+def _shown(text: str) -> str:
+    """It is masked first, since shortening could cut off the name that marks a secret."""
+    text = secrets.mask_text(text[:_LONGEST_SEARCHED], secrets.secrets_in_environment())
+    half = _LONGEST_TEXT // 2
+    return text if len(text) <= _LONGEST_TEXT else f"{text[: half - 2]} ... {text[3 - half :]}"

@@ -20,6 +20,10 @@ class HiddenThread:
         finally:
             self._running.release()
 
+    @property
+    def is_running(self) -> bool:
+        return self._running.locked()
+
     def join(self) -> None:
         if self.ident != _thread.get_ident() and self._running.acquire(timeout=_LONGEST_WAIT_S):
             self._running.release()

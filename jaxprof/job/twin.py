@@ -1,7 +1,7 @@
 """Gives the instructions of a program that the job ran the labels of its layers.
 
-The job's program is left as it is. Its jaxpr is compiled once more with a number on each equation,
-which changes nothing but labels, and the equations are paired with those of the layer graph.
+The job's program is left as it is. The numbered equations of its twin are paired with those of the
+layer graph.
 """
 
 import difflib
@@ -11,18 +11,15 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxprof.attribution.hlo import Program
-from jaxprof.backends.xla.cache import caching_compilations
-from jaxprof.backends.xla.profiled_model import program_of
 from jaxprof.errors import RunError
 from jaxprof.graph import internals, primitives
 from jaxprof.graph.layers import LayerGraph
 from jaxprof.graph.ops import Op
 from jaxprof.graph.scoped import scopes_of
-from jaxprof.job.jax_hooks import Lowering
+from jaxprof.job.lowering import Lowering
+from jaxprof.job.twin_compiling import NUMBER_PREFIX, is_opened, numbered_jaxpr
 
-_PREFIX = "jaxprof_equation_"
-_NUMBER = re.compile(rf"{_PREFIX}(\d+)")
-_CONTROL_FLOW = ("scan", "while", "cond", "shard_map")
+_NUMBER = re.compile(rf"{NUMBER_PREFIX}(\d+)")
 # A second trace may differ in these, as where a type was weak or a mesh was set.
 _INCIDENTAL = primitives.ANNOTATIONS | {"convert_element_type", "sharding_constraint", "reshard"}
 _MOST_LACKING = 0.05
@@ -34,20 +31,15 @@ _Path = tuple[int, ...]
 _Key = tuple[str, Hashable]
 
 
-def compile_twin(
-    lowering: Lowering, graph: LayerGraph, options: Mapping[str, Any]
-) -> tuple[Any, Program]:
-    """Its instructions have the names that a `ScopedModel` gives. Raises RunError."""
-    numbers = itertools.count()
-    jaxpr = internals.with_scopes(lowering.jaxpr, lambda: f"{_PREFIX}{next(numbers)}", _is_opened)
-    scopes = _scopes_by_path(internals.without_dead_code(jaxpr), graph)
-    with caching_compilations():
-        compiled = lowering.compile_with(jaxpr, options)
-    twin = program_of(compiled)
+def layer_scopes(lowering: Lowering, graph: LayerGraph) -> dict[_Path, str]:
+    """The scopes that a `ScopedModel` gives each numbered equation. Raises RunError."""
+    return _scopes_by_path(internals.without_dead_code(numbered_jaxpr(lowering)), graph)
+
+
+def label_twin(twin: Program, scopes: Mapping[_Path, str]) -> None:
     for instruction in twin.by_name.values():
         instruction.op_name = _renamed(instruction.op_name, scopes)
         instruction.op_names = [_renamed(name, scopes) for name in instruction.op_names]
-    return compiled, twin
 
 
 def is_same(one: Program, other: Program) -> bool:
@@ -74,10 +66,6 @@ def _renamed(op_name: str, scopes: Mapping[_Path, str]) -> str:
     return "" if scope is None else f"{scope}/{op_name}"
 
 
-def _is_opened(equation: internals.Equation) -> bool:
-    return equation.primitive.name in _CONTROL_FLOW or bool(internals.called_program(equation))
-
-
 def _scopes_by_path(program: internals.Program, graph: LayerGraph) -> dict[_Path, str]:
     ran = list(_numbered(program, ()))
     traced = list(_scoped(graph.whole.ops, scopes_of(graph), ()))
@@ -99,11 +87,11 @@ def _scopes_by_path(program: internals.Program, graph: LayerGraph) -> dict[_Path
 
 def _key_of(equation: internals.Equation) -> _Key:
     shapes = tuple(getattr(each.aval, "shape", None) for each in equation.invars)
-    return equation.primitive.name, () if _is_opened(equation) else shapes
+    return equation.primitive.name, () if is_opened(equation) else shapes
 
 
 def _inside(equation: internals.Equation) -> list[internals.Program]:
-    if not _is_opened(equation):
+    if not is_opened(equation):
         return []
     return internals.branches(equation) or internals.inner_programs(equation)
 

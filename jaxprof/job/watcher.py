@@ -2,27 +2,45 @@
 
 import _thread
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
+
+import jax
 
 from jaxprof.graph import internals
 from jaxprof.job.captured import Arguments, CapturedProgram
 from jaxprof.job.compiles import Compiles, place_of
 from jaxprof.job.completions import Completions
 from jaxprof.job.functions import Function, Functions, Outline
-from jaxprof.job.jax_hooks import JaxHooks, Lowering, name_of_compiled
+from jaxprof.job.jax_hooks import JaxHooks, is_in_callback, name_of_compiled
 from jaxprof.job.jit_callers import JitCall
+from jaxprof.job.lowering import Lowering
+from jaxprof.job.missing_tables import notes_on_tables
+from jaxprof.job.peers import Peers, join_peers
+from jaxprof.job.programs import Programs
 from jaxprof.job.sampler import Sampler
 from jaxprof.job.stacks import Stacks
 from jaxprof.job.step_limit import StepLimit
 from jaxprof.job.windows import Windows
 from jaxprof.results.job import AHEAD, COMPILING, EAGER, Compile
+from jaxprof.results.machine import cpu_name
 
-_MOST_CAPTURED, _TRACES_AHEAD_KEPT = 48, 8
+_NAMES_AHEAD_KEPT = 8
+
+
+@dataclass
+class _Ahead:
+    """A call that was traced ahead of time. It lives while the user holds one of its stages."""
+
+    name: str
+    arguments: Arguments
+    jaxpr: Any
+    lowering: Lowering | None = None
 
 
 @dataclass
@@ -46,15 +64,17 @@ class Watcher:
         self.windows = Windows(
             self.functions, skip, self.hooks.start_profiler, self.completions.drain
         )
-        self.captured: dict[int, CapturedProgram] = {}  # by the number of its mark in a trace
-        self.has_called = self.gave_way = False
-        self.on_first_call: Callable[[], None] = lambda: None
-        self.limit: StepLimit | None = None
+        self.programs = Programs(self.functions)
+        self.device: str | None = None  # known from the first call on
+        self.peers, self.gave_way = Peers(), False
+        self._limit: StepLimit | None = None
         self.on_fault, self._sampler, self._stacks = on_fault, sampler, stacks
         self._sites: dict[tuple[int, int], str] = {}  # where the host waits inside JAX's C++
-        self._marks: set[int] = set()
         self._stages: dict[int, _Stages] = {}
-        self._ahead: deque[tuple[Any, str, Arguments]] = deque(maxlen=_TRACES_AHEAD_KEPT)
+        self._ahead: weakref.WeakKeyDictionary[Any, _Ahead] = weakref.WeakKeyDictionary()
+        self._names_ahead: deque[str] = deque(maxlen=_NAMES_AHEAD_KEPT)
+        self._has_given_up = self._must_check_arrays = False
+        self._hold = _thread.allocate_lock()
 
     @contextmanager
     def _own_work(self) -> Iterator[None]:
@@ -64,17 +84,64 @@ class Watcher:
         finally:
             self._sampler.is_own_work = was
 
-    def stop(self, waits: bool) -> None:
-        """Unless it `waits`, calls that are still running are left out."""
-        try:
-            with self._own_work():
-                self.windows.close(waits)
-                self.completions.drain(30.0 if waits else 0.0)
-        finally:
-            self.hooks.remove()
-            self.completions.stop()
-            for stages in self._stages.values():
-                self.compiles.add_eager(stages.done)
+    def stop_after(self, steps: int, stop: Callable[[], None]) -> None:
+        self._limit = StepLimit(steps, stop)
+
+    def settle(self, is_patient: bool) -> None:
+        """Ends the trace. Unless it `is_patient`, calls that are still running are left out."""
+        self.windows.is_allowed = False
+        with self._own_work():
+            self.windows.close(is_patient)
+            self.completions.drain(30.0 if is_patient else 0.0)
+        for stages in self._stages.values():
+            self.compiles.add_eager(stages.done)
+
+    def name_all_layers(self, is_job_over: bool) -> None:
+        self._name_layers({x.function for x in self.programs.held.values()}, is_job_over)
+
+    def notes_on_tables(self, skip: int, wall_s: float) -> list[str]:
+        found = notes_on_tables(
+            self.functions, self.windows, self.programs, self.gave_way, skip, wall_s
+        )
+        return list(found)
+
+    def remove(self) -> None:
+        self.hooks.remove()
+        self.completions.stop()
+        self.programs.held.clear()
+        self._ahead.clear()
+
+    def give_up(self) -> None:
+        """After a fault. An open trace is left for the next call to end, in the job's thread."""
+        self._has_given_up, self.windows.is_allowed = True, False
+        self.hooks.is_on &= self.windows.is_open
+
+    @contextmanager
+    def holding_the_job(self) -> Iterator[None]:
+        """Each of its threads stops at its next call."""
+        with self._hold:
+            yield
+
+    def _name_layers(self, names: set[str], is_job_over: bool) -> None:
+        self.windows.finished.update(self.functions.by_name[name] for name in names)
+        with self._own_work(), self.hooks.ignoring_this_thread():
+            self.programs.name_layers(names, self.windows.traces, is_job_over)
+
+    def _let_go_of_arrays(self, is_asked: bool = False) -> None:
+        """A program that holds large arrays is named now, so that the job can free them.
+
+        A global function lives on in any case, so it can wait until the job asks for memory.
+        """
+        self._must_check_arrays = False
+        with self._own_work():
+            names = {
+                each.function
+                for each in self.programs.held.values()
+                if (is_asked or not each.arguments.is_global) and each.holds_large_arrays()
+            }
+            if names:
+                self.windows.close()
+                self._name_layers(names, is_job_over=False)
 
     # What JAX reports.
 
@@ -90,61 +157,108 @@ class Watcher:
         return self._stacks.callers(sys._getframe())
 
     def before(self, function: Function, call: JitCall, jaxpr: Any) -> None:
-        if self.limit and self._has_made_all_steps(function):
-            self.limit.stop()
+        if self._limit and self._has_made_all_steps(function):
+            self._limit.stop()
+        if self._has_given_up:
+            return
+        if self._must_check_arrays and (not self.windows.is_open or self._replaces(function, call)):
+            self._let_go_of_arrays()
         with self._own_work():
             if function.outline is None and jaxpr is not None:
                 function.outline = Outline.of(internals.as_program(jaxpr))
             self.windows.before_call(function, self._sampler.now())
-            if jaxpr is None and self.windows.is_open:  # It was compiled ahead of time.
-                for key, each in self.captured.items():
-                    if each.lowering.made(call.function) and key not in self._marks:
-                        self._mark(key)
+            ahead = self._ahead.get(call.function) if jaxpr is None else None
+            if ahead and ahead.lowering and ahead.lowering.made(call.function):
+                self._capture(function, lambda: ahead.arguments, ahead.lowering)
 
-    def _mark(self, key: int) -> None:
-        self._marks.add(key)
-        self.windows.mark(key)
+    def _replaces(self, function: Function, call: JitCall) -> bool:
+        """Whether the job has made its function anew, as for the next fold of its data."""
+        return name_of_compiled(call.function) is None and any(
+            each.function == function.name and not each.arguments.identity.matches(call.identity)
+            for each in self.programs.held.values()
+        )
+
+    def _capture(
+        self, function: Function, arguments: Callable[[], Arguments], lowering: Lowering
+    ) -> None:
+        if self.windows.is_open and self.programs.wants(function.name, lowering):
+            with self._own_work():
+                program = CapturedProgram(function.name, arguments(), lowering)
+                self.windows.mark(self.programs.hold(program))
+                self._must_check_arrays = True
 
     def after(self, function: Function | None, results: Any, caller: FrameType | None) -> bool:
-        if not self.has_called:
-            self.has_called = True
-            self.on_first_call()
+        if self._has_given_up:
+            return self._end_after_fault()
+        if not self.device:
+            self.peers, self.device = join_peers(), _describe_devices()
         if caller:
             self._sites[id(caller.f_code), caller.f_lasti] = function.name if function else EAGER
-        if function is None:
+        if function:
+            self.completions.add(function, results, self.windows.is_open)
+            self.functions.count_call(function, self._sampler.now())
+        else:
             self.completions.add_eager(results)
+        if self._hold.locked():
+            with self._hold:
+                return False
+        if self.windows.is_open:
+            is_done = function is not None and self.windows.is_done_after(function)
+            if (is_done or self.windows.is_overdue(self._sampler.now())) and not is_in_callback():
+                with self._own_work():
+                    self.windows.close()
+        must_check = self._must_check_arrays and not self.windows.is_open
+        if function is None:
+            if must_check and not is_in_callback():
+                self._let_go_of_arrays()
             return False
-        self.completions.add(function, results, self.windows.is_open)
-        self.functions.count_call(function, self._sampler.now())
-        if self.windows.is_done_after(function):
-            with self._own_work():
+        # Arrays are checked before a call, where an interrupt finds the job's state undonated.
+        return (
+            must_check
+            or self.windows.must_see_next_call(function)
+            or self._has_made_all_steps(function)
+        )
+
+    def _end_after_fault(self) -> bool:
+        if not is_in_callback():
+            self.hooks.is_on = False
+            with suppress(Exception):
                 self.windows.close()
-        return self.windows.must_see_next_call(function) or self._has_made_all_steps(function)
+        return False
 
     def _has_made_all_steps(self, function: Function) -> bool:
-        if not self.limit or function is not self.functions.step:
+        if not self._limit or function is not self.functions.step:
             return False
-        return self.limit.is_met(function, self._sampler.now(), lambda: dict(self._callers()))
+        return self._limit.is_met(function, self._sampler.now(), lambda: dict(self._callers()))
 
-    def on_traced_ahead(self, call: JitCall, jaxpr: Any) -> None:
+    def on_traced_ahead(self, traced: Any, call: JitCall, jaxpr: Any) -> None:
         if not call.is_eager:
-            self._ahead.append((jaxpr, call.name, Arguments.of(call)))
+            self._ahead[traced] = _Ahead(call.name, Arguments.of(call), jaxpr)
+            self._names_ahead.append(call.name)
+
+    def on_next_stage(self, stage: Any, result: Any) -> None:
+        if ahead := self._ahead.get(stage):
+            self._ahead[result] = ahead
 
     def on_lowered(self, lowering: Lowering) -> None:
-        key, calling = id(lowering.computation), self.hooks.calling.get(_thread.get_ident())
-        if key not in self.captured and len(self.captured) >= _MOST_CAPTURED:
-            return
-        if calling and self.windows.is_open:
-            with self._own_work():
-                if key not in self._marks:
-                    arguments = Arguments.of(calling[1])
-                    self.captured[key] = CapturedProgram(calling[0].name, arguments, lowering)
-                    self._mark(key)
-        for jaxpr, name, arguments in () if calling else self._ahead:
-            if jaxpr is lowering.jaxpr and key not in self.captured:
-                function = self.functions.named(name, self._sampler.now())
-                function.outline = Outline.of(internals.as_program(jaxpr))
-                self.captured[key] = CapturedProgram(function.name, arguments, lowering)
+        if calling := self._own_call():
+            function, call = calling
+            self._capture(function, lambda: Arguments.of(call), lowering)
+        for ahead in () if calling else list(self._ahead.values()):
+            if ahead.jaxpr is lowering.jaxpr:
+                ahead.lowering = lowering
+                function = self.functions.named(ahead.name, self._sampler.now())
+                function.outline = Outline.of(internals.as_program(ahead.jaxpr))
+
+    def _own_call(self) -> tuple[Function, JitCall] | None:
+        """The call that this thread is making. What its callbacks compile is not the call's."""
+        calling = self.hooks.calling.get(_thread.get_ident())
+        return None if calling is None or is_in_callback() else calling
+
+    def on_freeing(self) -> None:
+        step = self.functions.step
+        if self.programs.held and step and step.thread == _thread.get_ident():
+            self._let_go_of_arrays(is_asked=True)
 
     def on_stage(self, stage: str, name: str, seconds: float, from_cache: bool) -> None:
         thread, time_ms = _thread.get_ident(), round(1000 * seconds, 3)
@@ -159,9 +273,10 @@ class Watcher:
             self._stages[thread] = _Stages(name, done)
             return
         done = replace(done, xla_ms=time_ms, count=1, from_cache=int(from_cache))
-        if calling := self.hooks.calling.get(thread):
+        if calling := self._own_call():
             self.compiles.add(replace(done, function=calling[0].name), calling[1])
-        elif any(name == known for _, known, _ in self._ahead):
+            self._must_check_arrays = self.programs.are_held  # They may have gained some.
+        elif name in self._names_ahead:
             self.compiles.add(replace(done, function=name, cause=AHEAD), None)
         else:
             self.compiles.add_eager(done)
@@ -200,9 +315,14 @@ class Watcher:
     def after_sample(self, phase: str, seconds: float) -> tuple[str, int]:
         if function := self.functions.by_name.get(phase):
             function.sampled_s += seconds
-        if self.windows.is_overdue(self._sampler.now()):
-            self.windows.close(waits=False)
         step = self.functions.step
         if step and step.calls - step.steps.count > 2:
             step.steps.ahead_s += seconds
         return (step.name, step.steps.count) if step else ("", 0)
+
+
+def _describe_devices() -> str:
+    devices = jax.local_devices()
+    first = devices[0]
+    one = f"{first.platform} ({cpu_name() if first.platform == 'cpu' else first.device_kind})"
+    return f"{len(devices)} x {one}" if len(devices) > 1 else one

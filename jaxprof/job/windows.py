@@ -18,6 +18,8 @@ _MOST_WINDOWS, _WINDOWS_FOR_ONE = 12, 5
 _NOTABLE_SHARE = 0.01
 # A function that is not called in this many steps, or calls of any other, will not be soon.
 _STEPS_TO_WAIT, _CALLS_TO_WAIT, _LONGEST_PAUSE_S = 2, 50, 30.0
+# The device may be what hangs.
+_PAUSE_AFTER_A_FAILURE_S = 3.0
 
 
 @dataclass
@@ -41,7 +43,7 @@ class Windows:
         functions: Functions,
         skip: int,
         start_profiler: Callable[[Any], Any],
-        drain: Callable[[float], None],
+        drain: Callable[[float], bool],
     ) -> None:
         self.traces: list[bytes] = []
         self.is_allowed, self.was_refused = True, False
@@ -49,6 +51,7 @@ class Windows:
         self._start_profiler, self._drain = start_profiler, drain
         self._open: _Window | None = None
         self.traced: Counter[Function] = Counter()
+        self.finished: set[Function] = set()  # Their tables have been made.
         self._windows: Counter[Function] = Counter()
         self._lock = threading.RLock()
 
@@ -65,7 +68,11 @@ class Windows:
 
     def wants(self, function: Function) -> bool:
         step = self._functions.step
-        if self.traced[function] >= _ENOUGH_CALLS or not self.is_allowed:
+        if (
+            self.traced[function] >= _ENOUGH_CALLS
+            or function in self.finished
+            or not self.is_allowed
+        ):
             return False
         is_steady = (
             function.calls >= min(self._skip, 1) and (step.calls if step else 0) >= self._skip
@@ -89,10 +96,7 @@ class Windows:
                 return
             if not self._open:
                 self._drain(self._patience_s())
-                options = jax.profiler.ProfileOptions()
-                options.python_tracer_level = 0  # It would slow every Python call.
-                options.enable_hlo_proto = False
-                session = self._start_profiler(options)
+                session = self._start_profiler(profiler_options())
                 self._open = _Window(session) if session else None
                 self.was_refused |= not session
             if self._open and function not in self._open.members:
@@ -130,18 +134,25 @@ class Windows:
         window = self._open
         return window is not None and 0 < window.deadline_s < now_s
 
-    def close(self, waits: bool = True) -> None:
+    def close(self, is_patient: bool = True) -> None:
+        """For a thread that calls JAX. Stopping a trace while a GPU works can crash the job."""
         with self._lock:
-            window, self._open = self._open, None
-            if window:
-                try:
-                    self._drain(self._patience_s() if waits else 0.0)
-                finally:
-                    self.traces.append(window.session.stop())
+            if window := self._open:
+                self._drain(self._patience_s(is_patient))
+                self._open = None
+                self.traces.append(window.session.stop())
 
-    def _patience_s(self) -> float:
+    def _patience_s(self, is_patient: bool = True) -> float:
         longest = max((x.call_s for x in self._functions.by_name.values()), default=0.0)
-        return _LONGEST_PAUSE_S + (_FEWEST_CALLS + 1) * longest
+        pause_s = _LONGEST_PAUSE_S if is_patient else _PAUSE_AFTER_A_FAILURE_S
+        return pause_s + (_FEWEST_CALLS + 1) * longest
+
+
+def profiler_options() -> Any:
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # It would slow every Python call.
+    options.enable_hlo_proto = False
+    return options
 
 
 def is_too_long(function: Function) -> bool:

@@ -30,8 +30,13 @@ def usable_cores() -> int:
 
 
 def machine_facts() -> dict[str, str]:
-    facts = {"os": platform.platform(), "cpu": cpu_name(), "cores": str(usable_cores())}
-    return facts | {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+    return {"os": platform.platform(), "cpu": cpu_name(), **process_facts()}
+
+
+def process_facts() -> dict[str, str]:
+    """Those that differ between the processes of one machine."""
+    variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+    return {"cores": str(usable_cores()), **variables}
 
 
 def installed_version(package: str) -> str | None:

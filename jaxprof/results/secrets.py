@@ -116,8 +116,8 @@ def _long_enough(secrets: Iterable[str]) -> set[str]:
 
 def _secret_in_argument(before: str, word: str) -> str:
     """The end of `word` that is a secret, or nothing. `before` is the word that precedes it."""
-    follows_a_name = re.fullmatch(r"-[\w.-]+|[A-Z_.]+", before) and not word.startswith("--")
-    if follows_a_name and is_secret_value(before, word):
+    follows_a_name = re.fullmatch(r"-[\w.-]+|[A-Z_.]+", before)
+    if follows_a_name and not re.match(r"--|-\w$", word) and is_secret_value(before, word):
         return word
     if before in _SECRET_FLAGS and not (word.startswith("-") or "/" in word):
         return "" if _SMALL_NUMBER.fullmatch(word) else word

@@ -44,9 +44,10 @@ def _is_state_index(node: object) -> bool:
 
 
 def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
-    call, call_key = source.call, jax.random.key(0)
+    call = source.call
     takes_key, takes_state = (is_left_to_jaxprof(name, source, inputs) for name in ("key", "state"))
     gets_key = takes_key and source.gets_rng
+    call_key = jax.random.key(0) if gets_key else None
 
     def build(*_: Any) -> dict[str, Any]:
         module = source.target

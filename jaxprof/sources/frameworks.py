@@ -35,7 +35,7 @@ def imported_base_classes() -> dict[str, tuple[type, ...]]:
 
 def is_equinox_wrapper(target_type: type) -> bool:
     """What `filter_jit` and its like return is a module in name, and a function in all else."""
-    return target_type.__module__.startswith("equinox._")
+    return target_type.__module__.startswith(("equinox._", "equinox.debug._"))
 
 
 def written_function(target: Any) -> Any:

@@ -52,12 +52,13 @@ def _split(module: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
-    call, key = source.call, jax.random.key(0)
+    call = source.call
     definition: Any = None
     mode: str | None = None
     takes_rngs = is_left_to_jaxprof("rngs", source, inputs)
     trains = source.is_backward and source.is_training
     gets_rngs = takes_rngs and source.gets_rng
+    key = jax.random.key(0) if gets_rngs else None
 
     def build(*_: Any) -> dict[str, Any]:
         nonlocal definition, mode

@@ -47,8 +47,6 @@ def resolve(
             target, args = target(**args), {}
     if isinstance(target, tuple) and target and not framework_of(target):
         target, examples = target[0], target[1:]
-    if filter_jit := FilterJit.of(target) if is_filter_jit(target) else None:
-        target = target.__wrapped__  # It keeps the model in pieces, and jaxprof jits it anyway.
     if not (framework_of(target) or callable(target) or method):
         raise RequestError(
             f"{name} gives a {type(target).__name__}, which is not a model.",
@@ -61,12 +59,23 @@ def resolve(
             "Use --call-arg for the arguments of the call.",
         )
 
-    source = Source(name, target, examples or tuple(inputs), args, filter_jit=filter_jit)
-    source = _with_given_modules(_with_method(source, method))
-    source = with_weights_apart(source, with_mode(source, call_args))
+    source = _source_of(Source(name, target, examples or tuple(inputs), args), call_args, method)
     if examples and inputs:
         return replace(source, inputs=_sharded_as(source.inputs, tuple(inputs), name))
     return source
+
+
+def resolve_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Source:
+    """For a call that a job made. Its function is no factory, even if it takes no arguments."""
+    return _source_of(Source(_name_of(function), function, tuple(args)), kwargs, None)
+
+
+def _source_of(source: Source, call_args: Mapping[str, Any], method: str | None) -> Source:
+    if is_filter_jit(source.target):  # It keeps the model in pieces, and jaxprof jits it anyway.
+        wrapper = source.target
+        source = replace(source, target=wrapper.__wrapped__, filter_jit=FilterJit.of(wrapper))
+    source = _with_given_modules(_with_method(source, method))
+    return with_weights_apart(source, with_mode(source, call_args))
 
 
 def _sharded_as(examples: tuple[Any, ...], inputs: tuple[Any, ...], name: str) -> tuple[Any, ...]:

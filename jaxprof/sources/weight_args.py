@@ -15,9 +15,12 @@ import jax
 
 from jaxprof.errors import RequestError
 from jaxprof.graph import internals, primitives
-from jaxprof.graph.ops import Flattener, Op, Value, nested_ops
+from jaxprof.graph.layers import LayerGraph
+from jaxprof.graph.ops import Flattener, Op, Value, nested_ops, primitive_ops
+from jaxprof.graph.train_step import takes_gradient, trains
 from jaxprof.sources.checkpoints import nest
 from jaxprof.sources.frameworks import framework_of
+from jaxprof.sources.inputs import Inputs
 from jaxprof.sources.model import Source, parameters_of, required_parameters
 from jaxprof.sources.trees import TreePath, describe, is_array, split_arrays
 from jaxprof.sources.weights import PARAMETERS, without_box
@@ -50,11 +53,33 @@ def with_weights_apart(source: Source, call_args: Mapping[str, Any]) -> Source:
         positions |= {
             at for at, x in enumerate(inputs) if state_collection("".join(names[at : at + 1]), x)
         }
+    return with_weights_at(source, positions)
+
+
+def with_weights_at(source: Source, positions: set[int]) -> Source:
     return replace(
         source,
-        inputs=tuple(value for at, value in enumerate(inputs) if at not in positions),
-        weight_args={at: inputs[at] for at in sorted(positions)},
+        inputs=tuple(value for at, value in enumerate(source.inputs) if at not in positions),
+        weight_args={at: source.inputs[at] for at in sorted(positions)},
     )
+
+
+def trained_arguments(source: Source, inputs: Inputs, graph: LayerGraph) -> set[int]:
+    """Of a function that takes a gradient and was given no weights: the arguments that it trains.
+
+    One that is named like weights is, and so is the right side of a product that has a gradient.
+    In an attack on a model that the function closes over, the picture is on the left.
+    """
+    if not takes_gradient(graph):
+        return set()
+    owners = [int(path[1]) if path[0] == "0" else None for path in inputs.skeleton.paths]
+    owner_of = dict(zip(graph.block.inputs, owners, strict=False))
+    forward = (op for op in primitive_ops(graph.whole.ops) if not op.is_transposed)
+    products = (op for op in forward if op.primitive in primitives.CONTRACTIONS)
+    kernels = [op.inputs[1] for op in products if "jvp" in op.transformations]
+    found = {owner_of.get(value) for value in kernels if trains(graph, [value])}
+    named = {at for at in _named_positions(source.target) if at < len(source.inputs)}
+    return named | {at for at in found if at is not None}
 
 
 def state_collection(name: str, value: Any) -> str | None:

@@ -150,3 +150,22 @@ def test_a_loop_under_no_tracing_runs_and_is_traced():
             with pytest.raises(RuntimeError, match="no_tracing"):
                 step(X[:3])
     assert job.cases[0].tracing.calls == 6
+
+
+def test_what_a_callback_compiles_is_not_a_recompile_of_its_program():
+    def log(values, count):
+        jnp.asarray(values)[: int(count)]
+
+    @jax.jit
+    def train(x):
+        for count in range(1, 4):
+            jax.debug.callback(log, x, count)
+        return x + 1
+
+    with jaxprof.record(skip=100, save=False) as job:
+        train(np.ones(11, "float32")).block_until_ready()
+        jax.effects_barrier()
+    own = [each for each in job.job[0].compiles if each.function]
+    in_log = [each for each in job.job[0].compiles if each.place.function.endswith("log")]
+    assert [(each.function, each.count) for each in own] == [("train", 1)]
+    assert sum(each.count for each in in_log) >= 3

@@ -2,16 +2,16 @@
 
 from functools import partial
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import jobs
+from support.jobs import time_of
 
 import jaxprof
-from jaxprof.attribution.trace_reader import read_trace
 from jaxprof.importers.formats import import_run
-from jaxprof.job import program_cases
 from jaxprof.request import parse_request
 from jaxprof.runner.run import summarise
 from jaxprof.sources.model_spec import ModelSpec
@@ -21,10 +21,6 @@ X = np.ones((128, 128), "float32")
 
 def facts(rows):
     return [(x.layer, x.direction, x.kind, x.flops, x.params) for x in rows if x.is_layer]
-
-
-def time_of(case, layer):
-    return sum(row.in_model_ms or 0 for row in case.rows if row.layer == layer)
 
 
 def assert_all_is_named(case):
@@ -175,43 +171,63 @@ def test_the_scripts_own_profiler_comes_first(tmp_path):
     assert "jaxprof did not trace" in job.job[0].notes[0]
 
 
-@pytest.mark.parametrize("has_callback", [False, True])
-def test_kernels_that_a_command_buffer_hides_are_named_by_a_call_without_one(
-    has_callback, monkeypatch
-):
-    """A CPU stands in, with its events stripped as those of a CUDA graph are."""
+def test_a_step_that_closes_over_its_data_and_takes_a_python_number():
+    data = jnp.ones((64, 16))
 
-    def as_in_a_graph(space):
-        trace = read_trace(space)
-        for event in trace.events["cpu"]:
-            event.hlo_op, event.in_graph = "command_buffer", True
-        return trace
+    def loss(state, at):
+        return ((jax.lax.dynamic_slice_in_dim(data, at, 8) @ state) ** 2).mean()
 
-    @partial(jax.jit, donate_argnums=0)
-    def model(x, key):
-        for name in ("first", "second"):
-            with jax.named_scope(name):
-                x = jnp.cumsum(x @ x, 0) if name == "first" else x @ x
-        if has_callback:
-            jax.debug.callback(seen.append, x[0, 0])
-        return x, key
-
-    monkeypatch.setattr(program_cases, "read_trace", as_in_a_graph)
-    seen = []
-    with jax.default_device(jax.devices("cpu")[0]), jaxprof.record(save=False) as job:
-        for _ in range(8):
-            jax.block_until_ready(model(jnp.ones((128, 128)), jax.random.key(0)))
-    if has_callback:
-        assert len(seen) == 8 and "--xla_gpu_enable_command_buffer=" in job.job[0].notes[0]
-    else:
-        (case,) = job.cases
-        assert case.tracing.calls == 5 and time_of(case, "first") and time_of(case, "second")
+    step = jax.jit(lambda state, at: state - 0.1 * jax.grad(loss)(state, at))
+    constant = jax.jit(lambda: data.T @ data)
+    with jaxprof.record(save=False) as job:
+        state = np.ones((16, 4), "float32")
+        for at in range(8):
+            state, _ = step(state, at), constant()
+    trained, other = job.cases
+    assert sum(row.params or 0 for row in trained.rows) == 16 * 4
+    assert [row.kind for row in other.rows if row.flops] == ["matmul"]
 
 
-@pytest.mark.gpu
-def test_a_job_on_a_gpu_has_its_layers():
-    with jax.default_device(jax.devices("gpu")[0]), jaxprof.record() as job:
-        jobs.defined(jobs.LINEN)["main"](steps=30)
-    case = job.cases[0]
-    assert (case.program, case.platform) == ("train_step", "gpu"), job.job[0].notes
-    assert time_of(case, "wide") > 0
+def test_a_second_trace_that_raises_is_quoted_and_a_limit_on_traces_is_no_obstacle():
+    traces = []
+
+    @jax.jit
+    def once(x):
+        traces.append(x)
+        if traces[1:]:
+            raise ValueError("traced twice\nLinear(")
+        return x @ x
+
+    limited = eqx.filter_jit(eqx.debug.assert_max_traces(lambda x: x @ x, max_traces=1))
+    with jaxprof.record(save=False) as job:
+        for _ in range(6):
+            jax.block_until_ready((once(X), limited(X)))
+    assert [case.program for case in job.cases] == ["<lambda>"]
+    assert job.job[0].notes == [
+        "once has no per-layer table. Tracing it again raised ValueError: traced twice"
+    ]
+
+
+def test_the_backward_pass_of_a_mapped_scan_belongs_to_its_cell():
+    class Recurrent(eqx.Module):
+        cell: eqx.nn.GRUCell
+
+        def __call__(self, xs):
+            return jax.lax.scan(lambda h, x: (self.cell(x, h), None), jnp.zeros(4), xs)[0]
+
+    def step(model, x):
+        return eqx.filter_grad(lambda model: (jax.vmap(model)(x) ** 2).mean())(model)
+
+    model = jax.eval_shape(lambda: Recurrent(eqx.nn.GRUCell(2, 4, key=jax.random.key(0))))
+    rows = jaxprof.summary(step, model, np.ones((3, 5, 2), "float32")).rows
+    heaviest = max(rows, key=lambda row: row.flops)
+    assert (heaviest.layer, heaviest.direction, heaviest.calls) == ("cell", "backward", 5)
+
+
+def test_a_layer_whose_result_the_gradient_does_not_need_keeps_its_backward_pass():
+    def step(model, x):
+        return eqx.filter_grad(lambda model: model(x).sum())(model)
+
+    model = eqx.nn.MLP(8, 8, 8, 1, key=jax.random.key(0))
+    rows = {row.label: row for row in jaxprof.summary(step, model, np.ones(8, "float32")).rows}
+    assert (rows["layers/1 (backward)"].flops, rows["relu (backward)"].flops) == (256, 8)

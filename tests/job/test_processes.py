@@ -20,7 +20,7 @@ for _ in range(15):
 
 
 def test_each_process_writes_a_part_and_the_slow_one_is_named():
-    first, second = in_two_processes(DISTRIBUTED + LOOP, *COMMAND, "run")
+    first, second = in_two_processes(DISTRIBUTED + LOOP, *COMMAND, "run", "--format=table")
     (folder,) = Path("traces/plugins/profile").iterdir()
     job = jaxprof.load()
     assert [(part.process, part.steps.count) for part in job.job] == [(0, 16), (1, 16)]

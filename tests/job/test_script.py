@@ -2,24 +2,23 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 from support import jobs
-from support.commands import COMMAND, write
+from support.commands import in_terminal, jaxprof_process, write
 from support.commands import jaxprof as command
 from support.jobs import TINY, run, words
 
-import jaxprof
-
 INSPECTING = """
 import json, os, sys, threading
-import statistics  # the script's own, which jaxprof imports too
+import signal, statistics  # The second is the script's own, and jaxprof imports one too.
 facts = [__name__, sys.argv, sys.path, dict(os.environ), sys.stdin.read(), statistics.OWN]
+facts += [str(signal.getsignal(number)) for number in signal.valid_signals()]
+facts += [signal.set_wakeup_fd(-1), [*signal.pthread_sigmask(signal.SIG_BLOCK, [])]]
+facts += [sorted(os.listdir("/dev/fd")), repr(sys.exit), "rich" in sys.modules]
 print(json.dumps([*facts, threading.active_count(), getattr(sys, "customised", None)]))
 sys.exit(7)
 """
@@ -119,10 +118,56 @@ if __name__ == "__main__":
 def test_steps_stops_a_script_with_flags_and_workers_before_a_step():
     done, job = run(TINY + WORKERS, "--steps", "10", "--skip=4", arguments=["--rate", "0.5"])
     assert done.code == 0 and "Traceback" not in done.err
-    assert done.out.startswith("fork 0.5 [16384.0]\nspawn 0.5 [16384.0]\nsaving 11 16384.0\n")
+    assert done.out == "fork 0.5 [16384.0]\nspawn 0.5 [16384.0]\nsaving 11 16384.0\n"
     assert job.job[0].steps.count == 14 and not job.partial
     assert len(command("runs", "--format=csv").rows) == len(job.cases)
-    assert "--steps stopped the script after 14 steps" in words(done.out)
+    assert "--steps stopped the script after 14 steps" in words(done.err)
+
+
+SAVING = """
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+def write_slowly(name):
+    with open(name, "w", buffering=1) as file, ThreadPoolExecutor(1) as pool:
+        for _ in range(25):
+            file.write(pool.submit(lambda: time.sleep(0.1) or "x\\n").result())
+
+def write_as_daemon(name):
+    time.sleep(3)
+    open(name, "w").write("whole")
+
+for number in range(100):
+    step(x)
+    if number == 3:
+        threading.Thread(target=write_slowly, args=["checkpoint"]).start()
+        threading.Thread(target=write_as_daemon, args=["log"], daemon=True).start()
+"""
+
+
+@pytest.mark.one_python
+def test_steps_waits_for_the_threads_that_are_saving():
+    done, job = run(TINY + SAVING, "--steps=2")
+    assert (done.code, job.partial, job.job[0].steps.count) == (0, False, 5)
+    assert Path("checkpoint").read_text() == "x\n" * 25 and Path("log").read_text() == "whole"
+
+
+def test_modules_that_are_named_like_pythons_stay_the_scripts_own():
+    for name in ("statistics", "yaml"):
+        write(f"{name}.py", f"OWN = True\nprint('{name} ran')")
+    script = TINY + "for _ in range(6):\n    step(x)\n"
+    done, job = run(script + "import statistics\nprint(statistics.OWN)", PYTHONPATH=".")
+    assert done.out == "statistics ran\nTrue\n" and "yaml ran" not in done.err
+    assert [case.program for case in job.cases] == ["step"]
+
+
+@pytest.mark.one_python
+def test_the_tables_go_to_a_terminal_or_where_they_are_asked_for():
+    write("train.py", TINY + "step(x)\nprint('mine')")
+    code, drawn = in_terminal("run", "--no-save", "train.py", columns=100)
+    assert code == 0 and drawn.index("mine") < drawn.index("Wall time")
+    done = jaxprof_process("run", "--no-save", "--format=table", "train.py")
+    assert done.out.startswith("mine\n") and "Wall time" in done.out
 
 
 def test_an_error_shows_the_scripts_own_traceback_and_the_run_is_saved():
@@ -132,59 +177,6 @@ def test_an_error_shows_the_scripts_own_traceback_and_the_run_is_saved():
     assert done.code == plain.returncode == 1 and done.err.startswith(plain.stderr)
     assert job.partial and job.job[0].notes == ["The job ended with TypeError."]
     assert [case.program for case in job.cases] == ["step"]
-
-
-ENDLESS = """
-from pathlib import Path
-while True:
-    float(step(x)[1])
-    if list(Path().glob("traces/*/*/*/profile.json")):
-        print("saved", flush=True)
-        time.sleep(60)
-    time.sleep(0.01)
-"""
-
-
-@pytest.mark.one_python
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
-def test_a_signal_ends_the_job_as_usual_and_what_was_measured_is_saved(name):
-    write("train.py", TINY + ENDLESS)
-    number = signal.Signals[name]
-    with subprocess.Popen(
-        [*COMMAND, "run", "train.py"], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as process:
-        assert process.stdout.readline() == "saved\n"
-        process.send_signal(number)
-        out, err = process.communicate(timeout=60)
-    job = jaxprof.load()
-    assert process.returncode == -number and job.partial and job.job[0].steps.count > 5
-    assert ("KeyboardInterrupt" in err) == (name == "SIGINT")
-    assert ("Wall time" in out) == bool(job.cases) == (name != "SIGKILL")
-    assert "Wall time" in command("show").out
-
-
-STUCK = """
-import ctypes
-step(x)
-lock, mutex = ctypes.CDLL(None).pthread_mutex_lock, ctypes.create_string_buffer(128)
-lock(mutex)
-print("waiting", flush=True)
-lock(mutex)  # No signal wakes it, as in a collective that hangs.
-"""
-
-
-@pytest.mark.one_python
-def test_sigterm_ends_a_job_that_is_stuck_outside_python():
-    write("train.py", TINY + STUCK)
-    with subprocess.Popen([*COMMAND, "run", "train.py"], stdout=subprocess.PIPE) as process:
-        try:
-            process.stdout.readline()
-            time.sleep(0.5)
-            process.terminate()
-            assert process.wait(30) == 128 + signal.SIGTERM
-        finally:
-            process.kill()
-    assert "ended by SIGTERM" in jaxprof.load().job[0].notes[0]
 
 
 EVALUATING_FIRST = """
@@ -219,7 +211,7 @@ def test_steps_waits_for_the_training_to_begin():
 )
 def test_bad_input_is_refused_before_the_script_starts(arguments, said, monkeypatch):
     write("train.py", "")
-    monkeypatch.setattr(os, "execve", None)
+    monkeypatch.setattr(os, "posix_spawn", None)
     done = command("run", *arguments)
     assert done.code == 2 and said in words(done.err)
 
@@ -250,3 +242,20 @@ def test_a_factory_that_is_called_main_is_still_a_model():
         "import numpy as np\ndef main():\n    return (lambda x: x @ x), np.eye(2)\n" + jobs.MAIN,
     )
     assert command("summary", "net.py:main").code == 0
+
+
+COMPUTING_WHILE_TRACED = """
+@jax.jit
+def scaled(x):
+    with jax.ensure_compile_time_eval():
+        scale = float(jax.numpy.cos(0.0))
+    return (x @ x) * scale
+
+for _ in range(6):
+    scaled(x)
+"""
+
+
+def test_a_step_that_computes_arrays_while_it_is_traced_has_its_table():
+    _, job = run(TINY + COMPUTING_WHILE_TRACED)
+    assert [case.program for case in job.cases] == ["scaled"]

@@ -224,3 +224,7 @@ def defined(script):
 
 def words(text):
     return re.sub(r"\s+", " ", text)
+
+
+def time_of(case, layer):
+    return sum(row.in_model_ms or 0 for row in case.rows if row.layer == layer)

@@ -4,37 +4,37 @@ It leaves the path and the environment as the user had them, so no child process
 """
 
 import importlib.util
-import json
 import os
 import sys
-from pathlib import Path
 
 
 def _start() -> None:
-    given = json.loads(os.environ.pop("JAXPROF_JOB"))
-    sys.path.remove(__file__.rpartition(os.sep)[0])
-    del os.environ["PYTHONPATH"]
-    if given["python_path"] is not None:
-        os.environ["PYTHONPATH"] = given["python_path"]
+    channel = os.environ.pop("JAXPROF_JOB")
+    startup, *users_path = os.environ.pop("PYTHONPATH").split(os.pathsep, 1)
+    if users_path:
+        os.environ["PYTHONPATH"] = users_path[0]
+    sys.path.remove(startup)
 
     own = sys.modules.pop(__name__)
     if importlib.util.find_spec(__name__):  # The user's, or the system's.
         importlib.import_module(__name__)
     sys.modules.setdefault(__name__, own)
 
-    loaded = set(sys.modules)
     # The same jaxprof, even if it was found through the current folder.
-    spec = importlib.util.spec_from_file_location("jaxprof", f"{given['package']}/__init__.py")
+    package = os.path.dirname(os.path.dirname(startup))
+    spec = importlib.util.spec_from_file_location("jaxprof", os.path.join(package, "__init__.py"))
     assert spec and spec.loader
     sys.modules["jaxprof"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["jaxprof"])
-    importlib.import_module("jaxprof.cli.job_script").start(given["settings"], given["started"])
+    from jaxprof.own_imports import OwnImports
 
-    # A module beside the script comes before one of that name which jaxprof has imported.
-    beside = Path(sys.argv[0]).resolve().parent if Path(sys.argv[0]).is_file() else Path.cwd()
-    for name in set(sys.modules) - loaded - {"jaxprof"}:
-        if (beside / f"{name}.py").is_file() or (beside / name / "__init__.py").is_file():
-            del sys.modules[name]
+    script = os.path.realpath(sys.argv[0])
+    if not os.path.exists(script):  # It is a module, or comes from standard input.
+        script = os.curdir
+    with OwnImports(script if os.path.isdir(script) else os.path.dirname(script)):
+        from jaxprof.job.script import Script
+
+    Script(channel)
 
 
 _start()

@@ -1,6 +1,6 @@
 """Loads a model, and fits its inputs to each batch, size and dtype."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from jaxprof.sources import checkpoints, training, weight_args
 from jaxprof.sources.frameworks import framework_of
 from jaxprof.sources.inputs import Inputs, read_input
 from jaxprof.sources.model_spec import ModelSpec, Variant
-from jaxprof.sources.resolve import resolve
+from jaxprof.sources.resolve import resolve, resolve_call
 from jaxprof.sources.tracing import image_layout, input_checks
 from jaxprof.sources.tracing.backward import with_passes
 from jaxprof.sources.tracing.input_roles import with_roles
@@ -45,10 +45,39 @@ def trace_variants(spec: ModelSpec, variants: Sequence[Variant]) -> list[TracedM
         for variant in variants
     )
     switch = training.switch_of(source, call_args)
-    models = [with_passes(_within_limits(traced), spec.backward, switch) for traced in forward]
-    for traced in models:
-        rename_by_cost(traced.graph, traced.unopened_graph, traced.forward_graph)
-    return list(map(with_roles, models))
+    return [_finished(traced, call_args, spec.backward, switch) for traced in forward]
+
+
+def trace_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TracedModel:
+    """A call that a job really made, so nothing is added to its arguments or asked of them."""
+    source = resolve_call(function, args, kwargs)
+    inputs = Inputs.of(source.inputs, kwargs, source.input_names)
+    traced = _fitted(Tracer(source, {}, None, ""), inputs, Variant())
+    return _finished(traced, kwargs, False, training.switch_of(source, kwargs))
+
+
+def _finished(
+    traced: TracedModel,
+    call_args: Mapping[str, Any],
+    backward: bool,
+    switch: tuple[str, bool] | None,
+) -> TracedModel:
+    traced = with_passes(_within_limits(_with_trained_weights(traced, call_args)), backward, switch)
+    rename_by_cost(traced.graph, traced.unopened_graph, traced.forward_graph)
+    return with_roles(traced)
+
+
+def _with_trained_weights(traced: TracedModel, call_args: Mapping[str, Any]) -> TracedModel:
+    """A step may take its weights and close over its data, which only its trace shows."""
+    source = traced.source
+    if source.weight_args or framework_of(source.target) or not traced.parameters():
+        return traced
+    positions = weight_args.trained_arguments(source, traced.inputs, traced.graph)
+    if not positions:
+        return traced
+    source = weight_args.with_weights_at(source, positions)
+    inputs = Inputs.of(source.inputs, call_args, source.input_names)
+    return _fitted(Tracer(source, {}, None, ""), inputs, traced.variant)
 
 
 def _within_limits(traced: TracedModel) -> TracedModel:

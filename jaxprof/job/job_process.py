@@ -1,0 +1,129 @@
+"""The job as a child process, which gets each signal once, as it would from its own parent."""
+
+import os
+import re
+import resource
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NoReturn
+
+_PASSED_ON = {
+    signal.SIGALRM,
+    signal.SIGHUP,
+    signal.SIGINT,
+    signal.SIGQUIT,
+    signal.SIGTERM,
+    signal.SIGURG,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGXCPU,
+}
+_AWAITED = _PASSED_ON | {signal.SIGCHLD}
+# Slurm and systemd signal a job's processes one after another.
+_WITNESS_DELAY_S, _SAME_SIGNAL_S = 0.1, 0.3
+
+
+@contextmanager
+def holding_signals() -> Iterator[set[int]]:
+    """They wait for `JobProcess.wait`, and the rest are dropped. Gives the mask from before."""
+    signal.signal(signal.SIGCHLD, lambda number, frame: None)  # macOS would discard it.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+    try:
+        yield set(mask)
+    finally:
+        while signal.sigpending() & _AWAITED:
+            signal.sigwait(_AWAITED)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+class JobProcess:
+    """A terminal, `timeout` and Slurm signal the job too, whereas `kill PID` reaches only this
+    process. Nothing in a signal tells the two apart, so a third process, the witness, does.
+    """
+
+    def __init__(
+        self, arguments: Sequence[str], environment: Mapping[str, str], mask: set[int], folder: Path
+    ) -> None:
+        """`arguments` are Python's. `folder` is removed if this process is killed outright."""
+        # It has the job's arguments, so that `pkill -f train.py` finds both or neither.
+        self._witness = subprocess.Popen(
+            [sys.executable, "-BES", "-m", "signal_witness", *arguments],
+            cwd=Path(__file__).with_name("startup"),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+        )
+        assert self._witness.stdout
+        os.set_blocking(self._witness.stdout.fileno(), False)
+        self._witnessed: dict[int, float] = {}
+        command = [sys.executable, *arguments]
+        self._id = os.posix_spawn(sys.executable, command, environment, setsigmask=mask)
+        facts = [str(self._id), str(folder), *(str(int(number)) for number in _PASSED_ON)]
+        self._tell_witness(b"\0".join(map(os.fsencode, facts)))
+
+    def wait(self, before_killing: Callable[[], None]) -> int:
+        """Returns the exit code, or minus the signal that ended the job.
+
+        `before_killing` is called before SIGTERM or SIGHUP is passed to a job with no handler.
+        """
+        while True:
+            number = signal.sigwait(_AWAITED)
+            ended, status = os.waitpid(self._id, os.WNOHANG)
+            if ended:
+                self._tell_witness(b"ended")
+                self._witness.communicate()
+                return os.waitstatus_to_exitcode(status)
+            if number != signal.SIGCHLD and not self._has_got(number):
+                if number in (signal.SIGTERM, signal.SIGHUP) and self._dies_of(number):
+                    before_killing()
+                os.kill(self._id, number)
+
+    @staticmethod
+    def has_news() -> bool:
+        """Whether the job has ended, or another signal has come."""
+        return bool(signal.sigpending() & _AWAITED)
+
+    def _tell_witness(self, line: bytes) -> None:
+        assert self._witness.stdin
+        with suppress(BrokenPipeError):
+            self._witness.stdin.write(line + b"\n")
+
+    def _has_got(self, number: int) -> bool:
+        assert self._witness.stdout
+        arrived = time.monotonic()
+        time.sleep(_WITNESS_DELAY_S)
+        for line in (self._witness.stdout.read() or b"").splitlines():
+            witnessed, moment = line.split()
+            self._witnessed[int(witnessed)] = float(moment)
+        was_for_all = self._witnessed.get(number, float("-inf")) > arrived - _SAME_SIGNAL_S
+        try:
+            return was_for_all and os.getpgid(self._id) == os.getpgrp()
+        except ProcessLookupError:  # It has just ended.
+            return True
+
+    def _dies_of(self, number: int) -> bool:
+        """Only the kernel knows of a handler in C, such as that of `jax.distributed`."""
+        try:
+            status = Path(f"/proc/{self._id}/status").read_text()
+        except OSError:
+            return False
+        masks = re.findall(r"^Sig(?:Blk|Ign|Cgt):\s*(\w+)", status, re.MULTILINE)
+        return bool(masks) and not any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+
+
+def exit_as(code: int) -> NoReturn:
+    """Ends this process as the job ended: with its exit code, or by its signal."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if code < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would replace the job's core dump.
+        with suppress(OSError):  # SIGKILL has no handler to remove.
+            signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+    sys.exit(code if code >= 0 else 128 - code)  # A container's first process ignores signals.

@@ -1,0 +1,95 @@
+"""What the script's threads are doing once --steps has stopped it: working, or only waiting.
+
+A thread that writes a checkpoint must finish, and one that feeds a queue never will.
+"""
+
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from types import FrameType
+
+from jaxprof.job.stacks import Stacks
+
+_POLL_S, _AT_REST_S, _TELL_AFTER_S = 0.05, 1.0, 3.0
+# A daemon may be a heartbeat that never ends. For the other threads, Python itself waits on.
+_LONGEST_WAIT_S = 60.0
+_QUEUES = ("queue", "multiprocessing.queues")
+_WAITING = (*_QUEUES, "threading", "selectors", "socket", "multiprocessing.connection")
+
+
+def wait_for_work_to_end(on_waiting: Callable[[Sequence[str]], None]) -> list[str]:
+    """Returns the names of the daemon threads that were still working when the wait ran out."""
+    stacks, start, has_told = Stacks(), time.monotonic(), False
+    last_busy = float("-inf")
+    while True:
+        now, others = time.monotonic(), _other_threads()
+        busy = [thread for thread, frame in others.items() if _is_working(thread, frame, stacks)]
+        last_busy = now if busy else last_busy
+        # A thread that has just been handed its work may not have woken yet.
+        if not busy and (not others or now - max(last_busy, start) > 4 * _POLL_S):
+            return []
+        if now - start > _LONGEST_WAIT_S:
+            return [thread.name for thread in busy if thread.daemon]
+        if busy and not has_told and now - start > _TELL_AFTER_S:
+            has_told = True
+            on_waiting([thread.name for thread in busy])
+        time.sleep(_POLL_S)
+
+
+def wait_until_the_rest_are_stuck() -> bool:
+    """Until each thread that Python would join waits for another. False if they all have ended."""
+    positions: list[tuple[int, int]] = []
+    moved = time.monotonic()
+    while True:
+        others = _other_threads()
+        joined = [frame for thread, frame in others.items() if not thread.daemon]
+        if not joined:
+            return False
+        before, positions = positions, [(id(frame), frame.f_lasti) for frame in others.values()]
+        if positions != before or not all(map(_waits_for_ever, joined)):
+            moved = time.monotonic()
+        elif time.monotonic() - moved > _AT_REST_S:
+            return True
+        time.sleep(_POLL_S)
+
+
+def _other_threads() -> dict[threading.Thread, FrameType]:
+    """Without the main thread once it has left the script, or while it joins another."""
+    frames, main = sys._current_frames(), threading.main_thread()
+    return {
+        thread: frames[thread.ident]
+        for thread in threading.enumerate()
+        if thread.ident in frames and thread.ident != threading.get_ident()
+        if thread is not main or not _is_leaving(frames[thread.ident])
+    }
+
+
+def _is_leaving(main: FrameType) -> bool:
+    """Whether it is at Python's exit, or waits for the thread that was stopped."""
+    return _module_of(main) == "threading" or not Stacks().callers(main)
+
+
+def _is_working(thread: threading.Thread, frame: FrameType, stacks: Stacks) -> bool:
+    if thread.daemon:  # A library's own daemons are left as Python leaves them.
+        return bool(stacks.callers(frame)) and _module_of(frame) not in _WAITING
+    modules = {_module_of(each).partition(".")[0] for each, _ in traceback.walk_stack(frame)}
+    is_idle_worker = modules <= sys.stdlib_module_names
+    return not (is_idle_worker or _is_at_a_queue(frame))
+
+
+def _is_at_a_queue(frame: FrameType) -> bool:
+    caller = frame.f_back if _module_of(frame) == "threading" else frame
+    return caller is not None and _module_of(caller) in _QUEUES
+
+
+def _waits_for_ever(frame: FrameType) -> bool:
+    is_idle_worker = frame.f_code.co_name == "_worker" and _module_of(frame).startswith(
+        "concurrent"
+    )
+    return is_idle_worker or _is_at_a_queue(frame)
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))

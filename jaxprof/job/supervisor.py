@@ -1,0 +1,121 @@
+"""`jaxprof run` outside the job: starts it, saves what it reports, and notes how it ended."""
+
+import os
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from jaxprof.errors import JaxprofError
+from jaxprof.job.channel import Channel, Report, Start
+from jaxprof.job.job_process import JobProcess, holding_signals
+from jaxprof.job.options import JobOptions
+from jaxprof.job.saving import JobSaver
+from jaxprof.reports.terminal.messages import say
+from jaxprof.results.job import UNPLACED, JobPart
+from jaxprof.results.profile import Profile
+
+_POLL_S = 0.2
+# How long a signal that would kill the job is held back: for an answer, and then for the tables.
+_ANSWER_S, _TABLES_S = 1.5, 20.0
+_NO_TABLES = "The job ended before its per-layer tables were made."
+
+
+@dataclass(frozen=True)
+class Outcome:
+    code: int  # the exit code, or minus the signal that ended the job
+    profile: Profile | None  # None if nothing was seen of JAX
+    problems: list[JaxprofError]
+    was_cut_short: bool  # The job's process ended before its last report.
+
+
+def supervise(
+    arguments: Sequence[str], options: JobOptions, variables: Mapping[str, str]
+) -> Outcome:
+    """`arguments` are Python's, and `variables` are added to its environment."""
+    with holding_signals() as mask, tempfile.TemporaryDirectory(prefix="jaxprof-") as folder:
+        channel, start = Channel(folder), Start(options, time.monotonic())
+        channel.write_start(start)
+        environment = channel.environment({**os.environ, **variables})
+        job = JobProcess(arguments, environment, mask, channel.folder)
+        follower = _Follower(channel, JobSaver(options.logdir))
+        code = job.wait(before_killing=follower.wait_for_tables)
+        return follower.finish(code, time.monotonic() - start.started)
+
+
+class _Follower:
+    """Reads the job's reports in a thread, and saves them as they come."""
+
+    def __init__(self, channel: Channel, saver: JobSaver) -> None:
+        self._channel, self._saver = channel, saver
+        self._report, self._has_ended = Report(), threading.Event()
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._thread.start()
+
+    def _follow(self) -> None:
+        while not self._has_ended.wait(_POLL_S):
+            if self._read() and self._report.profile:
+                self._saver.save_running(self._report.profile, self._report.is_finishing)
+
+    def _read(self) -> bool:
+        if not (report := self._channel.take_report()):
+            return False
+        for message in report.messages[len(self._report.messages) :]:
+            say("note", message)
+        self._report = report
+        return True
+
+    def wait_for_tables(self) -> None:
+        """Only the job's process can name the layers, so it is asked to before it is killed."""
+        self._channel.ask_to_finish()
+        asked = time.monotonic()
+        while self._report.profile and not (self._report.is_final or JobProcess.has_news()):
+            if time.monotonic() - asked > (_TABLES_S if self._report.is_finishing else _ANSWER_S):
+                return
+            time.sleep(_POLL_S / 4)
+
+    def finish(self, code: int, wall_s: float) -> Outcome:
+        self._has_ended.set()
+        self._thread.join()
+        self._read()
+        report = self._report
+        if not (profile := report.profile):
+            return Outcome(code, None, report.problems, not report.is_final)
+        (part,), failure = profile.job, _failure(code, report.exception)
+        notes = [failure] if failure else []
+        if not report.is_final:
+            notes.append(_NO_TABLES)
+        if not report.is_finishing:
+            part = _lengthened(part, 1000 * wall_s)
+        profile = replace(
+            profile,
+            partial=profile.partial or bool(notes),
+            job=[replace(part, notes=[*notes, *part.notes])],
+        )
+        saved = self._saver.save_last(profile)
+        return Outcome(code, saved, [*report.problems, *self._saver.problems], not report.is_final)
+
+
+def _failure(code: int, exception: str | None) -> str | None:
+    if code == 0:
+        return None
+    if exception and code in (1, -signal.SIGINT):
+        return f"The job ended with {exception}."
+    if code > 0:
+        return f"The job ended with exit code {code}."
+    with suppress(ValueError):  # A real-time signal has no name.
+        return f"The job was ended by {signal.Signals(-code).name}."
+    return f"The job was ended by signal {-code}."
+
+
+def _lengthened(part: JobPart, wall_ms: float) -> JobPart:
+    """Nothing is known of the time between a job's last report and its end."""
+    unseen_ms = round(max(wall_ms - part.wall_ms, 0.0), 3)
+    phases = [
+        replace(phase, time_ms=phase.time_ms + unseen_ms) if phase.name == UNPLACED else phase
+        for phase in part.phases
+    ]
+    return replace(part, wall_ms=part.wall_ms + unseen_ms, phases=phases)
