@@ -1,6 +1,7 @@
 """Answers requests. Each is a line of JSON, and gets events and then `done` or `fault`."""
 
 import base64
+import os
 import traceback
 from io import BufferedReader
 from typing import TYPE_CHECKING, Any, BinaryIO, Dict, List, Optional, Union
@@ -178,6 +179,9 @@ class _Worker:
 
     def do_lay_out(self, files: Dict[str, str], folder: str) -> str:
         return self._store.lay_out(files, folder)
+
+    def do_set_environment(self, variables: Dict[str, str]) -> None:
+        os.environ.update(variables)
 
     def do_run(
         self, entry: str, job: Message, runtimes: List[str], paths: List[str], folder: Optional[str]

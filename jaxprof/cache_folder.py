@@ -20,7 +20,9 @@ def cache_folder(name: str) -> Path | None:
     Compiled programs and converted models hold the user's weights.
     """
     try:
-        base = os.environ.get("JAXPROF_CACHE_DIR") or _usual_folder()
+        if not (base := os.environ.get("JAXPROF_CACHE_DIR", "")):
+            make_private_folder(usual := _usual_folder())  # One that the user names is left alone.
+            base = str(usual)
         folder = Path(base, name).absolute()
         make_private_folder(folder)
     except (OSError, RuntimeError):

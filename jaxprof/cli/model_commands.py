@@ -22,7 +22,6 @@ from jaxprof.results.profile import Profile
 from jaxprof.results.sampling import Sampling
 from jaxprof.results.secrets import MASK, mask_command
 from jaxprof.results.store import RunStore
-from jaxprof.runner.resuming import run_to_resume
 from jaxprof.sources.model_spec import ModelSpec
 from jaxprof.sources.notation import parse_pairs, parse_settings
 
@@ -78,12 +77,14 @@ def layers(
     no_save: options.NoSave = False,
 ) -> None:
     """Time each layer inside the compiled model and alone, print the table, and save the run."""
+    from jaxprof.runner.resuming import run_to_resume
+
     store = RunStore(logdir)
     resumed = None if resume is None else run_to_resume(resume, store)
     if model is None:
         return _as_before(context, resumed)
     if resumed and not resumed.partial:
-        say("note", f"Run {resumed.id} is already complete, so there is nothing to measure.")
+        _say_it_is_complete(resumed)
     view = View(sort, top, depth, kernels, parse_columns(columns), group, as_filters(filters))
     output = Output(format, file)
     output.check_measurable(alone=not no_alone)
@@ -159,12 +160,17 @@ def _options_of(run: Profile, context: typer.Context) -> dict[str, Any]:
         if not any(MASK in word for word in words):
             raise
     if not run.partial:
-        raise RequestError(f"Run {run.id} is already complete.", "`jaxprof show` prints it.")
+        _say_it_is_complete(run)
+        raise typer.Exit
     whole = shlex.join([*(mask_command(words)), "--resume", str(run.id)])
     raise RequestError(
         f"Run {run.id} had an argument that looked like a secret, so that was saved as {MASK}.",
         f"Give the whole command again, with the real value in place of {MASK}: {whole}",
     )
+
+
+def _say_it_is_complete(run: Profile) -> None:
+    say("note", f"Run {run.id} is already complete, so there is nothing to measure.")
 
 
 def _has_boards(run: Profile) -> bool:

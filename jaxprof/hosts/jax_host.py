@@ -18,6 +18,14 @@ from jaxprof.sources.model_spec import ModelSpec
 from jaxprof.sources.named_files import ON_HOST, local_path, with_paths
 
 _LONGEST_MESSAGE = 2**29
+# These change what the model computes. Others, such as XLA_FLAGS, are a machine's own, or secret.
+_VARIABLES_OF_THE_PROGRAM = (
+    "JAX_ENABLE_X64",
+    "JAX_DEFAULT_MATMUL_PRECISION",
+    "JAX_DEFAULT_PRNG_IMPL",
+    "JAX_THREEFRY_PARTITIONABLE",
+    "KERAS_BACKEND",
+)
 
 
 class JaxHost:
@@ -65,6 +73,8 @@ class JaxHost:
         upload(agent, self._contents, report)
         digests = {path: file.digest for path, file in self._contents.items()}
         root = agent.ask("lay_out", str, files=digests, folder=here)
+        variables = {x: os.environ[x] for x in _VARIABLES_OF_THE_PROGRAM if x in os.environ}
+        agent.ask("set_environment", object, variables=variables)
         as_typed: dict[str, str] = {}
 
         def there(text: str, is_required: bool) -> str:

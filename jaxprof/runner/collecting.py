@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from jaxprof.analysis.energy import assuming
 from jaxprof.analysis.trust import assess
 from jaxprof.backends.protocol import CaseSpec
-from jaxprof.errors import JaxprofError, RunError, plural
+from jaxprof.errors import JaxprofError, RequestError, RunError, plural
 from jaxprof.interrupts import postponing_interrupts, was_hung_up
 from jaxprof.request import LOCAL, Request
 from jaxprof.results.merging import merged
@@ -203,6 +203,8 @@ class Collector:
             raise failure
         if isinstance(failure, JaxprofError):
             failure.profile = profile
+        if isinstance(failure, RequestError) and self._is_resumed and not self._measured:
+            raise failure  # The run is as it was, so there is nothing to show.
         return RunResult(profile, failure, list(self._unreached))
 
     def _losses(self) -> Iterator[JaxprofError]:

@@ -35,7 +35,8 @@ _EVENTS = {
     "os.rename",
     *_LISTINGS,
 }
-_LIBRARIES = {*LIBRARIES, "keras", "haiku", "jax_plugins"}
+_FRAMEWORKS = ("jax", "flax", "equinox", "keras", "haiku", "optax")
+_LIBRARIES = {*LIBRARIES, *_FRAMEWORKS, "jax_plugins"}
 # What these modules open is the source for a traceback, a package's version, or a compiled program.
 _BOOKKEEPING = ("linecache", "importlib.metadata", "jax._src.compilation_cache")
 _IMPORTS_THE_MODEL = "jaxprof.sources.spec"
@@ -65,7 +66,7 @@ class FileWatch:
         given, named = given_files(self._model), self._named_in_source()
         if self._target in BUILT_INS:  # It reads no file of its own.
             yield
-            self._states = states_of(given)
+            self._states = _uncertain(_frameworks()) | states_of(given)
             return
         location, _ = split_name(self._target)
         self._package = None if is_file(location) else location.partition(".")[0]
@@ -74,10 +75,11 @@ class FileWatch:
             yield
         key = self._start_folder, self._target
         earlier = _last_builds.get(key, FilesUsed({}, [], []))
-        self._written = dict.fromkeys(map(Path, earlier.written)) | self._written
+        logs = filter(Path.is_file, map(Path, earlier.written))
+        self._written = dict.fromkeys(logs) | self._written
         self._states = _uncertain(earlier.read) | self._hash_what_was_read()
         _last_builds[key] = self.files_used()
-        self._states = _uncertain(possible) | self._states | states_of(given)
+        self._states = _uncertain(possible | _frameworks()) | self._states | states_of(given)
 
     def close(self) -> None:
         if self in _active:
@@ -90,14 +92,17 @@ class FileWatch:
             for path, before in list(self._written.items())
             if not (before and (now := state_of(path)) and now.digest == before.digest)
         ]
+        # Compiled code may have filled a folder that the model made, as Orbax does.
+        written += [file for path in written if path.is_dir() for file in files_at(path)]
         real = {path.resolve() for path in written}
         changed = {*real, *(folder for path in real for folder in path.parents)}
-        aliases = [name for name in self._states if changed and Path(name).resolve() in changed]
-        read = {name: self._states[name] for name in sorted(self._states.keys() - aliases)}
-        kept = {str(path) for path in written if os.path.lexists(path)}
-        return FilesUsed(read, sorted(kept.union(aliases)), self._variants)
+        dropped = [name for name in self._states if changed and Path(name).resolve() in changed]
+        read = {name: self._states[name] for name in sorted(self._states.keys() - dropped)}
+        remaining = {str(path) for path in written if os.path.lexists(path)}
+        return FilesUsed(read, sorted(remaining.union(dropped)), self._variants)
 
     def hear(self, event: str, arguments: tuple[Any, ...], frame: FrameType) -> None:
+        """Takes an audit event, with the frame that raised it. The file is not yet open."""
         name = arguments[1] if event in ("import", "os.rename") else arguments[0]
         if not isinstance(name, (str, bytes, os.PathLike)):  # a descriptor, or the working folder
             return
@@ -196,6 +201,16 @@ class FileWatch:
             file = inspect.getattr_static(module, "__file__", None)  # A lazy module stays unloaded.
             if isinstance(file, str) and not name.startswith("__") and not _is_libraries(file):
                 yield from filter(self._is_own, [absolute(Path(file))])
+
+
+def _frameworks() -> dict[str, FileState]:
+    """The version of JAX or of a framework stands for its thousands of files."""
+    modules = (vars(sys.modules[name]) for name in _FRAMEWORKS if sys.modules.get(name))
+    return {
+        str(Path(names["__file__"]).parent): FileState(f"version:{names.get('__version__')}", 0.0)
+        for names in modules
+        if names.get("__file__")
+    }
 
 
 def _uncertain(states: dict[str, FileState]) -> dict[str, FileState]:

@@ -30,6 +30,19 @@ class Project:
     other_data: list[Path] = field(default_factory=list)  # named too, but hidden, large or outside
     model_file: Path | None = None
 
+    def add_model_file(self, file: Path) -> None:
+        root = self.roots[0]
+        packages = (x for x in file.parents if x != root and x.is_relative_to(root))
+        self.model_file = file if file.is_file() else None
+        for each in (file, *(package / "__init__.py" for package in packages)):
+            self.add_file(each)
+
+    def add_model_module(self, name: str) -> None:
+        files = self.files_of_module(name)
+        self.model_file = files[-1] if files and files[-1].is_file() else None
+        for each in files:
+            self.add_file(each)
+
     def files_of_module(self, name: str) -> list[Path]:
         top, *inner = name.split(".")
         root = next((x for x in self.roots if _modules_at(x, [top])), None) or self._find(top)
@@ -95,18 +108,13 @@ def project_of(model: ModelSpec) -> Project:
     target = os.fspath(model.target)
     if target in BUILT_INS or target.startswith(ON_HOST) or model.tflite_file:
         return Project([])
-    project, (location, _) = Project(import_folders(target)), split_name(target)
-    if is_file(location):
-        file, root = expanded(location).resolve(), project.roots[0]
-        packages = (x for x in file.parents if x != root and x.is_relative_to(root))
-        files = [file, *(package / "__init__.py" for package in packages)]
-        model_files = files[:1]
-    else:
-        files = project.files_of_module(location)
-        model_files = files[-1:]
-    project.model_file = next(filter(Path.is_file, model_files), None)
-    for each in files:
-        project.add_file(each)
+    project, (location, _) = Project([]), split_name(target)
+    with suppress(OSError, ValueError, RuntimeError):  # Importing it reports a path like that.
+        project.roots = import_folders(target)
+        if is_file(location):
+            project.add_model_file(expanded(location).resolve())
+        else:
+            project.add_model_module(location)
     return project
 
 

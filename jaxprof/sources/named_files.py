@@ -50,7 +50,10 @@ def given_paths(model: ModelSpec) -> list[Path]:
 
 def given_files(model: ModelSpec) -> list[Path]:
     """As `given_paths`, with a checkpoint's files in place of its folder."""
-    return [file for path in given_paths(model) for file in files_at(path)]
+    try:
+        return [file for path in given_paths(model) for file in files_at(path)]
+    except OSError:
+        return []  # Loading them reports that.
 
 
 def argument_paths(model: ModelSpec) -> dict[Path, Path]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, IntEnum
 from pathlib import Path
 
+from jaxprof.results.paths import expanded
 from jaxprof.results.secrets import is_secret_name
 
 # A checkpoint in Zarr's format needs these hidden files.
@@ -66,7 +67,9 @@ class PrivacyFilter:
         real = path.resolve()
         root = _nearest(self.roots, path)
         real_root = _nearest((each.resolve() for each in self.roots), real)
-        if root and not real_root:
+        # jaxprof may be run from the home folder, which does not make all of that the project.
+        stays_inside = real_root and not expanded("~").resolve().is_relative_to(real_root)
+        if root and real != path and not stays_inside:
             return Reason.LINK_OUT
         real_parts = _parts_below(real_root, real)
         parts = [*_parts_below(root, path), *real_parts]
@@ -79,9 +82,11 @@ class PrivacyFilter:
         return Reason.CREDENTIAL if _holds_a_private_key(real) else None
 
     def _is_private(self, path: Path) -> bool:
+        if not os.access(path, os.R_OK):
+            return True
         if path.is_dir():  # Orbax, for one, may close its folders to all but the group.
             return readers_of(path) < min(self.usual_readers, Readers.GROUP)
-        return readers_of(path) < self.usual_readers or not os.access(path, os.R_OK)
+        return readers_of(path) < self.usual_readers
 
 
 def is_hidden(name: str) -> bool:

@@ -72,7 +72,8 @@ def assert_private_files_stayed_here(server, said):
     assert server.store.stat().st_mode & 0o077 == 0
 
 
-def test_the_model_goes_along_once_and_the_run_is_saved_here(server):
+def test_the_model_goes_along_once_and_the_run_is_saved_here(server, monkeypatch):
+    monkeypatch.setenv("JAX_DEFAULT_MATMUL_PRECISION", "high")
     done = command("layers", *MODEL, *QUICKLY, *server.on, "--batch=1,2", "--send=named.pem")
     assert done.code == 0 and "on gpubox" in done.out, done.err
     assert "Sending to ssh://gpubox: named.pem, w.npz, x.npy, history.txt, config.json." in done.err
@@ -82,6 +83,7 @@ def test_the_model_goes_along_once_and_the_run_is_saved_here(server):
     assert {(x.location, x.weights, x.rows[0].params) for x in run.cases} == {
         ("gpubox", "w.npz", 90_000)
     }
+    assert run.settings["matmul_precision"] == "high"
     work = server.store / f"work-{os.uname().nodename}" / Path.cwd().relative_to("/")
     sent = {str(file.relative_to(work)) for file in work.rglob("*.*") if file.suffix != ".pyc"}
     code = {"my $(net).py", "parts/blocks.py", "parts/empty.py"}
@@ -171,11 +173,11 @@ def test_what_the_host_lacks_is_named_before_anything_is_measured(server):
 
 
 def test_tune_runs_there_and_its_runs_are_saved_here(server):
-    done = command("tune", *MODEL, *QUICKLY, *server.on, "--time=1.5s", "--format=json")
+    done = command("tune", *MODEL, *QUICKLY, *server.on, "--time=0.1s", "--format=json")
     assert done.code == 0, done.err
     assert_private_files_stayed_here(server, done.err)
     result = json.loads(done.out)
-    assert result["candidates"] and result["model"] == MODEL[0]
+    assert "was too short" in " ".join(result["not_tried"]) and result["model"] == MODEL[0]
     assert jaxprof.load(result["original"]["run"]).cases[0].location == "gpubox"
 
 

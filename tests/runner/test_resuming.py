@@ -62,7 +62,7 @@ def refused(*options):
     """What --resume says, having left the run as it was."""
     before = jaxprof.load()
     done = command("layers", "--resume=latest", *options)
-    assert done.code == 2 and jaxprof.load() == before, done.err
+    assert done.code == 2 and not done.out and jaxprof.load() == before, done.err
     return done.err
 
 
@@ -170,6 +170,7 @@ def test_it_names_any_file_that_the_model_read_and_that_has_changed_anywhere(cut
 
 WRITES = """
 import os, pathlib
+import orbax.checkpoint as ocp
 with open("history.txt", "a") as history:
     history.write("built")
 count = pathlib.Path("count.txt")
@@ -181,6 +182,9 @@ if os.path.exists("cache.bin"):
 else:
     open("cache.bin", "w").close()
 os.mkdir(f"runs/{len(os.listdir('runs'))}")
+checkpointer = ocp.PyTreeCheckpointer()
+checkpointer.save(os.path.abspath("ckpt"), {"w": 1.0}, force=True)
+checkpointer.restore(os.path.abspath("ckpt"))
 
 def net(x):
     return x + 1
@@ -198,6 +202,11 @@ def test_what_the_model_writes_is_no_change_and_nor_is_moving_the_project(cut_sh
     assert ": settings.json." in refused()  # The model wrote back only what it had read.
     write("settings.json", "0")
     assert_resumes()
+
+
+def test_it_refuses_another_version_of_the_framework(partial_run, monkeypatch):
+    monkeypatch.setattr("flax.__version__", "99")
+    assert "/flax." in refused()
 
 
 WITH_WEIGHTS = "def net(params, x):\n    return x + params['w'][0]\n"

@@ -162,6 +162,14 @@ def test_a_private_module_is_held_back_too():
     assert "shared/code.py" in names(model, "shared")
 
 
+def test_running_from_the_home_folder_does_not_make_it_the_project(monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    write("app/net.py", "open('notes.txt')")
+    write("letters/a.txt", "")
+    Path("app/notes.txt").symlink_to("../letters/a.txt")
+    assert held_back(ModelSpec("app/net.py:net")) == {"app/notes.txt": Reason.LINK_OUT}
+
+
 def test_under_a_strict_umask_code_and_what_is_named_still_go():
     os.umask(0o077)
     for name in ("helper.py", "found.json", "x.npy", "ckpt/_METADATA", "ckpt/d/0", "more/a.txt"):
