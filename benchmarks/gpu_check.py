@@ -16,7 +16,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
-LIMIT_S = 510
+LIMIT_S = 520
+_TEST_FILES = ("xla/test_gpu.py", "job/test_command_buffers.py")
+# A machine with a GPU may lack these, and nothing can be installed there.
+_NOT_NEEDED = ("chardet", "msgspec", "platformdirs")
+# A CPU is given longer, since it stands in for the GPU only to find faults.
+_STAND_IN_SLOWDOWN = 4
 
 
 class Step(NamedTuple):
@@ -26,26 +31,30 @@ class Step(NamedTuple):
 
 
 def steps(folder: Path, stand_in: bool) -> list[Step]:
-    flags = ["--stand-in"] * stand_in
-    tests: list[str | Path] = ["-m", "pytest", ROOT / "tests" / "xla" / "test_gpu.py", "-v"]
-    tests += [f"{ROOT / 'tests' / 'job' / 'test_layers.py'}::test_a_job_on_a_gpu_has_its_layers"]
-    tests += ["-p", "no:cacheprovider", "--tb=short"]
-    if find_spec("xdist"):  # Their time is mostly compiling.
-        tests += ["-n", str(min(max((os.cpu_count() or 1) // 2, 1), 6))]
+    flags = ["--stand-in"] if stand_in else []
+    tests: list[str | Path] = ["-m", "pytest", *(ROOT / "tests" / file for file in _TEST_FILES)]
+    tests += ["-v", "-p", "no:cacheprovider", "--tb=short", "--failures-at-once", *flags]
+    # Their time is mostly compiling.
+    workers = min(max((os.cpu_count() or 1) // 2, 1), 6)
+    parallel = ["-n", str(workers)] if find_spec("xdist") else []
     return [
         Step("traces", ["-m", "benchmarks.gpu_traces", folder], 70),
-        Step("figures", ["-m", "benchmarks.on_gpu", folder, *flags], 310),
-        Step("tests", [*tests, *flags], 460),
+        Step("figures", ["-m", "benchmarks.on_gpu", folder, *flags], 280),
+        Step("tests", [*tests, *parallel, "-m", "gpu and not needs_idle_gpu"], 440),
+        Step("idle power", [*tests, "-m", "needs_idle_gpu"], 480),
         Step("accelerator", ["-m", "benchmarks.on_accelerator", folder], LIMIT_S),
     ]
 
 
-def run(to_run: Sequence[Step], folder: Path) -> bool:
+def run(to_run: Sequence[Step], folder: Path, stand_in: bool = False) -> bool:
     """Goes on after a step that fails or takes too long. Returns whether all passed."""
     start, outcomes = time.monotonic(), []
     with tempfile.TemporaryDirectory() as work, (folder / "log.txt").open("a") as log:
+        site = _as_installed(Path(work))
+        for name in _NOT_NEEDED if stand_in else ():
+            Path(site, f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
         environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join([_as_installed(Path(work)), os.getenv("PYTHONPATH", "")]),
+            "PYTHONPATH": os.pathsep.join([site, os.getenv("PYTHONPATH", "")]),
             "PYTHONUNBUFFERED": "1",
             "JAXPROF_CACHE_DIR": f"{work}/cache",
         }
@@ -60,7 +69,8 @@ def run(to_run: Sequence[Step], folder: Path) -> bool:
                 start_new_session=True,
             )
             try:
-                code = process.wait(step.ends_by_s - (time.monotonic() - start))
+                ends_by_s = step.ends_by_s * (_STAND_IN_SLOWDOWN if stand_in else 1)
+                code = process.wait(ends_by_s - (time.monotonic() - start))
                 outcomes.append("FAILED" if code else "passed")
             except subprocess.TimeoutExpired:
                 outcomes.append("RAN OUT OF TIME")
@@ -97,7 +107,7 @@ def main() -> None:
         sys.exit("JAX finds no GPU. `jaxprof doctor gpu` says why, and STAND_IN=1 tries a CPU.")
     given.folder.mkdir(parents=True, exist_ok=True)
     (given.folder / "log.txt").write_text("")
-    passed = run(steps(given.folder, given.stand_in), given.folder)
+    passed = run(steps(given.folder, given.stand_in), given.folder, given.stand_in)
     print(f"The log, the figures and the traces are in {given.folder}.")
     sys.exit(not passed)
 

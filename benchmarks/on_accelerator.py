@@ -1,5 +1,6 @@
 """Tries LiteRT's GPU accelerator on this machine's GPU, where it has Vulkan and the runtime."""
 
+import importlib
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,7 +15,13 @@ _CANNOT = ("The GPU needs", "Cannot download")
 
 
 def main(folder: Path) -> None:
-    if not (find_spec("ai_edge_litert") and find_spec("litert_converter")):
+    try:
+        for package in ("msgspec", "platformdirs", "ai_edge_litert"):
+            importlib.import_module(package)
+    except ImportError as error:
+        print(f"Not tried: it needs {error.name}.")
+        return
+    if not find_spec("litert_converter"):
         print("Not tried: it needs the extra `edge`.")
         return
     try:

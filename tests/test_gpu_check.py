@@ -2,12 +2,13 @@
 
 import gzip
 import importlib.util
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support.commands import jaxprof
+from support.commands import jaxprof, write
 from support.samples import ROOT
 
 spec = importlib.util.spec_from_file_location("gpu_check", ROOT / "benchmarks" / "gpu_check.py")
@@ -31,7 +32,7 @@ def test_it_goes_on_after_a_failure_and_after_a_step_that_hangs(tmp_path):
 
 
 def test_its_traces_import_and_hold_no_path_of_this_machine(tmp_path):
-    assert gpu_check.run(gpu_check.steps(tmp_path, stand_in=True)[:1], tmp_path)
+    assert gpu_check.run(gpu_check.steps(tmp_path, stand_in=True)[:1], tmp_path, stand_in=True)
     traces = list(tmp_path.glob("*.xplane.pb.gz"))
     assert len(traces) == 2
     for trace in traces:
@@ -43,3 +44,11 @@ def test_without_a_gpu_it_says_so_and_measures_nothing():
     script = [sys.executable, ROOT / "benchmarks" / "gpu_check.py", "out"]
     done = subprocess.run(script, capture_output=True, text=True, env={"JAX_PLATFORMS": "cpu"})
     assert done.returncode == 1 and "STAND_IN=1" in done.stderr and not Path("out").exists()
+
+
+def test_a_test_that_failed_keeps_its_traceback_when_a_later_one_is_killed():
+    write("test_two.py", "import os\ndef test_a(): 1 / 0\ndef test_b(): os.kill(os.getpid(), 9)")
+    arguments = ["-m", "pytest", "-p", "support.skips", "--failures-at-once", "test_two.py"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, env=environment)
+    assert done.returncode == -9 and b"ZeroDivisionError: division by zero" in done.stdout

@@ -17,7 +17,7 @@ from jaxprof.results.machine import cpu_name
 
 # Third-party code that needs these has already chosen its ways by the time that they go.
 WITHOUT_POSIX = """
-import os, signal, sys
+import os, shutil, signal, sys, types
 import flax.linen, jax.numpy, rich.progress, typer
 for name in ("fcntl", "pty", "pwd", "resource", "termios"):
     sys.modules[name] = None
@@ -26,6 +26,7 @@ for name in "fork getuid killpg sched_getaffinity sched_setaffinity setsid sysco
 for name in ("SIGHUP", "SIGKILL", "SIGPIPE", "pthread_kill"):
     delattr(signal, name)
 sys.platform = "win32"
+shutil._winapi = types.SimpleNamespace(NeedCurrentDirectoryForExePath=lambda name: False)
 from jaxprof.cli import main
 codes = []
 for line in sys.argv[1:]:
@@ -79,8 +80,8 @@ def test_without_posix_each_command_works_or_says_what_it_needs():
     write("net.py", NET), dense_chain(Path("a.tflite"))
     layers = f"layers {' '.join(NET_ARGS)} --device=cpu --threads=1 --energy --runs=1"
     working = [layers, "show -o run.json", "compare run.json latest", "report", "doctor"]
-    refused = ["layers a.tflite", "doctor tflite"]
+    refused = ["layers a.tflite", "doctor tflite", "run net.py"]
     command = [sys.executable, "-c", WITHOUT_POSIX, *working, *refused]
     done = subprocess.run(command, capture_output=True, text=True)
     assert "Traceback" not in done.stderr and "needs Linux or macOS" in done.stderr, done.stderr
-    assert done.stdout.endswith("exits 0 0 0 0 0 2 2\n"), done.stderr
+    assert done.stdout.endswith("exits 0 0 0 0 0 2 2 2\n"), done.stderr

@@ -3,15 +3,18 @@
 Each runs on a GPU if there is one, and on a CPU whose events are stripped as a CUDA graph's are.
 """
 
+import json
 import threading
 import time
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import jobs
+from support.commands import jaxprof_process, write
 from support.jobs import time_of
 
 import jaxprof
@@ -170,6 +173,9 @@ def test_a_training_job_on_a_gpu_has_its_layers():
 
 @pytest.mark.gpu(hardware=True)
 def test_a_script_on_a_gpu_has_its_layers():
-    done, job = jobs.run(jobs.NNX + jobs.MAIN)
-    assert done.code == 0 and job.cases, job.job[0].notes
-    assert job.cases[0].platform == "gpu" and time_of(job.cases[0], "layers/3") > 0
+    write("train.py", jobs.NNX + jobs.MAIN)
+    done = jaxprof_process("run", "--format=json", "-o", "job.json", "train.py")
+    job = json.loads(Path("job.json").read_text())  # Loading a run needs msgspec.
+    assert done.code == 0 and job["cases"], job["job"][0]["notes"]
+    times = {row["layer"]: row["in_model_ms"] for row in job["cases"][0]["rows"]}
+    assert job["cases"][0]["device"] == "gpu:0" and times["layers/3"] > 0

@@ -8,6 +8,27 @@ NO_GPU = "needs a GPU"
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="Only a missing GPU may skip a test.")
     parser.addoption("--stand-in", action="store_true", help="Runs the GPU tests on the CPU.")
+    parser.addoption(
+        "--failures-at-once",
+        action="store_true",
+        help="For a run that may be killed before its end.",
+    )
+
+
+def pytest_configure(config):
+    if config.option.failures_at_once and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(_FailuresAtOnce(config))
+
+
+class _FailuresAtOnce:
+    def __init__(self, config):
+        self._config = config
+
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            terminal = self._config.pluginmanager.get_plugin("terminalreporter")
+            terminal.write_line(f"\n{report.nodeid} failed:\n{report.longreprtext}")
+            terminal.flush()
 
 
 def pytest_runtest_setup(item):

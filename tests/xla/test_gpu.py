@@ -57,6 +57,7 @@ def test_the_backward_pass_has_its_times_memory_and_peaks():
 
 
 @pytest.mark.gpu(hardware=True)
+@pytest.mark.needs_idle_gpu
 def test_nvml_reads_more_power_under_a_model_than_at_rest():
     (case,) = jaxprof.profile("squeezenet", device="gpu", batch=32, energy=True, runs=5).cases
     assert case.energy_missing is None
