@@ -61,6 +61,7 @@ def names():
 def plain(names):
     return names["model"](X)
 """
+NNX_CALL = "output = apply(state, *inputs)"
 NNX_CACHE = """
 from flax import nnx
 class Cache(nnx.Module):
@@ -199,7 +200,7 @@ def outputs_of(lines, each_call=None):
     ("source", "each_call"),
     [
         pytest.param(LINEN, None, id="linen"),
-        pytest.param(NNX, None, id="nnx"),
+        pytest.param(NNX, NNX_CALL, id="nnx"),
         pytest.param(NNX_CACHE, "output = apply(model, x, cache, True)", id="nnx cache"),
         pytest.param(NNX_STEP, "output = tuned_train_step(net, optimizer, x)", id="nnx.jit"),
         pytest.param(HAIKU, None, id="haiku"),
@@ -235,7 +236,7 @@ def test_linen_gets_only_the_collections_that_it_writes_and_a_new_key_for_each_c
 def test_bfloat16_carries_the_state_and_leaves_the_users_model_in_float32():
     with search_of(START + NNX, "model") as search:
         lines = search.outline.advice(BFLOAT16).lines
-    found, expected, names = outputs_of(f"theirs = model\n{lines}")
+    found, expected, names = outputs_of(f"theirs = model\n{lines}", NNX_CALL)
     np.testing.assert_allclose(found, expected, atol=0.1)
     assert names["output"].dtype == "bfloat16" and names["theirs"].dense.kernel.dtype == "float32"
 

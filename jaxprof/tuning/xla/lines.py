@@ -237,7 +237,9 @@ def _each_call(calling: Calling, first: Sequence[str]) -> Iterator[str]:
         results = "output, state"
     elif framework == "equinox" and (state := _equinox_state(calling)):
         results = f"output, {state}"
-    elif not (calling.rngs or calling.has_state):
+    elif not calling.rngs:
+        if calling.has_state:  # NNX's `apply` carries the state itself.
+            yield f"\n# Call apply(state, {_names(calling)}) in place of {_callee(calling)}."
         return
     yield f"\n{EACH_CALL}"
     if calling.rngs:
