@@ -110,6 +110,16 @@ def test_nvml_gives_joules_or_the_reason_that_it_cannot(monkeypatch):
         pass
 
 
+def test_the_power_of_a_sharded_model_is_that_of_all_its_gpus(monkeypatch):
+    def counter(source, joules, lag_s):
+        return SimpleNamespace(source=source, watts_during=lambda step: joules())
+
+    monkeypatch.setitem(sys.modules, "pynvml", FakeNvml(300_000))
+    monkeypatch.setattr(counters, "Counter", counter)
+    with energy._meter_of(SimpleNamespace(platform="gpu", members=[None] * 4)) as meter:
+        assert (meter.source, meter.watts_during(None)) == ("NVML", 1200)
+
+
 def test_a_layer_too_short_to_keep_a_gpu_busy_gets_no_reading_of_its_own():
     long, short = traced(nn.Sequential([nn.Dense(8), nn.relu]), normal(2, 4)).graph.layers
     idle = SimpleNamespace(run=lambda: None)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import jax
@@ -15,6 +15,7 @@ from jaxprof.backends.xla.compiler import Executable
 from jaxprof.backends.xla.devices import Device
 from jaxprof.backends.xla.feed import Feed
 from jaxprof.graph.layers import Layer
+from jaxprof.results.profile import total
 from jaxprof.results.resources import Power
 from jaxprof.results.sampling import worth_metering
 
@@ -51,15 +52,33 @@ def read_power(
         return PowerReading(missing=str(error))
 
 
+@dataclass(frozen=True)
+class _Meter:
+    """All the devices that run the case. Each counter ticks by itself, so they are read in turn."""
+
+    each: list[counters.Counter]
+
+    @property
+    def source(self) -> str:
+        return str(self.each[0].source)
+
+    @property
+    def lag_s(self) -> float:
+        return float(self.each[0].lag_s)
+
+    def watts_during(self, step: Callable[[], None]) -> float | None:
+        return total(counter.watts_during(step) for counter in self.each)
+
+
 @contextmanager
-def _meter_of(device: Device) -> Iterator[counters.Counter]:
+def _meter_of(device: Device) -> Iterator[_Meter]:
     """Raises OSError, with the reason that there is none."""
     if device.platform == "cpu":
-        yield counters.rapl()
+        yield _Meter([counters.rapl()])
     elif device.platform == "gpu":
-        with nvml.energy_counter(device) as joules:
-            source = f"NVML of {device.label} only" if device.shardings else "NVML"
-            yield counters.Counter(source, joules, nvml.LAG_S)
+        with ExitStack() as opened:
+            readers = [opened.enter_context(nvml.energy_counter(gpu)) for gpu in device.members]
+            yield _Meter([counters.Counter("NVML", joules, nvml.LAG_S) for joules in readers])
     else:
         raise OSError(f"jaxprof knows no power sensor of a {device.platform.upper()}")
 
@@ -74,7 +93,7 @@ def _repeated(executable: Executable, feed: Feed, calls: int) -> Callable[[], No
 
 
 def _of_layers(
-    meter: counters.Counter, alone: Alone, calls: int, progress: Progress
+    meter: _Meter, alone: Alone, calls: int, progress: Progress
 ) -> dict[Layer, float]:
     """Equal layers share a reading."""
     times: dict[Hashable, float] = {}
