@@ -18,11 +18,13 @@ _ARM_PYTHON = """
     libexpat1 libffi8 libssl3 libbz2-1.0 liblzma5 libuuid1
 """
 _HOST_PROGRAMS = "openssh-server libwrap0 libnss-wrapper qemu-user-static"
+# Those that the tests run on. This machine's own agent needs the GPU's runtime for each.
+HOST_PYTHONS = ("3.11", "3.12", "3.13")
 # A Python, a machine, and what it needs. Each goes in `wheels`, and unpacked under its own name.
 _RUNTIMES = {
     "arm-2.14": ("3.11", "aarch64", "tflite-runtime==2.14.0", "numpy<2"),
     "arm-litert": ("3.11", "aarch64", "ai-edge-litert==2.3.0", "numpy"),
-    "gpu": ("3.11", "x86_64", "ai-edge-litert==2.4.1", "numpy"),
+    **{f"gpu-{each}": (each, "x86_64", "ai-edge-litert==2.4.1", "numpy") for each in HOST_PYTHONS},
     "2.13": ("3.8", "x86_64", "tflite-runtime==2.13.0", "numpy<2"),
     "2.11": ("3.7", "x86_64", "tflite-runtime==2.11.0", "numpy<2"),
     "numpy-3.6": ("3.6", "x86_64", "numpy"),

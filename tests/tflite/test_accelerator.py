@@ -1,10 +1,11 @@
 """LiteRT's real GPU accelerator, on a software Vulkan adapter."""
 
 import csv
-import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
+from support.board_parts import HOST_PYTHONS
 from support.boards import software_gpu
 from support.commands import jaxprof as command
 from support.commands import write
@@ -17,8 +18,8 @@ ON_GPU = ["--accelerator", "gpu", "--runs", "1"]
 
 @pytest.fixture(autouse=True)
 def adapter(monkeypatch, no_index):
-    if sys.version_info[:2] != (3, 11):
-        pytest.skip("`make board` fetches the GPU's runtime for Python 3.11")
+    if sysconfig.get_python_version() not in HOST_PYTHONS:
+        pytest.skip(f"`make board` fetches the GPU's runtime for Python {', '.join(HOST_PYTHONS)}")
     for name, value in software_gpu().items():
         monkeypatch.setenv(name, value)
 
