@@ -36,7 +36,7 @@ def steps(folder: Path, stand_in: bool) -> list[Step]:
     tests += ["-v", "-p", "no:cacheprovider", "--tb=short", "--failures-at-once", *flags]
     # Their time is mostly compiling.
     workers = min(max((os.cpu_count() or 1) // 2, 1), 6)
-    parallel = ["-n", str(workers)] if find_spec("xdist") else []
+    parallel = ["-p", "xdist.plugin", "-n", str(workers)] if find_spec("xdist") else []
     return [
         Step("traces", ["-m", "benchmarks.gpu_traces", folder], 70),
         Step("figures", ["-m", "benchmarks.on_gpu", folder, *flags], 280),
@@ -56,6 +56,7 @@ def run(to_run: Sequence[Step], folder: Path, stand_in: bool = False) -> bool:
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join([site, os.getenv("PYTHONPATH", "")]),
             "PYTHONUNBUFFERED": "1",
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # A plugin may need a package that is missing.
             "JAXPROF_CACHE_DIR": f"{work}/cache",
         }
         for step in to_run:

@@ -88,7 +88,7 @@ def main(folder: Path, stand_in: bool) -> bool:
                 all_met = False
                 continue
             print(found.run.render(top=5))
-            if not found.is_met:
+            if not (found.is_met or stand_in):  # A GPU's method does not fit a CPU's times.
                 print(f"{network} at batch {batch} misses the model by more than {TARGET:.0%}.")
                 all_met = False
             if (network, batch) == (_KEPT_RUN, 1):

@@ -20,7 +20,7 @@ from jaxprof.reports.exports import csv_format
 from jaxprof.results.machine import usable_cores
 from jaxprof.sources.catalog import BUILT_INS
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 TRTEXEC_FILES = {"profile.json": "profile", "layers.json": "layerinfo"}
 
 
