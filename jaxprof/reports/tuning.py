@@ -170,8 +170,8 @@ def _notes(result: Tuning) -> Iterator[str]:
     if result.random and any(each.error is not None for each in result.candidates):
         flags = {"weights": "--weights PATH", "inputs": "--input FILE.npy"}
         yield (
-            f"{_RANDOM_MARK} From random {' and '.join(result.random)}, so your own errors may be "
-            "larger. To measure those, pass "
+            f"{_RANDOM_MARK} From made-up {' and '.join(result.random)}, so your own errors may "
+            "be larger. To measure those, pass "
             f"{' and '.join(map(flags.__getitem__, result.random))}."
         )
     yield from (f"Not tried, {reason}." for reason in result.not_tried)

@@ -80,6 +80,13 @@ class Inputs:
         return next((shape for shape in shapes if len(shape) > 1), shapes[0] if shapes else ())
 
     @property
+    def is_placeholder(self) -> bool:
+        """Whether the first input holds one value throughout, as `jnp.ones(shape)` does."""
+        first = self.originals.get(self.examples[0]) if self.examples else None
+        values = np.asarray(0 if first is None else first)
+        return bool(values.size > 1 and (values == values.flat[0]).all())
+
+    @property
     def batch(self) -> int | None:
         return batch_axis.batch_of(self._given)
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from support.tracing import traced
 
 from jaxprof import JaxprofError
 from jaxprof.sources.inputs import Inputs, read_input
@@ -70,3 +71,9 @@ def test_bad_npy_files(content):
     Path("x.npy").write_bytes(content)
     with pytest.raises(JaxprofError, match=r"x\.npy"):
         read_input("x.npy")
+
+
+def test_an_input_of_one_value_counts_as_made_up():
+    ones = np.ones((2, 3), "float32")
+    assert traced(lambda x: -x, ones.cumsum(1)).random == []
+    assert traced(lambda x: -x, ones).random == ["inputs"]

@@ -11,7 +11,9 @@ from support.commands import NET, NET_ARGS, in_terminal, jaxprof, plain, write
 from support.tuning import FUNCTIONS
 
 import jaxprof as package
-from jaxprof.tuning import search, session
+from jaxprof.results.decoding import decode
+from jaxprof.runner.travelling import to_text
+from jaxprof.tuning import elsewhere, search, session
 from jaxprof.tuning.xla import compiler_options
 
 QUICKLY = ["--runs=1", "--warmup=0", "--no-alone", "--device=cpu"]
@@ -80,6 +82,8 @@ def test_a_live_model_that_is_too_large_is_made_to_fit_and_checked_at_a_small_ba
     arrays = params, jax.ShapeDtypeStruct((10**6, 8), "float32")
     code = step.__code__
     result = package.tune(step, *arrays, max_memory="500GB", device="cpu", save=False)
+    from_a_host = decode(elsewhere._News, json.loads(to_text(elsewhere._News(result)))).result
+    assert from_a_host.candidates == result.candidates != []
     assert result.original_memory_bytes > 10**12 > 2 * result.best.memory_bytes
     assert result.best.speedup is None and result.best.error < 1e-4
     assert "those of a batch of 2" in result.render()

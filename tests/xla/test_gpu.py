@@ -76,6 +76,7 @@ def test_a_donated_cache_is_updated_in_a_loop_whose_layers_have_times():
     assert case.memory.donated >= arguments[-1].nbytes and not arguments[-1].is_deleted()
 
 
+@pytest.mark.gpu(hardware=True)  # Its candidates run in a process where no CPU stands in.
 def test_tune_tries_the_gpus_options_and_the_peak_adds_up():
     found = jaxprof.tune("tinyyolo", size=64, device="gpu", runs=3, time=40, save=False)
     timed = [each for each in found.candidates if each.compiler_options and each.speedup]

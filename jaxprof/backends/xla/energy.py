@@ -92,9 +92,7 @@ def _repeated(executable: Executable, feed: Feed, calls: int) -> Callable[[], No
     return step
 
 
-def _of_layers(
-    meter: _Meter, alone: Alone, calls: int, progress: Progress
-) -> dict[Layer, float]:
+def _of_layers(meter: _Meter, alone: Alone, calls: int, progress: Progress) -> dict[Layer, float]:
     """Equal layers share a reading."""
     times: dict[Hashable, float] = {}
     on_host, on_device = alone.host_timings(), alone.device_timings()

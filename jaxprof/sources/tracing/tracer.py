@@ -60,8 +60,9 @@ class TracedModel:
     @property
     def random(self) -> list[str]:
         """Which of its weights and its inputs are made up."""
+        made_up = ["weights"] if self.model.weights.origin == "random" else []
         is_given = len(self.inputs.originals) == len(self.inputs.arrays)
-        return ["weights"] * (self.model.weights.origin == "random") + ["inputs"] * (not is_given)
+        return made_up if is_given and not self.inputs.is_placeholder else [*made_up, "inputs"]
 
     def unopened(self) -> "TracedModel":
         """With each while loop and cond as one layer, for a runtime that shows no more of them."""
