@@ -64,22 +64,26 @@ def with_weights_at(source: Source, positions: set[int]) -> Source:
     )
 
 
-def trained_arguments(source: Source, inputs: Inputs, graph: LayerGraph) -> set[int]:
+def trained_arguments(
+    source: Source, inputs: Inputs, graph: LayerGraph, closes_over_arrays: bool
+) -> set[int]:
     """Of a function that takes a gradient and was given no weights: the arguments that it trains.
 
-    One that is named like weights is, and so is the right side of a product that has a gradient.
-    In an attack on a model that the function closes over, the picture is on the left.
+    One that is named like weights is. Beside arrays that the function closes over, so is the right
+    side of a product that has a gradient. In an attack on a model, the picture is on the left.
     """
     if not takes_gradient(graph):
         return set()
+    named = {at for at in _named_positions(source.target) if at < len(source.inputs)}
+    if named or not closes_over_arrays:
+        return named
     owners = [int(path[1]) if path[0] == "0" else None for path in inputs.skeleton.paths]
     owner_of = dict(zip(graph.block.inputs, owners, strict=False))
     forward = (op for op in primitive_ops(graph.whole.ops) if not op.is_transposed)
     products = (op for op in forward if op.primitive in primitives.CONTRACTIONS)
     kernels = [op.inputs[1] for op in products if "jvp" in op.transformations]
     found = {owner_of.get(value) for value in kernels if trains(graph, [value])}
-    named = {at for at in _named_positions(source.target) if at < len(source.inputs)}
-    return named | {at for at in found if at is not None}
+    return {at for at in found if at is not None}
 
 
 def state_collection(name: str, value: Any) -> str | None:

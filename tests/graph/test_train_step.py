@@ -197,3 +197,11 @@ def test_constants_that_leave_a_scan_do_not_take_its_layers_names():
     working = [row for row in rows if row.direction == "forward" and (row.flops or 0) > 100]
     assert [row.layer for row in working] == ["dense", "norm", "drop"]
     assert [row.layer for row in rows if "#" in row.layer] == []
+
+
+def test_a_step_that_takes_only_its_weights_has_them_as_parameters():
+    def step(w):
+        return w - jax.grad(lambda w: ((w @ w) ** 2).sum())(w)
+
+    case = case_of(step, normal(8, 8))
+    assert (sum(row.params for row in case.rows), case.batch) == (64, None)

@@ -68,11 +68,13 @@ def _finished(
 
 
 def _with_trained_weights(traced: TracedModel, call_args: Mapping[str, Any]) -> TracedModel:
-    """A step may take its weights and close over its data, which only its trace shows."""
+    """A step may take only its weights, and close over its data. Only its trace shows that."""
     source = traced.source
-    if source.weight_args or framework_of(source.target) or not traced.parameters():
+    if source.weight_args or framework_of(source.target):
         return traced
-    positions = weight_args.trained_arguments(source, traced.inputs, traced.graph)
+    positions = weight_args.trained_arguments(
+        source, traced.inputs, traced.graph, closes_over_arrays=bool(traced.parameters())
+    )
     if not positions:
         return traced
     source = weight_args.with_weights_at(source, positions)
