@@ -3,52 +3,72 @@
 This module is loaded before that protection begins, so it imports as little as it can.
 """
 
+import _thread
+import builtins
 import os
 import sys
 from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
 from types import ModuleType
+
+_installed_modules: dict[str, ModuleType] = {}  # those that a user's module shadows
 
 
 class OwnImports:
-    """Inside the block, a name that the user's files shadow means the installed module.
+    """To this thread's imports, a name that the user's files shadow means the installed module.
 
-    Afterwards it means the user's again. Where nothing is shadowed, nothing is changed.
+    `sys.modules` has that one only while such an import runs, since other threads may need theirs.
     """
 
     def __init__(self, *coming_folders: str) -> None:
         """`coming_folders` are those that Python has yet to put on its path."""
         self._installed = [folder for folder in sys.path if _is_installed(folder)]
-        self._users = [folder for folder in sys.path if not _is_installed(folder)]
+        users = [folder for folder in sys.path if not _is_installed(folder)]
         self._shadowed = {
             name
-            for folder in (*coming_folders, *self._users)
+            for folder in (*coming_folders, *users)
             for name in _modules_in(folder)
-            if PathFinder.find_spec(name, self._installed)
-            and not self._is_loaded_as_installed(name)
+            if PathFinder.find_spec(name, self._installed) and not _is_loaded_as_installed(name)
         }
-        self._path = sys.path
-        self._hidden: dict[str, ModuleType] = {}
+        self._thread, self._usual_import = _thread.get_ident(), builtins.__import__
 
     def __enter__(self) -> None:
         if self._shadowed:
-            self._hidden = self._take_shadowed_modules()
-            sys.path = [*self._installed, *self._users]
+            builtins.__import__ = self._import
 
     def __exit__(self, *exception: object) -> None:
-        if self._shadowed:
-            self._take_shadowed_modules()
-            sys.modules.update(self._hidden)
-            sys.path = self._path
+        if builtins.__import__ == self._import:
+            builtins.__import__ = self._usual_import
 
-    def _is_loaded_as_installed(self, name: str) -> bool:
-        """Then the user's file came too late to shadow it, also without jaxprof."""
-        return name in sys.modules and _is_installed(
-            getattr(sys.modules[name], "__file__", None) or os.__file__
-        )
+    def _import(self, name, globals=None, locals=None, fromlist=(), level=0):  # type: ignore[no-untyped-def]
+        package = name.partition(".")[0]
+        if level or package not in self._shadowed or _thread.get_ident() != self._thread:
+            return self._usual_import(name, globals, locals, fromlist, level)
+        users = _take_package(package, sys.modules)
+        sys.modules.update(_take_package(package, _installed_modules))
+        self._shadowed.remove(package)  # Its own modules import each other as usual.
+        try:
+            if package not in sys.modules:
+                spec = PathFinder.find_spec(package, self._installed)
+                assert spec and spec.loader
+                sys.modules[package] = module_from_spec(spec)
+                spec.loader.exec_module(sys.modules[package])
+            return self._usual_import(name, globals, locals, fromlist, level)
+        finally:
+            self._shadowed.add(package)
+            _installed_modules.update(_take_package(package, sys.modules))
+            sys.modules.update(users)
 
-    def _take_shadowed_modules(self) -> dict[str, ModuleType]:
-        names = [name for name in sys.modules.copy() if name.partition(".")[0] in self._shadowed]
-        return {name: sys.modules.pop(name) for name in names}
+
+def _take_package(package: str, modules: dict[str, ModuleType]) -> dict[str, ModuleType]:
+    names = [name for name in modules.copy() if name.partition(".")[0] == package]
+    return {name: modules.pop(name) for name in names}
+
+
+def _is_loaded_as_installed(name: str) -> bool:
+    """Then the user's file came too late to shadow it, also without jaxprof."""
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return name in sys.modules and (not file or _is_installed(file))
 
 
 def put_standard_library_first() -> None:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from jaxprof.analysis.views import View
 from jaxprof.job.options import JobOptions
@@ -47,6 +48,7 @@ def recorded_block(options: JobOptions) -> Iterator[Profile]:
         )
         with OwnImports():
             if profile:  # The caller has had the run since the block began.
+                profile = replace(profile, partial=profile.partial or bool(notes))
                 vars(run).update(vars(masked(saver.save_last(profile))))
             for problem in (*recording.problems, *saver.problems):
                 say("warning", problem.cause, problem.fix)

@@ -4,18 +4,16 @@ Naming the layers runs the job's Python again, which may draw random numbers, co
 The copy has none of XLA's threads and no device, so it asks the original to compile and to run.
 """
 
-import builtins
 import gc
-import io
 import os
 import pickle
 import signal
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import IO, Any, NamedTuple, NoReturn, TypeVar
 
+from jaxprof.job.job_handlers import hiding_our_child, raise_if_from_a_handler
 from jaxprof.job.lowering import private_module
 
 _Request = TypeVar("_Request")
@@ -24,11 +22,6 @@ _Result = TypeVar("_Result")
 
 # A copy that has used no CPU for this long waits for a thread or a lock that it does not have.
 _STUCK_S, _PROGRESS_S = 5, 0.05
-_LASTING_EFFECTS = frozenset(
-    {"os.link", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink", "os.truncate"}
-    | {"os.exec", "os.kill", "os.killpg", "os.posix_spawn", "os.system", "subprocess.Popen"}
-    | {"socket.connect", "socket.sendto", "sqlite3.connect"}
-)
 
 
 class CopyFailed(Exception):
@@ -45,8 +38,14 @@ def run_in_copy(
     serve: Callable[[_Request], _Reply],
 ) -> Iterator[_Result]:
     """`work` is given a function that calls `serve` in the original. Raises CopyFailed."""
+    if not hasattr(os, "fork"):
+        raise CopyFailed
     (from_copy, to_original), (from_original, to_copy) = os.pipe(), os.pipe()
-    with os.fdopen(from_copy, "rb") as messages, os.fdopen(to_copy, "wb", buffering=0) as replies:
+    with (
+        os.fdopen(from_copy, "rb") as messages,
+        os.fdopen(to_copy, "wb", buffering=0) as replies,
+        hiding_our_child(),
+    ):
         try:
             copy = _fork(lambda: _work_in_copy(work, from_original, to_original))
         finally:
@@ -69,31 +68,7 @@ def run_in_copy(
                     os.waitpid(copy, 0)
 
 
-def forbid_lasting_effects() -> None:
-    """In the copy, once it has imported all that it needs. What is written to a file is dropped."""
-    usual_open = io.open
-
-    def open_for_nothing(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> IO[Any]:
-        writes = any(letter in mode for letter in "wax+") and not isinstance(file, int)
-        if writes:
-            file, mode = os.devnull, mode.replace("x", "w")
-        return usual_open(file, mode, *args, **kwargs)
-
-    def refuse(event: str, arguments: tuple[Any, ...]) -> None:
-        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        is_harmless = event == "open" and (
-            isinstance(arguments[0], int) or arguments[0] == os.devnull
-        )
-        if event in _LASTING_EFFECTS or (writes and not is_harmless):
-            raise PermissionError(f"jaxprof does not let it repeat an effect ({event})")
-
-    builtins.open = io.open = open_for_nothing  # type: ignore[assignment]
-    sys.addaudithook(refuse)
-
-
 def _fork(in_copy: Callable[[], NoReturn]) -> int:
-    if not hasattr(os, "fork"):
-        raise CopyFailed
     # Until the copy has dropped the job's handlers, a signal would run them in both processes.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
@@ -102,6 +77,7 @@ def _fork(in_copy: Callable[[], NoReturn]) -> int:
             if copy == 0:
                 in_copy()
     except (OSError, RuntimeError) as error:
+        raise_if_from_a_handler(error)
         raise CopyFailed from error
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

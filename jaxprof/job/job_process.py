@@ -12,18 +12,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
-_PASSED_ON = {
-    signal.SIGALRM,
-    signal.SIGHUP,
-    signal.SIGINT,
-    signal.SIGQUIT,
-    signal.SIGTERM,
-    signal.SIGURG,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-    signal.SIGXCPU,
-}
+# These stop a process, or tell it of its own fault or its own child.
+_FOR_THIS_PROCESS = "KILL STOP TSTP TTIN TTOU CHLD SEGV BUS FPE ILL TRAP SYS PIPE XFSZ"
+_PASSED_ON = signal.valid_signals() - {signal.Signals[f"SIG{x}"] for x in _FOR_THIS_PROCESS.split()}
 _AWAITED = _PASSED_ON | {signal.SIGCHLD}
+_ENDING = (signal.SIGTERM, signal.SIGHUP)
 # Slurm and systemd signal a job's processes one after another.
 _WITNESS_DELAY_S, _SAME_SIGNAL_S = 0.1, 0.3
 
@@ -80,14 +73,14 @@ class JobProcess:
                 self._witness.communicate()
                 return os.waitstatus_to_exitcode(status)
             if number != signal.SIGCHLD and not self._has_got(number):
-                if number in (signal.SIGTERM, signal.SIGHUP) and self._dies_of(number):
+                if number in _ENDING and self._dies_of(number):
                     before_killing()
                 os.kill(self._id, number)
 
     @staticmethod
     def has_news() -> bool:
-        """Whether the job has ended, or another signal has come."""
-        return bool(signal.sigpending() & _AWAITED)
+        """Whether the job has ended, or another signal has come to end it."""
+        return bool(signal.sigpending() & {signal.SIGCHLD, *_ENDING, signal.SIGINT})
 
     def _tell_witness(self, line: bytes) -> None:
         assert self._witness.stdin

@@ -1,15 +1,19 @@
-"""What the script's threads are doing once --steps has stopped it: working, or only waiting.
+"""Whether the script's threads and children work or only wait, once --steps has stopped it.
 
 A thread that writes a checkpoint must finish, and one that feeds a queue never will.
 """
 
+import linecache
+import re
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
 from types import FrameType
+from typing import Any
 
+from jaxprof.job.job_children import children, is_waiting
 from jaxprof.job.stacks import Stacks
 
 _POLL_S, _AT_REST_S, _TELL_AFTER_S = 0.05, 1.0, 3.0
@@ -17,18 +21,22 @@ _POLL_S, _AT_REST_S, _TELL_AFTER_S = 0.05, 1.0, 3.0
 _LONGEST_WAIT_S = 60.0
 _QUEUES = ("queue", "multiprocessing.queues")
 _WAITING = (*_QUEUES, "threading", "selectors", "socket", "multiprocessing.connection")
+_WAITING_CALL = re.compile(r"sleep|wait|recv|poll|select|accept|acquire|\.(get|read|readline)\(")
 
 
 def wait_for_work_to_end(on_waiting: Callable[[Sequence[str]], None]) -> list[str]:
-    """Returns the names of the daemon threads that were still working when the wait ran out."""
+    """Returns the names of the daemons that were still working when the wait ran out."""
     stacks, start, has_told = Stacks(), time.monotonic(), False
     last_busy = float("-inf")
     while True:
         now, others = time.monotonic(), _other_threads()
-        busy = [thread for thread, frame in others.items() if _is_working(thread, frame, stacks)]
+        busy: list[Any] = [
+            thread for thread, frame in others.items() if _is_working(thread, frame, stacks)
+        ]
+        busy += [child for child in children() if is_waiting(child) is False]
         last_busy = now if busy else last_busy
         # A thread that has just been handed its work may not have woken yet.
-        if not busy and (not others or now - max(last_busy, start) > 4 * _POLL_S):
+        if not busy and (not (others or children()) or now - max(last_busy, start) > 4 * _POLL_S):
             return []
         if now - start > _LONGEST_WAIT_S:
             return [thread.name for thread in busy if thread.daemon]
@@ -55,6 +63,21 @@ def wait_until_the_rest_are_stuck() -> bool:
         time.sleep(_POLL_S)
 
 
+def end_stuck_children() -> None:
+    """Once Python's exit is joining them, and they all wait for a queue that no one serves."""
+    moved = time.monotonic()
+    while waiting := [child for child in children() if not child.daemon]:
+        stacks = sys._current_frames().values()
+        codes = (frame.f_code for top in stacks for frame, _ in traceback.walk_stack(top))
+        is_joining = any(code.co_name == "_exit_function" for code in codes)
+        if not (is_joining and all(map(is_waiting, waiting))):
+            moved = time.monotonic()
+        elif time.monotonic() - moved > _AT_REST_S:
+            for child in waiting:
+                child.terminate()
+        time.sleep(_POLL_S)
+
+
 def _other_threads() -> dict[threading.Thread, FrameType]:
     """Without the main thread once it has left the script, or while it joins another."""
     frames, main = sys._current_frames(), threading.main_thread()
@@ -68,12 +91,17 @@ def _other_threads() -> dict[threading.Thread, FrameType]:
 
 def _is_leaving(main: FrameType) -> bool:
     """Whether it is at Python's exit, or waits for the thread that was stopped."""
-    return _module_of(main) == "threading" or not Stacks().callers(main)
+    return (_module_of(main) == "threading" and not _is_at_a_queue(main)) or not Stacks().callers(
+        main
+    )
 
 
 def _is_working(thread: threading.Thread, frame: FrameType, stacks: Stacks) -> bool:
-    if thread.daemon:  # A library's own daemons are left as Python leaves them.
-        return bool(stacks.callers(frame)) and _module_of(frame) not in _WAITING
+    if thread.daemon:
+        # Only a library's daemon is taken to be idle while it sleeps, as a heartbeat does.
+        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+        is_resting = not stacks.callers(frame) and _WAITING_CALL.search(line)
+        return not (_module_of(frame) in _WAITING or is_resting)
     modules = {_module_of(each).partition(".")[0] for each, _ in traceback.walk_stack(frame)}
     is_idle_worker = modules <= sys.stdlib_module_names
     return not (is_idle_worker or _is_at_a_queue(frame))

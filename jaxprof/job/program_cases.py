@@ -30,6 +30,7 @@ from jaxprof.importers.steps import find_steps
 from jaxprof.job.captured import CapturedProgram
 from jaxprof.job.functions import Functions
 from jaxprof.job.graphed_calls import named_calls
+from jaxprof.job.lasting_effects import without_lasting_effects
 from jaxprof.job.step_times import in_rounds
 from jaxprof.job.tables import MOST_CALLS, Table, TwinRequest
 from jaxprof.job.twin import copy_labels, is_same, label_twin, layer_scopes
@@ -191,6 +192,7 @@ def _traced_again(captured: CapturedProgram) -> TracedModel:
         jax.set_mesh(mesh),
         jax.check_tracer_leaks(False),
         jax.no_tracing(False),
+        without_lasting_effects(),
         redirect_stdout(io.StringIO()),
         redirect_stderr(io.StringIO()),
         warnings.catch_warnings(action="ignore"),

@@ -8,8 +8,9 @@ from dataclasses import replace
 from jaxprof.analysis.difference import differences
 from jaxprof.errors import first_line
 from jaxprof.job.captured import CapturedProgram
-from jaxprof.job.forked_copy import CopyFailed, forbid_lasting_effects, run_in_copy
+from jaxprof.job.forked_copy import CopyFailed, run_in_copy
 from jaxprof.job.functions import Function, Functions
+from jaxprof.job.job_handlers import raise_if_from_a_handler
 from jaxprof.job.lowering import Lowering
 from jaxprof.job.tables import MOST_CALLS, Table, TwinRequest
 from jaxprof.job.twin_compiling import Twin, compile_twin
@@ -60,6 +61,8 @@ class Programs:
             if not is_job_over:
                 raise
         except Exception as error:
+            reason = "Naming its layers was interrupted."
+            raise_if_from_a_handler(error)
             reason = f"The traces could not be read: {first_line(error)}"
         finally:
             lacking = functions - {function.name for function, _ in self._tables}
@@ -71,14 +74,12 @@ class Programs:
     ) -> Iterator[Table]:
         done: set[int] = set()
 
-        def tables(ask: Callable[[TwinRequest], Twin], is_copy: bool = True) -> Iterator[Table]:
+        def tables(ask: Callable[[TwinRequest], Twin]) -> Iterator[Table]:
             # Python may be exiting, when `concurrent.futures` would refuse to load.
             threading._SHUTTING_DOWN = False  # type: ignore[attr-defined]
             with OwnImports():
                 from jaxprof.job.program_cases import program_tables
 
-            if is_copy:
-                forbid_lasting_effects()
             return program_tables(traces, programs, self._functions, ask, skipped=done)
 
         def serve(request: TwinRequest) -> Twin:
@@ -93,7 +94,7 @@ class Programs:
             if not is_job_over:
                 raise
             # Nothing is left to see what its Python does a second time.
-            yield from tables(serve, is_copy=False)
+            yield from tables(serve)
 
     def _add(self, table: Table) -> None:
         function = self._functions.by_name[table.function]

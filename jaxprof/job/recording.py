@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from jaxprof.errors import JaxprofError, first_line
+from jaxprof.job.job_handlers import raise_if_from_a_handler
 from jaxprof.job.options import JobOptions
 from jaxprof.job.sampler import Sampler
 from jaxprof.job.stacks import Stacks
@@ -63,12 +64,14 @@ class Recording:
             self.sampler.is_own_work = False
 
     def _leave_child_alone(self) -> None:
+        """In a traceback, a hook's frame would also pass for the line that made an operation."""
         if self.watcher:
-            self.watcher.hooks.is_on = False
+            self.watcher.hooks.remove()
         self.sampler.restore_switching()
 
     def _on_fault(self, error: Exception) -> None:
         """From here on the job runs as if jaxprof were not there."""
+        raise_if_from_a_handler(error)
         if not self.problems:
             cause = (
                 f"jaxprof failed after {self.sampler.now():.1f} s, and measured no more: "
@@ -115,8 +118,7 @@ class Recording:
                 watcher.name_all_layers(is_job_over)
             wall_s, skip = self.sampler.ledger.reached_s, self.options.skip
             missing = [] if self.problems else watcher.notes_on_tables(skip, wall_s)
-            profile = self._profile([*notes, *missing])
-            return replace(profile, partial=profile.partial or has_failed)
+            return self._profile([*notes, *missing])
         finally:
             Recording.is_going = False
             if watcher:

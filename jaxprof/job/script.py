@@ -5,12 +5,9 @@ It sets no signal handler, keeps no file open and prints nothing.
 
 import _thread
 import atexit
-import gc
-import io
 import os
 import sys
-import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,14 +15,11 @@ from typing import Any, NoReturn
 
 from jaxprof.after_import import AfterImport
 from jaxprof.errors import first_few, plural
-from jaxprof.job import job_threads
 from jaxprof.job.channel import Channel, Report
 from jaxprof.job.recording import Recording
-from jaxprof.job.threads import HiddenThread
+from jaxprof.job.stopping import Stopper
 from jaxprof.results.profile import Profile
 
-# A script that catches everything would outlast --steps.
-_STOPS_TO_TRY = 3
 _POLL_S, _DRAIN_S = 0.25, 1.0
 _NAMING = "jaxprof now compiles each traced program once more, to name its layers."
 
@@ -35,9 +29,11 @@ class Script:
         self._channel, self._report = Channel(channel), Report()
         start = self._channel.read_start()
         self._recording = Recording(start.options, self._on_progress, start.started)
-        self._process, self._stops, self._poll_at_s = os.getpid(), 0, 0.0
+        self._process, self._poll_at_s = os.getpid(), 0.0
         self._notes: list[str] = []
         self._ending = _thread.allocate_lock()
+        self._stopper = Stopper(self._say, self._ending.locked, self._exit)
+        _stand_in_for_the_groups_leader()
         sys.meta_path.insert(0, AfterImport("jax", self._on_jax))
         self._recording.sampler.on_tick.append(self._finish_if_asked)
         atexit.register(self._finish)
@@ -52,7 +48,7 @@ class Script:
         recording.watch_jax()
         if recording.watcher and recording.options.steps:
             steps = recording.options.skip + recording.options.steps
-            recording.watcher.stop_after(steps, self._stop)
+            recording.watcher.stop_after(steps, self._stopper.stop)
         atexit.register(self._finish)  # Again, to come before JAX's own clean-up.
 
     def _send(self, **changes: Any) -> None:
@@ -64,51 +60,6 @@ class Script:
 
     def _on_progress(self, profile: Profile) -> None:
         self._send(profile=profile)
-
-    # Stopping for --steps.
-
-    def _stop(self) -> NoReturn:
-        """It comes before a step, so the script's `finally` finds its arrays undonated."""
-        self._stops += 1
-        if self._stops == 1:
-            options = self._recording.options
-            steps = plural(options.skip + (options.steps or 0), "step")
-            self._notes.append(
-                f"--steps stopped the script after {steps}, including the {options.skip} of --skip."
-            )
-            # It runs first at exit, while executors still take the work that a thread gives them.
-            threading._register_atexit(self._wait_for_threads)  # type: ignore[attr-defined]
-        # In another thread, SystemExit would leave the main one to save an untrained model.
-        if self._stops > _STOPS_TO_TRY or threading.current_thread() is not threading.main_thread():
-            self._wait_for_threads()
-            job_threads.wait_until_the_rest_are_stuck()
-            self._exit_without_waiting()
-        raise SystemExit(0)
-
-    def _wait_for_threads(self) -> None:
-        def on_waiting(names: Sequence[str]) -> None:
-            self._say(
-                f"--steps is waiting for the script's threads to end: {first_few(names)}. "
-                "Ctrl-C stops waiting."
-            )
-
-        if cut := job_threads.wait_for_work_to_end(on_waiting):
-            self._notes.append(f"--steps did not wait for the daemon threads {first_few(cut)}.")
-        HiddenThread(self._exit_if_stuck, lambda error: None)
-
-    def _exit_if_stuck(self) -> None:
-        """A loader that waits for ever at its full queue would keep Python from exiting."""
-        if job_threads.wait_until_the_rest_are_stuck() and not self._ending.locked():
-            self._exit_without_waiting()
-
-    def _exit_without_waiting(self) -> NoReturn:
-        """Does what Python does at its exit, but for joining the threads."""
-        atexit._run_exitfuncs()
-        for each in gc.get_objects():
-            with suppress(Exception):
-                if issubclass(type(each), io.IOBase):
-                    each.flush()
-        self._exit(0)
 
     # The ways in which a script ends.
 
@@ -142,6 +93,15 @@ class Script:
                 if watcher.completions.drain(_DRAIN_S):
                     self._finish(has_failed=True)
 
+    def _notes_on_steps(self) -> Iterator[str]:
+        options = self._recording.options
+        if self._stopper.stops:
+            steps = plural(options.skip + (options.steps or 0), "step")
+            skipped = f"including the {options.skip} of --skip"
+            yield f"--steps stopped the script after {steps}, {skipped}."
+        if cut_short := self._stopper.cut_short:
+            yield f"--steps did not wait for the end of the daemons {first_few(cut_short)}."
+
     def _finish(self, has_failed: bool = False) -> None:
         if os.getpid() != self._process or not self._ending.acquire(blocking=False):
             return
@@ -156,9 +116,9 @@ class Script:
             self._send(profile=profile, is_finishing=True, messages=messages)
 
         self._report = replace(self._report, exception=type(error).__name__ if error else None)
-        with suppress(KeyboardInterrupt, SystemExit):  # A signal's handler has raised it.
+        with suppress(BaseException):  # One of the job's signal handlers may raise anything.
             profile = self._recording.finish(
-                self._notes,
+                [*self._notes_on_steps(), *self._notes],
                 on_naming,
                 has_failed=has_failed or error is not None,
                 is_job_over=not has_failed,
@@ -169,3 +129,21 @@ class Script:
             # Python exits by SIGINT if its last `exec` was interrupted, and imports run others.
             with suppress(KeyboardInterrupt):
                 exec("raise KeyboardInterrupt")
+
+
+def _stand_in_for_the_groups_leader() -> None:
+    """Under `python`, the job would lead the process group that its supervisor now leads.
+
+    A new group of its own would lose the terminal, and no group has the job's ID.
+    """
+    job, leader = os.getpid(), os.getppid()
+    if os.getpgrp() != leader:
+        return
+    setpgid, killpg = os.setpgid, os.killpg
+
+    def stay_in_group(process: int = 0, group: int = 0, /) -> None:
+        if (process or os.getpid()) != job or group not in (0, job):
+            setpgid(process, group)
+
+    os.setpgrp = os.setpgid = stay_in_group
+    os.killpg = lambda group, number: killpg(leader if group == job else group, number)

@@ -23,6 +23,7 @@ _NUMBER = re.compile(rf"{NUMBER_PREFIX}(\d+)")
 # A second trace may differ in these, as where a type was weak or a mesh was set.
 _INCIDENTAL = primitives.ANNOTATIONS | {"convert_element_type", "sharding_constraint", "reshard"}
 _MOST_LACKING = 0.05
+_NEVER_LACKING = primitives.CONTRACTIONS | {"random_bits"}  # The second is a dropout's.
 # Pairing takes the square of this, where the two differ.
 _LONGEST_DIFFERENCE = 20_000
 
@@ -71,10 +72,11 @@ def _scopes_by_path(program: internals.Program, graph: LayerGraph) -> dict[_Path
     traced = list(_scoped(graph.whole.ops, scopes_of(graph), ()))
     pairs = _paired([key for key, _ in ran], [key for key, _ in traced])
     by_path = {ran[at][1]: traced[other][1] for at, other in pairs.items()}
-    lacking = [traced[at][0][0] for at in set(range(len(traced))).difference(pairs.values())]
-    lacking = [name for name in lacking if name not in _INCIDENTAL]
-    if primitives.CONTRACTIONS.intersection(lacking) or len(lacking) > _MOST_LACKING * len(traced):
-        raise RunError("It gave different operations when it was traced again.")
+    for keys, paired in ((ran, pairs.keys()), (traced, pairs.values())):
+        unpaired = [keys[at][0][0] for at in set(range(len(keys))).difference(paired)]
+        lacking = [name for name in unpaired if name not in _INCIDENTAL]
+        if _NEVER_LACKING.intersection(lacking) or len(lacking) > _MOST_LACKING * len(keys):
+            raise RunError("It gave different operations when it was traced again.")
 
     # XLA may keep only the end of a path, or only the calls around an equation.
     agreed: dict[_Path, str | None] = {}

@@ -12,6 +12,7 @@ import jax
 from jaxprof.errors import first_line
 from jaxprof.graph import internals
 from jaxprof.job.functions import Outline
+from jaxprof.job.job_handlers import raise_if_from_a_handler
 from jaxprof.job.lowering import Lowering, bypassing_the_jobs_cache
 from jaxprof.job.windows import profiler_options
 from jaxprof.own_imports import OwnImports
@@ -54,11 +55,13 @@ def compile_twin(lowering: Lowering, needs_legend: bool, is_job_over: bool) -> T
         with _cache_for(platform, is_job_over):
             twin = lowering.with_jaxpr(numbered_jaxpr(lowering), options)
     except Exception as error:  # Whatever it is, the job goes on.
+        raise_if_from_a_handler(error)
         return Twin(failure=f"It could not be compiled again: {first_line(error)}")
     hlo = twin.compiled().runtime_executable().hlo_modules()[0].as_serialized_hlo_module_proto()
     try:
         return Twin(hlo, _trace_on_zeros(twin) if needs_legend else b"")
-    except RuntimeError:  # Most likely there is no room for a second state.
+    except RuntimeError as error:  # Most likely there is no room for a second state.
+        raise_if_from_a_handler(error)
         return Twin(failure=HIDDEN_KERNELS)
 
 

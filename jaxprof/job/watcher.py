@@ -97,6 +97,8 @@ class Watcher:
             self.compiles.add_eager(stages.done)
 
     def name_all_layers(self, is_job_over: bool) -> None:
+        if is_job_over:  # Its functions may then be traced in this process.
+            self.hooks.remove()
         self._name_layers({x.function for x in self.programs.held.values()}, is_job_over)
 
     def notes_on_tables(self, skip: int, wall_s: float) -> list[str]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from jaxprof.results import secrets
-from jaxprof.results.job import Change, Compile, JobPart, Place
+from jaxprof.results.job import STATIC, Change, Compile, JobPart, Place
 from jaxprof.results.profile import Case, Profile
 from jaxprof.results.secrets import MASK
 
@@ -119,8 +119,8 @@ def _mask_change(change: Change, mask: _Mask) -> Change:
     def mask_value(value: str) -> str:
         # With its middle cut out, a text may have lost the name that marks a secret in it.
         was_cut = re.search(r"""['"].*\S\.\.\.\S|\S\.\.\.\S.*['"]""", value)
-        is_text = value.endswith(("'", '"'))
-        if was_cut or (is_text and secrets.is_secret_value(change.argument, value)):
+        is_value = change.what == STATIC and not value.startswith(("a ", "the function "))
+        if was_cut or (is_value and secrets.is_secret_value(change.argument, value)):
             return MASK
         return mask(value)
 
@@ -136,7 +136,8 @@ def mask_source_line(line: str) -> str:
 
     def mask_literal(found: re.Match[str]) -> str:
         if not found["quote"]:
-            names_a_secret = any(map(secrets.is_secret_name, found[0].split()))
+            words = found[0].split()
+            names_a_secret = "login" in words or any(map(secrets.is_secret_name, words))
             return f"# {MASK}" if names_a_secret else secrets.mask_text(found[0])
         prefix, body = found["prefix"] or "", found["body"]
         is_key = (
@@ -149,6 +150,8 @@ def mask_source_line(line: str) -> str:
         fields = re.findall(r"\{[^{}'\"]+\}", body) if "f" in prefix.lower() else []
         return f"{prefix}{found['quote']}{MASK}{' '.join(fields)}{found['end'] or ''}"
 
+    if line.count('"""') % 2 or line.count("'''") % 2:  # Either side of it may be the string.
+        return MASK
     code = _LITERAL_OR_COMMENT.sub(mask_literal, line)
     return re.sub(r"(\w+)(\s*=\s*)(\d+)\b", _mask_number, code)
 

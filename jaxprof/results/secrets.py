@@ -7,25 +7,35 @@ Masking twice gives the same text as masking once.
 import itertools
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 MASK = "***"
 
 # A name that has one of these words anywhere names a secret.
 _SECRET_WORDS = re.compile(r"passw(or)?d|passphrase|secret|credential|apikey|authorization|webhook")
-# These do so only as a name's last word, unlike in `max_tokens` and `key_size`.
+# These do so as a whole word, unless the next one says what of it is meant, as in `token_id`.
+_WHOLE_WORDS = re.compile(r"\w*token|auth|bearer|cookies?")
+_ABOUT_A_SECRET = re.compile(
+    r"ids?|idx|index|len|length|dim|size|types?|count|limit|budget|drop\w*|embed\w*|mix\w*|mask\w*"
+    r"|level|loss|weights?|rate|ratio|file|path|dir|mode|method|to|per"
+)
+# These do so only as a name's last word, unlike in `key_size`.
 _LAST_WORDS = re.compile(
-    r"\w*token|(access|private|license)?key|pass|passcode|pw|pwd|pin|pat|auth|bearer|cookies?"
-    r"|creds?|sig|sas|dsn"
+    r"(access|private|license)?key|pass|passcode|pw|pwd|pin|pat|creds?|sig|sas|dsn"
 )
 # In machine learning, a token is often part of a vocabulary, and a key a seed or a column.
 _HARMLESS_NAMES = re.compile(
-    r"(^|_)(pad|eos|bos|unk|mask|cls|sep|start|end|stop|class|per|rng|prng|random|data|obs|sort"
-    r"|label|image|text|input|target|metric|dropout)_(token|key)$"
+    r"(^|_)(pad|eos|bos|unk|mask|cls|sep|start|end|stop|class|per|to|rng|prng|random|data|obs|sort"
+    r"|label|image|text|input|target|metric|monitor|loss|split|dropout)_(token|key)$"
     r"|(^|_)(forward|backward|first|second|single|one|two|multi|low|high)_pass$"
+    r"|^(n|num|max|min)_(token|key|pass)"
 )
-# Single letters that tools commonly give to a password, a key or a token.
-_SECRET_FLAGS = ("-p", "-P", "-k", "-t")
+# Their values tell runs apart, however random they look.
+_NAMES_OF_RUNS = re.compile(r"-*(revision|commit|git[-_](sha|hash)|(run|exp\w*)[-_](name|id))")
+_PLAIN_QUERIES = ("split=", "revision=", "version=", "format=", "config=", "subset=", "region=")
+# Tools commonly give these letters to a password, a key or a token, and these to a login.
+_SECRET_FLAGS, _LOGIN_FLAGS = ("-p", "-P", "-k", "-t"), ("-u", "--user", "--login")
+_MIXED_WORD = re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)\w{8,}")
 _SWITCH = re.compile(r"true|false|none|null|yes|no|", re.IGNORECASE)
 _SMALL_NUMBER = re.compile(r"-?(\d{1,5}|\d*\.\d+)(e-?\d+)?", re.IGNORECASE)
 # A shorter secret could be part of any word, so it is masked only where it is named.
@@ -35,7 +45,8 @@ _QUOTED = r"""(?:"(?:\\.|[^"\\])*"?|'(?:\\.|[^'\\])*'?)"""
 _NAME = re.compile(
     r"""(?<![\w.-])(?P<name>[\w.-]{1,100})(?P<joint>["']?\]?[ \t]*[=:](?![=:]|//)[ \t]*|[ \t]+)"""
 )
-_VALUE = re.compile(rf"b?{_QUOTED}|(?:(?:Bearer|Basic|Token) )?[^\s,;&'\"()\[\]{{}}]+|\[[^\]]*\]?")
+_BARE, _BRACKETED = r"(?:(?:Bearer|Basic|Token) )?[^\s,;&'\"()\[\]{}]+", r"\[[^\]]*\]?|\{[^{}:]*\}"
+_VALUE = re.compile(f"b?{_QUOTED}|{_BARE}|{_BRACKETED}")
 _URL = re.compile(r"(?<![a-z0-9+.-])(?P<scheme>[a-z][a-z0-9+.-]{0,30})://(?P<rest>[^\s'\"]+)", re.I)
 _LOGIN = re.compile(r"(?<![^\s='\"])([\w.-]{1,100}):(?!//)[^\s'\"@]{1,200}@(?=[\w.-])")
 _QUERY_VALUE = re.compile(r"(?<=[?&#;])([^=&#;?]{1,100}=)([^&#;]+)")
@@ -55,7 +66,7 @@ _PARTS_OF_A_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 _UNPRONOUNCEABLE = re.compile(r"[^aeiouy]{4}|^[^aeiouy]*$|^.?.?$|[qj][^aeiou]", re.IGNORECASE)
 _SHORTEST_RANDOM, _SHORTEST_MEAN_RUN, _MOST_NUMBERS_IN_A_NAME = 16, 9, 3
 # No name, number, path or glob has one of these signs.
-_PASSWORD_LIKE = re.compile(r"(?=.*[A-Za-z])(?=.*[!$^#&])[^\s/'\"]{6,}")
+_PASSWORD_LIKE = re.compile(r"(?=.*[A-Za-z])(?=.+[!$^#&]\w|.*\w!)[^\s/'\"]{6,}")
 
 
 def is_secret_name(name: str) -> bool:
@@ -65,7 +76,12 @@ def is_secret_name(name: str) -> bool:
         words.pop()
     if not words or words[-1] == "py" or _HARMLESS_NAMES.search("_".join(words)):
         return False
-    return bool(_SECRET_WORDS.search("".join(words)) or _LAST_WORDS.fullmatch(words[-1]))
+    if _SECRET_WORDS.search("".join(words)) or _LAST_WORDS.fullmatch(words[-1]):
+        return True
+    return words == ["tokens"] or any(
+        _WHOLE_WORDS.fullmatch(word) and not _ABOUT_A_SECRET.fullmatch(following)
+        for word, following in itertools.pairwise([*words, ""])
+    )
 
 
 def is_secret_value(name: str, value: str) -> bool:
@@ -93,15 +109,26 @@ def mask_command(words: Sequence[str], known: Iterable[str] = ()) -> list[str]:
     """Keeps what tells runs apart, such as `--lr 3e-4`."""
     known = [*known, *secrets_in_command(words)]
     masked = []
-    for before, word in itertools.pairwise(["", *words]):
-        secret = _secret_in_argument(before, word)
-        masked.append(mask_text(word.removesuffix(secret) + MASK if secret else word, known))
+    for before, word, secret in zip(["", *words], words, _secrets_in(words), strict=False):
+        if secret:
+            masked.append(mask_text(word.removesuffix(secret), known) + MASK)
+        elif _NAMES_OF_RUNS.fullmatch(before) or _NAMES_OF_RUNS.fullmatch(word.partition("=")[0]):
+            masked.append(mask_urls(word, known))
+        else:
+            masked.append(mask_text(word, known))
     return masked
 
 
 def secrets_in_command(words: Sequence[str]) -> set[str]:
-    pairs = itertools.pairwise(["", *words])
-    return _long_enough(_secret_in_argument(before, word) for before, word in pairs)
+    return _long_enough(_secrets_in(words))
+
+
+def _secrets_in(words: Sequence[str]) -> Iterator[str]:
+    """For each word, the end of it that is a secret, or nothing."""
+    secret = ""
+    for before, word in itertools.pairwise(["", *words]):
+        is_one_more = secret == before != "" and _MIXED_WORD.fullmatch(word)  # as in --keys A B
+        yield (secret := word if is_one_more else _secret_in_argument(before, word))
 
 
 def secrets_in_environment() -> set[str]:
@@ -116,11 +143,20 @@ def _long_enough(secrets: Iterable[str]) -> set[str]:
 
 def _secret_in_argument(before: str, word: str) -> str:
     """The end of `word` that is a secret, or nothing. `before` is the word that precedes it."""
-    follows_a_name = re.fullmatch(r"-[\w.-]+|[A-Z_.]+", before)
-    if follows_a_name and not re.match(r"--|-\w$", word) and is_secret_value(before, word):
+    # A name has dashes, or is a key such as `wandb.api_key` in a list of keys and values.
+    follows_a_name = re.fullmatch(r"-[\w.-]+|[A-Z]+|\w+[._][\w.]+", before)
+    is_flag = re.match(r"--|-\w$", word)
+    if follows_a_name and not is_flag and is_secret_value(before, word):
         return word
-    if before in _SECRET_FLAGS and not (word.startswith("-") or "/" in word):
-        return "" if _SMALL_NUMBER.fullmatch(word) else word
+    is_password = before == "-p" and re.fullmatch(r"[A-Za-z][^/]{5,}", word)
+    if is_password or (before in _SECRET_FLAGS and _MIXED_WORD.fullmatch(word)):
+        return word
+    if before in _LOGIN_FLAGS and "://" not in word:
+        return word.partition(":")[2]
+    if word.startswith("-p") and _MIXED_WORD.fullmatch(word[2:]):
+        return word[2:]
+    if (header := re.match(r"([\w-]+): +(.*)", word, re.DOTALL)) and is_secret_name(header[1]):
+        return header[2]
     value = word
     for _ in range(2):  # as in --arg=token=VALUE
         if named := re.match(r"([\w.+-]+)=(.*)", value, re.DOTALL):
@@ -142,7 +178,7 @@ def _mask_url(found: re.Match[str]) -> str:
 
     def mask_value(pair: re.Match[str]) -> str:
         is_plain = _SWITCH.fullmatch(pair[2]) or _SMALL_NUMBER.fullmatch(pair[2])
-        return pair[0] if is_plain else pair[1] + MASK
+        return pair[0] if is_plain or pair[1] in _PLAIN_QUERIES else pair[1] + MASK
 
     return f"{scheme}://{_QUERY_VALUE.sub(mask_value, login + at + place)}"
 

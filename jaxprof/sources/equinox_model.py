@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import jax
 
 from jaxprof.graph.marks import ModulePath
 from jaxprof.sources import instances
+from jaxprof.sources.closures import modules_in
 from jaxprof.sources.frameworks import is_equinox_wrapper
 from jaxprof.sources.fresh_weights import fresh_weights
 from jaxprof.sources.inputs import Inputs, is_state
@@ -64,6 +66,13 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
     else:
         weights = Weights.of(build(), outputs_first=True)
 
+    # A mask for `eqx.partition` must have the same tags as the model, or their structures differ.
+    masks = [
+        each
+        for _, each in (modules_in(source.method) if callable(source.method) else ())
+        if isinstance(each, eqx.Module) and _is_mask(each)
+    ]
+
     def combine(arrays: Sequence[Any]) -> Any:
         return eqx.combine(*weights.tree(arrays).values(), is_leaf=_is_state_index)
 
@@ -75,7 +84,9 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
             kwargs = {**kwargs, "key": call_key}
         if takes_state and any(map(_is_state_index, _nodes(module))):
             kwargs = {**kwargs, "state": eqx.nn.State(module)}
-        with instances.tagged(module):
+        with ExitStack() as tags:
+            for each in (module, *masks):
+                tags.enter_context(instances.tagged(each))
             return call(module, *args, **kwargs), []
 
     return Model(
@@ -117,6 +128,11 @@ def tag_attributes(module: Any, tag: instances.PathTag) -> dict[str, Any]:
     """
     names = ("__module__", "__name__", "__doc__")
     return {"__qualname__": tag, **{name: getattr(type(module), name) for name in names}}
+
+
+def _is_mask(module: Any) -> bool:
+    leaves = jax.tree.leaves(module)
+    return any(isinstance(x, bool) for x in leaves) and not any(map(eqx.is_array, leaves))
 
 
 def _nodes(module: Any) -> list[Any]:

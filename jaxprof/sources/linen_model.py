@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,13 @@ from jaxprof.sources.modes import note_mode
 from jaxprof.sources.weights import PARAMETERS, Weights, as_collections, changed_arrays
 
 _TRAINING_STREAMS = ("params", "dropout")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinenModel(Model):
+    mutable_filter: Any  # `mutable` as Flax is given it, with the collections that a call makes
+    # `module.apply`: takes variables, a `mutable`, and the positional and keyword arguments.
+    apply_to: Callable[[Any, Any, Sequence[Any], Mapping[str, Any]], tuple[Any, Any]]
 
 
 @contextmanager
@@ -53,11 +60,13 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
     is_for_apply = "mutable" not in source.parameters
     asked_mutable = is_for_apply and inputs.arguments(inputs.shapes)[1].get("mutable", False)
     streams = [*source.needs_rngs, *(_TRAINING_STREAMS if source.is_training else ())]
+    is_for_training = source.is_training
     if inspect.isclass(module):
         module = module(**source.constructor_args)
     elif module.scope is not None:
         asked_mutable = asked_mutable or module.scope.mutable
         streams += module.scope.rngs
+        is_for_training = source.is_training and source.is_backward  # Or `bind` has said it all.
         module, bound_variables = module.unbind()
         variables = variables or bound_variables
 
@@ -75,22 +84,31 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
         for name in dict.fromkeys(weight.collection for weight in weights.items)
         if name in source.needs_mutable
         or in_filter(asked_mutable, name)
-        or (source.is_training and name not in (PARAMETERS, "cache"))
+        or (is_for_training and name not in (PARAMETERS, "cache"))
     )
+    # The call may also make a collection, such as "intermediates" or a cache at its first use.
+    mutable_filter = union_filters([*mutable, *source.needs_mutable], asked_mutable)
     keys = _keys(streams)
+
+    def apply_to(given: Any, writable: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return module.apply(given, rngs=keys, mutable=writable, method=method(args, kwargs))
 
     def apply(
         arrays: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Any, list[Any]]:
-        # The user may also ask for a collection that only the call makes, such as "intermediates".
-        also_made = union_filters(list(mutable), asked_mutable)
-        output, state = module.apply(
-            weights.tree(arrays), rngs=keys, mutable=also_made, method=method(args, kwargs)
-        )
+        output, state = apply_to(weights.tree(arrays), mutable_filter, args, kwargs)
         return output, changed_arrays(arrays, state)
 
-    retry = partial(_with_what_it_lacked, source)
-    return Model("linen", weights, apply, mutable=mutable, rngs=tuple(keys), source_to_retry=retry)
+    return LinenModel(
+        "linen",
+        weights,
+        apply,
+        mutable=mutable,
+        rngs=tuple(keys),
+        source_to_retry=partial(_with_what_it_lacked, source),
+        mutable_filter=mutable_filter,
+        apply_to=apply_to,
+    )
 
 
 def _keys(streams: Sequence[str]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 from jaxprof.sources.model import parameters_of
 from jaxprof.sources.notation import TRAINING_SWITCHES
 
+_RATES = ("rate", "p", "dropout_rate", "stddev")
 _inference_switches: ContextVar[list[bool]] = ContextVar("inference_switches")
 
 
@@ -26,18 +27,25 @@ def note_mode(
     layer: Any, method: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> None:
     """`method` is bound to the layer. An argument of the call overrides the layer's attribute."""
-    kind = type(layer).__name__
-    drops = "Dropout" in kind and _rate_of(layer) != 0
-    if not (drops or "BatchNorm" in kind):
+    if not _has_modes(layer):
         return
     given = {**dict(zip(parameters_of(method), args, strict=False)), **kwargs}
-    for source in (given, vars(layer)):
-        for name, when_training in TRAINING_SWITCHES.items():
-            if isinstance(source.get(name), bool):
-                _inference_switches.get([]).append(source[name] != when_training)
-                return
+    switches = (
+        source[name] != when_training
+        for source in (given, vars(layer))
+        for name, when_training in TRAINING_SWITCHES.items()
+        if isinstance(source.get(name), bool)
+    )
+    if (is_inference := next(switches, None)) is not None:
+        uses_the_batch = given.get("test_local_stats") is True  # Haiku's
+        _inference_switches.get([]).append(is_inference and not uses_the_batch)
 
 
-def _rate_of(dropout: Any) -> float | None:
-    rate = getattr(dropout, "rate", getattr(dropout, "p", None))
-    return rate if isinstance(rate, (int, float)) else None
+def _has_modes(layer: Any) -> bool:
+    kind, settings = type(layer).__name__, vars(layer)
+    if "BatchNorm" in kind:  # One that Keras has frozen always uses its running statistics.
+        return settings.get("_trainable") is not False
+    rates = [settings[name] for name in _RATES if isinstance(settings.get(name), (int, float))]
+    if "Attention" in kind:
+        return any(rates)
+    return ("Dropout" in kind or "Noise" in kind) and (any(rates) or not rates)

@@ -30,7 +30,7 @@ def started(script):
 
 
 COUNTING = """
-import signal, time
+import os, signal, time
 got = []
 
 def on_signal(number, frame):
@@ -40,6 +40,8 @@ def on_signal(number, frame):
 
 earlier = {number: signal.signal(number, on_signal) for number in (signal.SIGTERM, signal.SIGUSR1)}
 signal.signal(signal.SIGINT, on_signal)
+signal.signal(signal.SIGWINCH, on_signal)
+os.setpgrp()
 print("ready", flush=True)
 while "SIGUSR1" not in got:
     time.sleep(0.01)
@@ -54,12 +56,13 @@ def test_a_handler_gets_each_signal_once_whether_the_command_or_its_group_was_si
             (os.kill, signal.SIGINT),
             (os.kill, signal.SIGTERM),
             (os.killpg, signal.SIGTERM),
+            (os.kill, signal.SIGWINCH),
             (os.kill, signal.SIGUSR1),
         ):
             time.sleep(0.6)
             send(process.pid, number)
         out, _ = process.communicate(timeout=60)
-    assert (process.returncode, out) == (0, "SIGINT SIGINT SIGTERM SIGTERM SIGUSR1\n")
+    assert (process.returncode, out) == (0, "SIGINT SIGINT SIGTERM SIGTERM SIGWINCH SIGUSR1\n")
 
 
 ENDLESS = """

@@ -231,3 +231,42 @@ def test_a_layer_whose_result_the_gradient_does_not_need_keeps_its_backward_pass
     model = eqx.nn.MLP(8, 8, 8, 1, key=jax.random.key(0))
     rows = {row.label: row for row in jaxprof.summary(step, model, np.ones(8, "float32")).rows}
     assert (rows["layers/1 (backward)"].flops, rows["relu (backward)"].flops) == (256, 8)
+
+
+def test_an_operation_that_is_made_of_jitted_ones_stays_one_row():
+    def step(w, x):
+        return w - jax.grad(lambda w: (jax.nn.softmax(x @ w) @ x).var())(w)
+
+    jitted = jax.jit(step)
+    with jaxprof.record(save=False) as job:
+        for _ in range(6):
+            jitted(X, X).block_until_ready()
+    assert facts(job.cases[0].rows) == facts(jaxprof.summary(step, X, X).rows)
+
+
+def test_a_step_that_has_since_lost_its_dropout_gets_no_wrong_table():
+    drops = [True]
+
+    @jax.jit
+    def step(x, key):
+        for _ in range(40):
+            x = jnp.tanh(x @ x)
+        return x * jax.random.bits(key, x.shape) if drops else x
+
+    with jaxprof.record(save=False) as job:
+        for _ in range(5):
+            step(X[:4, :4], jax.random.key(0))
+        drops.clear()
+    assert job.cases == [] and "It gave different operations" in job.job[0].notes[0]
+
+
+def test_a_step_may_partition_its_model_with_a_mask_that_it_closes_over():
+    model = eqx.nn.MLP(2, 2, 4, 1, key=jax.random.key(0))
+    mask = eqx.tree_at(lambda x: x.layers[1].weight, jax.tree.map(lambda _: False, model), True)
+
+    def step(model, x):
+        trained, frozen = eqx.partition(model, mask)
+        return eqx.filter_grad(lambda part: (eqx.combine(part, frozen)(x) ** 2).sum())(trained)
+
+    rows = jaxprof.summary(step, model, np.ones(2, "float32")).rows
+    assert [row.layer for row in rows if row.direction == "backward" and row.mnk] == ["layers/1"]

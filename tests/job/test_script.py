@@ -125,31 +125,56 @@ def test_steps_stops_a_script_with_flags_and_workers_before_a_step():
 
 
 SAVING = """
-import threading
+import multiprocessing, threading
 from concurrent.futures import ThreadPoolExecutor
 
 def write_slowly(name):
     with open(name, "w", buffering=1) as file, ThreadPoolExecutor(1) as pool:
-        for _ in range(25):
+        for _ in range(15):
             file.write(pool.submit(lambda: time.sleep(0.1) or "x\\n").result())
 
-def write_as_daemon(name):
-    time.sleep(3)
+def write_late(name):
+    time.sleep(2)
     open(name, "w").write("whole")
 
-for number in range(100):
-    step(x)
-    if number == 3:
-        threading.Thread(target=write_slowly, args=["checkpoint"]).start()
-        threading.Thread(target=write_as_daemon, args=["log"], daemon=True).start()
+def load(batches):
+    while True:  # It would keep Python from exiting.
+        batches.put(1)
+
+def train():
+    try:
+        for number in range(100):
+            step(x)
+            if number == 3:
+                threading.Thread(target=write_slowly, args=["checkpoint"]).start()
+                threading.Thread(target=write_late, args=["by a thread"], daemon=True).start()
+                pool.apply_async(write_late, ["by a process"])
+    finally:
+        print("stopped")
+
+context = multiprocessing.get_context("fork")
+pool = context.Pool(1)
+context.Process(target=load, args=[context.Queue(2)]).start()
+"""
+IN_A_THREAD = """
+try:
+    (thread := threading.Thread(target=train)).start()
+    thread.join()
+    print("saving the final model")
+finally:
+    print("left")
 """
 
 
 @pytest.mark.one_python
-def test_steps_waits_for_the_threads_that_are_saving():
-    done, job = run(TINY + SAVING, "--steps=2")
-    assert (done.code, job.partial, job.job[0].steps.count) == (0, False, 5)
-    assert Path("checkpoint").read_text() == "x\n" * 25 and Path("log").read_text() == "whole"
+@pytest.mark.parametrize(
+    ("main", "out"), [("train()", "stopped\n"), (IN_A_THREAD, "stopped\nleft\n")]
+)
+def test_steps_waits_for_what_is_saving_and_not_for_a_loader(main, out):
+    done, job = run(TINY + SAVING + main, "--steps=2")
+    assert (done.code, done.out, job.partial, job.job[0].steps.count) == (0, out, False, 5)
+    written = [Path(name).read_text() for name in ("checkpoint", "by a thread", "by a process")]
+    assert written == ["x\n" * 15, "whole", "whole"]
 
 
 def test_modules_that_are_named_like_pythons_stay_the_scripts_own():
@@ -249,6 +274,7 @@ COMPUTING_WHILE_TRACED = """
 def scaled(x):
     with jax.ensure_compile_time_eval():
         scale = float(jax.numpy.cos(0.0))
+    print("traced", file=open("log", "a"))
     return (x @ x) * scale
 
 for _ in range(6):
@@ -259,3 +285,4 @@ for _ in range(6):
 def test_a_step_that_computes_arrays_while_it_is_traced_has_its_table():
     _, job = run(TINY + COMPUTING_WHILE_TRACED)
     assert [case.program for case in job.cases] == ["scaled"]
+    assert Path("log").read_text() == "traced\n"

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import signal
 from pathlib import Path
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 import jaxprof
+from jaxprof.job import twin_compiling
 
 X = np.ones((64, 64), "float32")
 
@@ -99,3 +101,40 @@ def test_a_static_argument_is_not_kept_alive():
         gc.collect()
         assert large_arrays() == 0
     assert job.job[0].compiles[-1].changes[0].new == "a new object"
+
+
+class Preempted(Exception):
+    pass
+
+
+@pytest.fixture
+def handle():
+    usual = {number: signal.getsignal(number) for number in (signal.SIGUSR1, signal.SIGCHLD)}
+    yield signal.signal
+    for number, handler in usual.items():
+        signal.signal(number, handler)
+
+
+def test_what_a_signal_handler_raises_while_layers_are_named_reaches_the_job(handle, monkeypatch):
+    def on_signal(*_):
+        handle(signal.SIGUSR1, signal.SIG_IGN)
+        raise Preempted
+
+    handle(signal.SIGUSR1, on_signal)
+    monkeypatch.setattr(
+        twin_compiling, "_cache_for", lambda *_: signal.raise_signal(signal.SIGUSR1)
+    )
+    steps = []
+    with pytest.raises(Preempted), jaxprof.record(save=False):
+        fold(40, jax.jit)
+        steps.append("all")
+    assert steps == []
+
+
+def test_a_handler_of_sigchld_does_not_hear_of_jaxprofs_child(handle):
+    ended, step = [], jax.jit(lambda x: x @ x)
+    handle(signal.SIGCHLD, lambda *_: ended.append("a child"))
+    with jaxprof.record(save=False) as job:
+        for _ in range(5):
+            step(X).block_until_ready()
+    assert job.cases and ended == []

@@ -23,7 +23,10 @@ from jaxprof.results.secrets import mask_command
     ("typed", "saved"),
     [
         ("--hf-token abc --lr 3e-4", "--hf-token *** --lr 3e-4"),
-        ("--apiKey=abc db.password=12 -p abc", "--apiKey=*** db.password=*** -p ***"),
+        ("--apiKey=abc db.password=12 -p hunter2", "--apiKey=*** db.password=*** -p ***"),
+        ("--opts db.api_key abc -u me:abc -pTiger2024", "--opts db.api_key *** -u me:*** -p***"),
+        ("--token-for-hub abc Tiger2024 data", "--token-for-hub *** *** data"),
+        ("-H 'Cookie: a=1; b=abc' 'Uid=me;Pwd={abc};'", "-H Cookie: *** Uid=me;Pwd=***;"),
         ("--arg token=abc --arg=secret=abc", "--arg token=*** --arg=secret=***"),
         ("--db postgres://me:p@ss/1@db/x", "--db postgres://me:***@db/x"),
         ("https://abc@host/x s3://b/k?sig=abc&v=2", "https://***@host/x s3://b/k?sig=***&v=2"),
@@ -43,6 +46,8 @@ def test_what_tells_runs_apart_is_kept():
         --max-tokens 512 --tokenizer gpt2 --key 42 --pad-token <pad> --use-auth-token -p 5
         --name resnet50_lr3e4_bs256_ViTB16 --model HuggingFaceTB/SmolLM2-135M-Instruct
         --on ssh://me@host:22 models/password.py:Net --input 1x224x224x3x224x224x3:int32
+        -t cifar10 -p bf16 --monitor-key val_loss --n_token 267735 --filter .*bias$ --token-id 70000
+        --revision 0a1b2c3d4e5f6a7b8c9d0a1b hf://datasets/x?split=train
         /data/ImageNet2012/checkpoints_000100 ResNet50ImageNetPretrainedV2 https://h:80/a@b
     """.split()  # noqa: SIM905
     assert mask_command(words) == words
@@ -54,6 +59,7 @@ def test_what_tells_runs_apart_is_kept():
         ('connect("db", "abc")  # old password: abc', 'connect("***", "***")  # ***'),
         ('os.environ["HF_TOKEN"] = "cut off ab', 'os.environ["HF_TOKEN"] = "***'),
         ('print(f"abc {float(loss):.2f}", pin=1234)', 'print(f"***{float(loss):.2f}", pin=***)'),
+        ('password=abc""", timeout=3)', "***"),
         ('x = batch["image"].astype("float32")  # slow', None),
     ],
 )

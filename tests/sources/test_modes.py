@@ -115,3 +115,21 @@ def test_a_keras_layer_that_always_drops_still_does():
     case = case_of(model, X)
     assert (np.asarray(model(X)) == 0).any()
     assert case.mode == "training" and any("drop" in row.layer for row in case.rows)
+
+
+def test_attention_that_drops_is_training_and_a_frozen_batch_norm_is_not():
+    attention = nn.MultiHeadDotProductAttention(2, dropout_rate=0.5, deterministic=False)
+    assert case_of(attention, X[None]).mode == "training"
+    given = keras.Input((6,))
+    frozen = keras.layers.BatchNormalization(trainable=False)(given, training=True)
+    assert case_of(keras.Model(given, frozen), X).mode == "inference"
+
+
+def test_asking_a_bound_model_for_dropout_leaves_its_statistics_as_they_were_bound():
+    class Both(nn.Module):
+        @nn.compact
+        def __call__(self, x, deterministic=True):
+            return nn.Dropout(0.5, deterministic=deterministic)(ByMutability()(x))
+
+    bound = Both().bind(Both().init(KEY, X))
+    assert traced(bound, X, call_args={"deterministic": False}).model.mutable == ()

@@ -1,0 +1,60 @@
+"""Keeps a function that is traced a second time from writing its files a second time."""
+
+import _thread
+import builtins
+import io
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import IO, Any
+
+_REFUSED = frozenset(
+    {"os.link", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink", "os.truncate"}
+    | {"os.exec", "os.kill", "os.killpg", "os.posix_spawn", "os.system", "subprocess.Popen"}
+    | {"socket.connect", "socket.sendto", "sqlite3.connect"}
+)
+_guarded_threads: set[int] = set()
+
+
+@contextmanager
+def without_lasting_effects() -> Iterator[None]:
+    """What this thread logs or writes to a file is dropped. Other effects raise PermissionError."""
+    usual_open, thread = io.open, _thread.get_ident()
+    usual_level = logging.root.manager.disable
+
+    def open_for_nothing(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> IO[Any]:
+        writes = any(letter in mode for letter in "wax+") and not isinstance(file, int)
+        if writes and _thread.get_ident() == thread:
+            file, mode = os.devnull, mode.replace("x", "w")
+        return usual_open(file, mode, *args, **kwargs)
+
+    _add_audit_hook()
+    _guarded_threads.add(thread)
+    builtins.open = io.open = open_for_nothing  # type: ignore[assignment]
+    logging.disable()
+    try:
+        yield
+    finally:
+        logging.disable(usual_level)
+        builtins.open = io.open = usual_open
+        _guarded_threads.discard(thread)
+
+
+@cache
+def _add_audit_hook() -> None:
+    """Once, since it cannot be removed."""
+    sys.addaudithook(_refuse)
+
+
+def _refuse(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "open":
+        file, _, flags = arguments
+        is_lasting = flags & (os.O_WRONLY | os.O_RDWR) and not isinstance(file, int)
+        is_lasting = is_lasting and file != os.devnull
+    else:
+        is_lasting = event in _REFUSED
+    if is_lasting and _thread.get_ident() in _guarded_threads:
+        raise PermissionError(f"jaxprof does not let it repeat an effect ({event})")

@@ -1,0 +1,85 @@
+"""Stops a script for --steps, as if it had called `sys.exit`, and lets its other work end."""
+
+import atexit
+import ctypes
+import gc
+import io
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+from jaxprof.errors import first_few
+from jaxprof.job import job_threads
+from jaxprof.job.threads import HiddenThread
+
+# A script that catches everything would outlast --steps.
+_STOPS_TO_TRY = 3
+
+
+class Stopper:
+    def __init__(
+        self,
+        say: Callable[[str], None],
+        is_finishing: Callable[[], bool],
+        exit_now: Callable[[int], NoReturn],
+    ) -> None:
+        self.stops = 0
+        self.cut_short: list[str] = []  # the daemons that were still working when the wait ran out
+        self._say, self._is_finishing, self._exit_now = say, is_finishing, exit_now
+        self._has_waited = False
+
+    def stop(self) -> NoReturn:
+        """It comes before a step, so the script's `finally` finds its arrays undonated."""
+        self.stops += 1
+        if self.stops > _STOPS_TO_TRY:
+            self._wait_for_work()
+            job_threads.wait_until_the_rest_are_stuck()
+            self._exit_without_joining()
+        if self.stops == 1:
+            # It runs first at exit, while executors still take the work that a thread gives them.
+            threading._register_atexit(self._wait_for_work)  # type: ignore[attr-defined]
+            if threading.current_thread() is not threading.main_thread():
+                self._stop_main_thread_after(threading.current_thread())
+        raise SystemExit(0)
+
+    def _stop_main_thread_after(self, thread: threading.Thread) -> None:
+        """Or it would go on from its `join`, and save an untrained model as the final one."""
+        delete = thread._delete  # type: ignore[attr-defined]
+
+        def at_its_end() -> None:
+            if not self._has_waited:
+                self._wait_for_work()
+                main = ctypes.c_ulong(threading.main_thread().ident or 0)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(main, ctypes.py_object(SystemExit))
+            delete()
+
+        thread._delete = at_its_end  # type: ignore[attr-defined]
+
+    def _wait_for_work(self) -> None:
+        def on_waiting(names: Sequence[str]) -> None:
+            self._say(
+                f"--steps is waiting for the script's work to end: {first_few(names)}. "
+                "Ctrl-C stops waiting."
+            )
+
+        is_first, self._has_waited = not self._has_waited, True
+        self.cut_short = job_threads.wait_for_work_to_end(on_waiting)
+        if is_first:
+            HiddenThread(self._end_what_is_stuck, lambda error: None)
+
+    def _end_what_is_stuck(self) -> None:
+        """A loader that waits for ever at its full queue would keep Python from exiting."""
+        if job_threads.wait_until_the_rest_are_stuck() and not self._is_finishing():
+            HiddenThread(job_threads.end_stuck_children, lambda error: None)
+            self._exit_without_joining()
+        job_threads.end_stuck_children()
+
+    def _exit_without_joining(self) -> NoReturn:
+        """Does what Python does at its exit, but for joining the threads."""
+        atexit._run_exitfuncs()
+        for each in gc.get_objects():
+            with suppress(Exception):
+                if issubclass(type(each), io.IOBase):
+                    each.flush()
+        self._exit_now(0)
