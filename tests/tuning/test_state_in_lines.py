@@ -233,6 +233,70 @@ def test_linen_gets_only_the_collections_that_it_writes_and_a_new_key_for_each_c
     assert dropped.any() and (dropped != (names["output"] == 0)).any()
 
 
+LINEN_STREAM = """
+import flax.linen as nn
+from flax.core import DenyList
+class Net(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = x * self.param("scale", lambda key: jnp.float32(2))
+        self.sow("seen", "inputs", x)
+        self.sow("losses", "sum", x.sum(), init_fn=lambda: 0.0, reduce_fn=jnp.add)
+        self.variable("counts", "calls", jnp.zeros, ()).value += 1
+        if self.is_mutable_collection("cache"):
+            pair = self.variable("cache", "pair", lambda: (jnp.zeros(x.shape), jnp.ones(x.shape)))
+            pair.value = pair.value[1], x + pair.value[0]
+            return pair.value[0] + pair.value[1]
+        return x
+MUTABLE = ["cache", "counts", "losses", "seen"]
+def names():
+    variables = Net().init(jax.random.key(0), X)
+    return {"model": Net(), "variables": {name: variables[name] for name in GIVEN}}
+def model():
+    return Net().bind(names()["variables"], mutable=BOUND), X
+def plain(names):
+    output, updated = Net().apply(names["variables"], X, mutable=MUTABLE)
+    names["variables"] = {**names["variables"], "cache": updated["cache"]}
+    return output
+"""
+
+
+@pytest.mark.parametrize(
+    ("given", "bound", "call_args"),
+    [
+        pytest.param(["params", "cache", "counts", "seen"], "MUTABLE", {}, id="a tuple"),
+        pytest.param(["params"], "False", {"mutable": ["cache", "counts", "losses"]}, id="made"),
+        pytest.param(["params"], "MUTABLE", {}, id="made and bound"),
+        pytest.param(["params"], "DenyList('params')", {}, id="all but params"),
+    ],
+)
+def test_linen_carries_state_of_any_form_or_origin_and_not_what_is_sown(given, bound, call_args):
+    source = f"{START}{LINEN_STREAM}GIVEN, BOUND = {given}, {bound}"
+    with search_of(source, "model", call_args=call_args) as search:
+        lines = search.outline.advice(OPTION).lines
+        # Only the first call can be checked, so errors that build up would pass unseen.
+        is_checked = not search.outline.comparability.for_lower_precision
+    found, expected, names = outputs_of(lines)
+    assert not np.allclose(expected[0], expected[2])
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+    assert set(names["variables"]) == {*given, "cache", "counts"}
+    assert names["variables"]["counts"]["calls"] == 3 + ("counts" in given)
+    assert len(jax.tree.leaves(names["variables"].get("seen"))) == ("seen" in given)
+    assert is_checked == ("cache" in given)
+
+
+def test_linen_state_is_found_if_the_mesh_was_set_only_while_the_arrays_were_made():
+    source = LINEN.replace("return total.value", "return jax.reshard(total.value, jax.P('d'))")
+    source += inspect.cleandoc("""
+        def on_a_mesh():
+            with jax.set_mesh(jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Explicit,))):
+                x = jax.device_put(X[:2], jax.P("d"))
+                return Net(), Net().init(jax.random.key(0), x), x
+    """)
+    with search_of(START + source, "on_a_mesh") as search:
+        assert search.outline.calling.carried == ["cache"]
+
+
 def test_bfloat16_carries_the_state_and_leaves_the_users_model_in_float32():
     with search_of(START + NNX, "model") as search:
         lines = search.outline.advice(BFLOAT16).lines

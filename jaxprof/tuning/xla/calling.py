@@ -17,6 +17,7 @@ from jaxprof.sources.tracing.tracer import TracedModel
 from jaxprof.sources.trees import nnx_objects_in, split_arrays
 from jaxprof.sources.weights import PARAMETERS
 from jaxprof.tuning.xla.arguments import Argument, call_arguments, takes_module
+from jaxprof.tuning.xla.linen_state import LinenState, linen_state
 from jaxprof.tuning.xla.lines import OWN_NAMES, Calling, Parameter, weight_names
 
 # `filter_jit`'s `donate`, by whether it takes the first argument and whether it takes the rest.
@@ -80,8 +81,9 @@ def _as_module(traced: TracedModel, calling: Calling) -> Calling:
     keywords, has_state = dict(calling.keywords), False
     method = source.method if isinstance(source.method, str) else _name_of(source.method)
     has_own_state = any(each.collection != PARAMETERS for each in model.weights.items)
+    state = linen_state(traced)
     if framework == "linen":
-        keywords |= _linen_keywords(traced)
+        keywords |= _linen_keywords(traced, state)
         if keywords.get("mutable") == "False":
             del keywords["mutable"]
         if isinstance(source.method, str) and method != "__call__":
@@ -107,33 +109,21 @@ def _as_module(traced: TracedModel, calling: Calling) -> Calling:
         keywords=keywords,
         is_mapped=_is_mapped(traced),
         has_state=has_state,
-        carried=_carried_collections(traced),
+        carried=state.carried,
+        makes_state=state.is_made_by_first_call,
         rngs=model.rngs,
         takes_rng=framework == "haiku" and "rng" in parameters_of(source.target.apply),
     )
 
 
-def _linen_keywords(traced: TracedModel) -> dict[str, str]:
+def _linen_keywords(traced: TracedModel, state: LinenState) -> dict[str, str]:
     model, keywords = traced.model, {}
-    given = traced.inputs.arguments(traced.inputs.shapes)[1]
-    asked = False if "mutable" in traced.source.parameters else given.get("mutable", False)
-    names = [asked] if isinstance(asked, str) else asked or []
-    if isinstance(names, list | tuple | set) and (names or model.mutable):
-        keywords["mutable"] = json.dumps(list(dict.fromkeys([*model.mutable, *names])))
+    if state.mutable:
+        keywords["mutable"] = "True" if state.mutable is True else json.dumps(state.mutable)
     if model.rngs:
         streams = json.dumps(list(model.rngs))
         keywords["rngs"] = f"dict(zip({streams}, jax.random.split(key, {len(model.rngs)})))"
     return keywords
-
-
-def _carried_collections(traced: TracedModel) -> list[str]:
-    """What `sow` fills is a tuple, which would grow with each call if it were carried."""
-    weights = traced.model.weights.items
-    return [
-        name
-        for name in traced.model.mutable
-        if not all(each.path[-1].isdigit() for each in weights if each.collection == name)
-    ]
 
 
 def _is_mapped(traced: TracedModel) -> bool:

@@ -1,5 +1,7 @@
 """Makes the outline of a traced model, for XLA's experiments."""
 
+from dataclasses import replace
+
 from jaxprof.backends.xla.devices import Device
 from jaxprof.graph import internals, primitives
 from jaxprof.sources.tracing.tracer import TracedModel
@@ -20,11 +22,15 @@ def outline_of(
     checked_batch: int | None,
 ) -> XlaOutline:
     sites, calling = Sites(traced), calling_of(traced)
+    comparability = reference.comparability
+    if calling.makes_state:  # Only the first call is checked, and errors build up in later ones.
+        reason = "the model makes its state in its first call; give it variables that hold it"
+        comparability = replace(comparability, for_lower_precision=reason)
     return XlaOutline(
         original=original,
         rounding=reference.rounding,
         random=traced.random,
-        comparability=reference.comparability,
+        comparability=comparability,
         checked_batch=checked_batch,
         platform=device.platform,
         calling=calling,

@@ -68,6 +68,7 @@ class Calling:
     is_mapped: bool = False  # Equinox's model of one example, over a batch
     has_state: bool = False  # beside its weights, which a call may update
     carried: Sequence[str] = ()  # the Linen collections that the next call needs
+    makes_state: bool = False  # Its first call adds variables, which later calls read.
     rngs: Sequence[str] = ()  # as in `Model.rngs`
     takes_rng: bool = False  # Haiku's `apply` has a parameter for a key, even if it needs none.
     has_embeddings: bool = False  # of NNX
