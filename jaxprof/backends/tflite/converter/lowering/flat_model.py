@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxprof.backends.tflite.converter.calls import SCOPE_PREFIX, Call
-from jaxprof.backends.tflite.converter.lowering import gelu, products, transposed_conv
+from jaxprof.backends.tflite.converter.lowering import gathers, gelu, products, transposed_conv
 from jaxprof.backends.tflite.converter.lowering.windows import Windows
 from jaxprof.graph import cost, internals, primitives
 from jaxprof.graph.layers import Block, ControlFlow, Layer, LayerGraph
-from jaxprof.graph.ops import Op, Value, nested_ops
+from jaxprof.graph.ops import Body, Op, Value, nested_ops
 
 # They mean something to XLA or to autodiff, and nothing to TFLite.
 _IDENTITIES = frozenset(
@@ -96,6 +96,8 @@ class FlatModel:
                 results = _read(op.body.outputs, values)
             elif op.primitive == "scan":
                 results = self._unrolled(op, operands, None)
+            elif op.primitive == "cond" and op.branches and self._windows:
+                results = self._selected(op, operands)
             elif op.primitive in _IDENTITIES or op.primitive in _PRINTS:
                 results = operands[: len(op.outputs)]
             elif op in gelus:
@@ -121,8 +123,29 @@ class FlatModel:
         if self._windows is None:
             return None
         arguments = op.primitive, operands, internals.without_shardings(op.equation)
-        rules = self._windows.rewritten, transposed_conv.rewritten, products.rewritten
-        return next((x for rule in rules if (x := rule(*arguments)) is not None), None)
+        rules = self._windows, transposed_conv, products, gathers
+        return next((x for rule in rules if (x := rule.rewritten(*arguments)) is not None), None)
+
+    def _selected(self, cond: Op, operands: list[Any]) -> list[Any]:
+        """Runs every branch, and selects the results of the one that the cond takes.
+
+        The converter's own IF may hand a branch the wrong tensors. The check of a conversion
+        would miss that in any branch that its data does not take.
+        """
+        index, *arguments = operands
+
+        def run(branch: Body) -> list[Any]:
+            values = ChainMap(dict(zip(branch.inputs, arguments, strict=True)), self._given)
+            self._ops(branch.ops, values)
+            return _read(branch.outputs, values)
+
+        if _is_fixed(index):
+            return run(cond.branches[int(index)])
+        results = run(cond.branches[0])
+        for number, branch in enumerate(cond.branches[1:], 1):
+            pairs = zip(run(branch), results, strict=True)
+            results = [a if a is b else jax.lax.select(index == number, a, b) for a, b in pairs]
+        return results
 
     def _unrolled(self, scan: Op, operands: list[Any], block: Block | None) -> list[Any]:
         """`block` is the scan's body where that holds layers."""
