@@ -36,10 +36,13 @@ def write_tflite(request: Request, file: Path) -> None:
     models = Models(spec.model, [spec.variant])
     with redirect_stdout(sys.stderr), progress_bar() as progress, closing(models):
         from jaxprof.backends.tflite.converter.checks import check_outputs
+        from jaxprof.backends.tflite.converter.example_data import require_calibration
         from jaxprof.backends.tflite.deployables import Deployables
 
         progress("Tracing", 0.0)
         traced = models.traced(spec.variant).unopened()
+        if spec.quantize == "int8":
+            require_calibration(traced, spec.edge.calibration_data)
         progress("Converting", 0.0)
         made = Deployables(models).of(spec)
         progress("Checking", 0.0)

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
@@ -82,7 +83,9 @@ def make():
     biases[4, 3:] = np.finfo("float32").min  # It lies past the end of the other file, too.
     np.save("x.npy", xs)
     np.save("bias.npy", biases)
-    done, _, model = convert(source, "int8", "--calibration=x.npy", "--calibration=bias.npy")
+    np.save("is_real.npy", np.ones((1, 6), bool))
+    files = [f"--calibration={name}.npy" for name in ("x", "bias", "is_real")]
+    done, _, model = convert(source, "int8", *files)
     for bias in (biases[:1], biases[4:]):
         inputs = xs[1:2], bias, bias == 0
         assert max(map(error, run_file(*inputs), model(*inputs))) < 0.05
@@ -101,6 +104,31 @@ def make():
     assert error(run_file(x, state)[0], model(x, state)) < 0.05
 
 
+def test_gathers_and_branches_compute_what_jax_does_for_inputs_that_were_not_checked():
+    source = """
+table = jnp.asarray(np.random.default_rng(0).standard_normal((10, 4)), "f4")
+def model(x, y, i):
+    with jax.named_scope("filled"):
+        filled = jnp.take(table, i, axis=0), x.at[i, i].get(mode="fill", fill_value=7)
+    with jax.named_scope("clamped"):
+        clamped = jnp.take(table, i, axis=0, mode="clip"), y[i], x[:, i]
+    with jax.named_scope("branches"):
+        a = jax.lax.cond(i[1] > 0, lambda: jnp.tanh(x @ table.T), lambda: y @ table.T)
+        b = jax.lax.cond(i[1] > 0, lambda: x + 1, lambda: x * y)
+        c = jax.lax.switch(i[1], [lambda: x - y, lambda: y, lambda: table[i]])
+    return *filled, *clamped, a, b, c
+
+make = lambda: (model, table[:3], table[3:6], np.array([2, 1, 0], "int32"))
+"""
+    _, graph, model = convert(source, "none")
+    x, y = jnp.asarray(normal(3, 4, seed=1)), jnp.asarray(normal(3, 4, seed=2))
+    for indices in np.array([[0, 12, 3], [-30, -1, 10]], "int32"):
+        for actual, expected in zip(run_file(x, y, indices), model(x, y, indices), strict=True):
+            np.testing.assert_allclose(actual, expected, atol=1e-5)
+    owners = {graph.name(graph.writes(op)[0]).partition(":")[0] for op in graph.ops}
+    assert owners == {"filled", "clamped", "branches"}
+
+
 def test_an_output_of_zeros_is_no_check():
     source = "make = lambda: (lambda x: jax.nn.relu(x - 100), jax.ShapeDtypeStruct((8,), 'f4'))"
     done, _, _ = convert(source, "none")
@@ -113,8 +141,9 @@ REAL, ZEROS, ONES = np.arange(8, dtype="f4")[None], np.zeros((1, 8), "f4"), np.o
 @pytest.mark.parametrize(
     ("inputs", "origins", "varies_in_calibration"),
     [
-        ((ZEROS, ONES), "PLACEHOLDER GIVEN", [True, False]),  # an input and its mask
-        ((ONES.astype("i4"), ZEROS.astype("i4")), "PLACEHOLDER GIVEN", [True, False]),
+        ((ZEROS, ONES), "PLACEHOLDER GIVEN", [True, True]),
+        ((REAL, ONES > 0), "GIVEN GIVEN", [False, True]),  # an input and its mask
+        ((ONES.astype("i4"), ZEROS.astype("i4")), "PLACEHOLDER GIVEN", [True, True]),
         ((REAL, ZEROS), "GIVEN GIVEN", [False, True]),  # a first state
         ((np.full((1, 1), 7, "i4"), REAL), "GIVEN GIVEN", [False, False]),  # one token
         ((np.ones(1, "f4"), ZEROS), "GIVEN PLACEHOLDER", [False, True]),  # a time and an image
@@ -125,6 +154,31 @@ def test_which_inputs_are_placeholders(inputs, origins, varies_in_calibration):
     assert " ".join(each.origin.name for each in examples) == origins
     stacks = calibration_batches(examples)
     assert [bool((stack != stack[0]).any()) for stack in stacks] == varies_in_calibration
+
+
+def test_a_made_up_mask_is_padded_and_any_other_input_of_ones_is_not():
+    model = traced(lambda x, pad_mask, gain: x * pad_mask * gain, ZEROS, ONES, ONES)
+    _, masks, gains = calibration_batches(list(choose_examples(model, ()).values()))
+    assert set(masks.flat) == {0, 1} and masks[..., 0].all() and (np.diff(masks) <= 0).all()
+    assert gains.min() < -1
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options"),
+    [
+        ("np.ones((1, 8), 'f4'), np.ones((1, 8), 'f4')", ["--calibration=x.npy"]),
+        ("np.ones((1, 8), 'f4'), np.ones((1, 8), bool)", ["--calibration=x.npy"]),
+        ("np.ones((1, 8), 'f4'), np.zeros(1, 'i4')", ["--calibration=x.npy"]),  # a position
+        ("np.ones((1, 8), 'f4'), jax.ShapeDtypeStruct((1, 8), 'f4')", ["--calibration=x.npy"]),
+        ("np.load('x.npy'), np.ones((3, 8), 'f4')", []),
+    ],
+)
+def test_int8_is_refused_if_only_some_inputs_have_real_data(inputs, options):
+    np.save("x.npy", normal(3, 8))
+    write("net.py", f"import jax, numpy as np\nmake = lambda: (lambda x, gate: x * gate, {inputs})")
+    done = command("convert", "net.py:make", "--quantize=int8", "-o", "net.tflite", *options)
+    assert done.code == 2 and "no calibration data for input_1 (gate)." in done.err
+    assert not Path("net.tflite").exists()
 
 
 TABLES = """

@@ -1,12 +1,21 @@
 """On TFLite too, a change passes only if its outputs could be compared."""
 
 import json
+from contextlib import closing
 
+import numpy as np
 import pytest
 from support.commands import jaxprof, write
 
+from jaxprof.request import EdgeOptions, parse_request
+from jaxprof.results.sampling import Sampling
+from jaxprof.runner.plan import plan
+from jaxprof.sources.model_spec import ModelSpec
 from jaxprof.tuning import session
+from jaxprof.tuning.bench import Rejected
+from jaxprof.tuning.change import Change
 from jaxprof.tuning.tflite import threads
+from jaxprof.tuning.tflite.bench import TFLiteBench
 
 pytestmark = pytest.mark.one_python
 
@@ -33,3 +42,14 @@ def test_outputs_that_show_nothing_pass_no_limit(output, reason, monkeypatch):
     assert found["best"] is None and found["inconclusive"] and reason in found["unchecked"]
     assert found["not_tried"][0].startswith("quantisation: its error could not be measured")
     assert all("could not be checked" in each["reason"] for each in found["candidates"])
+
+
+def test_int8_is_not_offered_if_an_input_lacks_calibration_data():
+    write("net.py", "import numpy as np\nmodel = lambda: (lambda x, y: x * y, *np.ones((2, 1, 8)))")
+    edge = EdgeOptions(calibration_data=[np.eye(8)])
+    request = parse_request(
+        ModelSpec("net.py:model"), devices=["tflite"], quantize="int8", edge=edge
+    )
+    bench = TFLiteBench(*plan(request), Sampling(), lambda *_: None)
+    with closing(bench), pytest.raises(Rejected, match=r"no calibration data for input_1 \(y\)"):
+        bench.assess(Change("int8", settings={"quantize": "int8"}))

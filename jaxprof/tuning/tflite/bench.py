@@ -15,6 +15,7 @@ from jaxprof.backends.protocol import CaseSpec, CutShort, Progress
 from jaxprof.backends.tflite.backend import TFLiteBackend
 from jaxprof.backends.tflite.converter.conversion import REFERENCES
 from jaxprof.backends.tflite.converter.convert import USUAL_ERROR
+from jaxprof.backends.tflite.converter.example_data import require_calibration
 from jaxprof.backends.tflite.timing.replies import Whole
 from jaxprof.errors import JaxprofError, RequestError
 from jaxprof.results.profile import Case
@@ -90,8 +91,11 @@ class TFLiteBench:
         ]
 
     def assess(self, change: Change) -> Trial:
+        spec = changed_spec(self._spec, change)
         with _as_rejection():
-            made = self._backend.deployable(changed_spec(self._spec, change))
+            if spec.quantize == "int8":  # Or its error would say nothing of real inputs.
+                require_calibration(self._models.traced(spec.variant), spec.edge.calibration_data)
+            made = self._backend.deployable(spec)
         own = {row.layer: row.own_error for row in made.case.rows if row.own_error is not None}
         return Trial(error=made.conversion.rms_error if made.conversion else None, own_errors=own)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxprof.backends.tflite.converter.convert import is_key
-from jaxprof.errors import RequestError
+from jaxprof.errors import RequestError, first_few
 from jaxprof.graph.ops import Value
 from jaxprof.results.profile import format_shape
 from jaxprof.sources.npy import read_npy
@@ -30,15 +30,22 @@ class Origin(enum.Enum):
 class Example:
     """One input of the file."""
 
+    name: str  # of the model's argument
     array: Any  # what the conversion is checked on, and the tables' errors are measured on
     origin: Origin
     calibration: Any = None  # a stack of batches, if the user gave one
 
     @property
     def is_calibrated_at_random(self) -> bool:
-        """An input of zeros, such as a first state, has no range of its own to calibrate on."""
-        is_real = self.origin is Origin.GIVEN and not _is_float_zeros(self.array)
+        """One value throughout, as in a first state or a mask of ones, shows no input's range."""
+        is_uniform = self.array.size > 1 and (self.array == self.array.flat[0]).all()
+        is_real = self.origin is Origin.GIVEN and not (is_uniform or _is_float_zeros(self.array))
         return self.calibration is None and not is_real
+
+    @property
+    def is_full_mask(self) -> bool:
+        is_mask = self.array.dtype == bool or "mask" in self.name.lower()
+        return bool(is_mask and self.array.ndim and self.array.size and (self.array == 1).all())
 
 
 def choose_examples(traced: TracedModel, calibration: Sequence[Any]) -> dict[Value, Example]:
@@ -56,16 +63,43 @@ def choose_examples(traced: TracedModel, calibration: Sequence[Any]) -> dict[Val
     stacks = dict(zip(arrays, _read(calibration, list(arrays.values())), strict=False))
 
     examples, generator = {}, np.random.default_rng(0)
+    names = dict(zip(values, traced.inputs.names, strict=True))
     for value, array in arrays.items():
+        name = names[value]
         if value in given and value not in placeholders:
-            examples[value] = Example(array, Origin.GIVEN, stacks.get(value))
+            examples[value] = Example(name, array, Origin.GIVEN, stacks.get(value))
         elif value in stacks:  # Random data would not be what the model was calibrated for.
-            examples[value] = Example(stacks[value][0], Origin.CALIBRATION, stacks[value])
+            examples[value] = Example(name, stacks[value][0], Origin.CALIBRATION, stacks[value])
         elif value in placeholders:
-            examples[value] = Example(random_input(value.aval, generator), Origin.PLACEHOLDER)
+            examples[value] = Example(name, random_input(value.aval, generator), Origin.PLACEHOLDER)
         else:
-            examples[value] = Example(array, Origin.RANDOM)
+            examples[value] = Example(name, array, Origin.RANDOM)
     return examples
+
+
+def require_calibration(traced: TracedModel, calibration: Sequence[Any]) -> None:
+    """Refuses int8 for deployment if some inputs have real data and others have none.
+
+    Such a file would pass its check and clip real inputs. A model with no real data at all is
+    only for timing.
+    """
+    examples = list(choose_examples(traced, calibration).values())
+    lacking, has_real_data = [], False
+    for position, each in enumerate(examples):
+        # A single value, such as a position, would be the same in all of the calibration data.
+        is_single = each.calibration is None and each.array.size == 1
+        if each.is_calibrated_at_random or (is_single and calibration):
+            lacking.append(f"input_{position} ({each.name})")
+        elif not is_single and each.array.size:
+            has_real_data = True
+    if lacking and has_real_data:
+        raise RequestError(
+            f"int8 has no calibration data for {first_few(lacking)}. A shape, or one value "
+            "throughout, does not show the range of real inputs.",
+            f"Give --calibration FILE.npy once for each of the {len(examples)} inputs, in their "
+            "order, or use --quantize dynamic. For an input that never changes, save that value "
+            "as its one example.",
+        )
 
 
 def calibration_batches(examples: Sequence[Example]) -> list[Any]:
@@ -75,7 +109,7 @@ def calibration_batches(examples: Sequence[Example]) -> list[Any]:
     stacks = []
     for example in examples:
         if example.is_calibrated_at_random:
-            draws = [random_input(example.array, generator) for _ in range(max(count - 1, 1))]
+            draws = [_draw(example, generator) for _ in range(max(count - 1, 1))]
             stack = np.stack([example.array, *draws])[-count:]
         else:
             stack = example.array[None] if example.calibration is None else example.calibration
@@ -83,11 +117,20 @@ def calibration_batches(examples: Sequence[Example]) -> list[Any]:
     return stacks
 
 
+def _draw(example: Example, generator: np.random.Generator) -> Any:
+    """Random data for an input. A mask is padded, and keeps at least one cell of each row."""
+    like = example.array
+    if not example.is_full_mask:
+        return random_input(like, generator)
+    lengths = generator.integers(1, like.shape[-1] + 1, (*like.shape[:-1], 1))
+    return (np.arange(like.shape[-1]) < lengths).astype(like.dtype)
+
+
 def _placeholders(arrays: Mapping[Value, Any], given: set[Value]) -> set[Value]:
     """The inputs that only show a shape, as `jnp.zeros(shape)` and `jnp.ones(shape)` usually do.
 
     The first input decides, since beside real data a state of zeros is real too. A mask of ones
-    and an index of zero mean something, and so does a single value other than zero.
+    and an index of zero are valid to check on, and so is a single value other than zero.
     """
     first, array = next(iter(arrays.items()))
     if first not in given or not array.size or (array != array.flat[0]).any():
