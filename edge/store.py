@@ -7,7 +7,7 @@ import stat
 from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
-from typing import Callable, Dict, Iterator, List, Optional, Set
+from typing import Callable, Dict, Iterator, List, Optional, Sequence, Set
 
 from .wire import Fault, Message, crc_of
 
@@ -116,11 +116,13 @@ class Store:
         finally:
             shutil.rmtree(str(draft), ignore_errors=True)
 
-    def lay_out(self, files: Dict[str, str], folder: str) -> str:
-        """Puts each file at its own path below a new root, with that working folder."""
+    def lay_out(self, files: Dict[str, str], folder: str, others: Sequence[str] = ()) -> str:
+        """Puts each file at its own path below a new root, with that working folder and others."""
         root = self._own("work")
         with self._writing():
             Path(f"{root}{folder}").mkdir(parents=True)
+            for other in others:
+                Path(f"{root}{other}").mkdir(parents=True, exist_ok=True)
             for path, digest in files.items():
                 Path(f"{root}{path}").parent.mkdir(parents=True, exist_ok=True)
                 self._place(digest, f"{root}{path}")

@@ -177,8 +177,8 @@ class _Worker:
 
         return programs.jax_devices()
 
-    def do_lay_out(self, files: Dict[str, str], folder: str) -> str:
-        return self._store.lay_out(files, folder)
+    def do_lay_out(self, files: Dict[str, str], folder: str, others: List[str]) -> str:
+        return self._store.lay_out(files, folder, others)
 
     def do_set_environment(self, variables: Dict[str, str]) -> None:
         os.environ.update(variables)

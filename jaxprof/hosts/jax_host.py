@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxprof.hosts import replies
+from jaxprof.errors import RequestError
+from jaxprof.hosts import missed_files, replies
 from jaxprof.hosts.agent import Agent
 from jaxprof.hosts.board_setup import File, take_turn, upload
 from jaxprof.hosts.faults import AgentFault, explain
@@ -61,7 +62,7 @@ class JaxHost:
         """`job_of` is given the model with the paths that it has there. `on_message` is given JSON,
         with this machine's paths again, and raises ValueError for any that makes no sense.
 
-        Raises AgentFault.
+        Raises AgentFault, and RequestError if the model missed a file that this machine has.
         """
 
         def report(stage: str) -> None:
@@ -72,7 +73,8 @@ class JaxHost:
         runtimes = self._packages.install(report)
         upload(agent, self._contents, report)
         digests = {path: file.digest for path, file in self._contents.items()}
-        root = agent.ask("lay_out", str, files=digests, folder=here)
+        folders = [folder.as_posix() for folder in self.files.folders]
+        root = agent.ask("lay_out", str, files=digests, folder=here, others=folders)
         variables = {x: os.environ[x] for x in _VARIABLES_OF_THE_PROGRAM if x in os.environ}
         agent.ask("set_environment", object, variables=variables)
         as_typed: dict[str, str] = {}
@@ -84,6 +86,14 @@ class JaxHost:
                 return root + path.as_posix()
             text = text.removeprefix(ON_HOST)
             return f"~/{text}" if is_required and not text.startswith(("/", "~")) else text
+
+        def take(document: Any) -> None:
+            try:
+                if not missed_files.check_report(document, self.files, self.target.label):
+                    on_message(document)
+            except RequestError:
+                self.close()  # The host would go on to measure another model.
+                raise
 
         parts: list[str] = []
 
@@ -97,7 +107,7 @@ class JaxHost:
                 text = _replaced("".join(parts), {**as_typed, root: ""})
                 parts.clear()
                 try:
-                    on_message(json.loads(text))
+                    take(json.loads(text))
                 except RecursionError:
                     raise ValueError("it is nested too deeply") from None
 
@@ -105,8 +115,8 @@ class JaxHost:
             "run",
             object,
             (replies.News, on_news),
-            entry=entry,
-            job={**job_of(with_paths(self._model, there)), "root": root},
+            entry=f"{missed_files.__name__}:run_and_report",
+            job={**job_of(with_paths(self._model, there)), "root": root, "entry": entry},
             runtimes=runtimes,
             paths=[root + each.as_posix() for each in self.files.roots if self.files.modules],
             folder=root + here if self.files.modules else None,

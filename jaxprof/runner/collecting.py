@@ -18,11 +18,13 @@ from jaxprof.results.secrets import MASK
 from jaxprof.results.store import RunStore, id_for_now
 from jaxprof.runner import resuming
 from jaxprof.runner.executors.protocol import Outcome
-from jaxprof.runner.model_record import ModelRecord
+from jaxprof.runner.model_record import ModelRecord, refuse_to_resume, refuse_unlike_places
 from jaxprof.runner.new_run import ModelFacts, new_run
 from jaxprof.runner.plan import keys_of
+from jaxprof.runner.programs import layer_difference
 from jaxprof.runner.saving import save
 from jaxprof.runner.submission import check_files_used
+from jaxprof.sources.model_spec import Variant
 
 # Saving takes longer as a run grows. Past so many cases, those that come in a rush share one save:
 # the next is due after so many times as long as the last took.
@@ -54,7 +56,7 @@ class Collector:
         self._has_hosts = len(request.remote.places) > 1
         self._keys, self._record = keys_of(request, plan), record
         self._profile = resumed and _with_whole_command(resumed, request)
-        self._earlier = resumed.cases if resumed else []
+        self._specs = {key: spec for spec, key in self._keys.items()}
         # For each case's key and kind of machine: what each process measured, and all as one.
         self._measured: dict[_Slot, list[Case]] = {}
         self._cases: dict[_Slot, Case] = {}
@@ -63,6 +65,8 @@ class Collector:
             self._awaited |= dict.fromkeys(resumed.plan.done, 0)
             pairs = zip(resumed.plan.of_cases, resumed.cases, strict=False)
             self._cases = {(key, case.hardware): case for key, case in pairs}
+        self._earlier = [(self._specs[key].variant, x) for (key, _), x in self._cases.items()]
+        self._earlier_settings = resumed.settings if resumed else {}
         self._unreached = dict.fromkeys(spec.where for spec in self.lacking())
         self._is_resumed = resumed is not None
         self._failed: dict[str, str] = {}
@@ -73,6 +77,10 @@ class Collector:
 
     def lacking(self) -> list[CaseSpec]:
         return [spec for spec, key in self._keys.items() if self._awaited[key] > 0]
+
+    def saved_variant(self) -> Variant | None:
+        """That of the run's first case, if it has one."""
+        return next((self._specs[key].variant for key, _ in self._cases), None)
 
     def open(self) -> str:
         """Saves the run before it has a case, so that it can be resumed. Returns its ID."""
@@ -130,9 +138,35 @@ class Collector:
         files, submission = outcome.model.files, self._request.submission
         if files and submission:  # A job of `tune` collects its own runs.
             check_files_used(submission, files)
+        place = (outcome.spec.on or LOCAL) if self._has_hosts else None
         if files and self._record:
-            self._record.add(files, (outcome.spec.on or LOCAL) if self._has_hosts else None)
-        resuming.check_has_the_same_parameters(outcome.case, self._earlier)
+            self._record.check(files, outcome.model.programs, place)
+        if self._earlier:
+            self._check_against_saved_cases(outcome.spec, outcome.case, outcome.model)
+        if place:
+            self._check_against_other_places(outcome.spec, outcome.case)
+        if files and self._record:
+            self._record.add(files, outcome.model.programs, place)
+
+    def _check_against_saved_cases(self, spec: CaseSpec, case: Case, model: ModelFacts) -> None:
+        assert self._profile
+        name = "matmul_precision"
+        now, before = model.settings.get(name), self._earlier_settings.get(name)
+        if model.programs and now != before:
+            refuse_to_resume(
+                str(self._profile.id), [f"its matmul precision is {now}, and was {before}"]
+            )
+        # Another machine of a comparison may have kernels of its own, with other FLOPs.
+        facts = replace(model, programs={}) if self._has_hosts else model
+        if found := resuming.difference_from_saved(spec.variant, case, facts, self._earlier):
+            refuse_to_resume(str(self._profile.id), [found])
+
+    def _check_against_other_places(self, spec: CaseSpec, case: Case) -> None:
+        for (key, _), other in self._cases.items():
+            theirs = self._specs[key]
+            is_twin = theirs.key == spec.key and theirs.on != spec.on
+            if is_twin and (difference := layer_difference(case, other)):
+                refuse_unlike_places(spec.on or LOCAL, difference)
 
     def _keep(self, key: str, case: Case) -> None:
         """Only processes on one kind of machine are pooled. Another kind's are a case apart."""

@@ -19,6 +19,7 @@ from jaxprof.results.decoding import decode
 from jaxprof.results.paths import expanded
 from jaxprof.results.store import RunStore
 from jaxprof.runner.option_digests import option_digests
+from jaxprof.runner.programs import Program
 from jaxprof.sources.file_states import FileState, FilesUsed, state_of, states_of
 from jaxprof.sources.imports import project_of
 from jaxprof.sources.named_files import ON_HOST, given_files, local_path, shortened
@@ -37,6 +38,9 @@ class SavedRecord:
     elsewhere: set[str] = field(default_factory=set)  # the files that only a host or a node has
     written: set[str] = field(default_factory=set)  # by the model, so they may change
     built: set[str] = field(default_factory=set)  # the variants whose files are all known
+    # For each written file, the digests with which the model has found it or left it.
+    written_digests: dict[str, set[str]] = field(default_factory=dict)
+    programs: dict[str, list[Program]] = field(default_factory=dict)  # by variant and environment
 
 
 class ModelRecord:
@@ -101,24 +105,45 @@ class ModelRecord:
         changed = [name for name, x in now.items() if not x or x.digest != record.digests[name]]
         self._refuse_any([*changed, *self._new_among(self._at_start, is_all_known=True)])
 
-    def add(self, used: FilesUsed, place: str | None) -> None:
+    def check(self, used: FilesUsed, programs: Mapping[str, Program], place: str | None) -> None:
         """Raises RequestError if a process built another model than those before it.
 
         `place` is given if the run compares machines, each of which may have files of its own.
         """
+        if self._last_added == (used, place) or not self._record.built:
+            return  # The first process to build the model says what it is.
+        read = self._read_only(used, place)
+        new = self._new_among(read, is_all_known=_builds(used, place) <= self._record.built)
+        found = {path: state.digest for path, state in used.read.items() if state.is_certain}
+        self._refuse_any([*self._changed_among(read), *new, *self._edited_among(found, place)])
+
+        # A build that was cut short leaves a counter as no saved one did. So a file that the model
+        # reads and then changes again counts only if the program has changed too, in any number.
+        suspects = self._edited_among(used.overwritten, place)
+        for variant, program in programs.items():
+            for earlier in self._record.programs.get(variant, ()):
+                difference = program.difference_from(earlier, compares_machines=bool(place))
+                is_comparable = program.environment == earlier.environment
+                if difference or (is_comparable and program.scalars != earlier.scalars):
+                    self._refuse_any(suspects)
+                if difference and place and not self._resumed:
+                    refuse_unlike_places(place, difference)
+                if difference:
+                    self._refuse([difference])
+
+    def add(self, used: FilesUsed, programs: Mapping[str, Program], place: str | None) -> None:
+        """Takes in a build that has passed `check`."""
         if self._last_added == (used, place):
             return
-        record = self._record
+        record, read = self._record, self._read_only(used, place)
         written = record.written | {self._name(path, place) for path in used.written}
-        variants = {f"{variant} {place}" for variant in used.variants}
-        read = {
-            name: state
-            for path, state in used.read.items()
-            if (name := self._name(path, place)) not in written and not self._is_jaxprofs(path)
-        }
-        if record.built:  # The first process to build the model says what it is.
-            new = self._new_among(read, is_all_known=variants <= record.built)
-            self._refuse_any([*self._changed_among(read), *new])
+        for variant, program in programs.items():
+            known = record.programs.setdefault(variant, [])
+            if all(each.environment != program.environment for each in known):
+                known.append(program)
+        for path, digest in (*used.overwritten.items(), *used.left.items()):
+            name = self._name(path, place)
+            record.written_digests.setdefault(name, set()).add(digest)
         for name, state in read.items():
             is_known = record.digests.get(name) == state.digest
             if not is_known and (name not in record.digests or not record.built):
@@ -126,8 +151,28 @@ class ModelRecord:
                 if not self._is_here(name, state):
                     record.elsewhere.add(name)
         record.digests = {name: x for name, x in record.digests.items() if name not in written}
-        record.written, record.built = written, record.built | variants
+        record.written, record.built = written, record.built | _builds(used, place)
         self._last_added, self._is_saved = (used, place), False
+
+    def _read_only(self, used: FilesUsed, place: str | None) -> dict[str, FileState]:
+        """By name, the files that a build read and that no build has written."""
+        written = self._record.written | {self._name(path, place) for path in used.written}
+        return {
+            name: state
+            for path, state in used.read.items()
+            if (name := self._name(path, place)) not in written and not self._is_jaxprofs(path)
+        }
+
+    def _edited_among(self, found: Mapping[str, str], place: str | None) -> list[str]:
+        """The files that a resumed model finds with other contents than it ever gave them.
+
+        Within one command, jobs that run side by side may each write such a file.
+        """
+        if not self._resumed:
+            return []
+        known = self._record.written_digests
+        digests = {self._name(path, place): digest for path, digest in found.items()}
+        return [name for name, x in digests.items() if name in known and x not in known[name]]
 
     def _changed_among(self, files: Mapping[str, FileState]) -> list[str]:
         """Within one command, a file that the model may not depend on does not end the run."""
@@ -165,8 +210,10 @@ class ModelRecord:
         return any(Path(path).is_relative_to(folder) for folder in self._own_folders)
 
     def _refuse_any(self, names: Iterable[str]) -> None:
-        if not (changed := sorted(map(self._describe, names))):
-            return
+        if changed := sorted(map(self._describe, names)):
+            self._refuse(changed)
+
+    def _refuse(self, changed: Sequence[str]) -> NoReturn:
         if self._resumed:
             refuse_to_resume(self._resumed[0], changed)
         raise RequestError(
@@ -199,6 +246,17 @@ def refuse_to_resume(run_id: str, changed: Sequence[str]) -> NoReturn:
         f"The model has changed since run {run_id}: {first_few(changed)}.",
         f"Undo that, or run this from the same folder as before. {START_AGAIN}",
     )
+
+
+def refuse_unlike_places(place: str, difference: str) -> NoReturn:
+    raise RequestError(
+        f"The model on {place} is not the one that was measured elsewhere: {difference}.",
+        "Give it the same files and environment variables on each machine, or make a run for each.",
+    )
+
+
+def _builds(used: FilesUsed, place: str | None) -> set[str]:
+    return {f"{variant} {place}" for variant in used.variants}
 
 
 def _digests_of(files: Mapping[str, FileState]) -> dict[str, str]:

@@ -1,12 +1,13 @@
 """What a run records beside its times: the model, the settings, the machine and the versions."""
 
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from jaxprof.request import Request
 from jaxprof.results.machine import machine_facts, versions_in_use
 from jaxprof.results.profile import Case, Profile
+from jaxprof.runner.programs import Program
 from jaxprof.sources.file_states import FilesUsed
 from jaxprof.sources.models_of_run import Models
 
@@ -18,6 +19,7 @@ class ModelFacts:
     name: str
     settings: dict[str, str]
     files: FilesUsed | None = None  # if the model's spec asks for them
+    programs: dict[str, Program] = field(default_factory=dict)  # of each variant, beside `files`
 
 
 def model_facts(models: Models) -> ModelFacts:

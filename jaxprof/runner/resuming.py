@@ -5,11 +5,14 @@ from datetime import datetime
 
 from jaxprof.errors import RequestError, first_few
 from jaxprof.request import Request
-from jaxprof.results.profile import Case, Profile, total
+from jaxprof.results.profile import Case, Profile
 from jaxprof.results.store import RunStore
 from jaxprof.runner.model_record import START_AGAIN, ModelRecord, refuse_to_resume
+from jaxprof.runner.new_run import ModelFacts
 from jaxprof.runner.old_fingerprint import files_proved_unchanged
 from jaxprof.runner.option_digests import OF_THE_PLACE
+from jaxprof.runner.programs import figure_difference, flops_difference, flops_of, parameters_of
+from jaxprof.sources.model_spec import Variant
 
 _OF_THE_MODEL = {"model": "its name", "inputs": "its inputs", "weights": "its weights"}
 
@@ -64,10 +67,22 @@ def _check_options(run: Profile, keys: Sequence[str], differing: Sequence[str]) 
     )
 
 
-def check_has_the_same_parameters(case: Case, earlier: Sequence[Case]) -> None:
-    """A model can change without any of its files, as by an environment variable."""
-    alike = (x for x in earlier if (x.runtime, x.size) == (case.runtime, case.size))
-    counts = {total(row.params for row in each.rows) for each in alike}
-    if counts and total(row.params for row in case.rows) not in counts:
-        cause = "The model has changed: its number of parameters is different."
-        raise RequestError(cause, START_AGAIN)
+def difference_from_saved(
+    variant: Variant, case: Case, model: ModelFacts, saved: Sequence[tuple[Variant, Case]]
+) -> str | None:
+    """Holds a new case and its model to the saved cases' own rows, which every run has."""
+    saved = [(its_variant, each) for its_variant, each in saved if each.runtime == case.runtime]
+    counts = [parameters_of(each) for _, each in saved if each.size == case.size]
+    if counts and parameters_of(case) not in counts:
+        return figure_difference("parameters", parameters_of(case), counts[0])
+    traced = model.programs.get(repr(variant))
+    if not traced or traced.flops != flops_of(case):
+        return None  # This back end's rows have other FLOPs than the traced program.
+    for its_variant, each in saved:
+        program = model.programs.get(repr(its_variant))
+        if not program or (each.quantize, each.devices) != (case.quantize, case.devices):
+            continue
+        is_exact = all(case.versions.get(x) == each.versions.get(x) for x in ("jax", "flax"))
+        if difference := flops_difference(program.flops, flops_of(each), is_exact):
+            return difference
+    return None

@@ -17,7 +17,7 @@ from jaxprof.results.store import RunStore
 from jaxprof.runner.collecting import Collector, RunResult
 from jaxprof.runner.executors.fresh_processes import FreshProcesses
 from jaxprof.runner.executors.places import Places
-from jaxprof.runner.executors.protocol import Executor, Outcomes
+from jaxprof.runner.executors.protocol import Executor, Outcomes, Share
 from jaxprof.runner.executors.this_process import ThisProcess
 from jaxprof.runner.model_record import ModelRecord
 from jaxprof.runner.new_run import model_facts, new_run, with_this_machine
@@ -50,11 +50,11 @@ def run(
 
             yield from left_by_jobs(request, collector.lacking(), folder, cancels=not on_cluster)
         if lacking := collector.lacking():
-            is_part = len(lacking) < len(specs)
-            here: Executor = ThisProcess(request.sampling, progress, is_part)
+            share = Share(len(lacking) < len(specs), collector.saved_variant())
+            here: Executor = ThisProcess(request.sampling, progress, share)
             if request.repeat > 1:
-                here = FreshProcesses(request.sampling, request.repeat, is_part)
-            yield from Places(request, here, progress, is_part, folder).run(lacking)
+                here = FreshProcesses(request.sampling, request.repeat, share)
+            yield from Places(request, here, progress, share, folder).run(lacking)
 
     is_needed = False  # for a failed job's log, or for jobs that go on
     try:

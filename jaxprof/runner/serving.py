@@ -14,16 +14,16 @@ from jaxprof.runner.executors.protocol import Outcome
 from jaxprof.runner.executors.this_process import ThisProcess
 from jaxprof.runner.plan import plan
 from jaxprof.runner.submission import check_before_building, check_files_used
-from jaxprof.runner.travelling import Failure, Message, request_of, to_text
+from jaxprof.runner.travelling import Failure, Message, request_of, share_of, to_text
 from jaxprof.sources.named_files import given_files
 
 
 def measure(job: Mapping[str, Any], send: Callable[[str], None], progress: Progress) -> None:
-    """`job` has the request, the keys of the cases to measure, and whether those are a part."""
+    """`job` has the request, the keys of the cases to measure, and their `Share`."""
     try:
         request = checked_request(job)
         specs = [spec for spec in plan(request) if spec.key in job["keys"]]
-        for outcome in ThisProcess(request.sampling, progress, job["is_part"]).run(specs):
+        for outcome in ThisProcess(request.sampling, progress, share_of(job["share"])).run(specs):
             send(to_text(Message.of(_for_the_sender(outcome, request, job.get("root")))))
     except JaxprofError as error:
         send(to_text(Message(failure=Failure.of(error))))

@@ -14,9 +14,9 @@ from jaxprof.results.decoding import decode
 from jaxprof.results.file_format.saved_fields import saved
 from jaxprof.results.profile import Case, format_shape
 from jaxprof.results.sampling import Sampling
-from jaxprof.runner.executors.protocol import Outcome
+from jaxprof.runner.executors.protocol import Outcome, Share
 from jaxprof.runner.new_run import ModelFacts
-from jaxprof.sources.model_spec import ModelSpec
+from jaxprof.sources.model_spec import ModelSpec, Variant
 
 _PUT_IT_IN_A_FACTORY = 'Name a function that makes it, as in "net.py:make".'
 
@@ -49,6 +49,16 @@ def request_of(text: str) -> Request:
     fields = ast.literal_eval(text)
     parts = {"model": ModelSpec, "sampling": Sampling, "edge": EdgeOptions, "remote": RemoteOptions}
     return Request(**fields | {name: kind(**fields[name]) for name, kind in parts.items()})
+
+
+def share_text(share: Share) -> str:
+    return repr(asdict(share))
+
+
+def share_of(text: str) -> Share:
+    fields = ast.literal_eval(text)
+    variant = fields["saved_variant"]
+    return Share(fields["is_part"], variant and Variant(**variant))
 
 
 def with_arrays_in_files(model: ModelSpec, folder: Callable[[], Path]) -> ModelSpec:

@@ -5,7 +5,7 @@ import os
 import stat
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -39,6 +39,9 @@ class FilesUsed:
     read: dict[str, FileState]
     written: list[str]
     variants: list[str]  # the batches, sizes and dtypes that it built
+    # Digests of the written files: as the model had read some of them before, and as it left all.
+    overwritten: dict[str, str] = field(default_factory=dict)
+    left: dict[str, str] = field(default_factory=dict)
 
     def as_sent_from(self, root: str, left_out: Collection[str]) -> "FilesUsed":
         """On a host: gives the files below `root` their sender's paths, and marks the others."""
@@ -47,7 +50,13 @@ class FilesUsed:
             return path.removeprefix(root) if path.startswith(f"{root}/") else ON_HOST + path
 
         read = {original(path): state for path, state in self.read.items() if path not in left_out}
-        return replace(self, read=read, written=list(map(original, self.written)))
+        return replace(
+            self,
+            read=read,
+            written=list(map(original, self.written)),
+            overwritten={original(path): digest for path, digest in self.overwritten.items()},
+            left={original(path): digest for path, digest in self.left.items()},
+        )
 
 
 def state_of(path: Path) -> FileState | None:

@@ -9,13 +9,14 @@ import inspect
 import os
 import sys
 import sysconfig
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 from jaxprof.sources.catalog import BUILT_INS
 from jaxprof.sources.file_states import FileState, FilesUsed, stamp_of, state_of, states_of
@@ -25,7 +26,7 @@ from jaxprof.sources.model_spec import ModelSpec, Variant
 from jaxprof.sources.named_files import absolute, argument_paths, files_at, given_files
 from jaxprof.sources.native_readers import reporting_opens
 
-_LISTINGS = ("os.listdir", "os.scandir")
+LISTINGS = ("os.listdir", "os.scandir")
 _EVENTS = {
     "open",
     "import",
@@ -33,18 +34,26 @@ _EVENTS = {
     "sqlite3.connect",
     "os.mkdir",
     "os.rename",
-    *_LISTINGS,
+    *LISTINGS,
 }
+GLOBS = ("glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob")
+OPENS_TO_WRITE = os.O_WRONLY | os.O_TRUNC | os.O_EXCL
 _FRAMEWORKS = ("jax", "flax", "equinox", "keras", "haiku", "optax")
 _LIBRARIES = {*LIBRARIES, *_FRAMEWORKS, "jax_plugins"}
 # What these modules open is the source for a traceback, a package's version, or a compiled program.
 _BOOKKEEPING = ("linecache", "importlib.metadata", "jax._src.compilation_cache")
 _IMPORTS_THE_MODEL = "jaxprof.sources.spec"
 
-_active: list["FileWatch"] = []
+_active: list["Listener"] = []
+_native_hooks = threading.Lock()  # held while they are in place
 # A module opens its files only when it is first imported, so each build of a model hands on what it
 # read and wrote. The keys are the working folder and the model's name.
 _last_builds: dict[tuple[Path, str], FilesUsed] = {}
+
+
+class Listener(Protocol):
+    def hear(self, event: str, arguments: tuple[Any, ...], frame: FrameType) -> None:
+        """Takes an audit event, with the frame that raised it. The file is not yet open."""
 
 
 class FileWatch:
@@ -75,7 +84,7 @@ class FileWatch:
             yield
         key = self._start_folder, self._target
         earlier = _last_builds.get(key, FilesUsed({}, [], []))
-        logs = filter(Path.is_file, map(Path, earlier.written))
+        logs = [x for x in map(Path, earlier.written) if x.is_file() and x not in self._opened]
         self._written = dict.fromkeys(logs) | self._written
         self._states = _uncertain(earlier.read) | self._hash_what_was_read()
         _last_builds[key] = self.files_used()
@@ -99,10 +108,17 @@ class FileWatch:
         dropped = [name for name in self._states if changed and Path(name).resolve() in changed]
         read = {name: self._states[name] for name in sorted(self._states.keys() - dropped)}
         remaining = {str(path) for path in written if os.path.lexists(path)}
-        return FilesUsed(read, sorted(remaining.union(dropped)), self._variants)
+        overwritten = {
+            str(path): before.digest
+            for path in written
+            if (before := self._written.get(path)) and path in self._certain
+        }
+        left = {name: x.digest for name, x in states_of(filter(Path.is_file, written)).items()}
+        return FilesUsed(read, sorted(remaining.union(dropped)), self._variants, overwritten, left)
 
     def hear(self, event: str, arguments: tuple[Any, ...], frame: FrameType) -> None:
-        """Takes an audit event, with the frame that raised it. The file is not yet open."""
+        if event in GLOBS:  # The folders that a glob lists have events of their own.
+            return
         name = arguments[1] if event in ("import", "os.rename") else arguments[0]
         if not isinstance(name, (str, bytes, os.PathLike)):  # a descriptor, or the working folder
             return
@@ -112,9 +128,9 @@ class FileWatch:
                 self._note_write(path)
         elif event == "os.rename":
             self._note_write(path)
-        elif event in _LISTINGS:
+        elif event in LISTINGS:
             self._note_listing(path, frame)
-        elif event == "open" and arguments[2] & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
+        elif event == "open" and arguments[2] & OPENS_TO_WRITE:
             self._note_write(path)
         else:
             self._note_read(path, frame)
@@ -123,15 +139,10 @@ class FileWatch:
 
     @contextmanager
     def _listening(self) -> Iterator[None]:
-        def on_native_open(name: Any, flags: int) -> None:
-            _audit("open", (name, None, flags))
-
-        _library_folders()  # Finding them opens files, so it cannot wait for the first event.
-        _add_audit_hook()
-        _active.append(self)
+        _start_telling(self)
         self._is_building = True
         try:
-            with reporting_opens(on_native_open):
+            with _auditing_native_opens():
                 yield
         finally:
             self._is_building = False
@@ -150,20 +161,20 @@ class FileWatch:
 
     def _note_listing(self, folder: Path, frame: FrameType) -> None:
         """All sorts of things come and go in the folders that hold the model or the user's work."""
-        if not self._is_building or _is_libraries(folder) or _is_the_importer(frame):
+        if not self._is_building or _is_libraries(folder) or is_the_importer(frame):
             return
         homes = (self._start_folder, *map(Path, filter(None, sys.path)))
-        if not any(home.is_relative_to(folder) for home in homes) and _is_for_the_model(frame):
+        if not any(home.is_relative_to(folder) for home in homes) and is_for_the_model(frame):
             self._listed.add(folder)
 
     def _note_read(self, path: Path, frame: FrameType) -> None:
         if not self._is_building:
             return
-        is_module = _is_the_importer(frame)
+        is_module = is_the_importer(frame)
         if is_module and path.suffix == ".pyc":
             with suppress(ValueError):  # It has no source.
                 path = Path(importlib.util.source_from_cache(str(path)))
-        if path in self._certain or _is_libraries(path) or not _is_for_the_model(frame, is_module):
+        if path in self._certain or _is_libraries(path) or not is_for_the_model(frame, is_module):
             return
         if path.is_file():
             self._opened[path] = stamp_of(path.stat())
@@ -177,7 +188,7 @@ class FileWatch:
 
     def _is_importing_a_package(self, frame: FrameType) -> bool:
         """What an installed package reads as it loads, such as its settings, differs by machine."""
-        loading = (each.f_code for each in _stack(frame) if each.f_code.co_name == "<module>")
+        loading = (each.f_code for each in stack_of(frame) if each.f_code.co_name == "<module>")
         innermost = next(loading, None)
         return innermost is not None and not self._is_own(Path(innermost.co_filename))
 
@@ -217,6 +228,39 @@ def _uncertain(states: dict[str, FileState]) -> dict[str, FileState]:
     return {path: replace(state, is_certain=False) for path, state in states.items()}
 
 
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    _start_telling(listener)
+    try:
+        with _auditing_native_opens():
+            yield
+    finally:
+        _active.remove(listener)
+
+
+def _start_telling(listener: Listener) -> None:
+    _library_folders()  # Finding them opens files, so it cannot wait for the first event.
+    _add_audit_hook()
+    _active.append(listener)
+
+
+@contextmanager
+def _auditing_native_opens() -> Iterator[None]:
+    """The outermost use serves all listeners: two hooks on one import would call each other."""
+
+    def on_open(name: Any, flags: int) -> None:
+        _audit("open", (name, None, flags))
+
+    if not _native_hooks.acquire(blocking=False):
+        yield
+        return
+    try:
+        with reporting_opens(on_open):
+            yield
+    finally:
+        _native_hooks.release()
+
+
 @cache
 def _add_audit_hook() -> None:
     """Python cannot remove a hook, so there is one for all watches."""
@@ -224,31 +268,31 @@ def _add_audit_hook() -> None:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _EVENTS:
+    if event in _EVENTS or event in GLOBS:
         for watch in _active:
             with suppress(OSError, ValueError, RuntimeError):  # The model's own call reports it.
                 watch.hear(event, arguments, sys._getframe(1))
 
 
-def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+def stack_of(frame: FrameType | None) -> Iterator[FrameType]:
     """Innermost first, and without the program that called jaxprof."""
-    while frame and _module_of(frame) != "jaxprof.sources.models_of_run":
+    while frame and module_of(frame) != "jaxprof.sources.models_of_run":
         yield frame
         frame = frame.f_back
 
 
-def _module_of(frame: FrameType) -> str:
+def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-def _is_the_importer(frame: FrameType) -> bool:
-    return _module_of(frame).startswith(("importlib._bootstrap", "_frozen_importlib"))
+def is_the_importer(frame: FrameType) -> bool:
+    return module_of(frame).startswith(("importlib._bootstrap", "_frozen_importlib"))
 
 
-def _is_for_the_model(frame: FrameType, is_module: bool = False) -> bool:
+def is_for_the_model(frame: FrameType, is_module: bool = False) -> bool:
     """False for what a library opens for its own ends, and for a module that a library imports."""
-    for each in _stack(frame):
-        module, is_loading = _module_of(each), each.f_code.co_name == "<module>"
+    for each in stack_of(frame):
+        module, is_loading = module_of(each), each.f_code.co_name == "<module>"
         if module.startswith(_BOOKKEEPING):
             return False
         if module.partition(".")[0] in _LIBRARIES:

@@ -4,14 +4,17 @@ A file that the user names as the model, its weights, an input or with --send al
 jaxprof finds in the source, in an argument or inside a folder must pass a `PrivacyFilter`.
 """
 
-from collections.abc import Sequence
+import glob
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
 from jaxprof.errors import RequestError
 from jaxprof.results.paths import exists, expanded
 from jaxprof.sources.imports import LARGEST_NAMED, Project, project_of
+from jaxprof.sources.lookups import Lookup
 from jaxprof.sources.model_spec import ModelSpec
 from jaxprof.sources.named_files import ON_HOST, absolute, argument_paths, files_at, given_paths
 from jaxprof.sources.private_files import PrivacyFilter, Readers, Reason, readers_of
@@ -27,11 +30,42 @@ class ModelFiles:
     modules: list[Path] = field(default_factory=list)  # none if it is installed, or on the host
     data: dict[Path, list[Path]] = field(default_factory=dict)  # each file or folder's files
     held_back: dict[Path, Reason] = field(default_factory=dict)
+    folders: list[Path] = field(default_factory=list)  # inside those of `data`, even if empty
+    done_without: list[Path] = field(default_factory=list)  # named by --send host:PATH
 
     @property
     def files(self) -> list[Path]:
         data = (file for files in self.data.values() for file in files)
         return list(dict.fromkeys([*self.modules, *data]))
+
+    @cached_property
+    def copied(self) -> set[Path]:
+        """The files and folders that the host has a copy of."""
+        own = (*self.files, *self.folders, Path.cwd())
+        return {path for each in own for path in (each, *each.parents)}
+
+    def missed_by(self, lookup: Lookup) -> Iterator[Path]:
+        """What the model would have found on this machine, and did not find on the host."""
+        project = [*self.roots, Path.cwd()]
+        for text in glob.iglob(lookup.pattern, recursive=True):  # noqa: PTH207
+            path = Path(text).absolute()
+            if not path.exists() or _is_pythons_own(path) or _is_in_any(path, self.done_without):
+                continue
+            if path not in self.copied if lookup.is_in_copy else _is_in_any(path, project):
+                yield path
+
+
+def _is_in_any(path: Path, folders: Iterable[Path]) -> bool:
+    return any(map(path.is_relative_to, folders))
+
+
+def _is_pythons_own(path: Path) -> bool:
+    """Whether it is, or is inside, a cache of bytecode or a virtual environment."""
+    return "__pycache__" in path.parts or any(
+        exists(folder / "pyvenv.cfg")
+        for folder in (path, *path.parents)
+        if not Path.cwd().is_relative_to(folder)
+    )
 
 
 def files_of(model: ModelSpec, extra: Sequence[str] = ()) -> ModelFiles:
@@ -40,6 +74,9 @@ def files_of(model: ModelSpec, extra: Sequence[str] = ()) -> ModelFiles:
     found = ModelFiles(project.roots)
     try:
         for text in extra:
+            if text.startswith(ON_HOST):
+                found.done_without.append(absolute(expanded(text.removeprefix(ON_HOST))))
+                continue
             if not exists(text):
                 raise RequestError(
                     f"There is no {text} to send.", "Give --send a file or a folder."
@@ -70,21 +107,24 @@ def _add_named(found: ModelFiles, path: Path, is_checkpoint: bool) -> None:
         privacy = PrivacyFilter([*roots, metadata.parent], min(readers_of(metadata), Readers.GROUP))
     else:
         # If only their owner can read any of a folder's files, the mode singles out none of them.
-        inside = _files_inside(path, PrivacyFilter(roots, Readers.OWNER), {})
+        inside = _files_inside(path, PrivacyFilter(roots, Readers.OWNER), ModelFiles([]))
         privacy = PrivacyFilter(roots, max(map(readers_of, inside), default=Readers.GROUP))
-    found.data[path] = _files_inside(path, privacy, found.held_back)
+    found.data[path] = _files_inside(path, privacy, found)
 
 
-def _files_inside(
-    folder: Path, privacy: PrivacyFilter, held_back: dict[Path, Reason]
-) -> list[Path]:
+def _files_inside(folder: Path, privacy: PrivacyFilter, found: ModelFiles) -> list[Path]:
+    """Notes in `found` the folders that go, and what is held back."""
+
     def is_wanted(path: Path) -> bool:
         if path.name == "__pycache__" or exists(path / "pyvenv.cfg"):
             return False
         if reason := privacy.reason_to_hold_back(path):
-            held_back[path] = reason
+            found.held_back[path] = reason
+        elif path.is_dir():
+            found.folders.append(path)
         return not reason
 
+    found.folders.append(folder)
     files = list(islice(files_at(folder, is_wanted), _MOST_FILES + 1))
     if len(files) > _MOST_FILES:
         cause = f"{folder} holds over {_MOST_FILES:,} files, which is too many to send."
@@ -96,12 +136,10 @@ def _add_discovered(found: ModelFiles, project: Project, model: ModelSpec) -> No
     """Adds the modules that the source imports, and the files that it or an argument names."""
     allowed = {file.resolve() for file in (*found.files, *filter(None, [project.model_file]))}
     roots = [*project.roots, Path.cwd()]
-    # Under a umask of 077, all code is private. Data is where secrets are kept, and so stays here.
+    # Under a umask of 077 the model's own file is private, and then a mode singles out no file.
     readers = readers_of(project.model_file) if project.model_file else Readers.GROUP
-    for_code, for_data = (
-        PrivacyFilter(roots, readers),
-        PrivacyFilter(roots, max(readers, Readers.GROUP)),
-    )
+    for_code = PrivacyFilter(roots, readers)
+    for_data = PrivacyFilter(roots, readers, expects_code=False)
 
     def may_go(file: Path, reason: Reason | None) -> bool:
         if reason and file.resolve() not in allowed:

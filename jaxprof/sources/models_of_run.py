@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxprof.errors import RequestError
 from jaxprof.sources.file_watch import FileWatch
+from jaxprof.sources.lookups import noting_lookups
 from jaxprof.sources.model_spec import ModelSpec, Variant
 
 if TYPE_CHECKING:
@@ -34,6 +35,10 @@ class Models:
     def traced(self, variant: Variant) -> "TracedModel":
         return self._traced[variant]
 
+    def all_traced(self) -> "dict[Variant, TracedModel]":
+        """A .tflite file has none."""
+        return {} if self._spec.tflite_file else self._traced
+
     def close(self) -> None:
         self._in_use.close()
 
@@ -50,6 +55,7 @@ class Models:
         with (
             jax.default_device(self.jax_device) if self.jax_device else nullcontext(),
             self.file_watch.building() if self.file_watch else nullcontext(),
+            noting_lookups(self._spec.target),
         ):
             traced = trace_variants(self._spec, self._variants)
         # The model's own mesh would tie each program to that mesh's device.

@@ -41,11 +41,11 @@ def _wrap_safetensors(on_open: OnOpen, undo: ExitStack) -> None:
         on_open(filename, os.O_RDONLY)
         return original(filename, *args, **kwargs)
 
-    _rebind("safe_open", original, safe_open)
-    undo.callback(_rebind, "safe_open", safe_open, original)
+    rebind("safe_open", original, safe_open)
+    undo.callback(rebind, "safe_open", safe_open, original)
 
 
-def _rebind(name: str, old: object, new: object) -> None:
+def rebind(name: str, old: object, new: object) -> None:
     """In every module that has imported `old` by that name."""
     for module in list(sys.modules.values()):
         if inspect.getattr_static(module, name, None) is old:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from jaxprof.results.paths import expanded
 from jaxprof.results.secrets import is_secret_name
+from jaxprof.sources.credential_contents import holds_a_credential
 
 # A checkpoint in Zarr's format needs these hidden files.
 ZARR_METADATA = (".zarray", ".zattrs", ".zgroup")
@@ -19,14 +20,18 @@ _CREDENTIAL_NAME = re.compile(
     r"|(api|access|private)[-_]?keys?|service[-_]?account(key)?|id_(rsa|dsa|ecdsa|ed25519))"
     r"($|[-_. \d])"
     r"|\.(pem|key|p8|p12|pfx|ppk|jks|keystore|keytab|kdbx|ovpn|env|token|tfstate|tfvars)$"
-    r"|^(kaggle\.json|rclone\.conf|keys\.(json|ya?ml|toml|txt))$",
+    r"|\.env\.(local|dev|development|test|staging|prod|production|bak)$"
+    r"|^(kaggle\.json|rclone\.conf)$",
     re.IGNORECASE,
 )
 _CREDENTIAL_FOLDERS = ("secrets", "credentials")
 # In the name of a module or an array, `token` and `key` are words of machine learning.
-_SETTINGS_SUFFIXES = ("", ".txt", ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf")
-_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY")
-_SEARCHED_BYTES = 2**16
+_SETTINGS_SUFFIXES = (
+    *("", ".txt", ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf"),
+    *(".pickle", ".pkl"),  # Google's clients save a login as `token.pickle`.
+)
+# Such as `tokens`, `id_to_token` and `idx2token`. Only their contents can hold these back.
+_VOCABULARY_NAME = re.compile(r"^tokens$|[a-z]([-_]to[-_]|2)(token|key)s?$", re.IGNORECASE)
 
 
 class Reason(Enum):
@@ -61,6 +66,7 @@ class PrivacyFilter:
 
     roots: Sequence[Path]
     usual_readers: Readers  # A file that fewer may read is private.
+    expects_code: bool = True  # If not, a .py file is taken for settings, as `keys.py` may be.
 
     def reason_to_hold_back(self, path: Path) -> Reason | None:
         """Looks at every part of an absolute path, both as written and with its links followed."""
@@ -75,11 +81,22 @@ class PrivacyFilter:
         parts = [*_parts_below(root, path), *real_parts]
         if any(is_hidden(part.name) for part in parts):
             return Reason.HIDDEN
-        if any(map(_is_named_like_a_credential, parts)):
+        if any(map(self._is_named_like_a_credential, parts)):
             return Reason.CREDENTIAL
         if any(map(self._is_private, real_parts)):
             return Reason.PRIVATE
-        return Reason.CREDENTIAL if _holds_a_private_key(real) else None
+        return Reason.CREDENTIAL if holds_a_credential(real) else None
+
+    def _is_named_like_a_credential(self, path: Path) -> bool:
+        if path.is_dir():  # A checkpoint's folders are named after parameters, as `attention.key`.
+            return path.name.lower() in _CREDENTIAL_FOLDERS
+        if _CREDENTIAL_NAME.search(path.name):
+            return True
+        suffix = path.suffix.lower()
+        is_settings = suffix in _SETTINGS_SUFFIXES or (suffix == ".py" and not self.expects_code)
+        if not is_settings or _VOCABULARY_NAME.search(path.stem):
+            return False
+        return is_secret_name(path.stem) or (path.stem.lower() == "keys" and suffix != "")
 
     def _is_private(self, path: Path) -> bool:
         if not os.access(path, os.R_OK):
@@ -102,19 +119,3 @@ def _parts_below(root: Path | None, path: Path) -> list[Path]:
     """A path and its folders, up to the root, or else up to those that it shares with this one."""
     above = root or Path.cwd()
     return [part for part in (path, *path.parents) if not above.is_relative_to(part)]
-
-
-def _is_named_like_a_credential(path: Path) -> bool:
-    if path.is_dir():  # A checkpoint's folders are named after parameters, such as `attention.key`.
-        return path.name.lower() in _CREDENTIAL_FOLDERS
-    if _CREDENTIAL_NAME.search(path.name):
-        return True
-    return path.suffix.lower() in _SETTINGS_SUFFIXES and is_secret_name(path.stem)
-
-
-def _holds_a_private_key(path: Path) -> bool:
-    """Google names a service account's file after its project, so only its contents tell."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return bool(_PRIVATE_KEY.search(file.read(_SEARCHED_BYTES)))

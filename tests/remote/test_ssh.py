@@ -74,9 +74,12 @@ def assert_private_files_stayed_here(server, said):
 
 def test_the_model_goes_along_once_and_the_run_is_saved_here(server, monkeypatch):
     monkeypatch.setenv("JAX_DEFAULT_MATMUL_PRECISION", "high")
-    done = command("layers", *MODEL, *QUICKLY, *server.on, "--batch=1,2", "--send=named.pem")
+    Path("classes/empty").mkdir(parents=True)
+    extra = "--send=classes", "--send=named.pem"
+    done = command("layers", *MODEL, *QUICKLY, *server.on, "--batch=1,2", *extra)
     assert done.code == 0 and "on gpubox" in done.out, done.err
-    assert "Sending to ssh://gpubox: named.pem, w.npz, x.npy, history.txt, config.json." in done.err
+    listed = "classes (0 files), named.pem, w.npz, x.npy, history.txt, config.json"
+    assert f"Sending to ssh://gpubox: {listed}." in done.err
     assert_private_files_stayed_here(server, done.err)
     run = jaxprof.load()
     assert run.model == MODEL[0] and [row.layer for row in run.rows] == ["product", "relu"] * 2
@@ -88,6 +91,7 @@ def test_the_model_goes_along_once_and_the_run_is_saved_here(server, monkeypatch
     sent = {str(file.relative_to(work)) for file in work.rglob("*.*") if file.suffix != ".pyc"}
     code = {"my $(net).py", "parts/blocks.py", "parts/empty.py"}
     assert sent == {*code, "config.json", "history.txt", "named.pem", "x.npy", "w.npz"}
+    assert (work / "classes/empty").is_dir()
 
     heard = server.keep_input()
     write("config.json", '{"name": "renamed"}')
@@ -130,6 +134,15 @@ def test_resuming_checks_the_files_that_only_the_server_has(server):
     write(server.home / "setting", "2")
     with pytest.raises(jaxprof.JaxprofError, match=f": {server.home}/setting on the host\\."):
         call(resume="latest")
+
+
+@pytest.mark.parametrize("verb", ["layers", "tune"])
+def test_a_model_that_misses_an_optional_file_there_is_refused(server, verb):
+    write("h5py.py", "class File: ...")  # Two watches wait for this import.
+    write("net.py", "import glob, h5py\nn = len(glob.glob('sizes/*'))\nnet = lambda x: x * n")
+    Path("sizes/empty").mkdir(parents=True)
+    done = command(verb, "net.py:net", "--input=1x4", *QUICKLY, *server.on)
+    assert done.code == 2 and "Add --send sizes/empty." in done.err and not done.out
 
 
 def test_ctrl_c_leaves_nothing_running_there(server):

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 from support.commands import NET, NET_ARGS, forgetting_modules_in, write
@@ -16,12 +17,13 @@ from support.commands import jaxprof as in_this_process
 from support.runs import saved, small_run
 
 import jaxprof
-from jaxprof.request import parse_request
+from jaxprof.request import RemoteOptions, parse_request
 from jaxprof.results.store import RunStore
 from jaxprof.runner.collecting import Collector
 from jaxprof.runner.executors.protocol import Outcome
 from jaxprof.runner.new_run import ModelFacts
 from jaxprof.runner.plan import plan
+from jaxprof.runner.programs import Program
 from jaxprof.sources import file_states
 from jaxprof.sources.model_spec import ModelSpec
 
@@ -202,6 +204,103 @@ def test_what_the_model_writes_is_no_change_and_nor_is_moving_the_project(cut_sh
     assert ": settings.json." in refused()  # The model wrote back only what it had read.
     write("settings.json", "0")
     assert_resumes()
+
+
+STEPS = """
+import json, os, shutil
+import jax.numpy as jnp
+{}
+
+def net(x):
+    for _ in range(steps):
+        x = activation(x) * scale
+    return x
+"""
+DEFAULTS = "steps, scale, activation = 2, 2.0, jnp.sin\n"
+
+
+@pytest.mark.parametrize(
+    "makes",
+    [
+        "json.dump(json.load(open('default.json')), open('config.json', 'w'))",
+        "shutil.copy('default.json', 'config.json')",
+    ],
+)
+@pytest.mark.parametrize("saves", ["", "json.dump({'scale': scale}, open('config.json', 'w'))"])
+def test_a_file_that_the_model_wrote_and_reads_must_not_be_edited(cut_short, makes, saves):
+    reads = "scale = json.load(open('config.json'))['scale']"
+    start = f"{DEFAULTS}if not os.path.exists('config.json'): {makes}\n{reads}\n{saves}"
+    write("net.py", STEPS.format(start))
+    write("default.json", '{"scale": 2.0}')
+    cut_short("net.py:net", "--input=1x4")
+    as_left = Path("config.json").read_text()
+    for edited in ('{"scale": 3.0}', '{"scale":   3.0}'):  # If saved again, the second changes.
+        write("config.json", edited)
+        assert ": config.json." in refused()
+    write("config.json", as_left)
+    assert_resumes()
+
+
+def test_a_change_that_is_in_no_file_shows_in_the_traced_program(cut_short):
+    start = """
+steps = 6 if os.path.exists("deep.flag") else 2
+activation, scale = getattr(jnp, os.environ.get("ACTIVATION", "sin")), os.urandom(1)[0] + 2.0
+"""
+    write("net.py", STEPS.format(start))
+    cut_short("net.py:net", "--input=1x4")
+    write("deep.flag", "")
+    assert "FLOPs, and had" in refused()
+    Path("deep.flag").unlink()
+    with mock.patch.dict(os.environ, ACTIVATION="cos"):
+        assert "it runs other operations" in refused()
+    with jax.enable_x64():
+        assert "JAX_ENABLE_X64 is True, and was False" in refused()
+    with jax.default_matmul_precision("bfloat16"):
+        assert "JAX_DEFAULT_MATMUL_PRECISION is bfloat16" in refused()
+    assert_resumes()  # although the model has another random number in each build
+
+
+def test_a_counter_that_an_unsaved_build_has_moved_on_is_no_change(cut_short):
+    counts = "count = open('count.txt').read()\nopen('count.txt', 'w').write(count + '1')"
+    write("net.py", STEPS.format(DEFAULTS + counts))
+    write("count.txt", "")
+    cut_short("net.py:net", "--input=1x4")
+    write("count.txt", "111")
+    assert_resumes()
+
+
+def test_the_saved_cases_vouch_for_a_run_that_has_no_record_of_its_program(cut_short):
+    write("net.py", STEPS.format(DEFAULTS + "steps = int(os.environ.get('STEPS', 2))"))
+    cut_short("net.py:net", "--input=1x4")
+    (record,) = Path("traces").rglob("model-record.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"programs": {}}))
+    with mock.patch.dict(os.environ, STEPS="6"):
+        assert "FLOPs, and had" in refused()
+    with jax.default_matmul_precision("bfloat16"):
+        assert "its matmul precision is bfloat16" in refused()
+    assert_resumes()
+
+
+def test_another_version_of_jax_may_trace_one_model_a_little_differently():
+    before = Program("jax 1", {}, parameters=72, flops=1000, operations="a", scalars="a")
+    now = replace(before, environment="jax 2", flops=1010, operations="b")
+    assert now.difference_from(before, compares_machines=False) is None
+    assert replace(now, flops=2000).difference_from(before, compares_machines=False)
+    assert replace(now, flops=2000).difference_from(before, compares_machines=True) is None
+    assert replace(now, parameters=73).difference_from(before, compares_machines=True)
+
+
+def test_machines_whose_layers_differ_do_not_share_a_table():
+    places = RemoteOptions(["local", "ssh://box"])
+    request = parse_request(ModelSpec("squeezenet"), devices=["cpu"], remote=places)
+    (here, there), (case,) = plan(request), small_run().cases
+    first, *rest = case.rows
+    wider = replace(case, rows=[replace(first, output_shapes=[[1, 512]]), *rest])
+    model = ModelFacts("net", {})
+    outcomes = [Outcome(here, case, model=model), Outcome(there, wider, model=model)]
+    result = Collector(request, [here, there], None).collect(outcomes)
+    assert len(result.profile.cases) == 1
+    assert f"shapes or parameters of {first.layer} differ" in result.failure.cause
 
 
 def test_it_refuses_another_version_of_the_framework(partial_run, monkeypatch):

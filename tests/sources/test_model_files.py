@@ -170,15 +170,59 @@ def test_running_from_the_home_folder_does_not_make_it_the_project(monkeypatch):
     assert held_back(ModelSpec("app/net.py:net")) == {"app/notes.txt": Reason.LINK_OUT}
 
 
-def test_under_a_strict_umask_code_and_what_is_named_still_go():
+HASH = "9fceb02d0ae598e95dc970b74767f19372d61af8"
+TOKEN = "hf_" + "MadeUp0" * 5
+CREDENTIALS = {
+    "user.json": '{"type":"user","client_secret":"madeup","refresh_token":"1//madeup"}',
+    "db.yaml": "db:\n  host: here\n  password: made-up # rotate it\n",
+    "flat.yaml": "db: {host: here, password: madeup}\n",
+    "pin.ini": "[db]\npassword = 123456\n",
+    "db.toml": 'url = "postgres://me:madeup@db/runs"',
+    "service.xml": "<login><password>madeup</password></login>",
+    "logins.txt": "machine here\n  login me\n  password madeup\n",
+    "bot.yaml": "token: madeup12:madeup34",
+    "tracker.yaml": f"key: {HASH}",
+    "tracker.txt": f"{HASH}\n",
+    "setup.sh": f"huggingface-cli login {TOKEN}\n",
+    "settings.py": 'API_KEY = "madeup"',
+    **dict.fromkeys(["token.pickle", "prod.env.local", "keys.py"], "made up"),
+}
+ORDINARY = {
+    "hub.json": f'{{"_commit_hash": "{HASH}", "cache_key": "{HASH}", "image_start_token": 255999}}',
+    "train.yaml": "key: image\nmonitor_key: val_top5_accuracy\nuse_auth_token: true\nrun: sk-16\n",
+    "template.yaml": "password: ${oc.env:PW}\napi_key: ''\nhf_token: HF_TOKEN\nurl: a://b:$PW@c\n",
+    "vocab.json": '{"the": 0, "password": 20786, "secret": 3, "token": 119204, "pwd": 7}',
+    "special.json": '{"boi_token": "<start_of_image_1>", "token": "internationalization"}',
+    "labels.yaml": "secretary: bird\npassword: mot de passe\n",
+    "merges.txt": "IHRoZXJlZm9yZVF1aWNrbHk5OQ== 0\nQUtJQUJDREVGR0hJSktMTU5PUA== 1\n",
+    "commit.txt": f"{HASH}\n",
+    "sums.txt": f"{HASH}  w.npz\n",
+    "train.py": "key = split(key)\npassword = args.password\nlogin(api_key=api_key)\n",
+    "id_to_token.json": '{"0": "the"}',
+    "idx2token.pkl": "",
+    "tokens.txt": "the 0\npassword 1\n",
+}
+
+
+def test_a_file_that_is_only_named_is_judged_by_its_contents_too():
+    for name, text in (CREDENTIALS | ORDINARY).items():
+        write(name, text)
+    write("net.py", f"def unused():\n    return {[*CREDENTIALS, *ORDINARY]}")
+    assert held_back(ModelSpec("net.py:net")) == dict.fromkeys(CREDENTIALS, Reason.CREDENTIAL)
+    write("net.py", "import keys, settings")
+    assert names(ModelSpec("net.py:net")) == {"net.py", "keys.py"}
+
+
+def test_under_a_strict_umask_only_names_and_contents_hold_a_file_back():
     os.umask(0o077)
     for name in ("helper.py", "found.json", "x.npy", "ckpt/_METADATA", "ckpt/d/0", "more/a.txt"):
         write(name, "")
-    write("net.py", "import helper\nopen('found.json')")
+    write("db.yaml", CREDENTIALS["db.yaml"])
+    write("net.py", "import helper\nopen('found.json'), open('db.yaml')")
     model = ModelSpec("net.py:net", input_texts=["x.npy"], weights="ckpt")
     expected = {"net.py", "helper.py", "x.npy", "ckpt/_METADATA", "ckpt/d/0", "more/a.txt"}
-    assert names(model, "more") == expected
-    assert held_back(model) == {"found.json": Reason.PRIVATE}
+    assert names(model, "more") == {*expected, "found.json"}
+    assert held_back(model) == {"db.yaml": Reason.CREDENTIAL}
 
 
 def test_a_checkpoint_of_links_goes_whole_but_no_other_link_in_it_is_followed():

@@ -20,7 +20,7 @@ from jaxprof.interrupts import interruptible, postponing_interrupts
 from jaxprof.reports.terminal.messages import progress_bar
 from jaxprof.results.merging import is_same_model
 from jaxprof.results.sampling import Sampling
-from jaxprof.runner.executors.protocol import Outcome, Outcomes
+from jaxprof.runner.executors.protocol import Outcome, Outcomes, Share
 from jaxprof.runner.executors.this_process import ThisProcess
 from jaxprof.streams import guarded_streams
 
@@ -39,7 +39,7 @@ serve()
 class FreshProcesses:
     sampling: Sampling
     count: int
-    is_part: bool = False
+    share: Share
 
     def run(self, specs: Sequence[CaseSpec]) -> Outcomes:
         """Of a later process that fails, only the failure is given: all cases get like samples."""
@@ -62,7 +62,7 @@ class FreshProcesses:
 
     def _in_a_process(self, specs: Sequence[CaseSpec], number: int) -> list[Outcome]:
         try:
-            job = pickle.dumps((specs, self.sampling, self.is_part))
+            job = pickle.dumps((specs, self.sampling, self.share))
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             cause = f"An argument cannot be sent to another process: {error}."
             raise RequestError(cause, "Put it in a factory, or drop repeat.") from error
@@ -111,7 +111,7 @@ def serve() -> None:
     """The body of each process. It writes each outcome as it comes, so that a crash loses none."""
     folder, label, parent = Path(sys.argv[1]), sys.argv[2], os.getppid()
     del sys.argv[1:]
-    specs, sampling, is_part = pickle.loads((folder / _JOB).read_bytes())
+    specs, sampling, share = pickle.loads((folder / _JOB).read_bytes())
 
     def write(outcome: Outcome) -> None:
         failure = outcome.failure
@@ -130,7 +130,7 @@ def serve() -> None:
             draw(label + stage, done)
 
         try:
-            for outcome in ThisProcess(sampling, progress, is_part).run(specs):
+            for outcome in ThisProcess(sampling, progress, share).run(specs):
                 write(outcome)
         except (JaxprofError, KeyboardInterrupt) as failure:
             write(Outcome(specs[0], failure=failure))

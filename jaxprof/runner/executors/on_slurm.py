@@ -18,9 +18,9 @@ from jaxprof.interrupts import was_hung_up
 from jaxprof.reports.terminal.messages import say
 from jaxprof.request import SLURM, Request
 from jaxprof.runner import serving
-from jaxprof.runner.executors.protocol import Outcome
+from jaxprof.runner.executors.protocol import Outcome, Share
 from jaxprof.runner.submission import submission_of
-from jaxprof.runner.travelling import message_of, request_text, with_arrays_in_files
+from jaxprof.runner.travelling import message_of, request_text, share_text, with_arrays_in_files
 
 _BETWEEN_LINES_S = 10.0
 
@@ -105,10 +105,10 @@ def left_by_jobs(
 
 class OnSlurm:
     def __init__(
-        self, place: str, request: Request, specs: Sequence[CaseSpec], is_part: bool, folder: Path
+        self, place: str, request: Request, specs: Sequence[CaseSpec], share: Share, folder: Path
     ) -> None:
         self._place, self._jobs = place, jobs_for(place, request, folder)
-        job = job_of(request, specs, folder) | {"is_part": is_part or len(specs) > 1}
+        job = job_of(request, specs, folder) | {"share": share_text(share.split(len(specs)))}
         self._specs = {name: spec for spec in specs for name in _names(spec, request)}
         self._tasks = [
             Task(name, partial(serving.measure_in_job, job | {"keys": [spec.key]}), gpus_of(spec))

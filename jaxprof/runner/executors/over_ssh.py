@@ -18,10 +18,10 @@ from jaxprof.hosts.target import Target
 from jaxprof.reports.terminal.messages import say
 from jaxprof.request import Request
 from jaxprof.results.paths import expanded
-from jaxprof.runner.executors.protocol import Outcome
+from jaxprof.runner.executors.protocol import Outcome, Share
 from jaxprof.runner.executors.sweep import prefixed
-from jaxprof.runner.travelling import message_of, request_text, with_arrays_in_files
-from jaxprof.sources.file_states import state_of
+from jaxprof.runner.travelling import message_of, request_text, share_text, with_arrays_in_files
+from jaxprof.sources.file_states import FileState, state_of
 from jaxprof.sources.model_files import ModelFiles
 from jaxprof.sources.named_files import ON_HOST, shortened
 
@@ -64,22 +64,29 @@ def _with_files_as_here(outcome: Outcome, sent: ModelFiles) -> Outcome:
     """A host's copy of a file has a time of its own, and its copy of a folder may lack files."""
     if not (outcome.model and (used := outcome.model.files)):
         return outcome
-    known = {str(path) for file in sent.files for path in (file, *file.parents)}
+    # What the model wrote to its copy of a file left this machine's as the model had read it.
+    originals = {
+        path: FileState(digest, modified=0.0)
+        for path, digest in used.overwritten.items()
+        if Path(path) in sent.copied
+    }
     read = {}
-    for path, state in used.read.items():
+    for path, state in (used.read | originals).items():
         if path.startswith(ON_HOST):
             read[path] = state
-        elif path in known and (here := state_of(Path(path))):
+        elif Path(path) in sent.copied and (here := state_of(Path(path))):
             digest = state.digest if state.is_of_contents else here.digest
             read[path] = replace(state, digest=digest, modified=here.modified)
-    return replace(outcome, model=replace(outcome.model, files=replace(used, read=read)))
+    written = [path for path in used.written if path not in originals]
+    files = replace(used, read=read, written=written)
+    return replace(outcome, model=replace(outcome.model, files=files))
 
 
 class OverSsh:
     def __init__(
-        self, place: str, request: Request, specs: Sequence[CaseSpec], is_part: bool
+        self, place: str, request: Request, specs: Sequence[CaseSpec], share: Share
     ) -> None:
-        self._request, self._specs, self._is_part = request, specs, is_part or len(specs) > 1
+        self._request, self._specs, self._share = request, specs, share.split(len(specs))
         self._host, self._stopped = connected(place, request), threading.Event()
 
     def stop(self) -> None:
@@ -145,7 +152,7 @@ class OverSsh:
 
         def job_of(model: Any) -> dict[str, Any]:
             text = request_text(self._request, model, specs)
-            return {"request": text, "keys": list(by_key), "is_part": self._is_part}
+            return {"request": text, "keys": list(by_key), "share": share_text(self._share)}
 
         def keep(document: Any) -> None:
             outcome = message_of(document).outcome(by_key, target.host, target.label)

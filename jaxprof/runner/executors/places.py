@@ -9,7 +9,7 @@ from jaxprof.backends.protocol import CaseSpec, Progress
 from jaxprof.errors import JaxprofError
 from jaxprof.request import SLURM, Request
 from jaxprof.runner.executors.at_once import at_once
-from jaxprof.runner.executors.protocol import Executor, Line, Outcome, Outcomes
+from jaxprof.runner.executors.protocol import Executor, Line, Outcome, Outcomes, Share
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Places:
     request: Request
     here: Executor
     progress: Progress
-    is_part: bool
+    share: Share
     jobs_folder: Path  # for a cluster's files
 
     def run(self, specs: Sequence[CaseSpec]) -> Outcomes:
@@ -39,7 +39,7 @@ class Places:
         if place.startswith(SLURM):
             from jaxprof.runner.executors.on_slurm import OnSlurm
 
-            return OnSlurm(place, self.request, specs, self.is_part, self.jobs_folder)
+            return OnSlurm(place, self.request, specs, self.share, self.jobs_folder)
         from jaxprof.runner.executors.over_ssh import OverSsh
 
-        return OverSsh(place, self.request, specs, self.is_part)
+        return OverSsh(place, self.request, specs, self.share)

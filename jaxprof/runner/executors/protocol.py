@@ -1,13 +1,14 @@
 """What an executor must do."""
 
 from collections.abc import Generator, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from jaxprof.backends.protocol import CaseSpec, Progress
 from jaxprof.errors import JaxprofError
 from jaxprof.results.profile import Case
 from jaxprof.runner.new_run import ModelFacts
+from jaxprof.sources.model_spec import Variant
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,19 @@ class Outcome:
 
 
 Outcomes = Generator[Outcome, None, None]
+
+
+@dataclass(frozen=True)
+class Share:
+    """How the cases that an executor is given stand to the rest of their run."""
+
+    is_part: bool = False  # They are some of a sweep's, so one that is too large is recorded.
+    # That of a saved case. It is traced again, to show that the model is still the same.
+    saved_variant: Variant | None = None
+
+    def split(self, cases: int) -> "Share":
+        """For a process that is given only some of so many cases."""
+        return replace(self, is_part=self.is_part or cases > 1)
 
 
 class Line(Protocol):

@@ -9,9 +9,10 @@ from jaxprof.backends.registry import RUNTIMES
 from jaxprof.errors import JaxprofError, OutOfMemory
 from jaxprof.results.sampling import Sampling
 from jaxprof.runner.executors.at_once import at_once
-from jaxprof.runner.executors.protocol import Outcome, Outcomes
+from jaxprof.runner.executors.protocol import Outcome, Outcomes, Share
 from jaxprof.runner.executors.sweep import by_device, prefixed, sweep
 from jaxprof.runner.new_run import files_used, model_facts, with_this_machine
+from jaxprof.runner.programs import programs_of
 from jaxprof.sources.models_of_run import Models
 
 
@@ -19,13 +20,12 @@ from jaxprof.sources.models_of_run import Models
 class ThisProcess:
     sampling: Sampling
     progress: Progress
-    is_part: bool = False  # Its cases are some of a sweep's, so one that is too large is recorded.
+    share: Share
 
     def run(self, specs: Sequence[CaseSpec]) -> Outcomes:
         with ExitStack() as in_use:
-            models = in_use.enter_context(
-                closing(Models(specs[0].model, (s.variant for s in specs)))
-            )
+            variants = [*(spec.variant for spec in specs), self.share.saved_variant]
+            models = in_use.enter_context(closing(Models(specs[0].model, filter(None, variants))))
             backends = {
                 name: in_use.enter_context(RUNTIMES[name].start(specs, models))
                 for name in dict.fromkeys(spec.runtime for spec in specs)
@@ -43,6 +43,8 @@ class ThisProcess:
 
             self.progress("Tracing", 0.0)
             model, planned = model_facts(models), self._checked(reached, backends)
+            if model.files:
+                model = replace(model, programs=programs_of(models))
             yield from (Outcome(spec) for spec in reached if spec not in planned.values())
             for outcome in self._measured(list(planned), backends):
                 case = outcome.case and with_this_machine(outcome.case)
@@ -62,7 +64,10 @@ class ThisProcess:
             try:
                 planned.setdefault(backends[spec.runtime].check(spec, progress), spec)
             except OutOfMemory:  # A sweep records that when it comes to the case.
-                if sum(each.device == spec.device for each in specs) == 1 and not self.is_part:
+                if (
+                    sum(each.device == spec.device for each in specs) == 1
+                    and not self.share.is_part
+                ):
                     raise
                 planned[spec] = spec
         return planned
@@ -76,7 +81,7 @@ class ThisProcess:
             if not own[0].host:
                 progress = prefixed(f"{own[0].device}: " if devices[1:] else "", self.progress)
                 yield from sweep(
-                    backends[own[0].runtime], own, self.sampling, progress, self.is_part
+                    backends[own[0].runtime], own, self.sampling, progress, self.share.is_part
                 )
             elif own[0] is elsewhere[0]:
                 boards = [_Board(backends[x[0].runtime], x, self) for x in by_device(elsewhere)]
@@ -93,7 +98,7 @@ class _Board:
 
     def outcomes(self, progress: Progress) -> Iterator[Outcome]:
         progress = prefixed(f"{self.specs[0].device}: ", progress)
-        return sweep(self.backend, self.specs, self.run.sampling, progress, self.run.is_part)
+        return sweep(self.backend, self.specs, self.run.sampling, progress, self.run.share.is_part)
 
     def stop(self) -> None:
         self.backend.disconnect(self.specs[0])
