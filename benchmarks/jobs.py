@@ -23,7 +23,7 @@ _RUNS, _TURNS, _STEPS_IN_A_TURN = 5, 41, 100
 
 
 def profiled(*arguments: str, folder: Path) -> tuple[Profile, Finished]:
-    done = command("run", str(SCRIPT), *arguments, folder=folder)
+    done = command("run", "--format=table", str(SCRIPT), *arguments, folder=folder)
     return jaxprof.load(logdir=folder / "traces"), done
 
 
