@@ -222,8 +222,8 @@ Send = Annotated[
         _ELSEWHERE,
         "--send",
         metavar="PATH",
-        help="A further file or folder that the model needs on the host. With host:PATH, nothing is "
-        "sent, and the model does without it.",
+        help="A further file or folder that the model needs on the host. With host:PATH, nothing "
+        "is sent, and the model does without it.",
     ),
 ]
 Sbatch = Annotated[
