@@ -3,6 +3,7 @@ import os
 import signal
 import tempfile
 
+import hypothesis
 import pytest
 
 # A second CPU device stands in for "a device that is not the default one".
@@ -85,3 +86,15 @@ def no_index(monkeypatch, tmp_path):
     monkeypatch.setenv("JAXPROF_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(part("wheels")))
+
+
+# Seeded and quick: a run tries the same examples every time, and keeps no database.
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=50,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
