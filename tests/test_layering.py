@@ -10,10 +10,10 @@ from support.samples import ROOT
 # the reports, and import them when they are called.
 ORDER = (
     *("version", "errors", "interrupts", "streams", "whole_files", "cache_folder", "protos"),
-    *("own_imports", "after_import", "agent_code", "free_memory"),
+    *("own_imports", "after_import", "agent_code", "free_memory", "code_owner"),
     *("results", "analysis", "comparing", "reports", "attribution"),
-    *("importers", "graph", "sources", "request", "hosts", "backends", "runner", "job"),
-    *("tuning", "api", "cli", "__init__", "__main__"),
+    *("importers", "graph", "sources", "options", "request", "hosts", "workers", "backends"),
+    *("runner", "job", "tuning", "api", "cli", "__init__", "__main__"),
 )
 RENDERING = {"results/profile.py", "results/tuning.py", "comparing/comparison.py"}
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from jaxprof.results import stats
 from jaxprof.results.profile import CALL_ROW, Case, Notice
 from jaxprof.results.timing import Timing, summed
 
@@ -46,9 +47,8 @@ def interval(case: Case) -> tuple[float, float] | None:
         return None
     calls = [row.in_model.standard_error_ms or 0 for row in case.rows if row.layer == CALL_ROW]
     error_ms = math.hypot(of_rows, of_model, *calls, case.tracing.untraced_error_ms)
-    # Student's t at that confidence, to within 0.02. SciPy would make `show` slow to start.
-    freedom = min(rows.samples or 0, case.whole_model.samples or 0) - 1
-    margin = (1.96 + 2.37 / freedom + 3.5 / freedom**2) * error_ms / case.model_ms
+    dof = min(rows.samples or 0, case.whole_model.samples or 0) - 1
+    margin = stats.rough_t_quantile(dof) * error_ms / case.model_ms
     return case.excess - margin, case.excess + margin
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from jaxprof.results import stats
 from jaxprof.results.timing import Burst
 
 # Sampling goes on this long if the medians do not settle. Past it, drift in the machine limits
@@ -98,8 +99,5 @@ def worth_metering(times_ms: Mapping[_Key, float], reading_s: float) -> list[_Ke
 def _estimate(bursts: Sequence[Burst]) -> tuple[float, bool]:
     """The median of the rounds' medians, and whether it is steady."""
     medians = [statistics.median(burst.samples_ms) for burst in bursts]
-    centre = statistics.median(medians)
-    deviation = statistics.median(abs(median - centre) for median in medians)
-    # For normal noise, 1.48 makes this a standard deviation, and 1.25 is the median's penalty.
-    standard_error = 1.48 * 1.25 * deviation / math.sqrt(len(medians))
-    return centre, standard_error <= STEADY_ERROR * centre
+    median = statistics.median(medians)
+    return median, stats.median_error_by_mad(medians) <= STEADY_ERROR * median

@@ -1,10 +1,12 @@
 """Timed samples and their statistics."""
 
-import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
+
+from jaxprof.results import stats
+from jaxprof.results.stats import quantile as quantile
 
 # Noise cannot be judged from fewer.
 FEWEST_SAMPLES = 5
@@ -45,7 +47,7 @@ class Timing:
         if not ordered:
             return cls()
         median = quantile(ordered, 0.5)
-        iqr = round(quantile(ordered, 0.75) - quantile(ordered, 0.25), 6)
+        iqr = round(stats.iqr(ordered), 6)
         return cls(
             median_ms=median,
             iqr_ms=iqr if len(ordered) > 2 else None,
@@ -82,8 +84,7 @@ class Timing:
         ordered = sorted(sample for burst in self.bursts for sample in burst.samples_ms)
         if len(ordered) < FEWEST_SAMPLES:
             return None
-        reach = min(1 / math.sqrt(len(ordered)), 0.5)  # two standard errors of the median's rank
-        return (quantile(ordered, 0.5 + reach) - quantile(ordered, 0.5 - reach)) / 4
+        return stats.median_error_by_ranks(ordered)
 
     @property
     def error_ms(self) -> float | None:
@@ -92,9 +93,8 @@ class Timing:
         """
         if (error := self.standard_error_ms) is None:
             return self.stated_error_ms
-        medians = sorted(statistics.median(x.samples_ms) for x in self.bursts if x.samples_ms)
-        between = (quantile(medians, 0.75) - quantile(medians, 0.25)) / math.sqrt(len(medians))
-        return round(2 * max(error, between), 6)
+        medians = [statistics.median(burst.samples_ms) for burst in self.bursts if burst.samples_ms]
+        return round(2 * max(error, stats.median_error_by_iqr(medians)), 6)
 
     @property
     def spread(self) -> float | None:
@@ -132,11 +132,3 @@ def summed(parts: Sequence[Sequence[Burst]], by_rank: bool) -> list[Burst]:
         )
         for same in zip(*parts, strict=False)
     ]
-
-
-def quantile(ordered: Sequence[float], fraction: float) -> float:
-    """Interpolates linearly, as NumPy does, to the nanosecond."""
-    position = fraction * (len(ordered) - 1)
-    below = int(position)
-    above = min(below + 1, len(ordered) - 1)
-    return round(ordered[below] + (position - below) * (ordered[above] - ordered[below]), 6)
