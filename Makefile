@@ -2,13 +2,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 FOLDER ?= gpu-check
+BIOME ?= biome
 BIN := $(VENV)/bin
 QUICK := analysis attribution/test_events.py attribution/test_real_gpu.py cli/test_bad_input.py \
 	comparing edge graph/test_cost.py graph/test_signature.py importers reports/test_columns.py \
 	reports/test_formats.py reports/test_in_model_table.py reports/test_terminal.py results runner \
 	sources/test_notation.py test_api.py test_layering.py test_promises.py tflite/test_files.py
 
-.PHONY: run test quick lint bench gpu-check board h100-compiler clean
+.PHONY: run test quick lint lint-js bench gpu-check board h100-compiler clean
 
 run: $(VENV)/.installed
 	$(BIN)/jaxprof layers squeezenet
@@ -24,6 +25,16 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	@$(MAKE) --no-print-directory lint-js
+
+# The report's scripts share one scope, so they are checked joined, as the page has them.
+lint-js: $(VENV)/.installed
+	@command -v $(BIOME) >/dev/null || { \
+		echo "Linting the report's JavaScript needs Biome 2 on PATH, or named by BIOME. Install it with"; \
+		echo "'conda install -c conda-forge biome' or 'npm install --global @biomejs/biome'."; exit 2; }
+	@mkdir -p build
+	$(BIN)/python -c 'from jaxprof.reports.page.document import page_script; print(page_script())' >build/page.js
+	$(BIOME) lint --error-on-warnings build/page.js
 
 bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks

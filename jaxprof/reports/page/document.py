@@ -27,18 +27,24 @@ _SCRIPTS = (
 )
 
 
-def render_page(profiles: Sequence[Profile], view: View) -> str:
-    def part(name: str) -> str:
-        return (_PARTS / name).read_text(encoding="utf-8")
+def page_script() -> str:
+    """The parts of the page's code, joined. They share one scope, so `make lint` checks this."""
+    return "\n".join(['"use strict";', *map(_read_part, _SCRIPTS)])
 
-    script = "\n".join(['"use strict";', *map(part, _SCRIPTS)])
+
+def render_page(profiles: Sequence[Profile], view: View) -> str:
+    script = page_script()
     data = json.dumps(page_data(profiles, view), separators=(",", ":"), allow_nan=False)
     models = dict.fromkeys(printable(profile.model) for profile in profiles)
-    return Template(part("page.html")).substitute(
+    return Template(_read_part("page.html")).substitute(
         title=html.escape(", ".join(models)),
-        style=part("page.css"),
+        style=_read_part("page.css"),
         script=script,
         # The page's policy lets this one script run, and lets nothing be fetched.
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         data=data.replace("<", "\\u003c"),
     )
+
+
+def _read_part(name: str) -> str:
+    return (_PARTS / name).read_text(encoding="utf-8")

@@ -13,7 +13,7 @@ function rooflineSection(found) {
   const xAxis = logAxis(smallest(ratios), largest(ratios), plain, "FLOPs for each byte");
   const yAxis = logAxis(smallest(rates), Math.max(largest(rates), 1.3 * ceiling), plain, "FLOP/s");
   const longest = largest(rows.map((row) => row.flops / row.rate));
-  // Those that the finding names, or else those that take longest.
+  // The layers that the finding names are labelled, or else the layers that take longest.
   const atStake = [...rows.keys()].filter((i) => found.atStake.includes(labelOf(rows[i])));
   const named = atStake.length ? atStake : [...rows.keys()].sort((a, b) => rows[b].flops / rows[b].rate - rows[a].flops / rows[a].rate).slice(0, 3);
 

@@ -1,6 +1,6 @@
 // Elements and numbers. Text only ever becomes a text node, so a layer's name cannot be markup.
 
-function filled(element, attributes, children) {
+function populate(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes ?? {})) {
     if (typeof value === "function") element.addEventListener(name, value);
     else if (value != null) element.setAttribute(name, value);
@@ -11,13 +11,13 @@ function filled(element, attributes, children) {
   return element;
 }
 
-const el = (tag, attributes, ...children) => filled(document.createElement(tag), attributes, children);
+const el = (tag, attributes, ...children) => populate(document.createElement(tag), attributes, children);
 const shape = (tag, attributes, ...children) =>
-  filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+  populate(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
 function refill(element, ...children) {
   element.replaceChildren();
-  return filled(element, null, children);
+  return populate(element, null, children);
 }
 
 function section(id, title, controls, ...children) {

@@ -21,7 +21,7 @@ function icicleSection(found) {
   const costOf = (node) => `${duration(node.ms)}, ${percent(node.ms / (found.rowsMs ?? found.tree.ms))}`;
   // On a phone, most cells are too narrow for their names.
   const list = el("div", { class: "parts" });
-  const said = readout("Width is time. Choose a module to open it, and a cell above it to go back.");
+  const caption = readout("Width is time. Choose a module to open it, and a cell above it to go back.");
 
   function keydown(event) {
     const cells = [...box.children];
@@ -47,7 +47,7 @@ function icicleSection(found) {
       const node = own.at(-1);
       const text = `${labelOf(node)}: ${costOf(node)}`;
       const fill = node.children ? "" : `background:${colour(familyOf(node))}`;
-      const tell = () => (said.textContent = text);
+      const tell = () => (caption.textContent = text);
       const cell = el("button", {
         class: node.children && "module",
         style: `left:${100 * start}%;width:${100 * width}%;top:${(own.length - 1) * LEVEL_PIXELS}px;${fill}`,
@@ -82,5 +82,5 @@ function icicleSection(found) {
   }
 
   show([byPass(found.tree)], false);
-  return section("modules", "Time by module", familyLegend(found.rows.filter((row) => row.ms)), box, said, list);
+  return section("modules", "Time by module", familyLegend(found.rows.filter((row) => row.ms)), box, caption, list);
 }

@@ -1,6 +1,6 @@
 // The table of layers.
 
-// It stays as it is when another case is chosen.
+// The search, the order and the open modules are kept when another case is chosen.
 const layersState = { text: "", title: "#", rises: true, isFolded: false, open: new Set() };
 
 function sparkline({ bins }) {
@@ -60,8 +60,8 @@ function layersSection(run, found) {
   }
 
   function order({ key }) {
-    const valueOf = (row) => (key === "backward" ? Boolean(row.backward) : row[key]);
-    return (a, b) => inOrder(valueOf(a), valueOf(b), state.rises);
+    const sortKey = (row) => (key === "backward" ? Boolean(row.backward) : row[key]);
+    return (a, b) => inOrder(sortKey(a), sortKey(b), state.rises);
   }
 
   function branches(node, depth) {
@@ -110,7 +110,8 @@ function layersSection(run, found) {
   }
 
   function fold(event) {
-    event.target.setAttribute("aria-pressed", (state.isFolded = !state.isFolded));
+    state.isFolded = !state.isFolded;
+    event.target.setAttribute("aria-pressed", state.isFolded);
     update();
   }
 

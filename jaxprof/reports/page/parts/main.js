@@ -6,14 +6,13 @@ const choices = data.runs.flatMap((run) => [...(run.job ? [null] : []), ...run.c
 // Another device or tool may have another kind for a layer, but its colour stays.
 const families = new Map(data.runs.flatMap((run) => run.cases.flatMap((found) => found.rows.map((row) => [row.name, row.family]))).reverse());
 
-function prepared(found) {
+function prepareCase(found) {
   found.rows.forEach((row, index) => {
     const pass = row.backward ? "backward" : row.family === "overhead" ? "" : "forward";
     const text = [row.name, pass, row.kind, row.source?.split(/[\\/]/).at(-1)].join(" ").toLowerCase();
     Object.assign(row, { index, text, family: families.get(row.name) });
   });
   found.tree = treeOf(found.rows);
-  return found;
 }
 
 function overview(found) {
@@ -56,9 +55,11 @@ const about = el("div");
 const links = el("nav", { "aria-label": "Sections" });
 
 function caseSections(run, found) {
-  if (!found.tree) prepared(found);
+  if (!found.tree) prepareCase(found);
   const halves = [rooflineSection(found), memorySection(found), distributionSection(found)].filter(Boolean);
-  if (halves.length > 1) halves.slice(0, 2).forEach((each) => each.classList.add("half"));
+  if (halves.length > 1) {
+    for (const half of halves.slice(0, 2)) half.classList.add("half");
+  }
   return [icicleSection(found), communicationSection(found), halves.slice(0, 2), sweepSection(run), layersSection(run, found), halves.slice(2)];
 }
 
@@ -73,7 +74,7 @@ function programsSection(run) {
   return buttons.length ? section("programs", "Layers of each program", null, el("div", { class: "legend" }, buttons)) : null;
 }
 
-// Without a case, it shows the run's whole job.
+// Shows one case, or without a case the run's whole job.
 function show({ run, found }) {
   const own = found ? caseSections(run, found) : [programsSection(run), ...jobSections(run.job)];
   const sections = (data.runs.length > 1 ? [beside, own] : [own, beside]).flat(2);

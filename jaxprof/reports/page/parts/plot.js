@@ -23,18 +23,18 @@ function stepAxis(names, title) {
 // `draw` gets functions from values to pixels. It returns marks, and points of {x, y, text}.
 function plot(name, xAxis, yAxis, draw, hint = "") {
   const box = el("div");
-  const said = readout(hint);
+  const caption = readout(hint);
   let drawnWidth = 0;
   new ResizeObserver(() => {
     if (!box.clientWidth || box.clientWidth === drawnWidth) return;
     drawnWidth = box.clientWidth;
-    requestAnimationFrame(() => refill(box, drawn(name, drawnWidth, xAxis, yAxis, draw, said)));
+    requestAnimationFrame(() => refill(box, drawChart(name, drawnWidth, xAxis, yAxis, draw, caption)));
   }).observe(box);
   box.style.height = "270px";
-  return el("div", null, box, said);
+  return el("div", null, box, caption);
 }
 
-function drawn(name, width, xAxis, yAxis, draw, said) {
+function drawChart(name, width, xAxis, yAxis, draw, caption) {
   const [left, right, top, bottom] = [56, width - 22, 28, 228];
   const x = (value) => left + xAxis.place(value) * (right - left);
   const y = (value) => bottom - yAxis.place(value) * (bottom - top);
@@ -46,8 +46,8 @@ function drawn(name, width, xAxis, yAxis, draw, said) {
   function choose(index) {
     if (!points.length) return;
     chosen = Math.max(0, Math.min(index, points.length - 1));
-    filled(ring, { cx: points[chosen].x, cy: points[chosen].y, visibility: "visible" }, []);
-    said.textContent = points[chosen].text;
+    populate(ring, { cx: points[chosen].x, cy: points[chosen].y, visibility: "visible" }, []);
+    caption.textContent = points[chosen].text;
   }
 
   function pointAt(event) {

@@ -13,7 +13,7 @@ function pagedTable(label, head) {
   let rowOf;
 
   function addPage(size = PAGE_ROWS) {
-    filled(body, null, items.slice(body.children.length, body.children.length + size).map(rowOf));
+    populate(body, null, items.slice(body.children.length, body.children.length + size).map(rowOf));
     more.hidden = body.children.length >= items.length;
   }
 
@@ -29,7 +29,9 @@ function pagedTable(label, head) {
   return { box, body, show };
 }
 
-addEventListener("beforeprint", () => document.querySelectorAll(".scroll").forEach((box) => box.drawAll()));
+addEventListener("beforeprint", () => {
+  for (const box of document.querySelectorAll(".scroll")) box.drawAll();
+});
 
 const collator = new Intl.Collator("en", { numeric: true });
 const wordsOf = (text) => text.toLowerCase().split(/\s+/).filter(Boolean);
@@ -43,13 +45,14 @@ function inOrder(x, y, rises) {
 }
 
 function showSort(heads, at, rises) {
-  heads.forEach((head, i) => (i === at ? head.setAttribute("aria-sort", rises ? "ascending" : "descending") : head.removeAttribute("aria-sort")));
+  for (const head of heads) head.removeAttribute("aria-sort");
+  heads[at]?.setAttribute("aria-sort", rises ? "ascending" : "descending");
 }
 
 function download(name, lines) {
   const text = lines.map((line) => `${line}\n`).join("");
-  // With the mark, Excel reads it as UTF-8.
-  const mark = /[^\x00-\x7f]/.test(text) ? "\ufeff" : "";
+  // With a byte-order mark, Excel reads the file as UTF-8.
+  const mark = /\P{ASCII}/u.test(text) ? "\ufeff" : "";
   const href = URL.createObjectURL(new Blob([mark, text], { type: "text/csv" }));
   el("a", { href, download: `${name.replace(/[^\w.-]+/g, "-")}.csv` }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60000);
@@ -58,11 +61,11 @@ function download(name, lines) {
 const UNIT_SIZES = { "µs": 1e-6, "µJ": 1e-6, ms: 1e-3, mJ: 1e-3, k: 1e3, M: 1e6, G: 1e9, T: 1e12, "%": 0.01 };
 
 function numberIn(text) {
-  const found = /^([-+]?[\d,.]+(?:e[-+]?\d+)?) ?(µs|µJ|ms|mJ|[kMGT%])?/.exec(text);
-  return found && Number(found[1].replaceAll(",", "")) * (UNIT_SIZES[found[2]] ?? 1);
+  const match = /^([-+]?[\d,.]+(?:e[-+]?\d+)?) ?(µs|µJ|ms|mJ|[kMGT%])?/.exec(text);
+  return match && Number(match[1].replaceAll(",", "")) * (UNIT_SIZES[match[2]] ?? 1);
 }
 
-// A table whose cells are text already. One that has its CSV can be searched and downloaded.
+// A table whose cells are text already. A table that has its CSV can be searched and downloaded.
 function sheetTable({ columns, csvHead, csvLines }, name = "Side by side") {
   const state = { words: [], at: null, rises: true };
   const look = ([title, isNumeric, , isMinor]) =>
