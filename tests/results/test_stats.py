@@ -25,9 +25,9 @@ def test_the_difference_of_trimmed_means_has_the_interval_of_yuens_test():
     "error_of", [stats.median_error_by_ranks, stats.median_error_by_iqr, stats.median_error_by_mad]
 )
 def test_each_error_of_a_median_is_near_the_true_one_for_normal_noise(error_of):
-    count = 10_000
-    true_error = math.sqrt(math.pi / 2 / count)
-    assert error_of(sorted(noise(count))) == pytest.approx(true_error, rel=0.15)
+    count = 400
+    errors = [error_of(sorted(noise(count, seed))) for seed in range(50)]
+    assert np.mean(errors) == pytest.approx(math.sqrt(math.pi / 2 / count), rel=0.1)
 
 
 @pytest.mark.parametrize("dof", [4, 5, 10, 100])
