@@ -1,34 +1,21 @@
 """Tells the frames of the user's own code from those of JAX, the frameworks and jaxprof."""
 
-import re
 import sys
-import sysconfig
 from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType
 
+from jaxprof.code_owner import is_model_code
 from jaxprof.graph import internals
 
 # A function, and the instruction that it is at.
 Place = tuple[CodeType, int]
 
-_FRAMEWORKS = ("jax", "jaxlib", "flax", "equinox", "keras", "haiku")
-_LIBRARIES = (*_FRAMEWORKS, "optax", "einops", "jaxtyping", "optree", "tree")
-_OWN = Path(__file__).parents[1]
-
 
 @cache
 def is_users(file: str) -> bool:
     """The built-in networks count as the user's, since each is a file to copy."""
-    path = Path(file)
-    if path.is_relative_to(_OWN):
-        return path.parent.name == "models"
-    homes = (getattr(sys.modules.get(name), "__file__", None) for name in _LIBRARIES)
-    if any(home and path.is_relative_to(Path(home).parent) for home in homes):
-        return False
-    is_installed = re.search("(site|dist)-packages", file)
-    is_pythons = path.is_relative_to(sysconfig.get_path("stdlib")) and not is_installed
-    return not (is_pythons or file.startswith(("<frozen", "<string>")))
+    return is_model_code(file)
 
 
 def stack_of(equation: internals.Equation) -> tuple[Place, ...]:

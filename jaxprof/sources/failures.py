@@ -2,20 +2,16 @@
 
 import math
 import re
-import sysconfig
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import jax
 
+from jaxprof.code_owner import is_model_code
 from jaxprof.errors import JaxprofError, RequestError
 from jaxprof.graph.shardings import DIVIDING
 
-_OWN_FOLDER = str(Path(__file__).parents[1])
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_FRAMEWORK_FILE = re.compile(r"-packages[/\\](jax|jaxlib|flax|equinox|numpy|jaxtyping)[/\\]")
 _MOST_FRAMES = 4
 _MOST_MESSAGE_LINES = 6
 
@@ -40,17 +36,11 @@ def users_code(action: str, fix: str = "") -> Iterator[None]:
 
 
 def _frames(error: BaseException) -> Iterator[str]:
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if _is_users(f.filename)]
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_model_code(f.filename)]
     for frame in frames[-_MOST_FRAMES:]:
         yield f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}'
         if frame.line:
             yield f"    {frame.line}"
-
-
-def _is_users(file: str) -> bool:
-    if file.startswith(("<frozen", "<string", "<@", _OWN_FOLDER)) or _FRAMEWORK_FILE.search(file):
-        return False
-    return "-packages" in file or not file.startswith(_STANDARD_LIBRARY)
 
 
 def _message(error: BaseException) -> list[str]:
@@ -107,7 +97,7 @@ def _devices_of_pmap(error: BaseException) -> int | None:
     """A pmap takes the devices that there are, and then finds several slices on each."""
     frames, present = traceback.extract_tb(error.__traceback__), jax.device_count()
     squeezed = re.search(r"axis to squeeze out .* shape=\((\d+).*dimensions=\(0,\)", str(error))
-    is_users = any("squeeze" in (f.line or "") for f in frames if _is_users(f.filename))
+    is_users = any("squeeze" in (f.line or "") for f in frames if is_model_code(f.filename))
     return int(squeezed[1]) * present if squeezed and not is_users else None
 
 

@@ -8,7 +8,6 @@ import importlib.util
 import inspect
 import os
 import sys
-import sysconfig
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,9 +17,10 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Protocol
 
+from jaxprof.code_owner import FRAMEWORKS, Owner, is_installed, owner_of
 from jaxprof.sources.catalog import BUILT_INS
 from jaxprof.sources.file_states import FileState, FilesUsed, stamp_of, state_of, states_of
-from jaxprof.sources.imports import LIBRARIES, is_installed, project_of
+from jaxprof.sources.imports import project_of
 from jaxprof.sources.locations import is_file, split_name
 from jaxprof.sources.model_spec import ModelSpec, Variant
 from jaxprof.sources.named_files import absolute, argument_paths, files_at, given_files
@@ -38,8 +38,6 @@ _EVENTS = {
 }
 GLOBS = ("glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob")
 OPENS_TO_WRITE = os.O_WRONLY | os.O_TRUNC | os.O_EXCL
-_FRAMEWORKS = ("jax", "flax", "equinox", "keras", "haiku", "optax")
-_LIBRARIES = {*LIBRARIES, *_FRAMEWORKS, "jax_plugins"}
 # What these modules open is the source for a traceback, a package's version, or a compiled program.
 _BOOKKEEPING = ("linecache", "importlib.metadata", "jax._src.compilation_cache")
 _IMPORTS_THE_MODEL = "jaxprof.sources.spec"
@@ -216,7 +214,7 @@ class FileWatch:
 
 def _frameworks() -> dict[str, FileState]:
     """The version of JAX or of a framework stands for its thousands of files."""
-    modules = (vars(sys.modules[name]) for name in _FRAMEWORKS if sys.modules.get(name))
+    modules = (vars(sys.modules[name]) for name in FRAMEWORKS if sys.modules.get(name))
     return {
         str(Path(names["__file__"]).parent): FileState(f"version:{names.get('__version__')}", 0.0)
         for names in modules
@@ -239,7 +237,6 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 def _start_telling(listener: Listener) -> None:
-    _library_folders()  # Finding them opens files, so it cannot wait for the first event.
     _add_audit_hook()
     _active.append(listener)
 
@@ -295,29 +292,16 @@ def is_for_the_model(frame: FrameType, is_module: bool = False) -> bool:
         module, is_loading = module_of(each), each.f_code.co_name == "<module>"
         if module.startswith(_BOOKKEEPING):
             return False
-        if module.partition(".")[0] in _LIBRARIES:
+        owner = owner_of(each.f_code.co_filename)
+        if owner in (Owner.LIBRARY, Owner.JAXPROF, Owner.BUILT_IN_MODEL):
             if is_loading or is_module:
                 return module == _IMPORTS_THE_MODEL
-        elif not (is_loading or _is_libraries(each.f_code.co_filename)):
+        elif not is_loading and owner is not Owner.PYTHON:
             is_module = False  # A function of the model's asked for the import.
     return True
 
 
 def _is_libraries(path: Path | str) -> bool:
-    """Whether it belongs to Python, JAX, a framework, jaxprof or the kernel."""
-    text = f"{path}{os.sep}"
-    pythons, packages = _library_folders()
-    is_pythons = text.startswith(pythons) and not is_installed(Path(path))
-    return is_pythons or text.startswith((*packages, "<frozen", "/proc/", "/sys/"))
-
-
-@cache
-def _library_folders() -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Those of the standard library, and those of the packages."""
-    pythons = [sysconfig.get_path("stdlib"), os.path.dirname(os.__file__)]  # noqa: PTH120
-    packages: list[str] = []
-    for name in (*_LIBRARIES, "jaxprof.edge", "jaxprof.models"):
-        with suppress(ImportError, ValueError):
-            found = importlib.util.find_spec(name)
-            packages += (found and found.submodule_search_locations) or ()
-    return tuple(x + os.sep for x in pythons), tuple(x + os.sep for x in packages)
+    """Whether the path belongs to Python, JAX, a framework, jaxprof or the kernel."""
+    is_kernels = f"{path}{os.sep}".startswith(("/proc/", "/sys/"))
+    return is_kernels or owner_of(path) not in (Owner.USER, Owner.INSTALLED)

@@ -9,14 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from jaxprof.code_owner import LIBRARIES, is_installed
 from jaxprof.results.paths import expanded
 from jaxprof.sources.catalog import BUILT_INS
 from jaxprof.sources.locations import import_folders, is_file, split_name
 from jaxprof.sources.model_spec import ModelSpec
 from jaxprof.sources.named_files import ON_HOST
 
-# A checkout of one of these stays here, like any installed package.
-LIBRARIES = {"jax", "jaxlib", "flax", "equinox", "optax", "orbax", "numpy", "scipy", "jaxprof"}
 # A larger file that the source merely names is more likely a data set than a part of the model.
 LARGEST_NAMED = 64 * 2**20
 _LONGEST_NAME = 300
@@ -71,7 +70,9 @@ class Project:
 
     def _find(self, top: str) -> Path | None:
         """A package on PYTHONPATH, or one that is installed as editable."""
-        if top in LIBRARIES or top in sys.stdlib_module_names or not top.isidentifier():
+        # A library's checkout stays on this machine, like any installed package.
+        is_library = top in LIBRARIES or top == "jaxprof"
+        if is_library or top in sys.stdlib_module_names or not top.isidentifier():
             return None
         with suppress(ImportError, ValueError):
             found = importlib.util.find_spec(top)
@@ -116,10 +117,6 @@ def project_of(model: ModelSpec) -> Project:
         else:
             project.add_model_module(location)
     return project
-
-
-def is_installed(path: Path) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
 def _modules_at(root: Path, parts: Sequence[str]) -> list[Path]:

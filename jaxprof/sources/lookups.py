@@ -16,6 +16,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from jaxprof.code_owner import is_installed
 from jaxprof.sources.file_watch import (
     GLOBS,
     LISTINGS,
@@ -26,7 +27,6 @@ from jaxprof.sources.file_watch import (
     module_of,
     stack_of,
 )
-from jaxprof.sources.imports import is_installed
 from jaxprof.sources.native_readers import rebind
 
 # The folder below which the host has the sender's files. It is a variable of the environment so
