@@ -33,7 +33,7 @@ class Definition:
 
 def definition_around(source: SourceFile, node: ast.AST) -> Definition | None:
     """The innermost definition that holds the node. None at the top level of a file."""
-    for outer in source.around(node):
+    for outer in source.ancestors(node):
         if isinstance(outer, _DEFINITIONS):
             is_method = isinstance(source.parents[outer], ast.ClassDef)
             if not (is_method and _IMPLICIT_METHOD.fullmatch(outer.name)):

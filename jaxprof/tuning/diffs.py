@@ -2,12 +2,14 @@
 
 import ast
 import difflib
+import io
 import os
 import re
+import tokenize
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from jaxprof.tuning.source_code import Edit, SourceFile, by_file, edited, missing_imports
+from jaxprof.tuning.source_code import Edit, SourceFile, apply_edits, group_by_file, missing_imports
 
 _IMPORTS_JAX = re.compile(r"(from|import) (jax|flax|equinox|haiku|keras|optax)\b")
 _NO_NEWLINE = "\n\\ No newline at end of file\n"
@@ -18,7 +20,7 @@ def diff_of(edits: Iterable[Edit]) -> tuple[str, str]:
 
     The diff has each file's own bytes: those that are not UTF-8 are surrogate escapes.
     """
-    files = by_file(edits)
+    files = group_by_file(edits)
     # Neither tool follows a link, or takes a path that is absolute or has `..` in it.
     paths = [Path(source.path).resolve() for source in files]
     folder = Path.cwd()
@@ -30,7 +32,8 @@ def diff_of(edits: Iterable[Edit]) -> tuple[str, str]:
         for line in _file_diff(source, own, _header_name(path.relative_to(folder)))
     )
     is_near = folder.is_relative_to(Path.cwd().parent) or Path.cwd().is_relative_to(folder)
-    return "".join(lines), os.path.relpath(folder) if is_near else str(folder)
+    shown_folder = os.path.relpath(folder) if is_near else str(folder)
+    return "".join(lines), shown_folder
 
 
 def _file_diff(source: SourceFile, edits: Sequence[Edit], name: str) -> Iterator[str]:
@@ -40,13 +43,14 @@ def _file_diff(source: SourceFile, edits: Sequence[Edit], name: str) -> Iterator
 
     imports = "".join(statement + source.newline for statement in missing_imports(source, edits))
     offset = _offset_for_imports(source, edits[0].start)
-    new = edited(source, [Edit(source, offset, offset, imports), *edits])
+    (edits,) = group_by_file([Edit(source, offset, offset, imports), *edits]).values()
+    new = apply_edits(source, edits)
     for line in difflib.unified_diff(lines_of(source.text), lines_of(new), name, name, n=1):
         yield line if line.endswith("\n") else line + _NO_NEWLINE
 
 
 def _header_name(path: Path) -> str:
-    """`git apply` drops the first part of a path, and `./` is one that `patch -p0` can keep."""
+    """`git apply` drops the first part of a path, and `./` is a part that `patch -p0` can keep."""
     name = f"./{path.as_posix()}"
     if not name.isprintable() or '"' in name or "\\" in name:
         return '"' + "".join(f"\\{byte:03o}" for byte in os.fsencode(name)) + '"'
@@ -55,13 +59,33 @@ def _header_name(path: Path) -> str:
 
 
 def _offset_for_imports(source: SourceFile, first_edit: int) -> int:
-    """Never before the file's own import of JAX, since a file may set JAX's variables first."""
-    after_import = None
+    """Where new imports go: after the file's own import of JAX, or else just before the statement
+    with the first edit. They never go earlier, since a file may set JAX's variables first.
+    """
+    logical_lines, after_import = _logical_lines(source), None
     for node in source.tree.body:
-        end = source.line_starts[node.end_lineno or node.lineno]
+        first_line = min(each.lineno for each in [node, *getattr(node, "decorator_list", ())])
+        last_line = node.end_lineno or node.lineno
+        start = source.line_starts[logical_lines[first_line].start - 1]
+        end = source.line_starts[logical_lines[last_line].stop - 1]
         if end > first_edit:
-            first_line = min(each.lineno for each in [node, *getattr(node, "decorator_list", ())])
-            return after_import or source.line_starts[first_line - 1]
+            if isinstance(node, ast.ImportFrom) and node.module == "__future__":
+                return end  # That import must stay first, and a lambda after its `;` runs later.
+            return after_import or start
         if isinstance(node, ast.Import | ast.ImportFrom) and _IMPORTS_JAX.match(ast.unparse(node)):
             after_import = end
     raise AssertionError("An edit is always inside a statement.")
+
+
+def _logical_lines(source: SourceFile) -> dict[int, range]:
+    """For each line of code, all the lines that brackets, strings or backslashes join it with."""
+    found: dict[int, range] = {}
+    first = None
+    for token in tokenize.generate_tokens(io.StringIO(source.text, newline=None).readline):
+        if token.type == tokenize.NEWLINE and first:
+            joined = range(first, token.start[0] + 1)
+            found.update(dict.fromkeys(joined, joined))
+            first = None
+        elif token.type not in (tokenize.NEWLINE, tokenize.NL, tokenize.COMMENT):
+            first = first or token.start[0]
+    return found

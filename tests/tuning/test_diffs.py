@@ -37,7 +37,7 @@ def diff_for(file):
     """Wraps the last call of the file."""
     source = read_source(str(file))
     call = [node for node in source.parents if isinstance(node, ast.Call)][-1]
-    return diff_of(Site(source, span_of(call)).wrapped("jax.f(", ")", JAX))
+    return diff_of(Site(source, span_of(call)).wrap("jax.f(", ")", JAX))
 
 
 def result_with(patch, folder):

@@ -116,5 +116,5 @@ def test_a_lower_matmul_precision():
 
 def test_an_edit_that_leaves_the_program_as_it_was_is_not_timed():
     with search_of(FUNCTIONS, "model") as search:
-        edits = search.outline.scans[0].site.with_keyword("unroll", "1")
+        edits = search.outline.scans[0].site.set_keyword("unroll", "1")
         assert search.attempt(Change("same", edits=edits)).candidate.verdict == "skipped"

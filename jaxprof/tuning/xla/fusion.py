@@ -30,17 +30,20 @@ def barriers(outline: XlaOutline, fusions: Sequence[SlowFusion]) -> Change | Non
     edits: dict[str, list[Edit]] = {}
     for fusion in fusions:
         heavy = [row for row in fusion.rows if row.mnk]
-        for row in heavy if heavy[1:] else fusion.rows[:-1]:
+        # Several products get a barrier before each. Otherwise a barrier follows each layer.
+        goes_before = len(heavy) > 1
+        for row in heavy if goes_before else fusion.rows[:-1]:
             if (found := outline.layers.get(row.layer)) and _holds_for_all_callers(found):
-                edits[row.layer] = _barrier(found, goes_before=bool(heavy[1:]))
+                edits[row.layer] = _barrier(found, goes_before)
     if not edits:
         return None
-    fused, apart = (sum(getattr(x, name) for x in fusions) for name in ("time_ms", "apart_ms"))
+    fused = sum(fusion.time_ms for fusion in fusions)
+    apart = sum(fusion.apart_ms for fusion in fusions)
     return Change(
         f"barriers at {first_few(list(edits))}",
         f"These layers take {units.duration(fused)} fused, and {units.duration(apart)} apart.",
-        outline.keeping_barriers(),
-        [edit for own in edits.values() for edit in own],
+        compiler_options=outline.options_to_keep_barriers(),
+        edits=[edit for own in edits.values() for edit in own],
     )
 
 
@@ -52,8 +55,10 @@ def _holds_for_all_callers(layer: LayerSite) -> bool:
 
 
 def _barrier(layer: LayerSite, goes_before: bool) -> list[Edit]:
-    """Before a heavy layer, it leaves the activation after that fused."""
+    """A barrier before a heavy layer leaves that layer fused with the activation after it."""
     site, node = layer.site, layer.site.node
     if goes_before and layer.framework and isinstance(node, ast.Call) and node.args:
-        site = site if isinstance(node.args[0], ast.Starred) else site.at(node.args[0])
-    return site.wrapped("jax.lax.optimization_barrier(", ")", JAX)
+        argument = site.at(node.args[0])
+        if argument.can_be_wrapped or isinstance(argument.node, ast.Tuple):  # It has brackets.
+            site = argument
+    return site.wrap("jax.lax.optimization_barrier(", ")", JAX)

@@ -61,7 +61,7 @@ class XlaOutline:
         int, str
     ]  # the names of the arguments that could be donated too, by position
 
-    def keeping_barriers(self) -> dict[str, str]:
+    def options_to_keep_barriers(self) -> dict[str, str]:
         """Up to jax 0.10, a CPU's compiler removes barriers before it fuses and schedules."""
         name = "xla_disable_hlo_passes"
         passes = filter(None, [self.compiler_options.get(name), "cse_barrier_expander"])

@@ -7,13 +7,16 @@ from contextlib import ExitStack, contextmanager
 from types import CodeType, FunctionType
 from typing import Any
 
-from jaxprof.tuning.source_code import Edit, SourceFile, by_file, edited, missing_imports
+from jaxprof.tuning.source_code import Edit, SourceFile, apply_edits, group_by_file, missing_imports
 
 
 @contextmanager
 def patched(edits: Iterable[Edit]) -> Iterator[None]:
-    """What ran when a module was imported, such as a decorator, stays as it is."""
-    files = by_file(edits)
+    """Applies the edits for the length of a block.
+
+    What ran when a module was imported, such as a decorator, stays as it is.
+    """
+    files = group_by_file(edits)
     paths = {source.path for source in files}
     functions = _functions_in(paths) if files else []
     with ExitStack() as restore:
@@ -21,8 +24,9 @@ def patched(edits: Iterable[Edit]) -> Iterator[None]:
             names: dict[str, Any] = {}
             exec("\n".join(missing_imports(source, own)), {}, names)
             flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT  # as in a notebook
-            module = compile(edited(source, own), source.path, "exec", flags, dont_inherit=True)
-            codes = list(_nested(module))
+            text = apply_edits(source, own)
+            module = compile(text, source.path, "exec", flags, dont_inherit=True)
+            codes = list(_nested_codes(module))
             for function in (x for x in functions if x.__code__.co_filename == source.path):
                 if new := _counterpart(function.__code__, codes, source, own):
                     restore.callback(setattr, function, "__code__", function.__code__)
@@ -34,7 +38,7 @@ def patched(edits: Iterable[Edit]) -> Iterator[None]:
 
 
 def _functions_in(paths: set[str]) -> list[FunctionType]:
-    was_frozen = gc.get_freeze_count()  # `gc.freeze()` would hide them.
+    was_frozen = gc.get_freeze_count()  # `gc.freeze()` would hide the functions.
     gc.unfreeze()
     found = [
         x for x in gc.get_objects() if type(x) is FunctionType and x.__code__.co_filename in paths
@@ -44,16 +48,18 @@ def _functions_in(paths: set[str]) -> list[FunctionType]:
     return found
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def _nested_codes(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield constant
-            yield from _nested(constant)
+            yield from _nested_codes(constant)
 
 
 def _counterpart(
     old: CodeType, codes: Sequence[CodeType], source: SourceFile, edits: Sequence[Edit]
 ) -> CodeType | None:
+    """Of the edited file's code objects, the one that takes the place of `old`."""
+
     def identity(code: CodeType) -> tuple[object, ...]:
         return code.co_qualname, code.co_varnames[: code.co_argcount], code.co_freevars
 

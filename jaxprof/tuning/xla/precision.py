@@ -76,8 +76,6 @@ def _lowered(site: Site, framework: str | None) -> list[Edit]:
     maker = node.func if framework == "linen" and isinstance(node, ast.Call) else None
     # A dtype that is already passed on is the caller's to choose.
     if isinstance(maker, ast.Call) and not any(x.arg in ("dtype", None) for x in maker.keywords):
-        typed = site.at(maker).with_keyword("dtype", "jnp.bfloat16", JNP)
-        return [*typed, *site.wrapped("", ".astype(jnp.float32)")]
-    return site.wrapped(
-        f'jax.default_matmul_precision("{_BFLOAT16_PRODUCTS}")(lambda: ', ")()", JAX
-    )
+        typed = site.at(maker).set_keyword("dtype", "jnp.bfloat16", JNP)
+        return [*typed, *site.wrap("", ".astype(jnp.float32)")]
+    return site.wrap(f'jax.default_matmul_precision("{_BFLOAT16_PRODUCTS}")(lambda: ', ")()", JAX)

@@ -101,13 +101,13 @@ def recomputing(outline: XlaOutline, blocks: Sequence[BlockSite]) -> Change | No
         if loop:
             index, new = _index_of(loop, site)
             text = f"({text} if {index} < {len(chosen)} else {site.source.text_of(site.node)})"
-        new += site.replaced(text, imports)
+        new += site.replace(text, imports)
         if not overlap([*edits, *new]):  # One block's call may be an argument of another's.
             edits += new
             names += [block.name for block in (chosen if loop else own)]
     words = f"recompute {first_few(names)}"
     return (
-        Change(words, _WHY, outline.keeping_barriers(), edits, is_for_memory=True)
+        Change(words, _WHY, outline.options_to_keep_barriers(), edits, is_for_memory=True)
         if edits
         else None
     )
@@ -163,7 +163,7 @@ def _fresh(stem: str, used: set[str]) -> Iterator[str]:
 def _loop_around(site: Site) -> ast.For | None:
     """The one `for` of its function that runs it once in each iteration."""
     scopes = ast.FunctionDef, ast.Lambda, ast.Module
-    outer = takewhile(lambda node: not isinstance(node, scopes), site.source.around(site.node))
+    outer = takewhile(lambda node: not isinstance(node, scopes), site.source.ancestors(site.node))
     flows = ast.For, ast.While, ast.If, ast.IfExp, ast.ListComp, ast.GeneratorExp, ast.DictComp
     found = [node for node in outer if isinstance(node, flows)]
     return found[0] if len(found) == 1 and isinstance(found[0], ast.For) else None
@@ -181,9 +181,9 @@ def _index_of(loop: ast.For, site: Site) -> tuple[str, list[Edit]]:
             return first.id, []
     index = next(_fresh("index", {x.id for x in site.source.parents if isinstance(x, ast.Name)}))
     brackets = ("(", ")") if isinstance(target, ast.Tuple) else ("", "")
-    edits = site.at(target).wrapped(f"{index}, {brackets[0]}", brackets[1])
+    edits = site.at(target).wrap(f"{index}, {brackets[0]}", brackets[1])
     is_bare = isinstance(over, ast.Tuple)
-    return index, edits + site.at(over).wrapped("enumerate(" + "(" * is_bare, ")" + ")" * is_bare)
+    return index, edits + site.at(over).wrap("enumerate(" + "(" * is_bare, ")" + ")" * is_bare)
 
 
 def scan_bodies(outline: XlaOutline) -> Change | None:
@@ -195,13 +195,13 @@ def scan_bodies(outline: XlaOutline) -> Change | None:
             package = ast.unparse(call.func).removesuffix("scan")
             body = site.at(call.args[0])
             if package.endswith(("nn.", "linen.", "nnx.", "hk.", "haiku.")):
-                edits += body.wrapped(f"{package}remat(", ")")
+                edits += body.wrap(f"{package}remat(", ")")
             else:
-                edits += body.wrapped("jax.checkpoint(", ")", JAX)
+                edits += body.wrap("jax.checkpoint(", ")", JAX)
             places.append(site.place)
     words = f"recompute the body of the scan at {first_few(places)}"
     return (
-        Change(words, _WHY, outline.keeping_barriers(), edits, is_for_memory=True)
+        Change(words, _WHY, outline.options_to_keep_barriers(), edits, is_for_memory=True)
         if edits
         else None
     )

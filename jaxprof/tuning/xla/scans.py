@@ -21,24 +21,24 @@ def run(search: Search[XlaOutline]) -> None:
     if not scans:
         search.leave_out("the model's own code has no scan that could be unrolled further")
     for scan in sorted(scans.values(), key=lambda scan: -scan.length)[:_MOST_SCANS]:
-        if not _unrolled(scan.site, _SOME):
+        if not unrolling_edits(scan.site, _SOME):
             search.leave_out(f"the loop at {scan.site.place} takes its settings from its callers")
             continue
         most = scan.length if scan.length <= _LONGEST_UNROLLED else _MORE
         for count in sorted({min(_SOME, most), most}):
             if count > scan.unroll:
-                edits = _unrolled(scan.site, count)
+                edits = unrolling_edits(scan.site, count)
                 change = Change(f"unroll={count} at {scan.site.place}", _WHY, edits=edits)
                 tried = search.attempt(change)
                 if not tried.trial or tried.candidate.verdict == SLOWER:
                     break
 
 
-def _unrolled(site: Site, count: int) -> list[Edit]:
+def unrolling_edits(site: Site, count: int) -> list[Edit]:
     """Empty if no edit would hold for every caller of the loop."""
     call = site.node
     if not isinstance(call, ast.Call):  # a bare decorator
-        return site.with_keyword("unroll", str(count))
+        return site.set_keyword("unroll", str(count))
     keywords = {each.arg: each.value for each in call.keywords}
     is_passed_on = "unroll" in keywords and not isinstance(keywords["unroll"], ast.Constant)
     if is_passed_on or None in keywords or any(isinstance(x, ast.Starred) for x in call.args):
@@ -56,4 +56,4 @@ def _unrolled(site: Site, count: int) -> list[Edit]:
         if not isinstance(bound, ast.Constant)
     ]
     value = f"{count} if {' and '.join(conditions)} else None" if conditions else str(count)
-    return site.with_keyword("unroll", value)
+    return site.set_keyword("unroll", value)

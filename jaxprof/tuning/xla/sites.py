@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import islice, takewhile
+from types import CodeType
 from typing import Any
 
 from jaxprof.graph import cost
@@ -18,7 +19,7 @@ from jaxprof.results.profile import FORWARD
 from jaxprof.sources.frameworks import framework_of
 from jaxprof.sources.tracing.tracer import TracedModel
 from jaxprof.tuning.callers import Callers, Definition, definition_around
-from jaxprof.tuning.source_code import Site, read_source
+from jaxprof.tuning.source_code import Site, SourceFile, read_source
 from jaxprof.tuning.xla.outline import BlockSite, LayerSite, ScanSite
 
 _DEEPEST_BLOCK = 4
@@ -61,18 +62,10 @@ class Sites:
                     yield from (Definition(source, x) for x in classes if x.name == owner.__name__)
 
     def at(self, place: Place | None) -> Site | None:
-        """None if its source cannot be read, or has changed since it was imported."""
+        """None if the place's source cannot be read, or has changed since it was imported."""
         if not (place and (source := self._source(place[0].co_filename))):
             return None
-        line, last_line, column, last_column = next(
-            islice(place[0].co_positions(), place[1] // 2, None)
-        )
-        span: Any = line, column, last_line, last_column
-        if span in source.expressions:
-            return Site(source, span)
-        # A method's call that spans lines is said to start at the method's name.
-        calls = (x for x, node in source.expressions.items() if isinstance(node, ast.Call))
-        return next((Site(source, each) for each in calls if each[2:] == span[2:]), None)
+        return site_of_instruction(source, *place)
 
     def layers(self) -> dict[str, LayerSite]:
         """Where each one's largest product is made, or else its last operation."""
@@ -81,7 +74,8 @@ class Sites:
             op = cost.largest_product(layer.piece) or layer.piece.ops[-1]
             call = next((frame.call for frame in op.frames[::-1] if frame.call), None)
             is_frameworks = call and call.is_leaf and call.is_framework_layer
-            if site := self.at(next(reversed(self._stack(op)), None)):
+            site = self.at(next(reversed(self._stack(op)), None))
+            if site and site.can_be_wrapped:
                 framework = framework_of(call.module_type) if call and is_frameworks else None
                 found[layer.name] = LayerSite(site, framework, self._callers.other_caller(site))
         return found
@@ -124,6 +118,17 @@ class Sites:
                     yield ScanSite(site, op.repeats, int(op.equation.params["unroll"]))
 
 
+def site_of_instruction(source: SourceFile, code: CodeType, instruction: int) -> Site | None:
+    """The expression that a bytecode instruction belongs to, if there is one."""
+    line, last_line, column, last_column = next(islice(code.co_positions(), instruction // 2, None))
+    span: Any = line, column, last_line, last_column
+    if span in source.expressions:
+        return Site(source, span)
+    # A method's call that spans lines is said to start at the method's name.
+    calls = (x for x, node in source.expressions.items() if isinstance(node, ast.Call))
+    return next((Site(source, each) for each in calls if each[2:] == span[2:]), None)
+
+
 def _kind_of(own: ModuleCall | None, inside: Sequence[ModuleCall]) -> tuple[str | None, str]:
     """A block's framework and method. Haiku marks only its own layers, and not the user's."""
     if any(call.module_type.__module__.startswith("haiku.") for call in inside):
@@ -149,7 +154,7 @@ def _call_of_scan(site: Site) -> Site | None:
     """Flax's `scan` gives a function or a class, which runs the loop from another line."""
     if isinstance(site.node, ast.Call) and _calls(site.node, "scan", "fori_loop"):
         return site
-    for scope in site.source.around(site.node):
+    for scope in site.source.ancestors(site.node):
         if isinstance(scope, (*_FUNCTIONS, ast.ClassDef, ast.Module)):
             inside = list(ast.walk(scope))
             decorators = [x for node in inside for x in getattr(node, "decorator_list", ())]
