@@ -1,6 +1,5 @@
 """The whole model, rebuilt to count how often each branch runs, and to stop a loop that goes on."""
 
-from collections import ChainMap
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -9,11 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxprof.graph import internals
+from jaxprof.graph.interpreter import Interpreter, ScanStep
 from jaxprof.graph.layers import LayerGraph, Piece
 from jaxprof.graph.ops import Body, Op, Value, nested_ops
-from jaxprof.graph.walk import read
-
-_Result = tuple[list[Any], list[Any]]  # arrays, and the counts so far
 
 
 class CountingModel:
@@ -24,60 +21,68 @@ class CountingModel:
     __name__ = "counting"
 
     def __init__(self, graph: LayerGraph) -> None:
-        whole, self._constants = graph.whole, graph.constants
+        self._graph, whole = graph, graph.whole
         ops = list(nested_ops(whole.ops))
         self.branches = [branch for op in ops for branch in op.branches]
         loops = (op for op in ops if op.primitive == "while" and op.branches)
         self.loops = {op.branches[1]: op for op in loops}  # by their bodies
-        self._model = Body(whole.inputs, whole.ops, whole.outputs)
         self.piece = Piece(whole.ops, [Value(jax.ShapeDtypeStruct((), "int32")), *whole.inputs], [])
-        self._places = {branch: at for at, branch in enumerate(self.branches)}
 
     def __call__(self, limit: Any, *arrays: Any) -> list[Any]:
-        self._limit = limit
-        outputs, counts = self._body(self._model, arrays, [jnp.int32(0)] * len(self.branches))
-        return [jnp.stack(counts), *outputs]  # With its outputs, it takes as long as the model.
+        counter = _BranchCounter(self._graph, self.branches, list(self.loops), limit)
+        outputs = counter.run_body(self._graph.whole.body, *arrays)
+        # With the outputs among its results, the program takes as long as the model.
+        return [jnp.stack(counter.counts), *outputs]
 
-    def _body(self, body: Body, arrays: Sequence[Any], counts: list[Any]) -> _Result:
-        counts = [count + (at == self._places.get(body)) for at, count in enumerate(counts)]
-        values = ChainMap(dict(zip(body.inputs, arrays, strict=True)), self._constants)
-        for op in body.ops:
-            results, counts = self._op(op, [read(value, values) for value in op.inputs], counts)
-            values.update(zip(op.outputs, results, strict=True))
-        return [read(value, values) for value in body.outputs], counts
 
-    def _op(self, op: Op, operands: list[Any], counts: list[Any]) -> _Result:
-        if not any(each.branches for each in nested_ops([op])):
-            return self._bound(op, operands, counts), counts
-        if op.primitive == "while":
-            return self._while(op, operands, counts)
-        if op.primitive == "scan":
-            return self._scan(op, operands, counts)
-        if op.body:
-            return self._body(op.body, operands, counts)
-        arms = [partial(self._body, branch) for branch in op.branches]
-        found: _Result = jax.lax.switch(operands[0], arms, operands[1:], counts)
-        return found
+class _BranchCounter(Interpreter):
+    """`counts` has a tracer for each branch, which is passed through every loop and cond."""
 
-    def _bound(self, op: Op, operands: list[Any], counts: list[Any]) -> list[Any]:
-        """After a loop was cut short, a callback that checks its result would raise."""
-        if not (self.loops and op.has_callback):
-            return internals.bind(op.equation, operands)
+    def __init__(
+        self, graph: LayerGraph, branches: Sequence[Body], loop_bodies: Sequence[Body], limit: Any
+    ) -> None:
+        super().__init__(graph.constants)
+        self._indices = {branch: index for index, branch in enumerate(branches)}
+        self._loop_bodies, self._limit = loop_bodies, limit
+        self.counts: list[Any] = [jnp.int32(0)] * len(branches)
+
+    def enters(self, op: Op) -> bool:
+        return any(inner.branches for inner in nested_ops([op]))
+
+    def run_body(self, body: Body, *arrays: Any) -> list[Any]:
+        if body in self._indices:
+            self.counts = list(self.counts)
+            self.counts[self._indices[body]] += 1
+        return super().run_body(body, *arrays)
+
+    def bind(self, op: Op, operands: list[Any]) -> list[Any]:
+        """Skips callbacks once a loop was cut short, since they may check its result and raise."""
+        run = partial(super().bind, op, operands)
+        if not (self._loop_bodies and op.has_callback):
+            return run()
         results: list[Any] = jax.lax.cond(
-            self._is_within_limit(counts),
-            lambda: list(internals.bind(op.equation, operands)),
+            self._is_within_limit(self.counts),
+            run,
             lambda: [jnp.zeros(value.shape, value.aval.dtype) for value in op.outputs],
         )
         return results
 
-    def _is_within_limit(self, counts: list[Any]) -> Any:
-        return sum(counts[self._places[body]] for body in self.loops) < self._limit
+    def run_cond(self, op: Op, operands: list[Any]) -> list[Any]:
+        index, *arguments = operands
+        branches = [partial(self._run_with_counts, branch) for branch in op.branches]
+        results, self.counts = jax.lax.switch(index, branches, arguments, self.counts)
+        return list(results)
 
-    def _while(self, op: Op, operands: list[Any], counts: list[Any]) -> _Result:
-        first, second = internals.while_layout(op.equation)
+    def run_while(self, op: Op, operands: list[Any]) -> list[Any]:
+        condition, body = op.branches
+        for_condition, for_body = internals.while_layout(op.equation)
+        condition_constants = operands[:for_condition]
+        body_constants = operands[for_condition : for_condition + for_body]
 
-        def tested(carry: list[Any], counts: list[Any]) -> tuple[Any, ...]:
-            (goes_on,), counts = self._body(op.branches[0], [*operands[:first], *carry], counts)
+        def test(carry: list[Any], counts: list[Any]) -> tuple[Any, ...]:
+            (goes_on,), counts = self._run_with_counts(
+                condition, [*condition_constants, *carry], counts
+            )
             return goes_on, carry, counts
 
         def may_go_on(state: tuple[Any, ...]) -> Any:
@@ -86,34 +91,40 @@ class CountingModel:
 
         def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
             goes_on, old, counts = state
-            new, counts = self._body(op.branches[1], [*operands[first:][:second], *old], counts)
+            new, counts = self._run_with_counts(body, [*body_constants, *old], counts)
             if jnp.ndim(goes_on):  # Under vmap, each example stops by itself.
-                new = list(map(partial(_chosen, goes_on), new, old))
-            return tested(new, counts)
+                new = list(map(partial(_select_by_example, goes_on), new, old))
+            return test(new, counts)
 
-        _, carry, counts = jax.lax.while_loop(
-            may_go_on, step, tested(operands[first + second :], counts)
-        )
-        return carry, counts
+        first_state = test(operands[for_condition + for_body :], self.counts)
+        _, carry, self.counts = jax.lax.while_loop(may_go_on, step, first_state)
+        return list(carry)
 
-    def _scan(self, op: Op, operands: list[Any], counts: list[Any]) -> _Result:
-        (body,), carried = op.bodies, op.carried
+    def iterate(
+        self, scan: Op, step: ScanStep, carry: Any, stacked: list[Any]
+    ) -> tuple[Any, list[Any]]:
+        def counting_step(state: Any, slices: list[Any]) -> tuple[Any, list[Any]]:
+            carry, self.counts = state
+            carry, outputs = step(carry, slices)
+            return (carry, self.counts), outputs
 
-        def step(state: _Result, slices: list[Any]) -> tuple[_Result, list[Any]]:
-            arrays = [*operands[: carried.start], *state[0], *slices]
-            results, counts = self._body(body, arrays, state[1])
-            return (results[: len(carried)], counts), results[len(carried) :]
+        state, outputs = super().iterate(scan, counting_step, (carry, self.counts), stacked)
+        carry, self.counts = state
+        return carry, outputs
 
-        (carry, counts), stacked = jax.lax.scan(
-            step,
-            (operands[carried.start : carried.stop], counts),
-            operands[carried.stop :],
-            **{name: op.equation.params[name] for name in ("length", "reverse")},
-        )
-        return [*carry, *stacked], counts
+    def _run_with_counts(
+        self, body: Body, arrays: list[Any], counts: list[Any]
+    ) -> tuple[list[Any], list[Any]]:
+        """`run_body` as a pure function of the counts, which JAX's control flow needs."""
+        self.counts = counts
+        results = self.run_body(body, *arrays)
+        return results, self.counts
+
+    def _is_within_limit(self, counts: list[Any]) -> Any:
+        return sum(counts[self._indices[body]] for body in self._loop_bodies) < self._limit
 
 
-def _chosen(is_new: Any, new: Any, old: Any) -> Any:
+def _select_by_example(is_new: Any, new: Any, old: Any) -> Any:
     return jax.lax.select(jax.lax.broadcast_in_dim(is_new, new.shape, range(is_new.ndim)), new, old)
 
 

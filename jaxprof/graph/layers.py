@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxprof.graph import internals
 from jaxprof.graph.internals import Program
+from jaxprof.graph.interpreter import Interpreter
 from jaxprof.graph.marks import ModulePath
 from jaxprof.graph.ops import Body, Counts, Op, Value, nested_ops, primitive_ops
 from jaxprof.graph.shardings import Shardings
@@ -43,12 +44,12 @@ class Piece:
     def region(self) -> Op | None:
         return self.ops[0].region if self.ops else None
 
+    @property
+    def body(self) -> Body:
+        return Body(self.inputs, self.ops, self.outputs)
+
     def evaluate(self, *arrays: Any) -> list[Any]:
-        values = dict(zip(self.inputs, arrays, strict=True))
-        for op in self.ops:
-            operands = [values.get(value, value.literal) for value in op.inputs]
-            values.update(zip(op.outputs, internals.bind(op.equation, operands), strict=True))
-        return [values[value] for value in self.outputs]
+        return Interpreter().run_body(self.body, *arrays)
 
     @cached_property
     def signature(self) -> Hashable:

@@ -1,31 +1,30 @@
 """The whole model with each layer under a scope of its own, which XLA keeps through fusion."""
 
 import hashlib
-from collections import ChainMap, defaultdict
-from collections.abc import Callable, Collection, MutableMapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
-from functools import partial
 from itertools import compress, groupby
 from typing import Any
 
 import jax
 
-from jaxprof.graph import internals
+from jaxprof.graph.interpreter import Environment, Interpreter, read_all
 from jaxprof.graph.layers import Layer, LayerGraph, pieces_of
-from jaxprof.graph.ops import Body, Op, Value, nested_ops
+from jaxprof.graph.ops import Body, Op, nested_ops
 
 # Followed by the layer's index. A layer's own name could hold any character.
 SCOPE_PREFIX = "jaxprof_layer_"
 # Around an opened while loop, cond or shard_map, with its own row's index. Inner scopes come first.
 FLOW_PREFIX = "jaxprof_flow_"
-# Followed by the place among `outermost_loops`.
+# Followed by the loop's index in `outermost_loops`.
 LOOP_PREFIX = "jaxprof_loop_"
 
-Arrays = MutableMapping[Value, Any]
+Arrays = Environment
 
 
 def outermost_loops(graph: LayerGraph) -> list[Op]:
-    """Those of the model's operations that are a loop, or that hold one."""
+    """The model's top-level operations that are a loop, or that hold a loop."""
     return [
         op
         for op in graph.whole.ops
@@ -34,114 +33,94 @@ def outermost_loops(graph: LayerGraph) -> list[Op]:
 
 
 def scopes_of(graph: LayerGraph, marks_loops: bool = True) -> dict[Op, list[str]]:
-    """For any operation, outermost first."""
+    """The scopes to put around each operation, outermost first."""
     indices = {layer: index for index, layer in enumerate(graph.layers)}
     scopes: dict[Op, list[str]] = defaultdict(list)
     for number, op in enumerate(outermost_loops(graph) if marks_loops else ()):
         scopes[op].append(f"{LOOP_PREFIX}{number}")
     for flow in graph.control_flow:
-        scopes[flow.op] += [f"{FLOW_PREFIX}{indices[flow.own]}"] if flow.own else []
+        if flow.own:
+            scopes[flow.op].append(f"{FLOW_PREFIX}{indices[flow.own]}")
     for layer, index in indices.items():
         for op in layer.piece.ops:
             scopes[op].append(f"{SCOPE_PREFIX}{index}")
     return scopes
 
 
-class ScopedModel:
+class ScopedModel(Interpreter):
     """Computes what `graph.whole` does, from the same operations in the same order.
 
-    XLA cannot fuse a `fenced` layer with those that feed it.
+    XLA cannot fuse a `fenced` layer with the layers that feed it.
     """
 
     def __init__(
         self, graph: LayerGraph, is_differentiated: bool = False, fenced: Collection[Layer] = ()
     ) -> None:
+        super().__init__(graph.constants)
         self._graph, self._is_differentiated = graph, is_differentiated
         self._scopes = scopes_of(graph, marks_loops=not is_differentiated)
-        self._opened = {flow.op for flow in graph.control_flow}
+        self._holds_layers = {flow.op for flow in graph.control_flow}
         self._fences = {op: set(layer.piece.inputs) for layer in fenced for op in layer.piece.ops}
         # The compilation cache ignores scopes and would hand back another cut's. It heeds the name.
         cut = repr([self._scopes[op] for op in nested_ops(graph.whole.ops)])
         self.__name__ = f"model_{hashlib.sha256(cut.encode()).hexdigest()[:16]}"
 
     def __call__(self, *arrays: Any) -> list[Any]:
-        whole = self._graph.whole
-        return self._body(Body(whole.inputs, whole.ops, whole.outputs), *arrays)
+        return self.run_body(self._graph.whole.body, *arrays)
 
-    def _evaluate(
-        self, ops: Sequence[Op], values: Arrays, outputs: Sequence[Value], depth: int = 0
-    ) -> list[Any]:
-        """`depth` counts the remats that are open."""
-        for remat, group in groupby(ops, key=lambda op: op.remats[depth : depth + 1]):
-            if remat:
-                self._remat(remat[0], list(group), values, depth + 1)
+    def enters(self, op: Op) -> bool:
+        return op in self._holds_layers
+
+    def run_ops(self, ops: Sequence[Op], environment: Environment, depth: int = 0) -> None:
+        """`depth` counts the remats that are being rebuilt around `ops`."""
+        for remats, group in groupby(ops, key=lambda op: op.remats[depth : depth + 1]):
+            if remats:
+                self._rebuild_remat(remats[0], list(group), environment, depth + 1)
             else:
-                for op in group:
-                    self._run(op, values)
-        return [values.get(value, value.literal) for value in outputs]
+                super().run_ops(list(group), environment)
 
-    def _run(self, op: Op, values: Arrays) -> None:
+    # The names by which backends/xla/partitioning.py overrides the two hooks.
+    def run_body(self, body: Body, *arrays: Any) -> list[Any]:
+        return self._body(body, *arrays)
+
+    def _body(self, body: Body, *arrays: Any) -> list[Any]:
+        return super().run_body(body, *arrays)
+
+    def run_op(self, op: Op, environment: Environment) -> None:
+        self._run(op, environment)
+
+    def _run(self, op: Op, environment: Environment) -> None:
         for value in op.inputs:
             if value in self._fences.get(op, ()) and not value.weights:
-                # Its next reader fences this one again. XLA would merge two equal barriers.
-                values[value] = jax.lax.optimization_barrier(values[value])
-        operands = [values.get(value, value.literal) for value in op.inputs]
+                # The value's next reader fences this result, as XLA would merge two equal barriers.
+                environment[value] = jax.lax.optimization_barrier(environment[value])
         with ExitStack() as scopes:
             for name in self._scopes[op]:
                 scopes.enter_context(jax.named_scope(name))
-            if op not in self._opened:
-                results = internals.bind(op.equation, operands)
-            elif op.body and op.primitive == "shard_map":
-                body = partial(self._body, op.body)
-                results = internals.call_shard_map(op.equation, body, operands)
-            elif op.body:
-                results = self._scan(op, operands)
-            else:
-                branches = [partial(self._body, branch) for branch in op.branches]
-                results = internals.bind_with_branches(op.equation, operands, branches)
-        values.update(zip(op.outputs, results, strict=True))
+            super().run_op(op, environment)
 
-    def _remat(self, remat: Op, ops: list[Op], values: Arrays, depth: int) -> None:
-        """Puts back what was opened, or the gradient would keep what it was told to recompute."""
+    def _rebuild_remat(
+        self, remat: Op, ops: list[Op], environment: Environment, depth: int
+    ) -> None:
+        """Puts an opened remat back, or the gradient would keep what it was told to recompute."""
         assert remat.body
         (piece,) = pieces_of([ops], remat.body.outputs)
         settings = remat.equation.params
         guards = settings["prevent_cse"]
         guards = guards if isinstance(guards, tuple) else [guards] * len(remat.inputs)
 
-        def inside(given: list[Any]) -> list[Any]:
-            arrays = dict(zip(piece.inputs, given, strict=True))
+        def inside(arrays: list[Any]) -> list[Any]:
+            inner = self.new_environment(piece.inputs, arrays)
             if settings["differentiated"]:  # As in JAX, or XLA would merge the two computations.
-                guarded = [v for v in compress(remat.inputs, guards) if v in arrays]
-                fenced = jax.lax.optimization_barrier([arrays[value] for value in guarded])
-                arrays.update(zip(guarded, fenced, strict=True))
-            own = ChainMap(arrays, self._graph.constants)
-            return self._evaluate(ops, own, piece.outputs, depth)
+                inputs = set(piece.inputs)
+                guarded = [value for value in compress(remat.inputs, guards) if value in inputs]
+                fenced = jax.lax.optimization_barrier(read_all(guarded, inner))
+                inner.update(zip(guarded, fenced, strict=True))
+            self.run_ops(ops, inner, depth)
+            return read_all(piece.outputs, inner)
 
         run: Callable[[list[Any]], list[Any]] = inside
         if self._is_differentiated:
             run = jax.checkpoint(inside, prevent_cse=any(guards), policy=settings["policy"])
-        results = run([values[value] for value in piece.inputs])
-        values.update(zip(piece.outputs, results, strict=True))
-
-    def _body(self, body: Body, *arrays: Any) -> list[Any]:
-        given = dict(zip(body.inputs, arrays, strict=True))
-        return self._evaluate(body.ops, ChainMap(given, self._graph.constants), body.outputs)
-
-    def _scan(self, op: Op, operands: Sequence[Any]) -> list[Any]:
-        """Builds the loop again, since its layers lie inside it."""
-        body = op.body
-        assert body is not None
-        constant, carried = internals.scan_layout(op.equation)
-
-        def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
-            results = self._body(body, *operands[:constant], *carry, *slices)
-            return results[:carried], results[carried:]
-
-        carry, stacked = jax.lax.scan(
-            step,
-            list(operands[constant : constant + carried]),
-            list(operands[constant + carried :]),
-            **{name: op.equation.params[name] for name in ("length", "reverse", "unroll")},
-        )
-        return [*carry, *stacked]
+        results = run(read_all(piece.inputs, environment))
+        environment.update(zip(piece.outputs, results, strict=True))

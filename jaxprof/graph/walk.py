@@ -4,6 +4,7 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
+from jaxprof.graph.interpreter import read_all
 from jaxprof.graph.layers import Block, ControlFlow, Step
 from jaxprof.graph.ops import Value
 
@@ -19,17 +20,13 @@ def walk(block: Block, given: Arrays, run_step: RunStep) -> list[Any]:
         activations.update(zip(step.piece.outputs, run_step(step, alive), strict=True))
         for value in block.last_reads[step]:
             activations.pop(value, None)
-    return [read(value, alive) for value in block.outputs]
-
-
-def read(value: Value, alive: Arrays) -> Any:
-    return alive[value] if value.literal is None else value.literal
+    return read_all(block.outputs, alive)
 
 
 def first_run(flow: ControlFlow, block: int, alive: Arrays) -> list[Any]:
     """The arrays that one of its blocks would receive if it ran now."""
     op = flow.op
-    operands = [read(value, alive) for value in op.operands_of(block)]
+    operands = read_all(op.operands_of(block), alive)
     if op.primitive != "scan":
         return operands
     whole, first = op.carried.stop, -1 if op.equation.params["reverse"] else 0

@@ -8,8 +8,9 @@ import numpy as np
 
 import jaxprof
 from jaxprof.graph import internals
+from jaxprof.graph.interpreter import read
 from jaxprof.graph.layers import Layer
-from jaxprof.graph.walk import read, walk
+from jaxprof.graph.walk import walk
 from jaxprof.request import parse_request
 from jaxprof.runner.plan import plan
 from jaxprof.sources.model_spec import ModelSpec

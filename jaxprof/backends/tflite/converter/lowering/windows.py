@@ -32,8 +32,8 @@ class Windows:
     def _is_rectified(self, x: Any) -> bool:
         return id(x) in self._rectified or (_is_literal(x) and bool(x >= 0))
 
-    def rewritten(self, primitive: str, operands: list[Any], settings: Mapping[str, Any]) -> Any:
-        """None for an operation that stays as it is."""
+    def rewrite(self, primitive: str, operands: list[Any], settings: Mapping[str, Any]) -> Any:
+        """Returns the operation's result, or None if the operation stays as it is."""
         if primitive == "div" and id(operands[0]) in self._means:
             _, mean, size = self._means[id(operands[0])]
             return mean if _is_literal(operands[1]) and operands[1] == size else None
