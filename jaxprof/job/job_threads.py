@@ -21,7 +21,8 @@ _POLL_S, _AT_REST_S, _TELL_AFTER_S = 0.05, 1.0, 3.0
 _LONGEST_WAIT_S = 60.0
 _QUEUES = ("queue", "multiprocessing.queues")
 _WAITING = (*_QUEUES, "threading", "selectors", "socket", "multiprocessing.connection")
-_WAITING_CALL = re.compile(r"sleep|wait|recv|poll|select|accept|acquire|\.(get|read|readline)\(")
+# A call such as `.get(`, or its method given to `iter`, as a `multiprocessing.Pool` does.
+_WAITING_CALL = re.compile(r"sleep|wait|recv|poll|select|accept|acquire|\.(get|read|readline)[(,]")
 
 
 def wait_for_work_to_end(on_waiting: Callable[[Sequence[str]], None]) -> list[str]:

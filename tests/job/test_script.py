@@ -175,6 +175,7 @@ def test_steps_waits_for_what_is_saving_and_not_for_a_loader(main, out):
     assert (done.code, done.out, job.partial, job.job[0].steps.count) == (0, out, False, 5)
     written = [Path(name).read_text() for name in ("checkpoint", "by a thread", "by a process")]
     assert written == ["x\n" * 15, "whole", "whole"]
+    assert "did not wait" not in done.err  # The pool's idle threads are not taken for work.
 
 
 def test_modules_that_are_named_like_pythons_stay_the_scripts_own():
