@@ -48,8 +48,10 @@ def with_bounds(case: Case, chip: Chip) -> Case:
     return replace(case, rows=list(map(bounded, case.rows)), chip=chip)
 
 
-def model_bound_ms(case: Case, chip: Chip) -> float:
+def model_bound_ms(case: Case, chip: Chip) -> float | None:
     """Fusion can keep activations on the chip, but all FLOPs are done and all weights read."""
+    if chip.peaks == Peaks():  # A CSV names its chip, but has no peaks.
+        return None
     compute_ms = sum(_compute_ms(row, row.flops, chip.peaks) or 0.0 for row in case.rows)
     memory_ms = sum(
         _memory_ms(row, min(row.weight_bytes or 0, row.bytes or 0), chip.peaks) or 0.0

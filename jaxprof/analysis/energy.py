@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from jaxprof.errors import RequestError
 from jaxprof.results.profile import Case
-from jaxprof.results.resources import Power
+from jaxprof.results.resources import ASSUMED, Power
 
 _MOST_WATTS = 10**6
 
@@ -25,7 +25,7 @@ def assuming(case: Case, watts: float | None) -> Case:
         else replace(row, watts=None, watts_estimated=None)
         for row in case.rows
     ]
-    power = Power("assumed", model_w=float(watts), is_assumed=True)
+    power = Power(ASSUMED, model_w=float(watts), is_assumed=True)
     return replace(case, rows=rows, power=power, energy_missing=None)
 
 

@@ -1,221 +1,173 @@
-"""How each field of a row adds up when several rows become one."""
+"""The one table of a row's fields. Saving, adding up, and the CSV's writer and reader go by it.
 
-import statistics
-from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+A new field of `Row` needs an entry here, and nothing else.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from jaxprof.results.communication import Collective
-from jaxprof.results.profile import BACKWARD, ESTIMATED_SHARE, Kernel, Row, most, total
-from jaxprof.results.timing import Timing, pooled, summed
-
-Rows = Sequence[Row]
-# Takes the rows and a field's name, and gives that field's value for them together.
-Rule = Callable[[Rows, str], Any]
-
-
-def _of(combine: Callable[[list[Any]], Any], among: Callable[[Rows], Rows] = list) -> Rule:
-    return lambda rows, name: combine([getattr(row, name) for row in among(rows)])
-
-
-def _heaviest(rows: Rows) -> Row:
-    return max(rows, key=lambda row: (row.flops or 0, row.bytes or 0))
-
-
-def _most_called(rows: Rows) -> Row:
-    last_or_first = 1 if rows[0].direction == BACKWARD else -1
-    return max(rows, key=lambda row: (row.calls or 0, last_or_first * row.index))
-
-
-def _unmerged(rows: Rows) -> Rows:
-    return [row for row in rows if not row.is_merged] or rows
+from jaxprof.results import aggregation as rules
+from jaxprof.results import csv_columns
+from jaxprof.results.aggregation import (
+    ANY,
+    COMMON,
+    DEFAULT,
+    FIRST,
+    HEAVIEST,
+    LAST,
+    MAX,
+    MEAN_MS,
+    MOST_CALLED,
+    SUM,
+    SUM_MS,
+    Rows,
+    Rule,
+    among,
+)
+from jaxprof.results.csv_columns import Cell, Columns, one_column
+from jaxprof.results.profile import FORWARD, Row
 
 
-def _timed(rows: Rows) -> Rows:
-    return [row for row in rows if row.own_ms]
+@dataclass(frozen=True, kw_only=True)
+class RowField:
+    """A rule for each way in which several rows become one, and the field's place in the CSV."""
+
+    parts: Rule  # for the parts of one layer
+    block: Rule  # for the layers of a block or a group
+    processes: Rule = FIRST  # for one layer in several processes, or on several devices
+    block_of_kernels: Rule | None = None  # in place of `block`, where rows are sums of kernels
+    # A `Cell` is one column with the field's name. With None, the field does not come back.
+    csv: Cell | Columns | None
 
 
-def _working(rows: Rows) -> Rows:
-    return [row for row in rows if row.flops] or rows
-
-
-def _in_forward_order(rows: Rows) -> Rows:
-    """A backward pass runs last layer first, and its rows have the forward pass's shapes."""
-    return rows[::-1] if rows[0].direction == BACKWARD else rows
-
-
-def _unless_lost(rows: Rows) -> Rows:
-    """If the time of a layer's main part was lost, the others' would pass for all of it."""
-    main = _heaviest(rows)
-    is_fused = main.fused_into and any(row.kernels for row in rows)
-    return rows if main.in_model_ms is not None or is_fused else [main]
-
-
-def _held(rows: Rows, name: str) -> list[Any]:
-    """Where a runtime merged layers, the row that they went into has the value for all of them."""
-    values = [getattr(row, name) for row in rows if not row.is_merged or getattr(row, name)]
-    return values or [getattr(row, name) for row in rows]
-
-
-def _shared(values: list[Any]) -> Any:
-    return values[0] if len(set(values)) == 1 else None
-
-
-def _sum_ms(values: list[float | None]) -> float | None:
-    known = [ms for ms in values if ms is not None]
-    return round(sum(known), 6) if known else None
-
-
-def _mean_ms(values: list[float | None]) -> float | None:
-    """A mean, so that the rows still add up."""
-    is_known = any(ms is not None for ms in values)
-    return round(statistics.fmean(ms or 0 for ms in values), 6) if is_known else None
-
-
-def _sum_in_each_call(timings: list[Timing]) -> Timing:
-    """They were timed in the same calls, so their sum in each call was measured too."""
-    return Timing.of(summed([each.bursts for each in timings if each.bursts], by_rank=False))
-
-
-def _sum_by_rank(given: list[Timing | None]) -> Timing | None:
-    if not (timings := [each for each in given if each]):
-        return None
-    return replace(
-        Timing.of(summed([each.bursts for each in timings], by_rank=True)),
-        compile_ms=total(each.compile_ms for each in timings),
-        compile_cached=timings[0].compile_cached,
-        first_call_ms=total(each.first_call_ms for each in timings),
-    )
-
-
-def _sum_of_averages(timings: list[Timing]) -> Timing:
-    """Medians and means are added. The other statistics of a sum were not measured."""
-
-    def of(name: str) -> float | None:
-        found = total(getattr(each, name) for each in timings)
-        return found and round(found, 6)
-
-    averages = Timing(of("median_ms"), mean_ms=of("mean_ms"), stated_error_ms=of("error_ms"))
-    return averages if averages.statistic else Timing(min_ms=of("min_ms"))
-
-
-def _mean_kernels(lists: list[list[Kernel]]) -> list[Kernel]:
-    by_name: dict[str, list[Kernel]] = {}
-    for kernel in (kernel for each in lists for kernel in each):
-        by_name.setdefault(kernel.name, []).append(kernel)
-    return [
-        replace(
-            same[0],
-            time_ms=round(sum(kernel.time_ms for kernel in same) / len(lists), 6),
-            collective=_mean_collective([each.collective for each in same if each.collective]),
-        )
-        for same in by_name.values()
-    ]
-
-
-def _mean_collective(same: list[Collective]) -> Collective | None:
-    if not same:
-        return None
-    known = [each for each in same if each.wait_ms is not None] or same
-    time_ms = _mean_ms([each.time_ms for each in known]) or 0.0
-    return replace(same[0], time_ms=time_ms, wait_ms=_mean_ms([each.wait_ms for each in known]))
-
-
-def _known_sum(values: list[int | None]) -> int | None:
-    return None if set(values) == {None} else sum(filter(None, values))
-
-
-def _sum_by_key(parts: list[dict[str, int]]) -> dict[str, int]:
-    return dict(sum(map(Counter, parts), Counter[str]()))
-
-
-def _runners(values: list[str | None]) -> str | None:
-    names = {name for value in values for name in (value or "").split("+")}
-    return "+".join(sorted(names)) if names and "" not in names else None
-
-
-def _for_most_of_the_time(rows: Rows, name: str) -> bool | None:
-    whole_ms = total(row.alone_ms for row in _unmerged(rows))
-    marked_ms = sum(row.alone_ms or 0 for row in rows if getattr(row, name))
-    return marked_ms > whole_ms / 2 if whole_ms else None
-
-
-def _power_or(otherwise: Rule) -> Rule:
-    """Each row counts by its time, so that their energies add up to the whole's."""
-
-    def rule(rows: Rows, name: str) -> Any:
-        timed = [row for row in rows if row.own_ms]
-        if not (energy := total(row.energy_mj for row in timed)):
-            return otherwise(rows, name)
-        time_ms = sum(row.own_ms or 0 for row in timed)
-        estimated_ms = sum(row.own_ms or 0 for row in timed if row.watts_estimated)
-        return energy / time_ms if name == "watts" else estimated_ms > ESTIMATED_SHARE * time_ms
-
-    return rule
-
-
-def _types_of_kernels(rows: Rows, name: str) -> Any:
-    dtypes = dict.fromkeys(row.compute_dtype for row in _timed(rows) if row.compute_dtype)
-    return "+".join(dtypes) or _of(_shared, _working)(rows, name)
-
-
-def _default(rows: Rows, name: str) -> Any:
-    return getattr(Row(0, "", ""), name)
-
-
-_FIRST, _LAST = _of(lambda values: values[0]), _of(lambda values: values[-1])
-_SUM, _MOST, _POOLED = _of(total), _of(most), _of(pooled)
-_MAIN = _of(lambda values: values[0], lambda rows: [_heaviest(rows)])
-_MOST_CALLED = _of(lambda values: values[0], lambda rows: [_most_called(rows)])
-_ANY = _of(lambda values: any(values) if set(values) != {None} else None)
-_JOINED = _of(lambda lists: [item for each in lists for item in each])
-
-# A row for each field, and a column for each way in which rows become one:
-# the parts of one layer, the layers of a block, and one layer in several processes.
-_RULES: dict[str, tuple[Rule, Rule, Rule]] = {
-    **dict.fromkeys(("layer", "kind", "path", "direction"), (_MAIN, _FIRST, _FIRST)),
-    **dict.fromkeys(("operation", "occurrence", "mnk", "settings"), (_MAIN, _default, _FIRST)),
-    **dict.fromkeys(("fused_into", "fused_into_direction"), (_MAIN, _default, _FIRST)),
-    **dict.fromkeys(("params", "flops", "bytes"), (_SUM, _SUM, _FIRST)),
-    **dict.fromkeys(("temp_bytes", "live_bytes"), (_MOST, _MOST, _FIRST)),
-    **dict.fromkeys(("error", "max_error"), (_MAIN, _LAST, _FIRST)),
-    **dict.fromkeys(("noisy", "on_floor"), (_MAIN, _for_most_of_the_time, _FIRST)),
-    **dict.fromkeys(("watts", "watts_estimated"), (_power_or(_MAIN), _power_or(_default), _FIRST)),
-    **dict.fromkeys(("in_model_estimated", "in_place"), (_ANY, _ANY, _ANY)),
-    **dict.fromkeys(("comm_estimated", "compute_estimated"), (_ANY, _ANY, _ANY)),
-    **dict.fromkeys(("device_flops", "device_bytes"), (_SUM, _SUM, _FIRST)),
-    **dict.fromkeys(
-        ("comm_ms", "comm_exposed_ms", "comm_wait_ms"), (_of(_sum_ms), _of(_sum_ms), _of(_mean_ms))
+# Every field here is saved, in this order. None may be renamed or go.
+ROW_FIELDS = {
+    "index": RowField(parts=MOST_CALLED, block=FIRST, csv=one_column("index", Cell.WHOLE, 0)),
+    "layer": RowField(parts=HEAVIEST, block=FIRST, csv=Cell.TEXT),
+    "kind": RowField(parts=HEAVIEST, block=FIRST, csv=one_column("kind", Cell.TEXT, "unknown")),
+    "path": RowField(parts=HEAVIEST, block=FIRST, csv=None),
+    "operation": RowField(parts=HEAVIEST, block=DEFAULT, csv=None),
+    "occurrence": RowField(parts=HEAVIEST, block=DEFAULT, csv=None),
+    "direction": RowField(
+        parts=HEAVIEST, block=FIRST, csv=one_column("direction", Cell.TEXT, FORWARD)
     ),
-    "comm_bytes": (_of(_known_sum), _of(_known_sum), _MOST),
-    **dict.fromkeys(("at_peak_bytes", "recomputed_flops"), (_SUM, _SUM, _FIRST)),
-    "at_peak": (_of(_sum_by_key), _of(_sum_by_key), _FIRST),
-    "lower_bound_ms": (_SUM, _SUM, _FIRST),
-    "own_error": (_MAIN, _default, _FIRST),
-    "source": (_MAIN, _of(_shared), _FIRST),
-    "within": (_MAIN, _of(_shared), _FIRST),
-    "index": (_MOST_CALLED, _FIRST, _FIRST),
-    "calls": (_MOST_CALLED, _of(_shared), _FIRST),
-    "input_shapes": (_MAIN, _of(lambda v: next(filter(None, v), []), _in_forward_order), _FIRST),
-    "output_shapes": (_MAIN, _of(lambda values: values[-1], _in_forward_order), _FIRST),
-    "compute_dtype": (_MAIN, _of(_shared, _working), _FIRST),
-    "weight_dtype": (_MAIN, _of(lambda v: _shared([x for x in v if x]), _timed), _FIRST),
-    "ran_by": (_MAIN, _of(_runners, _timed), _FIRST),
-    "weight_bytes": (_MOST, lambda rows, name: total(_held(rows, name)), _FIRST),
-    "output_bytes": (_MOST, lambda rows, name: _held(rows, name)[-1], _FIRST),
-    "saved_bytes": (_MOST, _SUM, _FIRST),
-    "alone": (_of(_sum_by_rank), _of(_sum_of_averages, _unmerged), _POOLED),
-    "alone_on_host": (_of(_sum_by_rank), _default, _of(lambda v: v[0] and pooled(v))),
-    "in_model_ms": (_of(_sum_ms, _unless_lost), _of(_sum_ms), _of(_mean_ms)),
-    "in_model": (_of(_sum_in_each_call, _unless_lost), _of(_sum_in_each_call), _POOLED),
-    "kernels": (_JOINED, _JOINED, _of(_mean_kernels)),
+    "calls": RowField(parts=MOST_CALLED, block=COMMON, csv=Cell.WHOLE),
+    "input_shapes": RowField(
+        parts=HEAVIEST,
+        block=among(rules.in_forward_order, rules.FIRST_LIST),
+        csv=csv_columns.shapes("input_shapes"),
+    ),
+    "output_shapes": RowField(
+        parts=HEAVIEST,
+        block=among(rules.in_forward_order, LAST),
+        csv=csv_columns.shapes("output_shapes"),
+    ),
+    "compute_dtype": RowField(
+        parts=HEAVIEST,
+        block=among(rules.rows_with_flops, COMMON),
+        block_of_kernels=rules.dtypes_of_kernels,
+        csv=Cell.TEXT,
+    ),
+    "params": RowField(parts=SUM, block=SUM, csv=Cell.WHOLE),
+    "flops": RowField(parts=SUM, block=SUM, csv=Cell.WHOLE),
+    "bytes": RowField(
+        parts=SUM,
+        block=SUM,
+        # A merged layer's data never leaves the kernel that holds the layer.
+        block_of_kernels=among(rules.unmerged_rows, SUM),
+        csv=Cell.WHOLE,
+    ),
+    "mnk": RowField(parts=HEAVIEST, block=DEFAULT, csv=csv_columns.MNK),
+    "settings": RowField(parts=HEAVIEST, block=DEFAULT, csv=None),
+    "weight_bytes": RowField(
+        parts=MAX, block=among(rules.rows_holding_bytes("weight_bytes"), SUM), csv=Cell.WHOLE
+    ),
+    "output_bytes": RowField(
+        parts=MAX, block=among(rules.rows_holding_bytes("output_bytes"), LAST), csv=Cell.WHOLE
+    ),
+    "temp_bytes": RowField(parts=MAX, block=MAX, csv=Cell.WHOLE),
+    "saved_bytes": RowField(parts=MAX, block=SUM, csv=Cell.WHOLE),
+    "live_bytes": RowField(parts=MAX, block=MAX, csv=Cell.WHOLE),
+    "alone": RowField(
+        parts=rules.sum_by_rank,
+        block=among(rules.unmerged_rows, rules.sum_of_averages),
+        processes=rules.pooled_samples,
+        csv=csv_columns.ALONE,
+    ),
+    "noisy": RowField(parts=HEAVIEST, block=rules.for_most_of_the_time, csv=Cell.FLAG),
+    "on_floor": RowField(parts=HEAVIEST, block=rules.for_most_of_the_time, csv=Cell.FLAG),
+    "alone_on_host": RowField(
+        parts=rules.sum_by_rank,
+        block=DEFAULT,
+        processes=rules.pooled_samples,
+        csv=csv_columns.ALONE_ON_HOST,
+    ),
+    "in_model_ms": RowField(
+        parts=among(rules.unless_main_is_lost, SUM_MS),
+        block=SUM_MS,
+        processes=MEAN_MS,
+        csv=Cell.NUMBER,
+    ),
+    "in_model": RowField(
+        parts=among(rules.unless_main_is_lost, rules.sum_in_each_call),
+        block=rules.sum_in_each_call,
+        processes=rules.pooled_samples,
+        csv=csv_columns.IN_MODEL,
+    ),
+    "fused_into": RowField(parts=HEAVIEST, block=DEFAULT, csv=Cell.TEXT),
+    "fused_into_direction": RowField(parts=HEAVIEST, block=DEFAULT, csv=Cell.TEXT),
+    "kernels": RowField(
+        parts=rules.CONCATENATED, block=rules.CONCATENATED, processes=rules.mean_kernels, csv=None
+    ),
+    "error": RowField(parts=HEAVIEST, block=LAST, csv=Cell.SMALL_NUMBER),
+    "max_error": RowField(parts=HEAVIEST, block=LAST, csv=Cell.SMALL_NUMBER),
+    "weight_dtype": RowField(
+        parts=HEAVIEST, block=among(rules.timed_rows, rules.COMMON_OF_KNOWN), csv=Cell.TEXT
+    ),
+    "ran_by": RowField(
+        parts=HEAVIEST, block=among(rules.timed_rows, rules.all_runners), csv=Cell.TEXT
+    ),
+    "watts": RowField(
+        parts=rules.power_by_time(HEAVIEST), block=rules.power_by_time(DEFAULT), csv=Cell.NUMBER
+    ),
+    "watts_estimated": RowField(
+        parts=rules.power_by_time(HEAVIEST), block=rules.power_by_time(DEFAULT), csv=Cell.FLAG
+    ),
+    "in_model_estimated": RowField(parts=ANY, block=ANY, processes=ANY, csv=Cell.FLAG),
+    "in_place": RowField(parts=ANY, block=ANY, processes=ANY, csv=None),
+    "within": RowField(parts=HEAVIEST, block=COMMON, csv=None),
+    "comm_ms": RowField(parts=SUM_MS, block=SUM_MS, processes=MEAN_MS, csv=Cell.NUMBER),
+    "comm_exposed_ms": RowField(parts=SUM_MS, block=SUM_MS, processes=MEAN_MS, csv=Cell.NUMBER),
+    "comm_wait_ms": RowField(parts=SUM_MS, block=SUM_MS, processes=MEAN_MS, csv=Cell.NUMBER),
+    "comm_bytes": RowField(
+        parts=rules.SUM_OF_KNOWN, block=rules.SUM_OF_KNOWN, processes=MAX, csv=Cell.WHOLE
+    ),
+    "comm_estimated": RowField(parts=ANY, block=ANY, processes=ANY, csv=Cell.FLAG),
+    "compute_estimated": RowField(parts=ANY, block=ANY, processes=ANY, csv=None),
+    "device_flops": RowField(parts=SUM, block=SUM, csv=Cell.WHOLE),
+    "device_bytes": RowField(parts=SUM, block=SUM, csv=Cell.WHOLE),
+    "own_error": RowField(parts=HEAVIEST, block=DEFAULT, csv=Cell.SMALL_NUMBER),
+    "at_peak_bytes": RowField(parts=SUM, block=SUM, csv=Cell.WHOLE),
+    "at_peak": RowField(parts=rules.SUM_BY_KEY, block=rules.SUM_BY_KEY, csv=csv_columns.AT_PEAK),
+    "recomputed_flops": RowField(parts=SUM, block=SUM, csv=Cell.WHOLE),
+    "lower_bound_ms": RowField(parts=SUM, block=SUM, csv=Cell.NUMBER),
+    "source": RowField(parts=HEAVIEST, block=COMMON, csv=Cell.TEXT),
 }
-PARTS, BLOCK, PROCESSES = ({name: row[at] for name, row in _RULES.items()} for at in range(3))
-# Where rows are sums of kernels, a merged layer's data never leaves the kernel that holds it.
-BLOCK_OF_KERNELS = BLOCK | {"bytes": _of(total, _unmerged), "compute_dtype": _types_of_kernels}
+
+PARTS = {name: field.parts for name, field in ROW_FIELDS.items()}
+BLOCK = {name: field.block for name, field in ROW_FIELDS.items()}
+BLOCK_OF_KERNELS = {
+    name: field.block_of_kernels or field.block for name, field in ROW_FIELDS.items()
+}
+PROCESSES = {name: field.processes for name, field in ROW_FIELDS.items()}
+ROW_COLUMNS = {
+    name: one_column(name, field.csv) if isinstance(field.csv, Cell) else field.csv
+    for name, field in ROW_FIELDS.items()
+    if field.csv is not None
+}
 
 
-def added_up(rows: Rows, rules: dict[str, Rule], **known: Any) -> Row:
-    """`known` has the fields that the caller decides."""
-    return Row(**{name: rule(rows, name) for name, rule in rules.items()} | known)
+def added_up(rows: Rows, field_rules: Mapping[str, Rule], **known: Any) -> Row:
+    """Makes one row of several. `known` has the fields that the caller decides."""
+    return Row(**{name: rule(rows, name) for name, rule in field_rules.items()} | known)

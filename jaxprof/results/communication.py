@@ -1,5 +1,6 @@
 """What a case that ran on several devices has beside its rows."""
 
+import re
 from dataclasses import dataclass, field
 
 ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER = "all-reduce", "all-gather", "reduce-scatter"
@@ -67,3 +68,7 @@ class Mesh:
 
 def format_axes(axes: dict[str, int]) -> str:
     return " x ".join(f"{name}={size}" for name, size in axes.items())
+
+
+def parse_axes(text: str) -> dict[str, int]:
+    return {name: int(size) for name, size in re.findall(r"(\S+)=(\d{1,9})", text)}

@@ -1,5 +1,6 @@
 """A run: its cases, and their rows. Every back end makes these, and every report reads them."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -519,3 +520,7 @@ def label_of(layer: str, direction: str) -> str:
 
 def format_shape(shape: Iterable[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
+
+
+def parse_shape(text: str) -> list[int]:
+    return [int(digits) for digits in re.findall(r"\d{1,12}", text)]

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+# The source of a power that the user gave, and no sensor read.
+ASSUMED = "assumed"
+
 
 @dataclass(frozen=True)
 class Power:

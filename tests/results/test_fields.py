@@ -1,19 +1,30 @@
 """A new field must say how it adds up, and whether it is saved."""
 
+from collections import Counter
 from dataclasses import fields, replace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import strategies
 from support.runs import row, steady
 
-from jaxprof.results.adding_up import BLOCK, PARTS, PROCESSES, added_up
+from jaxprof.analysis.views import View, rows_in
+from jaxprof.results.adding_up import BLOCK, PARTS, PROCESSES, ROW_FIELDS, added_up
 from jaxprof.results.file_format.saved_fields import SAVED_FIELDS
-from jaxprof.results.profile import Row
+from jaxprof.results.merging import merged
+from jaxprof.results.profile import Case, Row, Tracing
 from jaxprof.results.timing import Burst, Timing
 
+ADDITIVE = (
+    *("params", "flops", "bytes", "device_flops", "device_bytes", "recomputed_flops"),
+    *("weight_bytes", "saved_bytes", "at_peak_bytes", "comm_bytes", "lower_bound_ms"),
+    *("alone_ms", "in_model_ms", "comm_ms", "comm_exposed_ms", "comm_wait_ms", "energy_mj"),
+)
 
-@pytest.mark.parametrize("rules", [PARTS, BLOCK, PROCESSES], ids=["parts", "block", "processes"])
-def test_each_field_of_a_row_has_a_rule(rules):
-    assert set(rules) == {field.name for field in fields(Row)}
+
+def test_each_field_of_a_row_is_declared_in_the_table():
+    assert list(ROW_FIELDS) == [field.name for field in fields(Row)]
 
 
 @pytest.mark.parametrize("kind", SAVED_FIELDS, ids=lambda kind: kind.__name__)
@@ -28,3 +39,34 @@ def test_weights_add_up_over_a_block_but_not_over_one_layers_parts_or_processes(
         (made.weight_bytes, made.flops, made.alone_ms, made.in_model_ms)
         for made in (added_up([one, other], rules) for rules in (BLOCK, PARTS, PROCESSES))
     ] == [(80, 4000, 4, 4), (40, 4000, 4, 4), (40, 2000, 2, 2)]
+
+
+@st.composite
+def nested_cases(draw):
+    paths = st.lists(st.sampled_from(["a1", "a2", "b"]), min_size=1, max_size=3).map("/".join)
+    layers = draw(st.lists(paths, min_size=2, max_size=4, unique=True))
+    rows = [draw(strategies.rows(at, layer, is_complete=True)) for at, layer in enumerate(layers)]
+    kinds = st.sampled_from(["conv", "relu"])
+    return Case([replace(x, kind=draw(kinds), operation=None) for x in rows], tracing=Tracing(5))
+
+
+def totals(rows):
+    sums = {name: sum(getattr(row, name) or 0 for row in rows) for name in ADDITIVE}
+    return sums | sum((Counter(row.at_peak) for row in rows), Counter())
+
+
+@given(nested_cases())
+def test_totals_are_the_same_in_every_view_and_over_repeated_processes(case):
+    expected = pytest.approx(totals(case.rows))
+    for view in (View(depth=1), View(depth=2), View(group="kind"), View(group="pattern")):
+        assert totals(rows_in(case, view)) == expected
+    assert totals(merged([case, case, case]).rows) == expected
+
+
+@given(st.lists(strategies.rows(0, "a", is_complete=False), min_size=2, max_size=3))
+def test_a_count_is_unknown_if_that_of_any_part_is(parts):
+    for rules in (PARTS, BLOCK):
+        whole = added_up(parts, rules)
+        for name in ("params", "flops", "bytes"):
+            counts = [getattr(part, name) for part in parts]
+            assert getattr(whole, name) == (None if None in counts else sum(counts))

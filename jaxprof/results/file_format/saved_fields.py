@@ -5,6 +5,7 @@ Names may be added, and none may go. A type that drops a field keeps it as a pro
 """
 
 from jaxprof.results import job
+from jaxprof.results.adding_up import ROW_FIELDS
 from jaxprof.results.communication import Collective, Mesh, MeshDevice
 from jaxprof.results.deployment import Board, Deployment
 from jaxprof.results.method import Method
@@ -20,14 +21,7 @@ _NAMES = {
         weights inputs whole_model dispatch_floor calibration output_error tracing tf32 deployment
         board power energy_missing memory peaks reference out_of_memory tool notes warnings method
         machine versions loops compiler_options program devices mesh accelerator chip host""",
-    Row: """
-        index layer kind path operation occurrence direction calls input_shapes output_shapes
-        compute_dtype params flops bytes mnk settings weight_bytes output_bytes temp_bytes
-        saved_bytes live_bytes alone noisy on_floor alone_on_host in_model_ms in_model fused_into
-        fused_into_direction kernels error max_error weight_dtype ran_by watts watts_estimated
-        in_model_estimated in_place within comm_ms comm_exposed_ms comm_wait_ms comm_bytes
-        comm_estimated compute_estimated device_flops device_bytes own_error at_peak_bytes at_peak
-        recomputed_flops lower_bound_ms source""",
+    Row: " ".join(ROW_FIELDS),
     Timing: """
         median_ms iqr_ms mean_ms min_ms max_ms p50_ms p90_ms p99_ms samples compile_ms
         stated_error_ms compile_cached first_call_ms bursts""",

@@ -19,6 +19,7 @@ def _method_of(case: Case) -> Method:
     if case.runtime == "xla":
         is_on_device = any(row.alone_on_host for row in case.rows)
         return replace(LAYERS_ON_XLA, clock=Clock.DEVICE if is_on_device else Clock.HOST)
-    if case.runtime == "tflite":  # A CSV has lost the kernels.
-        return replace(SLICES_ON_TFLITE, per_kernel=case.deployment is not None)
+    if case.runtime == "tflite":
+        # Only a measured case has a board. A case from a CSV has lost its kernels.
+        return replace(SLICES_ON_TFLITE, per_kernel=case.board is not None)
     return Method()
