@@ -1,1 +1,1 @@
-"""A run as text: for a terminal, a spreadsheet, Markdown or a notebook."""
+"""A run as text: for a terminal, a spreadsheet, Markdown, a notebook or a browser."""

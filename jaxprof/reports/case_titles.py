@@ -20,11 +20,11 @@ _SETTINGS: list[Callable[[Case], str | None]] = [
 
 
 def titles_of(cases: Sequence[Case]) -> list[str]:
-    """A setting is named on the devices where it varies."""
+    """A title for each case. A setting is named only on the devices where it varies."""
     if len({case.program for case in cases}) > 1:
         return _by_program(cases)
     by_device = by_machine(cases)
-    telling = {
+    varying = {
         device: [fact for fact in _SETTINGS if len(set(map(fact, own))) > 1]
         for device, own in by_device.items()
     }
@@ -32,7 +32,7 @@ def titles_of(cases: Sequence[Case]) -> list[str]:
     for case in cases:
         device = (case.device or "").removeprefix("ssh://") if len(devices) > 1 else None
         host = case.location if len(by_device) > len(devices) else None
-        own = (fact(case) for fact in telling[_machine_of(case)])
+        own = (fact(case) for fact in varying[_machine_of(case)])
         titles.append(" ".join(filter(None, [host, device, *own])))
     is_clear = len(cases) == 1 or (all(titles) and len(set(titles)) == len(titles))
     return titles if is_clear else [f"{title} case {i}".strip() for i, title in enumerate(titles)]
@@ -57,7 +57,7 @@ def unlike_machines(cases: Sequence[Case]) -> str | None:
             kinds.setdefault(case.hardware, []).append(case)
         if len(kinds) > 1:
             names = [
-                f"{first_few(sorted({str(x.location) for x in own}))} ({_described(own[0])})"
+                f"{first_few(sorted({str(x.location) for x in own}))} ({_describe_machine(own[0])})"
                 for own in kinds.values()
             ]
             return (
@@ -67,16 +67,19 @@ def unlike_machines(cases: Sequence[Case]) -> str | None:
     return None
 
 
-def _described(case: Case) -> str:
+def _describe_machine(case: Case) -> str:
     cores = None if case.is_on_gpu else case.machine.get("cores")
-    facts = [case.device_name, cores and f"{cores} core{'s' * (cores != '1')}"]
-    facts += [f"jaxlib {version}" for version in filter(None, [case.versions.get("jaxlib")])]
+    facts = [case.device_name]
+    if cores:
+        facts.append("1 core" if cores == "1" else f"{cores} cores")
+    if version := case.versions.get("jaxlib"):
+        facts.append(f"jaxlib {version}")
     return ", ".join(filter(None, facts))
 
 
 def devices_of(case: Case) -> str:
     if case.mesh and case.is_one_of_several:
-        if case.mesh.members[1:]:
+        if len(case.mesh.members) > 1:
             return f"{len(case.mesh.members)} of {case.devices} x {case.platform}"
         return f"{case.device}, one of {case.devices}"
     return f"{case.devices} x {case.platform}" if case.mesh else case.device or units.UNKNOWN
@@ -88,4 +91,7 @@ def program_of(case: Case) -> str:
 
 def _by_program(cases: Sequence[Case]) -> list[str]:
     counts = Counter(case.program for case in cases)
-    return [program_of(x) + f" on {x.device}" * (counts[x.program] > 1) for x in cases]
+    return [
+        f"{program_of(case)} on {case.device}" if counts[case.program] > 1 else program_of(case)
+        for case in cases
+    ]

@@ -1,20 +1,23 @@
 """A table with its surrounding text, before it is laid out for any one medium."""
 
 import unicodedata
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 
 @dataclass(frozen=True)
 class Column:
     title: str
     cells: list[str]
+    _: KW_ONLY
     numeric: bool = False
     # In a narrow terminal, columns with a rank are hidden, lowest first.
     hide_rank: int | None = None
     wraps: bool = False
     # A character after each cell, kept out of the alignment of its digits.
     marks: list[str] | None = None
-    is_key: bool = False  # it is in each part of a table that is too wide for a terminal
+    is_key: bool = False  # A table too wide for a terminal repeats a key column in each part.
+    # Whether the HTML report leaves the column out on a phone. None goes by `hide_rank`.
+    is_minor: bool | None = None
     links: list[str | None] | None = None  # for each cell, FILE:LINE
 
     def marked_cells(self) -> list[str]:
@@ -35,8 +38,13 @@ class Note:
     """A sentence below a table."""
 
     text: str
-    is_legend: bool = False  # it explains a mark or a column, and so holds for every case
+    is_legend: bool = False  # A legend explains a mark or a column, and so holds for every case.
     topic: str | None = None  # the same for notes that differ only in their figures
+    hint: str = ""  # how to see more with a command, which the HTML report leaves out
+
+    @property
+    def full_text(self) -> str:
+        return " ".join(filter(None, [self.text, self.hint]))
 
 
 @dataclass(frozen=True, order=True)
@@ -57,9 +65,10 @@ class Sheet:
     totals: list[tuple[str, str]] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
+    row_keys: list[tuple[str, str]] = field(default_factory=list)  # each row's `Row.key`, if known
 
     def columns_with_remarks(self) -> list[Column]:
-        """For a medium that has room for them."""
+        """The columns, and one more for the remarks, for a medium that has room for it."""
         texts = [f"→ {remark.text}" if remark else "" for remark in self.remarks or ()]
         return [*self.columns, Column("Fused into", texts)] if texts else self.columns
 

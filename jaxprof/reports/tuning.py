@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
+from typing import NamedTuple
 
 from jaxprof.analysis.views import check_count
 from jaxprof.errors import RequestError, first_few
@@ -25,7 +26,14 @@ COLUMNS = (
 )
 _RANDOM_MARK = "*"
 _WIDE = Screen()
-_Block = tuple[str, str, str]  # a sentence, and the language and text of the code below it
+
+
+class _Block(NamedTuple):
+    """A sentence of advice, and perhaps code below the sentence."""
+
+    text: str
+    language: str = ""
+    code: str = ""
 
 
 def render_tuning(result: Tuning, format: str, top: int | None, screen: Screen = _WIDE) -> str:
@@ -41,14 +49,12 @@ def render_tuning(result: Tuning, format: str, top: int | None, screen: Screen =
     if format == "md":
         return render_markdown(sheet) + "".join(map(_in_markdown, blocks))
     if format == "html":
-        return render_html(sheet, ()) + "".join(
-            f"<p>{html.escape(text)}</p>" + f"<pre>{html.escape(code)}</pre>\n" * bool(code)
-            for text, _, code in blocks
-        )
+        return render_html(sheet, ()) + "".join(map(_in_html, blocks))
     raise RequestError(f"Unknown format '{format}'.", "Choose table, csv, json, md or html.")
 
 
 def _json(result: Tuning) -> str:
+    tuned_run = result.tuned.id if result.tuned else None
     document = {
         "model": result.original.model,
         "original": {
@@ -58,17 +64,18 @@ def _json(result: Tuning) -> str:
             "memory_bytes": result.original_memory_bytes,
         },
         "candidates": list(map(asdict, result.candidates)),
-        "best": result.best and asdict(result.best) | {"run": result.tuned and result.tuned.id},
-        "nearest": result.nearest and asdict(result.nearest),
-        **{
-            name: getattr(result, name)
-            for name in ("meets_limits", "max_error", "max_memory_bytes")
-        },
-        **{name: getattr(result, name) for name in ("random", "not_tried", "partial")},
-        **{
-            name: getattr(result, name)
-            for name in ("inconclusive", "suggested_time_s", "unchecked", "checked_batch")
-        },
+        "best": asdict(result.best) | {"run": tuned_run} if result.best else None,
+        "nearest": asdict(result.nearest) if result.nearest else None,
+        "meets_limits": result.meets_limits,
+        "max_error": result.max_error,
+        "max_memory_bytes": result.max_memory_bytes,
+        "random": result.random,
+        "not_tried": result.not_tried,
+        "partial": result.partial,
+        "inconclusive": result.inconclusive,
+        "suggested_time_s": result.suggested_time_s,
+        "unchecked": result.unchecked,
+        "checked_batch": result.checked_batch,
     }
     return json.dumps(document, indent=2, allow_nan=False) + "\n"
 
@@ -85,22 +92,29 @@ def _record(each: Candidate, is_best: bool) -> dict[str, object]:
 
 def _sheet(result: Tuning, shown: Sequence[Candidate]) -> Sheet:
     def cells(texts: Iterator[str]) -> list[str]:
-        """Of one that failed, nothing is missing."""
+        """A candidate that was rejected or skipped shows a dash in place of an unknown figure."""
         pairs = zip(shown, texts, strict=True)
         return ["-" if each.reason and text == units.UNKNOWN else text for each, text in pairs]
 
-    marks = [_RANDOM_MARK * bool(result.random and each.error is not None) for each in shown]
+    marks = [_RANDOM_MARK if result.random and each.error is not None else "" for each in shown]
     gains = [_gainers(list(each.gains_ms) if (each.low or 0) > 1 else []) for each in shown]
     columns = [
-        Column("#", [str(number) for number in range(1, len(shown) + 1)], True, is_key=True),
+        Column(
+            "#", [str(number) for number in range(1, len(shown) + 1)], numeric=True, is_key=True
+        ),
         Column("Change", [each.change for each in shown], wraps=True, is_key=True),
-        Column("Speed-up", cells(_times(each.speedup) for each in shown), True),
-        Column("Interval", cells(map(_interval, shown)), True),
-        Column("Error", cells(units.error(each.error) for each in shown), True, marks=marks),
-        Column("Memory", cells(units.byte_count(each.memory_bytes) for each in shown), True),
+        Column("Speed-up", cells(_speedup_text(each.speedup) for each in shown), numeric=True),
+        Column("Interval", cells(map(_interval, shown)), numeric=True),
+        Column(
+            "Error", cells(units.error(each.error) for each in shown), numeric=True, marks=marks
+        ),
+        Column(
+            "Memory", cells(units.byte_count(each.memory_bytes) for each in shown), numeric=True
+        ),
         Column("Verdict", [each.verdict for each in shown]),
-        *[Column("Gained", gains, hide_rank=3)] * any(gains),
     ]
+    if any(gains):
+        columns.append(Column("Gained", gains, hide_rank=3))
     failures: dict[str, list[str]] = {}
     for number, each in enumerate(shown, start=1):
         if each.reason:
@@ -109,8 +123,8 @@ def _sheet(result: Tuning, shown: Sequence[Candidate]) -> Sheet:
     profile = masked(result.original)
     return Sheet(
         columns if shown else [],
-        title=profile.model + " (partial search)" * result.partial,
-        header=header(profile, profile.cases[0]),
+        title=f"{profile.model} (partial search)" if result.partial else profile.model,
+        header=header(profile, profile.cases[0]).lines(),
         totals=list(_totals(result)),
         notes=[
             *shown_of(len(shown), len(result.candidates)),
@@ -120,31 +134,39 @@ def _sheet(result: Tuning, shown: Sequence[Candidate]) -> Sheet:
 
 
 def _gainers(layers: Sequence[str]) -> str:
-    return "".join(layers[:1]) + f" +{len(layers) - 1}" * (len(layers) > 1)
+    """The layer that gained most, and how many others gained."""
+    if len(layers) > 1:
+        return f"{layers[0]} +{len(layers) - 1}"
+    return layers[0] if layers else ""
 
 
-def _times(ratio: float | None) -> str:
+def _speedup_text(ratio: float | None) -> str:
     return units.UNKNOWN if ratio is None else f"{units.ratio(ratio)}x"
 
 
 def _interval(each: Candidate) -> str:
-    return (
-        units.UNKNOWN
-        if each.low is None
-        else f"{units.ratio(each.low)} to {units.ratio(each.high)}"
-    )
+    if each.low is None:
+        return units.UNKNOWN
+    return f"{units.ratio(each.low)} to {units.ratio(each.high)}"
 
 
 def _totals(result: Tuning) -> Iterator[tuple[str, str]]:
     def facts(time_ms: float | None, size: int | None, error: float | None) -> str:
-        parts = [units.duration(time_ms)] * bool(time_ms) + [units.byte_count(size)] * bool(size)
-        return ", ".join(parts + [f"error {units.error(error)}"] * bool(error))
+        parts = []
+        if time_ms:
+            parts.append(units.duration(time_ms))
+        if size:
+            parts.append(units.byte_count(size))
+        if error:
+            parts.append(f"error {units.error(error)}")
+        return ", ".join(parts)
 
     original = facts(result.original_ms, result.original_memory_bytes, result.original_error)
-    is_too_large = result.original.cases[0].out_of_memory
-    yield "Original", original + ", which does not fit" * bool(is_too_large)
+    if result.original.cases[0].out_of_memory:
+        original += ", which does not fit"
+    yield "Original", original
     if best := result.best:
-        afresh = ", measured afresh" * bool(best.speedup)
+        afresh = ", measured afresh" if best.speedup else ""
         yield "Best", facts(best.time_ms, best.memory_bytes, best.error) + afresh
         if best.verdict == FASTER and best.gains_ms:
             gains = [f"{layer} {units.duration(ms, 2)}" for layer, ms in best.gains_ms.items()]
@@ -172,7 +194,7 @@ def _notes(result: Tuning) -> Iterator[str]:
         yield (
             f"{_RANDOM_MARK} From made-up {' and '.join(result.random)}, so your own errors may "
             "be larger. To measure those, pass "
-            f"{' and '.join(map(flags.__getitem__, result.random))}."
+            f"{' and '.join(flags[name] for name in result.random)}."
         )
     yield from (f"Not tried, {reason}." for reason in result.not_tried)
 
@@ -182,9 +204,11 @@ def verdict_of(result: Tuning) -> str:
         speed = "" if best.speedup is None else f"{units.ratio(best.speedup)} times as fast"
         if best.verdict == FASTER:
             return f"Make this change: {best.change}. The model is then {speed}."
-        size = units.byte_count(best.memory_bytes)
-        facts = [f"needs {size}", best.error and f"has an error of {units.error(best.error)}"]
-        gives = ", ".join(str(fact) for fact in facts if fact) + f", and is {speed}" * bool(speed)
+        gives = f"needs {units.byte_count(best.memory_bytes)}"
+        if best.error:
+            gives += f", has an error of {units.error(best.error)}"
+        if speed:
+            gives += f", and is {speed}"
         return f"Make this change: {best.change}. The model then {gives}."
     if result.partial:
         return "The search was cut short, so no change was confirmed."
@@ -212,64 +236,73 @@ def _why_inconclusive(result: Tuning) -> str:
 
 
 def _advice(result: Tuning) -> Iterator[_Block]:
-    yield verdict_of(result), "", ""
+    yield _Block(verdict_of(result))
     if not (chosen := result.best or result.nearest):
         return
     if result.best and result.inconclusive and not result.partial:
-        yield f"A better change may have been missed: {_why_inconclusive(result)}", "", ""
+        yield _Block(f"A better change may have been missed: {_why_inconclusive(result)}")
     elif result.inconclusive and not result.best:
-        yield f"The nearest is: {chosen.change}, but {chosen.reason}.", "", ""
+        yield _Block(f"The nearest is: {chosen.change}, but {chosen.reason}.")
     if chosen.why:
-        yield chosen.why, "", ""
+        yield _Block(chosen.why)
     if chosen.patch:
         yield from _patch_blocks(chosen)
-    if chosen.lines.startswith(("jaxprof ", "# Load")):
-        yield "Run:", "sh", chosen.lines
-    elif chosen.lines:
-        yield "Paste this where you call the model:", "python", chosen.lines
+    if chosen.lines and result.original.cases[0].method.is_jaxs_own:
+        yield _Block("Paste this where you call the model:", "python", chosen.lines)
+    elif chosen.lines:  # A model for another runtime is converted and measured by commands.
+        yield _Block("Run:", "sh", chosen.lines)
     if result.tuned and result.tuned.id:
-        command = f"jaxprof compare {result.original.id} {result.tuned.id}"
-        yield "Both are saved as runs. To see them layer by layer:", "sh", command + "\n"
+        command = f"jaxprof compare {result.original.id} {result.tuned.id}\n"
+        yield _Block("Both are saved as runs. To see them layer by layer:", "sh", command)
 
 
 def _patch_blocks(chosen: Candidate) -> Iterator[_Block]:
     where = "" if chosen.patch_folder == "." else f" in {chosen.patch_folder}"
-    shown = _as_typed(chosen.patch)
-    yield f"Edit these lines, or give them to `git apply` or `patch -p1`{where}:", "diff", shown
+    shown = _printable_code(chosen.patch)
+    text = f"Edit these lines, or give them to `git apply` or `patch -p1`{where}:"
+    yield _Block(text, "diff", shown)
     if shown != chosen.patch or re.search("[\r\f\ufeff]", shown):
         text = "A copy would lose the file's line endings or encoding. This applies the exact diff:"
-        yield text, "sh", _patch_command(chosen)
+        yield _Block(text, "sh", _patch_command(chosen))
 
 
 def _patch_command(chosen: Candidate) -> str:
     """A shell command in plain ASCII, which any terminal, page or clipboard keeps as it is."""
 
-    def escaped(line: bytes) -> str:
+    def escape(line: bytes) -> str:
         text = re.sub(rb"[^ -~]|[\\']", lambda byte: b"\\0%03o" % byte[0][0], line).decode()
         return text.replace("\\0015", "\\r")
 
     lines = chosen.patch.encode("utf-8", "surrogateescape").split(b"\n")[:-1]
     folder = "" if chosen.patch_folder == "." else f" -d {shlex.quote(chosen.patch_folder)}"
-    quoted = "".join(f"  '{escaped(line)}' \\\n" for line in lines)
+    quoted = "".join(f"  '{escape(line)}' \\\n" for line in lines)
     return f"printf '%b\\n' \\\n{quoted}  | patch -p1{folder}\n"
 
 
 def _in_terminal(block: _Block, screen: Screen) -> str:
     """Code is never wrapped or indented, so that it can be pasted."""
-    text, _, code = block
-    lines = replace(screen, colour=False).wrap(printable(text), "  ")
-    if code:
-        lines += ["", _as_typed(code).removesuffix("\n")]
+    lines = replace(screen, colour=False).wrap(printable(block.text), "  ")
+    if block.code:
+        lines += ["", _printable_code(block.code).removesuffix("\n")]
     return "".join(f"{line}\n" for line in ["", *lines])
 
 
-def _as_typed(code: str) -> str:
-    """Spells out control characters, but for those that a diff needs and that move no text."""
+def _printable_code(code: str) -> str:
+    """Spells out control characters, except line ends, tabs, form feeds and byte-order marks."""
     parts = re.split("(\r?\n|[\t\f\ufeff])", code)
     return "".join(part if at % 2 else printable(part) for at, part in enumerate(parts))
 
 
 def _in_markdown(block: _Block) -> str:
-    text, language, code = block
-    fence = "`" * max(3, code.count("`") + 1)
-    return f"\n{markdown_text(text)}\n" + f"\n{fence}{language}\n{code}{fence}\n" * bool(code)
+    text = f"\n{markdown_text(block.text)}\n"
+    if block.code:
+        fence = "`" * max(3, block.code.count("`") + 1)
+        text += f"\n{fence}{block.language}\n{block.code}{fence}\n"
+    return text
+
+
+def _in_html(block: _Block) -> str:
+    text = f"<p>{html.escape(block.text)}</p>"
+    if block.code:
+        text += f"<pre>{html.escape(block.code)}</pre>\n"
+    return text

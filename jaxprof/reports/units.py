@@ -30,7 +30,10 @@ def duration(milliseconds: float | None, digits: int = 3) -> str:
 def signed_duration(milliseconds: float | None) -> str:
     if milliseconds is None:
         return UNKNOWN
-    return ("-" if milliseconds < 0 else "+" * (milliseconds > 0)) + duration(abs(milliseconds))
+    size = duration(abs(milliseconds))
+    if milliseconds < 0:
+        return f"-{size}"
+    return f"+{size}" if milliseconds > 0 else size
 
 
 def energy(millijoules: float | None) -> str:

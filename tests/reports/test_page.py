@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from support.browser import chromium, opened
 from support.commands import NET, NET_ARGS, write
 from support.commands import jaxprof as command
-from support.runs import named_run, noisy_run, saved, small_run, traced_run
+from support.runs import named_run, noisy_run, row, run_of, saved, small_run, steady, traced_run
 
 from jaxprof.results import published
 from jaxprof.results.timing import Timing
@@ -80,6 +80,14 @@ def test_the_search_and_the_sort_hold_for_the_download_the_folding_and_the_next_
         assert names(page) == ["fire2"] and "2.00 ms" in page.inner_text("#layers tr.module")
         notes = page.inner_text("#beside")
         assert "Without tracing" in notes and "--" not in notes
+
+
+def test_the_download_of_cases_side_by_side_has_a_steps_optimizer(report):
+    rows = [row(i, n, steady(1), direction="backward") for i, n in enumerate(["a", "(optimizer)"])]
+    cases = [run_of(rows, batch=batch).cases[0] for batch in (1, 2)]
+    with report(replace(small_run(), cases=cases)) as page:
+        layers = [each["layer"] for each in downloaded(page, "Download this table")]
+        assert layers == ["a", "a", "(optimizer)", "(optimizer)"]
 
 
 def test_a_comparison_has_the_change_first_and_fits_a_phone(report):

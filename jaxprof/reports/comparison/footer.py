@@ -47,10 +47,11 @@ def totals(table: Table) -> Iterator[tuple[str, str]]:
     if any(table.model.memory_bytes):
         yield "Memory", each_side(list(map(units.byte_count, table.model.memory_bytes)))
     kinds = [by_kind(side.case) for side in table.sides]
-    for kind in Held if all(kinds) else ():
-        sizes = [units.byte_count(each.get(kind, 0)) for each in kinds]
-        if len(set(sizes)) > 1:
-            yield f"Of that, {kind}", each_side(sizes)
+    if all(kinds):
+        for kind in Held:
+            sizes = [units.byte_count(each.get(kind, 0)) for each in kinds]
+            if len(set(sizes)) > 1:
+                yield f"Of that, {kind}", each_side(sizes)
     if any(side.case.communicates for side in table.sides):
         for title, field in (("Communication", "comm_ms"), ("Of that, exposed", "comm_exposed_ms")):
             yield title, each_side([units.duration(_sum_of(side, field)) for side in table.sides])
@@ -65,7 +66,7 @@ def totals(table: Table) -> Iterator[tuple[str, str]]:
 
 
 def _sum_of(side: Side, field: str) -> Any:
-    """One device is known to send nothing."""
+    """The total of a communication field. A case on one device is known to send nothing."""
     return 0 if side.case.devices == 1 else total(getattr(row, field) for row in side.case.rows)
 
 
@@ -76,18 +77,21 @@ def _unmatched(table: Table, at: int) -> Iterator[tuple[str, str]]:
     removed = [row.label for row in _layers(base) if row.key not in kept]
     separator = side.case.method.name_separator
     if separator and separator == base.case.method.name_separator:
-        added, removed = _unfused(added, removed, separator), _unfused(removed, added, separator)
+        added, removed = (
+            _layers_not_in(added, removed, separator),
+            _layers_not_in(removed, added, separator),
+        )
     labels = f"Added in {side.letter}", f"Removed in {side.letter}"
     if table.is_foreign(at):
-        unlike = f", not {side.letter}" if table.matches[1:] else ""
+        unlike = f", not {side.letter}" if len(table.matches) > 1 else ""
         labels = f"Only in {side.letter}", f"Only in A{unlike}"
     for label, names in zip(labels, (added, removed), strict=True):
         if names:
             yield label, first_few(names)
 
 
-def _unfused(names: Sequence[str], others: Sequence[str], separator: str) -> list[str]:
-    """The layers in these rows' names that are in none of the others."""
+def _layers_not_in(names: Sequence[str], others: Sequence[str], separator: str) -> list[str]:
+    """Splits the names of fused rows into layers, and gives the layers that `others` lack."""
     known = {part for name in others for part in name.split(separator)}
     return [part for name in names for part in name.split(separator) if part not in known]
 
@@ -132,5 +136,5 @@ def notes(table: Table) -> Iterator[str]:
 
 def _lack_of_shapes(sides: Sequence[Side]) -> str | None:
     letters = [side.letter for side in sides if not any(r.input_shapes for r in side.case.rows)]
-    verb = "lack" if letters[1:] else "lacks"
+    verb = "lack" if len(letters) > 1 else "lacks"
     return f"{' and '.join(letters)} {verb} shapes" if letters else None

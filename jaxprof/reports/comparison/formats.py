@@ -9,7 +9,7 @@ from jaxprof.comparing.comparison import Comparison
 from jaxprof.comparing.differences import differences
 from jaxprof.errors import RequestError
 from jaxprof.reports.comparison.sentences import doubts_of, why_it_passes
-from jaxprof.reports.comparison.sheet import comparison_sheet, selected
+from jaxprof.reports.comparison.sheet import comparison_sheet, select_rows
 from jaxprof.reports.exports.csv_format import records_csv
 from jaxprof.reports.exports.markup import markdown_text, render_html, render_markdown
 from jaxprof.reports.terminal.layout import Screen, render_terminal
@@ -29,14 +29,12 @@ _WIDE, _ROOM_FOR_VERDICTS = Screen(), 110
 def render_comparison(
     comparison: Comparison, format: str, sort: str, top: int | None, screen: Screen = _WIDE
 ) -> str:
-    shown = [(table, selected(table, sort, top)) for table in comparison.tables]
+    shown = [(table, select_rows(table, sort, top)) for table in comparison.tables]
     if format in ("csv", "json"):
         records = [x for at, pair in enumerate(shown) for x in _records(at, *pair)]
-        return (
-            _json(comparison, records)
-            if format == "json"
-            else records_csv(COLUMNS, map(_flat, records))
-        )
+        if format == "json":
+            return _json(comparison, records)
+        return records_csv(COLUMNS, map(_flatten_lists, records))
     gate = comparison.failures
     if comparison.gate.is_set and not gate:
         gate = [f"The gate passes: {why_it_passes(comparison)}."]
@@ -48,12 +46,12 @@ def render_comparison(
         notices = [
             Notice("gate", text, "") for text in (*comparison.failures, *doubts_of(comparison))
         ]
-        return "\n".join(render_html(s, notices * (s is sheets[-1])) for s in sheets)
+        return "\n".join(render_html(s, notices if s is sheets[-1] else []) for s in sheets)
     if format != "table":
         raise RequestError(f"Unknown format '{format}'.", "Choose table, csv, json, md or html.")
-    return "\n".join(render_terminal(sheet, screen) for sheet in sheets) or "".join(
-        f"{x}\n" for x in gate
-    )
+    if not sheets:
+        return "".join(f"{sentence}\n" for sentence in gate)
+    return "\n".join(render_terminal(sheet, screen) for sheet in sheets)
 
 
 def _records(number: int, table: Table, rows: list[ComparedRow]) -> Iterator[dict[str, object]]:
@@ -67,18 +65,21 @@ def _records(number: int, table: Table, rows: list[ComparedRow]) -> Iterator[dic
                 "run": side.profile.id,
                 "base_case": base.case.label,
                 "case": side.case.label,
-                **{name: getattr(row, name) for name in ("direction", "layer")},
+                "direction": row.direction,
+                "layer": row.layer,
                 "base_ms": row.times_ms[0],
                 "ms": row.times_ms[at + 1],
                 **vars(row.changes[at]),
-                **{name: getattr(row, name) for name in ("other_names", "members", "part_of")},
+                "other_names": row.other_names,
+                "members": row.members,
+                "part_of": row.part_of,
                 "estimated": not row.estimated.isdisjoint((0, at + 1)),
                 "base_memory_bytes": row.memory_bytes[0],
                 "memory_bytes": row.memory_bytes[at + 1],
             }
 
 
-def _flat(record: dict[str, object]) -> dict[str, object]:
+def _flatten_lists(record: dict[str, object]) -> dict[str, object]:
     return {name: "; ".join(x) if isinstance(x, list) else x for name, x in record.items()}
 
 
@@ -109,12 +110,13 @@ def _markdown(
     gate: list[str],
     is_cut: bool,
 ) -> str:
-    blocks = ["**The gate fails.**\n"] * bool(comparison.breaches)
+    blocks = ["**The gate fails.**\n"] if comparison.breaches else []
     blocks += ["".join(f"- {markdown_text(text)}\n" for text in (*gate, *doubts_of(comparison)))]
     for table, rows in shown:
         first = rows if is_cut else rows[:_OPEN_ROWS]
         blocks.append(render_markdown(comparison_sheet(table, first, is_narrow=False)))
-        if rest := rows[len(first) :][: _FOLDED_ROWS // len(shown) // len(table.matches)]:
+        most_folded = _FOLDED_ROWS // len(shown) // len(table.matches)
+        if rest := rows[len(first) : len(first) + most_folded]:
             sheet = comparison_sheet(table, rest, is_narrow=False)
             folded = render_markdown(
                 replace(sheet, title="", header=[], lead=[], totals=[], notes=[])

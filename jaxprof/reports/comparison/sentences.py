@@ -34,10 +34,10 @@ def lead(table: Table, at: int) -> Iterator[str]:
         if lone := table.lone_backward(at):
             yield f"{name}, A to {letter}: {times}, but only {lone.letter} has a backward pass."
         else:
-            yield f"{name}, A to {letter}: {model.verdict}, {times} ({_percent(model)})."
+            yield f"{name}, A to {letter}: {model.verdict}, {times} ({_change_text(model)})."
     before, after = (table.model.memory_bytes[side] for side in (0, at + 1))
     if before and after and abs(after / before - 1) >= _NOTABLE_MEMORY:
-        yield f"Memory, A to {letter}: {_growth(table, at, before, after)}"
+        yield f"Memory, A to {letter}: {_memory_growth(table, at, before, after)}"
     rows = list(leading(table, at))
     if not rows:
         if any(row.changes[at].ratio for row in table.rows):
@@ -46,24 +46,25 @@ def lead(table: Table, at: int) -> Iterator[str]:
     first = rows[:_MOST_LEADING]
     named = [
         f"{_name(row)} {units.signed_duration(row.changes[at].difference_ms)} "
-        f"({_percent(row.changes[at])})"
+        f"({_change_text(row.changes[at])})"
         for row in first
     ]
-    share = f" That is {_difference(first, at)}, of {_difference(table.rows, at)} in all rows."
-    has_share = any(not row.part_of for row in first)
-    yield f"Changed most in {letter}: {'; '.join(named)}.{share * has_share}"
+    text = f"Changed most in {letter}: {'; '.join(named)}."
+    if any(not row.part_of for row in first):
+        text += f" That is {_difference(first, at)}, of {_difference(table.rows, at)} in all rows."
+    yield text
 
 
-def _growth(table: Table, at: int, before: int, after: int) -> str:
+def _memory_growth(table: Table, at: int, before: int, after: int) -> str:
     sizes = f"{units.byte_count(before)} to {units.byte_count(after)} ({after / before - 1:+.0%})."
     changes = [
         f"{row.label} {'+' if size > 0 else '-'}{units.byte_count(abs(size))}"
         for row, size in memory_changes(table, at)
         if (size > 0) == (after > before)
     ]
-    return sizes + f" Changed most at the peak: {'; '.join(changes[:_MOST_LEADING])}." * bool(
-        changes
-    )
+    if not changes:
+        return sizes
+    return f"{sizes} Changed most at the peak: {'; '.join(changes[:_MOST_LEADING])}."
 
 
 def _name(row: ComparedRow) -> str:
@@ -75,17 +76,17 @@ def _difference(rows: Sequence[ComparedRow], at: int) -> str:
     return units.signed_duration(sum(change.difference_ms or 0 for change in changes))
 
 
-def _percent(change: Change) -> str:
-    def of(ratio: float) -> str:
-        return (
-            f"{round(100 * (ratio - 1)):+}%" if 0.2 < ratio < 3 else f"{units.ratio(ratio)} times"
-        )
-
+def _change_text(change: Change) -> str:
     if change.ratio is None:
         return change.verdict
-    net = change.net_ratio or change.ratio
-    is_drift = change.ratio > 0 and abs(net / change.ratio - 1) >= NOTABLE_DRIFT
-    return of(change.ratio) + f", or {of(net)} after correcting for the machine's speed" * is_drift
+    text, net = _ratio_text(change.ratio), change.net_ratio or change.ratio
+    if change.ratio > 0 and abs(net / change.ratio - 1) >= NOTABLE_DRIFT:
+        text += f", or {_ratio_text(net)} after correcting for the machine's speed"
+    return text
+
+
+def _ratio_text(ratio: float) -> str:
+    return f"{round(100 * (ratio - 1)):+}%" if 0.2 < ratio < 3 else f"{units.ratio(ratio)} times"
 
 
 def failures_of(comparison: Comparison) -> list[str]:
@@ -96,7 +97,7 @@ def doubts_of(comparison: Comparison) -> list[str]:
     """What the gate could not look at, or not decide."""
     found = [breach for table in comparison.tables for breach in comparison.gate.doubts(table)]
     names = first_few(
-        [f"{f.row.label} ({_percent(f.change)})" for f in found if f.row and f.change]
+        [f"{f.row.label} ({_change_text(f.change)})" for f in found if f.row and f.change]
     )
     advice = "--repeat helps."
     if any(evidence.NO_SAMPLES in table.bases for table in comparison.tables):
@@ -104,10 +105,11 @@ def doubts_of(comparison: Comparison) -> list[str]:
         advice = (
             f"A run without samples can fail the gate only with a change of {least:.0%} or more."
         )
-    sentences = [f"Too noisy to tell, but past the limit: {names}. {advice}"] * bool(found)
-    for is_large, why in ((True, "it ran out of memory"), (False, "no measured case matches it")):
-        whose = [_whose(s) for s in comparison.left_out if bool(s.case.out_of_memory) == is_large]
-        sentences += [f"Not compared, as {why}: {first_few(whose)}."] * bool(whose)
+    sentences = [f"Too noisy to tell, but past the limit: {names}. {advice}"] if found else []
+    if too_large := [_side_name(side) for side in comparison.left_out if side.case.out_of_memory]:
+        sentences.append(f"Not compared, as it ran out of memory: {first_few(too_large)}.")
+    if unpaired := [_side_name(x) for x in comparison.left_out if not x.case.out_of_memory]:
+        sentences.append(f"Not compared, as no measured case matches it: {first_few(unpaired)}.")
     unlike = {
         f"A and {side.letter} ran on different kinds of machine, so the gate judges that "
         "difference along with the model's."
@@ -133,7 +135,7 @@ def _is_on_other_hardware(base: Side, side: Side) -> bool:
 
 
 def why_it_passes(comparison: Comparison) -> str:
-    """A clause, without its capital or its full stop."""
+    """Why the gate passes, as a clause without a capital or a full stop."""
     gate, facts = comparison.gate, []
     if gate.fail_above is not None:
         facts.append(f"nothing that matters is clearly over {100 * gate.fail_above:g}% slower")
@@ -152,28 +154,30 @@ def why_it_passes(comparison: Comparison) -> str:
     return ", and ".join(facts)
 
 
-def _whose(side: Side) -> str:
-    return side.letter + f" ({side.case.label})" * (len(side.profile.cases) > 1)
+def _side_name(side: Side) -> str:
+    return f"{side.letter} ({side.case.label})" if len(side.profile.cases) > 1 else side.letter
 
 
 def _failure(breach: Breach, comparison: Comparison) -> str:
-    whose, after = _whose(breach.side), units.duration(breach.after_ms)
+    run, after = _side_name(breach.side), units.duration(breach.after_ms)
     if breach.side.case.out_of_memory:
-        return f"{whose} runs out of memory."
+        return f"{run} runs out of memory."
     if breach.table and breach.before_bytes and breach.after_bytes:
         at = [side.letter for side in breach.table.sides].index(breach.side.letter) - 1
-        growth = _growth(breach.table, at, breach.before_bytes, breach.after_bytes)
-        return f"{whose} needs more memory: {growth}"
+        growth = _memory_growth(breach.table, at, breach.before_bytes, breach.after_bytes)
+        return f"{run} needs more memory: {growth}"
     if breach.after_bytes:
         size, most = map(units.byte_count, (breach.after_bytes, comparison.gate.max_memory))
-        return f"{whose} needs {size} of memory, and the limit is {most}."
+        return f"{run} needs {size} of memory, and the limit is {most}."
     if not (breach.row and breach.change):
         return (
-            f"{whose} takes {after}, and the budget is {units.duration(comparison.gate.budget_ms)}."
+            f"{run} takes {after}, and the budget is {units.duration(comparison.gate.budget_ms)}."
         )
     row = breach.row
     name = _WHOLES.get(row.layer, _name(row))
-    name += f", with {first_few(row.members)}," * bool(row.members)
+    if row.members:
+        name += f", with {first_few(row.members)},"
     times = f"{units.duration(breach.before_ms)} to {after}"
-    times += f" ({_percent(breach.change)})" * (breach.change.ratio is not None)
-    return f"{name} is slower in {whose}: {times}."
+    if breach.change.ratio is not None:
+        times += f" ({_change_text(breach.change)})"
+    return f"{name} is slower in {run}: {times}."

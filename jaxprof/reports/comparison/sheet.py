@@ -20,16 +20,18 @@ _SHORT = {evidence.SAME: "no change", evidence.NOISY: "too noisy", UNKNOWN: unit
 _STATISTICS = {"median": "times", "mean": "means", "min": "minima"}
 
 
-def selected(table: Table, sort: str, top: int | None) -> list[ComparedRow]:
-    """By change, those with a real one come first."""
+def select_rows(table: Table, sort: str, top: int | None) -> list[ComparedRow]:
+    """The rows to show. Sorted by change, the rows with a real change come first."""
     check_sort(sort, SORT_KEYS)
     check_count("top", top)
     real = {id(row) for at in range(len(table.matches)) for row in leading(table, at)}
 
     def by_change(row: ComparedRow) -> tuple[int, float]:
         is_clear = any(each.verdict in (evidence.SLOWER, evidence.FASTER) for each in row.changes)
-        rank = 0 if id(row) in real else 1 if is_clear else 2
-        return rank, -max(abs(change.difference_ms or 0) for change in row.changes)
+        largest_ms = max(abs(change.difference_ms or 0) for change in row.changes)
+        if id(row) in real:
+            return 0, -largest_ms
+        return 1 if is_clear else 2, -largest_ms
 
     def by_time(row: ComparedRow) -> tuple[int, float]:
         return 0, -max(ms or 0 for ms in row.times_ms)
@@ -45,20 +47,20 @@ def comparison_sheet(table: Table, rows: Sequence[ComparedRow], is_narrow: bool)
         passes = ["-" if row.layer in OVERHEAD_ROWS else row.direction for row in rows]
         columns.append(Column("Pass", passes, is_key=True))
     for index, side in enumerate(table.sides):
-        marks = [ESTIMATE_MARK * (index in row.estimated) for row in rows]
+        marks = [ESTIMATE_MARK if index in row.estimated else "" for row in rows]
         times = [_time(row, index) for row in rows]
-        columns.append(Column(side.letter, times, True, marks=marks if any(marks) else None))
+        columns.append(Column(side.letter, times, numeric=True, marks=marks, is_minor=True))
         if index:
-            columns += _changes(
-                table, index - 1, [row.changes[index - 1] for row in rows], is_narrow
-            )
+            changes = [row.changes[index - 1] for row in rows]
+            columns += _change_columns(table, index - 1, changes, is_narrow)
     if any(row.members for row in rows):
-        columns.append(Column("With", [first_few(row.members) for row in rows], hide_rank=1))
+        members = [first_few(row.members) for row in rows]
+        columns.append(Column("With", members, hide_rank=1))
     models = dict.fromkeys(side.case.program or side.profile.model for side in table.sides)
     return Sheet(
         columns,
         title=" against ".join(reversed(models)) if len(models) < 3 else ", ".join(models),
-        header=[[], *(_about(table, index) for index in range(len(table.sides)))],
+        header=[[], *(_side_facts(table, index) for index in range(len(table.sides)))],
         lead=[text for at in range(len(table.matches)) for text in lead(table, at)],
         totals=list(comparison_footer.totals(table)),
         notes=[
@@ -69,9 +71,10 @@ def comparison_sheet(table: Table, rows: Sequence[ComparedRow], is_narrow: bool)
 
 
 def _name(row: ComparedRow) -> str:
-    more = f" +{len(row.members)}" if row.members else ""
-    names = "".join(f" = {name}" for name in row.other_names)
-    return row.layer + names + more + " (alone)" * bool(row.part_of)
+    name = " = ".join([row.layer, *row.other_names])
+    if row.members:
+        name += f" +{len(row.members)}"
+    return f"{name} (alone)" if row.part_of else name
 
 
 def _time(row: ComparedRow, index: int) -> str:
@@ -80,9 +83,11 @@ def _time(row: ComparedRow, index: int) -> str:
     return "-" if is_absent and row.times_ms[index] is None else units.duration(row.times_ms[index])
 
 
-def _changes(table: Table, at: int, changes: Sequence[Change], is_narrow: bool) -> list[Column]:
+def _change_columns(
+    table: Table, at: int, changes: Sequence[Change], is_narrow: bool
+) -> list[Column]:
     letter = table.sides[at + 1].letter
-    prefix = f"{letter} " if table.matches[1:] else ""
+    prefix = f"{letter} " if len(table.matches) > 1 else ""
 
     def title(name: str) -> str:
         return prefix + name.lower() if prefix else name
@@ -92,33 +97,33 @@ def _changes(table: Table, at: int, changes: Sequence[Change], is_narrow: bool) 
             return f"only in {letter if change.verdict == ADDED else 'A'}"
         return _SHORT.get(change.verdict, change.verdict) if is_narrow else change.verdict
 
-    net = Column(title("Net"), [units.ratio(each.net_ratio) for each in changes], True, hide_rank=4)
-    return [
-        Column(
-            title("Change"),
-            [units.signed_duration(c.difference_ms) for c in changes],
-            True,
-            hide_rank=3,
-        ),
+    differences = [units.signed_duration(change.difference_ms) for change in changes]
+    columns = [
+        Column(title("Change"), differences, numeric=True, hide_rank=3, is_minor=False),
         Column(f"{letter}/A", [units.ratio(change.ratio) for change in changes], numeric=True),
-        *[net] * table.is_net[at],
-        Column(title("Verdict"), list(map(verdict, changes))),
     ]
+    if table.is_net[at]:
+        ratios = [units.ratio(change.net_ratio) for change in changes]
+        columns.append(Column(title("Net"), ratios, numeric=True, hide_rank=4))
+    return [*columns, Column(title("Verdict"), list(map(verdict, changes)))]
 
 
-def _about(table: Table, index: int) -> list[str]:
+def _side_facts(table: Table, index: int) -> list[str]:
     side = table.sides[index]
     case, run = side.case, side.profile
     times = "times in the model" if table.in_model[index] else "times alone"
+    device = devices_of(case)
+    if case.device_name:
+        device += f" ({case.device_name})"
     about = [
-        f"{side.letter}: {run.id or 'a run with no ID'}{' (partial)' * run.partial}",
-        case.device and devices_of(case) + f" ({case.device_name})" * bool(case.device_name),
+        f"{side.letter}: {run.id or 'a run with no ID'}{' (partial)' if run.partial else ''}",
+        device if case.device else None,
         f"mesh {case.mesh.shape}" if case.mesh and case.mesh.axes else None,
         case.adapter,
-        case.batch and f"batch {case.batch}",
+        f"batch {case.batch}" if case.batch else None,
         case.size,
         case.quantize or case.dtype,
         None if case.method.is_jaxs_own else case.runtime,
         f"{case.tool}'s {_STATISTICS[case.statistic]}" if case.tool else times,
     ]
-    return [str(fact) for fact in about if fact]
+    return [fact for fact in about if fact]

@@ -12,7 +12,8 @@ from jaxprof.results.profile import Profile
 
 def chrome_trace(profile: Profile) -> str:
     groups = [(case.label, tracks_of(case)) for case in as_shown(profile).cases]
-    groups += [("the job", job_tracks(profile.job))] * bool(profile.job)
+    if profile.job:
+        groups.append(("the job", job_tracks(profile.job)))
     events = [
         event
         for process, (label, tracks) in enumerate(groups, start=1)
@@ -25,10 +26,10 @@ def _events(title: str, tracks: list[Track], process: int) -> Iterator[dict[str,
     yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": title}}
     for number, track in enumerate(tracks, start=1):
         # Perfetto takes threads with one ID for one thread, whatever their process.
-        place = {"pid": process, "tid": 1000 * process + number}
-        yield {"ph": "M", "name": "thread_name", **place, "args": {"name": track.name}}
-        yield {"ph": "M", "name": "thread_sort_index", **place, "args": {"sort_index": number}}
+        thread = {"pid": process, "tid": 1000 * process + number}
+        yield {"ph": "M", "name": "thread_name", **thread, "args": {"name": track.name}}
+        yield {"ph": "M", "name": "thread_sort_index", **thread, "args": {"sort_index": number}}
         for each in track.slices:
             times = {"ts": each.start_ns / 1000, "dur": each.duration_ns / 1000}
             named = {"name": each.name, "cat": each.category}
-            yield {"ph": "X", **named, **place, **times, "args": each.details}
+            yield {"ph": "X", **named, **thread, **times, "args": each.details}

@@ -26,7 +26,7 @@ def deeppool(profile: Profile) -> str:
 
 
 def omissions(profile: Profile) -> Iterator[str]:
-    """What a reader of the file cannot see in it."""
+    """Sentences on what the file leaves out, or does not say."""
     layers = [row for row in profile.rows if row.is_layer and row.alone_ms]
     if kinds := list(dict.fromkeys(row.kind for row in layers if _LEFT_OUT.fullmatch(row.kind))):
         yield f"As in DeepPool's own profiles, there are no lines for {first_few(kinds)}."
@@ -63,14 +63,15 @@ def _timed_layers(case: Case) -> Iterator[tuple[Row, Timing]]:
 
 
 def _configuration(row: Row, case: Case) -> str:
-    if case.runtime == "deeppool":  # Its shapes and settings are in this format's terms already.
+    if case.runtime == "deeppool":  # An import's shapes and settings are in these terms already.
         row = replace(row, settings={**row.settings, "input": row.input_shapes[0][1:]})
     settings = {name: _one_if_equal(values) for name, values in row.settings.items()}
     shape = row.settings.get("input") or _example_shape(row, case)
     settings.pop("input", None)
     name = re.sub(r"\W", "_", row.kind)
     if "out_channels" in settings:
-        name = f"conv{'Transpose' * ('transpose' in name)}{len(shape) - 1}d"
+        stem = "convTranspose" if "transpose" in name else "conv"
+        name = f"{stem}{len(shape) - 1}d"
         settings["in_channels"] = shape[0]
         settings = {key: x for key, x in settings.items() if (key, x) != ("groups", 1)}
     elif "kernel_size" in settings:
@@ -87,7 +88,7 @@ def _configuration(row: Row, case: Case) -> str:
 
 
 def _example_shape(row: Row, case: Case) -> list[int]:
-    """That of its largest input, without the batch, and with an image's channels first."""
+    """The shape of the row's largest input, without the batch, with an image's channels first."""
     shape = max(row.input_shapes, key=math.prod, default=[])
     shape = shape[1:] if shape[:1] == [case.batch] else shape
     return [shape[-1], *shape[:-1]] if len(shape) == 3 and case.framework != "equinox" else shape

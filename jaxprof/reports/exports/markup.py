@@ -30,7 +30,7 @@ def render_markdown(sheet: Sheet) -> str:
         [row(titles), row(alignments), *map(row, body)] if columns else [],
         [f"- **{markdown_text(label)}:** {markdown_text(text)}" for label, text in sheet.totals],
         *([markdown_text(finding)] for finding in sheet.findings),
-        *([markdown_text(note.text)] for note in sheet.notes),
+        *([markdown_text(note.full_text)] for note in sheet.notes),
     ]
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
@@ -48,9 +48,8 @@ def render_html(sheet: Sheet, warnings: Sequence[Notice]) -> str:
 
     def bar(fraction: float | None) -> str:
         pixels = (fraction or 0) * _HTML_BAR_PIXELS
-        return cell(
-            "td", f'<div style="background:#4a90d9;height:10px;width:{pixels:.0f}px"></div>', False
-        )
+        box = f'<div style="background:#4a90d9;height:10px;width:{pixels:.0f}px"></div>'
+        return cell("td", box, numeric=False)
 
     titles = [
         cell("th", _html_text(column.title), column.numeric)
@@ -67,7 +66,7 @@ def render_html(sheet: Sheet, warnings: Sequence[Notice]) -> str:
     paragraphs = [
         [f"<b>{_html_text(label)}:</b> {_html_text(text)}" for label, text in sheet.totals],
         [_html_text(finding) for finding in sheet.findings],
-        [_html_text(note.text) for note in sheet.notes],
+        [_html_text(note.full_text) for note in sheet.notes],
         [f"<b>Warning:</b> {_html_text(f'{w.message} {w.advice}')}" for w in warnings],
     ]
     header = [
@@ -84,5 +83,5 @@ def render_html(sheet: Sheet, warnings: Sequence[Notice]) -> str:
 
 
 def _html_text(text: str) -> str:
-    # As character references, so that a file of this reads the same in any encoding.
+    # As character references, so that a saved file reads the same in any encoding.
     return html.escape(printable(text)).encode("ascii", "xmlcharrefreplace").decode()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from jaxprof.reports import units
-from jaxprof.results.profile import WAITING_ROWS, Case, Row, Span, Tracing
+from jaxprof.results.profile import WAITING_ROWS, Case, Kernel, Row, Span, Tracing
 
 # A viewer shows about 30 characters of a track's name.
 _IN_MODEL_TRACK = "In model: laid out from means"
@@ -13,7 +13,9 @@ _ALONE_TRACK = "Alone: laid out from medians"
 
 
 @dataclass(frozen=True)
-class Slice:
+class TrackSlice:
+    """A box on a track: Perfetto's slice, and XProf's event."""
+
     name: str
     start_ns: int
     duration_ns: int
@@ -25,44 +27,32 @@ class Slice:
 @dataclass(frozen=True)
 class Track:
     name: str
-    slices: list[Slice]  # each one before those that it holds
+    slices: list[TrackSlice]  # each slice before the slices nested in it
     is_measured: bool = False
 
 
 def tracks_of(case: Case) -> list[Track]:
-    tracks = list(_measured(case, case.tracing)) if case.tracing else []
+    tracks = list(_measured_tracks(case, case.tracing)) if case.tracing else []
     in_model = [(r, r.in_model_ms) for r in case.rows if r.layer not in WAITING_ROWS]
     alone = [(row, row.alone.typical_ms) for row in case.rows]
     name = "Imported: laid out end to end" if case.tool else _ALONE_TRACK
-    tracks += [_laid_out(_IN_MODEL_TRACK, in_model), _laid_out(name, alone)]
+    tracks.append(_lay_out(_IN_MODEL_TRACK, in_model, marks_estimates=True))
+    tracks.append(_lay_out(name, alone, marks_estimates=False))
     return [track for track in tracks if track.slices]
 
 
-def _measured(case: Case, tracing: Tracing) -> Iterator[Track]:
+def _measured_tracks(case: Case, tracing: Tracing) -> Iterator[Track]:
     rows = {row.index: row for row in case.rows}
     kernels = {(row.index, kernel.name): kernel for row in case.rows for kernel in row.kernels}
 
-    def kernel_slice(span: Span) -> Slice:
+    def kernel_slice(span: Span) -> TrackSlice:
         kernel = kernels.get((span.row, span.kernel))
-        facts = kernel and {
-            "operation": kernel.operation,
-            "device kernels": ", ".join(kernel.device_kernels),
-            "also holds": ", ".join(kernel.also_holds),
-            "serves": kernel.serves or "",
-        }
-        if facts and kernel and (sent := kernel.collective):
-            facts |= {"message": units.byte_count(sent.bytes), "mesh axes": ", ".join(sent.axes)}
-        details: dict[str, str | int] = {key: fact for key, fact in (facts or {}).items() if fact}
-        return Slice(
+        details = _kernel_details(kernel) if kernel else {}
+        return TrackSlice(
             span.kernel, span.start_ns, span.duration_ns, "kernel", details, rows[span.row]
         )
 
-    name = "In model: measured call" if tracing.calls else "In model: measured trace"
-    if tracing.slowdown and not case.is_on_gpu:
-        name += ", slowed by tracing"
-    if tracing.timeline_is_cut:
-        name += f", up to kernel {len(tracing.timeline):,}" if tracing.timeline else ", its start"
-    for title, lane in _titled_lanes(case, tracing, name):
+    for title, lane in _titled_lanes(case, tracing):
         layers = []
         for index, spans in groupby(lane, key=lambda span: span.row):
             inside = [kernel_slice(span) for span in spans]
@@ -72,15 +62,33 @@ def _measured(case: Case, tracing: Tracing) -> Iterator[Track]:
             if others := {x for each in held if each for x in each.shares} - {layer.name}:
                 layer = replace(layer, name=f"{layer.name} and {len(others)} more")
             layers.append([layer, *inside])
-        yield Track(title, list(_nested(layers, 0)), is_measured=True)
+        yield Track(title, list(_nest_in_modules(layers, 0)), is_measured=True)
 
 
-def _titled_lanes(case: Case, tracing: Tracing, name: str) -> Iterator[tuple[str, list[Span]]]:
-    """Each device of a mesh has its own, and its collectives are apart."""
-    timelines = {name: tracing.timeline}
+def _kernel_details(kernel: Kernel) -> dict[str, str | int]:
+    facts = {
+        "operation": kernel.operation,
+        "device kernels": ", ".join(kernel.device_kernels),
+        "also holds": ", ".join(kernel.also_holds),
+        "serves": kernel.serves or "",
+    }
+    if sent := kernel.collective:
+        facts |= {"message": units.byte_count(sent.bytes), "mesh axes": ", ".join(sent.axes)}
+    return {key: fact for key, fact in facts.items() if fact}
+
+
+def _titled_lanes(case: Case, tracing: Tracing) -> Iterator[tuple[str, list[Span]]]:
+    """Each device of a mesh has lanes for its compute, and other lanes for its collectives."""
+    name = "In model: measured call" if tracing.calls else "In model: measured trace"
+    remarks = ", slowed by tracing" if tracing.slowdown and not case.is_on_gpu else ""
+    if tracing.timeline_is_cut:
+        remarks += (
+            f", up to kernel {len(tracing.timeline):,}" if tracing.timeline else ", its start"
+        )
+    timelines = {name + remarks: tracing.timeline}
     sending = {kernel.name for row in case.rows for kernel in row.kernels if kernel.collective}
-    remarks = name.removeprefix(name.partition(",")[0])
-    for each in case.mesh.members if case.mesh else ():
+    devices = case.mesh.members if case.mesh else []
+    for each in devices:
         timelines[f"{each.name}: compute{remarks}"] = [
             x for x in each.timeline if x.kernel not in sending
         ]
@@ -90,7 +98,7 @@ def _titled_lanes(case: Case, tracing: Tracing, name: str) -> Iterator[tuple[str
     known = {row.index for row in case.rows}
     for title, spans in timelines.items():
         for number, lane in enumerate(_lanes([span for span in spans if span.row in known])):
-            yield title + f", lane {number + 1}" * bool(number), lane
+            yield f"{title}, lane {number + 1}" if number else title, lane
 
 
 def _lanes(spans: Sequence[Span]) -> list[list[Span]]:
@@ -105,19 +113,20 @@ def _lanes(spans: Sequence[Span]) -> list[list[Span]]:
     return lanes
 
 
-def _laid_out(name: str, times: Sequence[tuple[Row, float | None]]) -> Track:
+def _lay_out(name: str, times: Sequence[tuple[Row, float | None]], marks_estimates: bool) -> Track:
+    """Puts the rows end to end."""
     layers, reached = [], 0
     for row, milliseconds in times:
         if milliseconds:
             layer = _layer_slice(row, reached, round(milliseconds * 1e6))
-            if name == _IN_MODEL_TRACK and row.in_model_estimated:
+            if marks_estimates and row.in_model_estimated:
                 layer.details["time"] = "an estimate"
             layers.append([layer])
             reached += layers[-1][0].duration_ns
-    return Track(name, list(_nested(layers, 0)))
+    return Track(name, list(_nest_in_modules(layers, 0)))
 
 
-def _layer_slice(row: Row, start_ns: int, duration_ns: int) -> Slice:
+def _layer_slice(row: Row, start_ns: int, duration_ns: int) -> TrackSlice:
     fused = dict.fromkeys(layer for kernel in row.kernels for layer in kernel.also_holds)
     facts = {
         "kind": row.kind,
@@ -132,13 +141,13 @@ def _layer_slice(row: Row, start_ns: int, duration_ns: int) -> Slice:
         "energy": units.energy(row.energy_mj) if row.energy_mj else None,
     }
     details = {key: fact for key, fact in facts.items() if fact}
-    return Slice(row.label, start_ns, duration_ns, "layer", details, row)
+    return TrackSlice(row.label, start_ns, duration_ns, "layer", details, row)
 
 
-def _nested(layers: Sequence[list[Slice]], depth: int) -> Iterator[Slice]:
+def _nest_in_modules(layers: Sequence[list[TrackSlice]], depth: int) -> Iterator[TrackSlice]:
     """Puts a module's slice around each run of its layers. A layer comes with its kernels."""
 
-    def module_of(slices: list[Slice]) -> list[str] | None:
+    def module_of(slices: list[TrackSlice]) -> list[str] | None:
         row = slices[0].row
         assert row is not None
         parents = row.path if row.operation else row.path[:-1]
@@ -151,5 +160,5 @@ def _nested(layers: Sequence[list[Slice]], depth: int) -> Iterator[Slice]:
             continue
         first, last = members[0][0], members[-1][0]
         length = last.start_ns + last.duration_ns - first.start_ns
-        yield Slice("/".join(module), first.start_ns, length, "module")
-        yield from _nested(members, depth + 1)
+        yield TrackSlice("/".join(module), first.start_ns, length, "module")
+        yield from _nest_in_modules(members, depth + 1)

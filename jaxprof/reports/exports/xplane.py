@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxprof.protos import XSpace
-from jaxprof.reports.exports.tracks import Slice, Track
+from jaxprof.reports.exports.tracks import Track, TrackSlice
 from jaxprof.reports.sheet import printable
 from jaxprof.results.profile import Case, Row
 
@@ -21,7 +21,8 @@ def xplane(tracks: Sequence[Track], host: str, is_on_gpu: bool = False) -> bytes
     space = XSpace(hostnames=[host])
     # XProf gives op statistics for planes of these two names only.
     plane = _Plane(space.planes.add(name="/device:GPU:0" if is_on_gpu else "/host:CPU"))
-    # Framework Op Stats adds up the events that have a `tf_op`. These give it the table's times.
+    # Framework Op Stats adds up the events that have a `tf_op`. Only the track that is laid out
+    # from the table's times gets that stat.
     counted = next((track for track in tracks if not track.is_measured), None)
     for number, track in enumerate(tracks, start=1):
         line = plane.message.lines.add(id=number, name=track.name)
@@ -36,14 +37,16 @@ class _Plane:
         self._event_ids: dict[str, int] = {}
         self._stat_ids: dict[str, int] = {}
 
-    def add(self, line: Any, each: Slice, counted_as: Row | None) -> None:
+    def add(self, line: Any, each: TrackSlice, counted_as: Row | None) -> None:
         event = line.events.add(
             metadata_id=_id_of(_plain(each.name), self._event_ids, self.message.event_metadata),
             offset_ps=min(each.start_ns * 1000, _LONGEST_PS),
             duration_ps=min(each.duration_ns * 1000, _LONGEST_PS),
         )
         details = {name: printable(str(value)) for name, value in each.details.items()}
-        for name, text in (details | ({"tf_op": _op(counted_as)} if counted_as else {})).items():
+        if counted_as:
+            details["tf_op"] = _op(counted_as)
+        for name, text in details.items():
             stat_id = _id_of(name, self._stat_ids, self.message.stat_metadata)
             event.stats.add(metadata_id=stat_id, str_value=text)
 

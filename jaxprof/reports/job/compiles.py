@@ -16,8 +16,8 @@ _CAUSES = {
 }
 
 
-def together(compiles: Sequence[Compile]) -> Compile:
-    """With the first one's place and cause."""
+def add_up_compiles(compiles: Sequence[Compile]) -> Compile:
+    """The compiles as one, with the first compile's place and cause."""
     return replace(
         compiles[0],
         python_ms=sum(each.python_ms for each in compiles),
@@ -27,39 +27,44 @@ def together(compiles: Sequence[Compile]) -> Compile:
     )
 
 
-def cause_of(done: Compile) -> str:
-    if not done.changes:
-        return _CAUSES.get(done.cause or "", done.cause or "-")
-    first, *others = done.changes
-    arguments = {change.argument for change in others} - {first.argument}
-    same = [change for change in others if change.argument == first.argument]
-    shown = [first, *same, *(others if len(others) == 1 and not same else ())]
-    more = len(arguments) * (len(shown) <= len(others))
-    return "; ".join(map(_change, shown)) + f"; and {plural(more, 'more argument')}" * bool(more)
+def cause_of(record: Compile) -> str:
+    if not record.changes:
+        return _CAUSES.get(record.cause or "", record.cause or "-")
+    first, *others = record.changes
+    if len(others) == 1:
+        return f"{_describe_change(first)}; {_describe_change(others[0])}"
+    text = "; ".join(
+        _describe_change(each) for each in record.changes if each.argument == first.argument
+    )
+    if more := {change.argument for change in others} - {first.argument}:
+        text += f"; and {plural(len(more), 'more argument')}"
+    return text
 
 
-def _change(change: Change) -> str:
+def _describe_change(change: Change) -> str:
     what = "static value" if change.what == STATIC else change.what
     return f"{change.argument}: {what} {change.old} → {change.new}"
 
 
 def compile_sheet(part: JobPart) -> Sheet | None:
-    rows = _of_functions(part.compiles)
+    rows = _function_rows(part.compiles)
     longest = sorted(rows, key=lambda row: (not row.is_again, -row.time_ms))
     rest = [row for row in longest[_MOST_ROWS:] if row.function]
     rows = sorted(longest[:_MOST_ROWS], key=lambda row: row.start_ms)
     if rest:
-        rows.append(replace(together(rest), function="others", place=None, cause=None, changes=[]))
+        rows.append(
+            replace(add_up_compiles(rest), function="others", place=None, cause=None, changes=[])
+        )
     eager = sorted((x for x in part.compiles if not x.function), key=lambda row: -row.time_ms)
     rows += eager[:_MOST_EAGER_LINES]
     if others := eager[_MOST_EAGER_LINES:]:
-        rows.append(replace(together(others), place=None))
+        rows.append(replace(add_up_compiles(others), place=None))
     if not rows:
         return None
-    whole = together(part.compiles)
+    whole = add_up_compiles(part.compiles)
     totals = [("Compiling", f"{units.duration(whole.time_ms)} in {plural(whole.count, 'compile')}")]
     if again := [each for each in part.compiles if each.is_again]:
-        lost = together(again)
+        lost = add_up_compiles(again)
         totals.append(
             ("Lost", f"{units.duration(lost.time_ms)} in {plural(lost.count, 'recompile')}")
         )
@@ -68,18 +73,28 @@ def compile_sheet(part: JobPart) -> Sheet | None:
         [
             Column("Compiled", [row.function or "eager operations" for row in rows], is_key=True),
             Column("Called at", [_place(row) for row in rows], hide_rank=3),
-            Column("Step", [f"{row.step + 1:,}" if row.step else "-" for row in rows], True, 2),
-            Column("Count", [f"{row.count:,}" for row in rows], True),
-            Column("Tracing", [units.duration(row.python_ms) for row in rows], True, 1),
-            Column("Time", [units.duration(row.time_ms) for row in rows], True),
+            Column(
+                "Step",
+                [f"{row.step + 1:,}" if row.step else "-" for row in rows],
+                numeric=True,
+                hide_rank=2,
+            ),
+            Column("Count", [f"{row.count:,}" for row in rows], numeric=True),
+            Column(
+                "Tracing",
+                [units.duration(row.python_ms) for row in rows],
+                numeric=True,
+                hide_rank=1,
+            ),
+            Column("Time", [units.duration(row.time_ms) for row in rows], numeric=True),
             Column("Cause", [_first_cause(row) for row in rows], wraps=True),
         ],
         totals=totals,
-        notes=[Note(cached)] * bool(whole.from_cache),
+        notes=[Note(cached)] if whole.from_cache else [],
     )
 
 
-def _of_functions(compiles: Sequence[Compile]) -> list[Compile]:
+def _function_rows(compiles: Sequence[Compile]) -> list[Compile]:
     alike: dict[Hashable, list[Compile]] = {}
     for each in (each for each in compiles if each.function):
         first = (each.changes[0].argument, each.changes[0].what) if each.changes else None
@@ -87,7 +102,7 @@ def _of_functions(compiles: Sequence[Compile]) -> list[Compile]:
     return [
         row
         for same in alike.values()
-        for row in ([together(same)] if len(same) > _MOST_ALIKE else same)
+        for row in ([add_up_compiles(same)] if len(same) > _MOST_ALIKE else same)
     ]
 
 
@@ -96,4 +111,4 @@ def _place(row: Compile) -> str:
 
 
 def _first_cause(row: Compile) -> str:
-    return cause_of(row) + ", and so on" * bool(row.changes and row.count > 1)
+    return f"{cause_of(row)}, and so on" if row.changes and row.count > 1 else cause_of(row)

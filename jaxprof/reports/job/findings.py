@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jaxprof.errors import plural
 from jaxprof.reports import units
-from jaxprof.reports.job.compiles import cause_of, together
+from jaxprof.reports.job.compiles import add_up_compiles, cause_of
 from jaxprof.results.combining import as_shown
 from jaxprof.results.job import (
     ANEW,
@@ -25,7 +25,7 @@ from jaxprof.results.job import (
 )
 from jaxprof.results.profile import Profile
 
-_MOST = 3
+_MOST_FINDINGS = 3
 # Of the wall time for what happens once, and of a step for what happens in each.
 _NOTABLE_ONCE, _NOTABLE_IN_STEPS = 0.01, 0.05
 _NOTABLE_COMPILING, _NOTABLE_LAYER = 0.10, 0.25
@@ -60,18 +60,19 @@ def job_findings(profile: Profile) -> list[str]:
     """Faults come before what any job could gain."""
     part = shown_part(profile.job)
     faults = sorted(
-        [*_recompiles(part), *_idle_lines(part), *_stall(part), *_eager_work(part)], reverse=True
+        [*_recompiles(part), *_idle_lines(part), *_blocking_fetch(part), *_eager_work(part)],
+        reverse=True,
     )
-    gains = sorted([*_heaviest_layer(profile, part), *_cache(part)], reverse=True)
-    return [saving.text for saving in (*faults, *gains)[:_MOST]]
+    gains = sorted([*_heaviest_layer(profile, part), *_missing_cache(part)], reverse=True)
+    return [saving.text for saving in (*faults, *gains)[:_MOST_FINDINGS]]
 
 
-def _saves(time_ms: float, part: JobPart, limit: str = "up to ") -> str:
+def _saving_text(time_ms: float, part: JobPart, limit: str = "up to ") -> str:
     share = units.percent(time_ms / (part.wall_ms or 1), 0)
     return f"Potential saving: {limit}{units.duration(time_ms)}, {share} of the job."
 
 
-def _saves_in_steps(time_ms: float, part: JobPart) -> str:
+def _step_saving_text(time_ms: float, part: JobPart) -> str:
     share = units.percent(time_ms / (_steady_ms(part) or 1), 0)
     return f"Potential saving: up to {units.duration(time_ms)}, {share} of the steps' time."
 
@@ -87,10 +88,10 @@ def _recompiles(part: JobPart) -> Iterator[_Saving]:
                 each.time_ms,
                 f"{each.place.short} compiled {plural(each.count, 'program')} among the steps. Put "
                 "it under a jit that is made once, and keep its shapes the same. "
-                + _saves(each.time_ms, part),
+                + _saving_text(each.time_ms, part),
             )
     for (function, cause), compiles in by_cause.items():
-        lost, worst = together(compiles), max(compiles, key=lambda each: each.time_ms)
+        lost, worst = add_up_compiles(compiles), max(compiles, key=lambda each: each.time_ms)
         if lost.time_ms < _NOTABLE_ONCE * part.wall_ms:
             continue
         fix = _FIXES.get(cause or "")
@@ -99,15 +100,15 @@ def _recompiles(part: JobPart) -> Iterator[_Saving]:
         if worst.cause == ANEW:
             where = f" at {worst.place.short}" if worst.place else ""
             text = f"{function} is jitted anew{where}, so it was compiled {times}."
-        sentences = [text, fix, _saves(lost.time_ms, part, "")]
+        sentences = [text, fix, _saving_text(lost.time_ms, part, "")]
         yield _Saving(lost.time_ms, " ".join(filter(None, sentences)))
 
 
-def _is_in_a_loop(done: Compile, part: JobPart) -> bool:
-    """One line can need many small programs at once, but hardly one for every other step."""
+def _is_in_a_loop(record: Compile, part: JobPart) -> bool:
+    """A line can need many small programs at once, but hardly a program for every other step."""
     steps = part.steps.count if part.steps else 0
-    is_long = done.time_ms >= _NOTABLE_ONCE * part.wall_ms
-    return is_long and done.count >= max(_STEPS_OF_COMPILES, steps / 2)
+    is_long = record.time_ms >= _NOTABLE_ONCE * part.wall_ms
+    return is_long and record.count >= max(_STEPS_OF_COMPILES, steps / 2)
 
 
 def _steady_ms(part: JobPart) -> float:
@@ -119,9 +120,8 @@ def _idle_lines(part: JobPart) -> Iterator[_Saving]:
     groups: dict[tuple[str, str, str, str | None], list[Line]] = {}
     for line in part.lines:
         jit = line.library if _is_in_a_jit(line) else None
-        groups.setdefault((line.place.file, line.place.function, line.activity, jit), []).append(
-            line
-        )
+        key = line.place.file, line.place.function, line.activity, jit
+        groups.setdefault(key, []).append(line)
     for (_, function, activity, jit), lines in groups.items():
         idle_ms = sum(line.idle_in_steps_ms for line in lines)
         if not idle_ms or idle_ms < _NOTABLE_IN_STEPS * _steady_ms(part):
@@ -139,7 +139,7 @@ def _idle_lines(part: JobPart) -> Iterator[_Saving]:
             fix = "flax.nnx.cached_partial, or jax.jit on nnx.split's state, avoids that."
             fix = fix if jit == "flax" else "Flatten them once, outside the loop."
             text = f"At {place.short}, {jit} takes {each} to walk the step's arguments. {fix}"
-        yield _Saving(idle_ms, f"{text} {_saves_in_steps(idle_ms, part)}")
+        yield _Saving(idle_ms, f"{text} {_step_saving_text(idle_ms, part)}")
 
 
 def _is_in_a_jit(line: Line) -> bool:
@@ -151,7 +151,7 @@ def _hidden_python_ms(part: JobPart) -> float:
 
 
 def _eager_work(part: JobPart) -> Iterator[_Saving]:
-    """Where the device runs them, and not only where it waits for their dispatch."""
+    """Eager operations that the device spends time running, and not only waiting for."""
     lines = [line for line in part.lines if line.activity == EAGER]
     line = max(lines, key=lambda each: each.idle_ms + each.hidden_ms, default=None)
     time_ms = part.time_in(EAGER)
@@ -162,12 +162,12 @@ def _eager_work(part: JobPart) -> Iterator[_Saving]:
         yield _Saving(
             time_ms,
             f"Most of the work is in eager operations{where}. Put the "
-            f"whole step under jax.jit, with its gradient. {_saves(time_ms, part)}",
+            f"whole step under jax.jit, with its gradient. {_saving_text(time_ms, part)}",
         )
 
 
-def _stall(part: JobPart) -> Iterator[_Saving]:
-    """Without the wait, Python's work for the next step would run while the device is busy."""
+def _blocking_fetch(part: JobPart) -> Iterator[_Saving]:
+    """A fetch that blocks Python, whose work for the next step could overlap the device's."""
     waits: Sequence[Line] = [line for line in part.lines if line.activity == FETCH]
     line = max(waits, key=lambda each: each.hidden_in_steps_ms, default=None)
     if line is None or not part.steps or part.steps.ahead_ms > line.hidden_in_steps_ms / 2:
@@ -179,23 +179,23 @@ def _stall(part: JobPart) -> Iterator[_Saving]:
             units.duration(part.per_step(ms))
             for ms in (line.hidden_in_steps_ms, part.idle_in_steps_ms)
         )
-        code = f" ({line.place.text})" * bool(line.place.text)
+        code = f" ({line.place.text})" if line.place.text else ""
         yield _Saving(
             saved_ms,
             f"{line.place.short}{code} waits {waited} a step for the device, which then waits "
             f"{idle} for Python. Fetch results only now and then, so that the two overlap. "
-            + _saves_in_steps(saved_ms, part),
+            + _step_saving_text(saved_ms, part),
         )
 
 
-def _cache(part: JobPart) -> Iterator[_Saving]:
+def _missing_cache(part: JobPart) -> Iterator[_Saving]:
     first = [each for each in part.compiles if each.function and not each.is_again]
     time_ms = sum(each.xla_ms for each in first if each.xla_ms >= _CACHED_FROM_MS)
     if not part.has_cache and time_ms >= _NOTABLE_COMPILING * part.wall_ms:
         yield _Saving(
             time_ms,
             "No compiled program is kept for the next run. Set JAX_COMPILATION_CACHE_DIR to a "
-            f"folder. {_saves(time_ms, part)}",
+            f"folder. {_saving_text(time_ms, part)}",
         )
 
 
@@ -203,22 +203,26 @@ def _heaviest_layer(profile: Profile, part: JobPart) -> Iterator[_Saving]:
     starved_ms = sum(line.idle_in_steps_ms for line in part.lines if line.library in _LOADERS)
     if starved_ms > _NOTABLE_IN_STEPS * _steady_ms(part):  # The loader sets the pace.
         return
-    for case in as_shown(profile).cases[:1]:
-        times: dict[str, float] = {}
-        for row in (row for row in case.rows if row.is_layer):
+    cases = as_shown(profile).cases
+    if not cases:
+        return
+    case = cases[0]
+    times: dict[str, float] = {}
+    for row in case.rows:
+        if row.is_layer:
             times[row.layer] = times.get(row.layer, 0.0) + (row.in_model_ms or 0.0)
-        layer = max(times, key=times.__getitem__, default=None)
-        if layer is None or not case.in_model_ms or len(times) < 2:
-            continue
-        share = times[layer] / case.in_model_ms
-        own = [phase for phase in part.phases if phase.name == case.program]
-        time_ms = sum(min(share * x.time_ms, times[layer] * (x.calls or 0)) for x in own)
-        # What Python does meanwhile would take as long with a faster layer.
-        time_ms = min(time_ms, sum(x.in_steps_ms for x in own) - _hidden_python_ms(part))
-        if share >= _NOTABLE_LAYER and time_ms >= _NOTABLE_IN_STEPS * _steady_ms(part) > 0:
-            yield _Saving(
-                time_ms,
-                f"{layer} takes {units.percent(share, 0)} of {case.program}, "
-                f"{units.duration(times[layer])} a call. Make it smaller, or try it in bfloat16. "
-                + _saves_in_steps(time_ms, part),
-            )
+    if not case.in_model_ms or len(times) < 2:
+        return
+    layer = max(times, key=lambda name: times[name])
+    share = times[layer] / case.in_model_ms
+    own = [phase for phase in part.phases if phase.name == case.program]
+    time_ms = sum(min(share * x.time_ms, times[layer] * (x.calls or 0)) for x in own)
+    # What Python does meanwhile would take as long with a faster layer.
+    time_ms = min(time_ms, sum(x.in_steps_ms for x in own) - _hidden_python_ms(part))
+    if share >= _NOTABLE_LAYER and time_ms >= _NOTABLE_IN_STEPS * _steady_ms(part) > 0:
+        yield _Saving(
+            time_ms,
+            f"{layer} takes {units.percent(share, 0)} of {case.program}, "
+            f"{units.duration(times[layer])} a call. Make it smaller, or try it in bfloat16. "
+            + _step_saving_text(time_ms, part),
+        )

@@ -1,5 +1,6 @@
 """The tables of a job: its wall time, its lines, its compiles and its steps."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from jaxprof.errors import plural
@@ -32,7 +33,7 @@ _SPARKS, _SPARK_WIDTH = "▁▂▃▄▅▆▇█", 60
 
 
 def job_sheets(profile: Profile, draws: bool = True) -> dict[str, Sheet]:
-    """By their subjects. `draws` says whether text may hold a chart."""
+    """The job's tables, by subject. `draws` says whether text may hold a chart."""
     part = shown_part(profile.job)
     sheets = {
         "time": _wall_sheet(profile, part),
@@ -45,24 +46,29 @@ def job_sheets(profile: Profile, draws: bool = True) -> dict[str, Sheet]:
 
 
 def _wall_sheet(profile: Profile, part: JobPart) -> Sheet:
-    phases = _with_minor_functions_together(part)
+    phases = _merge_minor_functions(part)
     shares = [phase.time_ms / (part.wall_ms or 1) for phase in phases]
+    calls = ["-" if phase.calls is None else f"{phase.calls:,}" for phase in phases]
     columns = [
         Column("Where the time went", [phase.name for phase in phases], wraps=True, is_key=True),
-        Column("Calls", ["-" if x.calls is None else f"{x.calls:,}" for x in phases], True, 1),
-        Column("Time", [_sampled(phase.time_ms, phase.calls) for phase in phases], True),
-        Column("Share", list(map(units.percent, shares)), True),
+        Column("Calls", calls, numeric=True, hide_rank=1),
+        Column(
+            "Time", [_sampled_time(phase.time_ms, phase.calls) for phase in phases], numeric=True
+        ),
+        Column("Share", list(map(units.percent, shares)), numeric=True),
     ]
     if part.steps:
-        columns.append(Column("Per step", [_per_step(part, x.in_steps_ms) for x in phases], True))
+        columns.append(
+            Column("Per step", [_per_step(part, x.in_steps_ms) for x in phases], numeric=True)
+        )
     placed = 1 - part.time_in(UNPLACED) / (part.wall_ms or 1)
     versions = [f"{x} {profile.versions[x]}" for x in ("jax", "jaxprof") if x in profile.versions]
-    whose = f"process {part.process} of {part.processes}" * (part.processes > 1)
+    process = f"process {part.process} of {part.processes}" if part.processes > 1 else ""
     return Sheet(
         columns,
         title=title_of(profile),
         header=[
-            [fact for fact in (part.device, whose) if fact],
+            [fact for fact in (part.device, process) if fact],
             [*versions, *([f"run {profile.id}"] if profile.id else [])],
         ],
         bars=[share / (max(shares) or 1) for share in shares],
@@ -77,7 +83,7 @@ def _wall_sheet(profile: Profile, part: JobPart) -> Sheet:
     )
 
 
-def _sampled(time_ms: float, calls: int | None) -> str:
+def _sampled_time(time_ms: float, calls: int | None) -> str:
     return "too short" if calls and not time_ms else units.duration(time_ms)
 
 
@@ -85,16 +91,18 @@ def _per_step(part: JobPart, in_steps_ms: float) -> str:
     return units.duration(part.per_step(in_steps_ms)) if in_steps_ms else "-"
 
 
-def _with_minor_functions_together(part: JobPart) -> list[Phase]:
+def _merge_minor_functions(part: JobPart) -> list[Phase]:
     functions = [phase for phase in part.phases if phase.calls is not None]
-    minor = functions[_MOST_FUNCTIONS - 1 :] if len(functions) > _MOST_FUNCTIONS else []
-    rest = Phase(
-        f"{len(minor)} more functions",
-        sum(phase.time_ms for phase in minor),
-        sum(phase.in_steps_ms for phase in minor),
-        sum(phase.calls or 0 for phase in minor),
-    )
-    phases = [*(phase for phase in part.phases if phase not in minor), *[rest] * bool(minor)]
+    phases = list(part.phases)
+    if len(functions) > _MOST_FUNCTIONS:
+        minor = functions[_MOST_FUNCTIONS - 1 :]
+        rest = Phase(
+            name=f"{len(minor)} more functions",
+            time_ms=sum(phase.time_ms for phase in minor),
+            in_steps_ms=sum(phase.in_steps_ms for phase in minor),
+            calls=sum(phase.calls or 0 for phase in minor),
+        )
+        phases = [*(phase for phase in phases if phase not in minor), rest]
     return sorted(phases, key=lambda phase: (phase.name in (OWN, UNPLACED), -phase.time_ms))
 
 
@@ -108,22 +116,24 @@ def _process_sheet(parts: Sequence[JobPart]) -> Sheet | None:
         return Column(title, list(map(units.duration, values)), numeric=True)
 
     note = f"The other tables of the job are of process {shown_part(parts).process}"
-    note += ", whose device was idle longest in the steps." if parts[1:] else "."
-    lacking = parts[0].processes - len(parts)
-    missing = (
-        f"The parts of {lacking} of the {parts[0].processes} processes are missing. If they were "
-        "saved on other hosts, copy their part-N.json files into this run's folder."
-    )
+    note += ", whose device was idle longest in the steps." if len(parts) > 1 else "."
+    notes = [Note(note)]
+    if (lacking := parts[0].processes - len(parts)) > 0:
+        missing = (
+            f"The parts of {lacking} of the {parts[0].processes} processes are missing. If they "
+            "were saved on other hosts, copy their part-N.json files into this run's folder."
+        )
+        notes.append(Note(missing))
     return Sheet(
         [
-            Column("Process", [str(part.process) for part in shown], True, is_key=True),
+            Column("Process", [str(part.process) for part in shown], numeric=True, is_key=True),
             Column("Host", [part.host or units.UNKNOWN for part in shown], wraps=True),
             times("Wall time", [part.wall_ms for part in shown]),
             times("Compiling", [part.time_in(COMPILING) for part in shown]),
             times("Step", [x.steps.timing.median_ms if x.steps else None for x in shown]),
             times("Idle per step", [part.per_step(part.idle_in_steps_ms) for part in shown]),
         ],
-        notes=[Note(note), *[Note(missing)] * (lacking > 0)],
+        notes=notes,
     )
 
 
@@ -131,8 +141,8 @@ def _line_sheet(part: JobPart) -> Sheet | None:
     step_ms = sum(phase.in_steps_ms for phase in part.phases)
 
     def weight(line: Line) -> float:
-        """Its share of the job, or of the steps."""
-        waited_ms = line.hidden_in_steps_ms * (line.activity == FETCH)
+        """The line's share of the job or of the steps, whichever is larger."""
+        waited_ms = line.hidden_in_steps_ms if line.activity == FETCH else 0.0
         in_steps_ms = line.idle_in_steps_ms + min(waited_ms, part.idle_in_steps_ms)
         return max(line.idle_ms / (part.wall_ms or 1), in_steps_ms / (step_ms or 1))
 
@@ -143,17 +153,17 @@ def _line_sheet(part: JobPart) -> Sheet | None:
     columns = [
         Column("Line", [line.place.short for line in lines], is_key=True),
         Column("Function", [line.place.function for line in lines], hide_rank=4),
-        Column("Code", [_shortened(line.place.text) for line in lines], hide_rank=3, wraps=True),
-        Column("Doing", list(map(_doing, lines)), hide_rank=5),
-        Column("Device idle", [units.duration(line.idle_ms) for line in lines], True),
+        Column("Code", [_shorten(line.place.text) for line in lines], hide_rank=3, wraps=True),
+        Column("Doing", list(map(_activity_text, lines)), hide_rank=5),
+        Column("Device idle", [units.duration(line.idle_ms) for line in lines], numeric=True),
     ]
     if part.steps:
         per_step = [_per_step(part, line.idle_in_steps_ms) for line in lines]
-        columns.append(Column("Per step", per_step, True))
+        columns.append(Column("Per step", per_step, numeric=True))
     notes = []
     if any(line.activity == FETCH and line.hidden_ms for line in lines):
         waits = [units.duration(x.hidden_ms) if x.activity == FETCH else "-" for x in lines]
-        columns.append(Column("Waits", waits, True))
+        columns.append(Column("Waits", waits, numeric=True))
         notes.append(
             Note(
                 "Waits is the time in which Python waits for the device, and so cannot prepare "
@@ -163,11 +173,11 @@ def _line_sheet(part: JobPart) -> Sheet | None:
     return Sheet(columns, notes=notes)
 
 
-def _shortened(code: str) -> str:
+def _shorten(code: str) -> str:
     return code if len(code) <= _LONGEST_CODE else f"{code[: _LONGEST_CODE - 3]}..."
 
 
-def _doing(line: Line) -> str:
+def _activity_text(line: Line) -> str:
     if line.activity == PYTHON:
         return f"Python in {line.library}" if line.library else "Python"
     return _ACTIVITIES.get(line.activity, line.activity)
@@ -177,23 +187,26 @@ def _step_sheet(profile: Profile, part: JobPart, draws: bool) -> Sheet:
     steps = part.steps
     slow = sorted(steps.slow if steps else (), key=lambda step: -step.time_ms)
     shown = sorted(slow[:_MOST_SLOW_STEPS], key=lambda step: step.number)
-    usual_ms = (steps and steps.timing.median_ms) or 1
+    usual_ms = steps.timing.median_ms if steps and steps.timing.median_ms else 1
     columns = [
-        Column("Slow step", [f"{step.number:,}" for step in shown], True),
-        Column("Time", [units.duration(step.time_ms) for step in shown], True),
-        Column("Times the median", [units.number(step.time_ms / usual_ms) for step in shown], True),
+        Column("Slow step", [f"{step.number:,}" for step in shown], numeric=True),
+        Column("Time", [units.duration(step.time_ms) for step in shown], numeric=True),
+        Column(
+            "Times the median",
+            [units.number(step.time_ms / usual_ms) for step in shown],
+            numeric=True,
+        ),
         Column("Mostly in", [step.cause or units.UNKNOWN for step in shown], wraps=True),
     ]
-    notes = dict.fromkeys(note for each in profile.job for note in each.notes)
+    notes = [f"These are the {len(shown)} slowest steps."] if len(slow) > len(shown) else []
+    if steps:
+        notes += _notes_on_steps(steps)
+    notes += dict.fromkeys(note for each in profile.job for note in each.notes)
     return Sheet(
         columns if shown else [],
         totals=list(_step_totals(steps, draws)) if steps else [("Steps", "no function ran twice")],
         findings=job_findings(profile),
-        notes=[
-            *[Note(f"These are the {len(shown)} slowest steps.")] * (len(slow) > len(shown)),
-            *map(Note, _notes_on_steps(steps) if steps else ()),
-            *map(Note, notes),
-        ],
+        notes=list(map(Note, notes)),
     )
 
 
@@ -204,7 +217,7 @@ def _step_totals(steps: Steps, draws: bool) -> Iterator[tuple[str, str]]:
     if timing.spread is not None:
         facts.append(f"spread {units.percent(timing.spread, 0)}")
         facts.append(f"p90 {units.duration(timing.p90_ms)}")
-    yield "Step time", ", ".join(facts) + "; none was slow" * (not steps.slow)
+    yield "Step time", ", ".join(facts) + ("" if steps.slow else "; none was slow")
     if steps.groups and steps.groups[0].count == 1:
         yield "First step", units.duration(steps.groups[0].total_ms)
     if draws and len(steps.groups) > 2 and timing.median_ms:
@@ -214,7 +227,7 @@ def _step_totals(steps: Steps, draws: bool) -> Iterator[tuple[str, str]]:
 def _sparkline(steps: Steps, median_ms: float) -> str:
     """Each mark has the mean of its steps. The median is a quarter of the height."""
     groups = steps.groups[1:]
-    size = -(-len(groups) // _SPARK_WIDTH)
+    size = math.ceil(len(groups) / _SPARK_WIDTH)
     marks = [groups[at : at + size] for at in range(0, len(groups), size)]
     means = [sum(x.total_ms for x in own) / (sum(x.count for x in own) or 1) for own in marks]
     levels = (min(round(2 * ms / median_ms), len(_SPARKS)) for ms in means)

@@ -1,8 +1,7 @@
-"""What the report's code is given. Unknown values are left out."""
+"""The data that the report's JavaScript is given. Unknown values are left out."""
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from jaxprof.analysis.bounds import model_bound_ms, utilisation
@@ -16,7 +15,7 @@ from jaxprof.reports import units
 from jaxprof.reports.case_titles import titles_of
 from jaxprof.reports.exports.csv_format import profile_csv
 from jaxprof.reports.page.job_data import job_data
-from jaxprof.reports.page.sheets import beside, sheet_data, texts
+from jaxprof.reports.page.sheets import note_texts, side_by_side_tables
 from jaxprof.reports.sheet import Note, printable
 from jaxprof.reports.tables import (
     communication,
@@ -30,7 +29,8 @@ from jaxprof.reports.tables.layer_sheet import header, title_of
 from jaxprof.reports.tables.notes import about_the_view, notes_on
 from jaxprof.reports.tables.time_columns import alone_mark, in_model_mark
 from jaxprof.results.combining import as_shown
-from jaxprof.results.profile import BACKWARD, Case, Profile, total
+from jaxprof.results.profile import BACKWARD, Case, Profile, Row, total
+from jaxprof.results.resources import Peaks
 from jaxprof.results.timing import Timing
 
 _BINS = 24
@@ -43,9 +43,10 @@ _Data = dict[str, Any]
 
 def page_data(profiles: Sequence[Profile], view: View) -> _Data:
     runs = [_run(as_shown(profile), view) for profile in profiles]
-    for letter, run in zip(LETTERS, runs if runs[1:] else (), strict=False):
-        run["letter"] = letter
-    data: _Data = _shown({"runs": runs, "beside": list(beside(profiles, view))})
+    if len(runs) > 1:
+        for letter, run in zip(LETTERS, runs, strict=False):
+            run["letter"] = letter
+    data: _Data = _compact({"runs": runs, "beside": list(side_by_side_tables(profiles, view))})
     for run, profile in zip(data["runs"], profiles, strict=True):
         run["csv"] = profile_csv(profile, View())
         if (shown := profile_csv(as_shown(profile), view)) != run["csv"]:
@@ -53,12 +54,12 @@ def page_data(profiles: Sequence[Profile], view: View) -> _Data:
     return data
 
 
-def _shown(value: Any) -> Any:
-    """Without nulls in records, needless digits, or characters that would reorder text."""
+def _compact(value: Any) -> Any:
+    """Drops nulls from records and needless digits, and spells out control characters."""
     if isinstance(value, dict):
-        return {key: _shown(each) for key, each in value.items() if each is not None}
+        return {key: _compact(each) for key, each in value.items() if each is not None}
     if isinstance(value, (list, tuple)):
-        return [_shown(each) for each in value]
+        return [_compact(each) for each in value]
     if isinstance(value, float):
         return float(f"{value:.6g}")
     return printable(value) if isinstance(value, str) else value
@@ -68,7 +69,7 @@ def _run(profile: Profile, view: View) -> _Data:
     about = {
         "Run": profile.id,
         "Started": profile.created,
-        "Command": profile.command and shlex.join(profile.command),
+        "Command": shlex.join(profile.command) if profile.command else None,
         "Credit": profile.credit,
     }
     groups: dict[str, Mapping[str, object]] = {
@@ -89,24 +90,30 @@ def _run(profile: Profile, view: View) -> _Data:
             for case, title in zip(profile.cases, titles_of(profile.cases), strict=True)
         ],
         "sweeps": [] if profile.job else list(_sweeps(profile.cases)),
-        "job": job_data(profile, partial(sheet_data, has_header=False)) if profile.job else None,
+        "job": job_data(profile) if profile.job else None,
     }
 
 
 def _case(profile: Profile, case: Case, title: str, view: View) -> _Data:
     roofline, (lines, count) = Roofline(case), select(case, view)
     names = ["time", "error"] if any(row.error for row in case.rows) else ["time"]
-    names += ["own_error"] * any(row.own_error is not None for row in case.rows)
-    names += ["at_peak"] * has_peak(case)
-    names += ["joules"] * bool(case.power)
+    if any(row.own_error is not None for row in case.rows):
+        names.append("own_error")
+    if has_peak(case):
+        names.append("at_peak")
+    if case.power:
+        names.append("joules")
+    facts = header(profile, case)
     return {
         "title": title or (case.runtime if case.tool else case.label),
         "program": case.program,
-        "header": [" · ".join(facts) for facts in header(profile, case)[:-1] if facts],
+        "header": [
+            " · ".join(line) for line in (facts.model, facts.setting, *facts.deployment) if line
+        ],
         "cards": [card for card in _cards(case) if card[1] != units.UNKNOWN],
         "findings": findings({"": case}),
         "totals": list(footer.totals(case, names)),
-        "notes": texts(
+        "notes": note_texts(
             [
                 *about_the_view(case, view, count),
                 *_statistics(case),
@@ -114,20 +121,25 @@ def _case(profile: Profile, case: Case, title: str, view: View) -> _Data:
             ]
         ),
         "warnings": [(warning.message, warning.advice) for warning in case.warnings],
-        "time": "In model"
-        if case.tracing
-        else case.statistic.capitalize()
-        if case.tool
-        else "Time",
+        "time": _time_title(case),
         "heldKinds": list(by_kind(case).items()),
         "rowsMs": case.rows_ms,
         "rows": [_row(line, case, roofline) for line in lines],
         "atStake": [label for _, label, _ in most_at_stake(case)],
-        "peaks": case.peaks
-        and {
-            "compute": list(case.peaks.flops_per_s.items()),
-            "memory": [(each.size, each.bytes_per_s) for each in case.peaks.bandwidths],
-        },
+        "peaks": _peaks(case.peaks) if case.peaks else None,
+    }
+
+
+def _time_title(case: Case) -> str:
+    if case.tracing:
+        return "In model"
+    return case.statistic.capitalize() if case.tool else "Time"
+
+
+def _peaks(peaks: Peaks) -> _Data:
+    return {
+        "compute": list(peaks.flops_per_s.items()),
+        "memory": [(each.size, each.bytes_per_s) for each in peaks.bandwidths],
     }
 
 
@@ -136,7 +148,7 @@ def _statistics(case: Case) -> Iterator[Note]:
         text = (
             "In model is the mean over the traced calls, without the fastest and the slowest ones."
         )
-        yield Note(text + " Alone is a median." * case.has_alone)
+        yield Note(f"{text} Alone is a median." if case.has_alone else text)
     elif case.tracing:
         yield Note("In model is the total over the trace.")
 
@@ -146,21 +158,18 @@ def _cards(case: Case) -> Iterator[tuple[str, str, str]]:
     if case.out_of_memory:
         yield "Whole model", "Out of memory", ""
     elif model.statistic:
-        spread = f", spread {units.percent(model.spread, 0)}" * (model.spread is not None)
+        spread = "" if model.spread is None else f", spread {units.percent(model.spread, 0)}"
         yield "Whole model", units.duration(model.typical_ms), model.statistic + spread
     if case.throughput:
         yield "Throughput", units.number(case.throughput), footer.throughput_unit(case)
     layers = len({row.layer for row in case.rows if row.is_layer})
-    yield (
-        "Layers",
-        f"{layers:,}",
-        f"{units.duration(case.rows_ms)} in all rows" * bool(case.rows_ms),
-    )
+    rows_time = f"{units.duration(case.rows_ms)} in all rows" if case.rows_ms else ""
+    yield "Layers", f"{layers:,}", rows_time
     yield "Parameters", units.count(total(row.params for row in case.rows)), ""
-    whose = (
-        "" if not case.mesh else ", on one device" if case.is_imported_trace else ", on all devices"
-    )
-    yield "FLOPs", units.count(resource_facts.flops_of(case)), f"in a call{whose}"
+    scope = "in a call"
+    if case.mesh:
+        scope += ", on one device" if case.is_imported_trace else ", on all devices"
+    yield "FLOPs", units.count(resource_facts.flops_of(case)), scope
     if case.communicates and case.rows_ms:
         exposed_ms = communication.exposed_ms(case)
         share = units.percent(exposed_ms / case.rows_ms, 0)
@@ -171,7 +180,8 @@ def _cards(case: Case) -> Iterator[tuple[str, str, str]]:
         bound = units.duration(model_bound_ms(case, case.chip))
         yield "Lower bound", bound, f"on {case.chip.name}, not measured"
     if case.memory:
-        yield "Memory", units.byte_count(case.memory.total), memory_facts.whose(case, case.memory)
+        provenance = memory_facts.provenance(case, case.memory)
+        yield "Memory", units.byte_count(case.memory.total), provenance
     yield from deployment_facts.cards(case)
     if case.power:
         assumed = f"assuming {case.power.model_w:g} W" if case.power.is_assumed else "a call"
@@ -186,9 +196,9 @@ def _row(line: Line, case: Case, roofline: Roofline) -> _Data:
         "label": row.label if row.label != row.layer else None,
         "modules": list(filter(None, row.path if row.operation else row.path[:-1])),
         "source": row.source,
-        "backward": (is_layer and not row.is_update and row.direction == BACKWARD) or None,
+        "backward": True if is_layer and not row.is_update and row.direction == BACKWARD else None,
         "kind": None if row.kind == "unknown" else row.kind,
-        "family": (family_of(row) or ("dense" if row.mnk else "other")) if is_layer else "overhead",
+        "family": _family(row),
         "shape": units.shapes(row.output_shapes) if row.output_shapes else None,
         "params": row.params if is_layer or row.params else None,
         "flops": row.flops if is_layer else None,
@@ -201,7 +211,7 @@ def _row(line: Line, case: Case, roofline: Roofline) -> _Data:
         "perCall": case.time_per_call(row) if row.calls != 1 else None,
         "mark": (in_model_mark(row) if case.tracing else alone_mark(row)) or None,
         "alone": row.alone_ms if case.tracing else None,
-        "aloneMark": alone_mark(row) or None if case.tracing else None,
+        "aloneMark": (alone_mark(row) or None) if case.tracing else None,
         "fused": row.fused_into,
         "error": row.error,
         "ownError": row.own_error,
@@ -214,8 +224,14 @@ def _row(line: Line, case: Case, roofline: Roofline) -> _Data:
         "ofPeak": place.share,
         "bound": place.bound,
         "spread": _distribution(row.in_model, "in the model")
-        or _distribution(row.alone, "alone" * (not case.tool)),
+        or _distribution(row.alone, "" if case.tool else "alone"),
     }
+
+
+def _family(row: Row) -> str:
+    if not row.is_layer:
+        return "overhead"
+    return family_of(row) or ("dense" if row.mnk else "other")
 
 
 def _distribution(timing: Timing, where: str) -> _Data | None:
@@ -248,7 +264,7 @@ def _sweeps(cases: Sequence[Case]) -> Iterator[_Data]:
 
 def _curves(cases: Sequence[Case], axis: str) -> _Data:
     """Over batches, times are for each example. Layers go by their own times, as fusion changes."""
-    examples = [case.batch or 1 if axis == "batch" else 1 for case in cases]
+    examples = [(case.batch or 1) if axis == "batch" else 1 for case in cases]
     times = [{row.label: row.own_ms for row in case.rows if row.is_layer} for case in cases]
     costliest = sorted(times[-1], key=lambda name: -(times[-1][name] or 0))[:_MOST_CURVES]
     is_whole = all(case.model_ms for case in cases)

@@ -1,12 +1,12 @@
-"""What the report's code is given of a whole job."""
+"""The data that the report's JavaScript is given about a whole job."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from jaxprof.reports import units
 from jaxprof.reports.job.findings import job_findings
 from jaxprof.reports.job.sheets import job_sheets
-from jaxprof.reports.sheet import Sheet
+from jaxprof.reports.page.sheets import sheet_data
 from jaxprof.results.job import COMPILING, PYTHON, STARTUP, JobPart, Steps, shown_part
 from jaxprof.results.profile import Profile
 
@@ -14,17 +14,18 @@ from jaxprof.results.profile import Profile
 _NAMED_PHASES = 5
 
 
-def job_data(profile: Profile, sheet_data: Callable[[Sheet], dict[str, Any]]) -> dict[str, Any]:
+def job_data(profile: Profile) -> dict[str, Any]:
     part, sheets = shown_part(profile.job), job_sheets(profile, draws=False)
+    device_facts = sheets["time"].header[0]
     return {
-        "header": [" · ".join(facts) for facts in sheets["time"].header[:1] if facts],
+        "header": [" · ".join(device_facts)] if device_facts else [],
         "cards": list(_cards(part)),
         "findings": job_findings(profile),
-        "sheets": {subject: sheet_data(sheet) for subject, sheet in sheets.items()},
+        "sheets": {name: sheet_data(sheet, has_header=False) for name, sheet in sheets.items()},
         "wallMs": part.wall_ms,
         "sliceMs": part.slice_ms,
         "timeline": _timeline(part),
-        "steps": part.steps and _steps(part.steps),
+        "steps": _steps(part.steps) if part.steps else None,
     }
 
 
@@ -42,7 +43,8 @@ def _timeline(part: JobPart) -> list[tuple[str, list[float]]]:
     padded = [(name, own + [0.0] * (length - len(own))) for name, own in part.timeline.items()]
     padded.sort(key=lambda pair: -sum(pair[1]))
     rest = [sum(same) for same in zip(*(own for _, own in padded[_NAMED_PHASES:]), strict=True)]
-    return [*padded[:_NAMED_PHASES], *[("the rest", rest)] * bool(rest)]
+    named = padded[:_NAMED_PHASES]
+    return [*named, ("the rest", rest)] if rest else named
 
 
 def _steps(steps: Steps) -> dict[str, Any]:
@@ -53,10 +55,11 @@ def _steps(steps: Steps) -> dict[str, Any]:
         points.append(
             {
                 "first": done + 1,
-                "last": (done := done + group.count),
+                "last": done + group.count,
                 "ms": group.total_ms / max(group.count, 1),
                 "traced": group.is_traced or None,
-                "slow": worst and (worst.number, worst.time_ms, worst.cause or "unknown"),
+                "slow": (worst.number, worst.time_ms, worst.cause or "unknown") if worst else None,
             }
         )
+        done += group.count
     return {"points": points, "medianMs": steps.timing.median_ms}

@@ -20,9 +20,9 @@ def totals(case: Case) -> Iterator[tuple[str, str]]:
         if not used.chip and case.peaks and case.peaks.is_stated:
             peak = "the peak that the trace states"
         text = f"{'' if used.is_complete else 'at least '}{units.percent(used.model)} of {peak}"
-        if again := sum(row.recomputed_flops or 0 for row in case.rows):
+        if recomputed := sum(row.recomputed_flops or 0 for row in case.rows):
             whole = units.percent(used.with_recomputed)
-            text += f"; {whole} with the {units.count(again)} FLOPs that are recomputed"
+            text += f"; {whole} with the {units.count(recomputed)} FLOPs that are recomputed"
         yield "MFU", text
 
 

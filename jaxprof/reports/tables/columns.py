@@ -21,31 +21,29 @@ _KNOWN_WITHOUT_RUNNING = {"flops", "bytes", "intensity", "mnk", *GROUPS["memory"
 
 
 def key_columns(rows: Sequence[Row], has_backward: bool) -> list[Column]:
-    passes = [row.direction if row.is_layer and not row.is_update else "-" for row in rows]
-    return [
-        Column("#", [str(row.index) for row in rows], numeric=True, is_key=True),
-        Column(
-            "Layer",
-            [row.layer for row in rows],
-            wraps=True,
-            is_key=True,
-            links=[row.source for row in rows],
-        ),
-        *[Column("Pass", passes, is_key=True)] * has_backward,
+    numbers = [str(row.index) for row in rows]
+    names, sources = [row.layer for row in rows], [row.source for row in rows]
+    columns = [
+        Column("#", numbers, numeric=True, is_key=True, is_minor=True),
+        Column("Layer", names, wraps=True, is_key=True, links=sources),
     ]
+    if has_backward:
+        passes = [row.direction if row.is_layer and not row.is_update else "-" for row in rows]
+        columns.append(Column("Pass", passes, is_key=True))
+    return columns
 
 
 def shown_names(case: Case, chosen: Sequence[str]) -> list[str]:
-    """Of a group, only the columns that can say something about this case."""
+    """The names of the columns to show. A group gives only the columns that apply to the case."""
     names = [
         name
         for each in chosen
         for name in GROUPS.get(each, [each])
         if each not in GROUPS or _applies(name, case)
     ]
-    if case.tool and "time" in names:  # It is that statistic.
+    if case.tool and "time" in names:  # The time column already shows the tool's statistic.
         names = [name for name in names if name != case.statistic or name in chosen]
-    if not case.tracing:  # Then the two are one column.
+    if not case.tracing:  # Without a trace, "time" and "alone" are one column.
         names = ["time" if name == "alone" else name for name in names]
     elif all(row.alone_ms is None for row in case.rows):
         names = ["time" if name == "alone" and name not in chosen else name for name in names]
@@ -68,15 +66,15 @@ def _usual_names(case: Case) -> list[str]:
     if case.tool:
         return _known_names(case)
     rows, is_measured = case.rows, case.runtime is not None
-    is_own = any(row.params is not None for row in rows)  # An imported trace has no shapes.
+    has_shapes = any(row.params is not None for row in rows)  # An imported trace has no shapes.
     types = {_type_of(row) for row in rows} - {"-", "int32", "bool"}
     wanted = {
         "kind": True,
-        **dict.fromkeys(("input", "output"), is_own),
-        "calls": is_own and any(row.calls != 1 for row in rows if row.is_layer),
-        "params": is_own,
+        **dict.fromkeys(("input", "output"), has_shapes),
+        "calls": has_shapes and any(row.calls != 1 for row in rows if row.is_layer),
+        "params": has_shapes,
         "flops": any(row.params is not None or row.flops for row in rows),
-        "bytes": is_own and not is_measured,
+        "bytes": has_shapes and not is_measured,
         "lower_bound": case.chip,
         "at_peak": case.out_of_memory and has_peak(case),
         "type": case.method.per_kernel and (case.quantize or len(types) > 1),
@@ -113,14 +111,14 @@ def _known_names(case: Case) -> list[str]:
 
 
 class Columns:
-    """`all_rows` are those of the case at the view's depth, of which `lines` may be some."""
+    """Makes the columns for `lines`. `all_rows` are all the case's rows at the view's depth."""
 
     def __init__(self, case: Case, lines: Sequence[Line], all_rows: Sequence[Row]) -> None:
         self._case, self._lines, self._all_rows = case, lines, all_rows
         self._rows = [line.row for line in lines]
 
-    def named(self, name: str) -> Column:
-        layers, timed, place = self._of_layers, self._of_timed, self._of_places
+    def column(self, name: str) -> Column:
+        layers, timed, roofline = self._layer_cells, self._timed_cells, self._roofline_cells
 
         def shapes(own: Sequence[Sequence[int]]) -> str:
             return units.shapes(own) if own or not self._case.tool else units.UNKNOWN
@@ -129,94 +127,100 @@ class Columns:
             case "kind":
                 return Column("Kind", [row.kind for row in self._rows], hide_rank=2)
             case "source":
-                places = layers(lambda r: PurePath(r.source).name if r.source else "-")
-                return Column("Source", places, links=[row.source for row in self._rows])
+                files = layers(lambda r: PurePath(r.source).name if r.source else "-")
+                return Column("Source", files, links=[row.source for row in self._rows])
             case "count":
-                return Column(
-                    "Count",
-                    [
-                        str(len(x.members)) if x.row.is_layer and x.members else "-"
-                        for x in self._lines
-                    ],
-                    True,
-                )
+                counts = [
+                    str(len(line.members)) if line.row.is_layer and line.members else "-"
+                    for line in self._lines
+                ]
+                return Column("Count", counts, numeric=True)
             case "range":
-                return Column(
-                    "Each", [_range(self._case, line) for line in self._lines], True, hide_rank=6
-                )
+                ranges = [_range(self._case, line) for line in self._lines]
+                return Column("Each", ranges, numeric=True, hide_rank=6)
             case "input":
                 return Column("Input", layers(lambda r: shapes(r.input_shapes)), hide_rank=1)
             case "output":
                 return Column("Output", layers(lambda r: shapes(r.output_shapes)), hide_rank=4)
             case "calls":
-                return Column("Calls", layers(self._calls), True)
+                return Column("Calls", layers(self._calls), numeric=True)
             case "params":
-                return Column("Params", layers(lambda r: units.count(r.params)), True, hide_rank=3)
+                return Column(
+                    "Params", layers(lambda r: units.count(r.params)), numeric=True, hide_rank=3
+                )
             case "flops":
-                return Column("FLOPs", layers(lambda r: units.count(r.flops)), True, hide_rank=5)
+                return Column(
+                    "FLOPs", layers(lambda r: units.count(r.flops)), numeric=True, hide_rank=5
+                )
             case "bytes":
                 sizes = layers(lambda row: units.byte_count(row.bytes))
-                return Column("Bytes", sizes, True, hide_rank=6)
+                return Column("Bytes", sizes, numeric=True, hide_rank=6)
             case "type":
                 return Column("Type", list(map(_type_of, self._rows)), hide_rank=8)
             case "ran_by":
                 return Column("Ran by", timed(lambda r: r.ran_by or units.UNKNOWN), hide_rank=3)
             case "error":
                 errors = [units.error(row.error) if row.is_layer else "-" for row in self._rows]
-                return Column("Error", errors, True, hide_rank=10)
+                return Column("Error", errors, numeric=True, hide_rank=10)
             case "own_error":
                 errors = [
                     units.error(r.own_error) if _has_own_error(r) else "-" for r in self._rows
                 ]
-                return Column("Own error", errors, True, hide_rank=9)
+                return Column("Own error", errors, numeric=True, hide_rank=9)
             case "weights":
-                return self._of_memory("Weights", lambda row: row.weight_bytes)
+                return self._memory_column("Weights", lambda row: row.weight_bytes)
             case "output_bytes":
-                return self._of_memory("Outputs", lambda row: row.output_bytes)
+                return self._memory_column("Outputs", lambda row: row.output_bytes)
             case "temp":
-                return self._of_memory("Temp", lambda row: row.temp_bytes)
+                return self._memory_column("Temp", lambda row: row.temp_bytes)
             case "saved":
-                return self._saved()
+                return self._saved_column()
             case "live":
                 peak = peak_row(self._case, self._all_rows)
-                marks = [PEAK_MARK * bool(peak and row.key == peak.key) for row in self._rows]
-                return replace(self._of_memory("Live", lambda row: row.live_bytes), marks=marks)
+                marks = [PEAK_MARK if peak and row.key == peak.key else "" for row in self._rows]
+                return replace(self._memory_column("Live", lambda row: row.live_bytes), marks=marks)
             case "at_peak":
-                return self._of_memory("At peak", lambda row: row.at_peak_bytes)
+                return self._memory_column("At peak", lambda row: row.at_peak_bytes)
             case "lower_bound":
                 times = [
                     units.duration(r.lower_bound_ms) if r.is_layer else "-" for r in self._rows
                 ]
-                return Column("At least", times, True)
+                return Column("At least", times, numeric=True)
             case "intensity":
-                ratios = (each.flops_per_byte for each in self._places)
+                ratios = (each.flops_per_byte for each in self._roofline_points)
                 cells = [
                     units.number(ratio) if row.is_layer and not row.is_merged else "-"
                     for row, ratio in zip(self._rows, ratios, strict=True)
                 ]
-                return Column("FLOP/B", cells, True)
+                return Column("FLOP/B", cells, numeric=True)
             case "mnk":
                 return Column("MxNxK", layers(lambda r: format_shape(r.mnk) if r.mnk else "-"))
             case "flop_rate":
-                return Column("FLOP/s", place(lambda each: units.count(each.flops_per_s)), True)
+                return Column(
+                    "FLOP/s", roofline(lambda each: units.count(each.flops_per_s)), numeric=True
+                )
             case "byte_rate":
-                return Column("GB/s", place(lambda each: units.giga(each.bytes_per_s)), True)
+                return Column(
+                    "GB/s", roofline(lambda each: units.giga(each.bytes_per_s)), numeric=True
+                )
             case "peak":
-                return Column("Of peak", place(lambda each: units.percent(each.share, 0)), True)
+                return Column(
+                    "Of peak", roofline(lambda each: units.percent(each.share, 0)), numeric=True
+                )
             case "bound":
-                return Column("Bound", place(lambda each: each.bound or units.UNKNOWN))
+                return Column("Bound", roofline(lambda each: each.bound or units.UNKNOWN))
             case "watts":
-                return self._of_energy("Power", lambda row: units.power(row.watts), 4)
+                return self._energy_column("Power", lambda row: units.power(row.watts), 4)
             case "joules":
-                return self._of_energy("Energy", lambda row: units.energy(row.energy_mj), 9)
+                return self._energy_column("Energy", lambda row: units.energy(row.energy_mj), 9)
             case "efficiency":
-                return self._of_energy("GFLOP/s/W", _efficiency, 4)
+                return self._energy_column("GFLOP/s/W", _efficiency, 4)
         if name in communication.COLUMNS:
             return communication.column(name, self._case, self._rows)
-        return time_columns.named(name, self._case, self._lines)
+        return time_columns.column(name, self._case, self._lines)
 
     @cached_property
-    def _places(self) -> list[Place]:
+    def _roofline_points(self) -> list[Place]:
         return list(map(Roofline(self._case).place_of, (line.rated for line in self._lines)))
 
     def _calls(self, row: Row) -> str:
@@ -225,49 +229,49 @@ class Columns:
             return units.UNKNOWN if is_unknown else "-"
         return str(row.calls) if row.is_layer else "-"
 
-    def _of_layers(self, cell: Callable[[Row], str]) -> list[str]:
+    def _layer_cells(self, cell: Callable[[Row], str]) -> list[str]:
         return ["-" if row.layer in OVERHEAD_ROWS else cell(row) for row in self._rows]
 
-    def _of_timed(self, cell: Callable[[Row], str]) -> list[str]:
+    def _timed_cells(self, cell: Callable[[Row], str]) -> list[str]:
         return [cell(row) if _has_own_time(row) else "-" for row in self._rows]
 
-    def _of_places(self, cell: Callable[[Place], str]) -> list[str]:
+    def _roofline_cells(self, cell: Callable[[Place], str]) -> list[str]:
         return [
             cell(place) if row.is_layer and _has_own_time(row) else "-"
-            for row, place in zip(self._rows, self._places, strict=True)
+            for row, place in zip(self._rows, self._roofline_points, strict=True)
         ]
 
-    def _of_memory(self, title: str, size: Callable[[Row], int | None]) -> Column:
+    def _memory_column(self, title: str, size: Callable[[Row], int | None]) -> Column:
         def cell(row: Row) -> str:
             is_absent = size(row) is None and (row.is_merged or not row.is_layer)
             return "-" if is_absent else units.byte_count(size(row))
 
         return Column(title, list(map(cell, self._rows)), numeric=True)
 
-    def _saved(self) -> Column:
-        column = self._of_memory("Saved", lambda row: row.saved_bytes)
+    def _saved_column(self) -> Column:
+        column = self._memory_column("Saved", lambda row: row.saved_bytes)
         applies = [self._case.has_backward and row.direction == FORWARD for row in self._rows]
         cells = [cell if fits else "-" for cell, fits in zip(column.cells, applies, strict=True)]
         return replace(column, cells=cells)
 
-    def _of_energy(self, title: str, cell: Callable[[Row], str], hide_rank: int) -> Column:
-        cells = self._of_timed(cell)
+    def _energy_column(self, title: str, cell: Callable[[Row], str], hide_rank: int) -> Column:
+        cells = self._timed_cells(cell)
         marks = [
-            ESTIMATE_MARK * bool(row.watts_estimated and text != "-")
+            ESTIMATE_MARK if row.watts_estimated and text != "-" else ""
             for row, text in zip(self._rows, cells, strict=True)
         ]
-        return Column(title, cells, True, hide_rank, marks=marks)
+        return Column(title, cells, numeric=True, hide_rank=hide_rank, marks=marks)
 
 
 def _range(case: Case, line: Line) -> str:
     times = times_of_members(case, line)
-    return (
-        f"{units.duration(min(times), 2)} to {units.duration(max(times), 2)}" if times[1:] else "-"
-    )
+    if len(times) < 2:
+        return "-"
+    return f"{units.duration(min(times), 2)} to {units.duration(max(times), 2)}"
 
 
 def peak_row(case: Case, rows: Sequence[Row]) -> Row | None:
-    """The first of these during which the most is alive. A filter may have left it out."""
+    """The first row during which the most memory is alive. None if a filter left that row out."""
     peak = most(row.live_bytes for row in case.rows)
     return next((row for row in rows if peak is not None and row.live_bytes == peak), None)
 

@@ -35,17 +35,17 @@ def column(name: str, case: Case, rows: Sequence[Row]) -> Column:
 
     cells = list(map(cell, rows))
     marks = [
-        ESTIMATE_MARK * bool(is_estimate(row) and text != "-" and name != "comm_bytes")
+        ESTIMATE_MARK if is_estimate(row) and text != "-" and name != "comm_bytes" else ""
         for row, text in zip(rows, cells, strict=True)
     ]
-    return Column(title, cells, True, rank, marks=marks)
+    return Column(title, cells, numeric=True, hide_rank=rank, marks=marks)
 
 
 def exposed_ms(case: Case) -> float:
     return sum(row.comm_exposed_ms or 0 for row in case.rows)
 
 
-def in_brief(case: Case) -> str:
+def summary(case: Case) -> str:
     time_ms = sum(row.comm_ms or 0 for row in case.rows)
     share = f" ({exposed_ms(case) / case.rows_ms:.0%} of all rows)" if case.rows_ms else ""
     return f"{units.duration(time_ms)}, of which {units.duration(exposed_ms(case))} exposed{share}"
@@ -54,7 +54,7 @@ def in_brief(case: Case) -> str:
 def totals(case: Case) -> Iterator[tuple[str, str]]:
     if case.communicates:
         sent = units.byte_count(sum(row.comm_bytes or 0 for row in case.rows))
-        yield "Communication", f"{in_brief(case)}; {sent} in messages"
+        yield "Communication", f"{summary(case)}; {sent} in messages"
         time_ms = sum(row.comm_ms or 0 for row in case.rows)
         if (wait_ms := total(row.comm_wait_ms for row in case.rows if row.comm_ms)) is not None:
             transfer = units.duration(max(time_ms - wait_ms, 0))
@@ -67,12 +67,12 @@ def totals(case: Case) -> Iterator[tuple[str, str]]:
     members = case.mesh.members if case.mesh else []
     if len(members) > _MOST_LISTED:
         ordered = sorted(members, key=lambda each: each.compute_ms)
-        yield "Compute", f"from {_compute(ordered[0])} to {_compute(ordered[-1])}"
-    elif members[1:]:
-        yield "Compute", ", ".join(map(_compute, members))
+        yield "Compute", f"from {_compute_time(ordered[0])} to {_compute_time(ordered[-1])}"
+    elif len(members) > 1:
+        yield "Compute", ", ".join(map(_compute_time, members))
 
 
-def _compute(device: MeshDevice) -> str:
+def _compute_time(device: MeshDevice) -> str:
     return f"{units.duration(device.compute_ms)} on {device.name}"
 
 
@@ -94,8 +94,8 @@ def notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterator[N
             is_legend=True,
         )
     elif not case.is_one_of_several:
-        whose = ", and FLOPs are per device" * any(row.flops for row in case.rows)
-        yield Note(f"Times are averages over the devices{whose}.", is_legend=True)
+        flops = ", and FLOPs are per device" if any(row.flops for row in case.rows) else ""
+        yield Note(f"Times are averages over the devices{flops}.", is_legend=True)
     if case.communicates and case.has_alone and "flop_rate" in names:
         yield Note(
             "For a row that communicates, rates use its compute time in the model instead of "

@@ -1,4 +1,4 @@
-"""What a table says of a model that an agent loaded: the runtime, the board and that load."""
+"""What a table says of a model that an agent loaded: the runtime, the board and the load."""
 
 from collections.abc import Iterator
 
@@ -52,23 +52,26 @@ def speed_facts(board: Board) -> list[str | None]:
 
 
 def totals(case: Case) -> Iterator[tuple[str, str]]:
-    if not (found := case.deployment):
+    if not (deployment := case.deployment):
         return
-    size, first = (
-        units.byte_count(found.model_bytes),
-        units.duration(case.whole_model.first_call_ms),
-    )
-    yield "Load", f"{units.duration(found.load_ms)} for {size}; the first call took {first}"
-    if found.shaders_ms is not None:
-        yield "Shaders", f"up to {units.duration(found.shaders_ms)} of that to compile; in no row"
-    memory = units.byte_count(found.memory_peak_bytes)
-    if found.memory_peak_bytes and found.memory_before_bytes:
-        added = units.byte_count(max(found.memory_peak_bytes - found.memory_before_bytes, 0))
+    size = units.byte_count(deployment.model_bytes)
+    first = units.duration(case.whole_model.first_call_ms)
+    yield "Load", f"{units.duration(deployment.load_ms)} for {size}; the first call took {first}"
+    if deployment.shaders_ms is not None:
+        yield (
+            "Shaders",
+            f"up to {units.duration(deployment.shaders_ms)} of that to compile; in no row",
+        )
+    memory = units.byte_count(deployment.memory_peak_bytes)
+    if deployment.memory_peak_bytes and deployment.memory_before_bytes:
+        added = units.byte_count(
+            max(deployment.memory_peak_bytes - deployment.memory_before_bytes, 0)
+        )
         memory += f", of which the model adds {added}"
     yield "Peak memory", memory
 
 
-def in_brief(case: Case) -> Iterator[str]:
+def summary(case: Case) -> Iterator[str]:
     if case.deployment:
         yield f"load {units.duration(case.load_ms)}"
         if case.deployment.shaders_ms is not None:

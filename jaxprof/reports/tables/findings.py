@@ -11,7 +11,7 @@ from jaxprof.reports.tables import sharding_findings
 from jaxprof.results.profile import LAYOUT_KIND, LAYOUT_ROW, Case, Row
 from jaxprof.results.timing import FEWEST_SAMPLES
 
-# A finding is about at least this much of the model's time, and names no layer with less than that.
+# As shares of the model's time: the least that a finding is about, and the least of a named layer.
 _NOTABLE_SHARE, _NOTABLE_LAYER = 0.10, 0.03
 # Good kernels reach half of the roofline, and hardly any reaches all of it.
 _FAR_BELOW = 0.5
@@ -20,33 +20,36 @@ _MOST_NAMED = 3
 
 
 def findings(cases: Mapping[str, Case], names_tune: bool = False) -> list[str]:
-    """Takes the cases by their titles. Of each sort, it gives the one where most is at stake."""
-    sorts: list[Callable[[Case], Finding | None]] = [*sharding_findings.SORTS]
-    sorts += [_launches, _below_roofline, _slow_fusion, _layout]
+    """For each kind of finding, the sentence of the case with most at stake. Keys are titles."""
+    finders: list[Callable[[Case], Finding | None]] = [*sharding_findings.FINDERS]
+    finders += [_launch_overhead, _below_roofline, _slow_fusion, _layout_changes]
     sentences = []
-    for find in sorts:
+    for find in finders:
         found = [
             (finding, title)
             for title, case in cases.items()
             if (case.whole_model.samples or FEWEST_SAMPLES) >= FEWEST_SAMPLES
             and (finding := find(case))
-            and (finding.share >= _NOTABLE_SHARE or find in sharding_findings.SORTS)
+            and (finding.share >= _NOTABLE_SHARE or find in sharding_findings.FINDERS)
         ]
-        for finding, title in sorted(found)[-1:]:
-            sentences.append(f"{title}: {finding.text}" if len(cases) > 1 else finding.text)
-            if names_tune and finding.remedy and cases[title].inputs and not cases[title].tool:
-                sentences[-1] += f" `jaxprof tune` tries {finding.remedy}."
+        if not found:
+            continue
+        finding, title = max(found)
+        sentence = f"{title}: {finding.text}" if len(cases) > 1 else finding.text
+        if names_tune and finding.remedy and cases[title].inputs and not cases[title].tool:
+            sentence += f" `jaxprof tune` tries {finding.remedy}."
+        sentences.append(sentence)
     return sentences
 
 
-def _launches(case: Case) -> Finding | None:
+def _launch_overhead(case: Case) -> Finding | None:
     model_ms, floor_ms = case.model_ms, case.dispatch_floor.median_ms
     if not model_ms:
         return None
     start, whole = "The model is bound by launch overhead:", units.duration(model_ms)
-    # A run from a CSV has no kernels, and may have only some of its rows.
-    if case.mesh and case.mesh.shares_cores:  # Its devices are idle while they wait for a core.
+    if case.mesh and case.mesh.shares_cores:  # Such devices are idle while they wait for a core.
         return None
+    # A run from a CSV has no kernels, and may have only some of its rows.
     if case.launches and case.busy_ms is not None and case.busy_ms < _MOSTLY * model_ms:
         busy = f"{units.duration(case.busy_ms)} of its {whole}"
         return Finding(
@@ -61,8 +64,8 @@ def _launches(case: Case) -> Finding | None:
 
 
 def most_at_stake(case: Case) -> list[tuple[float, str, str]]:
-    """The layers that lose most below the roofline: that time, the label, and what they reach."""
-    if not case.model_ms or _launches(case):  # Faster kernels would then save nothing.
+    """The layers that lose most below the roofline: the time lost, the label, the peak's share."""
+    if not case.model_ms or _launch_overhead(case):  # Faster kernels would then save nothing.
         return []
     roofline, stakes = Roofline(case), []
     whole_ms = case.model_ms
@@ -106,7 +109,7 @@ def _slow_fusion(case: Case) -> Finding | None:
 
 
 def _costs_in_model(case: Case, model_ms: float) -> list[tuple[Row, float]]:
-    """The most that each layer can be costing the model. These never add up to more than it."""
+    """The most that each layer can cost the model. The costs add up to at most `model_ms`."""
     sharing: dict[tuple[str, str], list[Row]] = {}
     rows = list(map(on_one_device, case.rows))
     for row in rows:
@@ -123,7 +126,7 @@ def _costs_in_model(case: Case, model_ms: float) -> list[tuple[Row, float]]:
     return [(row, part * ms) for row, ms in costs]
 
 
-def _layout(case: Case) -> Finding | None:
+def _layout_changes(case: Case) -> Finding | None:
     rows = [r for r in case.rows if r.layer == LAYOUT_ROW or (case.tool and r.kind == LAYOUT_KIND)]
     if not (case.rows_ms and (time_ms := sum(case.time_of(row) or 0 for row in rows))):
         return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from jaxprof.analysis.difference import CONFIDENCE, interval
+from jaxprof.analysis.difference import interval
 from jaxprof.errors import plural
 from jaxprof.reports import units
 from jaxprof.reports.tables import (
@@ -22,6 +22,7 @@ from jaxprof.results.profile import (
     Tracing,
     total,
 )
+from jaxprof.results.stats import CONFIDENCE
 
 
 def totals(case: Case, names: Collection[str]) -> Iterator[tuple[str, str]]:
@@ -49,8 +50,9 @@ def _sums_of_source(case: Case) -> Iterator[tuple[str, str]]:
         means = total(row.alone.mean_ms for row in rows)
         return f"{text}; {units.duration(means, 4)} by their means" if means else text
 
-    for direction in (FORWARD, BACKWARD) if case.has_backward else ():
-        yield direction.capitalize(), sum_of([r for r in case.rows if r.direction == direction])
+    if case.has_backward:
+        for direction in (FORWARD, BACKWARD):
+            yield direction.capitalize(), sum_of([r for r in case.rows if r.direction == direction])
     yield f"Sum of {plural(len({row.layer for row in case.rows}), 'layer')}", sum_of(case.rows)
     yield "Whole model", whole_model_time(case)
 
@@ -64,7 +66,9 @@ def whole_model_time(case: Case) -> str:
 
 
 def _passes(case: Case) -> Iterator[tuple[str, str]]:
-    for direction in (FORWARD, BACKWARD) if case.has_backward else ():
+    if not case.has_backward:
+        return
+    for direction in (FORWARD, BACKWARD):
         rows = [r for r in case.rows if r.is_layer and r.direction == direction and not r.is_update]
         facts = []
         if case.in_model_ms is not None:
@@ -89,13 +93,10 @@ def _sums(case: Case) -> Iterator[tuple[str, str]]:
 
     if case.method.per_kernel and not case.tracing:
         ops = plural(sum(len(row.kernels) for row in case.rows), "slice")
-        known = case.rows_ms is not None
-        yield (
-            "Sum of all rows",
-            f"{units.duration(case.rows_ms)} in {ops}, each timed alone"
-            if known
-            else "unknown: not all were timed",
-        )
+        if case.rows_ms is None:
+            yield "Sum of all rows", "unknown: not all were timed"
+        else:
+            yield "Sum of all rows", f"{units.duration(case.rows_ms)} in {ops}, each timed alone"
         yield from _whole_model(case)
         return
 
@@ -114,15 +115,17 @@ def _sums(case: Case) -> Iterator[tuple[str, str]]:
 def _sum_alone(case: Case) -> str:
     if case.layers_ms is None:
         return "unknown alone: not all were timed"
-    times = case.model_ms and f", {case.layers_ms / case.model_ms:.2f} times the whole model"
-    return f"{units.duration(case.layers_ms)} alone{times or ''}"
+    text = f"{units.duration(case.layers_ms)} alone"
+    if case.model_ms:
+        text += f", {case.layers_ms / case.model_ms:.2f} times the whole model"
+    return text
 
 
 def _sum_of_rows(case: Case, tracing: Tracing) -> str:
     if case.in_model_ms is None:
         return "unknown: events were lost"
-    basis = f"a call, from {tracing.calls} traced" if tracing.calls else "over the whole trace"
-    return f"{units.duration(case.in_model_ms)} {'in ' * bool(tracing.calls)}{basis}"
+    basis = f"in a call, from {tracing.calls} traced" if tracing.calls else "over the whole trace"
+    return f"{units.duration(case.in_model_ms)} {basis}"
 
 
 def _whole_model(case: Case) -> Iterator[tuple[str, str]]:
@@ -130,11 +133,14 @@ def _whole_model(case: Case) -> Iterator[tuple[str, str]]:
     if not model.median_ms:
         yield "Whole model", "not timed without tracing" if case.tracing else units.UNKNOWN
         return
-    time = units.duration(model.median_ms) + " untraced" * bool(case.tracing)
-    samples = plural(model.samples or 0, "sample")
-    samples += f" from {model.processes} processes" * (model.processes > 1)
-    spread = f", spread {units.percent(model.spread, 0)}, {samples}"
-    yield "Whole model", time + spread * bool(model.samples)
+    text = units.duration(model.median_ms)
+    if case.tracing:
+        text += " untraced"
+    if model.samples:
+        text += f", spread {units.percent(model.spread, 0)}, {plural(model.samples, 'sample')}"
+        if model.processes > 1:
+            text += f" from {model.processes} processes"
+    yield "Whole model", text
     yield from departures(case)
     if case.rows_ms is not None and (case.tracing or case.method.per_kernel):
         excess = case.rows_ms - model.median_ms
@@ -142,9 +148,11 @@ def _whole_model(case: Case) -> Iterator[tuple[str, str]]:
         share = difference(case, excess / model.median_ms)
         yield "Difference", f"{size} ({share}), rows against the model"
     for loop in case.loops:
-        each = units.duration(loop.each.median_ms) + ESTIMATE_MARK * loop.is_estimate
-        iterations = f"{plural(loop.iterations, 'iteration')} of {loop.layer}"
-        yield "Loop", iterations + f", {each} each" * (loop.each.median_ms is not None)
+        text = f"{plural(loop.iterations, 'iteration')} of {loop.layer}"
+        if loop.each.median_ms is not None:
+            mark = ESTIMATE_MARK if loop.is_estimate else ""
+            text += f", {units.duration(loop.each.median_ms)}{mark} each"
+        yield "Loop", text
     if case.busy_ms and case.is_on_gpu:
         share = units.percent(case.busy_ms / model.median_ms, 0)
         yield (

@@ -19,9 +19,9 @@ def totals(case: Case, names: Collection[str]) -> Iterator[tuple[str, str]]:
     if memory := case.memory:
         parts = [memory.total, memory.arguments, memory.temporaries, memory.outputs]
         whole, given, temporary, returned = map(units.byte_count, parts)
-        donated = f" ({units.byte_count(memory.donated)} donated)" * bool(memory.donated)
+        donated = f" ({units.byte_count(memory.donated)} donated)" if memory.donated else ""
         shares = f"{given} given{donated}, {temporary} temporary, {returned} returned"
-        yield "Memory", f"{whole} {whose(case, memory)}: {shares}"
+        yield "Memory", f"{whole} {provenance(case, memory)}: {shares}"
         if memory.device_peak:
             yield "Device peak", f"{units.byte_count(memory.device_peak)}, by its allocator"
     if "at_peak" in names or case.out_of_memory:
@@ -33,8 +33,9 @@ def totals(case: Case, names: Collection[str]) -> Iterator[tuple[str, str]]:
         yield "Saved", f"{units.byte_count(saved)} for the backward pass"
 
 
-def whose(case: Case, memory: Memory) -> str:
-    where = "on each device, " * bool(case.mesh or memory.devices > 1)
+def provenance(case: Case, memory: Memory) -> str:
+    """Which devices a memory figure is for, and what worked the figure out."""
+    where = "on each device, " if case.mesh or memory.devices > 1 else ""
     if memory.compiled_for:
         return f"{where}compiled for {memory.compiled_for}"
     return f"{where}by {case.method.runtime_name}"

@@ -1,5 +1,6 @@
 """The notes below the table of a case, on how to read it."""
 
+import re
 import shlex
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -34,8 +35,14 @@ from jaxprof.results.profile import (
 )
 
 _LONG_TABLE = 50
-_RUNNERS = {"xnnpack": "XNNPACK", "builtin": "TFLite's own kernels", "external": "the delegate"}
-_RUNNERS |= {"gpu": "the GPU"}
+_RUNNERS = {
+    "xnnpack": "XNNPACK",
+    "builtin": "TFLite's own kernels",
+    "external": "the delegate",
+    "gpu": "the GPU",
+}
+# A run saves each note as plain text. The note's hint is a last sentence that names an option.
+_SAVED_HINT = re.compile(r"(?P<text>.*\.) (?P<hint>[^.]*--(?:columns|format)\b[^.]*\.)")
 
 
 def shown_of(shown: int, available: int) -> Iterator[Note]:
@@ -57,13 +64,16 @@ def about_the_view(case: Case, view: View, count: int) -> Iterator[Note]:
     elif count > _LONG_TABLE and not view.top:
         short = len(rows_in(case, replace(view, group=PATTERN)))
         if 2 * short <= count:
-            yield Note(f"--group pattern adds up the repeated blocks, which leaves {short} rows.")
+            hint = f"--group pattern adds up the repeated blocks, which leaves {short} rows."
+            yield Note("", hint=hint)
 
 
 def about_the_run(profile: Profile) -> list[Note]:
     failed = profile.plan.failed if profile.plan else {}
     notes = [Note(f"Failed, and so left out: {key}, as {why}.") for key, why in failed.items()]
-    return notes + ([Note(profile.credit)] if profile.credit else [])
+    if profile.credit:
+        notes.append(Note(profile.credit))
+    return notes
 
 
 def without_tables(cases: Sequence[Case]) -> Note:
@@ -73,14 +83,14 @@ def without_tables(cases: Sequence[Case]) -> Note:
     names = [f"{name} ({units.duration(ms, 2)})" for name, ms in times.most_common()]
     choice = shlex.quote(f"latest@program={cases[0].program or 'none'}")
     return Note(
-        f"These programs took less time, and have no table here: {first_few(names)}. The CSV has "
-        f"them all, and `jaxprof show {choice}` shows one."
+        f"These programs took less time, and have no table here: {first_few(names)}.",
+        hint=f"The CSV has them all, and `jaxprof show {choice}` shows one.",
     )
 
 
 def notes_on(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterator[Note]:
     """`names` are the columns shown."""
-    yield from map(Note, case.notes)
+    yield from map(_saved_note, case.notes)
     if "time" in names or "alone" in names:
         yield from _time_notes(case, rows, names)
     if not {"min", "mean", "p50", "p90", "p99", "max"}.isdisjoint(names) and case.tracing:
@@ -106,6 +116,11 @@ def notes_on(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterato
         )
     if any(row.layer == UNUSED_ROW for row in rows):
         yield Note(f"{UNUSED_ROW} holds the parameters that the output does not depend on.")
+
+
+def _saved_note(text: str) -> Note:
+    parts = _SAVED_HINT.fullmatch(text)
+    return Note(parts["text"], hint=parts["hint"]) if parts else Note(text)
 
 
 def _time_notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterator[Note]:
@@ -151,28 +166,41 @@ def _time_notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iter
 
 
 def _estimate_notes(case: Case) -> Iterator[Note]:
-    shared = [kernel for row in case.rows for kernel in row.kernels if kernel.is_shared_work]
-    slowdown, reasons = case.tracing and case.tracing.slowdown, {}
+    def note(topic: str, reason: str, hint: str = "") -> Note:
+        return Note(f"{ESTIMATE_MARK} An estimate: {reason}", topic=topic, hint=hint)
+
+    kernels = [kernel for row in case.rows for kernel in row.kernels]
+    shared = [kernel for kernel in kernels if kernel.is_shared_work]
+    slowdown = case.tracing.slowdown if case.tracing else None
     if any(kernel.fenced_ms for kernel in shared):
-        reasons["fenced"] = (
+        yield note(
+            "fenced",
             "one kernel holds several heavy layers, and its time is shared by their times in a "
-            "program that keeps them apart. --kernels shows the kernel's own."
+            "program that keeps them apart.",
+            hint="--kernels shows the kernel's own.",
         )
     if any(not kernel.fenced_ms for kernel in shared):
-        reasons["flops"] = "one kernel holds several heavy layers, and its time is shared by FLOPs."
+        yield note(
+            "flops", "one kernel holds several heavy layers, and its time is shared by FLOPs."
+        )
     if slowdown and case.is_on_gpu:
-        reasons["gaps"] = (
-            "tracing slows launches, so the gaps are worked out from the timing of untraced calls."
+        yield note(
+            "gaps",
+            "tracing slows launches, so the gaps are worked out from the timing of untraced calls.",
         )
     elif slowdown:
-        reasons["slowed"] = (
+        yield note(
+            "slowed",
             f"tracing made short kernels {slowdown:.1f} times as slow, so their time was measured "
-            "untraced, and shared among them."
+            "untraced, and shared among them.",
         )
-    if not (reasons or any(kernel.shares for row in case.rows for kernel in row.kernels)):
-        reasons["share"] = "it is a share of a measured time."
-    for topic, reason in reasons.items():
-        yield Note(f"{ESTIMATE_MARK} An estimate: {reason}", topic=topic)
+    if not (shared or slowdown or any(kernel.shares for kernel in kernels)):
+        yield note("share", "it is a share of a measured time.")
+
+
+def _label_with_time(label: str, time_ms: float) -> str:
+    """Gives `conv (1.0 ms)`, or with one pair of brackets, `conv (backward, 1.0 ms)`."""
+    return f"{label} ({units.duration(time_ms, 2)})".replace(") (", ", ")
 
 
 def _in_model_notes(case: Case, tracing: Tracing) -> Iterator[Note]:
@@ -181,12 +209,10 @@ def _in_model_notes(case: Case, tracing: Tracing) -> Iterator[Note]:
         if kernel.serves:
             served.update({kernel.serves: kernel.time_ms})
     if served:
-        largest = [
-            f"{layer} ({units.duration(ms, 2)})".replace(") (", ", ")
-            for layer, ms in served.most_common()
-        ]
+        largest = [_label_with_time(label, ms) for label, ms in served.most_common()]
         yield Note(
-            f"{LAYOUT_ROW} has copies made for {first_few(largest)}. --kernels lists them.",
+            f"{LAYOUT_ROW} has copies made for {first_few(largest)}.",
+            hint="--kernels lists them.",
             topic="copies",
         )
     unknown = [
@@ -223,7 +249,8 @@ def _kernel_notes(case: Case, rows: Sequence[Row]) -> Iterator[Note]:
         yield Note(f"{LAYOUT_ROW} holds the conversions and copies that belong to no layer.")
     if constant := [row.layer for row in rows if row.own_ms == 0 and not row.kernels]:
         yield Note(f"Computed once, while converting: {first_few(constant)}.")
-    runners = Counter(row.ran_by for row in case.rows if row.ran_by)
+    runners = {row.ran_by for row in case.rows if row.ran_by}
     if len(runners) == 1:
-        names = [_RUNNERS.get(name, name) for name in str(*runners).split("+")]
+        (ran_by,) = runners
+        names = [_RUNNERS.get(name, name) for name in ran_by.split("+")]
         yield Note(f"Every op was run by {' or '.join(names)}.")

@@ -18,26 +18,27 @@ def totals(case: Case, names: Collection[str]) -> Iterator[tuple[str, str]]:
         rates = [
             f"{units.giga(x)} GFLOP/s in {dtype}" for dtype, x in case.peaks.flops_per_s.items()
         ]
-        rates += [
-            f"{units.giga(each.bytes_per_s)} GB/s" + f" at {each.size >> 20} MiB" * bool(each.size)
-            for each in case.peaks.bandwidths
-        ]
-        rates += ["as the trace states them"] * case.peaks.is_stated
-        rates += ["as one device's part of the cores"] * bool(case.mesh and case.mesh.shares_cores)
+        for bandwidth in case.peaks.bandwidths:
+            size = f" at {bandwidth.size >> 20} MiB" if bandwidth.size else ""
+            rates.append(f"{units.giga(bandwidth.bytes_per_s)} GB/s{size}")
+        if case.peaks.is_stated:
+            rates.append("as the trace states them")
+        if case.mesh and case.mesh.shares_cores:
+            rates.append("as one device's part of the cores")
         yield "Peaks", ", ".join(rates)
     if "flop_rate" in names and case.model_ms and (flops := flops_of(case)):
         rate = units.giga(1000 * flops / case.model_ms)
-        whose = " on all devices" * bool(case.mesh)
+        scope = " on all devices" if case.mesh else ""
         yield (
             "Achieved",
-            f"{rate} GFLOP/s{whose}: {units.count(flops)} FLOPs in the whole model's time",
+            f"{rate} GFLOP/s{scope}: {units.count(flops)} FLOPs in the whole model's time",
         )
     if case.power:
         yield "Energy", energy(case)
 
 
 def flops_of(case: Case) -> int | None:
-    """Another tool counts only the layers that it knows, and its own totals are of those."""
+    """The model's FLOPs. Another tool counts only the layers that it knows, and so does its sum."""
     if case.tool:
         return sum(row.flops or 0 for row in case.rows) or None
     return total(row.flops for row in case.rows if row.is_layer)
@@ -118,13 +119,13 @@ def _energy_notes(case: Case, rows: Sequence[Row]) -> Iterator[Note]:
         )
     else:
         chip = f"the whole {'GPU' if case.is_on_gpu else 'CPU'}'s"
-        whose = (
+        scope = (
             "that of all that the board's sensors see"
             if case.board and case.location != "local"
             else chip
         )
         yield Note(
-            f"Energy is {whose} while it repeats the layer, with the idle draw.", is_legend=True
+            f"Energy is {scope} while it repeats the layer, with the idle draw.", is_legend=True
         )
         if any(row.watts_estimated for row in rows):
             yield Note(

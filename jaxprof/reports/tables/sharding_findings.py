@@ -26,13 +26,15 @@ def _most_exposed(case: Case) -> Finding | None:
 
 
 def _exposed_in(row: Row) -> str:
-    """A wait is the slowest device's doing, and sending less would not shorten it."""
-    time = "about " * bool(row.comm_estimated) + units.duration(row.comm_exposed_ms)
-    is_wait = (row.comm_wait_ms or 0) > _MOSTLY * (row.comm_ms or 0)
-    return f"{row.label}, {time}" + ", mostly a wait for the slowest device" * is_wait
+    about = "about " if row.comm_estimated else ""
+    text = f"{row.label}, {about}{units.duration(row.comm_exposed_ms)}"
+    # The slowest device causes a wait, and sending less would not shorten the wait.
+    if (row.comm_wait_ms or 0) > _MOSTLY * (row.comm_ms or 0):
+        text += ", mostly a wait for the slowest device"
+    return text
 
 
-def _undone(case: Case) -> Finding | None:
+def _undone_resharding(case: Case) -> Finding | None:
     kernels = {kernel.name: (row, kernel) for row in case.rows for kernel in row.kernels}
     pairs = [
         (row, kernel, *kernels[kernel.collective.undone_by])
@@ -45,16 +47,17 @@ def _undone(case: Case) -> Finding | None:
     row, kernel, later, _ = max(pairs, key=lambda pair: pair[1].time_ms)
     where = "then" if later is row else later.label
     others = sorted({pair[0].label for pair in pairs} - {row.label})
-    return Finding(
-        share,
+    text = (
         f"A resharding is undone: {row.label} runs an {kernel.operation}, and {where} reshards the "
-        f"result again before any layer needs it that way."
-        + f" The same happens in {first_few(others)}." * bool(others)
-        + f" That takes {units.duration(sum(wasted.values()))}: check the constraints there.",
+        "result again before any layer needs it that way."
     )
+    if others:
+        text += f" The same happens in {first_few(others)}."
+    text += f" That takes {units.duration(sum(wasted.values()))}: check the constraints there."
+    return Finding(share, text)
 
 
-def _laggard(case: Case) -> Finding | None:
+def _straggler(case: Case) -> Finding | None:
     members = case.mesh.members if case.mesh else []
     last, others = [x for x in members if x.lags], [x for x in members if not x.lags]
     if not (last and others and case.rows_ms):
@@ -69,7 +72,7 @@ def _laggard(case: Case) -> Finding | None:
     )
 
 
-def _replicated(case: Case) -> Finding | None:
+def _replicated_weights(case: Case) -> Finding | None:
     if not (case.mesh and case.mesh.replicated and case.devices):
         return None
     sizes = case.mesh.replicated
@@ -82,4 +85,4 @@ def _replicated(case: Case) -> Finding | None:
     )
 
 
-SORTS = (_most_exposed, _undone, _laggard, _replicated)
+FINDERS = (_most_exposed, _undone_resharding, _straggler, _replicated_weights)

@@ -37,7 +37,7 @@ def comparable(cases: Sequence[Case]) -> list[list[Case]]:
     """Groups the cases that ran the same model."""
     groups: dict[Hashable, list[Case]] = {}
     for index, case in enumerate(cases):
-        # Neither an imported trace nor a summary.
+        # An imported trace or a summary is grouped with no other case.
         is_known = case.inputs or case.tool or any(row.params for row in case.rows)
         key = (case.signature, case.program) if case.runtime and is_known else index
         groups.setdefault(key, []).append(case)
@@ -51,19 +51,19 @@ def side_by_side(profile: Profile, cases: Sequence[Case], view: View) -> Sheet:
     first = next(iter(measured.values()), cases[0])
     lines, available = select(first, view)
     tables = {title: rows_in(case, view) for title, case in measured.items()}
-    rows, numbers = _rows_of_all(lines, rows_in(first, view), tables, view)
+    rows, numbers = _rows_of_all_cases(lines, rows_in(first, view), tables, view)
 
     is_sweep = len({(case.batch, case.size) for case in cases}) > 1
-    static = [n for n in shown_names(first, ()) if n in (_SAME_IN_A_SWEEP if is_sweep else _STATIC)]
+    shared_names = _SAME_IN_A_SWEEP if is_sweep else _STATIC
+    static = [name for name in shown_names(first, ()) if name in shared_names]
+    if view.group:
+        static = ["count", *(name for name in static if name not in ("input", "output"))]
     columns = key_columns(rows, first.has_backward)
     own_lines = [*lines, *lines_of(first, rows[len(lines) :])]
-    static = (
-        ["count", *(x for x in static if x not in ("input", "output"))] if view.group else static
-    )
-    columns += map(Columns(first, own_lines, rows).named, static)
+    columns += map(Columns(first, own_lines, rows).column, static)
     notes: list[tuple[Note, str]] = []
     for title, case in measured.items():
-        own_columns, own_notes = _of_case(case, tables[title], rows, numbers, view)
+        own_columns, own_notes = _case_columns_and_notes(case, tables[title], rows, numbers, view)
         columns += [replace(c, title=f"{title} {c.title}".strip()) for c in own_columns]
         notes += [(note, title) for note in own_notes]
 
@@ -73,7 +73,7 @@ def side_by_side(profile: Profile, cases: Sequence[Case], view: View) -> Sheet:
         if (series := sweeps.measured_series(axis, cases))
         for each, name in zip(series, titles_of([each[0] for each in series]), strict=True)
     ]
-    columns += [_saturations(*each, rows, view) for each in swept]
+    columns += [_saturation_column(*each, rows, view) for each in swept]
     return Sheet(
         columns,
         title=title_of(profile),
@@ -81,25 +81,26 @@ def side_by_side(profile: Profile, cases: Sequence[Case], view: View) -> Sheet:
         totals=[
             *((title, _summary(case)) for title, case in titled.items()),
             *dict.fromkeys(pair for case in cases for pair in footer.departures(case)),
-            *filter(None, (_level_of_model(*each) for each in swept)),
+            *filter(None, (_model_saturation(*each) for each in swept)),
         ],
         findings=findings(measured, names_tune=True),
         notes=[
             *shown_of(len(lines), available),
             *about_the_view(first, view, available),
             *map(Note, filter(None, [unlike_machines(cases)])),
-            _meaning(list(measured.values()), view),
+            _note_on_cells(list(measured.values()), view),
             *dict.fromkeys(Note(_SATURATION_NOTES[axis]) for axis, _, _ in swept),
-            *_merged(notes, len(measured)),
+            *_merge_notes(notes, len(measured)),
             *about_the_run(profile),
         ],
+        row_keys=[row.key for row in rows],
     )
 
 
-def _rows_of_all(
+def _rows_of_all_cases(
     lines: Sequence[Line], first: Sequence[Row], tables: dict[str, list[Row]], view: View
 ) -> tuple[list[Row], dict[tuple[str, str], int]]:
-    """The first case's rows and then those that only others have, and each one's number."""
+    """The first case's rows, then the rows that only other cases have; and each row's number."""
     numbers = {row.key: row.index for row in first}
     others = {row.key: row for table in tables.values() for row in table if row.key not in numbers}
     numbers |= {
@@ -109,27 +110,26 @@ def _rows_of_all(
     return [*(line.row for line in lines), *extra], numbers
 
 
-def _of_case(
+def _case_columns_and_notes(
     case: Case,
     table: Sequence[Row],
     rows: Sequence[Row],
     numbers: dict[tuple[str, str], int],
     view: View,
 ) -> tuple[list[Column], list[Note]]:
-    """Its columns, titled with what follows the case's own title, and its notes."""
+    """One case's columns and notes. The caller puts the case's title before each column's."""
     by_key = {row.key: row for row in table}
     own = [by_key.get(row.key, _ABSENT) for row in rows]
     names = shown_names(case, view.columns)
     if not view.columns:
         has_errors = any((row.error or 0) > _NOTABLE_ERROR for row in case.rows)
         names = ["time", *(n for n in names if n in _EXTRAS and (n != "error" or has_errors))]
-    members = (
-        {x.row.key: x.members for x in select(case, replace(view, top=None))[0]}
-        if view.group
-        else {}
-    )
+    members = {}
+    if view.group:
+        groups, _ = select(case, replace(view, top=None))
+        members = {line.row.key: line.members for line in groups}
     lines = [replace(x, members=members.get(x.row.key, ())) for x in lines_of(case, own)]
-    main, *extras = map(Columns(case, lines, table).named, names)
+    main, *extras = map(Columns(case, lines, table).column, names)
     if names[0] == "time":
         hosts = [
             numbers.get(row.host_key) if row.host_key and case.time_of(row) is None else None
@@ -162,19 +162,18 @@ _SATURATION_NOTES = {
 }
 
 
-def _saturations(
+def _saturation_column(
     axis: str, series: Sequence[Case], name: str, rows: Sequence[Row], view: View
 ) -> Column:
-    found, title = (
-        sweeps.of_layers(axis, series, view),
-        "gains" if axis == "batch" else "scales",
-    )
-    cells = [str(found[row.key].level) if row.key in found else "-" for row in rows]
-    marks = ["+" * (row.key in found and found[row.key].still_gains) for row in rows]
-    return Column(f"{name} {title} to" if name else f"{title.title()} to", cells, True, marks=marks)
+    levels = sweeps.of_layers(axis, series, view)
+    verb = "gains" if axis == "batch" else "scales"
+    title = f"{name} {verb} to" if name else f"{verb.title()} to"
+    cells = [str(levels[row.key].level) if row.key in levels else "-" for row in rows]
+    marks = ["+" if row.key in levels and levels[row.key].still_gains else "" for row in rows]
+    return Column(title, cells, numeric=True, marks=marks)
 
 
-def _level_of_model(axis: str, series: Sequence[Case], name: str) -> tuple[str, str] | None:
+def _model_saturation(axis: str, series: Sequence[Case], name: str) -> tuple[str, str] | None:
     if not (found := sweeps.of_model(axis, series)):
         return None
     trend = "still gains at" if found.still_gains else "stops gaining at"
@@ -184,40 +183,42 @@ def _level_of_model(axis: str, series: Sequence[Case], name: str) -> tuple[str, 
 
 def _header(profile: Profile, cases: Sequence[Case]) -> list[list[str]]:
     """What all cases share, and then a line for each device with what its own cases share."""
-    lines = []
-    for own in by_machine(cases).values():
-        places = sorted({x for case in own for x in (case.location or "").split("+")})
-        own = [replace(case, location=first_few(places) or None) for case in own]
-        threads = own[0].threads if len({case.threads for case in own}) == 1 else None
-        boards = [case.board for case in own if case.board]
-        board = boards[0] if boards else None
-        if board:  # Its state over all of its cases.
-            board = replace(
-                board,
-                temperature_after_c=boards[-1].temperature_after_c,
-                throttled=any(each.throttled for each in boards),
-            )
-        if len({case.devices for case in own}) > 1:  # Each column's title has its number.
-            own = [replace(case, mesh=None) for case in own]
-        ran = [case for case in own if not case.out_of_memory] or own
-        headers = [header(profile, replace(case, threads=threads, board=board)) for case in own]
-        # A board's CPU and its GPU each have a runtime.
-        of_each = [header(profile, replace(case, board=board))[2:-1] for case in ran]
-        facts = [list(dict.fromkeys(chain(*same))) for same in zip(*of_each, strict=False)]
-        lines.append((_common([each[1] for each in headers]), facts))
-    shared = _common([setting[1:] for setting, _ in lines])
-    model, *_, versions = header(profile, cases[0])
-    return [
-        [*model, *shared],
-        *(
-            [*(fact for fact in setting if fact not in shared), *(x for g in rest for x in g)]
-            for setting, rest in lines
-        ),
-        versions,
+    machines = [_machine_facts(profile, own) for own in by_machine(cases).values()]
+    shared = _common_facts(
+        [setting[1:] for setting, _ in machines]
+    )  # The first fact is the device.
+    first = header(profile, cases[0])
+    lines = [[*first.model, *shared]]
+    for setting, deployment in machines:
+        lines.append([*(fact for fact in setting if fact not in shared), *deployment])
+    return [*lines, first.versions]
+
+
+def _machine_facts(profile: Profile, cases: Sequence[Case]) -> tuple[list[str], list[str]]:
+    """The setting that one machine's cases share, and the facts of its runtimes and its board."""
+    hosts = sorted({host for case in cases for host in (case.location or "").split("+")})
+    cases = [replace(case, location=first_few(hosts) or None) for case in cases]
+    threads = cases[0].threads if len({case.threads for case in cases}) == 1 else None
+    board = None
+    if boards := [case.board for case in cases if case.board]:
+        board = replace(  # The board's state over all the cases.
+            boards[0],
+            temperature_after_c=boards[-1].temperature_after_c,
+            throttled=any(each.throttled for each in boards),
+        )
+    if len({case.devices for case in cases}) > 1:  # Each column's title has its number of devices.
+        cases = [replace(case, mesh=None) for case in cases]
+    headers = [header(profile, replace(case, threads=threads, board=board)) for case in cases]
+    # A board's CPU and its GPU each have a runtime.
+    ran = [case for case in cases if not case.out_of_memory] or cases
+    deployments = [header(profile, replace(case, board=board)).deployment for case in ran]
+    facts = [
+        fact for lines in zip(*deployments, strict=False) for fact in dict.fromkeys(chain(*lines))
     ]
+    return _common_facts([each.setting for each in headers]), facts
 
 
-def _common(lists: Sequence[Sequence[str]]) -> list[str]:
+def _common_facts(lists: Sequence[Sequence[str]]) -> list[str]:
     return [fact for fact in lists[0] if all(fact in each for each in lists)]
 
 
@@ -227,17 +228,20 @@ def _summary(case: Case) -> str:
         return f"out of memory: {case.out_of_memory}{''.join(held)}"
     difference = "" if case.excess is None else f" ({footer.difference(case, case.excess)})"
     facts = [f"whole model {footer.whole_model_time(case)}"]
-    facts += [footer.throughput(case)] if case.throughput else []
-    facts += [f"MFU {units.percent(used.model)}"] if (used := utilisation(case)) else []
-    facts += [f"rows {units.duration(case.rows_ms)}{difference}"]
-    if case.tool and case.statistic == "median":
-        means = total(row.alone.mean_ms for row in case.rows)
-        facts += [f"their means {units.duration(means, 4)}"] if means else []
+    if case.throughput:
+        facts.append(footer.throughput(case))
+    if used := utilisation(case):
+        facts.append(f"MFU {units.percent(used.model)}")
+    facts.append(f"rows {units.duration(case.rows_ms)}{difference}")
+    means = total(row.alone.mean_ms for row in case.rows)
+    if case.tool and case.statistic == "median" and means:
+        facts.append(f"their means {units.duration(means, 4)}")
     if case.communicates:
-        facts.append(f"communication {communication.in_brief(case)}")
+        facts.append(f"communication {communication.summary(case)}")
     if case.memory:
-        facts.append(f"memory {units.byte_count(case.memory.total)}" + " each" * bool(case.mesh))
-    facts += deployment_facts.in_brief(case)
+        each = " each" if case.mesh else ""
+        facts.append(f"memory {units.byte_count(case.memory.total)}{each}")
+    facts += deployment_facts.summary(case)
     if any(warning.code == "not-finite" for warning in case.warnings):
         facts.append("values that are not finite")
     elif errors := [row.error for row in case.rows if row.error is not None]:
@@ -247,18 +251,16 @@ def _summary(case: Case) -> str:
     return "; ".join(facts)
 
 
-def _meaning(cases: Sequence[Case], view: View) -> Note:
+def _note_on_cells(cases: Sequence[Case], view: View) -> Note:
     if view.columns and view.columns != ("time",):
-        text = f"Each case's cells are those of --columns {view.columns[0]}."
-        return Note(text)
+        return Note("", hint=f"Each case's cells are those of --columns {view.columns[0]}.")
     if cases and cases[0].tool:
         which = {"mean": " means", "min": " minima"}.get(cases[0].statistic, "")
-        return Note(f"Times are the source's{which}. RUN@N shows one case's own table.")
-    advice = "--columns alone shows the times alone, and --kernels each case's own table."
+        return Note(f"Times are the source's{which}.", hint="RUN@N shows one case's own table.")
+    hint = "--columns alone shows the times alone, and --kernels each case's own table."
     if not any(case.tracing for case in cases):
-        advice = "--kernels prints each case's own table."
-    text = " ".join([*dict.fromkeys(map(_what_is_timed, cases)), advice])
-    return Note(text)
+        hint = "--kernels prints each case's own table."
+    return Note(" ".join(dict.fromkeys(map(_what_is_timed, cases))), hint=hint)
 
 
 def _what_is_timed(case: Case) -> str:
@@ -269,13 +271,14 @@ def _what_is_timed(case: Case) -> str:
     return f"{times[0].upper()}{times[1:]} {what}."
 
 
-def _merged(notes: Sequence[tuple[Note, str]], count: int) -> Iterator[Note]:
-    """A note that holds for only some cases names them. Of those that differ only in their
-    figures, the last is given.
+def _merge_notes(notes: Sequence[tuple[Note, str]], count: int) -> Iterator[Note]:
+    """Takes each note with its case's title. A note that holds for only some cases names them.
+
+    Of notes that differ only in their figures, the last note is given.
     """
-    whose: dict[Note, list[str]] = {}
+    titles: dict[Note, list[str]] = {}
     for note, title in notes:
-        whose.setdefault(note, []).append(title)
-    for note in {note.topic or note.text: note for note in whose}.values():
-        is_general = note.is_legend or len(whose[note]) == count
-        yield note if is_general else replace(note, text=f"{', '.join(whose[note])}: {note.text}")
+        titles.setdefault(note, []).append(title)
+    for note in {note.topic or note.full_text: note for note in titles}.values():
+        is_general = note.is_legend or len(titles[note]) == count
+        yield note if is_general else replace(note, text=f"{', '.join(titles[note])}: {note.text}")

@@ -21,8 +21,9 @@ _ARROW = "→ "
 _LAST_MINOR_RANK = 2
 _COMFORTABLE_WRAP = 22
 _NARROWEST_WRAP = 8
-# Names wrap further for this many columns. More go on below, without those up to this rank.
+# Names wrap further to fit this many columns. A table with more is split into parts.
 _MOST_SQUEEZED = 5
+# A table that is split leaves out the columns up to this rank.
 _LAST_STATIC_RANK = 6
 
 
@@ -34,7 +35,7 @@ class Screen:
     links: bool = False
 
     def link(self, text: str, source: str | None) -> str:
-        """To a file of this machine. A terminal without links shows just the text."""
+        """Links the text to a local FILE:LINE. A terminal without links shows just the text."""
         file, _, line = (source or "").rpartition(":")
         if not (self.links and text and line.isdecimal() and os.path.isfile(file)):  # noqa: PTH113
             return text
@@ -66,25 +67,29 @@ def render_terminal(sheet: Sheet, screen: Screen) -> str:
         for c in sheet.columns
     ]
     shortest = [cell_len(_ARROW + printable(r.short)) for r in sheet.remarks or () if r]
-    least_bar = max([_SHORTEST_BAR * (sheet.bars is not None), *shortest])
-    *firsts, last = _parts(columns, least_bar, screen.width)
-    layouts = [
-        *(_fit(part, 0, screen.width) for part in firsts),
-        _fit(last, least_bar, screen.width),
-    ]
+    least_bar = max([0 if sheet.bars is None else _SHORTEST_BAR, *shortest])
+    layouts = []
+    if columns:
+        *firsts, last = _split_columns(columns, least_bar, screen.width)
+        layouts = [_fit(part, 0, screen.width) for part in firsts]
+        layouts.append(_fit(last, least_bar, screen.width))
 
     lines = list(_header(sheet, screen))
     lines += [line for text in sheet.lead for line in screen.wrap(printable(text), _INDENT)]
-    lines += [""] * bool(sheet.lead)
+    if sheet.lead:
+        lines.append("")
     rule = ""
-    for layout in layouts if columns else ():
+    for layout in layouts:
         rule = screen.paint(("─" if screen.unicode else "-") * layout.width, "dim")
         titles = layout.line([(column.title, "") for column in layout.columns], screen)
         is_last = layout is layouts[-1]
         body = _body(sheet if is_last else replace(sheet, bars=None, remarks=None), layout, screen)
-        lines += [screen.paint(titles.rstrip(), "bold"), rule, *body, *[""] * (not is_last)]
+        lines += [screen.paint(titles.rstrip(), "bold"), rule, *body]
+        if not is_last:
+            lines.append("")
     if sheet.totals:
-        lines += [rule] * bool(rule)
+        if rule:
+            lines.append(rule)
         label_width = max(len(label) for label, _ in sheet.totals) + 2
         for label, text in sheet.totals:
             lines += screen.wrap(printable(label.ljust(label_width) + text), _INDENT)
@@ -93,7 +98,7 @@ def render_terminal(sheet: Sheet, screen: Screen) -> str:
         lines.append("")
         lines += [line for text in sheet.findings for line in screen.wrap(printable(text), _INDENT)]
 
-    notes = [note.text for note in sheet.notes]
+    notes = [note.full_text for note in sheet.notes]
     shown = [column for each in layouts for column in each.columns]
     if hidden := [column.title for column in columns if column not in shown]:
         notes.append(
@@ -117,36 +122,36 @@ class _Layout:
     @property
     def width(self) -> int:
         marks = sum(any(column.marks or ()) for column in self.columns)
-        gaps = self.gap * (len(self.columns) - 1 + bool(self.bar))
-        return sum(self.widths) + marks + gaps + self.bar
+        gaps = len(self.columns) if self.bar else len(self.columns) - 1
+        return sum(self.widths) + marks + self.gap * gaps + self.bar
 
     def line(self, cells: Sequence[tuple[str, str]], screen: Screen, row: int | None = None) -> str:
         parts = []
         for column, width, (text, mark) in zip(self.columns, self.widths, cells, strict=True):
             padding = " " * (width - cell_len(text))
-            text = (
-                screen.link(text, column.links[row]) if column.links and row is not None else text
-            )
+            if column.links and row is not None:
+                text = screen.link(text, column.links[row])
             part = padding + text if column.numeric else text + padding
-            parts.append(
-                part + screen.paint(mark or " ", "yellow") if any(column.marks or ()) else part
-            )
+            if any(column.marks or ()):
+                part += screen.paint(mark or " ", "yellow")
+            parts.append(part)
         return (" " * self.gap).join(parts)
 
 
-def _parts(columns: list[Column], least_bar: int, width: int | None) -> list[list[Column]]:
-    """Where the columns that may not be hidden cannot fit, they go on in a table below."""
+def _split_columns(columns: list[Column], least_bar: int, width: int | None) -> list[list[Column]]:
+    """Splits the columns among several tables, if the columns that must be shown do not fit."""
 
     def room_for(column: Column) -> int:
-        natural = max(map(cell_len, [column.title, *column.cells]))
-        return (
-            (min(natural, _COMFORTABLE_WRAP) if column.wraps else natural)
-            + 1
-            + any(column.marks or ())
-        )
+        cells = max(map(cell_len, [column.title, *column.cells]))
+        if column.wraps:
+            cells = min(cells, _COMFORTABLE_WRAP)
+        mark = 1 if any(column.marks or ()) else 0
+        return cells + mark + 1  # with the gap that follows
 
     keys, kept = [c for c in columns if c.is_key], [c for c in columns if not c.hide_rank]
-    free = (width or 0) + 1 - sum(map(room_for, keys)) - (least_bar + 1) * bool(least_bar)
+    free = (width or 0) + 1 - sum(map(room_for, keys))
+    if least_bar:
+        free -= least_bar + 1
     others = [column for column in kept if not column.is_key]
     is_few = len(others) <= _MOST_SQUEEZED
     if not (width and keys) or is_few or sum(map(room_for, others)) <= free:
@@ -162,28 +167,28 @@ def _parts(columns: list[Column], least_bar: int, width: int | None) -> list[lis
 
 
 def _fit(columns: list[Column], least_bar: int, width: int | None) -> _Layout:
-    has_bars = least_bar > 0
+    """Hides and wraps columns until the table fits the width."""
+    longest_bar = _LONGEST_BAR if least_bar else 0
     natural = {c.title: max(map(cell_len, [c.title, *c.cells])) for c in columns}
     while True:
         widths = [natural[column.title] for column in columns]
-        tight = _Layout(columns, widths, 1, least_bar)
+        tight = _Layout(columns, widths, gap=1, bar=least_bar)
         if width is None:
-            return replace(tight, gap=2, bar=_LONGEST_BAR * has_bars)
+            return replace(tight, gap=2, bar=longest_bar)
         if tight.width <= width:
-            layout = next(c for c in (replace(tight, gap=2), tight) if c.width <= width)
-            return replace(
-                layout, bar=min(layout.bar + width - layout.width, _LONGEST_BAR) * has_bars
-            )
+            loose = replace(tight, gap=2)
+            layout = loose if loose.width <= width else tight
+            return replace(layout, bar=min(layout.bar + width - layout.width, longest_bar))
 
         hideable = [column for column in columns if column.hide_rank]
-        victim = min(hideable, key=lambda column: column.hide_rank or 0, default=None)
-        if victim is None or (victim.hide_rank or 0) > _LAST_MINOR_RANK:
+        next_hidden = min(hideable, key=lambda column: column.hide_rank or 0, default=None)
+        if next_hidden is None or (next_hidden.hide_rank or 0) > _LAST_MINOR_RANK:
             at = next((index for index, column in enumerate(columns) if column.wraps), 0)
             room = widths[at] - (tight.width - width)
-            if victim is None or room >= _COMFORTABLE_WRAP:
+            if next_hidden is None or room >= _COMFORTABLE_WRAP:
                 widths[at] = min(max(room, _NARROWEST_WRAP), widths[at])
                 return tight
-        columns = [column for column in columns if column is not victim]
+        columns = [column for column in columns if column is not next_hidden]
 
 
 def _header(sheet: Sheet, screen: Screen) -> Iterator[str]:
@@ -208,7 +213,7 @@ def _body(sheet: Sheet, layout: _Layout, screen: Screen) -> Iterator[str]:
     remarks = _remarks(sheet, layout, screen)
     for index in range(len(layout.columns[0].cells)):
         cells = [
-            _wrapped(column.cells[index], width)
+            _wrap_cell(column.cells[index], width)
             for column, width in zip(layout.columns, layout.widths, strict=True)
         ]
         marks = [column.marks[index] if column.marks else "" for column in layout.columns]
@@ -216,29 +221,28 @@ def _body(sheet: Sheet, layout: _Layout, screen: Screen) -> Iterator[str]:
         if remarks and remarks[index]:
             bar = screen.paint(remarks[index], "dim")
         for texts in zip_longest(*cells, fillvalue=""):
-            yield (
-                layout.line(list(zip(texts, marks, strict=True)), screen, index)
-                + " " * layout.gap
-                + bar
-            )
+            line = layout.line(list(zip(texts, marks, strict=True)), screen, index)
+            yield line + " " * layout.gap + bar
             marks, bar = [""] * len(marks), ""
 
 
 def _remarks(sheet: Sheet, layout: _Layout, screen: Screen) -> list[str]:
     room = None if screen.width is None else layout.bar + screen.width - layout.width
 
-    def fitted(remark: Remark) -> str:
+    def fit(remark: Remark) -> str:
         full = _ARROW + printable(remark.text)
         return full if room is None or cell_len(full) <= room else _ARROW + printable(remark.short)
 
-    return [fitted(remark) if remark else "" for remark in sheet.remarks or ()]
+    return [fit(remark) if remark else "" for remark in sheet.remarks or ()]
 
 
-def _wrapped(text: str, width: int) -> list[str]:
+def _wrap_cell(text: str, width: int) -> list[str]:
     """Breaks after a slash or a space where it can. Every character is kept."""
     if cell_len(text) <= width:
         return [text]
-    indent = 2 * _INDENT if text.startswith(_INDENT) else "" if " " in text else _INDENT
+    indent = "" if " " in text else _INDENT
+    if text.startswith(_INDENT):  # a kernel's line
+        indent = 2 * _INDENT
     lines = [""]
     for part in re.split(r"(?<=[/ ])", text):
         for piece in chop_cells(part, width - len(indent)):

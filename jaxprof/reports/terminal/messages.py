@@ -34,8 +34,10 @@ def screen_of(stream: TextIO) -> Screen:
     plain = bool(os.environ.get("NO_COLOR")) or os.environ.get("TERM") == "dumb"
     encoding = getattr(stream, "encoding", None) or "utf-8"
     colour = is_terminal and not plain
-    links = colour and os.environ.get("TERM") != "linux"  # The kernel's console would print them.
-    return Screen(width or None, colour, "utf" in encoding.lower(), links)
+    links = colour and os.environ.get("TERM") != "linux"  # The kernel's console would print a link.
+    return Screen(
+        width=width or None, colour=colour, unicode="utf" in encoding.lower(), links=links
+    )
 
 
 def _is_pipe(stream: TextIO) -> bool:
@@ -59,21 +61,21 @@ def say(label: str, message: str, advice: str = "") -> None:
 
 
 def show_warnings(profile: Profile) -> None:
-    """One that several cases share is given once, and so is a routine one in a sweep."""
-    whose: dict[Notice, list[str]] = {}
+    """Prints a warning that several cases share once, and likewise a routine warning in a sweep."""
+    titles: dict[Notice, list[str]] = {}
     cases = as_shown(profile).cases
     for title, case in zip(titles_of(cases), cases, strict=True):
         for warning in case.warnings:
-            whose.setdefault(warning, []).append(title)
+            titles.setdefault(warning, []).append(title)
     alike: dict[tuple[str, str | None, bool], list[Notice]] = {}
-    for warning in whose:  # They must have one cause, and point one way.
+    for warning in titles:  # Warnings are alike if they have one cause, and point one way.
         key = warning.code, warning.cause, (warning.value or 0) < 0
         alike.setdefault(key, []).append(warning)
     for (code, _, _), warnings in alike.items():
         is_repeated = code in _ROUTINE and len(warnings) > _MOST_ALIKE
         for warning in warnings[:1] if is_repeated else warnings:
-            which = f"{', '.join(whose[warning])}: " if len(profile.cases) > 1 else ""
-            others = [title for each in warnings[1:] for title in whose[each]]
+            which = f"{', '.join(titles[warning])}: " if len(profile.cases) > 1 else ""
+            others = [title for each in warnings[1:] for title in titles[each]]
             more = f" The same applies to {', '.join(others)}." if is_repeated else ""
             say("warning", printable(which + warning.message + more), warning.advice)
 
