@@ -138,7 +138,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
 }
 
 
-def _build() -> Any:
+def _build_pool() -> Any:
     kinds = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="jaxprof.proto", syntax="proto3")
     for message_name, fields in _MESSAGES.items():
@@ -159,7 +159,7 @@ def _build() -> Any:
     return pool
 
 
-_POOL = _build()
+_POOL = _build_pool()
 XSpace, XLine, HloProto, HloModule, BufferAssignment = (
     message_factory.GetMessageClass(_POOL.FindMessageTypeByName(name))
     for name in ("XSpace", "XLine", "HloProto", "HloModule", "BufferAssignment")

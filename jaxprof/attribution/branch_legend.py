@@ -25,7 +25,7 @@ class BranchLegend:
     def __init__(self, plain: Sequence[Event], program: Program) -> None:
         """`plain` is one call of the program without command buffers."""
         self._fusions = {_kernel_name(x) for x in program.by_name.values() if x.opcode == "fusion"}
-        # A call is a row of stretches, and each stretch runs one of its alternatives.
+        # A call is a sequence of stretches, and each stretch runs one of its alternatives.
         self._stretches: list[list[list[_Expected]]] = []
         for cond, events in groupby(plain, key=lambda event: _cond_around(event, program)):
             seen = [(_name_of(event), event.hlo_op) for event in events if _is_kernel(event)]
@@ -34,27 +34,32 @@ class BranchLegend:
             self._stretches.append([list(seen), *others])
 
     def calls_in(self, events: Sequence[Event]) -> list[list[Event]]:
-        """None at all if one does not fit, since the rest would not stand for the job's calls."""
-        places = [at for at, event in enumerate(events) if _is_kernel(event)]
-        names = [_name_of(events[at]) for at in places]
+        """Splits the events into calls, and names their kernels.
+
+        If any call does not fit, no calls are given: the rest would not stand for the job's.
+        """
+        positions = [at for at, event in enumerate(events) if _is_kernel(event)]
+        names = [_name_of(events[at]) for at in positions]
         calls, reached = list[list[Event]](), 0
         while reached < len(names):
             if not (instructions := self._call_at(names, reached)):
                 return []
             end = reached + len(instructions)
-            named = dict(zip(places[reached:end], instructions, strict=True))
-            span = range(places[reached] if calls else 0, [*places[end : end + 1], len(events)][0])
-            calls.append([self._named(events[at], named.get(at)) for at in span])
+            named = dict(zip(positions[reached:end], instructions, strict=True))
+            first = positions[reached] if calls else 0
+            stop = positions[end] if end < len(positions) else len(events)
+            span = range(first, stop)
+            calls.append([self._name_event(events[at], named.get(at)) for at in span])
             reached = end
         return calls
 
-    def _named(self, event: Event, instruction: str | None) -> Event:
+    def _name_event(self, event: Event, instruction: str | None) -> Event:
         if instruction is None and (event.in_graph or is_command_buffer(event)):
             return replace(event, hlo_op="", is_copy=kernel_of(event) is None)
         return replace(event, hlo_op=instruction or event.hlo_op)
 
     def _call_at(self, names: Sequence[str], start: int) -> list[str] | None:
-        """The instruction of each kernel, in the call that begins there."""
+        """The instruction of each kernel, in the call that begins at `start`."""
         instructions: list[str] = []
         for at, alternatives in enumerate(self._stretches):
             following = self._stretches[(at + 1) % len(self._stretches)]
@@ -80,6 +85,7 @@ class BranchLegend:
     def _match(
         self, expected: Sequence[_Expected], names: Sequence[str], start: int
     ) -> list[str] | None:
+        """The instruction of each kernel from `start` on, if the kernels are as expected."""
         found: list[str] = []
         groups = [list(own) for _, own in groupby(expected, key=lambda pair: pair[0] is None)]
         for group in groups:
@@ -99,7 +105,7 @@ class BranchLegend:
 
 
 def _kernels_of(branch: Sequence[Instruction]) -> list[_Expected]:
-    """No kernel matches a loop or a cond in it, so a call that takes such a branch does not fit."""
+    """The kernels that a branch launches. A call does not fit if its branch has a loop or cond."""
     return [
         (_kernel_name(each) if each.opcode in ("fusion", *CONTAINERS) else None, each.name)
         for each in branch
@@ -114,7 +120,7 @@ def _cond_around(event: Event, program: Program) -> Instruction | None:
 
 
 def _is_kernel(event: Event) -> bool:
-    """Copies differ between a graph and plain launches, so they play no part in the matching."""
+    """Copies do not count, since they differ between a CUDA graph and plain launches."""
     name = kernel_of(event)
     return name is not None and not (name.startswith("copy") or _CHOOSES_BRANCH.match(name))
 

@@ -12,6 +12,7 @@ from jaxprof.attribution.hlo import Instruction
 from jaxprof.attribution.origins import Label
 from jaxprof.attribution.tally import Joined, KernelSource, Tally, mean_exchanges
 from jaxprof.attribution.traffic import Traffic, collective_of, traffic_of
+from jaxprof.results import stats
 from jaxprof.results.profile import CALL_ROW, IDLE_ROW, LAYOUT_ROW, OTHER_ROW, Kernel, Row, Span
 from jaxprof.results.timing import Burst, Timing
 
@@ -33,8 +34,8 @@ class Part:
     timing: Timing = field(default_factory=Timing)
     fused_into: str | None = None  # a label, until `with_hosts`
     kernels: list[Kernel] = field(default_factory=list)
-    is_estimate: bool = False  # of its compute
-    traffic: Traffic | None = None  # if it has a part in any collective
+    is_estimate: bool = False  # whether its compute time is an estimate
+    traffic: Traffic | None = None  # if the row has a part in any collective
 
     def added_to(self, row: Row) -> Row:
         is_estimate = self.is_estimate
@@ -53,11 +54,13 @@ class Part:
 
 @dataclass(frozen=True)
 class Breakdown(Generic[Label]):
-    layers: dict[Label, Part]  # those with a part in any kernel, in the order that they first ran
+    """A call's time by row: the layers' rows, and the bracketed rows such as `(idle)`."""
+
+    layers: dict[Label, Part]  # the layers with a part in any kernel, in the order they first ran
     brackets: dict[str, Part]
 
     def bracket_rows(self, first_index: int, counted: int | None) -> list[Row]:
-        """`counted` is their parameters and FLOPs: 0 where the layers' rows have all of those."""
+        """`counted` is each row's parameters and FLOPs: 0 if the layers' rows hold them all."""
         return [
             part.added_to(Row(index, name, _BRACKET_KINDS[name], params=counted, flops=counted))
             for index, (name, part) in enumerate(self.brackets.items(), start=first_index)
@@ -91,14 +94,15 @@ def break_down(
     def part_of(row: Label | str, has_idle: bool = False) -> Part:
         def time_in(call: Tally) -> float:
             shares = by_row[row].items()
-            return call.idle * has_idle + sum(call.times.get(s, 0.0) * x for s, x in shares)
+            idle = call.idle if has_idle else 0.0
+            return idle + sum(call.times.get(s, 0.0) * x for s, x in shares)
 
         own = [source for source in by_row[row] if credits[source].row == row and not has_idle]
         computing = [source for source in by_row[row] if not credits[source].message_bytes]
         sending = {source: credits[source] for source in by_row[row] if source in typical.exchanges}
         return Part(
-            round(time_in(typical), 6),
-            timing_of(bursts, time_in),
+            time_ms=round(time_in(typical), 6),
+            timing=timing_of(bursts, time_in),
             kernels=[_kernel(s, credits[s], typical, name, s in estimates, mesh) for s in own],
             is_estimate=any(source in estimates or credits[source].shares for source in computing)
             or (has_idle and None in estimates),
@@ -111,7 +115,9 @@ def break_down(
         part = part_of(layer) if layer in by_row else Part()
         host_name = host if isinstance(host, str) else name(host)
         layers[layer] = replace(part, fused_into=None if host == layer else host_name)
-    brackets = {row: part_of(row, row == IDLE_ROW) for row in (LAYOUT_ROW, OTHER_ROW, IDLE_ROW)}
+    brackets = {
+        row: part_of(row, has_idle=row == IDLE_ROW) for row in (LAYOUT_ROW, OTHER_ROW, IDLE_ROW)
+    }
     return Breakdown(layers, brackets)
 
 
@@ -145,9 +151,8 @@ def typical_call(calls: Sequence[Tally]) -> Tally:
     Each kernel's own median would leave out its part of the delays that a typical call has
     somewhere. Means alone would add up to more than a median, which the whole model's time is.
     """
-    ordered = sorted(calls, key=lambda call: call.busy)
     cut = math.ceil(len(calls) / 10) if len(calls) > 2 else 0
-    usual = ordered[cut : len(calls) - cut]
+    usual = stats.trim(calls, cut, key=lambda call: call.busy)
     # Gaps are scaled apart, since a GPU's vary far more than its kernels do.
     busy = statistics.median(call.busy for call in calls)
     gaps = statistics.median(call.total for call in calls) - busy
@@ -163,8 +168,10 @@ def typical_call(calls: Sequence[Tally]) -> Tally:
         for source, found in call.names.items():
             names[source] += [name for name in found if name not in names[source]]
     idle, factor = of_gaps * sum(call.idle for call in usual), of_busy * len(usual)
-    exchanges = {source: each.times(factor) for source, each in mean_exchanges(usual).items()}
-    return Tally(dict(times), launches, idle, dict(names), exchanges)
+    exchanges = {source: each.scaled_by(factor) for source, each in mean_exchanges(usual).items()}
+    return Tally(
+        times=dict(times), launches=launches, idle=idle, names=dict(names), exchanges=exchanges
+    )
 
 
 def _kernel(
@@ -179,27 +186,30 @@ def _kernel(
     if credit.shares and credit.layer is not None:
         own_work = round(credit.members[credit.layer] / sum(credit.members.values()), 3)
     shares: Counter[str] = Counter()
-    for row, share in credit.parts.items() if len(credit.parts) > 1 else ():
-        shares.update({row if isinstance(row, str) else name(row): share})
+    if len(credit.parts) > 1:
+        for row, share in credit.parts.items():
+            shares.update({row if isinstance(row, str) else name(row): share})
     exchange = typical.exchanges.get(source)
     return Kernel(
-        source.name,
-        _operation(source) if isinstance(source, Instruction) else source.operation or "unknown",
-        round(typical.times.get(source, 0.0), 6),
-        exchange.messages if exchange else typical.launches[source],
-        typical.names.get(source, []),
-        [name(member) for member in credit.members if member != credit.layer],
-        served.pop() if len(served) == 1 else None,
-        own_work,
-        {label: round(share, 6) for label, share in shares.items()},
-        round(sum(credit.fenced_ms.values()), 6) or None,
-        is_estimate,
-        collective_of(source, credit, exchange, mesh or {}) if exchange else None,
+        name=source.name,
+        operation=_operation(source),
+        time_ms=round(typical.times.get(source, 0.0), 6),
+        launches=exchange.messages if exchange else typical.launches[source],
+        device_kernels=typical.names.get(source, []),
+        also_holds=[name(member) for member in credit.members if member != credit.layer],
+        serves=served.pop() if len(served) == 1 else None,
+        own_work=own_work,
+        shares={label: round(share, 6) for label, share in shares.items()},
+        fenced_ms=round(sum(credit.fenced_ms.values()), 6) or None,
+        is_estimate=is_estimate,
+        collective=collective_of(source, credit, exchange, mesh or {}) if exchange else None,
     )
 
 
-def _operation(instruction: Instruction) -> str:
-    """What most of its work is."""
+def _operation(instruction: KernelSource) -> str:
+    """The operation that does most of a kernel's work."""
+    if not isinstance(instruction, Instruction):
+        return instruction.operation or "unknown"
     if instruction.collective and instruction.collective.message:
         return instruction.collective.message.kind
     work: Counter[str] = Counter()
@@ -213,17 +223,17 @@ def timeline_of(
 ) -> tuple[list[Span], bool]:
     """The spans of one call, and whether there were too many to keep.
 
-    They are timed from `origin`, or else from its first kernel.
+    The spans are timed from `origin`, or else from the call's first kernel.
     """
     rows: list[Label | str] = [*breakdown.layers, *breakdown.brackets]
     numbers = {row: number for number, row in enumerate(rows)}
     ordered = sorted(call, key=lambda pair: pair[0].start)
     spans = [
         Span(
-            numbers[credits[source].row],
-            source.name,
-            (event.start - (ordered[0][0].start if origin is None else origin)) // 1000,
-            (event.end - event.start) // 1000,
+            row=numbers[credits[source].row],
+            kernel=source.name,
+            start_ns=(event.start - (ordered[0][0].start if origin is None else origin)) // 1000,
+            duration_ns=(event.end - event.start) // 1000,
         )
         for event, source in ordered[:_MOST_SPANS]
     ]

@@ -1,7 +1,7 @@
 """The buffers that are alive when a compiled program holds the most memory.
 
-XLA says where each buffer lies. When it is alive comes from the program's schedule, with each loop
-and branch laid out once.
+XLA says where each buffer lies. A buffer's lifetime comes from the program's schedule, with each
+loop and branch laid out once.
 """
 
 from collections import Counter, defaultdict
@@ -12,8 +12,8 @@ from typing import Any
 from jaxprof.attribution.hlo import CONTAINERS
 
 _HOST_MEMORY = 5
-# Their result is their operand's memory.
-_PASSING = ("bitcast", "opt-barrier", "add-dependency", "domain", "while")
+# The result of each of these opcodes is its operand's memory.
+_ALIASING = ("bitcast", "opt-barrier", "add-dependency", "domain", "while")
 _ELEMENT = "get-tuple-element"
 
 _Key = tuple[int, int]  # of an instruction: its computation, and its number there
@@ -37,7 +37,7 @@ class Schedule:
         self._orders = {x.key: x.value.instruction_ids for x in module.schedule.sequences}
         self.instructions: list[Any] = []
         self.places: dict[_Key, int] = {}
-        self.ends: list[int] = []  # each one's last place, with all that it holds
+        self.ends: list[int] = []  # each instruction's last place, with all that it holds
         self.outer: list[int | None] = []
         self.users: dict[int, list[int]] = defaultdict(list)
         self._slots: dict[tuple[int, int], list[int]] = defaultdict(list)  # among the operands
@@ -66,13 +66,13 @@ class Schedule:
         return root
 
     def arguments(self) -> Iterator[tuple[int, int]]:
-        """Each one's number and place."""
+        """Each argument's number, and its place in the schedule."""
         for place, instruction in enumerate(self.instructions):
             if instruction.opcode == "parameter" and self.outer[place] is None:
                 yield instruction.parameter_number, place
 
     def downstream(self, starts: Iterable[int]) -> set[int]:
-        """All that depends on these. A loop that is given any of it counts as a whole."""
+        """The places that depend on `starts`. A loop with such an operand counts as a whole."""
         reached = set(starts)
         for place in range(len(self.instructions)):
             if place in reached:
@@ -96,7 +96,7 @@ class Schedule:
             yield outer, index
         for user in self.users[place]:
             instruction = self.instructions[user]
-            if instruction.opcode in _PASSING:
+            if instruction.opcode in _ALIASING:
                 yield user, index
             elif instruction.opcode == "tuple":
                 yield from ((user, (at, *index)) for at in self._slots[place, user])
@@ -104,7 +104,7 @@ class Schedule:
                 yield user, index[1:]
 
     def last_use(self, place: int, is_in_tuple: bool) -> int:
-        """Taking one array out of a tuple is no use of the rest."""
+        """The last place that reads a result. Taking one array from a tuple reads no other."""
         uses = [
             self.ends[user]
             for user in self.users[place]
@@ -118,7 +118,7 @@ def _key(identifier: int) -> _Key:
 
 
 @dataclass(frozen=True)
-class _Life:
+class _Lifetime:
     slot: tuple[int, int]  # its allocation, and its offset there
     size: int
     first: int
@@ -128,14 +128,14 @@ class _Life:
 def buffers_at_peak(schedule: Schedule, assignment: Any) -> list[Buffer]:
     """Arguments and results have their memory for the whole call, and temporaries share theirs."""
     spans, results = _spans(schedule, assignment)
-    lives: list[_Life] = []
-    held: list[tuple[Any, _Life]] = []
-    shared: list[_Life] = []
+    lives: list[_Lifetime] = []
+    held: list[tuple[Any, _Lifetime]] = []
+    shared: list[_Lifetime] = []
     for allocation in assignment.allocations:
         if allocation.is_constant or allocation.is_thread_local or allocation.color == _HOST_MEMORY:
             continue
         own = {
-            x.buffer_id: _Life((allocation.index, x.offset), x.size, *spans[x.buffer_id])
+            x.buffer_id: _Lifetime((allocation.index, x.offset), x.size, *spans[x.buffer_id])
             for x in allocation.assigned
             if x.buffer_id in spans
         }
@@ -152,17 +152,19 @@ def buffers_at_peak(schedule: Schedule, assignment: Any) -> list[Buffer]:
         if not _is_handed_on(schedule, life.first):
             writes[life.slot].append(life.first)
 
-    def writer_of(life: _Life) -> int:
+    def writer_of(life: _Lifetime) -> int:
         if not _is_handed_on(schedule, life.first):
             return life.first
         is_parameter = schedule.instructions[life.first].opcode == "parameter"
         end = schedule.ends[(schedule.outer[life.first] or 0) if is_parameter else life.first]
         return max((at for at in writes[life.slot] if at <= end), default=life.first)
 
-    buffers = [Buffer(life.size, writer_of(life), life.last) for life in _fullest(shared)]
+    buffers = [Buffer(life.size, writer_of(life), life.last) for life in _alive_at_peak(shared)]
     for allocation, life in held:
         argument = allocation.parameter_number if allocation.is_argument else None
-        buffers.append(Buffer(allocation.size, writer_of(life), life.last, argument, True))
+        buffers.append(
+            Buffer(allocation.size, writer_of(life), life.last, argument=argument, is_held=True)
+        )
     return buffers
 
 
@@ -177,7 +179,7 @@ def _spans(schedule: Schedule, assignment: Any) -> tuple[dict[int, tuple[int, in
     results: set[int] = set()
     for buffer in assignment.buffers:
         if (first := schedule.places.get(_key(buffer.defined_at.instruction_id))) is None:
-            continue  # It is inside a fusion.
+            continue  # The buffer is inside a fusion.
         positions = schedule.positions(first, tuple(buffer.defined_at.shape_index))
         spans[buffer.id] = first, max(schedule.last_use(at, bool(index)) for at, index in positions)
         if any(at == schedule.root for at, _ in positions):
@@ -185,14 +187,16 @@ def _spans(schedule: Schedule, assignment: Any) -> tuple[dict[int, tuple[int, in
     return spans, results
 
 
-def _fullest(lives: list[_Life]) -> Iterator[_Life]:
-    """Those alive when they take the most room. Buffers that share a slot count once."""
+def _alive_at_peak(lives: list[_Lifetime]) -> Iterator[_Lifetime]:
+    """The buffers alive when the most memory is in use. Buffers that share a slot count once."""
     changes = [(life.first, 1, life) for life in lives] + [(x.last + 1, -1, x) for x in lives]
     users: Counter[tuple[tuple[int, int], int]] = Counter()
     size = most = peak = 0
     for place, change, life in sorted(changes, key=lambda each: each[:2]):
         users[life.slot, life.size] += change
-        if users[life.slot, life.size] == (change > 0):
+        is_first_user = change > 0 and users[life.slot, life.size] == 1
+        was_last_user = change < 0 and users[life.slot, life.size] == 0
+        if is_first_user or was_last_user:
             size += change * life.size
         if size > most:
             most, peak = size, place

@@ -11,7 +11,7 @@ def is_command_buffer(event: Event) -> bool:
 
 
 def needs_legend(call: Sequence[Event]) -> bool:
-    """A graph's kernels have their own names in a trace that saw it recorded, and in no other."""
+    """A CUDA graph's kernels have their own names only in a trace that saw the graph recorded."""
     return any(event.in_graph or is_command_buffer(event) for event in call)
 
 
@@ -25,7 +25,7 @@ class Legend:
         return list(map(kernel_of, call)) == self._kernels
 
     def named(self, call: Sequence[Event]) -> list[Event]:
-        """A call that does not fit gives no events, and so counts as one that lost them."""
+        """The call's events, named. A call that does not fit gives none, and counts as lost."""
         if not self.fits(call):
             return []
         return [
@@ -35,5 +35,5 @@ class Legend:
 
 
 def kernel_of(event: Event) -> str | None:
-    """In a graph, CUDA makes kernels of copies and fills."""
+    """The kernel's name, or None for a copy or a fill, which CUDA makes a kernel in a graph."""
     return None if event.is_copy or event.name.startswith(("memcpy", "memset")) else event.name

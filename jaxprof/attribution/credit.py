@@ -1,4 +1,4 @@
-"""Decides whose time each kernel is. See "From kernels to layers" in docs/method.md."""
+"""Credits each kernel's time to a layer. See "From kernels to layers" in docs/method.md."""
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping
@@ -17,13 +17,16 @@ _MOVES_IN_A_FLOP = 4
 
 @dataclass(frozen=True)
 class Credit(Generic[Label]):
+    """Where one kernel's time goes. Its members are the layers that have work in the kernel."""
+
     layer: Label | None = None
-    bracket: str = OTHER_ROW  # its row, if it has no layer
-    members: dict[Label, int] = field(default_factory=dict)  # each layer's work in it
-    products: dict[Label, int] = field(default_factory=dict)  # the size of each one's result
+    bracket: str = OTHER_ROW  # the kernel's row, if it has no layer
+    members: dict[Label, int] = field(default_factory=dict)  # each layer's work in the kernel
+    # For each member with a matmul or a convolution, the size of its result and its operation.
+    products: dict[Label, int] = field(default_factory=dict)
     product_kinds: dict[Label, str] = field(default_factory=dict)  # as in `dot`
     serves: frozenset[Label] = frozenset()  # the layers that need a layout change
-    order: tuple[Label, ...] = ()  # in which its members finish
+    order: tuple[Label, ...] = ()  # the members, in the order in which they finish
     # What each heavy member took in a program that keeps them apart, if there was one.
     fenced_ms: dict[Label, float] = field(default_factory=dict)
     message_bytes: dict[Label | str, int] = field(default_factory=dict)  # a collective's, by row
@@ -45,10 +48,15 @@ class Credit(Generic[Label]):
         return {each: weight / sum(weights.values()) for each, weight in weights.items()}
 
     def hosts(self, heavy: Collection[Label]) -> dict[Label, Label]:
-        """For each member, itself if it is heavy, or else the heavy one that it follows."""
+        """Maps each heavy member to itself, and each light member to the heavy one before it."""
         order = list(dict.fromkeys([*self.order, *self.members]))
         host = next(each for each in order if each in heavy)
-        return {each: (host := each if each in heavy else host) for each in order}
+        hosts = {}
+        for member in order:
+            if member in heavy:
+                host = member
+            hosts[member] = host
+        return hosts
 
     @property
     def row(self) -> Label | str:
@@ -67,18 +75,19 @@ def credit_each(sources: Iterable[KernelSource], naming: Naming[Label]) -> Credi
         leaves = kernel.leaves() if isinstance(kernel, Instruction) else ()
         copies.update({_work_of(leaf, origins.of(leaf)) for leaf in leaves})
     collectives = Collectives([x for x in unique if isinstance(x, Instruction)], naming, origins)
-    return {
-        source: _of_collective(collective, collectives)
-        if (collective := collective_in(source))
-        else _credit(source, origins, copies)
-        for source in unique
-    }
+    credits = {}
+    for source in unique:
+        if collective := collective_in(source):
+            credits[source] = _credit_collective(collective, collectives)
+        else:
+            credits[source] = _credit_kernel(source, origins, copies)
+    return credits
 
 
-def _of_collective(collective: Instruction, collectives: Collectives[Label]) -> Credit[Label]:
+def _credit_collective(collective: Instruction, collectives: Collectives[Label]) -> Credit[Label]:
     sizes = collectives.bytes_by_layer(collective)
     return Credit(
-        max(sizes, key=sizes.__getitem__, default=None),
+        layer=max(sizes, key=sizes.__getitem__, default=None),
         message_bytes={OTHER_ROW if layer is None else layer: x for layer, x in sizes.items()},
         undone_by=collectives.undone_by(collective),
     )
@@ -88,7 +97,7 @@ def _work_of(leaf: Instruction, label: Hashable) -> Hashable:
     return label, leaf.op_name, leaf.opcode, leaf.flops
 
 
-def _credit(
+def _credit_kernel(
     source: KernelSource, origins: Origins[Label], copies: Counter[Hashable]
 ) -> Credit[Label]:
     """`copies` counts the kernels that do each piece of work."""
@@ -102,7 +111,8 @@ def _credit(
     last_seen: dict[Label | None, int] = {}
     unnamed = copied = 0
     for place, leaf in enumerate(source.leaves()):
-        last_seen[label := origins.of(leaf)] = place
+        label = origins.of(leaf)
+        last_seen[label] = place
         if label is None and leaf.flops:
             unnamed += _MOVES_IN_A_FLOP * leaf.flops
         elif label is None:
@@ -121,9 +131,9 @@ def _credit(
     most = max(members.values(), default=0)
     # A kernel that works out an index or a scale, and copies a whole array, is a copy.
     if not (members or unnamed) or (copied > max(most, unnamed) and not moved):
-        return Credit(None, LAYOUT_ROW, members, serves=origins.served_by(source))
+        return Credit(bracket=LAYOUT_ROW, members=members, serves=origins.served_by(source))
     if unnamed > most:
-        return Credit(None, OTHER_ROW, members)
+        return Credit(bracket=OTHER_ROW, members=members)
     # XLA repeats a chain of cheap layers in each kernel that needs its end, so of equals the least
     # repeated wins. Then the first does: a convolution holds its bias and the ReLU after it.
     layer = max(members, key=lambda label: (members[label], -repeats.get(label, 1)))

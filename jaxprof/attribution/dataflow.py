@@ -11,7 +11,7 @@ Array = tuple[Instruction, int]
 _IsEnd = Callable[[Instruction], bool]
 
 _PASS_ON = ENDINGS | {"opt-barrier", "add-dependency", "domain", "copy-start"}
-# Their other operands are indices or padding.
+# The operands that hold data, by opcode. The other operands are indices or padding.
 _DATA_OPERANDS = {"dynamic-slice": [0], "gather": [0], "pad": [0], "dynamic-update-slice": [1, 0]}
 _MOST_VISITS = 500
 
@@ -26,15 +26,18 @@ class Dataflow:
                         self._readers[array].append((each, part))
 
     def readers(self, start: Array, is_end: _IsEnd) -> list[Instruction]:
-        """The first along each path that `is_end` takes, or that nothing reads."""
+        """Downstream on each path, the first instruction that `is_end` takes or nothing reads."""
         return _ends(start, lambda array: self._readers.get(array, ()), is_end)
 
     def makers(self, start: Array, is_end: _IsEnd) -> list[Instruction]:
-        """Likewise, towards the program's arguments. The nearest comes first."""
+        """Upstream on each path, the first instruction that `is_end` takes, or the path's start.
+
+        The nearest instruction comes first.
+        """
         return _ends(start, _data_of, is_end)
 
     def depends_on(self, instruction: Instruction, opcode: str) -> bool:
-        """Through any operand, an index included."""
+        """Whether an instruction with this opcode feeds any operand, an index included."""
 
         def inputs(array: Array) -> Iterator[Array]:
             return (made for operand in array[0].operands for made in _makers_of(operand))
@@ -50,7 +53,8 @@ def _ends(
     while queue:
         array = queue.popleft()
         near = list(neighbours(array)) if len(seen) < _MOST_VISITS else []
-        found += [array[0]] * (not near and array != start)
+        if not near and array != start:
+            found.append(array[0])
         for each in near:
             if each not in seen:
                 seen.add(each)
@@ -78,7 +82,7 @@ def _data_of(array: Array) -> Iterator[Array]:
 
 
 def _makers_of(operand: Instruction) -> Iterator[Array]:
-    """More than one for what a loop carries, or a conditional returns."""
+    """The arrays that an operand can be: several, if a loop carries it or a cond returns it."""
     pending: list[tuple[Instruction, tuple[int, ...]]] = [(operand, ())]  # with a place in a tuple
     seen = set(pending)
     while pending and len(seen) < _MOST_VISITS:
@@ -91,7 +95,9 @@ def _makers_of(operand: Instruction) -> Iterator[Array]:
         if instruction.opcode == "get-tuple-element":
             place = (instruction.tuple_index, *place)
         elif instruction.opcode == "tuple":
-            origins = instruction.operands[place[0] :][:1] if place else instruction.operands
+            origins = instruction.operands
+            if place:
+                origins = origins[place[0] : place[0] + 1]
             place = place[1:]
         fresh = [(origin, place) for origin in origins if (origin, place) not in seen]
         seen.update(fresh)

@@ -1,4 +1,4 @@
-"""Holds the devices that ran one call against each other."""
+"""Compares the devices that ran one call: their waits, their mean, and any straggler."""
 
 import statistics
 from collections import Counter
@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jaxprof.attribution.tally import KernelSource, Tally, mean_exchanges
+from jaxprof.results import stats
 from jaxprof.results.communication import MeshDevice, Span
 
 # A device lags if it is the last in most calls, beyond what chance gives, and the others lose time.
@@ -27,17 +28,27 @@ class Load(NamedTuple):
         return cls(call.total, call.busy - exposed, sum(waits) if waits else None)
 
     def changed_as(self, old: "Load", new: "Load") -> "Load":
-        total, compute, wait = (
-            own and own * (after or 0) / (before or 1)
-            for own, before, after in zip(self, old, new, strict=True)
+        """Scales each figure by the ratio of `new` to `old`."""
+
+        def scale(own: float, before: float | None, after: float | None) -> float:
+            return own * (after or 0) / (before or 1)
+
+        return Load(
+            total=scale(self.total, old.total, new.total),
+            compute=scale(self.compute, old.compute, new.compute),
+            wait=None if self.wait is None else scale(self.wait, old.wait, new.wait),
         )
-        return Load(total or 0.0, compute or 0.0, wait)
 
 
 def with_waits(devices: Sequence[Tally]) -> list[Tally]:
-    """The device that comes last to a collective waits for none, so its time is the transfer."""
+    """Adds each device's wait in each collective.
+
+    The device that comes last to a collective waits for no other, so its time is the transfer.
+    """
+    if len(devices) < 2:
+        return list(devices)
     transfers = {}
-    for source in devices[0].exchanges if devices[1:] else ():
+    for source in devices[0].exchanges:
         runs = [call.exchanges[source].each_ms for call in devices if source in call.exchanges]
         if len(runs) == len(devices) and len(set(map(len, runs))) == 1:
             transfers[source] = sum(map(min, zip(*runs, strict=True)))
@@ -54,23 +65,29 @@ def with_waits(devices: Sequence[Tally]) -> list[Tally]:
 
 
 def mean_device(devices: Sequence[Tally], span_ms: float) -> Tally:
-    """A device is idle for as much of the call as it begins late or ends early."""
+    """The devices' mean. A device is idle for as long as it begins late or ends early."""
     times: Counter[KernelSource] = Counter()
     launches: Counter[KernelSource] = Counter()
     for call in devices:
         times.update({source: time / len(devices) for source, time in call.times.items()})
         launches |= call.launches
     idle = max(span_ms - sum(times.values()), 0.0)
-    return Tally(dict(times), launches, idle, devices[0].names, mean_exchanges(devices))
+    return Tally(
+        times=dict(times),
+        launches=launches,
+        idle=idle,
+        names=devices[0].names,
+        exchanges=mean_exchanges(devices),
+    )
 
 
 def mesh_devices(
     names: Sequence[str], calls: Sequence[Sequence[Load]], timelines: Sequence[list[Span]]
 ) -> list[MeshDevice]:
     """Each call has a load for each device."""
-    last = laggard(calls)
+    last = find_straggler(calls)
     return [
-        mesh_device(names[at], own, timelines[at], at == last)
+        mesh_device(names[at], own, timelines[at], lags=at == last)
         for at, own in enumerate(zip(*calls, strict=True))
     ]
 
@@ -79,11 +96,11 @@ def mesh_device(name: str, calls: Sequence[Load], timeline: list[Span], lags: bo
     compute_ms = round(statistics.median(call.compute for call in calls), 6)
     waits = [call.wait for call in calls if call.wait is not None]
     wait_ms = round(statistics.median(waits), 6) if waits else None
-    return MeshDevice(name, compute_ms, wait_ms, lags, timeline)
+    return MeshDevice(name, compute_ms=compute_ms, wait_ms=wait_ms, lags=lags, timeline=timeline)
 
 
-def laggard(calls: Sequence[Sequence[Load]]) -> int | None:
-    """The place of the device that the others wait for. Each call has a load for each device."""
+def find_straggler(calls: Sequence[Sequence[Load]]) -> int | None:
+    """The index of the device that the others wait for. Each call has a load for each device."""
     waits = [[load.wait for load in call if load.wait is not None] for call in calls]
     waits = [own for own, call in zip(waits, calls, strict=True) if 1 < len(own) == len(call)]
     if not waits:
@@ -94,6 +111,4 @@ def laggard(calls: Sequence[Sequence[Load]]) -> int | None:
     step_ms = statistics.median(call[0].total for call in calls)
     if times < _MOST_CALLS * count or lost_ms * devices / (devices - 1) < _NOTABLE_WAIT * step_ms:
         return None
-    from scipy.special import bdtrc  # the binomial distribution's upper tail
-
-    return last if devices * bdtrc(times - 1, count, 1 / devices) <= _CHANCE else None
+    return last if devices * stats.binomial_tail(times, count, 1 / devices) <= _CHANCE else None

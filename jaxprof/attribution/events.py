@@ -22,8 +22,8 @@ class Event:
     run_id: int | None = None  # which execution of its program; not in a GPU's xplane
     is_copy: bool = False
     framework_op: str = ""  # "scope/name:Type", from a framework that has no HLO
-    in_graph: bool = False  # A CUDA graph launched it.
-    is_ending: bool = False  # It only waits for the end of a collective that began earlier.
+    in_graph: bool = False  # A CUDA graph launched the kernel.
+    is_ending: bool = False  # The event only waits for a collective that began earlier to end.
     execution: tuple[int, int] | None = None  # when its whole program ran; on a TPU only
     device: str = ""
 

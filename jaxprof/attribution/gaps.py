@@ -1,4 +1,4 @@
-"""Tells the gaps inside a loop or a cond, which are its overhead, from those between others."""
+"""Tells the gaps inside a loop or a cond, which are its overhead, from the model's idle time."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ class Gaps:
         self._between: dict[tuple[KernelSource, KernelSource], Stray | None] = {}
 
     def split(self, counted: Tally, call: Joined) -> Tally:
-        """Moves those gaps from the idle time to their sources."""
+        """Moves the gaps inside each loop and cond from the idle time to that loop's source."""
         if not (self._sources and call):
             return counted
         times, idle = dict(counted.times), counted.idle

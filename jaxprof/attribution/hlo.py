@@ -1,4 +1,4 @@
-"""A compiled program's instructions: how they connect, and how much work each one does."""
+"""A compiled program's instructions: their names, how they connect, and how much work each does."""
 
 import math
 import re
@@ -7,18 +7,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from jaxprof.attribution.messages import Message, bytes_of, message_of, named_mesh
-from jaxprof.attribution.op_names import merged_names
+from jaxprof.attribution.messages import CollectiveMessage, bytes_of, message_of, named_mesh
 
-# Their called computations run instruction by instruction. Others call one only as a reducer.
+# These run their computations instruction by instruction. Other opcodes call only a reducer.
 CONTAINERS = frozenset({"while", "conditional", "call", "async-start"})
 
-# Each goes on with what its operand started.
+# Each of these opcodes goes on with what its operand started.
 ENDINGS = frozenset(
     {"async-update", "async-done", "copy-done"}
     | {"all-gather-done", "all-reduce-done", "collective-permute-done"}
 )
-# They launch nothing, and move nothing.
+# These opcodes launch nothing, and move nothing.
 _FREE = ENDINGS | frozenset(
     {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier"}
     | {"after-all", "add-dependency", "domain"}
@@ -50,7 +49,7 @@ class Instruction:
     # For a container, the results of its computations. For a parameter, what it is given.
     sources: list["Instruction"] = field(default_factory=list, repr=False)
     tuple_index: int = 0
-    message: Message | None = None  # if it is a collective
+    message: CollectiveMessage | None = None  # if it is a collective
     op_names: Sequence[str] = ()  # of all that XLA merged into it, where it lists them
     same_kernel_as: str = ""  # On a GPU, fusions that are alike share the first one's kernel.
     # For a cond, the instructions of each branch, in the order in which they run.
@@ -66,17 +65,17 @@ class Instruction:
 
     @property
     def operation(self) -> str:
-        """Its opcode, or for a custom call, what it calls."""
+        """The opcode, or for a custom call, its target."""
         return self.target or self.opcode
 
     @property
     def is_product(self) -> bool:
-        """Whether it is a matmul or a convolution."""
+        """Whether the instruction is a matmul or a convolution."""
         return self.opcode in ("dot", "convolution") or bool(_LIBRARY_PRODUCT.search(self.target))
 
     @cached_property
     def collective(self) -> "Instruction | None":
-        """The one that this kernel runs, perhaps with some light work fused around it."""
+        """The collective that this kernel runs, perhaps with some light work fused around it."""
         if self.opcode != "fusion":
             return self if self.message else None
         found = (leaf for leaf in self.leaves() if leaf.message)
@@ -84,7 +83,7 @@ class Instruction:
 
     @cached_property
     def communicator(self) -> "Instruction | None":
-        """The collective kernel that it is, starts or ends."""
+        """The collective kernel that this instruction is, starts or ends."""
         if self.opcode in ENDINGS and self.operands:
             return self.operands[0].communicator
         kernels = self.inner if self.opcode == "async-start" else [self]
@@ -97,13 +96,13 @@ class Instruction:
         return self.operands[1].elements if is_update else self.elements
 
     def outwards(self) -> Iterator["Instruction"]:
-        """Itself, and then each that it is inside."""
+        """This instruction, and then each instruction that holds it, the innermost first."""
         yield self
         if self.outer:
             yield from self.outer.outwards()
 
     def leaves(self) -> Iterator["Instruction"]:
-        """What it does: itself, or all that a fusion or a container holds. Producers come first."""
+        """This instruction, or all that a fusion or a container holds. Producers come first."""
         if self.inner:
             for instruction in self.inner:
                 yield from instruction.leaves()
@@ -141,18 +140,18 @@ class Program:
         return _launched(self.entry, 1)
 
     def _read(self, key: int, outer: Instruction | None) -> tuple[list[Instruction], Instruction]:
-        """A computation's instructions, and the one that is its result."""
+        """A computation's instructions, and its root."""
         computation = self._computations[key]
         by_id: dict[int, Instruction] = {}
         for message in computation.instructions:
             op_name, *others = merged_names(message.metadata.op_name)
             shape = message.shape.tuple_shapes[0] if message.shape.tuple_shapes else message.shape
             instruction = Instruction(
-                message.name,
-                message.opcode,
-                "" if op_name in self._arguments or "/" not in op_name else op_name,
-                math.prod(shape.dimensions),
-                message.custom_call_target,
+                name=message.name,
+                opcode=message.opcode,
+                op_name="" if op_name in self._arguments or "/" not in op_name else op_name,
+                elements=math.prod(shape.dimensions),
+                target=message.custom_call_target,
                 outer=outer,
                 tuple_index=message.tuple_index,
                 same_kernel_as=message.metadata.deduplicated_name,
@@ -189,20 +188,22 @@ class Program:
             outer.inner += instructions
             root.users.append(outer)
             is_condition = outer.opcode == "while" and number == 1
-            outer.sources += [] if is_condition else [root]
+            if not is_condition:
+                outer.sources.append(root)
             for instruction in instructions:
                 instruction.is_condition = is_condition
-            own = zip(instructions, self._computations[key].instructions, strict=False)
-            for parameter, at in (
-                (x, m.parameter_number) for x, m in own if x.opcode == "parameter"
-            ):
-                at = number + 1 if outer.opcode == "conditional" else at
+            inner_messages = self._computations[key].instructions
+            for parameter, inner in zip(instructions, inner_messages, strict=False):
+                if parameter.opcode != "parameter":
+                    continue
+                # A cond's first operand is its predicate, and each branch has one more.
+                at = number + 1 if outer.opcode == "conditional" else inner.parameter_number
                 carried = outer.sources[:1] if outer.opcode == "while" else []
                 parameter.sources = [*carried, *outer.operands[at : at + 1]]
 
 
 def _local(identifier: int) -> int:
-    """Some versions of XLA put the computation's ID in the upper half."""
+    """An instruction's ID in its computation, whose own ID some XLAs put in the upper half."""
     return identifier & 0xFFFFFFFF
 
 
@@ -225,7 +226,7 @@ def _launched(
 
 
 def _flops(message: Any, instruction: Instruction, operands: list[Any]) -> int:
-    """Enough to rank the members of one fusion. A table's FLOPs come from the jaxpr."""
+    """A rough count, to rank the members of one fusion. A table's FLOPs come from the jaxpr."""
     opcode, elements = message.opcode, instruction.elements
     if opcode in _FREE or opcode in _MOVES or instruction.message:
         return 0
@@ -243,3 +244,33 @@ def _flops(message: Any, instruction: Instruction, operands: list[Any]) -> int:
     if opcode == "reduce-window":
         return elements * math.prod(int(axis.size) for axis in message.window.dimensions)
     return elements
+
+
+# An `op_name` has the scopes of an instruction, and then its primitive.
+
+
+def split_outside_brackets(text: str, separator: str) -> list[str]:
+    parts, depth, start = [], 0, 0
+    for index, char in enumerate(text):
+        if char in "([":
+            depth += 1
+        elif char in ")]":
+            depth -= 1
+        if char == separator and depth <= 0:
+            parts.append(text[start:index])
+            start = index + 1
+    return [*parts, text[start:]]
+
+
+def merged_names(op_name: str) -> list[str]:
+    """The names in a combined collective's name: `a/(b/x:c/y)` has `a/b/x` and `a/c/y`."""
+    if op_name.endswith(")"):
+        *shared, last = split_outside_brackets(op_name, "/")
+        if last.startswith("(") and "/" in op_name:
+            ends = split_outside_brackets(last[1:-1], ":")
+            return [name for end in ends for name in merged_names("/".join([*shared, end]))]
+    return [op_name]
+
+
+def primitive_of(op_name: str) -> str:
+    return op_name.partition("[")[0].rpartition("/")[2]

@@ -18,7 +18,7 @@ class Expectation:
     """What a whole trace of one execution of a program holds."""
 
     def __init__(self, program: Program, has_light_work: bool = True) -> None:
-        """A TPU's trace need not have an event for each light instruction."""
+        """`has_light_work` is false for a TPU, whose trace may lack light instructions' events."""
         self.regular = {instruction: times for instruction, times in program.launched() if times}
         # The runtime may skip a copy, and a custom call may be a mere marker.
         self._certain = [
@@ -46,7 +46,7 @@ class Expectation:
 
 
 def fullest(calls: Sequence[KernelCounts]) -> list[int]:
-    """The places of the calls that lack the least."""
+    """The indices of the calls that lack the fewest events."""
     fewest = min(len(call.missing) for call in calls)
     best = {place: call.regular for place, call in enumerate(calls) if len(call.missing) == fewest}
     usual = usual_count(best.values())
@@ -54,6 +54,6 @@ def fullest(calls: Sequence[KernelCounts]) -> list[int]:
 
 
 def usual_count(counts: Iterable[int]) -> int:
-    """Not the largest, since a library may launch one more kernel on its first call."""
+    """The commonest count. The largest may have one more kernel from a library's first call."""
     frequencies = Counter(count for count in counts if count)
     return max(frequencies, key=lambda count: (frequencies[count], count), default=0)

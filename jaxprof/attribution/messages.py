@@ -10,59 +10,71 @@ from typing import Any
 from jaxprof.results import communication as kinds
 
 _KINDS = {
-    **{kind: kind for kind in (kinds.ALL_REDUCE, kinds.ALL_GATHER, kinds.REDUCE_SCATTER)},
-    **{kind: kind for kind in (kinds.ALL_TO_ALL, kinds.PERMUTE, kinds.BROADCAST)},
+    kinds.ALL_REDUCE: kinds.ALL_REDUCE,
+    kinds.ALL_GATHER: kinds.ALL_GATHER,
+    kinds.REDUCE_SCATTER: kinds.REDUCE_SCATTER,
+    kinds.ALL_TO_ALL: kinds.ALL_TO_ALL,
+    kinds.PERMUTE: kinds.PERMUTE,
+    kinds.BROADCAST: kinds.BROADCAST,
     "ragged-all-to-all": kinds.ALL_TO_ALL,
 }
 # XLA's numbers for the element types of each width. All others have eight bits.
 _TYPES = {
-    **{1: (30, 31), 2: (26, 27), 4: (21, 22, 32), 6: (35, 36), 16: (3, 7, 10, 16)},
-    **{32: (4, 8, 11), 64: (5, 9, 12, 15), 128: (18,)},
+    1: (30, 31),
+    2: (26, 27),
+    4: (21, 22, 32),
+    6: (35, 36),
+    16: (3, 7, 10, 16),
+    32: (4, 8, 11),
+    64: (5, 9, 12, 15),
+    128: (18,),
 }
 _BITS = {number: bits for bits, numbers in _TYPES.items() for number in numbers}
 _MOST_DEVICES = 2**20
 
 
 @dataclass(frozen=True)
-class Message:
+class CollectiveMessage:
     kind: str
     sizes: list[int]  # in bytes, of each array that XLA combined in it
     group: list[int]  # the devices of its first group, by their place in the mesh; empty for all
 
     def axes_in(self, mesh: Mapping[str, int]) -> list[str]:
-        """Those along which its devices lie."""
+        """The mesh's axes along which the message's devices lie."""
         stride, found = math.prod(mesh.values()), []
         for name, size in mesh.items():
             stride //= size
             places = {device // stride % size for device in self.group or (0, stride)}
-            found += [name] * (len(places) > 1)
+            if len(places) > 1:
+                found.append(name)
         return found
 
 
-def message_of(instruction: Any, operands: Sequence[Any]) -> Message | None:
+def message_of(instruction: Any, operands: Sequence[Any]) -> CollectiveMessage | None:
     """Takes `HloInstruction` messages. Raises ValueError or IndexError if they are damaged."""
     if not (kind := _KINDS.get(instruction.opcode.removesuffix("-start"))):
         return None
     shapes = [operand.shape for operand in operands]
     if kind == kinds.ALL_GATHER:
-        is_start = instruction.opcode.endswith("-start")  # It gives its operands back first.
+        is_start = instruction.opcode.endswith("-start")  # A start gives its operands back first.
         result = instruction.shape.tuple_shapes[1] if is_start else instruction.shape
         shapes = list(result.tuple_shapes) or [result]
     sizes = list(map(bytes_of, shapes))
-    if (
-        kind == kinds.ALL_TO_ALL
-    ):  # Its operands are the slices of one array, or a ragged one's offsets.
+    if kind == kinds.ALL_TO_ALL:
+        # The operands are the slices of one array, or a ragged array and then its offsets.
         sizes = [sum(sizes) if instruction.opcode == kind else sizes[0]]
     group = _first_group(instruction)
     # Over an axis of one device, nothing is sent.
-    return None if len(group) == 1 and kind != kinds.PERMUTE else Message(kind, sizes, group)
+    return (
+        None if len(group) == 1 and kind != kinds.PERMUTE else CollectiveMessage(kind, sizes, group)
+    )
 
 
 def bytes_of(shape: Any) -> int:
     bits = math.prod(map(int, shape.dimensions)) * _BITS.get(shape.element_type, 8)
     if not 0 <= bits < 2**64:
         raise ValueError("no array has that size")
-    return -(-bits // 8)
+    return (bits + 7) // 8
 
 
 def named_mesh(instruction: Any) -> dict[str, int]:
@@ -83,11 +95,11 @@ def _first_group(instruction: Any) -> list[int]:
         return list(listed[0].replica_ids)
     for iota in (instruction.iota_groups, instruction.device_list.iota_groups):
         if iota.dimensions:
-            return _transposed(iota.dimensions, iota.order)[: iota.size]
+            return _transposed_range(iota.dimensions, iota.order)[: iota.size]
     return _along_axes(instruction.mesh_groups) if instruction.mesh_groups.axes else []
 
 
-def _transposed(dimensions: Sequence[int], order: Sequence[int]) -> list[int]:
+def _transposed_range(dimensions: Sequence[int], order: Sequence[int]) -> list[int]:
     """`arange(n).reshape(dimensions).transpose(order).ravel()`"""
     return _offsets([(dimensions[at], math.prod(dimensions[at + 1 :])) for at in order])
 
@@ -100,12 +112,12 @@ def _along_axes(groups: Any) -> list[int]:
         steps.append((size, math.prod(sizes[axis.index :]) // (before * size or 1)))
     devices = mesh.device_ids
     if mesh.iota.dimensions:
-        devices = _transposed(mesh.iota.dimensions, mesh.iota.order)
+        devices = _transposed_range(mesh.iota.dimensions, mesh.iota.order)
     return [devices[at] if devices else at for at in _offsets(steps)]
 
 
 def _offsets(steps: Sequence[tuple[int, int]]) -> list[int]:
-    """Takes each axis's length and stride."""
+    """The offset of each element of an array, given each axis's length and stride."""
     if any(size < 1 for size, _ in steps) or math.prod(size for size, _ in steps) > _MOST_DEVICES:
         raise ValueError("no mesh has that size")
     return list(map(sum, product(*(range(0, size * x, x) for size, x in steps))))

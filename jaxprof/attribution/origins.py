@@ -8,7 +8,7 @@ from jaxprof.attribution.hlo import Instruction
 
 Label = TypeVar("Label", bound=Hashable)
 
-# If one of these is what a move came from, the model asked for it. Otherwise the compiler did.
+# The model asked for a move that came from one of these primitives. The compiler adds the others.
 _MOVING_PRIMITIVES = frozenset(
     {"broadcast_in_dim", "concatenate", "convert_element_type", "bitcast_convert_type", "copy"}
     | {"dynamic_slice", "dynamic_update_slice", "gather", "iota", "pad", "reshape", "rev"}
@@ -25,7 +25,7 @@ class Naming(Protocol[Label]):
         """The layer that an `op_name` names."""
 
     def spans_model(self, label: Label) -> bool:
-        """Whether that row works on the arrays of all layers, as an optimizer does."""
+        """Whether the label's row works on the arrays of all layers, as an optimizer does."""
 
     def recover(
         self, instruction: Instruction, before: Sequence[Label], after: Sequence[Label]
@@ -39,7 +39,7 @@ class Origins(Generic[Label]):
         self._known: dict[Instruction, Label | None] = {}
 
     def of(self, leaf: Instruction) -> Label | None:
-        """None for a move that the compiler added, and for work of no known layer."""
+        """The instruction's layer. None for a move that the compiler added, or unknown work."""
         if leaf not in self._known:
             self._known[leaf] = self._of_work(leaf) if leaf.flops else self._of_move(leaf)
         return self._known[leaf]
@@ -48,10 +48,9 @@ class Origins(Generic[Label]):
         """The layers that need a layout change."""
         labels = {self._naming.label(leaf.op_name) for leaf in (kernel, *kernel.leaves())} - {None}
         if len(labels) != 1:
-            # A copy that nothing reads lays out a result, such as a weight's gradient.
-            ends = [*_search(kernel, _users, self._is_work)] or _search(
-                kernel, _operands, self._is_work
-            )
+            ends = list(_search(kernel, _users, self._is_work))
+            if not ends:  # A copy that nothing reads lays out a result, such as a gradient.
+                ends = list(_search(kernel, _operands, self._is_work))
             labels = set(map(self.of, ends))
         return frozenset(label for label in labels if label is not None)
 

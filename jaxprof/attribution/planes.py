@@ -7,7 +7,7 @@ from typing import Any
 
 # The profiler's other events are many, and hold nothing that is needed.
 _PASSED_OVER = ("ThreadpoolListener::Record", "ThreadpoolListener::StopRegion")
-# Decoding a stat is most of the time that reading takes, so only those in use are decoded.
+# Decoding a stat is most of the time that reading takes, so only the stats in use are decoded.
 _STATS = frozenset(
     {"hlo_op", "hlo_module", "program_id", "run_id", "device_ordinal", "_p", "_c", "Hlo Proto"}
     | {"correlation_id", "kernel_details", "memcpy_details", "memset_details", "tf_op", "level 0"}
@@ -45,7 +45,7 @@ class Plane:
 
 
 def integer(value: Any) -> int | None:
-    """AMD's profiler writes numbers as text."""
+    """A stat as an unsigned integer, or None. AMD's profiler writes numbers as text."""
     try:
         return int(value) & ID_MASK
     except (TypeError, ValueError, OverflowError):

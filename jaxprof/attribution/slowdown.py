@@ -20,12 +20,14 @@ def time_in(call: Tally, sources: Sources) -> float:
 
 def scaled(call: Tally, factors: Factors) -> Tally:
     times = {source: time * factors.get(source, 1.0) for source, time in call.times.items()}
-    exchanges = {source: x.times(factors.get(source, 1.0)) for source, x in call.exchanges.items()}
+    exchanges = {
+        source: x.scaled_by(factors.get(source, 1.0)) for source, x in call.exchanges.items()
+    }
     return replace(call, times=times, idle=call.idle * factors.get(None, 1.0), exchanges=exchanges)
 
 
 def gaps_fitted(call: Tally, sources: Sources, time_ms: float) -> Factors:
-    """Makes the sources add up to that time by changing only their gaps, as far as those go."""
+    """Factors that make the sources add up to `time_ms`, as far as changing only gaps can."""
     gaps = [each for each in sources if each is None or not call.launches[each]]
     gaps_ms = time_in(call, gaps)
     left_ms = time_ms - (time_in(call, sources) - gaps_ms)
@@ -33,11 +35,11 @@ def gaps_fitted(call: Tally, sources: Sources, time_ms: float) -> Factors:
 
 
 def all_fitted(call: Tally, sources: Sources, time_ms: float) -> Factors:
-    """The same, and what the gaps cannot give up comes off the kernels.
+    """Factors that make the sources add up to `time_ms`: gaps shrink first, and then kernels.
 
-    Tracing adds about as much to each launch, so a long kernel loses only that. A short one cannot
-    lose more than it has, and loses nearly all. But a collective also waits for what tracing adds
-    on other devices, so where there are any, everything loses the same part.
+    Tracing adds about as much to each launch, so a long kernel loses only that much. A short
+    kernel cannot lose more than it has, and loses nearly all. But a collective also waits for what
+    tracing adds on other devices, so with any collective, every source loses the same fraction.
     """
     if not call.exchanges.keys().isdisjoint(sources):
         return dict.fromkeys(sources, time_ms / time_in(call, sources))
@@ -59,8 +61,10 @@ def all_fitted(call: Tally, sources: Sources, time_ms: float) -> Factors:
 
 
 def replayed_ms(events: Sequence[Event], launching_ms: float, running_ms: float) -> float:
-    """From the first kernel to the last, if the host takes `launching_ms` to launch them all, and
-    the device `running_ms` to run them back to back. No kernel can start before its launch.
+    """The time from the first kernel to the last, given that no kernel starts before its launch.
+
+    The host takes `launching_ms` to launch all the kernels, and the device takes `running_ms` to
+    run them back to back.
     """
     ordered = sorted(events, key=lambda event: event.launched)
     first, last = ordered[0].launched, ordered[-1].launched

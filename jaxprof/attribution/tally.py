@@ -41,7 +41,7 @@ class Exchange(NamedTuple):
     wait_ms: float | None = None  # for the slowest device
     each_ms: Sequence[float] = ()
 
-    def times(self, factor: float) -> "Exchange":
+    def scaled_by(self, factor: float) -> "Exchange":
         wait_ms = None if self.wait_ms is None else factor * self.wait_ms
         return Exchange(factor * self.time_ms, self.messages, wait_ms)
 
@@ -62,18 +62,19 @@ class Tally:
 
     @property
     def busy(self) -> float:
-        """Without the gaps, of which a loop's have a source that is never launched."""
+        """The time in kernels. A loop's gaps do not count: their source is never launched."""
         return sum(time for source, time in self.times.items() if source in self.launches)
 
 
 def join(events: Iterable[Event], program: Program | None) -> Joined:
     """Pairs the events of one execution of a program with its instructions."""
     joined = [(event, _source(event, program)) for event in events]
-    # A loop's event spans those of its body. A small one is a single kernel, and has none inside.
+    # A loop's event spans its body's events. A small loop is one kernel, with no events inside.
     opened: set[KernelSource] = set()
     for source in {source for _, source in joined}:
         while isinstance(source, Instruction) and source.outer:
-            opened.add(source := source.outer)
+            source = source.outer
+            opened.add(source)
     starts = sorted(event.start for event, _ in joined)
 
     def holds_others(event: Event, source: KernelSource) -> bool:
@@ -99,13 +100,15 @@ def _source(event: Event, program: Program | None) -> KernelSource:
     return _stray(event.name, event.is_copy, event.hlo_op, event.framework_op)
 
 
-@cache  # so that equal events share one
+@cache  # so that equal events share one object
 def _stray(name: str, is_copy: bool, hlo_op: str, framework_op: str) -> Stray:
     return Stray(name, is_copy, hlo_op.partition(".")[0] or framework_op.rpartition(":")[2])
 
 
 def tally(executions: Sequence[Joined]) -> Tally:
-    """Kernels that overlap share each instant equally, but a collective has only those in which
+    """Adds up the executions' time by source.
+
+    Kernels that overlap share each instant equally, but a collective has only the instants in which
     nothing computes. Only gaps within an execution are idle.
     """
     joined = [pair for execution in executions for pair in execution]
@@ -116,11 +119,12 @@ def tally(executions: Sequence[Joined]) -> Tally:
     sent_starts, sent_ends = sorted(x.start for x in sent), sorted(x.end for x in sent)
 
     # The time that a kernel would have been given by each moment, had it been running all along.
-    # It is no dict, because a trace without steps is one tally of millions of events.
+    # These are arrays, since a trace without steps is one tally of millions of events.
     earned, exposed, busy = array("d", [0.0]), array("d", [0.0]), 0
     for moment, following in pairwise(moments):
         running = bisect(starts, moment) - bisect(ends, moment)
-        busy += following - moment if running else 0
+        if running:
+            busy += following - moment
         if sent:
             sending = bisect(sent_starts, moment) - bisect(sent_ends, moment)
             running -= sending
@@ -142,7 +146,8 @@ def tally(executions: Sequence[Joined]) -> Tally:
         times[source] = times.get(source, 0.0) + share / 1e9
     idle = covered_ms(span_of(execution) for execution in executions if execution) - busy / 1e9
     launches = Counter(source for event, source in joined if not event.is_ending)
-    return Tally(times, launches, idle, names, _exchanges(executions) if sent else {})
+    exchanges = _exchanges(executions) if sent else {}
+    return Tally(times=times, launches=launches, idle=idle, names=names, exchanges=exchanges)
 
 
 def span_of(execution: Joined) -> tuple[int, int]:
@@ -158,17 +163,17 @@ def _exchanges(executions: Sequence[Joined]) -> dict[KernelSource, Exchange]:
         for event, source in execution:
             if collective_in(source):
                 own = runs.setdefault(source, [])
-                # On a GPU, one may launch several kernels in a row.
+                # On a GPU, a collective may launch several kernels in a row.
                 goes_on = event.is_ending or (event.run_id is None and source is previous)
                 start, end = own.pop() if own and goes_on else (event.start, event.end)
                 own.append((min(start, event.start), max(end, event.end)))
             previous = source
     lengths = {source: [(b - a) / 1e9 for a, b in own] for source, own in runs.items()}
-    return {source: Exchange(sum(own), len(own), None, own) for source, own in lengths.items()}
+    return {source: Exchange(sum(own), len(own), each_ms=own) for source, own in lengths.items()}
 
 
 def tally_each(steps: Iterable[Sequence[Joined]]) -> list[Tally]:
-    """Steps that launched the same kernels share their counts and names, to save memory."""
+    """A tally of each step. To save memory, like steps share their counts and names."""
     tallies: list[Tally] = []
     for each in map(tally, steps):
         last = tallies[-1] if tallies else each
@@ -180,7 +185,7 @@ def tally_each(steps: Iterable[Sequence[Joined]]) -> list[Tally]:
 
 
 def covered_ms(intervals: Iterable[tuple[int, int]]) -> float:
-    """The length of their union."""
+    """The length of the union of these intervals, which are in picoseconds."""
     length, reached = 0, None
     for start, end in sorted(intervals):
         start = start if reached is None else max(start, reached)

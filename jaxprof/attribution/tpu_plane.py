@@ -17,9 +17,9 @@ class _Execution(NamedTuple):
 
 
 def read(plane: Plane, device: str, trace: Trace) -> Iterator[Event]:
-    """The chip's name and peaks, and each instruction's cost, go into `trace`.
+    """Yields the events, and puts the chip's name and peaks and instructions' costs in `trace`.
 
-    `Async XLA Ops` is passed over. It only spans, once more, each op's start and its end.
+    `Async XLA Ops` is passed over. That line only spans, once more, each op's start and its end.
     """
     facts = plane.stats(plane.message)
     trace.device_names[device] = str(facts.get("device_type_string") or "TPU")
@@ -36,8 +36,11 @@ def read(plane: Plane, device: str, trace: Trace) -> Iterator[Event]:
             known[message.metadata_id] = _instruction(plane, message.metadata_id, trace)
         name, program_id = known[message.metadata_id]
         at = bisect.bisect(starts, start) - 1
-        # An op that no module holds is of one that began before the trace, or outlasted it.
-        event = Event(name, start, end, start, name, "", program_id, 2 * at + 3)
+        # An op outside every module is from an execution that began before the trace, or outlasted
+        # the trace. Such ops get the odd run IDs between those of the whole executions.
+        event = Event(
+            name, start, end, launched=start, hlo_op=name, program_id=program_id, run_id=2 * at + 3
+        )
         if at >= 0 and start <= (around := executions[at]).span[1]:
             event.module, event.execution, event.run_id = around.module, around.span, 2 * at + 2
             event.program_id = around.program_id if program_id is None else program_id
@@ -45,14 +48,16 @@ def read(plane: Plane, device: str, trace: Trace) -> Iterator[Event]:
 
 
 def _executions(plane: Plane, line: Any) -> Iterator[_Execution]:
-    for name, start, end, _ in plane.events(line) if line else ():
+    if not line:
+        return
+    for name, start, end, _ in plane.events(line):
         found = re.fullmatch(r"(.*)\((\d+)\)", name)
         module = shared_text(found[1] if found else name)
         yield _Execution((start, end), module, integer(found[2]) if found else None)
 
 
 def _instruction(plane: Plane, key: int, trace: Trace) -> tuple[str, int | None]:
-    """Its name, of which the event's own is the whole text, and its program's ID."""
+    """An instruction's name and its program's ID. The event is named by the whole HLO text."""
     if (entry := plane.event_metadata.get(key)) is None:
         return "", None
     stats, written = plane.stats(entry), re.match(r"%?(\S+) = ", entry.name)

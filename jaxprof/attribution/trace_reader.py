@@ -55,14 +55,21 @@ def _programs(plane: Plane) -> Iterator[tuple[int, bytes]]:
     for key, entry in plane.event_metadata.items():
         stats = plane.stats(entry)
         if isinstance(hlo := stats.get("Hlo Proto"), bytes):
-            # Up to JAX 0.8 the entry's key is the program's ID. Later ones number the entries.
+            # Up to JAX 0.8 the entry's key is the program's ID. Later releases number the entries.
             program_id = integer(stats.get("program_id"))
             yield key & ID_MASK if program_id is None else program_id, hlo
 
 
 def _event(name: str, start: int, end: int, stats: dict[str, Any]) -> Event:
-    hlo_op, module = shared_text(stats.get("hlo_op", "")), shared_text(stats.get("hlo_module", ""))
-    return Event(name, start, end, start, hlo_op, module, shared_integer(stats.get("program_id")))
+    return Event(
+        name=name,
+        start=start,
+        end=end,
+        launched=start,
+        hlo_op=shared_text(stats.get("hlo_op", "")),
+        module=shared_text(stats.get("hlo_module", "")),
+        program_id=shared_integer(stats.get("program_id")),
+    )
 
 
 def _gpu_events(plane: Plane, launches: dict[int, int]) -> Iterator[Event]:
@@ -81,15 +88,15 @@ def _gpu_events(plane: Plane, launches: dict[int, int]) -> Iterator[Event]:
                 event.in_graph = bool(integer(stats.get("cuda_graph_id")))
                 event.framework_op = shared_text(stats.get("tf_op") or stats.get("level 0") or "")
                 stream.append(event)
-        yield from _one_at_a_time(stream)
+        yield from _remove_overlaps(stream)
 
 
-def _one_at_a_time(stream: list[Event]) -> list[Event]:
-    """A kernel may start before the last one on its stream ends, and then only waits for that."""
+def _remove_overlaps(stream: list[Event]) -> list[Event]:
+    """Cuts off overlaps: a kernel that starts before its stream's last kernel ends only waits."""
     stream.sort(key=attrgetter("start"))
     reached = 0
     for event in stream:
-        if event.start < reached < event.end:  # One that ends sooner did run beside it.
+        if event.start < reached < event.end:  # A kernel that ends sooner really overlapped.
             event.start = reached
         reached = max(reached, event.end)
     return stream
@@ -154,8 +161,8 @@ class _Thread:
     def finish_of(self, handed_over: int, noted: int) -> int:
         """When a kernel that was handed to the pool really ended.
 
-        Its own event stops at the handover. The thread that finishes it goes on, in the same task,
-        with the kernels that waited for it, and notes the end only after those.
+        The kernel's own event stops at the handover. The thread that finishes the kernel goes on,
+        in the same task, with the kernels that waited for it, and only then notes the end.
         """
         task = bisect.bisect_right(self.tasks, noted) - 1
         if task < 0:

@@ -11,13 +11,13 @@ from jaxprof.attribution.tally import Exchange, KernelSource, Tally, collective_
 from jaxprof.results.communication import Collective
 from jaxprof.results.profile import Row, total
 
-# Below either, sharding a weight would free too little memory to be worth a finding.
+# Below either limit, sharding a weight would free too little memory to be worth a finding.
 _LARGE_BYTES, _LARGE_PART = 2**22, 0.05
 _MOST_NAMED = 3
 
 
 class Traffic(NamedTuple):
-    """Its fields are those of a row."""
+    """One row's communication. The fields have the same names in `Row`."""
 
     comm_ms: float
     comm_exposed_ms: float
@@ -33,11 +33,14 @@ def traffic_of(
     own = [(credit.parts[row], call.exchanges[source]) for source, credit in sent.items()]
     wait_ms = total(None if x.wait_ms is None else part * x.wait_ms for part, x in own)
     return Traffic(
-        round(sum(part * exchange.time_ms for part, exchange in own), 6),
-        round(sum(credit.parts[row] * call.times[source] for source, credit in sent.items()), 6),
-        wait_ms and round(wait_ms, 6),
-        sum(c.message_bytes.get(row, 0) * call.exchanges[s].messages for s, c in sent.items()),
-        any(source in estimates or len(credit.parts) > 1 for source, credit in sent.items()),
+        comm_ms=round(sum(part * exchange.time_ms for part, exchange in own), 6),
+        comm_exposed_ms=round(sum(c.parts[row] * call.times[s] for s, c in sent.items()), 6),
+        comm_wait_ms=None if wait_ms is None else round(wait_ms, 6),
+        comm_bytes=sum(
+            credit.message_bytes.get(row, 0) * call.exchanges[source].messages
+            for source, credit in sent.items()
+        ),
+        comm_estimated=any(s in estimates or len(c.parts) > 1 for s, c in sent.items()),
     )
 
 
@@ -48,19 +51,21 @@ def collective_of(
     assert instruction and instruction.message
     message = instruction.message
     return Collective(
-        message.kind,
-        sum(message.sizes),
-        len(message.group) or (math.prod(mesh.values()) if mesh else None),
-        message.axes_in(mesh),
-        round(exchange.time_ms, 6),
-        exchange.wait_ms and round(exchange.wait_ms, 6),
-        credit.undone_by.name if credit.undone_by else None,
+        kind=message.kind,
+        bytes=sum(message.sizes),
+        devices=len(message.group) or (math.prod(mesh.values()) if mesh else None),
+        axes=message.axes_in(mesh),
+        time_ms=round(exchange.time_ms, 6),
+        wait_ms=None if exchange.wait_ms is None else round(exchange.wait_ms, 6),
+        undone_by=credit.undone_by.name if credit.undone_by else None,
     )
 
 
 def with_silent_rows(rows: Sequence[Row]) -> list[Row]:
-    """Where no event was lost, a row that is in no collective is known to have none."""
-    none = Traffic(0.0, 0.0, 0.0, 0, False)._asdict()
+    """Gives zero communication to the rows in no collective. The trace must have lost no event."""
+    none = Traffic(
+        comm_ms=0.0, comm_exposed_ms=0.0, comm_wait_ms=0.0, comm_bytes=0, comm_estimated=False
+    )._asdict()
     return [
         replace(row, **none, compute_estimated=row.in_model_estimated)
         if row.comm_ms is None
@@ -70,7 +75,7 @@ def with_silent_rows(rows: Sequence[Row]) -> list[Row]:
 
 
 def large_ones(sizes: Mapping[str, int], all_bytes: int) -> dict[str, int]:
-    """Of the arrays that every device holds whole. `all_bytes` is what it holds of all its own."""
+    """The largest replicated arrays. `all_bytes` is the size of all arguments on one device."""
     least = max(_LARGE_BYTES, _LARGE_PART * all_bytes)
     largest = sorted(sizes.items(), key=lambda pair: -pair[1])[:_MOST_NAMED]
     return {name: size for name, size in largest if size >= least}

@@ -10,13 +10,13 @@ from pathlib import Path
 from jaxprof.errors import RequestError, first_line
 
 MOST_BYTES = 2**30  # of all that is read, once unpacked
-_XZ_MEMORY = 2**28  # for its dictionary. The tool's strongest setting needs a quarter of it.
+_XZ_MEMORY = 2**28  # for the dictionary. The strongest setting of xz needs a quarter of this.
 _PART_BYTES = 2**24
 _DAMAGE = (zipfile.BadZipFile, lzma.LZMAError, zlib.error, EOFError, RuntimeError, ValueError)
 
 
 class Archive:
-    """Nothing is written to disk, so a member's name is only ever a key."""
+    """A zip file or a folder. Nothing is written to disk, so a member's name is only a key."""
 
     def __init__(self, path: Path, packed: zipfile.ZipFile | None) -> None:
         self.path, self._packed, self._left = path, packed, MOST_BYTES
@@ -53,8 +53,8 @@ class Archive:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Archive]:
-    """Damage that is found inside the block is reported too."""
+def open_archive(path: Path) -> Iterator[Archive]:
+    """Raises RequestError for damage, also for damage that is found inside the `with` block."""
     try:
         with nullcontext() if path.is_dir() else zipfile.ZipFile(path) as packed:
             yield Archive(path, packed)

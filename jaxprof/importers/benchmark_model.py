@@ -8,9 +8,18 @@ from pathlib import PurePosixPath
 
 from jaxprof.errors import RequestError
 from jaxprof.importers import doubts
-from jaxprof.importers.benchmark_tables import Op, OpTable, op_tables
+from jaxprof.importers.benchmark_tables import OpTable, OpTiming, op_tables
 from jaxprof.importers.reading import Reading, doubt, layer, numbered
-from jaxprof.importers.text import NUMBER, Line, fact, matches, number, sections, until
+from jaxprof.importers.text import (
+    NUMBER,
+    Line,
+    fact,
+    integer_fact,
+    matches,
+    number,
+    sections,
+    until,
+)
 from jaxprof.results.profile import Case, Notice, Row
 from jaxprof.results.timing import Timing
 
@@ -41,10 +50,10 @@ def read(lines: Sequence[Line]) -> Reading | None:
 def explain_absence(lines: Sequence[Line]) -> None:
     """Raises RequestError for a log of this tool that has no table of ops."""
     if any(matches(lines, _FAILED)):
-        said = fact(until(lines, _FAILED), r"(?i)(.*\b(?:fail|error|could not|cannot|unable).*)")
-        said = said or "it says no more."
+        reason = fact(until(lines, _FAILED), r"(?i)(.*\b(?:fail|error|could not|cannot|unable).*)")
+        reason = reason or "it says no more."
         raise RequestError(
-            f"This is the log of a benchmark_model run that failed: {said:.300}",
+            f"This is the log of a benchmark_model run that failed: {reason:.300}",
             "Fix that, and run it again with --enable_op_profiling=true.",
         )
     if any(matches(lines, rf"Graph: \[.+\]|{_WHOLE_MODEL_US}|{_RUNS}")):
@@ -65,7 +74,7 @@ def _case(log: Sequence[Line], tables: Sequence[OpTable]) -> tuple[Case, list[Li
     ]
     unread = main.unread
     if inner and any(map(_is_a_delegate, main.ops)):
-        rows, unread = _with_delegates_own(rows, main, inner), [*unread, *inner.unread]
+        rows, unread = _expand_delegates(rows, main, inner), [*unread, *inner.unread]
         others.remove(inner)
     if any(not op.calls for op in main.ops):
         message = "The source says that ops which took time were called 0 times."
@@ -78,15 +87,14 @@ def _case(log: Sequence[Line], tables: Sequence[OpTable]) -> tuple[Case, list[Li
             "runs, save each in its own file."
         )
         warnings.append(doubt("more-tables", message, advice))
-    threads = fact(log, r"Num threads: \[([1-9]\d{0,3})\]")
     by_type = "The source has only a summary, so each row is all the ops of one type."
     case = Case(
         numbered(rows),
         runtime="tflite",
         tool="benchmark_model",
-        threads=int(threads) if threads else None,
+        threads=integer_fact(log, r"Num threads: \[([1-9]\d{0,3})\]"),
         whole_model=_whole_model(log, main.runs),
-        notes=[by_type] * main.is_by_type,
+        notes=[by_type] if main.is_by_type else [],
         warnings=[*warnings, *_counted_twice(main, runs)],
     )
     return case, unread
@@ -100,10 +108,10 @@ def _whole_model(log: Sequence[Line], samples: int | None) -> Timing:
 
 
 def _runs_in_totals(table: OpTable, log: Sequence[Line]) -> int | None:
-    """LiteRT counts calls over all runs, without saying how many. None for TFLite's tables."""
+    """The number of runs over which LiteRT counted calls, which it omits. None for TFLite."""
     counts = [op.calls // op.nodes for op in table.ops if op.nodes and op.calls >= op.nodes]
     if table.is_by_type:
-        # Its last line has the sum of all calls' times.
+        # LiteRT's last line has the sum of all calls' times.
         all_ms = sum(op.mean_ms * op.calls for op in table.ops)
         is_litert = table.last_ms is not None and abs(all_ms - table.last_ms) <= 0.05 * all_ms
         return min(counts) if counts and is_litert and min(counts) > 1 else None
@@ -114,11 +122,12 @@ def _runs_in_totals(table: OpTable, log: Sequence[Line]) -> int | None:
     return stated if stated in counts else min(counts[0], statistics.mode(counts))
 
 
-def _row(op: Op, table: OpTable, runs: int | None) -> Row:
+def _row(op: OpTiming, table: OpTable, runs: int | None) -> Row:
     calls = op.calls / (runs or 1)
     is_sum = table.is_by_type and not runs
+    mean_ms = op.mean_ms if is_sum or not calls else op.mean_ms * calls
     timing = Timing(
-        mean_ms=round(op.mean_ms * (1 if is_sum else calls or 1), 6),
+        mean_ms=round(mean_ms, 6),
         first_call_ms=op.first_ms,
         samples=runs or table.runs,
     )
@@ -129,24 +138,25 @@ def _row(op: Op, table: OpTable, runs: int | None) -> Row:
         name = re.sub(r"^\[(.+)\](?::\d+)?$", r"\1", op.name)
     if kind == "DelegateOpInvoke":
         kind = re.split("[ :]", name.removeprefix("Delegate/"))[0]
-    return replace(layer(name, kind, timing), calls=int(calls) if calls and not calls % 1 else None)
+    whole_calls = int(calls) if calls and calls.is_integer() else None
+    return replace(layer(name, kind, timing), calls=whole_calls)
 
 
-def _is_a_delegate(op: Op) -> bool:
+def _is_a_delegate(op: OpTiming) -> bool:
     return "delegate" in op.kind.lower() and not op.kind.startswith(("Delegate/", "DelegateOp"))
 
 
-def _with_delegates_own(rows: Sequence[Row], main: OpTable, inner: OpTable) -> list[Row]:
-    """What its own ops do not account for, such as copies to a GPU, stays in a row."""
-    places = [at for at, op in enumerate(main.ops) if _is_a_delegate(op)]
+def _expand_delegates(rows: Sequence[Row], main: OpTable, inner: OpTable) -> list[Row]:
+    """Puts a delegate's ops in its place. The rest of its time, such as copies, keeps a row."""
+    positions = [at for at, op in enumerate(main.ops) if _is_a_delegate(op)]
     own = [_row(op, inner, None) for op in inner.ops]
-    whole_ms = sum(rows[at].own_ms or 0 for at in places)
+    whole_ms = sum(rows[at].own_ms or 0 for at in positions)
     rest_ms = round(whole_ms - sum(row.own_ms or 0 for row in own), 6)
     if rest_ms > _NOTABLE_REST * whole_ms:
-        kind = main.ops[places[0]].kind
+        kind = main.ops[positions[0]].kind
         own.append(layer(f"the rest of {kind}", kind, Timing(mean_ms=rest_ms)))
-    later = [row for at, row in enumerate(rows) if at > places[0] and at not in places]
-    return [*rows[: places[0]], *own, *later]
+    later = [row for at, row in enumerate(rows) if at > positions[0] and at not in positions]
+    return [*rows[: positions[0]], *own, *later]
 
 
 def _counted_twice(table: OpTable, runs: int | None) -> list[Notice]:

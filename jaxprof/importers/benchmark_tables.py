@@ -5,20 +5,20 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jaxprof.importers.text import NUMBER, Line, fact, matches, number, table, until
+from jaxprof.importers.text import NUMBER, Line, fact, integer_fact, matches, number, table, until
 
 _RUN_ORDER, _BY_TYPE = r"=+ Run Order =+", r"=+ Summary by node type =+"
 _CSV_HEADER = r'"?node type"?([,;]).*'
 _HEADER = rf"\[[Nn]ode type\].*|{_CSV_HEADER}"
 _END = rf"{_HEADER}|=+ .* =+|Number of nodes executed.*|Timings \(.*|Delegate internal.*"
 _RESEMBLES = r"\d%[\s,]+\S+%|^[A-Z][A-Z_0-9]+[\s,]+\d"
-# The table of these has the same header as that of the ops.
+# The table of these set-up steps has the same header as the table of ops.
 _SETTING_UP = ("AllocateTensors", "ModifyGraphWithDelegate")
 
 
 @dataclass(frozen=True)
-class Op:
-    """One line. In a summary by type, it is all the nodes of that type."""
+class OpTiming:
+    """One line of a table. In a summary by type, a line stands for all the nodes of one type."""
 
     kind: str
     name: str
@@ -31,19 +31,19 @@ class Op:
 
 @dataclass(frozen=True)
 class OpTable:
-    ops: list[Op]
+    ops: list[OpTiming]
     unread: list[Line]
     is_by_type: bool
-    is_delegates: bool  # of the ops inside a delegate
-    stated_count: str | None
+    is_delegates: bool  # whether the table has the ops inside a delegate
+    stated_count: int | None
     runs: int | None
     last_ms: float | None  # `curr` in the line of timings
 
 
 def op_tables(log: Sequence[Line]) -> list[OpTable] | None:
-    """Those in run order, or else the summaries. None if the log has the title of neither."""
+    """The tables in run order, or else the summaries. None if the log has neither title."""
     if header := next(matches(log, _CSV_HEADER), None):
-        log = [_as_written(line, header[1]) for line in log]
+        log = [_undo_spreadsheet(line, header[1]) for line in log]
     found = None
     for title in (_RUN_ORDER, _BY_TYPE):
         if starts := [at for at, line in enumerate(log) if line.match(title)]:
@@ -54,7 +54,7 @@ def op_tables(log: Sequence[Line]) -> list[OpTable] | None:
     return found
 
 
-def _as_written(line: Line, delimiter: str) -> Line:
+def _undo_spreadsheet(line: Line, delimiter: str) -> Line:
     """Undoes a spreadsheet's quotes, padding and decimal commas. The tool writes `,` as a tab."""
     try:
         cells = next(csv.reader([line.text], delimiter=delimiter))
@@ -68,21 +68,20 @@ def _as_written(line: Line, delimiter: str) -> Line:
 
 def _table(log: Sequence[Line], start: int, end: int, title: str) -> OpTable:
     section = log[start:end]
-    has_header = bool(section[1:] and section[1].match(_HEADER))
+    has_header = len(section) > 1 and bool(section[1].match(_HEADER))
     is_csv = has_header and bool(section[1].match(_CSV_HEADER))
     # The next table has the same header, and the same ops again.
-    body = until(section[1 + has_header :], _END)
+    body = until(section[2:] if has_header else section[1:], _END)
     found = table(body, _row_pattern(title == _BY_TYPE, is_csv), _RESEMBLES)
-    runs = fact(section, r"Timings \(microseconds\): count=(\d{1,9}).*")
     last_us = fact(section, rf"Timings \(microseconds\): count=\d+ curr=({NUMBER})")
     return OpTable(
-        [_op(each.groupdict()) for each in found.rows],
-        found.unread,
-        title == _BY_TYPE,
-        bool(start and log[start - 1].match("Delegate internal.*")),
-        fact(section, r"Number of nodes executed: (\d{1,9})"),
-        int(runs) if runs else None,
-        number(last_us) / 1000 if last_us else None,
+        ops=[_op(each.groupdict()) for each in found.rows],
+        unread=found.unread,
+        is_by_type=title == _BY_TYPE,
+        is_delegates=bool(start and log[start - 1].match("Delegate internal.*")),
+        stated_count=integer_fact(section, r"Number of nodes executed: (\d{1,9})"),
+        runs=integer_fact(section, r"Timings \(microseconds\): count=(\d{1,9}).*"),
+        last_ms=number(last_us) / 1000 if last_us else None,
     )
 
 
@@ -91,17 +90,19 @@ def _row_pattern(is_by_type: bool, is_csv: bool) -> str:
     gap, value = (",", NUMBER.replace("[.,]", r"\.")) if is_csv else (" ", NUMBER)
     first = r"(?P<nodes>\d{1,9})" if is_by_type else rf"(?:-?{value}{gap})?(?P<first>{value})"
     cells = ["(?P<kind>.+?)", first, f"(?P<mean>{value})", f"(?P<percent>{value})%", f"{value}%"]
-    cells += [f"-?{value}", r"(?P<calls>\d{1,9})", *["(?P<name>.+)"] * (not is_by_type)]
+    cells += [f"-?{value}", r"(?P<calls>\d{1,9})"]
+    if not is_by_type:
+        cells.append("(?P<name>.+)")
     return gap.join(cells)
 
 
-def _op(cells: dict[str, str]) -> Op:
-    return Op(
-        cells["kind"],
-        cells.get("name", cells["kind"]).strip(),
-        number(cells["first"]) if "first" in cells else None,
-        number(cells["mean"]),
-        number(cells["percent"]),
-        int(cells["calls"]),
-        int(cells.get("nodes", 1)),
+def _op(cells: dict[str, str]) -> OpTiming:
+    return OpTiming(
+        kind=cells["kind"],
+        name=cells.get("name", cells["kind"]).strip(),
+        first_ms=number(cells["first"]) if "first" in cells else None,
+        mean_ms=number(cells["mean"]),
+        percent=number(cells["percent"]),
+        calls=int(cells["calls"]),
+        nodes=int(cells.get("nodes", 1)),
     )

@@ -34,7 +34,8 @@ def read(lines: Sequence[Line]) -> Reading | None:
         if has_ended and line.match(f"{_TITLE}|{_SHAPES}|{_WORK}"):
             starts.append(at)
             has_ended = False
-        has_ended |= bool(line.match(f"{_HEADER}|-+ FWD TOTALS -+"))
+        if line.match(f"{_HEADER}|-+ FWD TOTALS -+"):
+            has_ended = True
     parts = [_profile(lines[a:b]) for a, b in zip(starts, [*starts[1:], None], strict=True)]
     cases = [case for case, _ in parts if case.rows]
     model = fact(lines, r".*--model-name=(\S+).*")
@@ -56,22 +57,18 @@ def _profile(lines: Sequence[Line]) -> tuple[Case, list[Line]]:
     rows = [_convolution(found, shapes.get(found[1]), times) for found in matches(lines, _WORK)]
     known = {row.layer for row in rows}
     warnings = []
-    if odd := [
-        r.layer
-        for r in rows
-        if not math.isclose(times.get(r.layer, 0) or r.alone_ms or 0, r.alone_ms or 0)
-    ]:
-        warnings.append(
-            doubt(
-                "two-times",
-                f"The source gives two times for {first_few(odd)}.",
-                "The first is kept.",
-            )
-        )
+    odd = [
+        row.layer
+        for row in rows
+        if times.get(row.layer) and not math.isclose(times[row.layer], row.alone_ms or 0)
+    ]
+    if odd:
+        message = f"The source gives two times for {first_few(odd)}."
+        warnings.append(doubt("two-times", message, "The first is kept."))
     for found in timed.rows:
         if found[2] not in known:
             kind = LAYOUT_KIND if found[2].endswith(_TRANSPOSE) else None
-            rows.append(layer(found[2], kind, _once(_milliseconds(found[1]))))
+            rows.append(layer(found[2], kind, _single_timing(_milliseconds(found[1]))))
     if stated := fact(lines, rf"total _inxp time: ({_AMOUNT})s"):
         transposes = [ms for name, ms in times.items() if name.endswith(_TRANSPOSE)]
         warnings += doubts.of_sum("total _inxp time in ms", _milliseconds(stated), transposes, 0)
@@ -81,7 +78,7 @@ def _profile(lines: Sequence[Line]) -> tuple[Case, list[Line]]:
         numbered(rows),
         runtime=fact(lines, _TITLE) or "boda",
         tool="Boda",
-        whole_model=_once(_milliseconds(seconds)) if seconds else Timing(),
+        whole_model=_single_timing(_milliseconds(seconds)) if seconds else Timing(),
         notes=[
             "Boda gives the order, FLOPs and shapes only for convolutions. The other rows are "
             "sorted by time."
@@ -90,7 +87,9 @@ def _profile(lines: Sequence[Line]) -> tuple[Case, list[Line]]:
     )
     case = with_input(case, shape_in(fact(lines, r".*node dims: ([\d*]+)=.*") or ""))
     watts = fact(lines, rf"-+ INPUT: POWER=({NUMBER})W -+")
-    return assuming(case, number(watts) or None if watts else None), unread + timed.unread
+    if watts and number(watts):
+        case = assuming(case, number(watts))
+    return case, unread + timed.unread
 
 
 def _convolution(work: re.Match[str], shapes: re.Match[str] | None, times: dict[str, float]) -> Row:
@@ -100,7 +99,7 @@ def _convolution(work: re.Match[str], shapes: re.Match[str] | None, times: dict[
     exact = 2 * math.prod(mnk)
     time_ms = _milliseconds(time) if time else times.get(name)
     return replace(
-        layer(name, "conv", _once(time_ms)),
+        layer(name, "conv", _single_timing(time_ms)),
         flops=exact if math.isclose(exact, _amount(flops), rel_tol=0.01) else round(_amount(flops)),
         bytes=round(_amount(moved)),
         mnk=mnk if len(mnk) == 3 else None,
@@ -117,5 +116,5 @@ def _milliseconds(seconds: str) -> float:
     return round(1000 * _amount(seconds), 6)
 
 
-def _once(milliseconds: float | None) -> Timing:
+def _single_timing(milliseconds: float | None) -> Timing:
     return Timing(median_ms=milliseconds)

@@ -42,10 +42,9 @@ def _case(log: Sequence[Line], body: Sequence[Line]) -> tuple[Case, list[Line]]:
         if stated is None:
             warnings.append(doubt("no-end", f"The log ends before the {direction} pass's total."))
     mean = fact(body, rf"Average Forward-Backward: ({NUMBER}) ms\.?")
-    gpu = fact(log, r"Use GPU with device ID (\d+)")
     case = Case(
         numbered(rows),
-        device=f"gpu:{gpu}" if gpu else "cpu" if fact(log, r"(Use CPU)\.?") else None,
+        device=_device(log),
         runtime="caffe",
         tool="caffe time",
         whole_model=Timing(
@@ -54,16 +53,21 @@ def _case(log: Sequence[Line], body: Sequence[Line]) -> tuple[Case, list[Line]]:
             max_ms=max(iterations, default=None),
             samples=samples,
         ),
-        warnings=warnings + doubts.of_count(str(2 * len(outputs)) if outputs else None, len(rows)),
+        warnings=warnings + doubts.of_count(2 * len(outputs) if outputs else None, len(rows)),
     )
-    return with_input(
-        case, next((each[0] for each in outputs.values() if each), None)
-    ), found.unread
+    model_input = next((each[0] for each in outputs.values() if each), None)
+    return with_input(case, model_input), found.unread
+
+
+def _device(log: Sequence[Line]) -> str | None:
+    if gpu := fact(log, r"Use GPU with device ID (\d+)"):
+        return f"gpu:{gpu}"
+    return "cpu" if any(matches(log, r"Use CPU\.?")) else None
 
 
 def _kinds(log: Sequence[Line]) -> dict[str, str]:
-    """From the network's definition. A later `type` in a layer is that of a filler."""
-    parts = (until(part, r"\w+ \{") for part in (each[1:] for each in sections(log, r"layers? \{")))
+    """Each layer's kind, from the network's definition. A layer's later `type` is a filler's."""
+    parts = (until(section[1:], r"\w+ \{") for section in sections(log, r"layers? \{"))
     pairs = ((fact(part, r'name: "(.+)"'), fact(part, r'type: "?(\w+)"?')) for part in parts)
     return {name: kind for name, kind in pairs if name and kind}
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from jaxprof.importers import doubts
 from jaxprof.importers.reading import Reading, layer, numbered
-from jaxprof.importers.text import NUMBER, Line, fact, matches, number, table
+from jaxprof.importers.text import NUMBER, Line, fact, integer_fact, matches, number, table
 from jaxprof.results.profile import BACKWARD, FORWARD, Case
 from jaxprof.results.timing import Timing
 
@@ -31,37 +31,40 @@ def read(lines: Sequence[Line]) -> Reading | None:
             layer(each[2], "split" if each[2].endswith("_split") else None, timing, each[3])
         )
 
-    def told(label: str) -> str | None:
+    def stated(label: str) -> str | None:
         return fact(above, rf"{label}: (.+)")
 
     has_expected = any(number(each[5]) for each in ordered)
-    engine, batch = told("DNN engine name") or "", fact(above, r"Batch size: (\d{1,9})")
-    is_on_gpu = told("DNN engine type") in ("cuda", "cudnn", "opencl")
+    engine = stated("DNN engine name") or ""
+    is_on_gpu = stated("DNN engine type") in ("cuda", "cudnn", "opencl")
+    device = "gpu" if is_on_gpu else None
+    if stated("DNN engine type") == "cpu":
+        device = "cpu"
     passes = len({each[3] for each in ordered})
     layers = max((int(each[1]) + 1 for each in ordered), default=0)
     case = Case(
         numbered(rows),
-        device="gpu" if is_on_gpu else "cpu" if told("DNN engine type") == "cpu" else None,
-        device_name=told("GPU" if is_on_gpu else "CPU"),
+        device=device,
+        device_name=stated("GPU" if is_on_gpu else "CPU"),
         runtime="caffe" if "caffe" in engine.lower() else "ck",
         tool="Collective Knowledge",
-        batch=int(batch) if batch else None,
+        batch=integer_fact(above, r"Batch size: (\d{1,9})"),
         notes=[
             "The source's expected times are neither means nor medians, and are left out."
             if has_expected
             else "The source's expected times are all 0, which means unknown.",
             "The source rounds to 0.1 ms, so a time of 0 is less than that.",
         ],
-        warnings=doubts.of_count(str(passes * layers), len(rows)),
+        warnings=doubts.of_count(passes * layers, len(rows)),
     )
-    facts = {"engine": engine, "source_id": told(r"CID \(.*\)"), "source_date": told("Date")}
+    facts = {"engine": engine, "source_id": stated(r"CID \(.*\)"), "source_date": stated("Date")}
     libraries = matches(above, r"(?:DNN engine dependencies: )?([\w-]+)=(\S+)")
-    versions = {"engine": told("DNN engine version"), **{each[1]: each[2] for each in libraries}}
+    versions = {"engine": stated("DNN engine version"), **{each[1]: each[2] for each in libraries}}
     return Reading(
         [case],
         found.unread,
-        model=told("DNN model name"),
-        machine={name: value for name, label in _MACHINE.items() if (value := told(label))},
+        model=stated("DNN model name"),
+        machine={name: value for name, label in _MACHINE.items() if (value := stated(label))},
         versions={name: value for name, value in versions.items() if value},
         settings={name: value for name, value in facts.items() if value},
     )

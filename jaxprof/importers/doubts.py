@@ -1,4 +1,4 @@
-"""What is doubtful in another tool's figures. They are reported, and never mended."""
+"""What is doubtful in another tool's figures. The figures are reported, and never mended."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,10 +10,16 @@ from jaxprof.results.profile import Case, Notice
 from jaxprof.results.timing import Timing
 
 _MOST_QUOTED = 20
-# Each figure of a pair is at most the second.
+# In each pair, the first statistic is at most the second.
 _ORDER = (
-    *(("p50", "p90"), ("p50", "p99"), ("p90", "p99")),
-    *(("min", "max"), ("min", "median"), ("min", "mean"), ("median", "max"), ("mean", "max")),
+    ("p50", "p90"),
+    ("p50", "p99"),
+    ("p90", "p99"),
+    ("min", "max"),
+    ("min", "median"),
+    ("min", "mean"),
+    ("median", "max"),
+    ("mean", "max"),
 )
 # Rounding to three digits moves a sum by less than this.
 _ROUNDING = 0.005
@@ -53,8 +59,8 @@ def of_sum(name: str, stated: float | None, parts: Sequence[float], step: float)
     return [doubt("sum-differs", message, "Rows may be missing. Those that are there are kept.")]
 
 
-def of_count(stated: str | None, found: int) -> list[Notice]:
-    if stated is None or int(stated) == found:
+def of_count(stated: int | None, found: int) -> list[Notice]:
+    if stated is None or stated == found:
         return []
     message = f"The source says that it has {stated} rows, and {found} were read."
     return [doubt("rows-missing", message, "Check that the whole table was copied.")]

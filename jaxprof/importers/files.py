@@ -16,7 +16,7 @@ _CHUNK = 2**20
 
 
 @contextmanager
-def unpacked(file: Path, fix: str) -> Iterator[BufferedIOBase]:
+def open_unpacked(file: Path, fix: str) -> Iterator[BufferedIOBase]:
     try:
         with file.open("rb") as stream:
             yield gzip.GzipFile(fileobj=stream) if stream.peek(2)[:2] == b"\x1f\x8b" else stream
@@ -28,7 +28,7 @@ def unpacked(file: Path, fix: str) -> Iterator[BufferedIOBase]:
 
 
 def chunks_of(stream: BufferedIOBase, most: int, too_large: RequestError) -> Iterator[bytes]:
-    """For a stream whose size is known only by reading it."""
+    """Reads a stream of unknown size, and raises `too_large` past `most` bytes."""
     while chunk := stream.read(_CHUNK):
         if (most := most - len(chunk)) < 0:
             raise too_large
@@ -36,11 +36,11 @@ def chunks_of(stream: BufferedIOBase, most: int, too_large: RequestError) -> Ite
 
 
 @contextmanager
-def seekable(
+def open_seekable(
     file: Path, most: int, too_large: RequestError, fix: str
 ) -> Iterator[BufferedIOBase | IO[bytes]]:
-    """What is gzipped or piped goes to a temporary file, so that it takes no memory."""
-    with unpacked(file, fix) as stream:
+    """A gzipped or piped file is copied to a temporary file, so that it takes no memory."""
+    with open_unpacked(file, fix) as stream:
         if file.is_file() and not isinstance(stream, gzip.GzipFile):
             yield stream
             return

@@ -23,9 +23,9 @@ from jaxprof.importers import (
     own_csv,
     trtexec,
 )
-from jaxprof.importers.files import chunks_of, unpacked
+from jaxprof.importers.files import chunks_of, open_unpacked
 from jaxprof.importers.reading import Reading
-from jaxprof.importers.text import Line, decoded, is_binary, lines_of
+from jaxprof.importers.text import Line, decode_text, is_binary, lines_of
 from jaxprof.results import published
 from jaxprof.results.file_format.json_file import from_json
 from jaxprof.results.file_format.unstated_method import with_method
@@ -74,16 +74,17 @@ def import_run(source: str, layer_info: str | None = None) -> Profile:
 
 
 def _with_layer_info(*sources: str) -> Profile:
-    """They may come in either order."""
+    """Imports a profile of trtexec with its layer information. Either file may come first."""
 
     def text_of(source: str) -> str:
         if source == "-":
             return _text_of(cast(BufferedIOBase, sys.stdin.buffer), "standard input") or ""
-        with unpacked(path := expanded(source), _KNOWN) as stream:
+        with open_unpacked(path := expanded(source), _KNOWN) as stream:
             return _text_of(stream, str(path), path.stat().st_size) or ""
 
     texts = [(text_of(source), str(expanded(source))) for source in sources]
-    (profile, name), (layers, _) = sorted(texts, key=lambda x: '"Layers"' in x[0][:1000])
+    texts.sort(key=lambda pair: '"Layers"' in pair[0][:1000])  # The layer information goes last.
+    (profile, name), (layers, _) = texts
     lines = lines_of(profile)
     if not ('"Layers"' in layers and trtexec.read(lines)):
         raise RequestError(
@@ -102,15 +103,15 @@ def _import_file(source: str, name: str) -> Profile:
 
         return import_nsys_jax(path)
     elif ".pb" in path.suffixes or (path.is_dir() if exists(path) else not path.suffix):
-        return _xplane(path)
+        return _import_xplane(path)
     else:
-        with unpacked(path, _KNOWN) as stream:
+        with open_unpacked(path, _KNOWN) as stream:
             text = _text_of(stream, name, path.stat().st_size)
     if text is not None:
         return import_text(text, name)
     if source == "-":
         raise RequestError("A trace cannot come from standard input.", "Give its file or folder.")
-    return _xplane(path)
+    return _import_xplane(path)
 
 
 def _is_archive(path: Path) -> bool:
@@ -125,9 +126,9 @@ def _is_archive(path: Path) -> bool:
 
 
 def _text_of(stream: BufferedIOBase, name: str, known_size: int = 0) -> str | None:
-    """None if it begins as an xplane does."""
+    """The stream's text, or None if the stream begins as an xplane does."""
     start = stream.read(8000)
-    if is_binary(decoded(start)):
+    if is_binary(decode_text(start)):
         if start.startswith(b"\n"):
             return None
         raise RequestError(f"{name} is neither text nor an xplane trace.", _KNOWN)
@@ -137,7 +138,9 @@ def _text_of(stream: BufferedIOBase, name: str, known_size: int = 0) -> str | No
     )
     if known_size > MOST_TEXT_BYTES:
         raise too_large
-    return decoded(b"".join([start, *chunks_of(stream, MOST_TEXT_BYTES - len(start), too_large)]))
+    return decode_text(
+        b"".join([start, *chunks_of(stream, MOST_TEXT_BYTES - len(start), too_large)])
+    )
 
 
 def import_text(text: str, name: str) -> Profile:
@@ -162,12 +165,11 @@ def _profile(reading: Reading, format: str, name: str) -> Profile:
         if case.rows
     ]
     if not cases:
-        raise RequestError(
-            " ".join(
-                [f"{name} looks like {format}, but has no rows.", *(n.message for n in unread[:1])]
-            ),
-            "Check that the whole table was copied, with its columns as they were.",
-        )
+        cause = f"{name} looks like {format}, but has no rows."
+        if unread:
+            cause += f" {unread[0].message}"
+        fix = "Check that the whole table was copied, with its columns as they were."
+        raise RequestError(cause, fix)
     if (count := sum(len(case.rows) for case in cases)) > MOST_ROWS:
         cause = f"{name} has {count:,} rows, and the limit is {MOST_ROWS:,}."
         raise RequestError(cause, "Import its sections from files of their own.")
@@ -182,7 +184,7 @@ def _profile(reading: Reading, format: str, name: str) -> Profile:
     )
 
 
-def _xplane(path: Path) -> Profile:
+def _import_xplane(path: Path) -> Profile:
     from jaxprof.importers.xplane import import_xplane
 
     return import_xplane(path)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from jaxprof.importers import doubts
 from jaxprof.importers.reading import Reading, layer, numbered, shape_in, with_input
-from jaxprof.importers.text import NUMBER, Line, fact, number, table
+from jaxprof.importers.text import NUMBER, Line, integer_fact, number, table
 from jaxprof.results.profile import Case
 from jaxprof.results.timing import Timing
 
@@ -26,7 +26,7 @@ def read(lines: Sequence[Line]) -> Reading | None:
         return None
     body = [line for line in lines[first:] if not line.match(_HEADER)]
     row = "|".join(_ROWS)
-    if any(re.search(r"\]\W+\d+\.\d", line.text) for line in body):  # Then a comma is no point.
+    if any(re.search(r"\]\W+\d+\.\d", line.text) for line in body):  # Then a comma is no decimal.
         row = row.replace("[.,]", r"\.")
     found = table(body, row, resembles=r'^"?\d+\W.*\[|^\d+\s+\w+_')
     to_ms = 1 if "(ms)" in lines[first].text else 1e-3
@@ -42,7 +42,9 @@ def read(lines: Sequence[Line]) -> Reading | None:
         runtime="mlmodelscope",
         tool="MLModelScope",
         notes=["Shapes are each layer's input, with the channels first."],
-        warnings=doubts.of_count(fact(lines, r"Showing .* of (\d{1,9}) entries.*"), len(rows)),
+        warnings=doubts.of_count(
+            integer_fact(lines, r"Showing .* of (\d{1,9}) entries.*"), len(rows)
+        ),
     )
     is_whole = any(index == 0 for index, _ in rows)
     return Reading(

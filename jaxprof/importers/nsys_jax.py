@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxprof.attribution.events import Event, Trace
 from jaxprof.errors import RequestError
-from jaxprof.importers.archive import Archive, opened
+from jaxprof.importers.archive import Archive, open_archive
 from jaxprof.importers.traced_job import run_of
 from jaxprof.results.profile import Profile
 
@@ -37,7 +37,7 @@ class _Range(NamedTuple):
 
 
 def import_nsys_jax(path: Path) -> Profile:
-    with opened(path) as archive:
+    with open_archive(path) as archive:
         tables = [name for name in archive.names if re.search(rf"(^|/){RANGES}($|/)", name)]
         if not tables:
             raise RequestError(
@@ -50,8 +50,9 @@ def import_nsys_jax(path: Path) -> Profile:
         traces, guessed = [], False
         for number, name in enumerate(tables):
             by_thread = _events(dict(_ranges(archive, name)))
-            guessed |= len(by_thread) > 1 and launchers.keys().isdisjoint(by_thread)
-            host = f"process {number}" if tables[1:] else None
+            if len(by_thread) > 1 and launchers.keys().isdisjoint(by_thread):
+                guessed = True
+            host = f"process {number}" if len(tables) > 1 else None
             traces.append(Trace(_by_device(by_thread, launchers), host=host))
         ran = {x.program_id for trace in traces for own in trace.events.values() for x in own}
         dumps = ((_HLO.fullmatch(name.removeprefix(root)), name) for name in archive.names)
@@ -63,11 +64,11 @@ def import_nsys_jax(path: Path) -> Profile:
     for trace in traces:
         trace.hlo = hlo
     note = "The archive does not say which GPU is which. They are in the order of their threads."
-    return run_of(traces, path, path.stem, [note] * guessed)
+    return run_of(traces, path, path.stem, [note] if guessed else [])
 
 
-def _table(archive: Archive, name: str, layouts: Sequence[Sequence[str]]) -> tuple[int, Any]:
-    """Which of the layouts it has, and its rows in that."""
+def _read_table(archive: Archive, name: str, layouts: Sequence[Sequence[str]]) -> tuple[int, Any]:
+    """Reads a Parquet table: the index of the layout that it has, and its rows in that layout."""
     try:
         import pyarrow
         from pyarrow import parquet
@@ -89,22 +90,22 @@ def _table(archive: Archive, name: str, layouts: Sequence[Sequence[str]]) -> tup
         texts, *numbers = file.read(list(layouts[at])).columns
         words = [(x.dictionary.cast("string").to_pylist(), x.indices) for x in texts.chunks]
         names = ("" if i is None else own[i] for own, indices in words for i in indices.to_pylist())
-        return at, zip(
-            names, *(column.cast("int64").to_pylist() for column in numbers), strict=True
-        )
+        integers = [column.cast("int64").to_pylist() for column in numbers]
+        return at, zip(names, *integers, strict=True)
     except (pyarrow.ArrowException, AttributeError) as error:
         raise ValueError(f"{name} is no table of the expected kind ({error})") from error
 
 
 def _launchers(archive: Archive, name: str) -> Iterator[tuple[_Thread, int]]:
-    for text, process, thread in _table(archive, name, [("Name", "PID", "TID")])[1]:
+    for text, process, thread in _read_table(archive, name, [("Name", "PID", "TID")])[1]:
         if found := _LAUNCHER.match(text):
             yield (process, thread), int(found[1])
 
 
 def _ranges(archive: Archive, name: str) -> Iterator[tuple[tuple[int, int], _Range]]:
-    """Each with its process and its ID."""
-    has_ends, rows = _table(archive, name, _LAYOUTS)
+    """The NVTX ranges of a table, each keyed by its process and its ID."""
+    layout, rows = _read_table(archive, name, _LAYOUTS)
+    has_ends = "End" in _LAYOUTS[layout]
     for text, start, third, number, parent, process, thread in rows:
         if None not in (start, third, number, process, thread):
             end = max(third if has_ends else start + third, start)
@@ -112,16 +113,15 @@ def _ranges(archive: Archive, name: str) -> Iterator[tuple[tuple[int, int], _Ran
 
 
 def _events(ranges: Mapping[tuple[int, int], _Range]) -> dict[_Thread, list[Event]]:
-    """One for each thunk, which is what XLA runs for an instruction."""
+    """An event for each thunk, which is what XLA runs for an instruction."""
     names = {each.name for each in ranges.values()}
     modules = {name: found for name in names if (found := _MODULE.fullmatch(name))}
     thunks = {name: found[1] for name in names if (found := _THUNK.fullmatch(name))}
-    # A loop gives way to the thunks inside it, unless one only repeats its name.
+    # A loop gives way to the thunks inside it, unless a thunk only repeats the loop's name.
     left_out = set()
     for key, each in ranges.items():
-        if each.name in thunks and (
-            holder := ranges.get(around_key := (key[0], each.parent or -1))
-        ):
+        around_key = key[0], each.parent or -1
+        if each.name in thunks and (holder := ranges.get(around_key)):
             left_out.add(key if holder.name == each.name else around_key)
     events: dict[_Thread, list[Event]] = {}
     for key, each in ranges.items():
@@ -134,7 +134,16 @@ def _events(ranges: Mapping[tuple[int, int], _Range]) -> dict[_Thread, list[Even
         # The autotuner's trials have no program, and neither has a call that began too early.
         if module := modules.get(around.name):
             name, start, end = thunks[each.name], 1000 * each.start_ns, 1000 * each.end_ns
-            event = Event(name, start, end, start, name, module[1], int(module[2]), number)
+            event = Event(
+                name=name,
+                start=start,
+                end=end,
+                launched=start,
+                hlo_op=name,
+                module=module[1],
+                program_id=int(module[2]),
+                run_id=number,
+            )
             events.setdefault(each.thread, []).append(event)
     return events
 
@@ -142,8 +151,9 @@ def _events(ranges: Mapping[tuple[int, int], _Range]) -> dict[_Thread, list[Even
 def _by_device(
     by_thread: Mapping[_Thread, list[Event]], launchers: Mapping[_Thread, int]
 ) -> dict[str, list[Event]]:
-    """Each GPU has a thread that launches its work. A program for one GPU is launched by the
-    thread that called it, and is taken to be the first GPU's.
+    """Sorts the events by GPU. Each GPU has a thread that launches its work.
+
+    A program for one GPU is launched by the thread that called it, and is given to the first GPU.
     """
     numbers = {thread: launchers[thread] for thread in by_thread if thread in launchers}
     if not numbers:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
 
 from jaxprof.importers.reading import Reading, doubt, layer, numbered, shape_in, with_input
 from jaxprof.importers.text import NUMBER, Line, matches, number, sections, table
@@ -18,7 +17,8 @@ _ROW = rf"Node ['‘’](.+)['’]: ({NUMBER}) ?ms"  # noqa: RUF001 - as a word 
 def read(lines: Sequence[Line]) -> Reading | None:
     parts = sections(lines, _HEADER)
     above = lines[: len(lines) - sum(map(len, parts))]
-    cases, unread = [], [line for line in above if line.match(_ROW)]
+    cases, sizes = [], []
+    unread = [line for line in above if line.match(_ROW)]
     for header, *body in parts:
         found = table(
             [line for line in body if not line.match(f"{_TOTAL}|=+")], _ROW, r"^Node\b|\W: \S+ ms$"
@@ -31,8 +31,13 @@ def read(lines: Sequence[Line]) -> Reading | None:
         ]
         whole = Timing(mean_ms=number(total[2]), samples=samples) if total else Timing()
         case = Case(numbered(rows), runtime="onnx", tool="ONNX node timings", whole_model=whole)
-        cases.append(with_input(case, shape_in(header.text)))
-    if any(_includes(*pair) for pair in pairwise(cases)):
+        shape = shape_in(header.text)
+        cases.append(with_input(case, shape))
+        sizes.append(math.prod(shape))
+    if any(
+        sizes[at] < sizes[at - 1] and _is_every_node_slower(cases[at - 1], cases[at])
+        for at in range(1, len(cases))
+    ):
         warning = doubt(
             "cumulative",
             "Each section's times appear to include the sections before it: every node takes "
@@ -43,9 +48,6 @@ def read(lines: Sequence[Line]) -> Reading | None:
     return Reading(cases, unread) if cases else None
 
 
-def _includes(before: Case, after: Case) -> bool:
-    sizes = [math.prod(shape_in("".join(case.inputs))) for case in (before, after)]
+def _is_every_node_slower(before: Case, after: Case) -> bool:
     earlier = {row.layer: row.own_ms or 0 for row in before.rows}
-    return sizes[1] < sizes[0] and all(
-        (r.own_ms or 0) > earlier.get(r.layer, 0) for r in after.rows
-    )
+    return all((row.own_ms or 0) > earlier.get(row.layer, 0) for row in after.rows)

@@ -13,7 +13,7 @@ from jaxprof.results.timing import Timing
 @dataclass(frozen=True)
 class Reading:
     cases: list[Case]
-    unread: list[Line] = field(default_factory=list)  # lines inside a table
+    unread: list[Line] = field(default_factory=list)  # the lines of a table that are no rows
     model: str | None = None
     machine: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
@@ -21,18 +21,20 @@ class Reading:
 
 
 def layer(name: str, kind: str | None, timing: Timing, direction: str = FORWARD) -> Row:
-    """`kind` is the source's own word, which is only put in snake case."""
+    """A layer's row. `kind` is the source's own word, which is only put in snake case."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|\W+", "_", kind or "unknown").strip("_").lower()
-    return Row(0, name, words, path_of(name), direction=direction, alone=timing)
+    return Row(
+        index=0, layer=name, kind=words, path=path_of(name), direction=direction, alone=timing
+    )
 
 
 def path_of(name: str) -> list[str]:
-    """ONNX's names begin with a slash."""
+    """A name's parts between slashes. ONNX's names begin with a slash."""
     return [part for part in name.split("/") if part] or [name]
 
 
 def numbered(rows: Sequence[Row]) -> list[Row]:
-    """Gives each row its index, and a name that comes again its number."""
+    """Gives each row its index, and adds #2, #3 and so on to a name that repeats."""
     counts: Counter[tuple[str, str]] = Counter()
     taken, result = {row.key for row in rows}, []
     for index, row in enumerate(rows):
@@ -46,7 +48,7 @@ def numbered(rows: Sequence[Row]) -> list[Row]:
 
 
 def with_input(case: Case, shape: Sequence[int] | None) -> Case:
-    """Takes the model's input, with an image's channels first."""
+    """Sets the case's batch and size from the input's shape, which has the channels first."""
     if not shape:
         return case
     size = format_shape(shape[2:]) if len(shape) == 4 else None

@@ -6,8 +6,7 @@ from functools import cache
 from itertools import takewhile
 from typing import NamedTuple
 
-from jaxprof.attribution.hlo import Instruction
-from jaxprof.attribution.op_names import split_outside_brackets
+from jaxprof.attribution.hlo import Instruction, split_outside_brackets
 from jaxprof.results.profile import BACKWARD, FORWARD, OVERHEAD_ROWS, UNUSED_ROW
 
 _TRANSFORM = re.compile(r"(\w+)\((.*)\)", re.S)
@@ -25,8 +24,8 @@ _SCAN_HELPERS = ("dynamic_index_in_dim", "dynamic_update_index_in_dim")
 _EINSUM = re.compile(r"[\w.,]*->[\w.]*|[a-zA-Z.]+(,[a-zA-Z.]+)+")
 
 
-class Place(NamedTuple):
-    """A row of an imported trace."""
+class ScopeLabel(NamedTuple):
+    """Which row of an imported trace an instruction belongs to."""
 
     direction: str
     path: tuple[str, ...]
@@ -40,32 +39,34 @@ class Place(NamedTuple):
 
 class ScopeNames:
     def __init__(self, op_names: Iterable[str]) -> None:
-        paths = {place.path for op_name in op_names if (place := _parse(op_name))}
+        paths = {parsed.path for op_name in op_names if (parsed := _parse(op_name))}
         self.has_scopes = any(paths)
         # As in jaxprof's own runs, the module that holds all the others is left out of the names.
         roots = {path[0] for path in paths if path}
-        self._skipped = int(len(roots) == 1 and any(len(path) > 1 for path in paths))
+        self._skipped = 1 if len(roots) == 1 and any(len(path) > 1 for path in paths) else 0
         paths = {path[self._skipped :] for path in paths}
         self._parents = {path[:length] for path in paths for length in range(len(path))} | {()}
 
-    def label(self, op_name: str) -> Place | None:
-        place = _parse(op_name)
-        if place is None:
+    def label(self, op_name: str) -> ScopeLabel | None:
+        parsed = _parse(op_name)
+        if parsed is None:
             return None
-        path = place.path[self._skipped :]
-        return Place(place.direction, path, place.operation if path in self._parents else None)
+        path = parsed.path[self._skipped :]
+        return ScopeLabel(
+            parsed.direction, path, parsed.operation if path in self._parents else None
+        )
 
-    def spans_model(self, label: Place) -> bool:
+    def spans_model(self, label: ScopeLabel) -> bool:
         return self.has_scopes and not label.path
 
     def recover(
-        self, instruction: Instruction, before: Sequence[Place], after: Sequence[Place]
-    ) -> Place | None:
+        self, instruction: Instruction, before: Sequence[ScopeLabel], after: Sequence[ScopeLabel]
+    ) -> ScopeLabel | None:
         neighbours = [*after, *before]
         is_convolution = "conv" in instruction.opcode + instruction.target
         operation = "conv_general_dilated" if is_convolution else "dot_general"
         if labelled := self.label(instruction.op_name):
-            # A matmul that took in the transpose of its result bears that one's name.
+            # A matmul that took in the transpose of its result bears the transpose's name.
             is_renamed = labelled.operation in ("transpose", "reshape")
             return labelled._replace(operation=operation) if is_renamed else labelled
         if not instruction.is_product:
@@ -77,16 +78,17 @@ class ScopeNames:
                 or instruction.elements < instruction.operands[0].elements
             ):
                 return next(iter(neighbours), None)
-        # It lay in the innermost scope that holds all of its neighbours, or in one inside that.
-        levels = zip(*(place.path for place in neighbours), strict=False)
+        # The instruction lay in the innermost scope that holds all its neighbours, or below that.
+        levels = zip(*(parsed.path for parsed in neighbours), strict=False)
         path = tuple(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
-        path = path if path in self._parents or (before and after) else path[:-1]
+        if not (path in self._parents or (before and after)):
+            path = path[:-1]
         direction = neighbours[0].direction if neighbours else FORWARD
-        return Place(direction, path, operation if path in self._parents else None)
+        return ScopeLabel(direction, path, operation if path in self._parents else None)
 
 
 @cache
-def _parse(op_name: str) -> Place | None:
+def _parse(op_name: str) -> ScopeLabel | None:
     """`jit(step)/transpose(jvp(Net))/dense/dot_general` is `dot_general`, in `Net` and `dense`."""
     first = op_name.partition(";")[0]  # XLA joins merged names with ";".
     *scopes, primitive = _split(_CONTROL_FLOW.sub("", first))
@@ -113,7 +115,9 @@ def _parse(op_name: str) -> Place | None:
         return None
     # `jax.nn.relu` is a jitted function, and its name says more than `max` does.
     is_public = function and function != "main" and not function.startswith(("_", "<"))
-    return Place(direction, tuple(path), function if is_public else primitive.partition("[")[0])
+    return ScopeLabel(
+        direction, tuple(path), function if is_public else primitive.partition("[")[0]
+    )
 
 
 def _names_a_layer(scope: str, outer: Sequence[str]) -> bool:

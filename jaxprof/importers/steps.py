@@ -12,33 +12,35 @@ from jaxprof.attribution.tally import Joined, join, span_of
 
 
 @dataclass(frozen=True)
-class Steps:
+class TracedSteps:
     """Each step is one call. Where calls cannot be told apart, one step holds every event."""
 
-    steps: dict[int, list[Joined]]  # by the call's number; those that lack events are left out
-    calls: int | None  # None if they cannot be told apart
+    steps: dict[int, list[Joined]]  # by the call's number, without the calls that lack events
+    calls: int | None  # None if calls cannot be told apart
     incomplete: int = 0
 
     def events(self) -> Iterator[Event]:
         return (event for step in self.steps.values() for each in step for event, _ in each)
 
 
-def find_steps(events: Sequence[Event], programs: Mapping[int, Program]) -> dict[int | None, Steps]:
-    """By program ID. None has what ran outside every call."""
+def find_steps(
+    events: Sequence[Event], programs: Mapping[int, Program]
+) -> dict[int | None, TracedSteps]:
+    """The steps of each program, by its ID. The key None has what ran outside every call."""
     executions: dict[int, list[Joined]] = defaultdict(list)
     for program_id, execution in _executions(events, programs):
         executions[program_id].append(join(execution, programs.get(program_id)))
-    found: dict[int | None, Steps] = {
+    found: dict[int | None, TracedSteps] = {
         key: _steps_of(own, programs.get(key)) for key, own in executions.items()
     }
     steps = [step for each in found.values() if each.calls for step in each.steps.values()]
     strays = [join([event], None) for event in events if event.program_id is None]
-    if outside := _without_those_in(steps, strays):
-        found[None] = Steps({0: outside}, None)
+    if outside := _add_strays_to_steps(steps, strays):
+        found[None] = TracedSteps({0: outside}, None)
     return found
 
 
-def _steps_of(executions: list[Joined], program: Program | None) -> Steps:
+def _steps_of(executions: list[Joined], program: Program | None) -> TracedSteps:
     executions.sort(key=lambda execution: execution[0][0].launched)
     first = executions[0][0][0]
     whole: Sequence[int] = []
@@ -51,15 +53,19 @@ def _steps_of(executions: list[Joined], program: Program | None) -> Steps:
         places = range(len(calls)) if is_lone else fullest(calls)
         whole = [place for place in places if not calls[place].missing]
         incomplete, lengths = len(executions) - len(whole), set(map(len, executions))
-        if is_lone and max(lengths) > 1 and (len(lengths) > 1 or not executions[1:]):
+        if is_lone and max(lengths) > 1 and (len(lengths) > 1 or len(executions) == 1):
             whole = []
     if whole:
-        return Steps({place: [executions[place]] for place in whole}, len(executions), incomplete)
-    return Steps({0: [part for each in executions for part in _apart(each)]}, None, incomplete)
+        return TracedSteps(
+            {place: [executions[place]] for place in whole}, len(executions), incomplete
+        )
+    return TracedSteps(
+        {0: [part for each in executions for part in _split_lone_call(each)]}, None, incomplete
+    )
 
 
-def _apart(execution: Joined) -> list[Joined]:
-    """The kernels of a lone library call may be several executions, so their gaps are not idle."""
+def _split_lone_call(execution: Joined) -> list[Joined]:
+    """A lone library call's kernels may be several executions, whose gaps are not idle time."""
     is_lone = len({source for _, source in execution}) == 1
     return [[pair] for pair in execution] if is_lone else [execution]
 
@@ -67,7 +73,7 @@ def _apart(execution: Joined) -> list[Joined]:
 def _executions(
     events: Sequence[Event], programs: Mapping[int, Program]
 ) -> Iterator[tuple[int, list[Event]]]:
-    """Where executions have no numbers, one begins where an instruction comes round again."""
+    """Splits the events into executions. Without run IDs, a repeated instruction starts one."""
     numbered: dict[tuple[int, int], list[Event]] = defaultdict(list)
     current: dict[int, tuple[list[Event], set[str]]] = {}
     once = {
@@ -96,11 +102,15 @@ def _executions(
     yield from ((key, found) for (key, _), found in numbered.items())
 
 
-def _without_those_in(steps: Sequence[list[Joined]], strays: Sequence[Joined]) -> list[Joined]:
-    """A copy that runs during a step is added to it."""
+def _add_strays_to_steps(steps: Sequence[list[Joined]], strays: Sequence[Joined]) -> list[Joined]:
+    """Adds each stray copy to the step during which it ran, and gives the strays that are left."""
     ordered = sorted(((span_of(step[0]), step) for step in steps), key=lambda pair: pair[0])
     starts, outside = [span[0] for span, _ in ordered], list[Joined]()
     for stray in strays:
-        at = bisect.bisect(starts, start := stray[0][0].start) - 1
-        (ordered[at][1] if at >= 0 and start <= ordered[at][0][1] else outside).append(stray)
+        start = stray[0][0].start
+        at = bisect.bisect(starts, start) - 1
+        if at >= 0 and start <= ordered[at][0][1]:
+            ordered[at][1].append(stray)
+        else:
+            outside.append(stray)
     return outside

@@ -40,13 +40,13 @@ class Line:
     text: str
 
     def match(self, pattern: str) -> re.Match[str] | None:
-        """Of the whole line. A space in the pattern stands for any run of spaces or tabs."""
+        """Matches the whole line. A space in the pattern stands for any run of spaces or tabs."""
         if len(self.text) > _LONGEST_ROW:
             return None
         return re.fullmatch(pattern, " ".join(self.text.split()))
 
 
-def decoded(data: bytes) -> str:
+def decode_text(data: bytes) -> str:
     import chardet
 
     # chardet takes a log's colour codes for binary data, and its only accent may come last.
@@ -61,7 +61,7 @@ def is_binary(text: str) -> bool:
 
 
 def lines_of(text: str) -> list[Line]:
-    """Those that are not blank, without what a logger put before them."""
+    """The lines that are not blank, each without the prefix that a logger gave it."""
     text = _ODD_SPACE.sub(" ", _INVISIBLE.sub("", text))
     lines = []
     for number, line in enumerate(re.split(r"\r*\n|\r", text), start=1):
@@ -80,12 +80,17 @@ def matches(lines: Sequence[Line], pattern: str) -> Iterator[re.Match[str]]:
 
 
 def fact(lines: Sequence[Line], pattern: str) -> str | None:
-    """The pattern's group, from the first line that has it."""
+    """The pattern's group, from the first line that matches."""
     return next((found[1] for found in matches(lines, pattern)), None)
 
 
+def integer_fact(lines: Sequence[Line], pattern: str) -> int | None:
+    digits = fact(lines, pattern)
+    return None if digits is None else int(digits)
+
+
 def sections(lines: Sequence[Line], start: str) -> list[Sequence[Line]]:
-    """Each runs from a line that matches `start` up to the next."""
+    """Each section runs from a line that matches `start` up to the next such line."""
     starts = [at for at, line in enumerate(lines) if line.match(start)]
     return [lines[first:end] for first, end in pairwise([*starts, len(lines)])]
 
@@ -95,13 +100,13 @@ def until(lines: Sequence[Line], end: str) -> Sequence[Line]:
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     rows: list[re.Match[str]]
     unread: list[Line]
 
 
-def table(lines: Sequence[Line], row: str, resembles: str) -> Table:
-    """`lines` start below its header. Past the last row, only what resembles one belongs to it."""
+def table(lines: Sequence[Line], row: str, resembles: str) -> TextTable:
+    """Reads the lines below a header. Past the last row, only lines like rows count as unread."""
     found = [line.match(row) for line in lines]
     end = max((at for at, each in enumerate(found) if each), default=0)
     unread = [
@@ -109,4 +114,4 @@ def table(lines: Sequence[Line], row: str, resembles: str) -> Table:
         for at, (line, each) in enumerate(zip(lines, found, strict=True))
         if not each and (at < end or re.search(resembles, line.text[:_LONGEST_ROW]))
     ]
-    return Table([each for each in found if each], unread)
+    return TextTable([each for each in found if each], unread)

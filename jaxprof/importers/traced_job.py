@@ -9,15 +9,15 @@ from pathlib import Path
 from jaxprof.attribution.events import Trace
 from jaxprof.attribution.hlo import Program
 from jaxprof.importers.steps import find_steps
-from jaxprof.importers.traced_program import OnDevice, cases_of
+from jaxprof.importers.traced_program import DeviceProgram, cases_of
 from jaxprof.protos import DecodeError, HloProto
 from jaxprof.results.profile import Notice, Profile
 from jaxprof.version import __version__
 
 
 def run_of(traces: Sequence[Trace], source: Path, name: str, notes: Sequence[str]) -> Profile:
-    """`name` is for a run in which no program has one."""
-    groups: dict[tuple[Hashable, str], list[OnDevice]] = {}
+    """`name` is the run's name if no program has a name."""
+    groups: dict[tuple[Hashable, str], list[DeviceProgram]] = {}
     programs: dict[Hashable, Program] = {}
     for trace in traces:
         for identity, part in _parts_of(trace, programs):
@@ -33,7 +33,8 @@ def run_of(traces: Sequence[Trace], source: Path, name: str, notes: Sequence[str
         parts, program = groups[identity, platform], programs.get(identity)
         if identity is not None and identity not in names:
             module = program.name if program else next(parts[0].steps.events()).module
-            taken[stem := module.removeprefix("jit_") or "program"] += 1
+            stem = module.removeprefix("jit_") or "program"
+            taken[stem] += 1
             names[identity] = stem if taken[stem] == 1 else f"{stem}#{taken[stem]}"
         cases += [
             replace(case, program=names.get(identity), notes=[*notes, *case.notes])
@@ -51,15 +52,17 @@ def run_of(traces: Sequence[Trace], source: Path, name: str, notes: Sequence[str
     )
 
 
-def _peers(parts: list[OnDevice]) -> list[list[OnDevice]]:
-    """Beside devices that compute, one that only copies would lower their mean."""
+def _peers(parts: list[DeviceProgram]) -> list[list[DeviceProgram]]:
+    """Groups the devices to average. A device that only copies would lower the others' mean."""
     copying = [part for part in parts if part.program_id is None and part.only_copies]
     others = [part for part in parts if part not in copying]
     return [others, *([part] for part in copying)] if others else [parts]
 
 
-def _parts_of(trace: Trace, known: dict[Hashable, Program]) -> Iterator[tuple[Hashable, OnDevice]]:
-    """Each with what its program is known by on every host, since their IDs differ."""
+def _parts_of(
+    trace: Trace, known: dict[Hashable, Program]
+) -> Iterator[tuple[Hashable, DeviceProgram]]:
+    """Each program on each device, with an identity that holds on every host, as IDs do not."""
     ran = {event.program_id for events in trace.events.values() for event in events}
     warnings = [
         Notice("profiler-warning", f"The profiler said: {complaint}", "Events may be missing.")
@@ -81,4 +84,4 @@ def _parts_of(trace: Trace, known: dict[Hashable, Program]) -> Iterator[tuple[Ha
         programs[key] = known.setdefault(identities[key], program)
     for device in sorted(trace.events, key=lambda name: (len(name), name)):
         for found, steps in find_steps(trace.events[device], programs).items():
-            yield identities.get(found, found), OnDevice(trace, device, found, steps, warnings)
+            yield identities.get(found, found), DeviceProgram(trace, device, found, steps, warnings)

@@ -8,13 +8,14 @@ from jaxprof.analysis.trust import doubtful_credit
 from jaxprof.attribution.breakdown import Part, break_down, timeline_of, with_hosts
 from jaxprof.attribution.command_buffers import is_command_buffer
 from jaxprof.attribution.credit import Credit, Credits, credit_each
-from jaxprof.attribution.devices import Load, laggard, mesh_device, with_waits
+from jaxprof.attribution.devices import Load, find_straggler, mesh_device, with_waits
 from jaxprof.attribution.events import Event, Trace
 from jaxprof.attribution.hlo import Instruction, Program
 from jaxprof.attribution.tally import KernelSource, Stray, Tally, tally_each
 from jaxprof.attribution.traffic import large_ones, with_silent_rows
-from jaxprof.importers.scope_names import Place, ScopeNames
-from jaxprof.importers.steps import Steps
+from jaxprof.importers.scope_names import ScopeLabel, ScopeNames
+from jaxprof.importers.steps import TracedSteps
+from jaxprof.results import stats
 from jaxprof.results.communication import Mesh
 from jaxprof.results.file_format.unstated_method import with_method
 from jaxprof.results.profile import (
@@ -31,11 +32,13 @@ from jaxprof.results.profile import (
 
 
 @dataclass(frozen=True, eq=False)
-class OnDevice:
+class DeviceProgram:
+    """What one program did on one device."""
+
     trace: Trace
     device: str
     program_id: int | None
-    steps: Steps
+    steps: TracedSteps
     warnings: list[Notice]  # of the whole trace
 
     @property
@@ -43,10 +46,12 @@ class OnDevice:
         return all(event.is_copy for event in self.steps.events())
 
 
-_Tallies = dict[OnDevice, dict[int, Tally]]  # by the call's number
+_Tallies = dict[DeviceProgram, dict[int, Tally]]  # by the call's number
 
 
-def cases_of(parts: Sequence[OnDevice], program: Program | None, is_outside: bool) -> list[Case]:
+def cases_of(
+    parts: Sequence[DeviceProgram], program: Program | None, is_outside: bool
+) -> list[Case]:
     """`is_outside` says that these kernels ran beside a trace's programs, and in none of them."""
     tallies = {
         part: dict(zip(part.steps.steps, tally_each(part.steps.steps.values()), strict=True))
@@ -54,11 +59,12 @@ def cases_of(parts: Sequence[OnDevice], program: Program | None, is_outside: boo
     }
     together, shared = _in_step(parts)
     for number in shared:
-        for part, call in zip(
-            together, with_waits([tallies[x][number] for x in together]), strict=True
-        ):
+        calls = with_waits([tallies[part][number] for part in together])
+        for part, call in zip(together, calls, strict=True):
             tallies[part][number] = call
-    last = laggard([[Load.of(tallies[part][number]) for part in together] for number in shared])
+    last = find_straggler(
+        [[Load.of(tallies[part][number]) for part in together] for number in shared]
+    )
     sources = dict.fromkeys(
         x for own in tallies.values() for call in own.values() for x in call.times
     )
@@ -69,32 +75,33 @@ def cases_of(parts: Sequence[OnDevice], program: Program | None, is_outside: boo
     devices = max([len(parts), *(len(message.group) for message in messages)])
     mesh = None
     if devices > 1:
-        mesh = Mesh(shares_cores=parts[0].device.startswith("cpu") and _has_neighbours(parts))
+        mesh = Mesh(shares_cores=parts[0].device.startswith("cpu") and _share_a_host(parts))
     if mesh and program:
         replicated = large_ones(program.replicated, program.argument_bytes)
         mesh = replace(mesh, axes=program.mesh, replicated=replicated)
 
     cases = []
     for part in parts:
-        own, peers = tallies[part], together if part in together and shared else [part]
-        numbers = shared if part in together and shared else list(own)
-        typical = sorted(numbers, key=lambda at: tallies[peers[0]][at].total)[len(numbers) // 2]
+        own = tallies[part]
+        peers, numbers = [part], list(own)
+        if part in together and shared:
+            peers, numbers = together, shared
+        totals = {number: tallies[peers[0]][number].total for number in numbers}
+        typical = stats.median_item(numbers, key=totals.__getitem__)
         steps = (x.steps.steps[typical] for x in peers if x.trace is part.trace)
         origin = min(event.start for step in steps for each in step for event, _ in each)
-        case = _case(part, own, credits, program, (typical, origin))
+        case = _case(part, own, credits, program, timeline_call=typical, origin=origin)
         notes = [
-            *_on_names(part, program, names, is_outside),
-            *_on_steps(part, tallies),
+            *_notes_on_names(part, program, names, is_outside),
+            *_notes_on_steps(part, tallies),
             *case.notes,
         ]
         if len(parts) < devices:
             notes.append(f"The trace has {len(parts)} of at least {devices} devices that ran it.")
         case = replace(case, notes=notes, devices=devices)
         if mesh and case.tracing:
-            lags, loads = (
-                last is not None and part is together[last],
-                list(map(Load.of, own.values())),
-            )
+            lags = last is not None and part is together[last]
+            loads = list(map(Load.of, own.values()))
             member = mesh_device(part.device, loads, case.tracing.timeline, lags)
             tracing, rows = replace(case.tracing, timeline=[]), case.rows
             rows = with_silent_rows(rows) if program else rows
@@ -103,62 +110,64 @@ def cases_of(parts: Sequence[OnDevice], program: Program | None, is_outside: boo
     return cases
 
 
-def _in_step(parts: Sequence[OnDevice]) -> tuple[list[OnDevice], list[int]]:
-    """The devices that traced the same calls, and the calls that are whole on all of those."""
+def _in_step(parts: Sequence[DeviceProgram]) -> tuple[list[DeviceProgram], list[int]]:
+    """The devices that traced the same calls, and the calls that are whole on all such devices."""
     ((calls, _),) = Counter(part.steps.calls for part in parts).most_common(1)
     together = [part for part in parts if part.steps.calls == calls]
     numbers = together[0].steps.steps
     return together, [at for at in numbers if all(at in part.steps.steps for part in together)]
 
 
-def _has_neighbours(parts: Sequence[OnDevice]) -> bool:
+def _share_a_host(parts: Sequence[DeviceProgram]) -> bool:
     return len({id(part.trace) for part in parts}) < len(parts)
 
 
-def _by_operation(source: KernelSource) -> Credit[Place]:
+def _by_operation(source: KernelSource) -> Credit[ScopeLabel]:
     """With no HLO at all, a kernel's row is what the trace calls its operation."""
     assert isinstance(source, Stray)
-    place = Place(FORWARD, (), source.operation or source.name)
-    return Credit(bracket=LAYOUT_ROW) if source.is_copy else Credit(place, members={place: 1})
+    label = ScopeLabel(FORWARD, (), source.operation or source.name)
+    return Credit(bracket=LAYOUT_ROW) if source.is_copy else Credit(label, members={label: 1})
 
 
 def _case(
-    part: OnDevice,
+    part: DeviceProgram,
     tallies: Mapping[int, Tally],
-    all_credits: Credits[Place],
+    all_credits: Credits[ScopeLabel],
     program: Program | None,
-    shown: tuple[int, int],
+    timeline_call: int,
+    origin: int,
 ) -> Case:
-    """`shown` is the call for the timeline, and the moment from which that is timed."""
+    """The timeline shows the call with the number `timeline_call`, timed from `origin`."""
     credits = {source: all_credits[source] for call in tallies.values() for source in call.times}
     breakdown = break_down(
         [list(tallies.values())],
         credits,
-        lambda place: label_of(place.name, place.direction),
+        lambda label: label_of(label.name, label.direction),
         mesh=program.mesh if program else None,
     )
     # A layer with a share of another's kernel is of the kind of its own product in it.
     kinds = {at: each.product_kinds[at] for each in credits.values() for at in each.shares}
     rows = [
-        _row(index, place, part, kinds.get(place))
-        for index, (place, part) in enumerate(breakdown.layers.items())
+        _row(index, label, part, kinds.get(label))
+        for index, (label, part) in enumerate(breakdown.layers.items())
     ]
     rows = with_hosts([*rows, *breakdown.bracket_rows(len(rows), counted=None)])
     if not program:  # Nothing tells a gap inside a program from a wait between two.
         rows = [row for row in rows if row.layer != IDLE_ROW]
-    step = [pair for execution in part.steps.steps[shown[0]] for pair in execution]
-    spans, is_cut = timeline_of(step, credits, breakdown, shown[1])
+    step = [pair for execution in part.steps.steps[timeline_call] for pair in execution]
+    spans, is_cut = timeline_of(step, credits, breakdown, origin)
     notes = []
     if any(row.direction == BACKWARD for row in rows):
         notes.append("Work outside the gradient, such as an optimizer's, counts as forward.")
     events = list(part.steps.events())
+    calls = len(tallies) if part.steps.calls else None
     case = Case(
         _with_costs(rows, part) if part.trace.costs else rows,
         device=part.device,
         device_name=part.trace.device_names.get(part.device),
         location=part.trace.host,
         runtime="xla" if program or any(event.hlo_op for event in events) else "unknown",
-        tracing=Tracing(part.steps.calls and len(tallies), timeline=spans, timeline_is_cut=is_cut),
+        tracing=Tracing(calls, timeline=spans, timeline_is_cut=is_cut),
         peaks=part.trace.peaks.get(part.device),
         notes=notes,
         warnings=[*part.warnings, *_warnings(events, part.steps)],
@@ -166,7 +175,7 @@ def _case(
     return with_method(case)
 
 
-def _with_costs(rows: Sequence[Row], part: OnDevice) -> list[Row]:
+def _with_costs(rows: Sequence[Row], part: DeviceProgram) -> list[Row]:
     """A kernel's FLOPs and bytes go where its time does. A collective's are no compute."""
     flops: Counter[str] = Counter()
     moved: Counter[str] = Counter()
@@ -188,23 +197,34 @@ def _with_costs(rows: Sequence[Row], part: OnDevice) -> list[Row]:
     ]
 
 
-def _row(index: int, place: Place, part: Part, shared_kind: str | None) -> Row:
-    time_by_operation: Counter[str] = Counter()
-    for kernel in part.kernels:
-        time_by_operation.update({kernel.operation: kernel.time_ms * (not kernel.collective)})
-    products = [name for name in ("convolution", "dot") if name in time_by_operation]
-    kind = next(
-        iter([*products, *dict(time_by_operation.most_common())]),
-        "collective" if part.traffic else "fused",
+def _row(index: int, label: ScopeLabel, part: Part, shared_kind: str | None) -> Row:
+    row = Row(
+        index=index,
+        layer=label.name,
+        kind=label.operation or shared_kind or _kind_by_kernels(part),
+        path=list(label.path),
+        operation=label.operation,
+        direction=label.direction,
+        calls=None,
     )
-    kind = place.operation or shared_kind or kind
-    path, direction = list(place.path), place.direction
-    row = Row(index, place.name, kind, path, place.operation, direction=direction, calls=None)
     return part.added_to(row)
 
 
-def _on_names(
-    part: OnDevice, program: Program | None, names: ScopeNames, is_outside: bool
+def _kind_by_kernels(part: Part) -> str:
+    """A convolution or a matmul if the row has any, or else the operation that computes longest."""
+    time_by_operation: Counter[str] = Counter()
+    for kernel in part.kernels:
+        time_by_operation.update({kernel.operation: 0.0 if kernel.collective else kernel.time_ms})
+    for product in ("convolution", "dot"):
+        if product in time_by_operation:
+            return product
+    if time_by_operation:
+        return time_by_operation.most_common(1)[0][0]
+    return "collective" if part.traffic else "fused"
+
+
+def _notes_on_names(
+    part: DeviceProgram, program: Program | None, names: ScopeNames, is_outside: bool
 ) -> Iterator[str]:
     if part.only_copies:
         yield (
@@ -226,18 +246,19 @@ def _on_names(
         )
 
 
-def _on_steps(part: OnDevice, tallies: _Tallies) -> Iterator[str]:
+def _notes_on_steps(part: DeviceProgram, tallies: _Tallies) -> Iterator[str]:
     totals = [call.total for own in tallies.values() for call in own.values()]
     if not part.steps.calls:
         yield "Times are totals over the whole trace, in which calls could not be told apart."
     elif len(tallies[part]) > 1:
+        where = " on its devices" if len(tallies) > 1 else ""
         yield (
             f"Times are for a typical step. The trace has {len(tallies[part])}, which took from "
-            f"{min(totals):.4g} to {max(totals):.4g} ms{' on its devices' * (len(tallies) > 1)}."
+            f"{min(totals):.4g} to {max(totals):.4g} ms{where}."
         )
 
 
-def _warnings(events: Sequence[Event], found: Steps) -> Iterator[Notice]:
+def _warnings(events: Sequence[Event], found: TracedSteps) -> Iterator[Notice]:
     if any(map(is_command_buffer, events)):
         yield Notice(
             "command-buffers",

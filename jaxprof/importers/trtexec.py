@@ -24,18 +24,20 @@ _HOW_TO_PROFILE = "trtexec --dumpProfile --separateProfileRun, or --exportProfil
 
 def read(lines: Sequence[Line]) -> Reading | None:
     text = "\n".join(line.text for line in lines)
-    found = _exported(text, lines) if '"averageMs"' in text else _printed(lines)
+    found = _read_exported(text, lines) if '"averageMs"' in text else _read_printed(lines)
     if not (found and (layers := trtexec_layers.layers_in(text, lines))):
         return found
-    return replace(found, cases=[trtexec_layers.described(case, layers) for case in found.cases])
+    return replace(
+        found, cases=[trtexec_layers.add_layer_info(case, layers) for case in found.cases]
+    )
 
 
 def explain_absence(lines: Sequence[Line]) -> None:
     """Raises RequestError for a file of this tool that has no profile."""
     if any(matches(lines, r"&&&& FAILED TensorRT\.trtexec.*")):
-        said = fact(lines, r"(?i)(?!&&&&)(.*\b(?:error|failed|could not|cannot)\b.*)")
+        reason = fact(lines, r"(?i)(?!&&&&)(.*\b(?:error|failed|could not|cannot)\b.*)")
         raise RequestError(
-            f"This is the log of a trtexec run that failed: {said or 'it says no more.':.300}",
+            f"This is the log of a trtexec run that failed: {reason or 'it says no more.':.300}",
             f"Fix that, and run {_HOW_TO_PROFILE}.",
         )
     start = "".join(line.text for line in lines[:4])
@@ -47,19 +49,21 @@ def explain_absence(lines: Sequence[Line]) -> None:
         raise RequestError(cause, f"Run {_HOW_TO_PROFILE}.")
 
 
-def _printed(lines: Sequence[Line]) -> Reading | None:
+def _read_printed(lines: Sequence[Line]) -> Reading | None:
     header, cases, unread = f"{_NAME_FIRST}|{_NAME_LAST}", [], []
     for log in (until(lines, "&&&& RUNNING.*"), *sections(lines, "&&&& RUNNING.*")):
         counts = [int(found[1]) for found in matches(log, _TITLE)]
         for at, section in enumerate(sections(log, header)):
-            case, faulty = _printed_case(section, counts[at] if counts[at:] else None)
+            case, faulty = _printed_case(section, counts[at] if at < len(counts) else None)
             cases.append(replace(case, whole_model=_whole_model(log)))
             unread += faulty
     return Reading(cases, unread) if cases else None
 
 
 def _printed_case(section: Sequence[Line], samples: int | None) -> tuple[Case, list[Line]]:
-    names = ["total", "mean", *["median"] * ("Median" in section[0].text), "percent"]
+    names = ["total", "mean", "median", "percent"]
+    if "Median" not in section[0].text:
+        names.remove("median")
     figures = " ".join(f"(?P<{name}>{NUMBER})" for name in names)
     is_name_last = section[0].match(_NAME_LAST)
     row, last = (
@@ -79,13 +83,13 @@ def _printed_case(section: Sequence[Line], samples: int | None) -> tuple[Case, l
 
 
 def _whole_model(log: Sequence[Line]) -> Timing:
-    """Only a run with --separateProfileRun has it."""
+    """The whole model's time, which only a run with --separateProfileRun has."""
     pattern = rf"GPU Compute Time: .*mean = ({NUMBER}) ms, median = ({NUMBER}) ms.*"
     found = next(matches(log, pattern), None)
     return Timing(number(found[2]), mean_ms=number(found[1])) if found else Timing()
 
 
-def _exported(text: str, lines: Sequence[Line]) -> Reading | None:
+def _read_exported(text: str, lines: Sequence[Line]) -> Reading | None:
     braces = [line for line in lines for _ in range(line.text.count("{"))]
     cases, unread, end, passed = [], [], 0, 0
     while start := _START.search(text, end):
@@ -99,7 +103,7 @@ def _exported(text: str, lines: Sequence[Line]) -> Reading | None:
 
 
 def _case(entries: Sequence[Any]) -> tuple[Case, list[int]]:
-    """With the places of the entries that cannot be read."""
+    """The case, and the indices of the entries that cannot be read."""
     rows: list[Row] = []
     samples, percentages, faulty = None, [], []
     for place, entry in enumerate(entries):
@@ -107,7 +111,8 @@ def _case(entries: Sequence[Any]) -> tuple[Case, list[int]]:
             if set(entry) == {"count"}:
                 samples = round(decode(float, entry["count"]))
             else:
-                percentages += [decode(float, entry[key]) for key in ["percentage"] if key in entry]
+                if "percentage" in entry:
+                    percentages.append(decode(float, entry["percentage"]))
                 rows.append(_row(entry, samples))
         except (ValueError, KeyError, TypeError):
             faulty.append(place)

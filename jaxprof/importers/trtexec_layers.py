@@ -53,28 +53,30 @@ def layers_in(text: str, lines: Sequence[Line]) -> dict[str, LayerInfo]:
 
 def _info(entry: Any) -> LayerInfo:
     def shapes(side: str) -> list[list[int]]:
-        """A length of -1 is one that is only known when the engine runs."""
+        """A length of -1 is only known when the engine runs."""
         given = [each["Dimensions"] for each in entry.get(side, ())]
         return [decode(list[int], x) for x in given] if all(-1 not in x for x in given) else []
 
     kind = decode(str, entry.get("ParameterType") or entry.get("LayerType") or "")
     nodes = re.findall(r"\[ONNX Layer: (.+?)\](?=[\x1e\x1f]|\[ONNX|$)", entry.get("Metadata", ""))
-    return LayerInfo(kind or None, shapes("Inputs"), shapes("Outputs"), nodes)
+    return LayerInfo(kind or None, inputs=shapes("Inputs"), outputs=shapes("Outputs"), nodes=nodes)
 
 
-def described(case: Case, layers: Mapping[str, LayerInfo]) -> Case:
-    rows = [_described(row, layers[row.layer]) if row.layer in layers else row for row in case.rows]
+def add_layer_info(case: Case, layers: Mapping[str, LayerInfo]) -> Case:
+    rows = [
+        _add_to_row(row, layers[row.layer]) if row.layer in layers else row for row in case.rows
+    ]
     warnings = list(case.warnings)
     if lacking := sum(row.layer not in layers for row in case.rows):
         message = f"The layer information lacks {plural(lacking, 'layer')} of the profile."
         warnings.append(doubt("layers-differ", message, "Export both from the same engine."))
     shape = next(iter(rows[0].input_shapes), []) if rows else []
     case = replace(case, rows=numbered(rows), warnings=warnings)
-    return with_input(case, shape if shape[1:] else None)
+    return with_input(case, shape if len(shape) > 1 else None)
 
 
-def _described(row: Row, info: LayerInfo) -> Row:
-    """A generated kernel's name, such as `__myl_FcAdd`, gives way to those of its nodes."""
+def _add_to_row(row: Row, info: LayerInfo) -> Row:
+    """A generated kernel's name, such as `__myl_FcAdd`, gives way to its nodes' names."""
     name, kernels = row.layer, row.kernels
     if info.nodes and info.nodes[0] not in name and row.kind != LAYOUT_KIND:
         name, kernels = " + ".join(info.nodes), [Kernel(name, info.kind or "", row.own_ms or 0.0)]

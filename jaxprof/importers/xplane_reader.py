@@ -1,4 +1,4 @@
-"""Decodes an xplane's events a few at a time. All at once, they take several times its size."""
+"""Decodes an xplane's events a few at a time. All at once, they take several times the file."""
 
 from collections.abc import Iterator
 from io import BufferedIOBase
@@ -40,7 +40,7 @@ def _split(data: bytes, part: range, message: Any, field: str) -> Iterator[range
 
 
 def _batches(data: bytes, part: range, line: Any) -> list[range]:
-    """Each is a run of whole events, and so can be decoded as a line of its own."""
+    """Splits a line into runs of whole events. Each run can be decoded as a line of its own."""
     batches, first, last = [], part.start, part.start
     for start, _, stop in _members(data, part, line, "events"):
         if start != last or stop - first > _BATCH_BYTES:
@@ -51,11 +51,11 @@ def _batches(data: bytes, part: range, line: Any) -> list[range]:
 
 
 def _members(data: bytes, part: range, message: Any, field: str) -> Iterator[tuple[int, int, int]]:
-    """Where each one's key begins, where its content begins, and where it stops."""
+    """For each member of a repeated field: where its key and content begin, and where it stops."""
     wanted = message.DESCRIPTOR.fields_by_name[field].number << 3 | _WITH_LENGTH
     start, end = part.start, part.stop
     while start < end:
-        if data[start] == wanted and start + 1 < end and data[start + 1] < 0x80:  # as most are
+        if data[start] == wanted and start + 1 < end and data[start + 1] < 0x80:  # a short member
             key, content, stop = wanted, start + 2, start + 2 + data[start + 1]
         else:
             key, content, stop = _field(data, start)
@@ -69,7 +69,7 @@ def _members(data: bytes, part: range, message: Any, field: str) -> Iterator[tup
 
 
 def _field(data: bytes, start: int) -> tuple[int, int, int]:
-    """Its key, where its content begins, and where it stops."""
+    """A field's key, where its content begins, and where it stops."""
     key, content = _varint(data, start)
     if key & 7 == _WITH_LENGTH:
         length, content = _varint(data, content)
@@ -80,7 +80,7 @@ def _field(data: bytes, start: int) -> tuple[int, int, int]:
 
 
 def _varint(data: bytes, start: int) -> tuple[int, int]:
-    """Its value, and where it stops. Protobuf's own function for this is private."""
+    """A varint's value, and where it stops. Protobuf's own function for this is private."""
     value = 0
     for place, byte in enumerate(data[start : start + 10]):
         value |= (byte & 0x7F) << 7 * place

@@ -9,10 +9,9 @@ from support.h100 import compiled_for_h100
 from support.xplanes import NvidiaTrace, Plane
 
 from jaxprof import load
-from jaxprof.attribution.devices import Load, laggard
+from jaxprof.attribution.devices import Load, find_straggler
 from jaxprof.attribution.events import Event
-from jaxprof.attribution.hlo import Program
-from jaxprof.attribution.op_names import merged_names
+from jaxprof.attribution.hlo import Program, merged_names
 from jaxprof.attribution.tally import join, tally
 from jaxprof.protos import HloModule
 from jaxprof.results.combining import as_shown
@@ -119,7 +118,7 @@ def test_bus_bandwidth_goes_by_the_transfer_and_not_the_wait(kind, factor):
 )
 def test_a_device_lags_only_beyond_chance_and_by_enough(lasts, wait_ms, expected):
     calls = [[Load(10, 8, wait_ms * (at != last)) for at in range(2)] for last in lasts]
-    assert laggard(calls) == expected
+    assert find_straggler(calls) == expected
 
 
 def test_a_merged_name_is_taken_apart():

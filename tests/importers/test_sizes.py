@@ -13,7 +13,7 @@ from support.commands import COMMAND, jaxprof
 from support.samples import ROOT, sample
 from support.xplanes import NvidiaTrace
 
-from jaxprof.importers import formats, trace_files, xplane_reader
+from jaxprof.importers import formats, xplane, xplane_reader
 from jaxprof.importers.xplane_reader import XplaneReader
 from jaxprof.protos import XSpace
 from jaxprof.results import limits
@@ -65,7 +65,7 @@ def test_too_many_ops_are_refused_before_the_file_is_parsed(monkeypatch):
 @pytest.mark.parametrize(
     ("module", "limit", "content"),
     [
-        (trace_files, "_MOST_BYTES", H100),
+        (xplane, "_MOST_BYTES", H100),
         (formats, "MOST_TEXT_BYTES", TEXT + b"layer,alone_ms\na,1"),
     ],
     ids=["xplane", "text"],
