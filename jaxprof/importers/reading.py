@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from jaxprof.importers.text import Line
 from jaxprof.results.profile import FORWARD, Case, Notice, Row, format_shape
 from jaxprof.results.timing import Timing
+from jaxprof.results.warning_codes import WarningCode
 
 
 @dataclass(frozen=True)
@@ -59,5 +60,5 @@ def shape_in(text: str) -> list[int]:
     return [int(digits) for digits in re.findall(r"\d{1,12}", text)]
 
 
-def doubt(code: str, message: str, advice: str = "") -> Notice:
+def doubt(code: WarningCode, message: str, advice: str = "") -> Notice:
     return Notice(code, message, advice or "The figures are kept as the source gives them.")

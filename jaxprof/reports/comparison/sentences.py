@@ -18,11 +18,13 @@ from jaxprof.comparing.gate import Breach
 from jaxprof.comparing.pairing import Side
 from jaxprof.errors import first_few
 from jaxprof.reports import units
+from jaxprof.results.warning_codes import WarningCode
 
 _MOST_LEADING = 3
 # A calibration kernel's time differs by less than this between any two quiet runs.
 NOTABLE_DRIFT = 0.05
 _NOTABLE_MEMORY = 0.05
+_SPOIL_A_COMPARISON: tuple[WarningCode, ...] = ("throttled", "unread-line", "rows-missing")
 _WHOLES = {MODEL_ROW: "The model", SUM_ROW: "The sum of all rows"}
 
 
@@ -123,7 +125,7 @@ def doubts_of(comparison: Comparison) -> list[str]:
         f"{side.letter}: {warning.message}"
         for side in sides
         for warning in side.case.warnings
-        if side.case.tool or warning.code in ("throttled", "unread-line", "rows-missing")
+        if side.case.tool or warning.code in _SPOIL_A_COMPARISON
     ]
     return list(dict.fromkeys(sentences))
 

@@ -13,11 +13,18 @@ from jaxprof.reports.sheet import printable
 from jaxprof.reports.terminal.layout import Screen
 from jaxprof.results.combining import as_shown
 from jaxprof.results.profile import Notice, Profile
+from jaxprof.results.warning_codes import WarningCode
 
 _REDRAW_S = 0.1
-_ROUTINE = (
-    *("noisy", "dispatch-floor", "page-faults", "shared-kernel", "fenced-differs", "rows-differ"),
-    *("statistics-disordered", "total-differs"),
+_ROUTINE: tuple[WarningCode, ...] = (
+    "noisy",
+    "dispatch-floor",
+    "page-faults",
+    "shared-kernel",
+    "fenced-differs",
+    "rows-differ",
+    "statistics-disordered",
+    "total-differs",
 )
 _MOST_ALIKE = 2
 _LABEL_COLOURS = {"error": "red", "failed": "red", "passed": "green", "warning": "yellow"}
