@@ -107,9 +107,7 @@ def _case(profile: Profile, case: Case, title: str, view: View) -> _Data:
     return {
         "title": title or (case.runtime if case.tool else case.label),
         "program": case.program,
-        "header": [
-            " · ".join(line) for line in (facts.model, facts.setting, *facts.deployment) if line
-        ],
+        "header": [" · ".join(line) for line in (facts.model, facts.setting, *facts.board) if line],
         "cards": [card for card in _cards(case) if card[1] != units.UNKNOWN],
         "findings": findings({"": case}),
         "totals": list(footer.totals(case, names)),

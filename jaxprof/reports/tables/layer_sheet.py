@@ -33,11 +33,11 @@ class Header:
 
     model: list[str]
     setting: list[str]  # the device first, and then how the model ran on it
-    deployment: list[list[str]]  # a line for the runtime and a line for the board, if there is one
+    board: list[list[str]]  # a line for the runtime and a line for the board, if there is one
     versions: list[str]
 
     def lines(self) -> list[list[str]]:
-        return [self.model, self.setting, *self.deployment, self.versions]
+        return [self.model, self.setting, *self.board, self.versions]
 
 
 def layer_sheet(profile: Profile, case: Case, view: View) -> Sheet:
@@ -86,7 +86,7 @@ def header(profile: Profile, case: Case) -> Header:
     return Header(
         model=_known(_model_facts(case)),
         setting=_known(_setting_facts(case)),
-        deployment=[_known(facts) for facts in deployment_facts.header_lines(case)],
+        board=[_known(facts) for facts in deployment_facts.header_lines(case)],
         versions=_version_facts(profile, case),
     )
 

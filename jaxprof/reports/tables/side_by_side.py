@@ -211,7 +211,7 @@ def _machine_facts(profile: Profile, cases: Sequence[Case]) -> tuple[list[str], 
     headers = [header(profile, replace(case, threads=threads, board=board)) for case in cases]
     # A board's CPU and its GPU each have a runtime.
     ran = [case for case in cases if not case.out_of_memory] or cases
-    deployments = [header(profile, replace(case, board=board)).deployment for case in ran]
+    deployments = [header(profile, replace(case, board=board)).board for case in ran]
     facts = [
         fact for lines in zip(*deployments, strict=False) for fact in dict.fromkeys(chain(*lines))
     ]
