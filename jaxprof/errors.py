@@ -52,7 +52,7 @@ def first_line(error: BaseException) -> str:
 
 
 def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def first_few(names: Sequence[str]) -> str:

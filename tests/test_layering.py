@@ -6,8 +6,7 @@ import re
 import pytest
 from support.samples import ROOT
 
-# A module imports only from those before its own. The results' `render` methods need
-# the reports, and import them when they are called.
+# A module imports only from those before its own.
 ORDER = (
     *("version", "errors", "interrupts", "streams", "whole_files", "cache_folder", "protos"),
     *("own_imports", "after_import", "agent_code", "free_memory", "code_owner"),
@@ -15,11 +14,18 @@ ORDER = (
     *("importers", "graph", "sources", "options", "request", "hosts", "workers", "backends"),
     *("runner", "job", "tuning", "api", "cli", "__init__", "__main__"),
 )
-RENDERING = {"results/profile.py", "results/tuning.py", "comparing/comparison.py"}
+# The one exception serves the results' public `render` methods, and imports when they are called.
+RENDERING = "results/rendering.py"
+# These do not name a later module even as a type.
+STRICT = ("results", "analysis", "comparing")
 
 
-def imported_by(tree, is_lazy_too):
-    blocks = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
+def is_for_types(node):
+    return isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+
+
+def imported_by(tree, is_lazy_too, is_for_types_too=False):
+    blocks = [node for node in tree.body if is_for_types_too or not is_for_types(node)]
     nodes = [inner for node in blocks for inner in ast.walk(node)] if is_lazy_too else blocks
     for node in nodes:
         if isinstance(node, ast.ImportFrom):
@@ -32,8 +38,9 @@ def test_no_module_imports_from_a_later_one():
     backwards = []
     for file in (ROOT / "jaxprof").rglob("*.py"):
         name = file.relative_to(ROOT / "jaxprof").as_posix()
-        own = ORDER.index(name.partition("/")[0].removesuffix(".py"))
-        for module in imported_by(ast.parse(file.read_text()), name not in RENDERING):
+        part = name.partition("/")[0].removesuffix(".py")
+        tree, own = ast.parse(file.read_text()), ORDER.index(part)
+        for module in imported_by(tree, name != RENDERING, is_for_types_too=part in STRICT):
             package, _, rest = module.partition(".")
             if package == "jaxprof" and ORDER.index(rest.partition(".")[0] or "__init__") > own:
                 backwards.append(f"{name} imports {module}")

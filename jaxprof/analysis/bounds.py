@@ -40,12 +40,15 @@ def find_chip(text: str, store: RunStore) -> Chip:
 
 
 def with_bounds(case: Case, chip: Chip) -> Case:
-    def bounded(row: Row) -> Row:
-        times = _compute_ms(row, row.flops, chip.peaks), _memory_ms(row, row.bytes, chip.peaks)
-        is_known = row.is_layer and times[1] is not None and (times[0] is not None or not row.mnk)
-        return replace(row, lower_bound_ms=max(x or 0.0 for x in times) if is_known else None)
+    rows = [replace(row, lower_bound_ms=_lower_bound_ms(row, chip.peaks)) for row in case.rows]
+    return replace(case, rows=rows, chip=chip)
 
-    return replace(case, rows=list(map(bounded, case.rows)), chip=chip)
+
+def _lower_bound_ms(row: Row, peaks: Peaks) -> float | None:
+    compute_ms, memory_ms = _compute_ms(row, row.flops, peaks), _memory_ms(row, row.bytes, peaks)
+    if not row.is_layer or memory_ms is None or (compute_ms is None and row.mnk):
+        return None
+    return max(compute_ms or 0.0, memory_ms)
 
 
 def model_bound_ms(case: Case, chip: Chip) -> float | None:
@@ -62,8 +65,10 @@ def model_bound_ms(case: Case, chip: Chip) -> float | None:
 
 
 def _compute_ms(row: Row, flops: int | None, peaks: Peaks) -> float | None:
+    if flops == 0:
+        return 0.0
     peak = peaks.compute(arithmetic_of(row))
-    return 1000 * flops / peak if flops and peak else 0.0 if flops == 0 else None
+    return 1000 * flops / peak if flops and peak else None
 
 
 def _memory_ms(row: Row, size: int | None, peaks: Peaks) -> float | None:
@@ -77,19 +82,25 @@ class Utilisation:
 
     model: float
     with_recomputed: float
-    chip: Chip | None  # if it goes by a data sheet
+    chip: Chip | None  # if the peaks are a data sheet's
     is_complete: bool  # False if some layer's FLOPs, or the peak for its type, are unknown
 
 
 def utilisation(case: Case) -> Utilisation | None:
     chip = chip_of(case.device_name)
-    if not (case.model_ms and (peaks := chip.peaks if chip else case.peaks)):
+    peaks = chip.peaks if chip else case.peaks
+    if not (case.model_ms and peaks):
         return None
     rows, whole_ms = [row for row in case.rows if row.is_layer], case.model_ms * (case.devices or 1)
     times = [_compute_ms(row, row.flops, peaks) for row in rows]
-    again_ms = sum(_compute_ms(row, row.recomputed_flops, peaks) or 0.0 for row in rows)
+    recomputed_ms = sum(_compute_ms(row, row.recomputed_flops, peaks) or 0.0 for row in rows)
     if not (all_ms := sum(filter(None, times))):
         return None
     lacking = [row for row, ms in zip(rows, times, strict=True) if ms is None]
     is_complete = not any(row.flops is None or row.mnk for row in lacking)
-    return Utilisation((all_ms - again_ms) / whole_ms, all_ms / whole_ms, chip, is_complete)
+    return Utilisation(
+        model=(all_ms - recomputed_ms) / whole_ms,
+        with_recomputed=all_ms / whole_ms,
+        chip=chip,
+        is_complete=is_complete,
+    )

@@ -24,7 +24,7 @@ _FIGURES: dict[str, tuple[str, int, float, tuple[float | None, ...]]] = {
     "agx-orin": ("Jetson AGX Orin 64 GB", 64, 204.8, (21.25, 42.5, 42.5, 85)),
 }
 _DTYPES = ("float32", "bfloat16", "float16", "int8")
-# As JAX names them. A TPU's trace states its own peaks.
+# The chips as JAX names them. A TPU's trace states its own peaks.
 _DEVICE_NAMES = {
     "Tesla T4": "t4",
     "NVIDIA L4": "l4",

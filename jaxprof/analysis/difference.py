@@ -7,8 +7,8 @@ from jaxprof.results import stats
 from jaxprof.results.profile import CALL_ROW, Case, Notice
 from jaxprof.results.timing import Timing, summed
 
-CONFIDENCE = 0.95
-# Nobody would act differently on rows that are off by less, however certain that is.
+CONFIDENCE = stats.CONFIDENCE
+# Nobody would act differently on rows that are off by less, however certain the difference.
 NOTABLE_IN_MODEL = 0.05
 # Ops that were timed alone usually add up to within a few percent of the model.
 NOTABLE_ALONE = 0.10
@@ -53,13 +53,14 @@ def interval(case: Case) -> tuple[float, float] | None:
 
 
 def differences(case: Case) -> Iterator[Notice]:
+    """Warns if the rows do not add up to the whole model."""
     yield from _in_model(case)
     yield from _of_kernels_alone(case)
 
 
 def _in_model(case: Case) -> Iterator[Notice]:
     bounds, excess, model_ms = interval(case), case.excess or 0, case.model_ms or 0
-    traced_ms = case.tracing and case.tracing.whole_model.median_ms
+    traced_ms = case.tracing.whole_model.median_ms if case.tracing else None
     if not bounds or bounds[0] <= 0 <= bounds[1] or abs(excess) < NOTABLE_IN_MODEL:
         return
     message = (
@@ -89,11 +90,8 @@ def _cause(case: Case, traced_ms: float, model_ms: float, excess: float) -> str:
 
 
 def _of_kernels_alone(case: Case) -> Iterator[Notice]:
-    if (
-        not case.method.per_kernel
-        or case.tracing
-        or abs(excess := case.excess or 0) < NOTABLE_ALONE
-    ):
+    excess = case.excess or 0
+    if not case.method.per_kernel or case.tracing or abs(excess) < NOTABLE_ALONE:
         return
     if excess > 0:
         cause = "delegate" if case.delegate else "start"

@@ -10,13 +10,16 @@ _MOST_WATTS = 10**6
 
 
 def check_watts(watts: object) -> None:
-    is_number = isinstance(watts, (int, float)) and not isinstance(watts, bool)
-    if watts is not None and not (is_number and 1e-6 <= watts <= _MOST_WATTS):  # type: ignore[operator]
+    if watts is None:
+        return
+    if isinstance(watts, bool) or not (
+        isinstance(watts, int | float) and 1e-6 <= watts <= _MOST_WATTS
+    ):
         raise RequestError(f"--power cannot be {watts!r}.", "Give watts above zero, as in 200.")
 
 
 def assuming(case: Case, watts: float | None) -> Case:
-    """It takes the place of any sensor's readings."""
+    """Gives the case this power, in place of any sensor's readings."""
     if watts is None:
         return case
     rows = [

@@ -20,17 +20,19 @@ class SlowFusion:
 
 
 def slow_fusions(case: Case) -> list[SlowFusion]:
-    """The worst first."""
+    """The fusions that lose the most time come first."""
+    if not case.model_ms or case.method.per_kernel:
+        return []
     by_label, found = {row.label: row for row in case.rows}, {}
-    for row in case.rows if case.model_ms and not case.method.per_kernel else ():
+    for row in case.rows:
         for kernel in row.kernels:
             labels = {row.label, *kernel.also_holds, *kernel.shares}
-            rows = sorted((by_label[x] for x in labels if x in by_label), key=lambda x: x.index)
+            held = [by_label[label] for label in labels if label in by_label]
+            rows = sorted(held, key=lambda each: each.index)
             apart_ms = kernel.fenced_ms or total(each.alone_ms for each in rows)
-            if rows[1:] and apart_ms and not kernel.collective:
-                least_ms = max(
-                    _OF_THE_KERNEL * kernel.time_ms, _OF_THE_MODEL * (case.model_ms or 0)
-                )
-                if kernel.time_ms - apart_ms > least_ms:
-                    found[kernel.name] = SlowFusion(rows, kernel.time_ms, apart_ms)
+            if len(rows) < 2 or not apart_ms or kernel.collective:
+                continue
+            least_ms = max(_OF_THE_KERNEL * kernel.time_ms, _OF_THE_MODEL * case.model_ms)
+            if kernel.time_ms - apart_ms > least_ms:
+                found[kernel.name] = SlowFusion(rows, kernel.time_ms, apart_ms)
     return sorted(found.values(), key=lambda fusion: -fusion.loss_ms)

@@ -44,8 +44,10 @@ def _patterns(names: Sequence[str]) -> dict[str, str]:
     paths = {name: name.split("/") for name in names}
     for depth in range(max(map(len, paths.values()), default=0)):
         siblings: dict[tuple[str, ...], list[list[str]]] = defaultdict(list)
-        for path in (path for path in paths.values() if path[depth:]):
-            is_last = not path[depth + 1 :]
+        for path in paths.values():
+            if len(path) <= depth:
+                continue
+            is_last = len(path) == depth + 1
             if not (is_last and any("*" in part for part in path)):
                 siblings[*path[:depth], _starred(path[depth], is_last)].append(path)
         for (*_, starred), own in siblings.items():
@@ -58,4 +60,4 @@ def _patterns(names: Sequence[str]) -> dict[str, str]:
 def _starred(part: str, is_last: bool) -> str:
     if found := _NUMBERED.fullmatch(part):
         return f"{found[1]}*"
-    return f"{part}#*" if is_last else part  # It is the first of `relu`, `relu#2` and so on.
+    return f"{part}#*" if is_last else part  # `relu` goes with `relu#2`, `relu#3` and so on.

@@ -1,4 +1,4 @@
-"""What holds a case's memory at the compiled program's peak."""
+"""What a case uses beside time: memory at the compiled program's peak, and power."""
 
 from collections import Counter
 
@@ -11,11 +11,12 @@ def has_peak(case: Case) -> bool:
 
 
 def by_kind(case: Case) -> dict[str, int]:
+    """The bytes at the memory peak, by what they hold."""
     sizes: Counter[str] = sum((Counter(row.at_peak) for row in case.rows), Counter())
     return {kind.value: sizes[kind] for kind in Held if sizes[kind]}
 
 
 def holders(case: Case) -> list[Row]:
-    """The rows that hold any, the largest first."""
+    """The rows that hold memory at the peak, the largest first."""
     rows = [row for row in case.rows if row.at_peak_bytes]
     return sorted(rows, key=lambda row: -(row.at_peak_bytes or 0))

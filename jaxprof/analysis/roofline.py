@@ -21,7 +21,7 @@ class Place:
 
     @property
     def share(self) -> float | None:
-        """The time that the peaks allow, as a part of the time that it takes."""
+        """The time that the peaks allow, as a part of the time that the layer takes."""
         if self.compute_share is None or self.bandwidth_share is None:
             return None
         return max(self.compute_share, self.bandwidth_share)
@@ -42,13 +42,15 @@ class Roofline:
         row = on_one_device(row)
         intensity = row.flops / row.bytes if row.flops is not None and row.bytes else None
         if not row.own_ms:
-            return Place(intensity)
+            return Place(flops_per_byte=intensity)
         flop_rate, byte_rate = flops_per_s(row), bytes_per_s(row)
         peak = bandwidth = None
         if self._peaks:
             peak = self._peaks.compute(arithmetic_of(row))
             bandwidth = self._peaks.bandwidth((row.bytes or 0) // (row.calls or 1))
-        compute = flop_rate / peak if flop_rate and peak else 0.0 if row.flops == 0 else None
+        compute = flop_rate / peak if flop_rate and peak else None
+        if row.flops == 0:
+            compute = 0.0
         memory = byte_rate / bandwidth if byte_rate is not None and bandwidth else None
 
         launches = sum(kernel.launches for kernel in row.kernels) or row.calls or 1
@@ -57,20 +59,27 @@ class Roofline:
             bound = LAUNCH
         elif compute is not None and memory is not None:
             bound = COMPUTE if compute > memory else MEMORY
-        return Place(intensity, flop_rate, byte_rate, compute, memory, bound)
+        return Place(
+            flops_per_byte=intensity,
+            flops_per_s=flop_rate,
+            bytes_per_s=byte_rate,
+            compute_share=compute,
+            bandwidth_share=memory,
+            bound=bound,
+        )
 
 
 def on_one_device(row: Row) -> Row:
-    """Its work as one device has it, and its time without communication."""
+    """The row with one device's work, and with its time without communication."""
     if row.device_flops is not None or row.device_bytes is not None:
         row = replace(row, flops=row.device_flops, bytes=row.device_bytes)
-    if row.comm_ms:  # Its time alone holds its collectives too.
+    if row.comm_ms:  # The time alone holds the collectives too.
         return replace(row, alone=Timing(), in_model_ms=row.compute_ms, comm_ms=None, on_floor=None)
     return row
 
 
 def arithmetic_of(row: Row) -> str | None:
-    """A dynamically quantised op takes floats, and multiplies integers."""
+    """The dtype of the row's arithmetic. A dynamically quantised op multiplies integers."""
     if {row.weight_dtype, row.compute_dtype} & {"int8", "uint8"}:
         return "int8"
     return row.compute_dtype

@@ -4,8 +4,8 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from jaxprof.analysis.views import View, rows_in
-from jaxprof.results.choosing import SETTINGS
-from jaxprof.results.profile import Case
+from jaxprof.results.case_selection import SETTINGS
+from jaxprof.results.profile import Case, RowKey
 
 # Less than this is within a layer's usual noise, and not worth more memory or more devices.
 NOTABLE_GAIN = 0.10
@@ -14,8 +14,8 @@ AXES = ("batch", "devices")
 
 @dataclass(frozen=True)
 class Saturation:
-    level: int  # the smallest whose time for each example is near the best
-    still_gains: bool  # it is the largest that was measured
+    level: int  # the smallest batch or device count whose time for each example is near the best
+    still_gains: bool  # `level` is the largest that was measured
 
 
 def series_along(axis: str, cases: Iterable[Case]) -> list[list[Case]]:
@@ -29,11 +29,13 @@ def series_along(axis: str, cases: Iterable[Case]) -> list[list[Case]]:
 
 
 def measured_series(axis: str, cases: Sequence[Case]) -> list[list[Case]]:
-    measured = (case for case in cases if case.model_ms or (case.tool and not _is_doubted(case)))
+    measured = [
+        case for case in cases if case.model_ms or (case.tool and not _may_be_cumulative(case))
+    ]
     return series_along(axis, measured)
 
 
-def _is_doubted(case: Case) -> bool:
+def _may_be_cumulative(case: Case) -> bool:
     return any(warning.code == "cumulative" for warning in case.warnings)
 
 
@@ -41,9 +43,9 @@ def of_model(axis: str, series: Sequence[Case]) -> Saturation | None:
     return _saturation(axis, {getattr(case, axis): case.model_ms for case in series})
 
 
-def of_layers(axis: str, series: Sequence[Case], view: View) -> dict[tuple[str, str], Saturation]:
-    """By row key. It goes by the times alone if there are any, as fusion changes along a sweep."""
-    times: dict[tuple[str, str], dict[int, float | None]] = {}
+def of_layers(axis: str, series: Sequence[Case], view: View) -> dict[RowKey, Saturation]:
+    """Each layer's saturation, by its times alone if it has any: fusion changes along a sweep."""
+    times: dict[RowKey, dict[int, float | None]] = {}
     for case in series:
         for row in rows_in(case, view):
             if row.is_layer:
@@ -53,7 +55,7 @@ def of_layers(axis: str, series: Sequence[Case], view: View) -> dict[tuple[str, 
 
 
 def _saturation(axis: str, times_ms: Mapping[int, float | None]) -> Saturation | None:
-    """More devices split the same batch."""
+    """A larger batch has more examples, while more devices split the same batch."""
     each_ms = {at: ms / (at if axis == "batch" else 1) for at, ms in times_ms.items() if ms}
     if len(each_ms) < len(times_ms):
         return None

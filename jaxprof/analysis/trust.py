@@ -12,6 +12,7 @@ from jaxprof.errors import first_few
 from jaxprof.results.method import Clock, Method
 from jaxprof.results.profile import FORWARD, OTHER_ROW, Case, Kernel, Notice, Row
 from jaxprof.results.timing import FEWEST_SAMPLES, Timing
+from jaxprof.results.warning_codes import WarningCode
 
 # An interquartile range of a tenth of the median is where PyTorch's benchmark tool warns too.
 NOISY_SPREAD = 0.10
@@ -19,7 +20,7 @@ NOISY_SPREAD = 0.10
 FLOOR_FACTOR = 2.0
 # A time is marked if its 95% interval reaches this far to each side.
 ROUGH = 0.10
-# It raises a warning only if its row is one that people would work on, and could change its rank.
+# Noise raises a warning only in a row that people would work on, and if it could change its rank.
 _DECISIVE_SHARE, _DECISIVE_ERROR = 0.05, 0.25
 NOTABLE_SHARE = 0.01
 _WHOLE_MODEL = "the whole model"
@@ -28,7 +29,7 @@ _NOTABLE_PART = 0.10
 _FENCED_FACTOR, _TRACEABLE_MS = 1.2, 0.05
 # int8 and bfloat16 leave a sound model a few percent off. At this, its answers may well change.
 LARGE_ERROR = 0.25
-# A layer is worth keeping in float if it causes this error, and this part of the worst one's.
+# A layer is worth keeping in float if it causes this error, and this part of the worst layer's.
 _NOTABLE_ERROR, _NOTABLE_CAUSE = 0.02, 0.25
 
 # A page fault costs at least this much. Faults are warned of when they are as large as noise.
@@ -41,48 +42,52 @@ STEADY_ALLOCATOR = {
 }
 
 _UPDATES = ("dynamic_update_slice", "scatter")
-_OWN_CODES = (
+# The warnings that `assess` makes.
+_OWN_CODES: tuple[WarningCode, ...] = (
     *("few-samples", "noisy", "rows-differ", "shared-kernel", "unnamed-kernels"),
     *("dispatch-floor", "copied-update", "page-faults", "large-error", "fenced-differs"),
 )
 
 
 def assess(case: Case) -> Case:
-    """The marks and warnings of an earlier assessment are replaced."""
+    """Gives the case its marks and warnings, in place of those of an earlier assessment."""
     floor = case.dispatch_floor.median_ms
-    marked = replace(case, rows=[_marked(row, floor, case.method) for row in case.rows])
+    marked = replace(case, rows=[_mark_row(row, floor, case.method) for row in case.rows])
     return replace(
         marked,
         warnings=[
             *(warning for warning in case.warnings if warning.code not in _OWN_CODES),
-            *_noise(marked),
+            *_noise_warnings(marked),
             *differences(marked),
-            *_fenced_difference(marked),
+            *_fence_warnings(marked),
             *doubtful_credit(marked),
-            *_floor(marked),
-            *_copies(marked),
-            *_paging(marked),
-            *_large_error(marked),
+            *_floor_warnings(marked),
+            *_copy_warnings(marked),
+            *_paging_warnings(marked),
+            *_error_warnings(marked),
         ],
     )
 
 
-def _marked(row: Row, floor_ms: float | None, method: Method) -> Row:
-    timed_calls = max(len(row.kernels), bool(row.alone_ms)) if method.per_kernel else row.calls or 1
+def _mark_row(row: Row, floor_ms: float | None, method: Method) -> Row:
+    timed_calls = row.calls or 1
+    if method.per_kernel:
+        timed_calls = max(len(row.kernels), 1 if row.alone_ms else 0)
     if row.alone_ms is None or not timed_calls or row.calls == 0:
         return row
     if method.clock == Clock.DEVICE:  # The device's own clock has no floor.
         floor_ms = 0.0
-    spread = row.alone.spread
-    per_call = row.alone_ms / timed_calls + (floor_ms or 0) * method.floor_is_subtracted
+    per_call_ms, spread = row.alone_ms / timed_calls, row.alone.spread
+    if method.floor_is_subtracted:
+        per_call_ms += floor_ms or 0
     return replace(
         row,
         noisy=None if spread is None else spread >= NOISY_SPREAD,
-        on_floor=None if floor_ms is None else per_call < FLOOR_FACTOR * floor_ms,
+        on_floor=None if floor_ms is None else per_call_ms < FLOOR_FACTOR * floor_ms,
     )
 
 
-def _noise(case: Case) -> Iterator[Notice]:
+def _noise_warnings(case: Case) -> Iterator[Notice]:
     samples = case.whole_model.samples or 0
     if 0 < samples < FEWEST_SAMPLES:
         yield Notice(
@@ -102,9 +107,10 @@ def _noise(case: Case) -> Iterator[Notice]:
         and (case.tracing or not row.on_floor)
     }
     ranked = sorted(timings, key=lambda name: -(timings[name].error_ms or 0))
-    layers = [name for name in ranked if _error_of(timings[name]) >= _DECISIVE_ERROR]
-    errors = {_WHOLE_MODEL: _error_of(case.whole_model)} if is_rough(case.whole_model) else {}
-    if errors := errors | {name: _error_of(timings[name]) for name in layers}:
+    layers = [name for name in ranked if _relative_error(timings[name]) >= _DECISIVE_ERROR]
+    errors = {_WHOLE_MODEL: _relative_error(case.whole_model)} if is_rough(case.whole_model) else {}
+    errors |= {name: _relative_error(timings[name]) for name in layers}
+    if errors:
         names = first_few([f"{name} ({error:.0%})" for name, error in errors.items()])
         yield Notice(
             "noisy",
@@ -116,10 +122,10 @@ def _noise(case: Case) -> Iterator[Notice]:
 
 
 def is_rough(timing: Timing) -> bool:
-    return _error_of(timing) >= ROUGH
+    return _relative_error(timing) >= ROUGH
 
 
-def _error_of(timing: Timing) -> float:
+def _relative_error(timing: Timing) -> float:
     return (timing.error_ms or 0) / (timing.median_ms or math.inf)
 
 
@@ -134,8 +140,8 @@ def _sharers(kernels: Iterable[Kernel]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(label for kernel in kernels for label in kernel.shares))
 
 
-def _fenced_difference(case: Case) -> Iterator[Notice]:
-    """All kernels of one sort together, since a network may have many that are each small."""
+def _fence_warnings(case: Case) -> Iterator[Notice]:
+    """Judges all kernels of one sort together, since a network may have many small ones."""
     kernels = [k for row in case.rows for k in row.kernels if k.fenced_ms and k.time_ms]
     kernels = [k for k in kernels if k.time_ms > _TRACEABLE_MS * k.launches]
     slower = [k for k in kernels if k.time_ms > _FENCED_FACTOR * (k.fenced_ms or 0)]
@@ -159,7 +165,7 @@ def _fenced_difference(case: Case) -> Iterator[Notice]:
 
 
 def doubtful_credit(case: Case) -> Iterator[Notice]:
-    """Where the in-model time is right, but may not say which layer to work on."""
+    """Warns where the in-model time is right, but may not say which layer to work on."""
     kernels = [k for row in case.rows for k in row.kernels if k.is_shared_work and not k.fenced_ms]
     if (share := sum(k.time_ms for k in kernels) / (case.in_model_ms or math.inf)) > _NOTABLE_PART:
         layers = _sharers(kernels)
@@ -185,29 +191,26 @@ def doubtful_credit(case: Case) -> Iterator[Notice]:
         )
 
 
-def _floor(case: Case) -> Iterator[Notice]:
+def _floor_warnings(case: Case) -> Iterator[Notice]:
     rows = [row for row in case.rows if row.on_floor]
     # Beside in-model times, or for a small part of the model, the mark says enough.
     matters = sum(row.alone_ms or 0 for row in rows) > _NOTABLE_PART * (case.layers_ms or 0)
-    if (
-        matters
-        and case.dispatch_floor.median_ms
-        and not (case.tracing or case.method.floor_is_subtracted)
-    ):
+    floor_ms = case.dispatch_floor.median_ms
+    if matters and floor_ms and not (case.tracing or case.method.floor_is_subtracted):
         yield Notice(
             "dispatch-floor",
             f"The dispatch floor hides the cost of {first_few([row.label for row in rows])} alone: "
-            f"any call takes {case.dispatch_floor.median_ms * 1000:.1f} µs here, "
+            f"any call takes {floor_ms * 1000:.1f} µs here, "
             "which is most of the time shown.",
             "Read it as an upper limit. To measure more than the overhead, raise --batch or "
             "--size.",
             layers=tuple(row.label for row in rows),
-            value=case.dispatch_floor.median_ms,
+            value=floor_ms,
             cause="only-alone",
         )
 
 
-def _copies(case: Case) -> Iterator[Notice]:
+def _copy_warnings(case: Case) -> Iterator[Notice]:
     least_ms = NOTABLE_SHARE * (case.layers_ms or 0)
     updates = [
         row for row in case.rows if row.kind in _UPDATES and not (row.on_floor or row.in_place)
@@ -222,7 +225,7 @@ def _copies(case: Case) -> Iterator[Notice]:
         )
 
 
-def _paging(case: Case) -> Iterator[Notice]:
+def _paging_warnings(case: Case) -> Iterator[Notice]:
     def is_paging(timing: Timing, calls: int) -> bool:
         slowed = [
             (burst.page_faults or 0) * calls * PAGE_FAULT_MS > NOISY_SPREAD * sum(burst.samples_ms)
@@ -231,7 +234,8 @@ def _paging(case: Case) -> Iterator[Notice]:
         return sum(slowed) > len(slowed) / 2
 
     layers = tuple(row.label for row in case.rows if is_paging(row.alone, row.calls or 1))
-    if names := [_WHOLE_MODEL] * is_paging(case.whole_model, 1) + list(layers):
+    names = (_WHOLE_MODEL, *layers) if is_paging(case.whole_model, 1) else layers
+    if names:
         settings = " ".join(f"{name}={value}" for name, value in STEADY_ALLOCATOR.items())
         yield Notice(
             "page-faults",
@@ -242,13 +246,15 @@ def _paging(case: Case) -> Iterator[Notice]:
         )
 
 
-def _large_error(case: Case) -> Iterator[Notice]:
+def _error_warnings(case: Case) -> Iterator[Notice]:
     forward = [row for row in case.rows if row.direction == FORWARD]
     errors = [(row.layer, row.error) for row in forward if row.error is not None]
     if not errors or errors[-1][1] < LARGE_ERROR:
         return
+    # The largest error before each layer, and the layer that adds most to that.
     before = [0.0, *accumulate((error for _, error in errors), max)]
     worst = max(range(len(errors)), key=lambda index: errors[index][1] - before[index])
+    (worst_layer, worst_error), (_, output_error) = errors[worst], errors[-1]
     advice = "Keep that layer in float32, or check how this device computes it."
     if case.quantize:
         advice = quantization_advice(case.rows)
@@ -258,19 +264,19 @@ def _large_error(case: Case) -> Iterator[Notice]:
         advice = "The device's results differ from this machine's. Try without --delegate."
     yield Notice(
         "large-error",
-        f"The output has an error of {errors[-1][1]:.0%} against that of "
-        f"{case.reference or 'JAX'}. The error grows most at {errors[worst][0]}, from "
-        f"{before[worst]:.1%} to {errors[worst][1]:.1%}.",
+        f"The output has an error of {output_error:.0%} against that of "
+        f"{case.reference or 'JAX'}. The error grows most at {worst_layer}, from "
+        f"{before[worst]:.1%} to {worst_error:.1%}.",
         advice,
-        layers=(errors[worst][0],),
-        value=errors[-1][1],
+        layers=(worst_layer,),
+        value=output_error,
     )
 
 
 def quantization_advice(rows: Sequence[Row]) -> str:
     """The layer where an error shows is not always the one that causes it."""
     ranked = sorted((row for row in rows if row.own_error), key=lambda row: -(row.own_error or 0))
-    least = _NOTABLE_CAUSE * ((ranked[0].own_error or 0) if ranked else 0)
+    least = _NOTABLE_CAUSE * max((row.own_error or 0 for row in rows), default=0)
     causes = [row for row in ranked[:3] if (row.own_error or 0) >= max(least, _NOTABLE_ERROR)]
     if not causes:
         return (

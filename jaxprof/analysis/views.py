@@ -8,14 +8,12 @@ from operator import attrgetter
 from jaxprof.analysis.groups import KIND, check_group, group_names, is_chosen
 from jaxprof.errors import RequestError
 from jaxprof.results.adding_up import BLOCK, BLOCK_OF_KERNELS, added_up
-from jaxprof.results.profile import BACKWARD, OVERHEAD_ROWS, Case, Row
+from jaxprof.results.profile import BACKWARD, OVERHEAD_ROWS, Case, Row, RowKey, is_bracketed
 from jaxprof.results.timing import Timing
 
 SORT_KEYS = ("order", "time", "flops", "params", "comm")
-_FIELDS = {"comm": "comm_exposed_ms"}
+_SORTED_FIELDS = {"comm": "comm_exposed_ms"}
 BLOCK_KIND = "block"
-
-_Key = tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -24,7 +22,7 @@ class View:
     top: int | None = None
     depth: int | None = None
     kernels: bool = False
-    columns: tuple[str, ...] = ()  # groups and single ones; none leaves the usual table
+    columns: tuple[str, ...] = ()  # names of groups and of columns; empty for the usual table
     group: str | None = None
     filters: tuple[str, ...] = ()
 
@@ -56,13 +54,14 @@ class Line:
     row: Row
     share: float | None  # of the sum of all rows' times
     cumulative_share: float | None
-    members: Sequence[Row] = ()  # with --group, the rows that it adds up
+    members: Sequence[Row] = ()  # with --group, the rows that `row` adds up
 
     @property
     def rated(self) -> Row:
         """The row for the roofline. A group has no rates if some of its work is timed elsewhere."""
-        is_partly_timed = self.members[1:] and any(x.own_ms is None for x in self.members)
-        return replace(self.row, flops=None, bytes=None) if is_partly_timed else self.row
+        if len(self.members) > 1 and any(member.own_ms is None for member in self.members):
+            return replace(self.row, flops=None, bytes=None)
+        return self.row
 
 
 def select(case: Case, view: View) -> tuple[list[Line], int]:
@@ -73,7 +72,7 @@ def select(case: Case, view: View) -> tuple[list[Line], int]:
     if sort == "order" and view.top:  # The top rows are the costliest, never just the first.
         sort = "time" if any(case.time_of(row) is not None for row in rows) else "flops"
     if sort != "order":
-        value_of = case.time_of if sort == "time" else attrgetter(_FIELDS.get(sort, sort))
+        value_of = case.time_of if sort == "time" else attrgetter(_SORTED_FIELDS.get(sort, sort))
         rows = sorted(rows, key=lambda row: _descending(value_of(row)))
 
     lines = lines_of(case, rows[: view.top], is_cumulative=sort == "time")
@@ -85,7 +84,7 @@ def rows_in(case: Case, view: View) -> list[Row]:
     return _rows_and_members(case, view)[0]
 
 
-def _rows_and_members(case: Case, view: View) -> tuple[list[Row], dict[_Key, list[Row]]]:
+def _rows_and_members(case: Case, view: View) -> tuple[list[Row], dict[RowKey, list[Row]]]:
     chosen = [row for row in case.rows if is_chosen(row, view.filters)]
     rows = roll_up(replace(case, rows=chosen), view.depth)
     if not view.group:
@@ -94,14 +93,14 @@ def _rows_and_members(case: Case, view: View) -> tuple[list[Row], dict[_Key, lis
 
     def group(name: str, members: Sequence[Row]) -> Row:
         kind = members[0].kind if len({each.kind for each in members}) == 1 else BLOCK_KIND
-        row = _sum(members, case, layer=name, kind=kind)
+        row = _make_block(members, case, layer=name, kind=kind)
         return replace(row, path=[name] if view.group == KIND else name.split("/"))
 
-    return _merged(case, rows, lambda row: names.get(row.layer, row.layer), group)
+    return _merge_by_name(case, rows, lambda row: names.get(row.layer, row.layer), group)
 
 
 def _is_grouped(row: Row) -> bool:
-    return row.is_layer and not row.layer.startswith("(")
+    return row.is_layer and not is_bracketed(row.layer)
 
 
 def lines_of(case: Case, rows: Sequence[Row], is_cumulative: bool = False) -> list[Line]:
@@ -115,20 +114,22 @@ def lines_of(case: Case, rows: Sequence[Row], is_cumulative: bool = False) -> li
 
 
 def times_of_members(case: Case, line: Line) -> list[float]:
-    """Of those that have a time of their own."""
+    """The times of a group's members, for those that have a time of their own."""
     return [ms for ms in map(case.time_of, line.members) if ms is not None]
 
 
 def _descending(value: float | None) -> float:
+    """A sort key that puts the largest value first, and unknown values last."""
     return 1.0 if value is None else -value
 
 
 def is_deeper(row: Row, depth: int) -> bool:
-    return len(row.path) + (row.operation is not None) > depth
+    own_depth = len(row.path) if row.operation is None else len(row.path) + 1
+    return own_depth > depth
 
 
 def name_at(row: Row, depth: int) -> str:
-    """That of the block which holds the row at this depth, or else its own."""
+    """The name of the block that holds the row at this depth, or else the row's own name."""
     return "/".join(row.path[:depth]) if is_deeper(row, depth) else row.layer
 
 
@@ -138,21 +139,24 @@ def roll_up(case: Case, depth: int | None) -> list[Row]:
         return case.rows
 
     def block(name: str, members: Sequence[Row]) -> Row:
-        return _sum(members, case, layer=name, kind=BLOCK_KIND, path=members[0].path[:depth])
+        return _make_block(members, case, layer=name, kind=BLOCK_KIND, path=members[0].path[:depth])
 
-    return _merged(case, case.rows, lambda row: name_at(row, depth), block)[0]
+    rows, _ = _merge_by_name(case, case.rows, lambda row: name_at(row, depth), block)
+    return rows
 
 
-def _merged(
+def _merge_by_name(
     case: Case,
     parts: Sequence[Row],
     name_of: Callable[[Row], str],
-    add_up: Callable[[str, Sequence[Row]], Row],
-) -> tuple[list[Row], dict[_Key, list[Row]]]:
-    """One row for each name in each pass, and the parts of each."""
-    groups: dict[_Key, list[Row]] = {}
+    make_row: Callable[[str, Sequence[Row]], Row],
+) -> tuple[list[Row], dict[RowKey, list[Row]]]:
+    """One row for each name in each pass, and the parts of each such row."""
+    groups: dict[RowKey, list[Row]] = {}
     # What a row was fused into may have been filtered out.
-    block_of: dict[_Key | None, _Key] = {x.host_key: x.host_key for x in parts if x.host_key}
+    block_of: dict[RowKey | None, RowKey] = {
+        row.host_key: row.host_key for row in parts if row.host_key
+    }
     for row in parts:
         block_of[row.key] = row.direction, name_of(row)
         groups.setdefault(block_of[row.key], []).append(row)
@@ -160,31 +164,35 @@ def _merged(
     block_of |= {(BACKWARD, row.layer): row.key for row in parts if not row.is_layer}
 
     rows = []
-    for (direction, name), members in groups.items():
-        row = members[0]
-        if [member.layer for member in members] != [name]:
-            row = add_up(name, members)
-        # A block was fused into another only if all of its work was.
-        named = [block_of.get(m.host_key) for m in members if m.fused_into or case.time_of(m)]
-        # One with no time at all names the row that holds most of its layers.
-        hosts = (
-            {statistics.mode(named)}
-            if named and case.time_of(row) is None and all(named)
-            else set(named)
-        )
-        host = hosts.pop() if len(hosts) == 1 and row.key not in hosts else None
-        is_across = host is not None and host[0] != direction and host[1] not in OVERHEAD_ROWS
-        rows.append(
-            replace(
-                row,
-                fused_into=host[1] if host else None,
-                fused_into_direction=host[0] if host and is_across else None,
-            )
-        )
+    for (_, name), members in groups.items():
+        is_unchanged = len(members) == 1 and members[0].layer == name
+        row = members[0] if is_unchanged else make_row(name, members)
+        working = [member for member in members if member.fused_into or case.time_of(member)]
+        hosts = [block_of.get(member.host_key) for member in working]
+        rows.append(_with_host(row, _common_host(hosts, has_time=case.time_of(row) is not None)))
     return rows, groups
 
 
-def _sum(members: Sequence[Row], case: Case, **known: object) -> Row:
+def _common_host(hosts: Sequence[RowKey | None], has_time: bool) -> RowKey | None:
+    """The row that a block was fused into. `hosts` has that row, or None, for each of its layers.
+
+    A block was fused into another only if all of its work was. A block with no time at all names
+    the row that holds most of its layers.
+    """
+    if not hosts or None in hosts:
+        return None
+    return statistics.mode(hosts) if len(set(hosts)) == 1 or not has_time else None
+
+
+def _with_host(row: Row, host: RowKey | None) -> Row:
+    if host is None or host == row.key:
+        return replace(row, fused_into=None, fused_into_direction=None)
+    direction, layer = host
+    is_across = direction != row.direction and layer not in OVERHEAD_ROWS
+    return replace(row, fused_into=layer, fused_into_direction=direction if is_across else None)
+
+
+def _make_block(members: Sequence[Row], case: Case, **known: object) -> Row:
     rules = BLOCK_OF_KERNELS if case.method.per_kernel else BLOCK
     block = added_up(members, rules, **known)
     has_unknown = any(row.in_model_ms is None and not row.fused_into for row in members)

@@ -10,7 +10,7 @@ from jaxprof.comparing.pairing import Side
 from jaxprof.results.profile import FORWARD, OVERHEAD_ROWS, Case, label_of
 
 ADDED, REMOVED, UNKNOWN = "added", "removed", "unknown"
-# The second stands in where a source does not give the whole model's time.
+# SUM_ROW stands in for MODEL_ROW where a source does not give the whole model's time.
 MODEL_ROW, SUM_ROW = "(model)", "(all rows)"
 # A row matters if it has this much of either case's time. Smaller ones are mostly noise.
 MATTERS = 0.02
@@ -23,7 +23,7 @@ class Change:
     verdict: str
     ratio: float | None = None  # of the times as measured
     difference_ms: float | None = None
-    # The ratio without the machine's part in it, and its confidence interval.
+    # The ratio without the machine's part, and its confidence interval.
     net_ratio: float | None = None
     low: float | None = None
     high: float | None = None
@@ -37,12 +37,12 @@ class ComparedRow:
     direction: str
     times_ms: list[float | None]  # in each case
     changes: list[Change]  # for each case after the first
-    members: list[str] = field(default_factory=list)  # the other layers that its times hold
-    other_names: list[str] = field(default_factory=list)  # where a case calls it something else
+    members: list[str] = field(default_factory=list)  # the other layers that the row's times hold
+    other_names: list[str] = field(default_factory=list)  # the row's names in other cases
     # Set for a heavy layer that shares the named row's kernel. Its times are then those alone.
     part_of: str | None = None
-    estimated: frozenset[int] = frozenset()  # the cases whose time for it is an estimate
-    # In each case: its buffers at the memory peak, or for the model all that it needs.
+    estimated: frozenset[int] = frozenset()  # the cases in which the time is an estimate
+    # In each case: a layer's buffers at the memory peak, or all that the whole model needs.
     memory_bytes: list[int | None] = field(default_factory=list)
 
     @property
@@ -53,7 +53,7 @@ class ComparedRow:
 @dataclass(frozen=True)
 class Table:
     sides: list[Side] = field(repr=False)
-    in_model: list[bool]  # whether each side's times are those in the model
+    in_model: list[bool]  # for each side, whether its times are the in-model ones
     model: ComparedRow
     rows: list[ComparedRow] = field(repr=False)
     matches: list[Matches] = field(repr=False)
@@ -62,7 +62,7 @@ class Table:
     is_net: list[bool]  # whether the machine's speed was taken out
 
     def is_foreign(self, at: int) -> bool:
-        """Whether another tool measured this later case than the baseline."""
+        """Whether this later case and the baseline were measured by different tools."""
         return self.sides[0].case.tool != self.sides[at + 1].case.tool
 
     def lone_backward(self, at: int) -> Side | None:
@@ -72,7 +72,7 @@ class Table:
 
 
 def has_every_time(case: Case, in_model: bool) -> bool:
-    """If not, the sum of its rows is only a lower limit."""
+    """Whether each row has a time. If not, the sum of the rows is only a lower limit."""
     return (case.in_model_ms if in_model else case.layers_ms) is not None
 
 
@@ -85,16 +85,19 @@ def memory_changes(table: Table, at: int) -> list[tuple[ComparedRow, int]]:
         for row in table.rows
         if not row.part_of
     ]
-    return sorted((each for each in changes if each[1]), key=lambda each: -abs(each[1]))
+    changed = [(row, growth) for row, growth in changes if growth]
+    return sorted(changed, key=lambda pair: -abs(pair[1]))
 
 
 def leading(table: Table, at: int) -> Iterator[ComparedRow]:
     """The rows whose change is real and matters, the largest first. `at` indexes their changes."""
-    real = (evidence.SLOWER, evidence.FASTER, ADDED, REMOVED)
-    rows = [
-        row for row in table.rows if row.changes[at].matters and row.changes[at].verdict in real
-    ]
-    rows = [r for r in rows if r.layer not in OVERHEAD_ROWS or r.changes[at].verdict in real[:2]]
+
+    def is_real(row: ComparedRow) -> bool:
+        if row.changes[at].verdict in (ADDED, REMOVED):
+            return row.layer not in OVERHEAD_ROWS
+        return row.changes[at].verdict in (evidence.SLOWER, evidence.FASTER)
+
+    rows = [row for row in table.rows if row.changes[at].matters and is_real(row)]
     if table.lone_backward(at):  # A pass that one side did not measure is no change to a layer.
         rows = [row for row in rows if row.direction == FORWARD]
     yield from sorted(rows, key=lambda row: -abs(row.changes[at].difference_ms or 0))

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from jaxprof.comparing.pairing import Side
 from jaxprof.results.profile import total
 
-# These say how a run was made, and not what was measured.
-_INCIDENTAL = {"imported_from", "source_id", "source_date", "runs", "warmup", "repeat", "backward"}
-_INCIDENTAL |= {"ssh_config", "board_python", "cpu_devices", "skip", "steps", "accelerator"}
-_INCIDENTAL |= {"on", "sbatch"}
+# These settings say how a run was made, and not what was measured.
+_INCIDENTAL = {
+    *("imported_from", "source_id", "source_date", "runs", "warmup", "repeat", "backward"),
+    *("ssh_config", "board_python", "cpu_devices", "skip", "steps", "accelerator", "on", "sbatch"),
+}
 # With any of these changed, the calibration kernel's time changes for more reasons than drift.
 _OF_THE_MACHINE = (
     *("device", "hardware", "runtime", "threads", "jaxlib", "XLA_FLAGS"),
@@ -34,12 +35,17 @@ def facts_of(side: Side) -> dict[str, str | None]:
         "accelerator": case.accelerator,
         "adapter": case.adapter,
         "passes": "forward and backward" if case.has_backward else "forward",
-        **{n: getattr(case, n) for n in ("signature", "batch", "size", "dtype", "threads", "mode")},
+        "signature": case.signature,
+        "batch": case.batch,
+        "size": case.size,
+        "dtype": case.dtype,
+        "threads": case.threads,
+        "mode": case.mode,
         "quantize": case.quantize or "none",
         "TF32": "on" if case.tf32 else "off",
         "weights": case.weights,
-        "power mode": board and board.power_mode,
-        "governor": board and board.governor,
+        "power mode": board.power_mode if board else None,
+        "governor": board.governor if board else None,
         **(case.machine or profile.machine),
         **(case.versions or profile.versions),
         **{name: text for name, text in profile.settings.items() if name not in _INCIDENTAL},
@@ -50,7 +56,7 @@ def facts_of(side: Side) -> dict[str, str | None]:
 
 
 def differences(sides: Sequence[Side]) -> dict[str, list[str | None]]:
-    """Each side's value, where two are known to differ. None is unknown, or not set."""
+    """Each side's value of each fact that is known to differ. None is unknown, or not set."""
     all_facts = [facts_of(side) for side in sides]
     # Between two of jaxprof's own runs, a setting that one lacks was really not set.
     is_own = all(side.case.inputs and not side.case.tool for side in sides)

@@ -1,6 +1,5 @@
 """Whether a comparison should fail a build."""
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -26,11 +25,11 @@ class Breach:
     """Something that is past one of the gate's limits."""
 
     side: Side
-    row: ComparedRow | None = None  # None if it is about the budget, or about the whole
+    row: ComparedRow | None = None  # None for a breach of the budget, or of a limit on memory
     change: Change | None = None
     before_ms: float | None = None
     after_ms: float | None = None
-    # If it is about the memory that a case needs. The first is None if that is over its limit.
+    # The memory that the case needs. For a breach of --max-memory, there is no `before_bytes`.
     before_bytes: int | None = None
     after_bytes: int | None = None
     table: Table | None = None
@@ -55,7 +54,12 @@ class Gate:
         budget_ms = amount(budget, _IN_MILLISECONDS, "--budget", "a time and its unit, as in 30ms")
         growth = amount(memory_above, {"%": 0.01}, "--fail-memory-above", "a percentage, as in 5%")
         size = byte_size(max_memory, "--max-memory")
-        return cls(None if percent is None else percent / 100, budget_ms, growth, size)
+        return cls(
+            fail_above=None if percent is None else percent / 100,
+            budget_ms=budget_ms,
+            memory_above=growth,
+            max_memory=size,
+        )
 
     @property
     def is_set(self) -> bool:
@@ -67,7 +71,7 @@ class Gate:
 
     @property
     def has_limit(self) -> bool:
-        """One that a case meets or misses by itself."""
+        """Whether there is a limit that a case meets or misses without a baseline."""
         return self.budget_ms is not None or self.max_memory is not None
 
     def growths(self, table: Table) -> Iterator[Breach]:
@@ -78,9 +82,12 @@ class Gate:
                     yield Breach(side, before_bytes=before, after_bytes=after, table=table)
 
     def too_large(self, sides: Iterable[Side]) -> Iterator[Breach]:
-        for side in (side for side in sides if not side.case.out_of_memory):
-            most = self.max_memory
-            if most is not None and (size := _memory_of(side, "--max-memory")) > most:
+        if self.max_memory is None:
+            return
+        for side in sides:
+            if side.case.out_of_memory:
+                continue
+            if (size := _memory_of(side, "--max-memory")) > self.max_memory:
                 yield Breach(side, after_bytes=size)
 
     def regressions(self, table: Table) -> Iterator[Breach]:
@@ -102,10 +109,12 @@ class Gate:
 
     def check_can_judge(self, table: Table) -> None:
         """A gate that has nothing to look at must not pass."""
-        for at, side in enumerate(table.sides[1:] if self.fail_above is not None else ()):
-            has_total = table.model.layer == MODEL_ROW and table.model.changes[at].matters
-            rows = [*table.rows, *[table.model] * has_total]
-            changes = [row.changes[at] for row in rows]
+        if self.fail_above is None:
+            return
+        for at, side in enumerate(table.sides[1:]):
+            changes = [row.changes[at] for row in table.rows]
+            if table.model.layer == MODEL_ROW and table.model.changes[at].matters:
+                changes.append(table.model.changes[at])
             if all(change.ratio is None or change.verdict == UNKNOWN for change in changes):
                 raise RequestError(
                     f"A and {side.letter} have no layer and no total that can be compared.",
@@ -116,14 +125,22 @@ class Gate:
         if self.fail_above is None:
             return
         for at, side in enumerate(table.sides[1:]):
-            found = [
-                Breach(side, row, change, row.times_ms[0], row.times_ms[at + 1])
-                for row in (*table.rows, table.model)
-                if (change := row.changes[at]).matters
-                and change.verdict == verdict
-                and (change.net_ratio or math.inf * (verdict == SLOWER)) > 1 + self.fail_above
-            ]
+            found = []
+            for row in (*table.rows, table.model):
+                change = row.changes[at]
+                if (
+                    change.matters
+                    and change.verdict == verdict
+                    and _is_above(change, self.fail_above)
+                ):
+                    before_ms, after_ms = row.times_ms[0], row.times_ms[at + 1]
+                    found.append(Breach(side, row, change, before_ms=before_ms, after_ms=after_ms))
             yield from sorted(found, key=_layers_first)
+
+
+def _is_above(change: Change, limit: float) -> bool:
+    """A row that had no time before has no ratio, and is past any limit if it is slower."""
+    return change.net_ratio > 1 + limit if change.net_ratio else change.verdict == SLOWER
 
 
 def _memory_of(side: Side, flag: str) -> int:

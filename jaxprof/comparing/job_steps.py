@@ -9,19 +9,22 @@ from jaxprof.results.profile import Case, Profile, Row, Tracing
 from jaxprof.results.timing import Burst, Timing
 
 STEP = "(step)"
-# They happen once, or are not the job's own.
+# These phases happen once, or are not the job's own.
 _LEFT_OUT = (STARTUP, COMPILING, OWN, UNPLACED)
 # A row with less than this in a round may have had no sample, which says nothing of its time.
 _LEAST_SHARE = 0.01
 
 
 def with_steps(profiles: Sequence[Profile]) -> Sequence[Profile]:
-    """Only if each is a job that has steps. A run by itself keeps nothing else."""
+    """Gives each run a case for its step, if all runs are jobs with steps.
+
+    A run that is judged by itself keeps only that case.
+    """
     cases = [_step_case(profile) for profile in profiles]
     if not all(cases):
         return profiles
     return [
-        replace(run, cases=[case, *(run.cases if profiles[1:] else ())])
+        replace(run, cases=[case, *(run.cases if len(profiles) > 1 else ())])
         for run, case in zip(profiles, cases, strict=True)
         if case
     ]
@@ -31,19 +34,30 @@ def _step_case(profile: Profile) -> Case | None:
     steps = shown_part(profile.job).steps if profile.job else None
     if not (steps and steps.sampled and steps.timing.median_ms):
         return None
-    least_ms, rounds = _LEAST_SHARE * steps.timing.median_ms, [x for x in steps.rounds if x.steps]
+    least_ms = _LEAST_SHARE * steps.timing.median_ms
+    rounds = [each for each in steps.rounds if each.steps]
     names = dict.fromkeys(name for each in rounds for name in each.times_ms)
     rows = []
     for index, name in enumerate(name for name in names if name not in _LEFT_OUT):
         times = [each.times_ms.get(name, 0.0) for each in rounds]
         bursts = [
-            Burst(0, number, [max(ms / each.steps, least_ms)])
+            Burst(process=0, round=number, samples_ms=[max(ms / each.steps, least_ms)])
             for number, (ms, each) in enumerate(zip(times, rounds, strict=True))
         ]
         mean_ms = round(sum(times) / steps.sampled, 6)
         if mean_ms >= least_ms:
-            row = Row(index, name, "sampled", [name], calls=None, in_model_estimated=True)
-            rows.append(replace(row, in_model_ms=mean_ms, in_model=Timing.of(bursts)))
+            row = Row(
+                index=index,
+                layer=name,
+                kind="sampled",
+                path=[name],
+                calls=None,
+                in_model_ms=mean_ms,
+                in_model=Timing.of(bursts),
+                in_model_estimated=True,
+            )
+            rows.append(row)
+    step_programs = [case for case in profile.cases if case.program == steps.function]
     return Case(
         rows,
         runtime="job",
@@ -51,5 +65,5 @@ def _step_case(profile: Profile) -> Case | None:
         tracing=Tracing(steps.sampled),
         method=Method(is_jaxs_own=True),
         program=STEP,
-        memory=next((x.memory for x in profile.cases if x.program == steps.function), None),
+        memory=step_programs[0].memory if step_programs else None,
     )

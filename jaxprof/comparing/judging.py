@@ -7,16 +7,21 @@ from dataclasses import replace
 from jaxprof.comparing import evidence
 from jaxprof.comparing.changes import ADDED, MATTERS, REMOVED, UNKNOWN, Change
 from jaxprof.comparing.differences import is_one_machine
-from jaxprof.comparing.evidence import Judgement, KernelPace, Pace, Series, Shift
+from jaxprof.comparing.evidence import Judgement, KernelPace, Pace, Series
 from jaxprof.comparing.grouping import Group
 from jaxprof.comparing.matching import Matches
 from jaxprof.comparing.pairing import Side
 from jaxprof.results.profile import WAITING_ROWS
+from jaxprof.results.stats import Estimate
 from jaxprof.results.timing import Timing
 
 
 class Judge:
-    """Of one later case against the baseline."""
+    """Judges one later case against the baseline.
+
+    Parts, which are heavy layers that share a kernel, have only times alone. They are judged among
+    themselves, so they have their own totals and their own pace.
+    """
 
     def __init__(
         self,
@@ -30,60 +35,69 @@ class Judge:
         """The machine's pace comes from all `groups`, and what matters from those `shown`."""
         self._at, self._matches, self._cases = at, matches, (sides[0].case, sides[at].case)
         self.basis = evidence.basis_of([case.whole_model for case in self._cases])
-        # The keys are `is_part`: parts have times alone, and so are judged among themselves.
-        self._totals = {
-            False: [sum(group.times[side] or 0 for group in groups) for side in (0, at)],
-            True: [case.layers_ms or math.inf for case in self._cases],
-        }
-        notable = {
-            False: [group for group in groups if self._matters(group, False)],
-            True: [part for each in parts.values() for part in each if self._matters(part, True)],
-        }
-        self._totals[False] = [sum(group.times[side] or 0 for group in shown) for side in (0, at)]
-        # The chance of a false alarm is shared among this many tests.
-        self._few = 1 + sum(self._matters(group, False) for group in shown) + len(notable[True])
-        self._all = 1 + len(shown) + sum(map(len, parts.values()))
+        self._shown_totals = self._totals_of(shown)
+        self._part_totals = [case.layers_ms or math.inf for case in self._cases]
+
+        all_parts = [part for own in parts.values() for part in own]
+        notable_parts = [part for part in all_parts if self._matters(part, is_part=True)]
+        notable_shown = [group for group in shown if self._matters(group, is_part=False)]
+        # The chance of a false alarm is shared among this many tests, one being the whole model's.
+        self._notable_tests = 1 + len(notable_shown) + len(notable_parts)
+        self._all_tests = 1 + len(shown) + len(all_parts)
 
         before, after = (case.calibration.median_ms for case in self._cases)
-        is_comparable = before and after and len({case.runtime for case in self._cases}) == 1
-        self.machine_ratio = after / before if before and after and is_comparable else None
-        self._paces: dict[bool, Pace | KernelPace | None] = dict.fromkeys(notable)
+        is_one_runtime = len({case.runtime for case in self._cases}) == 1
+        self.machine_ratio = after / before if before and after and is_one_runtime else None
+        self._pace = self._part_pace = None
         if self.basis != evidence.NO_SAMPLES and is_one_machine(sides[0], sides[at]):
-            calibration = self._series([[case.calibration] for case in self._cases])
-            margin = evidence.MARGINS[self.basis]
-            for is_part, found in notable.items():
-                layers = [self._series_of(group) for group in found if group.is_layer]
-                self._paces[is_part] = evidence.pace_of(layers, calibration, margin)
-        self.is_net = self._paces[False] is not None
+            totals = self._totals_of(groups)
+            self._pace = self._pace_of([each for each in groups if self._has_share(each, totals)])
+            self._part_pace = self._pace_of(notable_parts)
+        self.is_net = self._pace is not None
 
     def change(self, group: Group, is_part: bool) -> Change:
         ours, theirs = group.rows[0], group.rows[self._at]
         times, matters = (group.times[0], group.times[self._at]), self._matters(group, is_part)
         if not (ours and theirs and (group.is_layer or None not in times)):
-            is_gone = times[0] is not None or not theirs
-            verdict = (REMOVED if is_gone else ADDED) if ours or theirs else UNKNOWN
+            verdict = UNKNOWN
+            if ours or theirs:
+                verdict = REMOVED if times[0] is not None or not theirs else ADDED
             difference = (times[1] or 0) - (times[0] or 0)
             return Change(verdict, difference_ms=round(difference, 6), matters=matters)
         is_by_shape = any(row.key in self._matches.by_shape for row in theirs)
-        change = self._judged(times, self._series_of(group), self._paces[is_part], matters)
+        pace = self._part_pace if is_part else self._pace
+        change = self._judge(times, self._series_of(group), pace, matters)
         return replace(change, matched_by="shape" if is_by_shape else "name")
 
     def change_of_model(self) -> Change:
         before, after = (case.whole_model for case in self._cases)
         series = self._series([[before], [after]])
         times = before.typical_ms, after.typical_ms
-        return self._judged(times, series, self._paces[False], matters=True, is_whole=True)
+        return self._judge(times, series, self._pace, matters=True, is_whole=True)
 
     def change_of_sum(self, sums: Sequence[float | None]) -> Change:
-        return self._judged((sums[0], sums[self._at]), ({}, {}), None, matters=True)
+        return self._judge((sums[0], sums[self._at]), ({}, {}), None, matters=True)
+
+    def _totals_of(self, groups: Sequence[Group]) -> list[float]:
+        return [sum(group.times[side] or 0 for group in groups) for side in (0, self._at)]
+
+    def _pace_of(self, notable: Sequence[Group]) -> Pace | KernelPace | None:
+        layers = [self._series_of(group) for group in notable if group.is_layer]
+        calibration = self._series([[case.calibration] for case in self._cases])
+        return evidence.pace_of(layers, calibration, evidence.MARGINS[self.basis])
 
     def _matters(self, group: Group, is_part: bool) -> bool:
-        rows = [row for side in (0, self._at) for row in group.rows[side]]
-        if any(row.layer in WAITING_ROWS or (is_part and row.on_floor) for row in rows):
+        if not is_part:
+            return self._has_share(group, self._shown_totals)
+        is_on_floor = any(row.on_floor for side in (0, self._at) for row in group.rows[side])
+        return not is_on_floor and self._has_share(group, self._part_totals)
+
+    def _has_share(self, group: Group, totals: Sequence[float]) -> bool:
+        """Whether the group's work takes a notable part of either case's total."""
+        if any(row.layer in WAITING_ROWS for side in (0, self._at) for row in group.rows[side]):
             return False
         times = group.times[0], group.times[self._at]
-        pairs = zip(times, self._totals[is_part], strict=True)
-        return any(ms and ms >= MATTERS * whole for ms, whole in pairs)
+        return any(ms and ms >= MATTERS * whole for ms, whole in zip(times, totals, strict=True))
 
     def _series_of(self, group: Group) -> tuple[Series, Series]:
         return self._series([group.timings(0), group.timings(self._at)])
@@ -92,7 +106,7 @@ class Judge:
         before, after = (evidence.series_of(each, self.basis) for each in timings)
         return before, after
 
-    def _judged(
+    def _judge(
         self,
         times: tuple[float | None, float | None],
         series: tuple[Series, Series],
@@ -103,27 +117,29 @@ class Judge:
         before, after = times
         if before is None or after is None:
             return Change(UNKNOWN, matters=matters)
-        if not (before and after):
-            difference = round(after - before, 6)
-            if any(case.tool and not ms for case, ms in zip(self._cases, times, strict=True)):
-                return Change(evidence.NOISY, None, difference, matters=matters)  # It was rounded.
-            clear = evidence.SLOWER if after else evidence.FASTER
-            found = Judgement(clear if matters else evidence.NOISY if difference else evidence.SAME)
-        else:
-            tests = self._few if matters else self._all
+        difference_ms = round(after - before, 6)
+        if before and after:
+            tests = self._notable_tests if matters else self._all_tests
             # As measured, the ratio that is shown is the one that is judged.
-            spread = evidence.shift_between(*series) or Shift(0)
-            raw = replace(spread, value=math.log(after / before))
+            noise = evidence.log_ratio_of(*series) or Estimate(0)
+            raw = replace(noise, value=math.log(after / before))
             net = pace.judge(raw, series, tests, self.basis, is_whole) if pace else None
             found = net or evidence.judge(raw, tests, self.basis)
             if found.verdict == evidence.NOISY:
                 found = evidence.beyond_doubt(series, self.machine_ratio if pace else None) or found
+        elif any(case.tool and not ms for case, ms in zip(self._cases, times, strict=True)):
+            # Another tool rounded the time to zero.
+            return Change(evidence.NOISY, difference_ms=difference_ms, matters=matters)
+        elif matters:
+            found = Judgement(evidence.SLOWER if after else evidence.FASTER)
+        else:
+            found = Judgement(evidence.NOISY if difference_ms else evidence.SAME)
         return Change(
-            found.verdict,
-            after / before if before else None,
-            round(after - before, 6),
-            found.ratio,
-            found.low,
-            found.high,
-            matters,
+            verdict=found.verdict,
+            ratio=after / before if before else None,
+            difference_ms=difference_ms,
+            net_ratio=found.ratio,
+            low=found.low,
+            high=found.high,
+            matters=matters,
         )

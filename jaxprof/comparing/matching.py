@@ -7,9 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from jaxprof.results.profile import Case, Row
-
-Key = tuple[str, str]
+from jaxprof.results.profile import Case, Row, RowKey
 
 # Each tool has its own words for a kind. The first pattern that fits names its family.
 _FAMILIES = {
@@ -31,28 +29,28 @@ _COUNTER = re.compile(r"#\d+(?=/|$)|(?<=[A-Za-z0-9])_\d+(?=/|#|$)")
 
 @dataclass(frozen=True)
 class Matches:
-    partners: dict[Key, Key]  # the baseline's key for each of the other's
-    by_shape: set[Key]  # the other's that were not matched by name
+    partners: dict[RowKey, RowKey]  # for a row of the later case, the baseline's row
+    by_shape: set[RowKey]  # the later case's rows that were matched by shape, and not by name
     in_doubt: int  # rows that are like several others, and so have no partner
 
 
 def match(base: Case, other: Case) -> Matches:
     is_foreign = base.tool != other.tool or len({base.framework, other.framework} - {None}) > 1
     ours, theirs = ({row.key: row for row in case.rows} for case in (base, other))
-    recounted = _recounted(base.rows, other.rows)
+    renumbered = _renumbered_series(base.rows, other.rows)
     partners = {}
     for key, row in theirs.items():
         if own := ours.get(key):
             is_another = is_foreign and len({family_of(own), family_of(row)} - {None}) > 1
-            has_moved = _series(row) in recounted and not _alike(own, base, row, other)
+            has_moved = _series(row) in renumbered and not _are_alike(own, base, row, other)
             if not (is_another or has_moved):
                 partners[key] = key
 
     def unmatched(case: Case) -> list[Row]:
         rows = (row for row in case.rows if row.is_layer and row.key not in partners)
-        return [row for row in rows if is_foreign or _series(row) in recounted]
+        return [row for row in rows if is_foreign or _series(row) in renumbered]
 
-    pairs, in_doubt = _by_shape(unmatched(base), base, unmatched(other), other, is_foreign)
+    pairs, in_doubt = _match_by_shape(unmatched(base), base, unmatched(other), other, is_foreign)
     by_shape = {row.key: own.key for own, row in pairs}
     return Matches(partners | by_shape, set(by_shape), in_doubt)
 
@@ -61,20 +59,23 @@ def family_of(row: Row) -> str | None:
     return next((name for name, words in _FAMILIES.items() if re.search(words, row.kind)), None)
 
 
-def _series(row: Row) -> Key:
-    """Another tool's rows have no parameters, and their numbers are part of their names."""
+def _series(row: Row) -> RowKey:
+    """The row's key without the numbers that a framework counts up.
+
+    Another tool's rows have no parameters, and their numbers are part of their names.
+    """
     name = row.layer.partition("#")[0] if row.params is None else _COUNTER.sub("", row.layer)
     return row.direction, name
 
 
-def _recounted(ours: Sequence[Row], theirs: Sequence[Row]) -> set[Key]:
+def _renumbered_series(ours: Sequence[Row], theirs: Sequence[Row]) -> set[RowKey]:
     """Where a layer joined or left a numbered series, a number may now be another layer's."""
     before, after = Counter(map(_series, ours)), Counter(map(_series, theirs))
     return {series for series in before if after[series] not in (0, before[series])}
 
 
 def _shape(row: Row, case: Case, shapes: Sequence[Sequence[int]]) -> tuple[int, ...] | None:
-    """That of the largest, for one example, and the same wherever the channels are."""
+    """The largest of the shapes, for one example, in a form that ignores where channels are."""
     if not shapes:
         return None
     shape = max(shapes, key=math.prod)
@@ -82,20 +83,24 @@ def _shape(row: Row, case: Case, shapes: Sequence[Sequence[int]]) -> tuple[int, 
     return (math.prod(sizes),) if family_of(row) == "dense" else tuple(sorted(sizes))
 
 
-def _alike(own: Row, base: Case, row: Row, other: Case) -> bool:
-    """They agree in all that is known of both, and something is."""
+def _are_alike(own: Row, base: Case, row: Row, other: Case) -> bool:
+    """Whether the rows agree in every fact that both have, and have at least one in common."""
 
     def facts(each: Row, case: Case) -> list[object]:
-        shapes = [_shape(each, case, x) for x in (each.input_shapes, each.output_shapes)]
-        sizes = [each.settings.get(n) for n in _SETTINGS]
-        return [*shapes, each.params or None, *(size and set(size) for size in sizes)]
+        settings = [each.settings.get(name) for name in _SETTINGS]
+        return [
+            _shape(each, case, each.input_shapes),
+            _shape(each, case, each.output_shapes),
+            each.params or None,
+            *(None if sizes is None else set(sizes) for sizes in settings),
+        ]
 
     pairs = zip(facts(own, base), facts(row, other), strict=True)
     known = [ours == theirs for ours, theirs in pairs if ours is not None and theirs is not None]
     return bool(known) and all(known)
 
 
-def _by_shape(
+def _match_by_shape(
     ours: Sequence[Row], base: Case, theirs: Sequence[Row], other: Case, is_foreign: bool
 ) -> tuple[list[tuple[Row, Row]], int]:
     """Rows of one kind and shape pair in order, but only if both cases have equally many."""
@@ -115,14 +120,15 @@ def _by_shape(
         for own, rows in both
         if len(own) == len(rows)
         for first, second in zip(own, rows, strict=True)
-        if _alike(first, base, second, other)
+        if _are_alike(first, base, second, other)
     ]
-    kept = _uncrossed(sorted(pairs, key=lambda pair: pair[0].index))
+    kept = _drop_crossed(sorted(pairs, key=lambda pair: pair[0].index))
     return kept, sum(len(rows) for _, rows in both) - len(kept)
 
 
-def _uncrossed(pairs: Sequence[tuple[Row, Row]]) -> list[tuple[Row, Row]]:
-    """Where two tools run branches in different orders, the order says nothing."""
-    places = [row.index for _, row in pairs]
-    highest, lowest = accumulate(places, max), [*accumulate(places[::-1], min)][::-1]
+def _drop_crossed(pairs: Sequence[tuple[Row, Row]]) -> list[tuple[Row, Row]]:
+    """Drops pairs that cross: where two tools run branches in other orders, order says nothing."""
+    indices = [row.index for _, row in pairs]
+    # A pair stays if no earlier pair has a higher index, and no later pair a lower one.
+    highest, lowest = accumulate(indices, max), [*accumulate(indices[::-1], min)][::-1]
     return [pair for pair, high, low in zip(pairs, highest, lowest, strict=True) if high == low]

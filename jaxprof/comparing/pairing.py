@@ -2,10 +2,12 @@
 
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from jaxprof.analysis.programs import main_and_minor
 from jaxprof.errors import RequestError, first_few
-from jaxprof.results.choosing import SETTINGS, listed
+from jaxprof.results.case_selection import SETTINGS, describe_cases
+from jaxprof.results.combining import as_shown
 from jaxprof.results.profile import Case, Profile
 
 LETTERS = string.ascii_uppercase
@@ -24,9 +26,31 @@ class Pairing:
     left_out: list[Side]
 
 
-def pair_cases(profiles: Sequence[Profile]) -> Pairing:
-    """Cases pair if they agree in all but the settings in which their runs differ outright.
+def with_comparable_cases(profiles: Sequence[Profile]) -> list[Profile]:
+    """Each run with the programs that have a table in any run, and with the mean of its devices.
 
+    Devices stay apart in one run that is compared with itself, and beside an import that does not
+    say which of its cases belong together.
+    """
+    cases = [case for profile in profiles for case in profile.cases]
+    if len(profiles) > 1 and all(case.devices for case in cases if case.is_imported_trace):
+        profiles = [as_shown(profile) for profile in profiles]
+    if not all(run.job or any(case.program for case in run.cases) for run in profiles):
+        # A run that names no program is taken to stand for each other run's main program.
+        return [_keep_programs(run, {case.program for case in run.cases[:1]}) for run in profiles]
+    main = [case for profile in profiles for case in main_and_minor(as_shown(profile).cases)[0]]
+    return [_keep_programs(run, {case.program for case in main}) for run in profiles]
+
+
+def _keep_programs(profile: Profile, programs: set[str | None]) -> Profile:
+    return replace(profile, cases=[case for case in profile.cases if case.program in programs])
+
+
+def pair_cases(profiles: Sequence[Profile]) -> Pairing:
+    """Two cases pair if they have the same settings.
+
+    A setting is ignored if the two runs have no value of it in common, as when one is float32
+    throughout and the other bfloat16.
     The cases of a single run are all compared with its first.
     """
     first, *others = profiles
@@ -34,7 +58,8 @@ def pair_cases(profiles: Sequence[Profile]) -> Pairing:
         fix = "Give fewer runs, or choose cases as in latest@batch=8."
         raise RequestError(f"At most {len(LETTERS)} can be compared at once.", fix)
     if not others:
-        return Pairing([[Side(LETTERS[i], first, c) for i, c in enumerate(first.cases)]], [])
+        sides = [Side(LETTERS[index], first, case) for index, case in enumerate(first.cases)]
+        return Pairing(sets=[sides], left_out=[])
 
     sets = [[Side(LETTERS[0], first, case)] for case in first.cases]
     left_out: list[Side] = []
@@ -42,20 +67,25 @@ def pair_cases(profiles: Sequence[Profile]) -> Pairing:
         partners = _partners(first, other, letter)
         for index, case in enumerate(other.cases):
             side = Side(letter, other, case)
-            (sets[partners[index]] if index in partners else left_out).append(side)
+            if index in partners:
+                sets[partners[index]].append(side)
+            else:
+                left_out.append(side)
     left_out += [sides[0] for sides in sets if len(sides) == 1]
-    return Pairing([sides for sides in sets if sides[1:]], left_out)
+    return Pairing([sides for sides in sets if len(sides) > 1], left_out)
 
 
 def _partners(first: Profile, other: Profile, letter: str) -> dict[int, int]:
-    """For the index of each of the other's cases, that of the first's."""
+    """For the index of each case of `other` that has a partner in `first`, the partner's index."""
 
     def values(profile: Profile, name: str) -> set[object]:
         return {getattr(case, name) for case in profile.cases}
 
     shared = [name for name in SETTINGS if values(first, name) & values(other, name)]
     if all(run.job and len(values(run, "program")) == len(run.cases) for run in (first, other)):
-        shared = shared[:1]  # One function of a job may have another batch, and the rest not.
+        # Only the first setting counts, which is the program if the jobs share any. One function
+        # of a job may have another batch, and the rest not.
+        shared = shared[:1]
     ours, theirs = (
         [tuple(getattr(case, name) for name in shared) for case in profile.cases]
         for profile in (first, other)
@@ -64,7 +94,9 @@ def _partners(first: Profile, other: Profile, letter: str) -> dict[int, int]:
     if common and all(ours.count(key) == theirs.count(key) == 1 for key in common):
         return {theirs.index(key): ours.index(key) for key in common}
     runs = [("A", first), (letter, other)]
-    choices = [f"{name} has {listed(profile)}." for name, profile in runs if profile.cases[1:]]
+    choices = [
+        f"{name} has {describe_cases(profile)}." for name, profile in runs if len(profile.cases) > 1
+    ]
     names = first_few([profile.id or profile.model for _, profile in runs])
     raise RequestError(
         f"It is not clear which cases of {names} to compare.",

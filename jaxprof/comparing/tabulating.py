@@ -1,7 +1,7 @@
 """Makes the table of one set of cases: its rows, their names and their times."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from jaxprof.analysis.groups import group_names, is_chosen
 from jaxprof.analysis.views import View, name_at
@@ -10,9 +10,17 @@ from jaxprof.comparing.grouping import Group, groups_of, is_copy
 from jaxprof.comparing.judging import Judge
 from jaxprof.comparing.matching import Matches, match
 from jaxprof.comparing.pairing import Side
-from jaxprof.results.profile import FORWARD, LAYOUT_ROW, Case, label_of, total
+from jaxprof.results.profile import FORWARD, LAYOUT_ROW, Case, is_bracketed, label_of, total
 
-_Names = tuple[str, str, list[str], list[str]]
+
+@dataclass(frozen=True)
+class _Names:
+    """What a group is called. The fields are those of `ComparedRow`."""
+
+    layer: str
+    direction: str
+    members: list[str] = field(default_factory=list)
+    other_names: list[str] = field(default_factory=list)
 
 
 def table_of(sides: Sequence[Side], alone: bool, view: View) -> Table:
@@ -22,84 +30,110 @@ def table_of(sides: Sequence[Side], alone: bool, view: View) -> Table:
     # A filter chooses among layers, which are only then rolled up to blocks.
     everything = groups_of(cases, matches, in_model, None if view.filters else depth)
     everything = [group for group in everything if any(group.times) or group.is_layer]
-    groups = [
-        x for x in everything if any(is_chosen(row, view.filters) for own in x.rows for row in own)
-    ]
-    sums: dict[Group, _Names] = {}
+    names = {
+        group: _names_of(group, cases, matches, depth)
+        for group in everything
+        if any(is_chosen(row, view.filters) for rows in group.rows for row in rows)
+    }
     if view.group or (view.filters and depth):
-        groups = list(sums := _added_up(groups, cases, matches, in_model, view))
-    parts = {} if depth or sums else _parts_of(groups, cases, matches, in_model)
+        names = _merge_groups(names, cases, in_model, view)
+    shown = list(names)
+    parts = {} if depth or view.group else _parts_of(shown, cases, matches, in_model)
     judges = [
-        Judge(sides, at, everything, groups, parts, matches[at - 1]) for at in range(1, len(sides))
+        Judge(sides, at, everything, shown, parts, matches[at - 1]) for at in range(1, len(sides))
     ]
-
-    def compared(group: Group, part_of: str | None = None) -> ComparedRow:
-        name, direction, members, others = sums.get(group) or _names(group, cases, matches, depth)
-        changes = [each.change(group, part_of is not None) for each in judges]
-        estimated = frozenset(filter(group.is_estimate, range(len(sides))))
-        held = [total(row.at_peak_bytes for row in own) if own else None for own in group.rows]
-        return ComparedRow(
-            name, direction, group.times, changes, members, others, part_of, estimated, held
-        )
 
     rows = []
-    for group in groups:
-        rows.append(whole := compared(group))
-        rows += [compared(part, whole.label) for part in parts.get(group, ())]
+    for group in shown:
+        whole = _compare_group(group, names[group], judges)
+        rows.append(whole)
+        for part in parts.get(group, ()):
+            part_names = _names_of(part, cases, matches, depth)
+            rows.append(_compare_group(part, part_names, judges, part_of=whole.label))
+    model = _compare_models(cases, everything, in_model, judges)
+    if view.filters:  # The gate then judges only what was chosen.
+        model = replace(model, changes=[replace(each, matters=False) for each in model.changes])
+    return Table(
+        sides=list(sides),
+        in_model=in_model,
+        model=model,
+        rows=rows,
+        matches=matches,
+        bases=[judge.basis for judge in judges],
+        machine_ratios=[judge.machine_ratio for judge in judges],
+        is_net=[judge.is_net for judge in judges],
+    )
+
+
+def _compare_group(
+    group: Group, names: _Names, judges: Sequence[Judge], part_of: str | None = None
+) -> ComparedRow:
+    at_peak = [total(row.at_peak_bytes for row in rows) if rows else None for rows in group.rows]
+    return ComparedRow(
+        layer=names.layer,
+        direction=names.direction,
+        times_ms=group.times,
+        changes=[judge.change(group, is_part=part_of is not None) for judge in judges],
+        members=names.members,
+        other_names=names.other_names,
+        part_of=part_of,
+        estimated=frozenset(filter(group.is_estimate, range(len(group.rows)))),
+        memory_bytes=at_peak,
+    )
+
+
+def _compare_models(
+    cases: Sequence[Case],
+    groups: Sequence[Group],
+    in_model: Sequence[bool],
+    judges: Sequence[Judge],
+) -> ComparedRow:
+    """Compares the whole models' times, or the sums of the rows if a case lacks that time."""
     times = [case.whole_model.typical_ms for case in cases]
-    model = ComparedRow(MODEL_ROW, FORWARD, times, [each.change_of_model() for each in judges])
     if None in times:
         times = [
-            sum(group.times[at] or 0 for group in everything)
+            sum(group.times[at] or 0 for group in groups)
             if has_every_time(case, in_model[at])
             else None
             for at, case in enumerate(cases)
         ]
-        model = ComparedRow(SUM_ROW, FORWARD, times, [each.change_of_sum(times) for each in judges])
-    if view.filters:  # The gate then judges only what was chosen.
-        model = replace(model, changes=[replace(each, matters=False) for each in model.changes])
-    return Table(
-        list(sides),
-        in_model,
-        replace(model, memory_bytes=[case.memory_bytes for case in cases]),
-        rows,
-        matches,
-        [each.basis for each in judges],
-        [each.machine_ratio for each in judges],
-        [each.is_net for each in judges],
-    )
+        layer, changes = SUM_ROW, [judge.change_of_sum(times) for judge in judges]
+    else:
+        layer, changes = MODEL_ROW, [judge.change_of_model() for judge in judges]
+    memory_bytes = [case.memory_bytes for case in cases]
+    return ComparedRow(layer, FORWARD, times, changes, memory_bytes=memory_bytes)
 
 
-def _added_up(
-    groups: Sequence[Group],
-    cases: Sequence[Case],
-    matches: Sequence[Matches],
-    in_model: Sequence[bool],
-    view: View,
+def _merge_groups(
+    names: dict[Group, _Names], cases: Sequence[Case], in_model: Sequence[bool], view: View
 ) -> dict[Group, _Names]:
-    """Layers that were fused go with the one that their row is named after."""
-    names = {group: _names(group, cases, matches, view.depth) for group in groups}
+    """Joins the groups that get one name in the view. A fused layer goes with its group's name."""
     kinds = {row.layer: row.kind for case in reversed(cases) for row in case.rows}
-    layers = [(name, kinds.get(name, name)) for name, *_ in names.values() if name[0] != "("]
-    new = group_names(layers, view.group) if view.group else {}
+    layers = [each.layer for each in names.values() if not is_bracketed(each.layer)]
+    new_names = {}
+    if view.group:
+        new_names = group_names([(layer, kinds.get(layer, layer)) for layer in layers], view.group)
     members: dict[tuple[str, str], list[Group]] = {}
-    for group, (name, direction, *_) in names.items():
-        members.setdefault((new.get(name, name), direction), []).append(group)
-    found = {}
-    for (name, direction), own in members.items():
-        rows = [[row for group in own for row in group.rows[at]] for at in range(len(cases))]
-        found[Group(rows, in_model)] = name, direction, list[str](), list[str]()
-    return found
+    for group, own in names.items():
+        members.setdefault((new_names.get(own.layer, own.layer), own.direction), []).append(group)
+    merged = {}
+    for (layer, direction), groups in members.items():
+        rows = [[row for group in groups for row in group.rows[at]] for at in range(len(cases))]
+        merged[Group(rows, in_model)] = _Names(layer, direction)
+    return merged
 
 
 def _uses_in_model(cases: Sequence[Case], alone: bool) -> list[bool]:
-    """Like goes with like. Times alone that keep the model's fusion are like in-model ones."""
-    has_only_alone = any(not case.tracing and case.method.keeps_fusion is False for case in cases)
+    """For each case, whether its in-model times are compared, and not its times alone.
+
+    Like goes with like. Times alone that keep the model's fusion are like in-model times.
+    """
+    untraced = [case for case in cases if not case.tracing]
+    has_unfused = any(case.method.keeps_fusion is False for case in untraced)
     # Between two of one runtime's cases, even that small difference would pass for a change.
-    has_only_alone |= len({case.method for case in cases}) == 1 and not all(
-        c.tracing for c in cases
-    )
-    is_alone = alone or (has_only_alone and all(case.has_alone for case in cases))
+    is_one_method = len({case.method for case in cases}) == 1
+    prefers_alone = has_unfused or (is_one_method and bool(untraced))
+    is_alone = alone or (prefers_alone and all(case.has_alone for case in cases))
     return [bool(case.tracing) and not is_alone for case in cases]
 
 
@@ -117,20 +151,20 @@ def _parts_of(
     for group in groups_of(cases, matches, alone, None):
         if all(group.rows) and (row := next((row for row in group.rows[0] if row.mnk), None)):
             heavy[row.key] = group
-    parts = {g: [heavy[row.key] for row in g.rows[0] if row.key in heavy] for g in groups}
+    parts = {
+        group: [heavy[row.key] for row in group.rows[0] if row.key in heavy] for group in groups
+    }
     return {group: found for group, found in parts.items() if len(found) > 1}
 
 
-def _names(
+def _names_of(
     group: Group, cases: Sequence[Case], matches: Sequence[Matches], depth: int | None
 ) -> _Names:
-    """Its name and direction, the other layers in it, and its names in other cases."""
     side = next(at for at, rows in enumerate(group.rows) if rows)
     rows = group.rows[side]
-    if any(row.layer == LAYOUT_ROW for each in group.rows for row in each) or is_copy(
-        rows[0], cases[side]
-    ):
-        return LAYOUT_ROW, FORWARD, [], []
+    has_layout_row = any(row.layer == LAYOUT_ROW for each in group.rows for row in each)
+    if has_layout_row or is_copy(rows[0], cases[side]):
+        return _Names(LAYOUT_ROW, FORWARD)
     # Not by the time, which is noisy: a row's name should be the same in every comparison.
     loops = {row.within for row in rows}
     main = max(rows, key=lambda row: (row.layer in loops, not row.fused_into, row.flops or 0))
@@ -145,6 +179,11 @@ def _names(
         name = name_at(main, depth)
         outside = [label_of(name_at(row, depth), row.direction) for row in members]
         names = [each for each in outside if each != label_of(name, main.direction)]
-        return name, main.direction, list(dict.fromkeys(names)), []
+        return _Names(name, main.direction, members=list(dict.fromkeys(names)))
     names = [row.label for row in members if row.key != main.key]
-    return main.layer, main.direction, list(dict.fromkeys(names)), list(dict.fromkeys(others))
+    return _Names(
+        main.layer,
+        main.direction,
+        members=list(dict.fromkeys(names)),
+        other_names=list(dict.fromkeys(others)),
+    )

@@ -21,7 +21,7 @@ from jaxprof.reports.terminal.layout import Screen, render_terminal
 from jaxprof.results.combining import as_shown
 from jaxprof.results.file_format.json_file import to_json
 from jaxprof.results.masking import masked
-from jaxprof.results.profile import Profile
+from jaxprof.results.profile import Notice, Profile
 
 _WIDE = Screen()
 
@@ -36,30 +36,33 @@ def render_profile(profile: Profile, format: str, view: View, screen: Screen = _
         return profile_csv(profile, view)
     if format == "deeppool":
         return deeppool(profile)
-    is_one_column = len(view.columns) < 2 and GROUPS.keys().isdisjoint(view.columns)
-    main, minor = main_and_minor(as_shown(profile).cases)
-    groups = comparable(main) if is_one_column and not view.kernels else [[case] for case in main]
-    sheets = [
-        (
-            side_by_side(profile, cases, view)
-            if cases[1:]
-            else layer_sheet(profile, cases[0], view),
-            [warning for case in cases for warning in case.warnings],
-        )
-        for cases in groups
-    ]
-    if minor:
-        last, warnings = sheets.pop()
-        sheets.append((replace(last, notes=[*last.notes, without_tables(minor)]), warnings))
+    sheets = _case_sheets(profile, view)
     if profile.job:  # Last, since that is what stays on a screen.
-        draws = format != "table" or screen.unicode
-        sheets += [(sheet, []) for sheet in job_sheets(profile, draws).values()]
-    if not sheets:  # Its jobs had not finished.
-        facts = [Note("No case has been measured yet."), *about_the_run(profile)]
-        sheets.append((Sheet([], title_of(profile), [[]], notes=facts), []))
+        can_draw = format != "table" or screen.unicode
+        sheets += [(sheet, []) for sheet in job_sheets(profile, can_draw).values()]
+    if not sheets:  # The run's jobs had not finished.
+        notes = [Note("No case has been measured yet."), *about_the_run(profile)]
+        sheets.append((Sheet([], title_of(profile), [[]], notes=notes), []))
     if format == "html":
         return "\n".join(render_html(sheet, warnings) for sheet, warnings in sheets)
     return "\n".join(_render_sheet(sheet, format, screen) for sheet, _ in sheets)
+
+
+def _case_sheets(profile: Profile, view: View) -> list[tuple[Sheet, list[Notice]]]:
+    """A sheet for each case, or for several side by side, with the warnings of its cases."""
+    main, minor = main_and_minor(as_shown(profile).cases)
+    is_one_column = len(view.columns) < 2 and GROUPS.keys().isdisjoint(view.columns)
+    groups = comparable(main) if is_one_column and not view.kernels else [[case] for case in main]
+    sheets = []
+    for cases in groups:
+        if len(cases) > 1:
+            sheet = side_by_side(profile, cases, view)
+        else:
+            sheet = layer_sheet(profile, cases[0], view)
+        if minor and cases is groups[-1]:
+            sheet = replace(sheet, notes=[*sheet.notes, without_tables(minor)])
+        sheets.append((sheet, [warning for case in cases for warning in case.warnings]))
+    return sheets
 
 
 def render_listing(
@@ -72,9 +75,9 @@ def render_listing(
     """A list such as the saved runs: `sheet` is for people, and `records` are for programs."""
     if format == "json":
         return json.dumps(records, indent=2) + "\n"
-    return (
-        records_csv(columns, records) if format == "csv" else _render_sheet(sheet, format, screen)
-    )
+    if format == "csv":
+        return records_csv(columns, records)
+    return _render_sheet(sheet, format, screen)
 
 
 def _render_sheet(sheet: Sheet, format: str, screen: Screen) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxprof.results.communication import Collective
 from jaxprof.results.profile import BACKWARD, ESTIMATED_SHARE, Kernel, Row, most, total
-from jaxprof.results.timing import Timing, pooled, summed
+from jaxprof.results.timing import Timing, pool_timings, summed
 
 Rows = Sequence[Row]
 # Takes the rows and a field's name, and gives that field's value for the rows together.
@@ -157,7 +157,7 @@ def sum_of_averages(timings: list[Timing]) -> Timing:
 @_rule
 def pooled_samples(timings: list[Timing | None]) -> Timing | None:
     """A timing that the first process lacks stays unknown."""
-    return pooled(timings) if timings[0] else None
+    return pool_timings(timings) if timings[0] else None
 
 
 @_rule

@@ -1,17 +1,21 @@
-"""Reads an amount with its unit, as an option takes it."""
+"""Reads values as users type them: amounts with their units, and paths."""
 
 import re
 from collections.abc import Mapping
 
 from jaxprof.errors import RequestError
 
-_BYTES = {"b": 1, "": 1}
-for _power, _letter in enumerate("kmgt", start=1):
-    _BYTES |= {_letter: 1000**_power, f"{_letter}b": 1000**_power, f"{_letter}ib": 1024**_power}
+_BYTES = {
+    **{"": 1, "b": 1},
+    **{"k": 10**3, "kb": 10**3, "kib": 2**10},
+    **{"m": 10**6, "mb": 10**6, "mib": 2**20},
+    **{"g": 10**9, "gb": 10**9, "gib": 2**30},
+    **{"t": 10**12, "tb": 10**12, "tib": 2**40},
+}
 
 
 def amount(text: object, units: Mapping[str, float], flag: str, wanted: str) -> float | None:
-    """A number may come without a unit if `units` has the empty one."""
+    """A number may come without a unit if "" is one of `units`."""
     if text is None:
         return None
     number = r"(?:\d{1,15}(?:\.\d*)?|\.\d+)(?:e[-+]?\d\d?)?"

@@ -26,7 +26,7 @@ class Collective:
     devices: int | None  # in each group
     axes: list[str]  # of the mesh, along which a group lies; empty if they are unknown
     time_ms: float  # whether or not compute hides it
-    wait_ms: float | None = None  # of that, for the slowest device
+    wait_ms: float | None = None  # the part of `time_ms` spent waiting for the slowest device
     undone_by: str | None = None  # the kernel that reshards its result before any work needs it
 
     @property
@@ -34,7 +34,7 @@ class Collective:
         return None if self.wait_ms is None else max(self.time_ms - self.wait_ms, 0.0)
 
     def bus_bytes_per_s(self, launches: int) -> float | None:
-        """As nccl-tests define it, so that it can be held against a link's own speed."""
+        """The bus bandwidth as nccl-tests define it, to hold against a link's own speed."""
         if not (self.transfer_ms and self.devices):
             return None
         others = (self.devices - 1) / self.devices
@@ -49,14 +49,14 @@ class MeshDevice:
     name: str
     compute_ms: float
     wait_ms: float | None = None  # in collectives, for the slowest device
-    lags: bool = False  # The others wait for it in nearly every call.
+    lags: bool = False  # The other devices wait for this one in nearly every call.
     timeline: list[Span] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True)
 class Mesh:
     axes: dict[str, int] = field(default_factory=dict)  # empty if they are unknown
-    members: list[MeshDevice] = field(default_factory=list)  # those that this case has traced
+    members: list[MeshDevice] = field(default_factory=list)  # the devices that this case traced
     shares_cores: bool = False
     # The bytes of each large weight that every device holds whole.
     replicated: dict[str, int] = field(default_factory=dict)

@@ -7,7 +7,10 @@ _ABSOLUTE_ZERO_C, _TOO_LARGE = -273, 1e30
 
 
 def decode(expected: type[_Record], value: Any) -> _Record:
-    """Raises ValueError, with the place of the first fault."""
+    """Builds a record from JSON that may be damaged, checking it against its annotations.
+
+    Raises ValueError, with the place of the first fault.
+    """
     import msgspec
 
     try:
@@ -19,11 +22,16 @@ def decode(expected: type[_Record], value: Any) -> _Record:
     return record
 
 
-def _check_figures(value: Any, name: str) -> None:
+def _least_value(field_name: str) -> float:
     """Only a temperature, or the value of a warning, can be negative."""
+    if field_name == "value":
+        return -_TOO_LARGE
+    return _ABSOLUTE_ZERO_C if field_name.endswith("_c") else 0
+
+
+def _check_figures(value: Any, name: str) -> None:
     if type(value) in (int, float):
-        least = -_TOO_LARGE if name == "value" else _ABSOLUTE_ZERO_C * name.endswith("_c")
-        if not least <= value < _TOO_LARGE:
+        if not _least_value(name) <= value < _TOO_LARGE:
             raise ValueError(f"in '{name}', {value!r:.40} is not a count or a time")
     elif type(value) in (list, dict):
         for item in value.values() if type(value) is dict else value:

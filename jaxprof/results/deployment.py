@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Deployment:
+    """How an agent loaded a model from a file."""
+
     runtime: str  # with its version
     model_bytes: int | None = None
     signature: str | None = None  # only for a file that has several
-    delegate: str | None = None  # the path of an external one
+    delegate: str | None = None  # the path of an external delegate
     load_ms: float | None = None
     # The process's peak once it has run the model, and what it held before loading it.
     memory_peak_bytes: int | None = None
@@ -16,9 +18,9 @@ class Deployment:
     # The output's largest difference from JAX's on the host, as a fraction of its range.
     conversion_error: float | None = None
     measuring_ms: float | None = None  # from loading the model to the last reading
-    adapter: str | None = None  # the GPU that ran it
+    adapter: str | None = None  # the GPU that ran the model
     adapter_is_software: bool | None = None
-    shaders_ms: float | None = None  # loading it there, and what the first call took extra
+    shaders_ms: float | None = None  # loading the model on the GPU, and the first call's extra time
 
 
 @dataclass(frozen=True)

@@ -58,11 +58,13 @@ class Line:
     hidden_ms: float  # while it was busy
     idle_in_steps_ms: float
     hidden_in_steps_ms: float
-    calls_step: bool = False  # It is where the step is called.
+    calls_step: bool = False  # This line calls the step.
 
 
 @dataclass(frozen=True)
 class Change:
+    """What differed in an argument, so that a function was compiled again."""
+
     argument: str
     what: str
     old: str
@@ -71,7 +73,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Compile:
-    """Tracing, lowering and compiling a function, or `count` of them that are alike."""
+    """Tracing, lowering and compiling a function, or `count` such compiles that are alike."""
 
     function: str | None  # None for eager operations
     place: Place | None  # of the call
@@ -95,7 +97,7 @@ class Compile:
 
 @dataclass(frozen=True)
 class StepGroup:
-    """Steps in a row. In a job of up to a thousand, each is by itself."""
+    """Consecutive steps. In a job of up to a thousand steps, each step is a group."""
 
     start_ms: float
     count: int
@@ -112,7 +114,7 @@ class SlowStep:
 
 @dataclass(frozen=True)
 class Round:
-    """Some steps in a row, and their time by function, jitted or not."""
+    """Some consecutive steps, and their time by function, jitted or not."""
 
     steps: int
     times_ms: dict[str, float]
@@ -124,13 +126,15 @@ class Steps:
 
     function: str
     count: int
-    timing: Timing  # of a sample of them, without the first and, if enough are left, the traced
+    # A sample of the steps, without the first and, if enough are left, without those traced.
+    timing: Timing
     groups: list[StepGroup] = field(repr=False)
     slow: list[SlowStep]  # the slowest, in order
     rounds: list[Round] = field(repr=False)
-    only_traced: bool = False  # Too few were not traced.
+    only_traced: bool = False  # `timing` is of traced steps, since too few were untraced.
     ahead_ms: float = 0.0  # in which JAX had dispatched several steps that had not ended
-    shared: int = 0  # Their ends were not seen, so they share the time until the next that was.
+    # How many steps ended unseen, and so share the time until the next end that was seen.
+    shared: int = 0
 
     @property
     def sampled(self) -> int:
@@ -166,7 +170,8 @@ class JobPart:
     @property
     def idle_in_steps_ms(self) -> float:
         """What the job's own code on the host cost its steps."""
-        return sum(x.in_steps_ms for x in self.phases if x.name in (PYTHON, EAGER, TRANSFERS))
+        on_host = (PYTHON, EAGER, TRANSFERS)
+        return sum(phase.in_steps_ms for phase in self.phases if phase.name in on_host)
 
 
 def shown_part(parts: Sequence[JobPart]) -> JobPart:

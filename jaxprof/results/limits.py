@@ -1,7 +1,8 @@
-"""The size past which a model is refused, since measuring it would take hours."""
+"""The limit on a model's size."""
 
 from jaxprof.errors import RequestError
 
+# A larger model is refused, since measuring it would take hours.
 MOST_LAYERS = 50_000
 
 

@@ -15,7 +15,7 @@ _VARIABLES = ("XLA_FLAGS", "JAX_DEFAULT_MATMUL_PRECISION", "JAX_ENABLE_X64", "CU
 
 @cache
 def cpu_name() -> str:
-    """Unlike machines share an ARM core, so on Linux that comes with the board's name."""
+    """Unlike machines share an ARM core, so on Linux the core's name comes with the board's."""
     identity = agent_code.identity
     name = identity.cpu() or platform.processor() or platform.machine()
     if platform.machine().startswith(("aarch", "arm")) and (board := identity.product()):
@@ -34,7 +34,7 @@ def machine_facts() -> dict[str, str]:
 
 
 def process_facts() -> dict[str, str]:
-    """Those that differ between the processes of one machine."""
+    """The facts that differ between the processes of one machine."""
     variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
     return {"cores": str(usable_cores()), **variables}
 

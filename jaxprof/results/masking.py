@@ -20,6 +20,8 @@ _LITERAL_OR_COMMENT = re.compile(
     r"""(?P<prefix>\b[rbfuRBFU]{1,2})?(?P<quote>"{3}|'{3}|["'])"""
     r"""(?P<body>(?:\\.|\\$|(?!(?P=quote))[^\\])*)(?P<end>(?P=quote))?|\#.*"""
 )
+# A static value is saved as its `repr`, or else as a description that starts in one of these ways.
+_DESCRIPTIONS = ("a ", "the function ")
 _PLAIN_LITERAL = re.compile(r"\W{0,3}|(b?float|u?int|complex)\d+|bool|[fiu][1248]?|[rwa]b?")
 
 
@@ -41,17 +43,20 @@ def masked(profile: Profile, keeps_paths_of_request: bool = False) -> Profile:
         is_secret = secrets.is_secret_value(name, value)
         return MASK if is_secret else for_request(secrets.mask_text(value, known))
 
-    command = profile.command and secrets.mask_command(profile.command, known)
-    plan = profile.plan
+    command, plan = profile.command, profile.plan
+    if command:
+        command = [for_request(word) for word in secrets.mask_command(command, known)]
+    if plan:
+        plan = replace(plan, failed=_mask_values(plan.failed, mask))
     return replace(
         profile,
         model=for_request(profile.model),
-        command=command and list(map(for_request, command)),
+        command=command,
         settings={name: mask_setting(name, value) for name, value in profile.settings.items()},
         machine=_mask_values(profile.machine, mask),
         cases=[_mask_case(case, mask_sentence, without_home) for case in profile.cases],
         job=[_mask_job(part, mask, without_home) for part in profile.job],
-        plan=plan and replace(plan, failed=_mask_values(plan.failed, mask)),
+        plan=plan,
     )
 
 
@@ -75,6 +80,10 @@ def _mask_case(case: Case, mask: _Mask, without_home: _Mask) -> Case:
     sources = {row.source for row in case.rows if row.source}
     shortened = {source: without_home(source) for source in sources}
     deployment, chip = case.deployment, case.chip
+    if deployment:
+        deployment = replace(deployment, delegate=_mask_if_known(deployment.delegate, mask))
+    if chip:
+        chip = replace(chip, name=mask(chip.name), source=mask(chip.source))
     return replace(
         case,
         rows=[
@@ -93,9 +102,8 @@ def _mask_case(case: Case, mask: _Mask, without_home: _Mask) -> Case:
         ],
         machine=_mask_values(case.machine, mask),
         compiler_options=_mask_values(case.compiler_options, mask),
-        deployment=deployment
-        and replace(deployment, delegate=_mask_if_known(deployment.delegate, mask)),
-        chip=chip and replace(chip, name=mask(chip.name), source=mask(chip.source)),
+        deployment=deployment,
+        chip=chip,
     )
 
 
@@ -105,7 +113,8 @@ def _mask_job(part: JobPart, mask: _Mask, without_home: _Mask) -> JobPart:
 
     def mask_compile(compile: Compile) -> Compile:
         changes = [_mask_change(change, mask) for change in compile.changes]
-        return replace(compile, place=compile.place and mask_place(compile.place), changes=changes)
+        place = mask_place(compile.place) if compile.place else None
+        return replace(compile, place=place, changes=changes)
 
     return replace(
         part,
@@ -119,7 +128,7 @@ def _mask_change(change: Change, mask: _Mask) -> Change:
     def mask_value(value: str) -> str:
         # With its middle cut out, a text may have lost the name that marks a secret in it.
         was_cut = re.search(r"""['"].*\S\.\.\.\S|\S\.\.\.\S.*['"]""", value)
-        is_value = change.what == STATIC and not value.startswith(("a ", "the function "))
+        is_value = change.what == STATIC and not value.startswith(_DESCRIPTIONS)
         if was_cut or (is_value and secrets.is_secret_value(change.argument, value)):
             return MASK
         return mask(value)
@@ -129,7 +138,7 @@ def _mask_change(change: Change, mask: _Mask) -> Change:
 
 
 def mask_source_line(line: str) -> str:
-    """Masks its strings, since any of them may be a password, and a comment about a secret.
+    """Masks a line's strings, since any of them may be a password, and a comment about a secret.
 
     A dtype, a key such as that of `batch["image"]`, and the fields of an f-string are kept.
     """
@@ -150,7 +159,7 @@ def mask_source_line(line: str) -> str:
         fields = re.findall(r"\{[^{}'\"]+\}", body) if "f" in prefix.lower() else []
         return f"{prefix}{found['quote']}{MASK}{' '.join(fields)}{found['end'] or ''}"
 
-    if line.count('"""') % 2 or line.count("'''") % 2:  # Either side of it may be the string.
+    if line.count('"""') % 2 or line.count("'''") % 2:  # Either side may be the string.
         return MASK
     code = _LITERAL_OR_COMMENT.sub(mask_literal, line)
     return re.sub(r"(\w+)(\s*=\s*)(\d+)\b", _mask_number, code)

@@ -1,11 +1,15 @@
-"""Makes one case of the same case from several processes."""
+"""Pools the samples that several processes took of the same case."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from jaxprof.results.adding_up import PROCESSES, added_up
-from jaxprof.results.profile import Case, Loop, Row
-from jaxprof.results.timing import Timing, pooled
+from jaxprof.results.aggregation import BLANK_ROW
+from jaxprof.results.profile import Case, Loop, Notice, Row, Tracing
+from jaxprof.results.timing import Timing, pool_timings
+
+# Only the processes whose trace is complete have a say in these.
+_TRACED_TIMES = ("in_model_ms", "comm_ms", "comm_exposed_ms", "comm_wait_ms")
 
 
 def is_same_model(one: Case, another: Case) -> bool:
@@ -16,46 +20,59 @@ def is_same_model(one: Case, another: Case) -> bool:
 
 
 def merged(cases: Sequence[Case]) -> Case:
-    """All that is not a time is the first's. Its marks and warnings need assessing again."""
+    """All that is not a time comes from the first case. The result needs assessing again."""
     ran = [case for case in cases if not case.out_of_memory]
     if len(ran) < 2:
-        return (ran or cases)[0]
+        return ran[0] if ran else cases[0]
     first, by_key = ran[0], [{row.key: row for row in case.rows} for case in ran]
     is_traced = [case.in_model_ms is not None and first.in_model_ms is not None for case in ran]
-    tracing = first.tracing
-    if tracing and any(is_traced):
-        whole = [case.tracing for case in ran if case.tracing and case.in_model_ms is not None]
-        calls = sum(each.calls or 0 for each in whole)
-        tracing = replace(tracing, calls=calls, whole_model=pooled([t.whole_model for t in whole]))
     return replace(
         first,
-        rows=[_row([rows.get(row.key) for rows in by_key], is_traced) for row in first.rows],
-        whole_model=pooled([case.whole_model for case in ran]),
-        dispatch_floor=pooled([case.dispatch_floor for case in ran]),
-        calibration=pooled([case.calibration for case in ran]),
-        tracing=tracing,
+        rows=[_pool_rows([rows.get(row.key) for rows in by_key], is_traced) for row in first.rows],
+        whole_model=pool_timings([case.whole_model for case in ran]),
+        dispatch_floor=pool_timings([case.dispatch_floor for case in ran]),
+        calibration=pool_timings([case.calibration for case in ran]),
+        tracing=_pool_tracings(ran) if any(is_traced) else first.tracing,
         location="+".join(sorted({str(case.location) for case in ran})) if first.location else None,
-        loops=[_loop(*same) for same in zip(*(case.loops for case in ran), strict=False)],
-        warnings=list({(w.code, w.cause): w for c in ran[::-1] for w in c.warnings}.values()),
+        loops=[_pool_loops(same) for same in zip(*(case.loops for case in ran), strict=False)],
+        warnings=_distinct_warnings(ran),
     )
 
 
-def _loop(*found: Loop) -> Loop:
-    return replace(found[0], each=pooled([loop.each for loop in found]))
+def _pool_tracings(cases: Sequence[Case]) -> Tracing:
+    complete = [case.tracing for case in cases if case.tracing and case.tracing.is_complete]
+    return replace(
+        complete[0],
+        calls=sum(tracing.calls or 0 for tracing in complete),
+        whole_model=pool_timings([tracing.whole_model for tracing in complete]),
+    )
 
 
-def _row(found: Sequence[Row | None], is_traced: Sequence[bool]) -> Row:
+def _pool_loops(loops: Sequence[Loop]) -> Loop:
+    return replace(loops[0], each=pool_timings([loop.each for loop in loops]))
+
+
+def _distinct_warnings(cases: Sequence[Case]) -> list[Notice]:
+    """One warning for each code and cause, from the earliest case that has one."""
+    warnings = [warning for case in reversed(cases) for warning in case.warnings]
+    return list({(warning.code, warning.cause): warning for warning in warnings}.values())
+
+
+def _pool_rows(rows: Sequence[Row | None], is_traced: Sequence[bool]) -> Row:
     """A process that lacks the row, or lost events, keeps its place and adds no samples."""
-    present = [row for row in found if row]
-    traced = [row for row, is_so in zip(found, is_traced, strict=True) if row and is_so]
-    later = [
-        Row(0, "", "") if row is None else row if is_so else replace(row, in_model=Timing())
-        for row, is_so in zip(found[1:], is_traced[1:], strict=True)
-    ]
-    times = ("in_model_ms", "comm_ms", "comm_exposed_ms", "comm_wait_ms")
+    present = [row for row in rows if row]
+    traced, in_order = [], []
+    for row, has_trace in zip(rows, is_traced, strict=True):
+        if row is None:
+            in_order.append(BLANK_ROW)
+        elif has_trace:
+            traced.append(row)
+            in_order.append(row)
+        else:
+            in_order.append(replace(row, in_model=Timing()))
     return added_up(
-        [present[0], *later],
+        [present[0], *in_order[1:]],
         PROCESSES,
-        **{name: PROCESSES[name](traced or present[:1], name) for name in times},
+        **{name: PROCESSES[name](traced or present[:1], name) for name in _TRACED_TIMES},
         kernels=PROCESSES["kernels"](traced or present, "kernels"),
     )

@@ -13,7 +13,7 @@ class Clock(StrEnum):
 @dataclass(frozen=True)
 class Method:
     runtime_name: str = "the runtime"  # as a sentence names it
-    is_jaxs_own: bool = False  # then it goes without saying
+    is_jaxs_own: bool = False  # If so, reports need not name the runtime.
     # Errors are against JAX's values on the host, and not against an earlier case's.
     errors_against_jax: bool = False
     # What stands between the layers in the name of a row that holds several.

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
+from jaxprof.results import rendering
 from jaxprof.results.communication import Collective, Mesh
 from jaxprof.results.communication import Span as Span
 from jaxprof.results.deployment import Board, Deployment
@@ -19,7 +20,7 @@ UNUSED_ROW = "(unused)"
 # What a training step does beside its model.
 LOSS_ROW, OPTIMIZER_ROW = "(loss)", "(optimizer)"
 # Time in the compiled model that is no layer's: the compiler's own copies, kernels that could
-# not be named, the gaps between kernels, and calling it.
+# not be named, the gaps between kernels, and the call itself.
 OVERHEAD_ROWS = ("(layout)", "(other)", "(idle)", "(call)")
 LAYOUT_ROW, OTHER_ROW, IDLE_ROW, CALL_ROW = OVERHEAD_ROWS
 WAITING_ROWS = (IDLE_ROW, CALL_ROW)  # in which no kernel runs
@@ -27,13 +28,18 @@ WAITING_ROWS = (IDLE_ROW, CALL_ROW)  # in which no kernel runs
 LAYOUT_KIND = "layout"
 
 # The code of a warning that what was measured is not quite the user's program.
-DEPARTURE = "not-as-written"
+DEPARTURE: Final = "not-as-written"
+
+# The location of a case from one of a job's processes is this, and then the process's number.
+PROCESS_PREFIX = "process "
 
 # A row's power counts as an estimate once this much of its time had no reading of its own.
 ESTIMATED_SHARE = 0.1
 
 # XLA's errors are from at most this many values of each output.
 SAMPLED_VALUES = 2**14
+
+RowKey = tuple[str, str]  # a row's direction and layer
 
 _Number = TypeVar("_Number", int, float)
 
@@ -42,30 +48,29 @@ _Number = TypeVar("_Number", int, float)
 class Kernel:
     """One instruction of the compiled model, with its time and launches in one call.
 
-    With no launches, it is a loop or a cond, and its time is the gaps between its kernels.
+    A kernel with no launches is a loop or a cond, whose time is the gaps between its kernels.
     """
 
     name: str
     operation: str
     time_ms: float
     launches: int = 1
-    device_kernels: list[str] = field(default_factory=list)  # a GPU's own names for them
+    device_kernels: list[str] = field(default_factory=list)  # a GPU's own names for the launches
     also_holds: list[str] = field(default_factory=list)  # the other layers fused into it
     serves: str | None = None  # the one layer that a layout change is for
-    # Where it holds the matmuls or convolutions of several layers, its row's part of the work.
+    # If the kernel holds the matmuls or convolutions of several layers: its row's part of the work.
     own_work: float | None = None
-    # Each of those layers' part of its time. If this is empty, its row has all of it.
+    # Each such layer's part of the kernel's time. If this is empty, the kernel's row has it all.
     shares: dict[str, float] = field(default_factory=dict)
-    # What those layers took when they were kept apart. Without it, the shares go by FLOPs.
+    # What the layers took when they were kept apart. If that is unknown, the shares go by FLOPs.
     fenced_ms: float | None = None
-    is_estimate: bool = False  # Tracing slowed it, so this is its part of an untraced time.
-    collective: Collective | None = (
-        None  # Then `time_ms` is what no compute hides, shared by bytes.
-    )
+    is_estimate: bool = False  # Tracing slowed the kernel, so it has a part of an untraced time.
+    # For a collective, `time_ms` is what no compute hides, and the shares go by bytes.
+    collective: Collective | None = None
 
     @property
     def is_shared_work(self) -> bool:
-        """Whether it holds the matmuls or convolutions of several layers."""
+        """Whether the kernel holds the matmuls or convolutions of several layers."""
         return bool(self.shares) and not self.collective
 
 
@@ -75,7 +80,7 @@ class Loop:
 
     layer: str  # the label of its row
     iterations: int  # in one call of the model
-    each: Timing = field(default_factory=Timing)  # in the model, with all that is inside it
+    each: Timing = field(default_factory=Timing)  # one iteration in the model, with its layers
     is_estimate: bool = False
 
 
@@ -83,7 +88,7 @@ class Loop:
 class Tracing:
     """Where a case's in-model times came from."""
 
-    calls: int | None  # those traced whole; None if the times are totals over a trace
+    calls: int | None  # that were traced whole; None if the times are totals over a trace
     whole_model: Timing = field(default_factory=Timing, repr=False)  # while it was traced
     changed_settings: dict[str, str] = field(default_factory=dict)
     timeline: list[Span] = field(default_factory=list, repr=False)  # of one typical call
@@ -91,12 +96,15 @@ class Tracing:
     is_complete: bool = True  # False if every call lacked events, which leaves rows unknown
     # How many times as long the kernels took while traced, where rows have untraced times instead.
     slowdown: float | None = None
-    untraced_error_ms: float = 0.0  # the standard error of those times
+    untraced_error_ms: float = 0.0  # the standard error of the untraced times
 
 
 @dataclass(frozen=True)
 class Row:
-    """One layer. Times, FLOPs and bytes are totals over its calls. None is unknown."""
+    """One layer. Times, FLOPs and bytes are totals over its calls. None is unknown.
+
+    Each field has an entry in `ROW_FIELDS`, which says how it is added up and exported.
+    """
 
     index: int
     layer: str
@@ -136,8 +144,8 @@ class Row:
     weight_dtype: str | None = None
     ran_by: str | None = None  # xnnpack, builtin, external or gpu, or several joined by +
     watts: float | None = None  # of the whole device, while it runs this layer
-    watts_estimated: bool | None = None  # if so, they are the whole model's
-    in_model_estimated: bool | None = None  # It is a share of a kernel or of an untraced time.
+    watts_estimated: bool | None = None  # if so, `watts` is the whole model's power
+    in_model_estimated: bool | None = None  # The time is a share of a kernel or an untraced time.
     in_place: bool | None = None  # whether it overwrites an array that it is given
     within: str | None = None  # the row of the outermost while loop, cond or shard_map around it
     # Its collectives on one device. The exposed part, which no compute hides, is in `in_model_ms`.
@@ -145,13 +153,13 @@ class Row:
     comm_exposed_ms: float | None = None
     comm_wait_ms: float | None = None  # of `comm_ms`, for the slowest device
     comm_bytes: int | None = None
-    comm_estimated: bool | None = None  # It has a share of a collective that was combined.
+    comm_estimated: bool | None = None  # The row has a share of a combined collective.
     compute_estimated: bool | None = None
     # One device's part, where `flops` and `bytes` are those of several.
     device_flops: int | None = None
     device_bytes: int | None = None
     own_error: float | None = None  # of the model's output, if only this layer is quantised
-    # Its buffers at the compiled model's memory peak, and those by what they hold.
+    # The layer's buffers at the compiled model's memory peak: in all, and by what they hold.
     at_peak_bytes: int | None = None
     at_peak: dict[str, int] = field(default_factory=dict, repr=False)
     recomputed_flops: int | None = None  # of `flops`, those that a remat does again
@@ -164,7 +172,7 @@ class Row:
 
     @property
     def is_update(self) -> bool:
-        """The optimiser's, which comes after both passes."""
+        """Whether this is the optimiser's row, which comes after both passes."""
         return self.layer == OPTIMIZER_ROW
 
     @property
@@ -172,13 +180,13 @@ class Row:
         return label_of(self.layer, self.direction)
 
     @property
-    def key(self) -> tuple[str, str]:
-        """What sets it apart from its case's other rows."""
+    def key(self) -> RowKey:
+        """What sets the row apart from its case's other rows."""
         return self.direction, self.layer
 
     @property
-    def host_key(self) -> tuple[str, str] | None:
-        """The key of the row that it was fused into."""
+    def host_key(self) -> RowKey | None:
+        """The key of the row that this layer was fused into."""
         direction = self.fused_into_direction or self.direction
         return None if self.fused_into is None else (direction, self.fused_into)
 
@@ -189,14 +197,14 @@ class Row:
 
     @property
     def compute_ms(self) -> float | None:
-        """Its time in the model, without communication."""
+        """The row's time in the model, without communication."""
         if self.in_model_ms is None:
             return None
         return max(round(self.in_model_ms - (self.comm_exposed_ms or 0), 6), 0.0)
 
     @property
     def is_merged(self) -> bool:
-        """It has no time of its own, because another row holds all of it."""
+        """Whether the row has no time of its own, because another row holds all of its work."""
         return self.fused_into is not None and self.in_model_ms is None and self.own_ms is None
 
     @property
@@ -218,8 +226,8 @@ class Notice:
     code: str
     message: str
     advice: str
-    layers: tuple[str, ...] = field(default=(), compare=False)  # the labels of all that it is about
-    value: float | None = field(default=None, compare=False)  # the figure that raised it
+    layers: tuple[str, ...] = field(default=(), compare=False)  # the labels of the rows concerned
+    value: float | None = field(default=None, compare=False)  # the figure that raised the warning
     cause: str | None = field(default=None, compare=False)  # if its code can have several
 
 
@@ -252,36 +260,41 @@ class Case:
     deployment: Deployment | None = field(default=None, repr=False)  # of a model in a file
     board: Board | None = field(default=None, repr=False)
     power: Power | None = field(default=None, repr=False)
-    energy_missing: str | None = None  # why there is no `power`, if it was asked for
+    energy_missing: str | None = None  # why there is no `power`, if energy was asked for
     memory: Memory | None = field(default=None, repr=False)
     peaks: Peaks | None = field(default=None, repr=False)
     reference: str | None = None  # the earlier case that its rows' errors are against
-    out_of_memory: str | None = None  # if so, what was said, and nothing was measured
+    out_of_memory: str | None = None  # If the case did not fit: why. Nothing was measured.
     tool: str | None = None  # the other profiler that measured it, whose times are in `alone`
     notes: list[str] = field(default_factory=list)
     warnings: list[Notice] = field(default_factory=list)
     method: Method = field(default_factory=Method, repr=False)
-    # Where it ran, and with what. If they are empty, they are the run's.
+    # Where the case ran, and with what. If these are empty, the run's own apply.
     machine: dict[str, str] = field(default_factory=dict, repr=False)
     versions: dict[str, str] = field(default_factory=dict, repr=False)
     loops: list[Loop] = field(default_factory=list, repr=False)
     compiler_options: dict[str, str] = field(default_factory=dict)  # the model's own
     program: str | None = None  # the jitted function that it is, of those in a trace
-    devices: int | None = None  # how many ran it
-    mesh: Mesh | None = field(default=None, repr=False)  # if several did
+    devices: int | None = None  # how many devices ran the case
+    mesh: Mesh | None = field(default=None, repr=False)  # if several devices ran the case
     accelerator: str | None = None  # cpu or gpu, on a device that may have both
     chip: Chip | None = field(default=None, repr=False)  # what a summary's lower bounds are for
     host: str | None = None  # its location, where the run has the same case from another too
 
     @property
     def label(self) -> str:
-        """What sets it apart from the run's other cases."""
-        host = self.location if self.location != "local" and not self.board else None
-        batch = f"batch {self.batch}" if self.batch else None
-        several = f"{self.devices} devices" if self.mesh and not self.is_one_of_several else None
-        gpu = "gpu" if self.accelerator == "gpu" else None
-        facts = [self.program, host, self.device, gpu, several, self.signature, batch, self.size]
-        facts.append(self.quantize or self.dtype)
+        """What sets the case apart from the run's other cases."""
+        facts = [
+            self.program,
+            self.location if self.location != "local" and not self.board else None,
+            self.device,
+            "gpu" if self.accelerator == "gpu" else None,
+            f"{self.devices} devices" if self.mesh and not self.is_one_of_several else None,
+            self.signature,
+            f"batch {self.batch}" if self.batch else None,
+            self.size,
+            self.quantize or self.dtype,
+        ]
         return ", ".join(filter(None, facts))
 
     @property
@@ -292,12 +305,12 @@ class Case:
 
     @property
     def is_one_of_several(self) -> bool:
-        """Whether it has only some of a program's devices: one of an import, or one process's."""
+        """Whether the case has only some of a program's devices: an import's, or a process's."""
         return bool(self.mesh and 0 < len(self.mesh.members) < (self.devices or 1))
 
     @property
     def is_imported_trace(self) -> bool:
-        """Then nothing is known of its model but what the trace says."""
+        """Whether nothing is known of the model but what a trace says."""
         return self.tracing is not None and self.model_ms is None and not self.inputs
 
     @property
@@ -315,12 +328,12 @@ class Case:
 
     @property
     def adapter(self) -> str | None:
-        """The GPU, where it is an accelerator beside the device's CPU."""
+        """The name of the GPU, where that is an accelerator beside the device's CPU."""
         return self.deployment.adapter if self.deployment else None
 
     @property
     def runtime_version(self) -> str | None:
-        """With its name. It is only the name where `versions` has the rest."""
+        """The runtime's name and version, or only its name where `versions` has the rest."""
         return self.deployment.runtime if self.deployment else self.runtime
 
     @property
@@ -329,7 +342,7 @@ class Case:
 
     @property
     def peak_memory_bytes(self) -> int | None:
-        """Of the process that loaded it, or else of the device's allocator."""
+        """The peak of the process that loaded the model, or else of the device's allocator."""
         if self.deployment:
             return self.deployment.memory_peak_bytes
         return self.memory.device_peak if self.memory else None
@@ -341,13 +354,13 @@ class Case:
 
     @property
     def energy_mj(self) -> float | None:
-        """Of one call of the whole model, with the idle draw."""
+        """The energy of one call of the whole model, with the idle draw."""
         watts = self.power.model_w if self.power else None
         return None if watts is None or self.model_ms is None else watts * self.model_ms
 
     @property
     def statistic(self) -> str:
-        """Which one its rows' times are."""
+        """Which statistic the rows' times alone are: `median`, `mean` or `min`."""
         return next(filter(None, (row.alone.statistic for row in self.rows)), "median")
 
     @property
@@ -360,7 +373,7 @@ class Case:
 
     @property
     def platform(self) -> str | None:
-        return self.device and self.device.partition(":")[0]
+        return self.device.partition(":")[0] if self.device else None
 
     @property
     def is_on_gpu(self) -> bool:
@@ -372,7 +385,8 @@ class Case:
         if self.in_model_ms is None:
             return None
         rows = [row for row in self.rows if row.layer not in WAITING_ROWS]
-        gaps_ms = sum(k.time_ms for row in rows for k in row.kernels if not k.launches)
+        kernels = [kernel for row in rows for kernel in row.kernels]
+        gaps_ms = sum(kernel.time_ms for kernel in kernels if not kernel.launches)
         return sum(row.in_model_ms or 0.0 for row in rows) - gaps_ms
 
     @property
@@ -432,13 +446,13 @@ class Plan:
     keys: list[str]
     done: list[str]
     of_cases: list[str]  # the key of each of the run's cases
-    failed: dict[str, str] = field(default_factory=dict)  # why, of those that were given up
+    failed: dict[str, str] = field(default_factory=dict)  # why each case that was given up failed
     fingerprint: str | None = None  # of the model's files
     has_model_record: bool = False  # whether its files' and options' digests are saved beside it
 
 
 @dataclass(frozen=True, repr=False)
-class Profile:
+class Profile(rendering.Renderable):
     """One run. It prints as its table, and renders as one in a notebook."""
 
     model: str
@@ -472,13 +486,17 @@ class Profile:
         filter: str | Sequence[str] | None = None,
     ) -> str:
         """The run as `table`, `csv`, `json`, `md`, `html`, `chrome` or `deeppool` text."""
-        # Reports are built on results, so these imports must wait until they are needed.
-        from jaxprof.analysis.column_names import parse_columns
-        from jaxprof.analysis.views import View, as_filters
-        from jaxprof.reports.render import render_profile
-
-        view = View(sort, top, depth, kernels, parse_columns(columns), group, as_filters(filter))
-        return render_profile(self, format, view)
+        return rendering.profile_text(
+            self,
+            format,
+            sort=sort,
+            top=top,
+            depth=depth,
+            kernels=kernels,
+            columns=columns,
+            group=group,
+            filter=filter,
+        )
 
     def to_pandas(
         self,
@@ -488,18 +506,7 @@ class Profile:
         filter: str | Sequence[str] | None = None,
     ) -> Any:
         """A DataFrame with the CSV's rows and columns. It needs pandas."""
-        from jaxprof.analysis.views import View, as_filters
-        from jaxprof.reports.exports.data_frame import data_frame
-
-        return data_frame(
-            self, View(depth=depth, kernels=True, group=group, filters=as_filters(filter))
-        )
-
-    def __repr__(self) -> str:
-        return self.render().rstrip()
-
-    def _repr_html_(self) -> str:
-        return self.render("html")
+        return rendering.profile_frame(self, depth=depth, group=group, filter=filter)
 
 
 def total(values: Iterable[_Number | None]) -> _Number | None:
@@ -509,13 +516,18 @@ def total(values: Iterable[_Number | None]) -> _Number | None:
 
 
 def most(values: Iterable[_Number | None]) -> _Number | None:
-    """The largest of those that are known."""
+    """The largest of the values that are known."""
     return max((value for value in values if value is not None), default=None)
 
 
 def label_of(layer: str, direction: str) -> str:
     is_plain = direction == FORWARD or layer == OPTIMIZER_ROW
     return layer if is_plain else f"{layer} ({direction})"
+
+
+def is_bracketed(layer: str) -> bool:
+    """Whether jaxprof made up this name, as it does `(loss)` and `(idle)`."""
+    return layer.startswith("(")
 
 
 def format_shape(shape: Iterable[int]) -> str:

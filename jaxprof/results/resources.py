@@ -1,4 +1,4 @@
-"""What a whole case takes of its device, and what that device can give."""
+"""A case's device: what the case takes of it, what it can give, and the state that it was in."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -24,9 +24,9 @@ class Memory:
     arguments: int
     outputs: int
     temporaries: int
-    device_peak: int | None = None  # the allocator's, if it reached a new one in this case
+    device_peak: int | None = None  # the allocator's peak, if this case raised it
     donated: int = 0  # of the arguments, which hold outputs that are not counted again
-    # In a summary, which has no device of its own: what it was compiled for, and how many of those.
+    # In a summary, which has no device of its own: the kind and number of devices compiled for.
     compiled_for: str | None = None
     devices: int = 1
 
@@ -59,7 +59,7 @@ class Bandwidth:
 
 @dataclass(frozen=True)
 class Peaks:
-    """The most that small kernels reached on the device."""
+    """The highest rates that small kernels reached on the device."""
 
     flops_per_s: dict[str, float] = field(default_factory=dict)  # by dtype
     bandwidths: list[Bandwidth] = field(default_factory=list)  # smallest first
@@ -77,9 +77,10 @@ class Peaks:
         )
 
     def bandwidth(self, size: int) -> float | None:
-        """The best from the last kernel that moved no more than this, and from any larger one."""
+        """The best rate of the last kernel that moved at most `size` bytes, and of larger ones."""
         start = max((each.size for each in self.bandwidths if each.size <= size), default=0)
-        return max((b.bytes_per_s for b in self.bandwidths if b.size >= start), default=None)
+        rates = [each.bytes_per_s for each in self.bandwidths if each.size >= start]
+        return max(rates, default=None)
 
 
 @dataclass(frozen=True)

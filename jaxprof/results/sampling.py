@@ -26,7 +26,8 @@ STEADY_SHARE = 0.9
 _WARM_S = 0.01
 _MOST_WARM_CALLS = 5
 
-# By the whole model's time. A longer burst spends less on warming up, but leaves fewer rounds.
+# Calls in a burst, by the whole model's seconds.
+# A longer burst spends less on warming up, but leaves fewer rounds.
 _BURST_SIZES = ((0.05, 10), (0.2, 5), (2.0, 3), (math.inf, 2))
 
 _POWER_BUDGET_S = 30.0
@@ -60,7 +61,7 @@ class Sampling:
         if self.runs is None:
             return next(size for longest_s, size in _BURST_SIZES if model_s < longest_s)
         size, larger_bursts = divmod(self.runs, self._planned_rounds(self.runs))
-        return size + (round_index < larger_bursts)
+        return size + 1 if round_index < larger_bursts else size
 
     def progress(self, rounds: float, seconds: float) -> float:
         if self.runs is None:
@@ -75,9 +76,11 @@ class Sampling:
             return True
         if self.runs is not None or len(model) < USUAL_ROUNDS:
             return False
-        estimates = [_estimate(bursts) for bursts in layers]
+        estimates = [_estimate_median(bursts) for bursts in layers]
+        whole_ms = sum(median for median, _ in estimates)
         steady_ms = sum(median for median, is_steady in estimates if is_steady)
-        return _estimate(model)[1] and steady_ms >= STEADY_SHARE * sum(m for m, _ in estimates)
+        _, is_model_steady = _estimate_median(model)
+        return is_model_steady and steady_ms >= STEADY_SHARE * whole_ms
 
     @staticmethod
     def _planned_rounds(runs: int) -> int:
@@ -85,7 +88,7 @@ class Sampling:
 
 
 def worth_metering(times_ms: Mapping[_Key, float], reading_s: float) -> list[_Key]:
-    """A sensor needs most of a second for each, so only the costliest get their own reading."""
+    """The layers that get a power reading: only the costliest, as each takes most of a second."""
     least_ms, spent_s = _LEAST_METERED_SHARE * sum(times_ms.values()), 0.0
     chosen: list[_Key] = []
     for key in sorted(times_ms, key=times_ms.__getitem__, reverse=True):
@@ -96,7 +99,7 @@ def worth_metering(times_ms: Mapping[_Key, float], reading_s: float) -> list[_Ke
     return chosen
 
 
-def _estimate(bursts: Sequence[Burst]) -> tuple[float, bool]:
+def _estimate_median(bursts: Sequence[Burst]) -> tuple[float, bool]:
     """The median of the rounds' medians, and whether it is steady."""
     medians = [statistics.median(burst.samples_ms) for burst in bursts]
     median = statistics.median(medians)

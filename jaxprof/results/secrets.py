@@ -13,13 +13,13 @@ MASK = "***"
 
 # A name that has one of these words anywhere names a secret.
 _SECRET_WORDS = re.compile(r"passw(or)?d|passphrase|secret|credential|apikey|authorization|webhook")
-# These do so as a whole word, unless the next one says what of it is meant, as in `token_id`.
+# These name a secret as a whole word, unless the next word narrows the meaning, as in `token_id`.
 _WHOLE_WORDS = re.compile(r"\w*token|auth|bearer|cookies?")
 _ABOUT_A_SECRET = re.compile(
     r"ids?|idx|index|len|length|dim|size|types?|count|limit|budget|drop\w*|embed\w*|mix\w*|mask\w*"
     r"|level|loss|weights?|rate|ratio|file|path|dir|mode|method|to|per"
 )
-# These do so only as a name's last word, unlike in `key_size`.
+# These name a secret only as a name's last word, unlike in `key_size`.
 _LAST_WORDS = re.compile(
     r"(access|private|license)?key|pass|passcode|pw|pwd|pin|pat|creds?|sig|sas|dsn"
 )
@@ -30,11 +30,12 @@ _HARMLESS_NAMES = re.compile(
     r"|(^|_)(forward|backward|first|second|single|one|two|multi|low|high)_pass$"
     r"|^(n|num|max|min)_(token|key|pass)"
 )
-# Their values tell runs apart, however random they look.
+# The values of these options tell runs apart, however random they look.
 _NAMES_OF_RUNS = re.compile(r"-*(revision|commit|git[-_](sha|hash)|(run|exp\w*)[-_](name|id))")
 _PLAIN_QUERIES = ("split=", "revision=", "version=", "format=", "config=", "subset=", "region=")
-# Tools commonly give these letters to a password, a key or a token, and these to a login.
-_SECRET_FLAGS, _LOGIN_FLAGS = ("-p", "-P", "-k", "-t"), ("-u", "--user", "--login")
+# Tools commonly give these letters to a password, a key or a token.
+_SECRET_FLAGS = ("-p", "-P", "-k", "-t")
+_LOGIN_FLAGS = ("-u", "--user", "--login")
 _MIXED_WORD = re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)\w{8,}")
 _SWITCH = re.compile(r"true|false|none|null|yes|no|", re.IGNORECASE)
 _SMALL_NUMBER = re.compile(r"-?(\d{1,5}|\d*\.\d+)(e-?\d+)?", re.IGNORECASE)
@@ -127,8 +128,12 @@ def _secrets_in(words: Sequence[str]) -> Iterator[str]:
     """For each word, the end of it that is a secret, or nothing."""
     secret = ""
     for before, word in itertools.pairwise(["", *words]):
-        is_one_more = secret == before != "" and _MIXED_WORD.fullmatch(word)  # as in --keys A B
-        yield (secret := word if is_one_more else _secret_in_argument(before, word))
+        follows_a_secret = bool(secret) and secret == before  # as B does in --keys A B
+        if follows_a_secret and _MIXED_WORD.fullmatch(word):
+            secret = word
+        else:
+            secret = _secret_in_argument(before, word)
+        yield secret
 
 
 def secrets_in_environment() -> set[str]:
@@ -210,7 +215,7 @@ def _mask_if_random(found: re.Match[str]) -> str:
 
 
 def _looks_random(word: str) -> bool:
-    """Whether it has long runs of letters and digits that make few words.
+    """Whether the word has long runs of letters and digits that make few words.
 
     A name is split often, as `lr3e4_bs256` is, or else it reads, as `ResNet50ImageNet` does.
     """

@@ -3,15 +3,16 @@
 import os
 import shutil
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from jaxprof.errors import RequestError, RunError, did_you_mean
 from jaxprof.results import published
-from jaxprof.results.choosing import chosen
+from jaxprof.results.case_selection import select_cases
 from jaxprof.results.file_format.json_file import read_json, to_json
-from jaxprof.results.job_parts import joined
 from jaxprof.results.masking import masked
 from jaxprof.results.paths import exists, expanded
 from jaxprof.results.profile import Profile
@@ -19,7 +20,7 @@ from jaxprof.whole_files import write_whole
 
 DEFAULT_LOGDIR = "traces"
 RUN_FILE, _PART_FILE = "profile.json", "part-{}.json"
-_FROM_THE_END = {"latest": 0, "previous": 1}
+_FROM_THE_END = {"latest": 1, "previous": 2}
 
 
 def id_for_now() -> str:
@@ -29,9 +30,23 @@ def id_for_now() -> str:
 
 
 def _read_folder(folder: Path) -> Profile:
-    """The parts of a job's processes are newer than the run that one of them made of those."""
+    """The parts that a job's processes saved are newer than the run that one of them joined."""
     parts = [read_json(file) for file in sorted(folder.glob(_PART_FILE.format("*")))]
-    return joined(parts) if parts and all(x.job for x in parts) else read_json(folder / RUN_FILE)
+    if parts and all(part.job for part in parts):
+        return _join_parts(parts)
+    return read_json(folder / RUN_FILE)
+
+
+def _join_parts(parts: Sequence[Profile]) -> Profile:
+    """One run of what a job's processes saved. It is partial if any part is partial or missing."""
+    parts = sorted(parts, key=lambda part: part.job[0].process)
+    first = parts[0]
+    return replace(
+        first,
+        cases=[case for part in parts for case in part.cases],
+        job=[part.job[0] for part in parts],
+        partial=len(parts) < first.job[0].processes or any(part.partial for part in parts),
+    )
 
 
 class RunStore:
@@ -73,7 +88,7 @@ class RunStore:
 
     def remove_jobs_folder(self, folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
-        with suppress(OSError):  # Another run's may be there.
+        with suppress(OSError):  # Another run's folder may be there.
             folder.parent.rmdir()
 
     def save(self, profile: Profile) -> None:
@@ -83,11 +98,11 @@ class RunStore:
     def save_part(self, part: Profile, process: int) -> None:
         """Any of a job's processes may be the first to save."""
         run_id, content = str(part.id), to_json(masked(part)).encode()
-        with suppress(OSError):  # Writing reports it.
+        with suppress(OSError):  # `write` reports the failure.
             self.folder(run_id).mkdir(parents=True, exist_ok=True)
         self.write(run_id, _PART_FILE.format(process), content)
         if not (self.folder(run_id) / RUN_FILE).exists():
-            self.save(joined([part]))
+            self.save(_join_parts([part]))
 
     def write(self, run_id: str, name: str, content: bytes) -> None:
         try:
@@ -96,7 +111,7 @@ class RunStore:
             raise self._cannot_save(error) from error
 
     def ids(self) -> list[str]:
-        """Oldest first."""
+        """The IDs of the saved runs, oldest first."""
         files = self._runs.glob(f"*/{RUN_FILE}") if exists(self._runs) else ()
         return sorted(file.parent.name for file in files)
 
@@ -104,7 +119,7 @@ class RunStore:
         return masked(self.read_as_saved(run_id))
 
     def read_as_saved(self, run_id: str) -> Profile:
-        """For --resume, which needs the command's real paths. It is not fit to show."""
+        """For --resume, which needs the command's real paths. The result is not fit to show."""
         return _read_folder(self._runs / run_id)
 
     def load(self, run: str | os.PathLike[str]) -> Profile:
@@ -114,7 +129,7 @@ class RunStore:
         run = os.fspath(run)
         name, at, choice = run.rpartition("@")
         if at and name and "/" not in choice.replace("://", "") and not exists(run):
-            return chosen(self._load(name), choice)
+            return select_cases(self._load(name), choice)
         return self._load(run)
 
     def _load(self, run: str) -> Profile:
@@ -125,9 +140,9 @@ class RunStore:
             return self.read(run)
         if run not in _FROM_THE_END and exists(run):
             return masked(_read_folder(path) if path.is_dir() else read_json(path))
-        matches = [each for each in ids if each.startswith(run)]
         if run in _FROM_THE_END:
-            matches = ids[::-1][_FROM_THE_END[run] :][:1]
+            return self._load_recent(ids, _FROM_THE_END[run])
+        matches = [each for each in ids if each.startswith(run)]
         if len(matches) == 1:
             return self.read(matches[0])
         if matches:
@@ -135,17 +150,20 @@ class RunStore:
                 f"{len(matches)} runs start with '{run}', the latest being {matches[-1]}.",
                 "Give more of the ID. `jaxprof runs` lists them.",
             )
-        if run in _FROM_THE_END:
-            count = "is only one saved run" if ids else "are no saved runs"
-            raise RequestError(
-                f"There {count} in {self.logdir}.",
-                "Make one with `jaxprof layers squeezenet`, or name another folder with --logdir.",
-            )
         raise RequestError(
             f"'{run}' is neither a file nor a run in {self.logdir}.",
             did_you_mean(run, [*_FROM_THE_END, *ids, *published.ids()])
             + "`jaxprof runs` lists the saved runs.",
         )
+
+    def _load_recent(self, ids: Sequence[str], from_the_end: int) -> Profile:
+        if len(ids) < from_the_end:
+            count = "is only one saved run" if ids else "are no saved runs"
+            raise RequestError(
+                f"There {count} in {self.logdir}.",
+                "Make one with `jaxprof layers squeezenet`, or name another folder with --logdir.",
+            )
+        return self.read(ids[-from_the_end])
 
     def _cannot_save(self, error: OSError) -> RunError:
         return RunError(

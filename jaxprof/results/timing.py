@@ -1,4 +1,4 @@
-"""Timed samples and their statistics."""
+"""Timed samples, and the figures that sum them up."""
 
 import statistics
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Self
 from jaxprof.results import stats
 from jaxprof.results.stats import quantile as quantile
 
-# Noise cannot be judged from fewer.
+# Noise cannot be judged from fewer samples.
 FEWEST_SAMPLES = 5
 
 
@@ -46,7 +46,7 @@ class Timing:
         ordered = sorted(sample for burst in bursts for sample in burst.samples_ms)
         if not ordered:
             return cls()
-        median = quantile(ordered, 0.5)
+        median = stats.quantile(ordered, 0.5)
         iqr = round(stats.iqr(ordered), 6)
         return cls(
             median_ms=median,
@@ -55,18 +55,20 @@ class Timing:
             min_ms=ordered[0],
             max_ms=ordered[-1],
             p50_ms=median,
-            p90_ms=quantile(ordered, 0.9),
-            p99_ms=quantile(ordered, 0.99),
+            p90_ms=stats.quantile(ordered, 0.9),
+            p99_ms=stats.quantile(ordered, 0.99),
             samples=len(ordered),
             bursts=list(bursts),
         )
 
     @property
     def statistic(self) -> str | None:
-        """The best that it has. Another tool's profile may have no median."""
-        return next(
-            (n for n in ("median", "mean", "min") if getattr(self, f"{n}_ms") is not None), None
-        )
+        """The name of the best statistic that is known. Another tool may give no median."""
+        if self.median_ms is not None:
+            return "median"
+        if self.mean_ms is not None:
+            return "mean"
+        return None if self.min_ms is None else "min"
 
     @property
     def typical_ms(self) -> float | None:
@@ -80,7 +82,7 @@ class Timing:
 
     @property
     def standard_error_ms(self) -> float | None:
-        """Of the median, from the ranks that bound it. It assumes no shape of the noise."""
+        """The standard error of the median, as if all samples were independent."""
         ordered = sorted(sample for burst in self.bursts for sample in burst.samples_ms)
         if len(ordered) < FEWEST_SAMPLES:
             return None
@@ -89,7 +91,7 @@ class Timing:
     @property
     def error_ms(self) -> float | None:
         """Half of the median's 95% interval. Where bursts differ more than their samples explain,
-        it goes by the bursts.
+        the interval goes by the bursts.
         """
         if (error := self.standard_error_ms) is None:
             return self.stated_error_ms
@@ -102,18 +104,22 @@ class Timing:
         return self.iqr_ms / self.median_ms if self.iqr_ms is not None and self.median_ms else None
 
 
-def pooled(timings: Sequence[Timing | None]) -> Timing:
-    """Takes one for each process. One-off costs are the first's, which had a cold cache."""
+def pool_timings(timings: Sequence[Timing | None]) -> Timing:
+    """Pools a timing from each process. One-off costs are the first's, which had a cold cache."""
     first = timings[0] or Timing()
     bursts = [
         replace(burst, process=process)
         for process, timing in enumerate(timings)
         for burst in (timing.bursts if timing else ())
     ]
-    once = {
-        name: getattr(first, name) for name in ("compile_ms", "compile_cached", "first_call_ms")
-    }
-    return replace(Timing.of(bursts), **once) if bursts else first
+    if not bursts:
+        return first
+    return replace(
+        Timing.of(bursts),
+        compile_ms=first.compile_ms,
+        compile_cached=first.compile_cached,
+        first_call_ms=first.first_call_ms,
+    )
 
 
 def summed(parts: Sequence[Sequence[Burst]], by_rank: bool) -> list[Burst]:
@@ -122,13 +128,8 @@ def summed(parts: Sequence[Sequence[Burst]], by_rank: bool) -> list[Burst]:
     By rank, the sum's median is near the medians' sum, and its spread is an upper estimate.
     """
     order = sorted if by_rank and len(parts) > 1 else list
-    return [
-        replace(
-            same[0],
-            samples_ms=[
-                round(sum(samples), 6)
-                for samples in zip(*(order(burst.samples_ms) for burst in same), strict=False)
-            ],
-        )
-        for same in zip(*parts, strict=False)
-    ]
+    sums = []
+    for same_round in zip(*parts, strict=False):
+        samples = zip(*(order(burst.samples_ms) for burst in same_round), strict=False)
+        sums.append(replace(same_round[0], samples_ms=[round(sum(each), 6) for each in samples]))
+    return sums

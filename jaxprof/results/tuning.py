@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from jaxprof.results import rendering
 from jaxprof.results.profile import Profile
 
 FASTER, SLOWER, NO_GAIN = "faster", "slower", "no clear gain"
@@ -18,8 +19,8 @@ class Candidate:
     experiment: str
     verdict: str
     reason: str | None = None  # why it was rejected or skipped
-    why: str | None = None  # it was worth trying
-    # The original's time over this one's, and the 95% interval of that.
+    why: str | None = None  # why the change was worth trying
+    # The original's time over the candidate's, and the 95% interval of that ratio.
     speedup: float | None = None
     low: float | None = None
     high: float | None = None
@@ -30,12 +31,12 @@ class Candidate:
     compiler_options: dict[str, Any] = field(default_factory=dict)
     keep_float: list[str] = field(default_factory=list)
     patch: str = ""  # a unified diff of the model's source
-    patch_folder: str = "."  # where to apply it, from the working folder
+    patch_folder: str = "."  # where to apply the patch, from the working folder
     lines: str = ""  # what to put where the model is called, or a command
 
 
 @dataclass(frozen=True, repr=False)
-class Tuning:
+class Tuning(rendering.Renderable):
     """The result of `tune`. It prints as its table, and renders as one in a notebook."""
 
     original: Profile
@@ -53,8 +54,8 @@ class Tuning:
     random: list[str]  # `weights` and `inputs`, if the errors come from random ones
     not_tried: list[str]
     partial: bool
-    failure: str | None = None  # why it is partial, unless it was interrupted
-    suggested_time_s: float | None = None  # the --time to give it, if it ran out of time
+    failure: str | None = None  # why the search is partial, unless it was interrupted
+    suggested_time_s: float | None = None  # the --time to give, if the search ran out of time
     unchecked: str | None = None  # why no change could be checked against the original
     checked_batch: int | None = None  # if the original does not fit, the batch of the errors
     lost_jobs: list[str] = field(default_factory=list)  # the experiments whose Slurm jobs failed
@@ -68,12 +69,4 @@ class Tuning:
 
     def render(self, format: str = "table", *, top: int | None = None) -> str:
         """The search as `table`, `csv`, `json`, `md` or `html` text."""
-        from jaxprof.reports.tuning import render_tuning
-
-        return render_tuning(self, format, top)
-
-    def __repr__(self) -> str:
-        return self.render().rstrip()
-
-    def _repr_html_(self) -> str:
-        return self.render("html")
+        return rendering.tuning_text(self, format, top)

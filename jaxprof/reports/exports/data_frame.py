@@ -10,12 +10,12 @@ from jaxprof.results.profile import Profile
 
 
 def data_frame(profile: Profile, view: View) -> Any:
-    """Its whole numbers and flags have types that can be unknown."""
+    """Whole numbers and flags get pandas's nullable types, so that they can be unknown."""
     try:
         import pandas
     except ImportError:
         raise RequestError("to_pandas() needs pandas.", "Run: pip install pandas") from None
     records = profile_records(masked(profile), view)
     return pandas.DataFrame(
-        {name: pandas.array([x.get(name) for x in records]) for name in COLUMNS}
+        {name: pandas.array([record.get(name) for record in records]) for name in COLUMNS}
     )

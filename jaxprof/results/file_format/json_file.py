@@ -6,7 +6,7 @@ from pathlib import Path
 from jaxprof.errors import RequestError
 from jaxprof.results.decoding import decode
 from jaxprof.results.file_format.saved_fields import saved
-from jaxprof.results.file_format.upgrading import upgraded
+from jaxprof.results.file_format.upgrading import upgrade
 from jaxprof.results.profile import Profile
 
 FORMAT_VERSION = 1
@@ -27,11 +27,12 @@ def read_json(file: Path) -> Profile:
     try:
         # As bytes, so that a byte-order mark, or the UTF-16 of a PowerShell redirect, is detected.
         with file.open("rb") as stream:
-            content = b"" if file.stat().st_size > _MOST_BYTES else stream.read(_MOST_BYTES + 1)
-            is_whole = len(content) <= _MOST_BYTES and not stream.read(1)
+            # A pipe states no size, so it is read until it has given too much.
+            is_too_large = file.stat().st_size > _MOST_BYTES
+            content = b"" if is_too_large else stream.read(_MOST_BYTES + 1)
     except OSError as error:
         raise RequestError(f"Cannot read {file}: {error.strerror}.", _WHAT_TO_GIVE) from error
-    if not is_whole:
+    if is_too_large or len(content) > _MOST_BYTES:
         raise RequestError(
             f"{file} is over {_MOST_BYTES >> 20} MiB, the limit for a run.", _WHAT_TO_GIVE
         )
@@ -53,6 +54,6 @@ def from_json(content: str | bytes, file: str) -> Profile:
             "Upgrade jaxprof to open it.",
         )
     try:
-        return upgraded(decode(Profile, document))
+        return upgrade(decode(Profile, document))
     except ValueError as error:
         raise RequestError(f"{file} is damaged: {error}.", "Measure the model again.") from error

@@ -1,13 +1,25 @@
-"""What a saved run holds of each record. Each name is also an attribute that users may read.
+"""Records to JSON and back: the fields that are saved of each, and the checks on reading them.
 
+Each saved name is also an attribute that users may read.
 Names may be added, and none may go. A type that drops a field keeps it as a property, and
 `upgrading.py` fills whatever took its place.
 """
 
-from jaxprof.results import job
 from jaxprof.results.adding_up import ROW_FIELDS
 from jaxprof.results.communication import Collective, Mesh, MeshDevice
 from jaxprof.results.deployment import Board, Deployment
+from jaxprof.results.job import (
+    Change,
+    Compile,
+    JobPart,
+    Line,
+    Phase,
+    Place,
+    Round,
+    SlowStep,
+    StepGroup,
+    Steps,
+)
 from jaxprof.results.method import Method
 from jaxprof.results.profile import Case, Kernel, Loop, Notice, Plan, Profile, Row, Span, Tracing
 from jaxprof.results.resources import Bandwidth, Chip, Memory, Peaks, Power
@@ -52,19 +64,19 @@ _NAMES = {
     Chip: "name source peaks memory_bytes",
     Peaks: "flops_per_s bandwidths is_stated",
     Bandwidth: "size bytes_per_s",
-    job.JobPart: """
+    JobPart: """
         wall_ms phases lines compiles steps timeline slice_ms device has_cache process processes
         host notes""",
-    job.Phase: "name time_ms in_steps_ms calls",
-    job.Place: "file line function text",
-    job.Line: """
+    Phase: "name time_ms in_steps_ms calls",
+    Place: "file line function text",
+    Line: """
         place activity library idle_ms hidden_ms idle_in_steps_ms hidden_in_steps_ms calls_step""",
-    job.Compile: "function place start_ms python_ms xla_ms cause changes count from_cache step",
-    job.Change: "argument what old new",
-    job.Steps: "function count timing groups slow rounds only_traced ahead_ms shared",
-    job.StepGroup: "start_ms count total_ms is_traced",
-    job.SlowStep: "number time_ms cause",
-    job.Round: "steps times_ms",
+    Compile: "function place start_ms python_ms xla_ms cause changes count from_cache step",
+    Change: "argument what old new",
+    Steps: "function count timing groups slow rounds only_traced ahead_ms shared",
+    StepGroup: "start_ms count total_ms is_traced",
+    SlowStep: "number time_ms cause",
+    Round: "steps times_ms",
 }
 SAVED_FIELDS: dict[type, list[str]] = {kind: names.split() for kind, names in _NAMES.items()}
 

@@ -7,8 +7,9 @@ from jaxprof.results.profile import Case
 
 
 def with_method(case: Case) -> Case:
+    """Works out how a case was measured, if its file does not say."""
     if case.runtime == "tflite" and not (case.accelerator or case.tool):
-        case = replace(case, accelerator="cpu")  # There was no other.
+        case = replace(case, accelerator="cpu")  # Earlier releases had no other accelerator.
     return replace(case, method=_method_of(case)) if case.method == Method() else case
 
 

@@ -12,7 +12,7 @@ SETTINGS = (
 )
 
 
-def chosen(profile: Profile, choice: str) -> Profile:
+def select_cases(profile: Profile, choice: str) -> Profile:
     wanted = [part.strip().partition("=") for part in choice.split(",")]
     cases = [
         case
@@ -22,7 +22,7 @@ def chosen(profile: Profile, choice: str) -> Profile:
     if not cases:
         raise RequestError(
             f"No case of {profile.id or profile.model} is '{choice}'.",
-            f"Give a setting, as in @batch=8, or a number: {listed(profile)}.",
+            f"Give a setting, as in @batch=8, or a number: {describe_cases(profile)}.",
         )
     return replace(profile, cases=cases, job=[], plan=None)
 
@@ -34,7 +34,7 @@ def _fits(index: int, case: Case, name: str, value: str) -> bool:
     return own in (value, f"{value}x{value}", f"{value}:0", f"ssh://{value}")
 
 
-def listed(profile: Profile) -> str:
+def describe_cases(profile: Profile) -> str:
     """Each case's number, and the settings that set it apart."""
     telling = [name for name in SETTINGS if len({getattr(c, name) for c in profile.cases}) > 1]
     return "; ".join(
