@@ -13,6 +13,7 @@ from jaxprof.results.job import JobPart
 from jaxprof.results.method import Method
 from jaxprof.results.resources import Chip, Memory, Peaks, Power
 from jaxprof.results.timing import Timing
+from jaxprof.results.warning_codes import WarningCode
 
 FORWARD, BACKWARD = "forward", "backward"
 
@@ -223,7 +224,7 @@ class Row:
 class Notice:
     """A warning about a case, with what to do about it. Its sentences are for people only."""
 
-    code: str
+    code: WarningCode
     message: str
     advice: str
     layers: tuple[str, ...] = field(default=(), compare=False)  # the labels of the rows concerned
