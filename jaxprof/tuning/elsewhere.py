@@ -115,8 +115,8 @@ def _in_job(job: Mapping[str, Any], limits: Limits, part: Part) -> bytes:
 def on_slurm(
     request: Request, spec: CaseSpec, limits: Limits, store: RunStore, progress: Progress
 ) -> Tuning:
-    from jaxprof.hosts.batch_jobs import Lost, Task
-    from jaxprof.runner.executors.on_slurm import gpus_of, job_of, jobs_for, shown
+    from jaxprof.hosts.batch_jobs import Lost
+    from jaxprof.runner.executors.on_slurm import job_of, jobs_for, shown, task_for
 
     place, folder = str(spec.on), store.jobs_folder(id_for_now())
     jobs, names = jobs_for(place, request, folder), EXPERIMENTS[spec.runtime]
@@ -125,14 +125,19 @@ def on_slurm(
     tried: list[Tried] = []
     not_tried: list[str] = []
     lost: list[str] = []
+    fixes: list[str] = []
 
     def run(parts: Mapping[str, Part]) -> None:
         work = partial(_in_job, job_of(request, [spec], folder), limits)
-        tasks = [Task(name, partial(work, part), gpus_of(spec)) for name, part in parts.items()]
+        tasks = [task_for(name, partial(work, part), spec) for name, part in parts.items()]
         for task, found in jobs.run(tasks, shown(place, progress)):
             if isinstance(found, Lost):
                 lost.append(task.name.replace("_", " "))
-                not_tried.append(f"{lost[-1]}: its job failed twice ({found.reason})")
+                failed = "failed twice" if found.attempts > 1 else "failed"
+                not_tried.append(f"{lost[-1]}: its job {failed} ({found.reason})")
+                if found.fix:
+                    fixes.append(found.fix)
+                    not_tried[-1] += f". {found.fix.removesuffix('.')}"
             elif isinstance(content := pickle.loads(found), Failure):
                 raise content.at("the nodes")
             else:
@@ -146,7 +151,7 @@ def on_slurm(
         count, earlier = len(results), Part((), True, list(tried), list(not_tried))
         run({"combination": earlier} if results else {})
         last = results[-1] if len(results) > count else None
-        failure = None if last else "The job that confirms the best change failed twice."
+        failure = None if last else "The job that confirms the best change failed."
     except (KeyboardInterrupt, JaxprofError) as error:
         if not results:
             raise
@@ -156,7 +161,9 @@ def on_slurm(
         if not lost:
             store.remove_jobs_folder(folder)
     if not results:
-        raise RunError(f"No job gave a result. For {not_tried[0]}.", "Run it again.")
+        raise RunError(
+            f"No job gave a result. For {not_tried[0]}.", "" if fixes else "Run it again."
+        )
     last = last or replace(
         results[0], candidates=ranked(tried), not_tried=not_tried, partial=True, failure=failure
     )

@@ -15,7 +15,7 @@ from support.commands import COMMAND, write
 from support.commands import jaxprof as command
 
 import jaxprof
-from jaxprof.hosts.batch_jobs import BatchJobs, Lost, Task
+from jaxprof.hosts.batch_jobs import BatchJobs, Ending, Task
 from jaxprof.tuning import elsewhere
 
 pytestmark = pytest.mark.xdist_group("cluster")
@@ -122,21 +122,10 @@ def test_a_job_that_is_killed_cancelled_or_pre_empted_or_loses_its_node_is_tried
     assert list(Path("jobs").glob("*_log.out")) and not list(Path("jobs").glob("*.pkl"))
     cluster.ask("scontrol", "update", "NodeName=node1,node2", "State=RESUME")
     assert [Path(task.name).read_text() for task in tasks] == ["xx"] * 4
-    assert isinstance(results["killed"], Lost) and "was killed" in results["killed"].reason
+    killed = results["killed"]
+    assert (killed.ending, killed.attempts, killed.fix) == (Ending.CRASHED, 2, None)
+    assert "was killed, and its log is" in killed.reason
     assert all(results[name].isdigit() for name in names[1:])
-
-
-def test_a_cpu_case_gets_its_node_to_itself_and_a_gpu_case_asks_for_its_gpus(cluster):
-    def shared():
-        return subprocess.check_output(["scontrol", "show", "job", os.environ["SLURM_JOB_ID"]])
-
-    jobs = BatchJobs(Path("jobs"), "one", {"time": "7"})
-    ((_, facts),) = jobs.run([Task("cpu", shared)], lambda *_: None)
-    assert all(x in facts for x in (b"OverSubscribe=NO", b"TimeLimit=00:07:00", b"Partition=one"))
-    script = next(Path("jobs").glob("*.sh"))
-    assert "#SBATCH --exclusive\n" in script.read_text()
-    done = command("layers", *MODEL, "--on=slurm", "--device=gpu", "--data-parallel=2")
-    assert done.code == 2 and "Slurm refused the jobs" in done.err and "gres" in done.err
 
 
 def test_what_no_job_could_get_past_ends_the_run_with_its_cause(cluster, monkeypatch):
@@ -148,6 +137,15 @@ def test_what_no_job_could_get_past_ends_the_run_with_its_cause(cluster, monkeyp
     assert "Did you mean 'main'" in refusal("--on=slurm:mian")
     assert "cannot set wrap" in refusal("--on=slurm", "--sbatch=wrap=id")
     assert "Cannot read --sbatch" in refusal("--on=slurm", "--sbatch=mem=1\nid")
+    assert "SLURM_CLUSTERS" in refusal("--on=slurm", "--sbatch=clusters=other")
+    for variable, clusters in (("SBATCH_CLUSTERS", "other"), ("SLURM_CLUSTERS", "tests,other")):
+        with monkeypatch.context() as patch:
+            patch.setenv(variable, clusters)
+            assert variable in refusal("--on=slurm")
+    no_gpus = refusal("--on=slurm", "--device=gpu", "--data-parallel=2")
+    assert "that it has the GPUs" in no_gpus
+    assert "Slurm refused the jobs" in refusal("--on=slurm", "--sbatch=gres=fpga:1")
+    assert "would never start" in refusal("--on=slurm:one", "--sbatch=time=61")
     assert "--on cannot be" in refusal("--on=slurm:a;id")
     assert "cannot write logs" in refusal("--on=slurm", "--logdir=a\nid")
     assert "nodes cannot write to" in refusal("--on=slurm", f"--logdir={cluster.hidden}/traces")

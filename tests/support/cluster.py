@@ -17,15 +17,19 @@ NODES = ("node1", "node2")
 
 
 class Cluster:
-    """Each node has a core of its own. Neither can see what is in `hidden`."""
+    """Each node has a core of its own. Neither can see what is in `hidden`.
 
-    def __init__(self, folder):
+    A third node has GPUs and never starts, so its jobs stay queued, where a test can read what
+    they asked for. `settings` are further lines of slurm.conf.
+    """
+
+    def __init__(self, folder, **settings):
         if os.getuid() or not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch"))):
             pytest.skip("needs root, and Debian's slurmctld, slurmd and slurm-client")
         self.folder, self.hidden = folder, folder / "hidden"
         self.hidden.mkdir(parents=True)
         self.environment = {"SLURM_CONF": str(folder / "slurm.conf")}
-        (folder / "slurm.conf").write_text(self._configuration())
+        (folder / "slurm.conf").write_text(self._configuration(settings))
         self._daemons = [self._start("slurmctld", "-D")]
         cores = sorted(os.sched_getaffinity(0))
         hiding = 'mount -t tmpfs none "$0" && exec "$@"'
@@ -40,7 +44,9 @@ class Cluster:
             raise
 
     def ask(self, *command):
-        done = subprocess.run(command, env=os.environ | self.environment, capture_output=True)
+        """Runs one of Slurm's commands, unaffected by the variables that a test has set."""
+        environment = {"PATH": os.environ["PATH"], **self.environment}
+        done = subprocess.run(command, env=environment, capture_output=True)
         return done.stdout.decode()
 
     def jobs(self, state="all"):
@@ -48,6 +54,11 @@ class Cluster:
         chosen = [] if state == "all" else [f"--states={state}"]
         lines = self.ask("squeue", "--noheader", "--array", "--format=%i %N", *chosen).splitlines()
         return [line.split() for line in lines]
+
+    def describe(self, job):
+        """What `scontrol show job` says, by field."""
+        words = self.ask("scontrol", "show", "job", job).split()
+        return dict(word.split("=", 1) for word in words if "=" in word)
 
     def wait_until_idle(self):
         command = "sinfo", "--noheader", "--Node", "--partition=main", "--format=%t"
@@ -66,12 +77,12 @@ class Cluster:
             environment = os.environ | self.environment
             return subprocess.Popen(command, env=environment, stdout=log, stderr=log)
 
-    def _configuration(self):
+    def _configuration(self, further_settings):
         with ExitStack() as probes:
             servers = [
-                probes.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)
+                probes.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(4)
             ]
-            controller, *ports = (server.getsockname()[1] for server in servers)
+            controller, unused_port, *ports = (server.getsockname()[1] for server in servers)
         settings = {
             "ClusterName": "tests",
             "SlurmctldHost": "localhost(127.0.0.1)",
@@ -90,12 +101,27 @@ class Cluster:
             "SlurmdSpoolDir": self.folder / "%n",
             "SlurmctldPidFile": self.folder / "controller.pid",
             "SlurmdPidFile": self.folder / "%n.pid",
+            **{"SelectType": "select/cons_tres", "SelectTypeParameters": "CR_CPU_Memory"},
+            **{"GresTypes": "gpu,scratch", "DefMemPerNode": 1000},
+            **further_settings,
         }
         lines = [f"{name}={value}" for name, value in settings.items()]
         lines += [
-            f"NodeName={node} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port} CPUs=1"
+            f"NodeName={node} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port} CPUs=1 "
+            "RealMemory=8000"
             for node, port in zip(NODES, ports, strict=True)
         ]
-        lines += ["PartitionName=main Nodes=ALL Default=YES", f"PartitionName=one Nodes={NODES[0]}"]
-        lines += ["PartitionName=urgent Nodes=ALL PriorityTier=2"]
+        both = ",".join(NODES)
+        lines += [
+            f"NodeName=gpunode NodeHostname=localhost NodeAddr=127.0.0.1 Port={unused_port} "
+            "CPUs=32 RealMemory=100000 Gres=gpu:h100:4,scratch:10 State=DRAIN",
+            f"PartitionName=main Nodes={both} Default=YES",
+            f"PartitionName=one Nodes={NODES[0]} MaxTime=60",
+            f"PartitionName=urgent Nodes={both} PriorityTier=2",
+            f"PartitionName=unlisted Nodes={both} Hidden=YES",
+            "PartitionName=gpu Nodes=gpunode",
+            "PartitionName=capped Nodes=gpunode MaxMemPerNode=2000",
+            "PartitionName=by-cpu Nodes=gpunode MaxMemPerCPU=2000",
+            "PartitionName=by-gpu Nodes=gpunode DefMemPerGPU=5000",
+        ]
         return "".join(f"{line}\n" for line in lines)

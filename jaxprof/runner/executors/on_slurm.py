@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from jaxprof.backends.protocol import CaseSpec, Progress
 from jaxprof.cache_folder import make_private_folder
-from jaxprof.errors import RequestError
+from jaxprof.errors import RequestError, RunError, plural
 from jaxprof.hosts.batch_jobs import BatchJobs, Lost, Task
 from jaxprof.interrupts import was_hung_up
 from jaxprof.reports.terminal.messages import say
@@ -45,9 +46,14 @@ def job_of(request: Request, specs: Sequence[CaseSpec], folder: Path) -> dict[st
     return {"request": request_text(request, model, specs), "submission": submission_of(model)}
 
 
-def gpus_of(spec: CaseSpec) -> int:
+def task_for(name: str, work: Callable[[], bytes], spec: CaseSpec) -> Task:
+    """Without --device, JAX takes a GPU if there is one, so the job asks for one if it can."""
     platform, _, number = spec.device.partition(":")
-    return int(number or 0) + (spec.data_parallel or 1) if platform == "gpu" else 0
+    is_cpu_forced = spec.model.cpu_devices or os.environ.get("JAX_PLATFORMS") == "cpu"
+    if platform == "gpu" or (platform == "auto" and not is_cpu_forced):
+        gpus = int(number or 0) + (spec.data_parallel or 1)
+        return Task(name, work, gpus, gpus_are_optional=platform == "auto")
+    return Task(name, work)
 
 
 def shown(place: str, progress: Progress) -> Progress:
@@ -111,7 +117,7 @@ class OnSlurm:
         job = job_of(request, specs, folder) | {"share": share_text(share.split(len(specs)))}
         self._specs = {name: spec for spec in specs for name in _names(spec, request)}
         self._tasks = [
-            Task(name, partial(serving.measure_in_job, job | {"keys": [spec.key]}), gpus_of(spec))
+            task_for(name, partial(serving.measure_in_job, job | {"keys": [spec.key]}), spec)
             for name, spec in self._specs.items()
         ]
 
@@ -120,9 +126,18 @@ class OnSlurm:
         self._jobs.stop(cancels=not was_hung_up())
 
     def outcomes(self, progress: Progress) -> Iterator[Outcome]:
+        over_limits: dict[str, dict[CaseSpec, Lost]] = {}  # by their fix
         try:
             for task, result in self._jobs.run(self._tasks, shown(self._place, progress)):
-                yield _outcome(self._specs[task.name], result)
+                spec = self._specs[task.name]
+                if isinstance(result, Lost) and result.fix:
+                    over_limits.setdefault(result.fix, {})[spec] = result
+                else:
+                    yield _outcome(spec, result)
+            for fix, losses in over_limits.items():
+                spec, lost = next(iter(losses.items()))
+                cause = f"{plural(len(losses), 'case')} failed. For {spec.key}, {lost.reason}."
+                yield Outcome(spec, failure=RunError(cause, fix))
         except RequestError as error:
             self._jobs.stop()
             yield Outcome(next(iter(self._specs.values())), failure=error)
