@@ -12,7 +12,7 @@ from jaxprof.graph.counting import CountingModel
 from jaxprof.graph.layers import LayerGraph
 from jaxprof.graph.ops import Counts
 
-_SETTING, _USUAL_LIMIT_S = "JAXPROF_LOOP_SECONDS", 20.0
+_LIMIT_VARIABLE, _USUAL_LIMIT_S = "JAXPROF_LOOP_SECONDS", 20.0
 _MOST_ITERATIONS = 2**31 - 1
 _GROWTH, _LEAST_GROWTH = 32, 1.5
 # The next try is planned for this part of the time left, since its iterations may be slower.
@@ -22,9 +22,9 @@ _MARGIN = 0.8
 def count_branches(
     graph: LayerGraph, model: CountingModel, run: Callable[..., list[Any]], arrays: Sequence[Any]
 ) -> Counts:
-    """A running program cannot be interrupted, so each try is allowed only so many iterations.
+    """Counts how often each loop body and branch runs. `run` is the compiled `model`.
 
-    `run` is the compiled `model`.
+    A running program cannot be interrupted, so each try is allowed only so many iterations.
     """
     limit_s, allowed = _limit_s(), 1
     deadline = time.perf_counter() + limit_s
@@ -45,16 +45,18 @@ def count_branches(
                 f"The limit is {limit_s:g} seconds.",
                 "Made-up inputs and random weights may never meet its condition: give real ones, "
                 "with --input FILE.npy and --weights. If the loop really needs longer, raise "
-                f"{_SETTING}.",
+                f"{_LIMIT_VARIABLE}.",
             )
         allowed = min(round(allowed * growth), _MOST_ITERATIONS)
 
 
 def _limit_s() -> float:
-    text = os.environ.get(_SETTING) or str(_USUAL_LIMIT_S)
+    text = os.environ.get(_LIMIT_VARIABLE) or str(_USUAL_LIMIT_S)
     try:
         if (seconds := float(text)) > 0:
             return seconds
     except ValueError:
         pass
-    raise RequestError(f"{_SETTING} cannot be '{text}'.", "Give a number of seconds above zero.")
+    raise RequestError(
+        f"{_LIMIT_VARIABLE} cannot be '{text}'.", "Give a number of seconds above zero."
+    )

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -17,12 +18,12 @@ from jaxprof.results.resources import Bandwidth, Peaks
 # larger than the model's largest layer, so none needs more memory than that.
 _SIZES = tuple(2**20 * 4**step for step in range(5))
 # A layer's bytes are a count of its arrays, and it may move somewhat fewer.
-_CLEARLY = 1.25
+_BYTES_MARGIN = 1.25
 _RATES = "rates.json"
 
 
-class Kernels(Protocol):
-    """A back end's. Each measurement is None where the device cannot run it."""
+class PeakKernels(Protocol):
+    """A back end's small kernels. Each measurement is None where the device cannot run it."""
 
     @property
     def identity(self) -> Sequence[object]:
@@ -30,14 +31,14 @@ class Kernels(Protocol):
 
     @property
     def least_size(self) -> int:
-        """A kernel that moves less shows the cost of a call, and not the bandwidth."""
+        """The fewest bytes to move. A smaller kernel shows the cost of a call, not bandwidth."""
 
     def flops_per_s(self, dtype: str) -> float | None: ...
 
     def bytes_per_s(self, size: int) -> float | None: ...
 
 
-def peaks_for(case: Case, kernels: Kernels, progress: Progress) -> Peaks:
+def peaks_for(case: Case, kernels: PeakKernels, progress: Progress) -> Peaks:
     reached: dict[str, float] = {}
     for row in case.rows:
         if row.flops and (dtype := arithmetic_of(row)):
@@ -49,12 +50,14 @@ def peaks_for(case: Case, kernels: Kernels, progress: Progress) -> Peaks:
     known = _read(entry)
     # A layer that beats the peak shows that the peak was measured while the machine was busy.
     dtypes = [dtype for dtype, rate in reached.items() if known.get(dtype, -1) < rate]
-    doubted = [size for size in sizes if _CLEARLY * known.get(str(size), -1) < _rate_at(size, case)]
-    wanted = [*dtypes, *map(str, doubted)]
-    for done, key in enumerate(wanted):
+    doubted = [
+        size for size in sizes if _BYTES_MARGIN * known.get(str(size), -1) < _rate_at(size, case)
+    ]
+    wanted = {dtype: partial(kernels.flops_per_s, dtype) for dtype in dtypes}
+    wanted |= {str(size): partial(kernels.bytes_per_s, size) for size in doubted}
+    for done, (key, measure) in enumerate(wanted.items()):
         progress("Finding the device's peaks", done / len(wanted))
-        rate = kernels.bytes_per_s(int(key)) if key.isdecimal() else kernels.flops_per_s(key)
-        if rate:
+        if rate := measure():
             known[key] = max(known.get(key, 0), float(round(rate)))
     if wanted and entry:
         with suppress(OSError):
@@ -68,18 +71,23 @@ def peaks_for(case: Case, kernels: Kernels, progress: Progress) -> Peaks:
 
 
 def _rate_at(size: int, case: Case) -> float:
-    """The most bytes in a second, of the layers that are too large for a nearer cache."""
+    """The highest bandwidth among the layers that move at least `size` bytes in a call.
+
+    Those layers are too large for a nearer cache.
+    """
     rates = [bytes_per_s(row) for row in case.rows if (row.bytes or 0) >= size * (row.calls or 1)]
     return most(rates) or 0.0
 
 
-def _entry_for(kernels: Kernels) -> Path | None:
-    folder, name = cache_folder("peaks"), hashlib.sha256(repr(kernels.identity).encode())
-    return folder and folder / name.hexdigest()[:32]
+def _entry_for(kernels: PeakKernels) -> Path | None:
+    folder = cache_folder("peaks")
+    if folder is None:
+        return None
+    return folder / hashlib.sha256(repr(kernels.identity).encode()).hexdigest()[:32]
 
 
 def _read(entry: Path | None) -> dict[str, float]:
-    with suppress(OSError, ValueError):  # Another run may be writing it.
+    with suppress(OSError, ValueError):  # Another run may be writing the entry.
         if entry and is_intact(entry):
             return dict(json.loads((entry / _RATES).read_bytes()))
     return {}

@@ -1,4 +1,4 @@
-"""Tells the frames of the user's own code from those of JAX, the frameworks and jaxprof."""
+"""Finds the lines of the user's own code that led to an operation or a module."""
 
 import sys
 from functools import cache
@@ -8,7 +8,7 @@ from types import CodeType, FrameType
 from jaxprof.code_owner import is_model_code
 from jaxprof.graph import internals
 
-# A function, and the instruction that it is at.
+# A function's code, and the offset of the instruction that it is at.
 Place = tuple[CodeType, int]
 
 
@@ -30,7 +30,7 @@ def stack_of(equation: internals.Equation) -> tuple[Place, ...]:
 
 
 def line_of(place: Place) -> str:
-    """As FILE:LINE."""
+    """The place as FILE:LINE."""
     code, instruction = place
     lines = (line for start, end, line in code.co_lines() if start <= instruction < end)
     file, here = Path(code.co_filename), Path.cwd()
@@ -39,7 +39,7 @@ def line_of(place: Place) -> str:
 
 
 def caller() -> Place | None:
-    """The user's innermost call of those that are running inside this trace."""
+    """The innermost call of the user's that is running inside this trace."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code is not internals.trace.__code__:
         if is_users(frame.f_code.co_filename):

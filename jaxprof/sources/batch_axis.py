@@ -1,4 +1,4 @@
-"""Which of a model's inputs tell its batch. It serves JAX's models and .tflite files alike."""
+"""Finds the batch among a model's inputs, for JAX's models and .tflite files alike."""
 
 import re
 from collections.abc import Sequence
@@ -16,8 +16,11 @@ _CACHE = _words("(?:k|v|kv)?caches?|kv|past_key")
 _STATE = _words("(?<!hidden_)states?|carry|stats|memory")
 _MASK = _words("masks?")
 _POSITIONS = _words("pos|positions?|pe|bias|freqs|sin|cos|cls|scale|t|timesteps?")
-CACHE, SEQUENCE = "a cache", "a sequence that the model scans over"
 _GIVE_SHAPES = "Drop --batch, and give each input's shape with --input."
+
+
+# The uses of an input that rule out a batch on axis 0, as a message names them.
+CACHE, SEQUENCE = "a cache", "a sequence that the model scans over"
 
 
 class Given(NamedTuple):
@@ -26,8 +29,7 @@ class Given(NamedTuple):
     name: str
     shape: Sequence[int]
     dtype: str
-    # What the model's own operations show it to be, if that rules out a batch on axis 0.
-    role: str | None = None
+    role: str | None = None  # CACHE or SEQUENCE, as the model's own operations show it
 
     @property
     def has_no_batch(self) -> bool:
@@ -35,7 +37,7 @@ class Given(NamedTuple):
 
 
 def with_examples(inputs: Sequence[Given]) -> list[Given]:
-    """Those whose axis 0 may be the batch. A mask or a table of positions may be shared by it."""
+    """The inputs whose axis 0 may be the batch. The batch may share a mask or a position table."""
     arrays = [x for x in inputs if len(x.shape) > 1 and not x.has_no_batch]
     lengths = {x.shape[1] for x in arrays if len(x.shape) > 2}
 
@@ -52,9 +54,9 @@ def with_examples(inputs: Sequence[Given]) -> list[Given]:
 
 
 def batch_of(inputs: Sequence[Given]) -> int | None:
-    """None where it is in doubt. State can cast doubt, but tells the batch only if it is alone."""
+    """None where the batch is in doubt. State can cast doubt, but gives the batch only alone."""
     examples = with_examples(inputs)
-    if inputs[1:] and all(_STATE.search(x.name) for x in examples):
+    if len(inputs) > 1 and all(_STATE.search(x.name) for x in examples):
         others = {x.shape[0] for x in inputs if x not in examples}
         if others - {x.shape[0] for x in examples}:
             return None
@@ -71,9 +73,10 @@ def batch_to_resize(inputs: Sequence[Given]) -> int:
     if not inputs:
         raise RequestError("The model has no array input for --batch to resize.", "Drop --batch.")
     lengths = {x.shape[0] for x in inputs if not x.has_no_batch}
-    batch = (
-        batch_of(inputs) if with_examples(inputs) else lengths.pop() if len(lengths) == 1 else None
-    )
+    if with_examples(inputs):
+        batch = batch_of(inputs)
+    else:
+        batch = lengths.pop() if len(lengths) == 1 else None
     if batch is None:
         shapes = first_few([format_shape(x.shape) for x in inputs])
         cause = f"It is not clear which of the inputs {shapes} have the batch as axis 0."
@@ -83,6 +86,7 @@ def batch_to_resize(inputs: Sequence[Given]) -> int:
 
 def check_resized(inputs: Sequence[Given], batch: int) -> None:
     """Roles show only in a trace, which is made after resizing."""
-    if wrong := next((x for x in inputs if x.role and x.shape[0] == batch), None):
-        cause = f"The input '{wrong.name}' is {wrong.role}, so its axis 0 is not a batch."
-        raise RequestError(cause, _GIVE_SHAPES)
+    for x in inputs:
+        if x.role and x.shape[0] == batch:
+            cause = f"The input '{x.name}' is {x.role}, so its axis 0 is not a batch."
+            raise RequestError(cause, _GIVE_SHAPES)

@@ -8,26 +8,28 @@ from typing import Any
 import jax
 
 from jaxprof.graph.marks import ModulePath
-from jaxprof.sources.frameworks import adapter, framework_of
+from jaxprof.sources.frameworks import adapter_for, framework_of
 from jaxprof.sources.model import parameters_of
 from jaxprof.sources.trees import is_float
 from jaxprof.sources.weights import PARAMETERS
 
+_MOST_DEPTH = 4  # how many references are followed in search of a module
+
 
 class Closure:
     def __init__(self, function: Callable[..., Any]) -> None:
-        # Each with the name of the variable that holds it. Others are met only when called.
+        # Each module with the name of its variable. Other modules are met only when called.
         self.modules = list({id(m): (path, m) for path, m in modules_in(function)}.values())
         self._parameters: list[Any] = []
         self._state: list[Any] = []
         for _, module in self.modules:
-            self.learn(module)
+            self.add_module(module)
 
     def is_modules_parameter(self, constant: Any) -> bool:
         return any(_may_be(constant, array) for array in self._parameters)
 
     def is_parameter(self, constant: Any) -> bool:
-        """For a function that takes no weights, whose other arrays of floats must be them."""
+        """For a function that takes no weights: its other float arrays must be its weights."""
         if self.is_modules_parameter(constant):
             return True
         # Beside known modules, a NumPy array is a table of constants.
@@ -35,10 +37,13 @@ class Closure:
         is_state = any(_may_be(constant, array) for array in self._state)
         return is_float(constant) and bool(constant.shape) and not is_table and not is_state
 
-    def learn(self, module: Any) -> None:
+    def add_module(self, module: Any) -> None:
         """Notes which of a module's arrays are parameters."""
-        for name, tree in adapter(str(framework_of(module))).collections_of(module).items():
-            (self._parameters if name == PARAMETERS else self._state).extend(jax.tree.leaves(tree))
+        for name, tree in adapter_for(module).collections_of(module).items():
+            if name == PARAMETERS:
+                self._parameters += jax.tree.leaves(tree)
+            else:
+                self._state += jax.tree.leaves(tree)
 
 
 def _may_be(constant: Any, array: Any) -> bool:
@@ -53,7 +58,7 @@ def modules_in(
 ) -> Iterator[tuple[ModulePath, Any]]:
     if framework_of(value) in ("nnx", "equinox") and not inspect.isclass(value):
         yield path, value
-    elif depth < 4:
+    elif depth < _MOST_DEPTH:
         for name, inner in _references(value, is_callee=not path).items():
             yield from modules_in(inner, (*path, name) if name else path, depth + 1)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jaxprof.results.secrets import MASK, is_secret_value, mask_text
 
-# A larger file is data. Only a PEM key is looked for in it, and only so far.
+# A larger file is data. Only a PEM key is looked for there, and only in this many bytes.
 _SEARCHED_BYTES = 2**16
 _PEM_KEY = re.compile(rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY")
 
@@ -68,7 +68,9 @@ def holds_a_credential(path: Path) -> bool:
 def _is_secret_setting(setting: re.Match[str], is_code: bool) -> bool:
     """In code, a value without quotes is an expression."""
     name = setting["name"]
-    value = setting["quoted"] or ("" if is_code else setting["bare"] or "").strip()
+    value = setting["quoted"] or ""
+    if setting["bare"] and not is_code:
+        value = setting["bare"].strip()
     if _PLACEHOLDER.fullmatch(value) or not is_secret_value(name, value):
         return False
     if not setting["quote"] and re.fullmatch(r"[-\d.\s}\]]+", value):

@@ -24,18 +24,21 @@ class FilterJit:
     def of(cls, wrapper: Any) -> Self:
         return cls(wrapper.donate_first, wrapper.donate_rest, options_of(wrapper._cached))
 
-    def around(self, function: Callable[..., Any], own: int = 0) -> Callable[..., Any]:
-        """The function's first `own` arguments are the wrapped object's, and not the caller's."""
+    def wrap(self, function: Callable[..., Any], own_args: int = 0) -> Callable[..., Any]:
+        """Makes each call of the function count as a jit call with these settings.
+
+        The first `own_args` arguments belong to the wrapped object, and not to the caller.
+        """
 
         @wraps(function)
-        def noted(*args: Any, **kwargs: Any) -> Any:
+        def noting_call(*args: Any, **kwargs: Any) -> Any:
             calls = jit_calls()
             earlier, result = len(calls), function(*args, **kwargs)
-            first = args[own : own + 1] if self.donates_first else ()
-            rest = (args[:own], args[own + 1 :], kwargs) if self.donates_rest else ()
+            first = args[own_args : own_args + 1] if self.donates_first else ()
+            rest = (args[:own_args], args[own_args + 1 :], kwargs) if self.donates_rest else ()
             donated, results = split_arrays((first, rest))[1], split_arrays(result)[1]
-            # It takes the place of those inside it, which do not count.
+            # This call replaces the jit calls inside it, whose settings do not count.
             calls[earlier:] = [JitCall(donated, results, self.options, wrapper="filter_jit")]
             return result
 
-        return noted
+        return noting_call

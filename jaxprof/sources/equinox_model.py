@@ -86,7 +86,7 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
             kwargs = {**kwargs, "state": eqx.nn.State(module)}
         with ExitStack() as tags:
             for each in (module, *masks):
-                tags.enter_context(instances.tagged(each))
+                tags.enter_context(instances.tagging(each))
             return call(module, *args, **kwargs), []
 
     return Model(
@@ -99,7 +99,7 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
     )
 
 
-def vmapped(model: Model, inputs: Inputs) -> Model:
+def vmap_model(model: Model, inputs: Inputs) -> Model:
     """Makes a model of one example take a batch."""
 
     def apply(

@@ -21,21 +21,22 @@ class ModelError(RequestError):
 
 
 @contextmanager
-def users_code(action: str, fix: str = "") -> Iterator[None]:
-    """Runs code that the user wrote. `fix` is the advice when the error suggests none better."""
+def reporting_model_errors(action: str, fix: str = "") -> Iterator[None]:
+    """Turns an error in the block into a `ModelError`. `fix` is the advice of last resort."""
     try:
         yield
     except (JaxprofError, MemoryError):
         raise
     except (Exception, SystemExit) as error:
-        frames = list(_frames(error))
-        # With none of the user's frames, it is the call itself that did not fit.
-        advice = _advice(error) or ("" if frames else _advice_on_arguments(str(error)))
-        lines = [f"{action} failed.", *frames, *_message(error)]
+        frames = list(_frame_lines(error))
+        advice = _advice(error)
+        if not advice and not frames:  # None of the user's code ran, so the call did not fit.
+            advice = _advice_on_arguments(str(error))
+        lines = [f"{action} failed.", *frames, *_message_lines(error)]
         raise ModelError("\n".join(lines), advice or fix) from error
 
 
-def _frames(error: BaseException) -> Iterator[str]:
+def _frame_lines(error: BaseException) -> Iterator[str]:
     frames = [f for f in traceback.extract_tb(error.__traceback__) if is_model_code(f.filename)]
     for frame in frames[-_MOST_FRAMES:]:
         yield f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}'
@@ -43,7 +44,7 @@ def _frames(error: BaseException) -> Iterator[str]:
             yield f"    {frame.line}"
 
 
-def _message(error: BaseException) -> list[str]:
+def _message_lines(error: BaseException) -> list[str]:
     if isinstance(error, SyntaxError):
         return "".join(traceback.format_exception_only(error)).rstrip().splitlines()
     return f"{type(error).__name__}: {error}".splitlines()[:_MOST_MESSAGE_LINES]
@@ -82,23 +83,23 @@ def _advice(error: BaseException) -> str:
 
 
 def _devices_of_mesh(error: BaseException) -> int | None:
-    """If it came from making a mesh of other devices than there are."""
+    """How many devices a mesh needs, if the error came from making one of another size."""
     frames, present = traceback.extract_tb(error.__traceback__), jax.device_count()
     reshaped = rf"cannot reshape array of size {present} into shape"
     found = re.search(rf"(product of mesh_shape|{reshaped}) [(\[]([\d, ]+)", str(error))
-    if found and (
-        found[1].startswith("product") or any("device" in (f.line or "") for f in frames)
-    ):
+    if not found:
+        return None
+    if found[1].startswith("product") or any("device" in (f.line or "") for f in frames):
         return math.prod(map(int, re.findall(r"\d+", found[2])))
     return None
 
 
 def _devices_of_pmap(error: BaseException) -> int | None:
-    """A pmap takes the devices that there are, and then finds several slices on each."""
+    """How many devices a pmap needs, if it failed because each device got several slices."""
     frames, present = traceback.extract_tb(error.__traceback__), jax.device_count()
     squeezed = re.search(r"axis to squeeze out .* shape=\((\d+).*dimensions=\(0,\)", str(error))
-    is_users = any("squeeze" in (f.line or "") for f in frames if is_model_code(f.filename))
-    return int(squeezed[1]) * present if squeezed and not is_users else None
+    is_users_squeeze = any("squeeze" in (f.line or "") for f in frames if is_model_code(f.filename))
+    return int(squeezed[1]) * present if squeezed and not is_users_squeeze else None
 
 
 def _advice_on_arguments(message: str) -> str:

@@ -13,9 +13,11 @@ from jaxprof.cache_folder import digest_of
 from jaxprof.sources.named_files import ON_HOST
 
 # Hashing a larger file would hold up every run, and the model may have mapped only a part of it.
-# Its size and its times stand for it: the kernel moves the time of change on every write.
+# Such a file's stamp stands for its contents: the kernel moves the time of change on every write.
 _LARGEST_HASHED = 2**30
-_OF_CONTENTS = "sha256:"
+# A smaller file can be written twice within one tick of the file system's clock.
+_SMALLEST_CACHED = 2**20
+_CONTENTS_PREFIX = "sha256:"
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class FileState:
     @property
     def is_of_contents(self) -> bool:
         """Whether a copy of the file, sent to a host, has the same digest."""
-        return self.digest.startswith(_OF_CONTENTS)
+        return self.digest.startswith(_CONTENTS_PREFIX)
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,10 @@ class FilesUsed:
 
     read: dict[str, FileState]
     written: list[str]
-    variants: list[str]  # the batches, sizes and dtypes that it built
-    # Digests of the written files: as the model had read some of them before, and as it left all.
+    variants: list[str]  # the batches, sizes and dtypes that the process built
+    # The digest of each file that the model read and then wrote, as the model read the file.
     overwritten: dict[str, str] = field(default_factory=dict)
+    # The digest of each written file, as the model left the file.
     left: dict[str, str] = field(default_factory=dict)
 
     def as_sent_from(self, root: str, left_out: Collection[str]) -> "FilesUsed":
@@ -60,15 +63,15 @@ class FilesUsed:
 
 
 def state_of(path: Path) -> FileState | None:
-    """Of a file's contents, or of the names in a folder. None if it is neither, or unreadable."""
+    """The state of a file's contents or a folder's names. None if neither can be read."""
     with suppress(OSError, ValueError):
-        facts = path.stat()
-        modified = max(facts.st_mtime, 0.0)
-        if stat.S_ISDIR(facts.st_mode):
+        status = path.stat()
+        modified = max(status.st_mtime, 0.0)
+        if stat.S_ISDIR(status.st_mode):
             names = sorted(x.name for x in path.iterdir() if not x.name.startswith((".", "__")))
             return FileState(f"names:{hashlib.sha256(repr(names).encode()).hexdigest()}", modified)
-        if stat.S_ISREG(facts.st_mode):
-            return FileState(_file_digest(path, stamp_of(facts)), modified)
+        if stat.S_ISREG(status.st_mode):
+            return FileState(_file_digest(path, stamp_of(status)), modified)
     return None
 
 
@@ -76,17 +79,20 @@ def states_of(paths: Iterable[Path]) -> dict[str, FileState]:
     return {str(path): state for path in paths if (state := state_of(path))}
 
 
-def stamp_of(facts: os.stat_result) -> tuple[int, int, int]:
-    return facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
+def stamp_of(status: os.stat_result) -> tuple[int, int, int]:
+    """A file's size, and its times of modification and of change."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _file_digest(file: Path, stamp: tuple[int, int, int]) -> str:
-    if stamp[0] > _LARGEST_HASHED:
-        return "stamp:{}-{}-{}".format(*stamp)
-    # A small file can be written twice within one tick of the file system's clock.
-    return _OF_CONTENTS + (digest_of(file) if stamp[0] < 2**20 else _hashed_once(file, stamp))
+    size, modified_ns, changed_ns = stamp
+    if size > _LARGEST_HASHED:
+        return f"stamp:{size}-{modified_ns}-{changed_ns}"
+    if size < _SMALLEST_CACHED:
+        return _CONTENTS_PREFIX + digest_of(file)
+    return _CONTENTS_PREFIX + _cached_digest(file, stamp)
 
 
 @lru_cache(maxsize=2**12)
-def _hashed_once(file: Path, stamp: tuple[int, int, int]) -> str:
+def _cached_digest(file: Path, stamp: tuple[int, int, int]) -> str:
     return digest_of(file)

@@ -1,57 +1,41 @@
 """Notes the files that a model reads and writes while it is imported, built and traced.
 
-Reading the source cannot find a computed name or a changed `sys.path`. Python's audit events tell
-of every file that Python opens, and `native_readers.py` of those that some libraries open in C.
+Reading the source cannot find a computed name or a changed `sys.path`, so the files are watched.
 """
 
 import importlib.util
 import inspect
 import os
 import sys
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
 from jaxprof.code_owner import FRAMEWORKS, Owner, is_installed, owner_of
 from jaxprof.sources.catalog import BUILT_INS
+from jaxprof.sources.file_events import (
+    GLOBS,
+    LISTINGS,
+    OPENS_TO_WRITE,
+    add_listener,
+    auditing_native_opens,
+    is_for_the_model,
+    is_the_importer,
+    remove_listener,
+    stack_of,
+)
 from jaxprof.sources.file_states import FileState, FilesUsed, stamp_of, state_of, states_of
 from jaxprof.sources.imports import project_of
 from jaxprof.sources.locations import is_file, split_name
 from jaxprof.sources.model_spec import ModelSpec, Variant
 from jaxprof.sources.named_files import absolute, argument_paths, files_at, given_files
-from jaxprof.sources.native_readers import reporting_opens
 
-LISTINGS = ("os.listdir", "os.scandir")
-_EVENTS = {
-    "open",
-    "import",
-    "ctypes.dlopen",
-    "sqlite3.connect",
-    "os.mkdir",
-    "os.rename",
-    *LISTINGS,
-}
-GLOBS = ("glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob")
-OPENS_TO_WRITE = os.O_WRONLY | os.O_TRUNC | os.O_EXCL
-# What these modules open is the source for a traceback, a package's version, or a compiled program.
-_BOOKKEEPING = ("linecache", "importlib.metadata", "jax._src.compilation_cache")
-_IMPORTS_THE_MODEL = "jaxprof.sources.spec"
-
-_active: list["Listener"] = []
-_native_hooks = threading.Lock()  # held while they are in place
 # A module opens its files only when it is first imported, so each build of a model hands on what it
 # read and wrote. The keys are the working folder and the model's name.
 _last_builds: dict[tuple[Path, str], FilesUsed] = {}
-
-
-class Listener(Protocol):
-    def hear(self, event: str, arguments: tuple[Any, ...], frame: FrameType) -> None:
-        """Takes an audit event, with the frame that raised it. The file is not yet open."""
 
 
 class FileWatch:
@@ -61,7 +45,7 @@ class FileWatch:
         self._model, self._variants = model, list(map(repr, variants))
         self._target, self._start_folder = os.fspath(model.target), Path.cwd()
         self._is_building = False
-        self._opened: dict[Path, tuple[int, int, int]] = {}  # each one's stamp at that moment
+        self._opened: dict[Path, tuple[int, int, int]] = {}  # each file's stamp when it was opened
         self._certain: set[Path] = set()
         self._listed: set[Path] = set()
         self._written: dict[Path, FileState | None] = {}  # what the model had read there before
@@ -71,9 +55,9 @@ class FileWatch:
     @contextmanager
     def building(self) -> Iterator[None]:
         given, named = given_files(self._model), self._named_in_source()
-        if self._target in BUILT_INS:  # It reads no file of its own.
+        if self._target in BUILT_INS:  # A built-in network reads no file of its own.
             yield
-            self._states = _uncertain(_frameworks()) | states_of(given)
+            self._states = _uncertain(_framework_versions()) | states_of(given)
             return
         location, _ = split_name(self._target)
         self._package = None if is_file(location) else location.partition(".")[0]
@@ -81,19 +65,20 @@ class FileWatch:
         with self._listening():
             yield
         key = self._start_folder, self._target
-        earlier = _last_builds.get(key, FilesUsed({}, [], []))
+        earlier = _last_builds.get(key, FilesUsed(read={}, written=[], variants=[]))
         logs = [x for x in map(Path, earlier.written) if x.is_file() and x not in self._opened]
         self._written = dict.fromkeys(logs) | self._written
         self._states = _uncertain(earlier.read) | self._hash_what_was_read()
         _last_builds[key] = self.files_used()
-        self._states = _uncertain(possible | _frameworks()) | self._states | states_of(given)
+        self._states = (
+            _uncertain(possible | _framework_versions()) | self._states | states_of(given)
+        )
 
     def close(self) -> None:
-        if self in _active:
-            _active.remove(self)
+        remove_listener(self)
 
     def files_used(self) -> FilesUsed:
-        """A file that the model read and then left as it was is not one that it wrote."""
+        """A file that the model read and then left unchanged does not count as written."""
         written = [
             path
             for path, before in list(self._written.items())
@@ -112,9 +97,15 @@ class FileWatch:
             if (before := self._written.get(path)) and path in self._certain
         }
         left = {name: x.digest for name, x in states_of(filter(Path.is_file, written)).items()}
-        return FilesUsed(read, sorted(remaining.union(dropped)), self._variants, overwritten, left)
+        return FilesUsed(
+            read=read,
+            written=sorted(remaining.union(dropped)),
+            variants=self._variants,
+            overwritten=overwritten,
+            left=left,
+        )
 
-    def hear(self, event: str, arguments: tuple[Any, ...], frame: FrameType) -> None:
+    def on_event(self, event: str, arguments: tuple[Any, ...], frame: FrameType) -> None:
         if event in GLOBS:  # The folders that a glob lists have events of their own.
             return
         name = arguments[1] if event in ("import", "os.rename") else arguments[0]
@@ -137,19 +128,19 @@ class FileWatch:
 
     @contextmanager
     def _listening(self) -> Iterator[None]:
-        _start_telling(self)
+        add_listener(self)
         self._is_building = True
         try:
-            with _auditing_native_opens():
+            with auditing_native_opens():
                 yield
         finally:
             self._is_building = False
 
     def _named_in_source(self) -> list[Path]:
-        """Compiled code could open any of these unseen."""
+        """The files that the source or an argument names, which compiled code could open unseen."""
         project = project_of(self._model)
         named = [*project.data, *project.other_data, *argument_paths(self._model).values()]
-        return [file for file in named if file.suffix != ".log" and not _is_libraries(file)]
+        return [file for file in named if file.suffix != ".log" and not _is_unwatched(file)]
 
     def _note_write(self, path: Path) -> None:
         """Once the model is built, most writes are jaxprof's own, and only some can matter."""
@@ -158,8 +149,8 @@ class FileWatch:
             self._written[path] = state_of(path) if path in self._opened else None
 
     def _note_listing(self, folder: Path, frame: FrameType) -> None:
-        """All sorts of things come and go in the folders that hold the model or the user's work."""
-        if not self._is_building or _is_libraries(folder) or is_the_importer(frame):
+        """Skips the folders that hold the model or the user's work, where files come and go."""
+        if not self._is_building or _is_unwatched(folder) or is_the_importer(frame):
             return
         homes = (self._start_folder, *map(Path, filter(None, sys.path)))
         if not any(home.is_relative_to(folder) for home in homes) and is_for_the_model(frame):
@@ -170,9 +161,9 @@ class FileWatch:
             return
         is_module = is_the_importer(frame)
         if is_module and path.suffix == ".pyc":
-            with suppress(ValueError):  # It has no source.
+            with suppress(ValueError):  # The bytecode has no source.
                 path = Path(importlib.util.source_from_cache(str(path)))
-        if path in self._certain or _is_libraries(path) or not is_for_the_model(frame, is_module):
+        if path in self._certain or _is_unwatched(path) or not is_for_the_model(frame, is_module):
             return
         if path.is_file():
             self._opened[path] = stamp_of(path.stat())
@@ -180,9 +171,9 @@ class FileWatch:
                 self._certain.add(path)
 
     def _is_own(self, path: Path) -> bool:
-        return not is_installed(path) or not {self._package, f"{self._package}.py"}.isdisjoint(
-            path.parts
-        )
+        """Whether the path is the user's, or is in the installed package that holds the model."""
+        is_in_package = self._package in path.parts or f"{self._package}.py" in path.parts
+        return is_in_package or not is_installed(path)
 
     def _is_importing_a_package(self, frame: FrameType) -> bool:
         """What an installed package reads as it loads, such as its settings, differs by machine."""
@@ -198,9 +189,9 @@ class FileWatch:
         others = {*self._opened, *self._listed} - certain
         states = _uncertain(states_of(others)) | states_of(certain)
         for path, stamp in self._opened.items():
-            with suppress(OSError, KeyError):  # The model has removed it.
+            with suppress(OSError, KeyError):  # The model has removed the file.
                 if stamp != stamp_of(path.stat()) and path not in self._written:
-                    # It was edited after the model read it, so no later state of it may match.
+                    # The file was edited after the model read it, so no later state may match.
                     states[str(path)] = replace(states[str(path)], digest=f"edited:{stamp}")
         return states
 
@@ -208,11 +199,13 @@ class FileWatch:
         """A Python program may have imported parts of the model before it called jaxprof."""
         for name, module in list(sys.modules.items()):
             file = inspect.getattr_static(module, "__file__", None)  # A lazy module stays unloaded.
-            if isinstance(file, str) and not name.startswith("__") and not _is_libraries(file):
-                yield from filter(self._is_own, [absolute(Path(file))])
+            if isinstance(file, str) and not name.startswith("__") and not _is_unwatched(file):
+                path = absolute(Path(file))
+                if self._is_own(path):
+                    yield path
 
 
-def _frameworks() -> dict[str, FileState]:
+def _framework_versions() -> dict[str, FileState]:
     """The version of JAX or of a framework stands for its thousands of files."""
     modules = (vars(sys.modules[name]) for name in FRAMEWORKS if sys.modules.get(name))
     return {
@@ -226,82 +219,7 @@ def _uncertain(states: dict[str, FileState]) -> dict[str, FileState]:
     return {path: replace(state, is_certain=False) for path, state in states.items()}
 
 
-@contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    _start_telling(listener)
-    try:
-        with _auditing_native_opens():
-            yield
-    finally:
-        _active.remove(listener)
-
-
-def _start_telling(listener: Listener) -> None:
-    _add_audit_hook()
-    _active.append(listener)
-
-
-@contextmanager
-def _auditing_native_opens() -> Iterator[None]:
-    """The outermost use serves all listeners: two hooks on one import would call each other."""
-
-    def on_open(name: Any, flags: int) -> None:
-        _audit("open", (name, None, flags))
-
-    if not _native_hooks.acquire(blocking=False):
-        yield
-        return
-    try:
-        with reporting_opens(on_open):
-            yield
-    finally:
-        _native_hooks.release()
-
-
-@cache
-def _add_audit_hook() -> None:
-    """Python cannot remove a hook, so there is one for all watches."""
-    sys.addaudithook(_audit)
-
-
-def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _EVENTS or event in GLOBS:
-        for watch in _active:
-            with suppress(OSError, ValueError, RuntimeError):  # The model's own call reports it.
-                watch.hear(event, arguments, sys._getframe(1))
-
-
-def stack_of(frame: FrameType | None) -> Iterator[FrameType]:
-    """Innermost first, and without the program that called jaxprof."""
-    while frame and module_of(frame) != "jaxprof.sources.models_of_run":
-        yield frame
-        frame = frame.f_back
-
-
-def module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
-
-
-def is_the_importer(frame: FrameType) -> bool:
-    return module_of(frame).startswith(("importlib._bootstrap", "_frozen_importlib"))
-
-
-def is_for_the_model(frame: FrameType, is_module: bool = False) -> bool:
-    """False for what a library opens for its own ends, and for a module that a library imports."""
-    for each in stack_of(frame):
-        module, is_loading = module_of(each), each.f_code.co_name == "<module>"
-        if module.startswith(_BOOKKEEPING):
-            return False
-        owner = owner_of(each.f_code.co_filename)
-        if owner in (Owner.LIBRARY, Owner.JAXPROF, Owner.BUILT_IN_MODEL):
-            if is_loading or is_module:
-                return module == _IMPORTS_THE_MODEL
-        elif not is_loading and owner is not Owner.PYTHON:
-            is_module = False  # A function of the model's asked for the import.
-    return True
-
-
-def _is_libraries(path: Path | str) -> bool:
+def _is_unwatched(path: Path | str) -> bool:
     """Whether the path belongs to Python, JAX, a framework, jaxprof or the kernel."""
     is_kernels = f"{path}{os.sep}".startswith(("/proc/", "/sys/"))
     return is_kernels or owner_of(path) not in (Owner.USER, Owner.INSTALLED)

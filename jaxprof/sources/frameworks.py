@@ -6,7 +6,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-# Each one's package, and the classes of its models there.
+# Each framework's package, and the classes of its models there.
 _BASES = {
     "linen": ("flax.linen", ["Module"]),
     "nnx": ("flax.nnx", ["Module"]),
@@ -39,11 +39,16 @@ def is_equinox_wrapper(target_type: type) -> bool:
 
 
 def written_function(target: Any) -> Any:
-    """What was given to `hk.transform`, for its result or that one's `apply`. Otherwise None."""
-    return getattr(
-        target.apply if framework_of(target) == "haiku" else target, "_original_fn", None
-    )
+    """The function given to `hk.transform`, for its result or that result's `apply`. Else None."""
+    if framework_of(target) == "haiku":
+        target = target.apply
+    return getattr(target, "_original_fn", None)
 
 
 def adapter(framework: str) -> ModuleType:
-    return importlib.import_module(f"jaxprof.sources.{framework}_model")
+    """A framework's adapter, which is the module `FRAMEWORK_model.py` beside this one."""
+    return importlib.import_module(f"{__package__}.{framework}_model")
+
+
+def adapter_for(module: object) -> ModuleType:
+    return adapter(str(framework_of(module)))

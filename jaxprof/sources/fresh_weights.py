@@ -53,8 +53,8 @@ def fresh_weights(
         path[0] == PARAMETERS and is_float(shape)
         for path, shape in zip(skeleton.paths, shapes, strict=True)
     ]
-    is_drawn = [ok and value in drawn for ok, value in zip(replaceable, body.outputs, strict=True)]
-    kept = [value for value, skip in zip(body.outputs, is_drawn, strict=True) if not skip]
+    is_drawn = [replaceable[index] and value in drawn for index, value in enumerate(body.outputs)]
+    kept = [value for index, value in enumerate(body.outputs) if not is_drawn[index]]
     mesh = jax.sharding.get_mesh()
 
     @cache
@@ -66,7 +66,8 @@ def fresh_weights(
         if not is_drawn[index]:
             real = real_values()[body.outputs[index]]
             # A zero parameter would silence the layers after it, so it is drawn with the rest.
-            if not (replaceable[index] and any(is_drawn)) or np.any(real):
+            may_replace = replaceable[index] and any(is_drawn)
+            if not may_replace or np.any(real):
                 return real
         name = without_box(skeleton.paths[index])[-1]
         return random_parameter(name, shapes[index].shape, index, outputs_first)
@@ -100,7 +101,7 @@ def _evaluate(
     body: Body, wanted: Sequence[Value], constants: dict[Value, Any], inputs: Inputs
 ) -> dict[Value, Any]:
     known = {value: value.literal for value in wanted if value.literal is not None} | constants
-    for op in body.ops:  # Zeros and ones, which is nearly all of them, need no compiler.
+    for op in body.ops:  # Nearly all arrays are zeros or ones, which need no compiler.
         if op.primitive == "broadcast_in_dim" and op.inputs[0].literal is not None:
             (value,) = op.outputs
             known[value] = np.broadcast_to(np.asarray(op.inputs[0].literal), value.shape)

@@ -1,4 +1,4 @@
-"""Plain functions and other callables, which take their weights or close over them."""
+"""Plain functions and other callables, which take their weights as arguments or close over them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -32,7 +32,7 @@ def adapt(source: Source) -> Model:
     ]
     weights = Weights.of_arrays(replace(skeleton, paths=paths), leaves)
     closure = Closure(function)
-    call = source.filter_jit.around(function) if source.filter_jit else function
+    call = source.filter_jit.wrap(function) if source.filter_jit else function
 
     def apply(
         arrays: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -44,7 +44,7 @@ def adapt(source: Source) -> Model:
             modules += modules_in(trees[at], (names.get(at, str(at)),))
         with ExitStack() as tags:
             for path, module in modules:
-                tags.enter_context(instances.tagged(module, path if len(modules) > 1 else ()))
+                tags.enter_context(instances.tagging(module, path if len(modules) > 1 else ()))
             return call(*arguments, **kwargs), changed_arrays(arrays, trees)
 
     in_refs = {  # A `jax.Ref` is no array, so the trace closes over it.
@@ -60,7 +60,7 @@ def adapt(source: Source) -> Model:
             return id(constant) in in_refs or closure.is_modules_parameter(constant)
         return closure.is_parameter(constant)
 
-    return Model("function", weights, apply, is_parameter=is_parameter, on_root=closure.learn)
+    return Model("function", weights, apply, is_parameter=is_parameter, on_root=closure.add_module)
 
 
 def _weight_paths(argument: Any, prefix: TreePath, state: str | None) -> Iterator[TreePath]:
@@ -77,7 +77,7 @@ def _weight_paths(argument: Any, prefix: TreePath, state: str | None) -> Iterato
 
 
 def _parameters_in(tree: Any) -> Iterator[Any]:
-    """Everything in a tree of weights, but for what its frameworks call state."""
+    """Every leaf of a tree of weights, except the leaves that their framework calls state."""
 
     def has_own_rule(node: Any) -> bool:
         if isinstance(node, Mapping):

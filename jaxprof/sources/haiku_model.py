@@ -1,4 +1,4 @@
-"""Haiku. It is imported only when the user's model has imported it."""
+"""Haiku's transformed functions. Haiku is imported only when the user's model has imported it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,11 +20,11 @@ from jaxprof.sources.weights import PARAMETERS, Weights, changed_arrays
 
 @contextmanager
 def marking_calls(on_root: Callable[[Any], None]) -> Iterator[None]:
-    """Haiku opens a named scope for each module. The marks add the kinds of its own layers."""
+    """Haiku opens a named scope for each module. The marks add the kind of each Haiku layer."""
 
     def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
         module, name = context.module, context.method_name
-        # A batch norm's averages are modules, whose rows have its kind.
+        # A batch norm's moving averages are modules, whose rows take the batch norm's kind.
         if name == "__init__" or isinstance(module, hk.ExponentialMovingAverage):
             return method(*args, **kwargs)
         if name == "__call__":
@@ -41,7 +41,7 @@ def marking_calls(on_root: Callable[[Any], None]) -> Iterator[None]:
 
 
 def _with_unit_variances(state: Mapping[str, Any]) -> dict[str, Any]:
-    """They start at zero, with which inference would magnify its input 300 times in each norm."""
+    """Haiku's variances start at zero, so each norm would magnify its input 300 times."""
     return {
         name: {**own, "average": jnp.ones_like(own["average"])}
         if name.endswith("/var_ema")
@@ -61,12 +61,11 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
         named = zip_longest(source.input_names[: len(args)], args)
         args = tuple(TRAINING_SWITCHES.get(name, value) for name, value in named)
         kwargs = {name: TRAINING_SWITCHES.get(name, value) for name, value in kwargs.items()}
-        made = transformed.init(key, *args, **kwargs)
-        return (
-            {PARAMETERS: made[0], "state": _with_unit_variances(made[1])}
-            if has_state
-            else {PARAMETERS: made}
-        )
+        initial = transformed.init(key, *args, **kwargs)
+        if not has_state:
+            return {PARAMETERS: initial}
+        parameters, state = initial
+        return {PARAMETERS: parameters, "state": _with_unit_variances(state)}
 
     if given := source.weight_args:
         weights = Weights.of({PARAMETERS: given[0], "state": given.get(1, {})})
@@ -77,11 +76,16 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
         arrays: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Any, list[Any]]:
         trees = weights.tree(arrays)
-        first = [trees[PARAMETERS], *([trees["state"]] if has_state else ())]
+        leading = [trees[PARAMETERS]]
+        if has_state:
+            leading.append(trees["state"])
         if takes_key:
-            first.append(key if source.gets_rng else None)
-        result = transformed.apply(*first, *args, **kwargs)
-        return (result[0], changed_arrays(arrays, result[1])) if has_state else (result, [])
+            leading.append(key if source.gets_rng else None)
+        result = transformed.apply(*leading, *args, **kwargs)
+        if not has_state:
+            return result, []
+        output, state = result
+        return output, changed_arrays(arrays, state)
 
     return Model(
         "haiku",

@@ -1,4 +1,4 @@
-"""The user's own files that a model's source reaches. They are read, and never run."""
+"""The user's own files that a model's source reaches. The files are parsed, and never run."""
 
 import ast
 import importlib.util
@@ -23,9 +23,9 @@ _LONGEST_NAME = 300
 
 @dataclass
 class Project:
-    roots: list[Path]  # that imports start from
+    roots: list[Path]  # the folders that imports start from
     modules: list[Path] = field(default_factory=list)
-    data: list[Path] = field(default_factory=list)  # that the modules name, beside the code
+    data: list[Path] = field(default_factory=list)  # files beside the code that the modules name
     other_data: list[Path] = field(default_factory=list)  # named too, but hidden, large or outside
     model_file: Path | None = None
 
@@ -44,7 +44,7 @@ class Project:
 
     def files_of_module(self, name: str) -> list[Path]:
         top, *inner = name.split(".")
-        root = next((x for x in self.roots if _modules_at(x, [top])), None) or self._find(top)
+        root = next((x for x in self.roots if _modules_at(x, [top])), None) or self._find_root(top)
         return _modules_at(root, [top, *inner]) if root else []
 
     def add_file(self, file: Path) -> None:
@@ -54,7 +54,7 @@ class Project:
         try:
             nodes = list(_outside_main(ast.parse(file.read_bytes())))
         except (OSError, SyntaxError, ValueError, RecursionError):
-            return  # Importing it reports that.
+            return  # Importing the file reports the error.
         for node in nodes:
             if isinstance(node, ast.ImportFrom) and node.level:
                 package = file.parents[min(node.level, len(file.parents)) - 1]
@@ -68,16 +68,17 @@ class Project:
             if text := _path_in(node):
                 self._add_data(text, file)
 
-    def _find(self, top: str) -> Path | None:
-        """A package on PYTHONPATH, or one that is installed as editable."""
+    def _find_root(self, top: str) -> Path | None:
+        """The folder that holds a package on PYTHONPATH, or a package installed as editable."""
         # A library's checkout stays on this machine, like any installed package.
         is_library = top in LIBRARIES or top == "jaxprof"
         if is_library or top in sys.stdlib_module_names or not top.isidentifier():
             return None
         with suppress(ImportError, ValueError):
             found = importlib.util.find_spec(top)
-            places = found and (found.submodule_search_locations or [found.origin or ""])
-            for place in filter(None, places or ()):
+            if found is None:
+                return None
+            for place in filter(None, found.submodule_search_locations or [found.origin or ""]):
                 if not is_installed(Path(place)):
                     self.roots.append(Path(place).absolute().parent)
                     return self.roots[-1]
@@ -105,12 +106,12 @@ class Project:
 
 
 def project_of(model: ModelSpec) -> Project:
-    """It is empty for a built-in network, and for a model that is installed or on a host."""
+    """The project is empty for a built-in network, and for an installed or a host's model."""
     target = os.fspath(model.target)
     if target in BUILT_INS or target.startswith(ON_HOST) or model.tflite_file:
         return Project([])
     project, (location, _) = Project([]), split_name(target)
-    with suppress(OSError, ValueError, RuntimeError):  # Importing it reports a path like that.
+    with suppress(OSError, ValueError, RuntimeError):  # Importing the model reports a bad path.
         project.roots = import_folders(target)
         if is_file(location):
             project.add_model_file(expanded(location).resolve())
@@ -123,12 +124,10 @@ def _modules_at(root: Path, parts: Sequence[str]) -> list[Path]:
     """The files that importing a dotted name runs. A namespace package gives its folder."""
     found = []
     for part in parts:
+        if not part.isidentifier():
+            break
         root = root / part
-        choices = (
-            [root / "__init__.py", root.with_name(f"{part}.py"), root]
-            if part.isidentifier()
-            else []
-        )
+        choices = (root / "__init__.py", root.with_name(f"{part}.py"), root)
         if not (file := next((each for each in choices if os.path.exists(each)), None)):  # noqa: PTH110
             break
         if file != root or root.is_dir():
@@ -137,6 +136,7 @@ def _modules_at(root: Path, parts: Sequence[str]) -> list[Path]:
 
 
 def _outside_main(node: ast.AST) -> Iterator[ast.AST]:
+    """Every node below this one, except under `if __name__ == "__main__"`."""
     for child in ast.iter_child_nodes(node):
         if not (isinstance(child, ast.If) and ast.unparse(child.test) == "__name__ == '__main__'"):
             yield child
@@ -160,22 +160,21 @@ def _path_in(node: ast.AST) -> str | None:
     """A text that may be a path, or the texts that are joined into one."""
     match node:
         case ast.Constant(str(text)):
-            return (
-                text if len(text) <= _LONGEST_NAME and "." in text and text.isprintable() else None
-            )
+            may_be_path = len(text) <= _LONGEST_NAME and "." in text and text.isprintable()
+            return text if may_be_path else None
         case ast.BinOp(left, ast.Div(), ast.Constant(str(name))):
-            return _joined([left], name)
+            return _join_path([left], name)
         case ast.Call(
             ast.Attribute(_, "join") | ast.Name("Path"), [*folders, ast.Constant(str(name))]
         ):
-            return _joined(folders, name)
+            return _join_path(folders, name)
     return None
 
 
-def _joined(folders: Sequence[ast.AST], name: str) -> str:
+def _join_path(folders: Sequence[ast.AST], name: str) -> str:
     for folder in reversed(folders):
         if isinstance(folder, ast.Constant) and isinstance(folder.value, str):
             name = f"{folder.value}/{name}"
         elif isinstance(folder, ast.BinOp) and isinstance(folder.op, ast.Div):
-            name = _joined([folder.left, folder.right], name)
+            name = _join_path([folder.left, folder.right], name)
     return name

@@ -32,7 +32,7 @@ class Inputs:
     # Positions of the arrays that hold examples, and so have a batch and a size. Scalars,
     # random keys and a stateful model's state do not.
     examples: list[int]
-    # Whether the model convolves them with the channels on axis 1. None if that is not known.
+    # Whether the model's convolutions take the channels on axis 1. None if that is not known.
     channels_first: bool | None = None
     # Real data, by position. It is repeated or cut to its new shape only when its case runs.
     originals: Mapping[int, Any] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class Inputs:
 
     @classmethod
     def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str] = ()) -> Self:
-        """`names` are those of the parameters that take `args`."""
+        """`names` are the names of the parameters that take `args`."""
         try:
             skeleton, arrays = split_arrays((tuple(args), dict(kwargs)))
             shapes = [describe(array) for array in arrays]
@@ -75,23 +75,27 @@ class Inputs:
     @property
     def main_shape(self) -> tuple[int, ...]:
         """The shape of the first input that has a batch axis, or else of the first."""
-        given = self._given
+        given = self._example_arrays
         shapes = [tuple(x.shape) for x in (*batch_axis.with_examples(given), *given)]
-        return next((shape for shape in shapes if len(shape) > 1), shapes[0] if shapes else ())
+        for shape in shapes:
+            if len(shape) > 1:
+                return shape
+        return shapes[0] if shapes else ()
 
     @property
     def is_placeholder(self) -> bool:
         """Whether the first input holds one value throughout, as `jnp.ones(shape)` does."""
-        first = self.originals.get(self.examples[0]) if self.examples else None
-        values = np.asarray(0 if first is None else first)
+        if not self.examples or self.examples[0] not in self.originals:
+            return False
+        values = np.asarray(self.originals[self.examples[0]])
         return bool(values.size > 1 and (values == values.flat[0]).all())
 
     @property
     def batch(self) -> int | None:
-        return batch_axis.batch_of(self._given)
+        return batch_axis.batch_of(self._example_arrays)
 
     @property
-    def _given(self) -> list[batch_axis.Given]:
+    def _example_arrays(self) -> list[batch_axis.Given]:
         arrays = ((at, self.arrays[at]) for at in self.examples)
         return [
             batch_axis.Given(self.names[at], tuple(x.shape), str(x.dtype), self.roles.get(at))
@@ -99,10 +103,10 @@ class Inputs:
         ]
 
     def with_roles(self, roles: Mapping[int, str], batch: int | None) -> Self:
-        """`batch` is what the inputs were resized to, if they were."""
+        """`batch` is the batch that the inputs were resized to, if any."""
         known = replace(self, roles=roles)
         if batch:
-            batch_axis.check_resized(known._given, batch)
+            batch_axis.check_resized(known._example_arrays, batch)
         return known
 
     @property
@@ -117,8 +121,10 @@ class Inputs:
         channels_first = (
             self.looks_like_nchw if self.channels_first is None else self.channels_first
         )
-        if rank == 4 or (rank == 3 and channels_first):
-            return tuple(range(2, rank) if channels_first else range(1, rank - 1))
+        if channels_first and rank in (3, 4):
+            return tuple(range(2, rank))
+        if rank == 4:
+            return (1, 2)
         return (1,) if rank in (2, 3) else ()
 
     def arguments(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -126,15 +132,17 @@ class Inputs:
         return args, kwargs
 
     def with_batch_axis(self) -> Self:
-        return self._map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype))
+        return self._map_examples(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype))
 
     def without_batch_axis(self) -> Self:
-        return self._map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype))
+        return self._map_examples(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype))
 
     def with_batch(self, batch: int) -> Self:
-        """Resizes axis 0, except in an input such as a shared mask, whose axis 0 is another."""
-        current = batch_axis.batch_to_resize(self._given)
-        return self._map(lambda x: _resized(x, 0, batch) if x.shape[0] == current else x)
+        """Resizes axis 0, except in an input whose axis 0 is not the batch, as a shared mask."""
+        current = batch_axis.batch_to_resize(self._example_arrays)
+        return self._map_examples(
+            lambda x: _resize_axis(x, 0, batch) if x.shape[0] == current else x
+        )
 
     def with_size(self, size: notation.Size) -> Self:
         main, axes = self.main_shape, self.size_axes
@@ -151,13 +159,13 @@ class Inputs:
             is_mask = x.dtype == bool or len(x.shape) != len(main)
             if len(axes) == 1 and is_mask and x.shape[-2:] == (main[axes[0]],) * 2:
                 rank = len(x.shape)
-                return _resized(_resized(x, rank - 1, size[0]), rank - 2, size[0])
+                return _resize_axis(_resize_axis(x, rank - 1, size[0]), rank - 2, size[0])
             if all(axis < len(x.shape) and x.shape[axis] == main[axis] for axis in axes):
                 for axis, length in lengths.items():
-                    x = _resized(x, axis, length)
+                    x = _resize_axis(x, axis, length)
             return x
 
-        return self._map(resize)
+        return self._map_examples(resize)
 
     def with_dtype(self, dtype: str) -> Self:
         return replace(self, arrays=[describe(x, dtype) if is_float(x) else x for x in self.arrays])
@@ -165,28 +173,29 @@ class Inputs:
     def data(self) -> list[Any]:
         generator = np.random.default_rng(0)
         return [
-            _fitted(self.originals[index], x)
+            _fit_data(self.originals[index], x)
             if index in self.originals
             else random_input(describe(x), generator)
             for index, x in enumerate(self.arrays)
         ]
 
-    def _map(self, change: Callable[[Any], Any]) -> Self:
+    def _map_examples(self, change: Callable[[Any], Any]) -> Self:
         arrays = [change(x) if i in self.examples else x for i, x in enumerate(self.arrays)]
         return replace(self, arrays=arrays)
 
 
 def is_state(argument: object) -> bool:
-    """Whether this is an `equinox.nn.State`, without importing Equinox."""
+    """Whether the argument is an `equinox.nn.State`, without importing Equinox."""
     return type(argument).__name__ == "State" and type(argument).__module__.startswith("equinox")
 
 
-def _resized(array: Any, axis: int, length: int) -> Any:
+def _resize_axis(array: Any, axis: int, length: int) -> Any:
     shape = (*array.shape[:axis], length, *array.shape[axis + 1 :])
     return jax.ShapeDtypeStruct(shape, array.dtype, sharding=sharding_of(array))
 
 
-def _fitted(original: Any, like: Any) -> Any:
+def _fit_data(original: Any, like: Any) -> Any:
+    """Repeats or cuts real data to the shape of `like`, and casts it to that dtype."""
     if original is like:
         return original
     array = np.asarray(original, like.dtype)

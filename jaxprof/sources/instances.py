@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from jaxprof.graph.marks import ModulePath, module_call, path_for_newcomer
-from jaxprof.sources.frameworks import adapter, framework_of, imported_base_classes
+from jaxprof.sources.frameworks import adapter_for, framework_of, imported_base_classes
 from jaxprof.sources.modes import note_mode
 
 
@@ -38,16 +38,15 @@ class PathTag(str):
 
 
 @contextmanager
-def tagged(root: Any, prefix: ModulePath = ()) -> Iterator[None]:
-    """Gives a path to `root` and to each module in it that has none yet."""
-    framework = adapter(str(framework_of(root)))
+def tagging(root: Any, prefix: ModulePath = ()) -> Iterator[None]:
+    """For the length of the block, gives a path to `root` and each submodule that has none."""
+    adapter = adapter_for(root)
     with ExitStack() as restore:
-        for path, module in framework.submodules(root):
+        for path, module in adapter.submodules(root):
             if _tag_of(module) is None:
                 attributes = vars(module)
-                for name, value in framework.tag_attributes(
-                    module, PathTag.of(module, prefix + path)
-                ).items():
+                tag = PathTag.of(module, prefix + path)
+                for name, value in adapter.tag_attributes(module, tag).items():
                     if name in attributes:
                         restore.callback(attributes.__setitem__, name, attributes[name])
                     else:
@@ -68,21 +67,21 @@ def marking_calls(on_root: Callable[[Any], None]) -> Iterator[None]:
     def path_of(module: object) -> ModulePath | None:
         if threading.current_thread() is not thread or not framework_of(module):
             return None
-        if _tag_of(module) is None:  # It was made during the call, or reached from a closure.
+        if _tag_of(module) is None:  # The module was made in the call, or is from a closure.
             on_root(module)
-            restore.enter_context(tagged(module, path_for_newcomer(type(module))))
+            restore.enter_context(tagging(module, path_for_newcomer(type(module))))
         tag = _tag_of(module)
         return None if tag is None else tag.path
 
     bases = imported_base_classes()
     classes = [base for name in ("nnx", "equinox") for base in bases.get(name, ())]
-    for module_type in classes:
+    for module_type in classes:  # The list grows as it is walked, to all subclasses.
         classes += type.__subclasses__(module_type)
     owners = {owner for module_type in classes for owner in module_type.__mro__}
     with ExitStack() as restore:
         for owner in owners:
             for name, method in _methods(owner).items():
-                type.__setattr__(owner, name, _marked(method, name, path_of))
+                type.__setattr__(owner, name, _with_mark(method, name, path_of))
                 restore.callback(type.__setattr__, owner, name, method)
         yield
 
@@ -107,7 +106,7 @@ def _methods(owner: type) -> Mapping[str, Any]:
     }
 
 
-def _marked(method: Any, name: str, path_of: Callable[[object], ModulePath | None]) -> Any:
+def _with_mark(method: Any, name: str, path_of: Callable[[object], ModulePath | None]) -> Any:
     def marked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         bound = method.__get__(self, type(self))
         path = path_of(self)

@@ -1,4 +1,4 @@
-"""The line that made each Keras layer. A functional model runs none of the user's code."""
+"""Notes the line that made each Keras layer, since a functional model runs no user's code."""
 
 import functools
 import sys
@@ -19,7 +19,7 @@ def noting_lines() -> Iterator[None]:
     with ExitStack() as undo:
 
         def start() -> None:
-            undo.enter_context(_noting(sys.modules["keras"].Layer))
+            undo.enter_context(_hooking_new(sys.modules["keras"].Layer))
 
         hook = AfterImport("keras", start)
         if "keras" in sys.modules:
@@ -34,16 +34,16 @@ def noting_lines() -> Iterator[None]:
 
 
 @contextmanager
-def _noting(base: Any) -> Iterator[None]:
+def _hooking_new(base: Any) -> Iterator[None]:
     new = base.__new__
 
     @functools.wraps(new)
-    def noted(*args: Any, **kwargs: Any) -> Any:
+    def new_noting_line(*args: Any, **kwargs: Any) -> Any:
         layer = new(*args, **kwargs)
         MADE_AT[layer] = user_code.caller()
         return layer
 
-    base.__new__ = staticmethod(noted)
+    base.__new__ = staticmethod(new_noting_line)
     try:
         yield
     finally:

@@ -16,7 +16,7 @@ from jaxprof.errors import RequestError
 from jaxprof.graph.marks import current_call, module_call
 from jaxprof.sources.inputs import Inputs
 from jaxprof.sources.keras_lines import MADE_AT
-from jaxprof.sources.model import Model, Source, mode_of
+from jaxprof.sources.model import Model, Source, mode_name
 from jaxprof.sources.modes import note_mode
 from jaxprof.sources.weights import PARAMETERS, Weights
 
@@ -29,7 +29,7 @@ _DTYPE_FIX = (
 
 @contextmanager
 def marking_calls(on_root: Callable[[Any], None]) -> Iterator[None]:
-    """Keras names each layer with a scope of its own. The marks add its kind and its line."""
+    """Keras names each layer with a scope. The marks add the layer's kind and source line."""
     call, thread = keras.Layer.__call__, threading.current_thread()
 
     @functools.wraps(call)
@@ -38,7 +38,7 @@ def marking_calls(on_root: Callable[[Any], None]) -> Iterator[None]:
             return call(layer, *args, **kwargs)
         if not (caller := current_call()):
             on_root(layer)
-        if kwargs.get("training"):  # Otherwise it is in the mode of the layer that calls it.
+        if kwargs.get("training"):  # Otherwise the layer is in its caller's mode.
             note_mode(layer, layer.call, args, kwargs)
         path, line = (*(caller.path if caller else ()), layer.name), MADE_AT.get(layer)
         mark = module_call(path, type(layer), "__call__", is_named_by_scope=True, made_at=line)
@@ -57,17 +57,23 @@ def collections_of(model: Any) -> dict[str, Any]:
 
 
 def _variables(model: Any) -> dict[str, dict[str, Any]]:
-    """A frozen layer's kernels are still parameters, which only its private list tells."""
+    """A frozen layer's kernels are still parameters, which only the layer's private list tells."""
     learnt = {id(x) for layer in model._flatten_layers() for x in layer._trainable_variables}
     weights = set(map(id, model.weights))
     found: dict[str, dict[str, Any]] = {PARAMETERS: {}, "state": {}, "rngs": {}}
     seen: Counter[str] = Counter()
     for variable in model.variables:
-        kind = (
-            PARAMETERS if id(variable) in learnt else "state" if id(variable) in weights else "rngs"
-        )
-        seen[path := variable.path] += 1
-        found[kind][path + f"#{seen[path]}" * (seen[path] > 1)] = variable
+        if id(variable) in learnt:
+            collection = PARAMETERS
+        elif id(variable) in weights:
+            collection = "state"
+        else:
+            collection = "rngs"
+        path = variable.path
+        seen[path] += 1
+        if seen[path] > 1:
+            path = f"{path}#{seen[path]}"
+        found[collection][path] = variable
     return found
 
 
@@ -88,7 +94,7 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
         weights = replace(weights, origin="random")
     takes_mode = source.method == "__call__" or "training" in source.parameters
     # `training=False` would override a layer's own default, as that of Monte Carlo dropout.
-    mode = {"training": True} if takes_mode and source.is_backward else {}
+    mode_args = {"training": True} if takes_mode and source.is_backward else {}
 
     def apply(
         arrays: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -102,11 +108,11 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
         ]
         with keras.StatelessScope(pairs) as scope:
             before = [scope.get_current_value(variable) for variable, _ in pairs]
-            output = call(model, *args, **{**mode, **kwargs})
+            output = call(model, *args, **{**mode_args, **kwargs})
         after = (scope.get_current_value(variable) for variable, _ in pairs)
         return output, [new for old, new in zip(before, after, strict=True) if new is not old]
 
     default = getattr(source.parameters.get("training"), "default", None)
-    is_training = {"training": default, **mode, **given}["training"] is True
-    word = mode_of([not is_training]) if takes_mode else None
-    return Model("keras", weights, apply, word, dtype_fix=_DTYPE_FIX)
+    is_training = {"training": default, **mode_args, **given}["training"] is True
+    mode = mode_name(is_training) if takes_mode else None
+    return Model("keras", weights, apply, mode=mode, dtype_fix=_DTYPE_FIX)

@@ -59,14 +59,17 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
     # The user may have said what `apply` is to be given, to `bind` or with --call-arg mutable=.
     is_for_apply = "mutable" not in source.parameters
     asked_mutable = is_for_apply and inputs.arguments(inputs.shapes)[1].get("mutable", False)
-    streams = [*source.needs_rngs, *(_TRAINING_STREAMS if source.is_training else ())]
+    streams = list(source.needs_rngs)
+    if source.is_training:
+        streams += _TRAINING_STREAMS
     is_for_training = source.is_training
     if inspect.isclass(module):
         module = module(**source.constructor_args)
     elif module.scope is not None:
         asked_mutable = asked_mutable or module.scope.mutable
         streams += module.scope.rngs
-        is_for_training = source.is_training and source.is_backward  # Or `bind` has said it all.
+        # Without --backward, what was given to `bind` decides which collections are mutable.
+        is_for_training = source.is_training and source.is_backward
         module, bound_variables = module.unbind()
         variables = variables or bound_variables
 
@@ -76,7 +79,7 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
 
     def initialise(*arrays: Any) -> Any:
         # Linen serves a stream of any other name from "params".
-        return module.init(_keys(_TRAINING_STREAMS), method=method(*inputs.arguments(arrays)))
+        return module.init(_rng_keys(_TRAINING_STREAMS), method=method(*inputs.arguments(arrays)))
 
     weights = fresh_weights(initialise, inputs) if variables is None else Weights.of(variables)
     mutable = tuple(
@@ -88,7 +91,7 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
     )
     # The call may also make a collection, such as "intermediates" or a cache at its first use.
     mutable_filter = union_filters([*mutable, *source.needs_mutable], asked_mutable)
-    keys = _keys(streams)
+    keys = _rng_keys(streams)
 
     def apply_to(given: Any, writable: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return module.apply(given, rngs=keys, mutable=writable, method=method(args, kwargs))
@@ -105,18 +108,21 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
         apply,
         mutable=mutable,
         rngs=tuple(keys),
-        source_to_retry=partial(_with_what_it_lacked, source),
+        source_to_retry=partial(_source_to_retry, source),
         mutable_filter=mutable_filter,
         apply_to=apply_to,
     )
 
 
-def _keys(streams: Sequence[str]) -> dict[str, Any]:
+def _rng_keys(streams: Sequence[str]) -> dict[str, Any]:
     return {name: jax.random.key(seed) for seed, name in enumerate(dict.fromkeys(streams))}
 
 
-def _with_what_it_lacked(source: Source, error: BaseException) -> Source | None:
-    """Flax's errors name the collection or the stream only in their messages."""
+def _source_to_retry(source: Source, error: BaseException) -> Source | None:
+    """The source with the mutable collection or the random stream that the call lacked.
+
+    Flax's errors name the collection or the stream only in their messages.
+    """
     named = re.search(r'(?:collection|needs PRNG for) "([^"]+)"', str(error))
     if not named or named[1] in (*source.needs_mutable, *source.needs_rngs):
         return None

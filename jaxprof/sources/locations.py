@@ -1,4 +1,4 @@
-"""Where a model's name and its weights lead on disk. It imports neither the model nor JAX."""
+"""Where a model's name and its weights lead on disk. Neither the model nor JAX is imported."""
 
 import os
 import re
@@ -16,24 +16,25 @@ WEIGHT_FORMATS = "Give an Orbax checkpoint's folder, or a .msgpack, .safetensors
 WEIGHT_SUFFIXES = (".msgpack", ".npz", ".safetensors")
 
 
-def import_folders(spec: object) -> list[Path]:
+def import_folders(target: object) -> list[Path]:
     """Where a model finds its neighbours, as it would when run as a script."""
-    if not isinstance(spec, str) or spec in BUILT_INS:
+    if not isinstance(target, str) or target in BUILT_INS:
         return []
-    location, _ = split_name(spec)
+    location, _ = split_name(target)
     if not is_file(location):
         return [Path.cwd()]
     file = expanded(location).resolve()
     return [place_in_package(file)[0], file.parent, Path.cwd()]
 
 
-def split_name(spec: str) -> tuple[str, str]:
-    location, colon, name = spec.rpartition(":")
+def split_name(target: str) -> tuple[str, str]:
+    """Splits `location:name`. The name is empty for a file that is given without one."""
+    location, colon, name = target.rpartition(":")
     if colon and location and not is_file(name):
         return location, name
-    if is_file(spec):
-        return spec, ""
-    raise RequestError(f"Unknown model '{spec}'.", did_you_mean(spec, BUILT_INS) + FORMS)
+    if is_file(target):
+        return target, ""
+    raise RequestError(f"Unknown model '{target}'.", did_you_mean(target, BUILT_INS) + FORMS)
 
 
 def is_file(location: str) -> bool:
@@ -44,8 +45,9 @@ def place_in_package(file: Path) -> tuple[Path, str]:
     """The folder to import a file from, and its dotted name, so that relative imports work."""
     parts = [] if file.stem == "__init__" else [file.stem]
     root = file.parent
-    # A folder without __init__.py is a package too, if the file imports from it as from one.
-    source = file.read_text(errors="replace") if os.access(file, os.R_OK) and file.is_file() else ""
+    # A folder without __init__.py is a package too, if the file's relative imports reach it.
+    is_readable = os.access(file, os.R_OK) and file.is_file()
+    source = file.read_text(errors="replace") if is_readable else ""
     depth = max(map(len, re.findall(r"^\s*from\s+(\.+)", source, re.M)), default=0)
     while root.name.isidentifier() and (depth > 0 or (root / "__init__.py").is_file()):
         parts.insert(0, root.name)

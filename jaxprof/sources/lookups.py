@@ -1,7 +1,7 @@
 """On a host: notes the paths that a model looks for while it is imported, built and traced.
 
 A model may fall back on a default when it does not find a file, and is then another model. Only
-the sender can tell whether a path that the host lacks is one that it has.
+the sender can tell whether a path that the host lacks exists on the sending machine.
 """
 
 import functools
@@ -17,7 +17,7 @@ from types import FrameType
 from typing import Any
 
 from jaxprof.code_owner import is_installed
-from jaxprof.sources.file_watch import (
+from jaxprof.sources.file_events import (
     GLOBS,
     LISTINGS,
     OPENS_TO_WRITE,
@@ -25,12 +25,12 @@ from jaxprof.sources.file_watch import (
     is_the_importer,
     listening,
     module_of,
+    rebind,
     stack_of,
 )
-from jaxprof.sources.native_readers import rebind
 
-# The folder below which the host has the sender's files. It is a variable of the environment so
-# that it reaches a process that builds the model apart, as `tune` has.
+# The folder below which the host has the sender's files. An environment variable also
+# reaches a process that builds the model apart, as `tune` has.
 ROOT_VARIABLE = "JAXPROF_SENT_ROOT"
 _JOURNAL = ".jaxprof-lookups"
 # Python raises no audit event for these. `os.path.exists`, `Path.is_file` and the like call them.
@@ -83,7 +83,7 @@ class _LookupWatch:
         }
         return [lookup for pattern, lookup in self._patterns.items() if pattern not in outputs]
 
-    def hear(self, event: str, arguments: tuple[Any, ...], frame: FrameType) -> None:
+    def on_event(self, event: str, arguments: tuple[Any, ...], frame: FrameType) -> None:
         name = arguments[1] if event == "os.rename" else arguments[0]
         if event in LISTINGS:
             self.note(name or os.curdir, frame, "*")
@@ -104,7 +104,7 @@ class _LookupWatch:
             self.note(name, frame)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> None:
-        """As the last finder of `sys.meta_path`, it hears of each module that was not found."""
+        """As the last finder of `sys.meta_path`, this watch is asked for each missing module."""
         caller, module = _caller(sys._getframe(1), _IMPORTING), name.rpartition(".")[2]
         if not (caller and self._is_the_models(caller)):
             return
@@ -130,7 +130,7 @@ class _LookupWatch:
             self._patterns[here] = Lookup(as_written, False)
 
     def _is_asked_by_the_model(self, frame: FrameType) -> bool:
-        """Directly or through a library, but not by a package as it loads."""
+        """Whether the model asked, directly or through a library, and not a loading package."""
         if is_the_importer(frame) or not is_for_the_model(frame):
             return False
         for each in stack_of(frame):
@@ -138,7 +138,7 @@ class _LookupWatch:
                 return True
             module, function = module_of(each).partition(".")[0], each.f_code.co_name
             is_incidental = module in sys.stdlib_module_names and function in _INCIDENTAL
-            is_a_watch = module == "jaxprof" and function in ("hear", "note")
+            is_a_watch = module == "jaxprof" and function in ("on_event", "note")
             if is_incidental or is_a_watch or module == "glob" or function == "<module>":
                 return False
         return False
@@ -157,7 +157,7 @@ def _caller(frame: FrameType, packages: Sequence[str]) -> FrameType | None:
 
 
 def _is_relative_source(file: Path) -> bool:
-    """As of a file that the model runs with `runpy`, or imports from a relative `sys.path`."""
+    """Whether the file was run with `runpy`, or imported from a relative `sys.path`."""
     return file.suffix == ".py" and not file.is_absolute()
 
 
@@ -180,22 +180,22 @@ def _reporting_probes(report: Callable[[Any, FrameType], None]) -> Iterator[None
     with ExitStack() as undo:
         for name in _PROBES:
             original = getattr(os, name)
-            wrapped = _reporting(original, report)
+            wrapped = _wrap_probe(original, report)
             # `shutil` tells by these sets what a function can do.
-            for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
-                if original in able:
-                    able.add(wrapped)
+            for supporting in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+                if original in supporting:
+                    supporting.add(wrapped)
             setattr(os, name, wrapped)
             undo.callback(rebind, name, wrapped, original)
         yield
 
 
-def _reporting(
+def _wrap_probe(
     probe: Callable[..., Any], report: Callable[[Any, FrameType], None]
 ) -> Callable[..., Any]:
     @functools.wraps(probe)
     def wrapped(path: Any, *args: Any, **kwargs: Any) -> Any:
-        with suppress(OSError, TypeError, ValueError):  # The probe itself reports it.
+        with suppress(OSError, TypeError, ValueError):  # The probe itself reports the error.
             report(path, sys._getframe(1))
         return probe(path, *args, **kwargs)
 

@@ -28,17 +28,17 @@ class Source:
     method: str | Callable[..., Any] = "__call__"
     # Weights that came beside the model, by the position of the argument that takes them.
     weight_args: Mapping[int, Any] = field(default_factory=dict)
-    dtype: str | None = None  # what its weights will be cast to
+    dtype: str | None = None  # what the weights will be cast to
     is_backward: bool = False
     is_training: bool = False  # The user's arguments ask for training, or else --backward does.
-    filter_jit: FilterJit | None = None  # if it came in one
-    # A model may choose its mode by what it is given, so it gets these only after it has failed
-    # without them: Linen's collections that it writes, and the streams of random numbers it draws.
+    filter_jit: FilterJit | None = None  # if the model came wrapped in `equinox.filter_jit`
+    # Linen's collections that the model writes, and the streams of random numbers that it draws.
+    # A model may choose its mode by what it is given, so it gets these only after failing without.
     needs_mutable: tuple[str, ...] = ()
     needs_rngs: tuple[str, ...] = ()
 
     def with_rng(self) -> "Source | None":
-        """For a framework with one stream of random numbers. None if the call already gets it."""
+        """For a framework with one stream of random numbers. None if the call has that stream."""
         return None if self.gets_rng else replace(self, needs_rngs=("default",))
 
     @property
@@ -49,7 +49,8 @@ class Source:
     def call(self) -> Callable[..., Any]:
         """The function to call, with a module as its first argument."""
         if self.filter_jit:
-            return self.filter_jit.around(self._method(), own=isinstance(self.method, str))
+            own_args = 1 if isinstance(self.method, str) else 0  # The wrapper held the module.
+            return self.filter_jit.wrap(self._method(), own_args)
         return self._method()
 
     @property
@@ -59,7 +60,7 @@ class Source:
 
     @property
     def input_names(self) -> list[str]:
-        """Those of the parameters that take the inputs, as far as they are known."""
+        """The names of the parameters that take the inputs, as far as they are known."""
         positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
         own = [name for name, each in self.parameters.items() if each.kind in positional]
         taken = () if framework_of(self.target) else self.weight_args
@@ -67,21 +68,27 @@ class Source:
 
     @property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
-        """Those of the call as the user wrote it, without the module."""
+        """The parameters of the call as the user wrote it, without the module."""
         framework, function = framework_of(self.target), self.method
-        if framework in (None, "haiku"):
-            return parameters_of(written_function(self.target) if framework else self.target)
+        if framework is None:
+            return parameters_of(self.target)
+        if framework == "haiku":
+            return parameters_of(written_function(self.target))
         if isinstance(function, str):
-            owner = self.target if inspect.isclass(self.target) else type(self.target)
             name = "call" if (framework, function) == ("keras", "__call__") else function
-            function = getattr(owner, name, abs)
+            if not hasattr(self._module_type, name):
+                return {}
+            function = getattr(self._module_type, name)
         return dict(list(parameters_of(function).items())[1:])
+
+    @property
+    def _module_type(self) -> type:
+        return self.target if inspect.isclass(self.target) else type(self.target)
 
     def _method(self) -> Callable[..., Any]:
         if not isinstance(self.method, str):
             return self.method
-        name = self.method
-        module_type = self.target if inspect.isclass(self.target) else type(self.target)
+        name, module_type = self.method, self._module_type
         if not any(name in vars(owner) for owner in module_type.__mro__):
             own = [n for n, value in vars(module_type).items() if callable(value) and n[0] != "_"]
             raise RequestError(
@@ -101,16 +108,16 @@ class Model:
     is_parameter: Callable[[Any], bool] = lambda constant: False
     # Told of each module that is called from outside its own model.
     on_root: Callable[[Any], None] = lambda module: None
-    # What to do if it does not compute in the dtype that was asked for.
+    # What to do if the model does not compute in the dtype that was asked for.
     dtype_fix: str = (
         "The model fixes that dtype itself, or closes over weights that --dtype cannot reach. "
         "If it has a dtype argument, pass --arg dtype={}."
     )
-    # What its call is given beside the inputs: Linen's `mutable`, and the names of Linen's `rngs`,
+    # What the call is given beside the inputs: Linen's `mutable`, and the names of Linen's `rngs`,
     # or for another framework the name of the argument that takes a key or an `nnx.Rngs`.
     mutable: tuple[str, ...] = ()
     rngs: tuple[str, ...] = ()
-    # The source to try next after this error, if the call may have lacked one of those.
+    # The source to try next after this error, if the call may have lacked a `mutable` or a key.
     source_to_retry: Callable[[BaseException], Source | None] = lambda error: None
 
 
@@ -141,4 +148,8 @@ def is_left_to_jaxprof(parameter: str, source: Source, inputs: Inputs) -> bool:
 def mode_of(inference_switches: Iterable[object]) -> str | None:
     """A model is in inference mode if each of its switches that is set says so."""
     switches = [switch for switch in inference_switches if isinstance(switch, bool)]
-    return None if not switches else "inference" if all(switches) else "training"
+    return mode_name(is_training=not all(switches)) if switches else None
+
+
+def mode_name(is_training: bool) -> str:
+    return "training" if is_training else "inference"

@@ -26,11 +26,11 @@ _MOST_FILES = 20_000
 class ModelFiles:
     """Every path is absolute."""
 
-    roots: list[Path]  # that the model's imports start from
-    modules: list[Path] = field(default_factory=list)  # none if it is installed, or on the host
+    roots: list[Path]  # the folders that the model's imports start from
+    modules: list[Path] = field(default_factory=list)  # none for an installed or a host's model
     data: dict[Path, list[Path]] = field(default_factory=dict)  # each file or folder's files
     held_back: dict[Path, Reason] = field(default_factory=dict)
-    folders: list[Path] = field(default_factory=list)  # inside those of `data`, even if empty
+    folders: list[Path] = field(default_factory=list)  # in the folders of `data`, even if empty
     done_without: list[Path] = field(default_factory=list)  # named by --send host:PATH
 
     @property
@@ -51,7 +51,10 @@ class ModelFiles:
             path = Path(text).absolute()
             if not path.exists() or _is_pythons_own(path) or _is_in_any(path, self.done_without):
                 continue
-            if path not in self.copied if lookup.is_in_copy else _is_in_any(path, project):
+            if lookup.is_in_copy:
+                if path not in self.copied:
+                    yield path
+            elif _is_in_any(path, project):
                 yield path
 
 
@@ -60,7 +63,7 @@ def _is_in_any(path: Path, folders: Iterable[Path]) -> bool:
 
 
 def _is_pythons_own(path: Path) -> bool:
-    """Whether it is, or is inside, a cache of bytecode or a virtual environment."""
+    """Whether the path is, or is inside, a cache of bytecode or a virtual environment."""
     return "__pycache__" in path.parts or any(
         exists(folder / "pyvenv.cfg")
         for folder in (path, *path.parents)
@@ -134,7 +137,9 @@ def _files_inside(folder: Path, privacy: PrivacyFilter, found: ModelFiles) -> li
 
 def _add_discovered(found: ModelFiles, project: Project, model: ModelSpec) -> None:
     """Adds the modules that the source imports, and the files that it or an argument names."""
-    allowed = {file.resolve() for file in (*found.files, *filter(None, [project.model_file]))}
+    allowed = {file.resolve() for file in found.files}
+    if project.model_file:
+        allowed.add(project.model_file.resolve())
     roots = [*project.roots, Path.cwd()]
     # Under a umask of 077 the model's own file is private, and then a mode singles out no file.
     readers = readers_of(project.model_file) if project.model_file else Readers.GROUP
@@ -153,10 +158,8 @@ def _add_discovered(found: ModelFiles, project: Project, model: ModelSpec) -> No
             found.data[file] = [file]
     for file in project.other_data:
         is_large = file.stat().st_size > LARGEST_NAMED
-        reason = for_data.reason_to_hold_back(file) or (
-            Reason.LARGE if is_large else Reason.OUTSIDE
-        )
-        if may_go(file, reason):
+        usual_reason = Reason.LARGE if is_large else Reason.OUTSIDE
+        if may_go(file, for_data.reason_to_hold_back(file) or usual_reason):
             found.data[file] = [file]
     for as_written, file in argument_paths(model).items():
         if may_go(as_written, for_data.reason_to_hold_back(as_written)):

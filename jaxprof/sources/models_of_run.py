@@ -1,4 +1,4 @@
-"""A run's model in each of its variants, traced once for all devices. A file needs no JAX."""
+"""A run's model in each variant, traced once for all devices. A .tflite file needs no JAX."""
 
 from collections.abc import Iterable
 from contextlib import ExitStack, closing, nullcontext
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Models:
-    """They are traced when the first is needed, and can be used until `close`."""
+    """The variants are traced when the first is needed, and can be used until `close`."""
 
     def __init__(self, spec: ModelSpec, variants: Iterable[Variant]) -> None:
         self._spec, self._variants = spec, list(dict.fromkeys(variants))
@@ -36,7 +36,7 @@ class Models:
         return self._traced[variant]
 
     def all_traced(self) -> "dict[Variant, TracedModel]":
-        """A .tflite file has none."""
+        """Empty for a .tflite file."""
         return {} if self._spec.tflite_file else self._traced
 
     def close(self) -> None:
@@ -47,7 +47,7 @@ class Models:
         import jax
 
         from jaxprof.graph import internals
-        from jaxprof.sources.spec import import_path
+        from jaxprof.sources.importing import import_path
         from jaxprof.sources.tracing.variants import trace_variants
 
         internals.start_platforms()

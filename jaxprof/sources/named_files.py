@@ -10,9 +10,10 @@ from jaxprof.results.paths import exists, expanded
 from jaxprof.sources.catalog import BUILT_INS
 from jaxprof.sources.locations import is_file, orbax_folder, split_name
 from jaxprof.sources.model_spec import ModelSpec
+from jaxprof.sources.npy import is_npy
 from jaxprof.sources.private_files import is_hidden
 
-# Before a path, this says that it is the other machine's, even if this one has it too.
+# This prefix says that a path is the other machine's, even if this machine has the path too.
 ON_HOST = "host:"
 
 
@@ -33,7 +34,7 @@ def with_paths(model: ModelSpec, change: Callable[[str, bool], str]) -> ModelSpe
         model,
         target=target.removeprefix(ON_HOST),
         weights=weights,
-        input_texts=[change(text, True) if _is_npy(text) else text for text in model.input_texts],
+        input_texts=[change(text, True) if is_npy(text) else text for text in model.input_texts],
         args=in_arguments(model.args),
         call_args=in_arguments(model.call_args),
     )
@@ -44,7 +45,7 @@ def given_paths(model: ModelSpec) -> list[Path]:
     texts = [os.fspath(model.target)] if model.tflite_file else []
     if model.weights_are_a_path:
         texts.append(_weights_text(model))
-    texts += filter(_is_npy, model.input_texts)
+    texts += filter(is_npy, model.input_texts)
     return list(filter(None, map(local_path, texts)))
 
 
@@ -53,7 +54,7 @@ def given_files(model: ModelSpec) -> list[Path]:
     try:
         return [file for path in given_paths(model) for file in files_at(path)]
     except OSError:
-        return []  # Loading them reports that.
+        return []  # Loading the files reports the error.
 
 
 def argument_paths(model: ModelSpec) -> dict[Path, Path]:
@@ -67,13 +68,13 @@ def local_path(text: str) -> Path | None:
     if text.startswith(ON_HOST) or not exists(text):
         return None
     path = expanded(text)
-    # A data file keeps its name, which tells its format. What it links to may have none.
+    # A data file keeps its name, which tells its format. A link's target may have no suffix.
     is_data = path.is_file() and path.suffix != ".py"
     return path.parent.resolve() / path.name if is_data else path.resolve()
 
 
 def absolute(path: Path) -> Path:
-    """Keeps a path's links, but for those before a `..`, which leads up from a link's target."""
+    """Keeps a path's links, except before a `..`, which leads up from a link's target."""
     path = path.absolute()
     if ".." not in path.parts:
         return path
@@ -91,7 +92,7 @@ def shortened(path: Path) -> str:
 def files_at(
     path: Path, is_wanted: Callable[[Path], bool] = lambda path: not is_hidden(path.name)
 ) -> Iterator[Path]:
-    """A file itself, or those in a folder and below it. Links are followed, but not in a circle."""
+    """The file at the path, or the files below it. Links are followed, but not in a circle."""
 
     def walk(entry: Path, entered: tuple[Path, ...]) -> Iterator[Path]:
         if entry.is_file():
@@ -109,10 +110,6 @@ def _weights_text(model: ModelSpec) -> str:
     text = os.fspath(model.weights)
     found = local_path(text)
     return str(orbax_folder(found)) if found and found.is_dir() else text
-
-
-def _is_npy(text: str) -> bool:
-    return text.strip().lower().endswith(".npy")
 
 
 def _may_be_a_file(value: Any) -> bool:

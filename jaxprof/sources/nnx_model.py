@@ -18,7 +18,7 @@ _COLLECTIONS: dict[str, Any] = {PARAMETERS: nnx.Param, "rngs": nnx.RngState, "st
 
 
 def submodules(root: Any) -> list[tuple[ModulePath, Any]]:
-    """In the order of definition, so that a shared module goes by the name that it got first."""
+    """Each module with its path, in the order of definition. A shared module has its first path."""
     found: dict[int, tuple[ModulePath, Any]] = {}
 
     def visit(node: Any, path: ModulePath) -> None:
@@ -70,7 +70,7 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
             if not source.is_training:
                 module.eval()
         mode = "training" if trains else _mode(module)
-        with instances.tagged(module):
+        with instances.tagging(module):
             definition, collections = _split(module)
         return collections
 
@@ -85,10 +85,8 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
         module = nnx.merge(definition, *weights.tree(arrays).values())
         if trains:
             module.train()
-        for _, submodule in submodules(module) if source.dtype else ():
-            # An `Embed` notes its table's dtype when it is built, and would undo --dtype.
-            if isinstance(submodule, nnx.Embed) and submodule.dtype == submodule.param_dtype:
-                submodule.dtype = submodule.embedding.dtype
+        if source.dtype:
+            _cast_embeddings(module)
         if gets_rngs:
             kwargs = {**kwargs, "rngs": nnx.Rngs(key)}
         output = call(module, *args, **kwargs)
@@ -100,11 +98,18 @@ def adapt(source: Source, inputs: Inputs, trace_constructor: bool) -> Model:
         "nnx",
         weights,
         apply,
-        mode,
+        mode=mode,
         is_parameter=lambda constant: any(constant is x for x in leaves),
         rngs=("rngs",) if gets_rngs else (),
         source_to_retry=lambda error: source.with_rng() if takes_rngs else None,
     )
+
+
+def _cast_embeddings(module: Any) -> None:
+    """An `Embed` notes its table's dtype when it is built, and would undo --dtype."""
+    for _, submodule in submodules(module):
+        if isinstance(submodule, nnx.Embed) and submodule.dtype == submodule.param_dtype:
+            submodule.dtype = submodule.embedding.dtype
 
 
 def _mode(module: Any) -> str | None:

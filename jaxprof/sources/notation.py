@@ -87,7 +87,7 @@ def parse_batch(text: str) -> int:
 
 
 def parse_count(flag: str, text: str) -> int:
-    """Of threads or of devices."""
+    """Reads a count of threads or of devices."""
     text = text.strip()
     if not (text.isdecimal() and len(text) < 9 and 0 < int(text) <= _LARGEST_COUNT):
         fix = f"Give a whole number from 1 to {_LARGEST_COUNT}."
@@ -114,7 +114,9 @@ def parse_list(given: Any) -> list[str]:
     """Takes a value or a list of them, and splits text at commas. Each item is as it is typed."""
     if given is None:
         return []
-    values = list(given) or [""] if isinstance(given, (list, tuple, range)) else [given]
+    values = [given]
+    if isinstance(given, (list, tuple, range)):
+        values = list(given) or [""]  # An empty list is then refused, as empty text is.
     return _with_series([item.strip() for value in values for item in _as_typed(value).split(",")])
 
 
@@ -130,20 +132,35 @@ def _with_series(items: list[str]) -> list[str]:
     if gap is None:
         return items
     known = [*items[max(gap - 3, 0) : gap], *items[gap + 1 : gap + 2]]
-    if gap >= 2 and items[gap + 1 :] and all(re.fullmatch(r"[1-9][0-9]{0,11}", x) for x in known):
-        *first, before, last, end = map(int, known)
-        factor = last // before if first and first[0] * last == before * before else 1
-        step = 0 if factor > 1 else last - before
-        is_regular = last % before == 0 if factor > 1 else not first or before - first[0] == step
-        more: list[str] = []
-        while is_regular and before < last < end and len(more) <= MOST_CASES:
-            more.append(str(last := last * factor + step))
-        if more and (last == end or len(more) > MOST_CASES):
-            return [*items[:gap], *more, *_with_series(items[gap + 2 :])]
+    has_both_ends = 2 <= gap < len(items) - 1
+    if has_both_ends and all(re.fullmatch(r"[1-9][0-9]{0,11}", x) for x in known):
+        *start, end = map(int, known)
+        if rest := _continue_series(start, end):
+            return [*items[:gap], *map(str, rest), *_with_series(items[gap + 2 :])]
     raise RequestError(
         f"Cannot tell how '{','.join(items)}' goes on.",
         "Give each number, or a series that ends on its last: 1,2,4,...,128 or 8,16,...,64.",
     )
+
+
+def _continue_series(start: list[int], end: int) -> list[int]:
+    """The numbers after the two or three of `start`. Empty unless a series leads up to `end`.
+
+    A series that is too long to run is cut short, for the limit on cases to refuse.
+    """
+    before, last = start[-2:]
+    has_three = len(start) == 3
+    if has_three and start[0] * last == before * before and last // before > 1:
+        factor, step = last // before, 0
+        is_regular = last % before == 0
+    else:
+        factor, step = 1, last - before
+        is_regular = not has_three or before - start[0] == step
+    rest: list[int] = []
+    while is_regular and before < last < end and len(rest) <= MOST_CASES:
+        last = last * factor + step
+        rest.append(last)
+    return rest if last == end or len(rest) > MOST_CASES else []
 
 
 def parse_pairs(pairs: Iterable[str], flag: str) -> dict[str, str]:

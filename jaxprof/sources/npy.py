@@ -1,8 +1,6 @@
-"""Reads a user's .npy file."""
+"""Reads a user's .npy file. NumPy is imported only then."""
 
 from typing import Any
-
-import numpy as np
 
 from jaxprof.errors import RequestError
 from jaxprof.results.paths import expanded
@@ -13,6 +11,8 @@ def is_npy(text: str) -> bool:
 
 
 def read_npy(text: str, role: str = "input") -> Any:
+    import numpy as np
+
     fix = "Give a file that numpy.save wrote from one array of numbers"
     fix += ", or a shape." if role == "input" else "."
     try:

@@ -30,7 +30,7 @@ _SETTINGS_SUFFIXES = (
     *("", ".txt", ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf"),
     *(".pickle", ".pkl"),  # Google's clients save a login as `token.pickle`.
 )
-# Such as `tokens`, `id_to_token` and `idx2token`. Only their contents can hold these back.
+# Such as `tokens`, `id_to_token` and `idx2token`. Only its contents hold such a file back.
 _VOCABULARY_NAME = re.compile(r"^tokens$|[a-z]([-_]to[-_]|2)(token|key)s?$", re.IGNORECASE)
 
 
@@ -116,6 +116,6 @@ def _nearest(folders: Iterable[Path], path: Path) -> Path | None:
 
 
 def _parts_below(root: Path | None, path: Path) -> list[Path]:
-    """A path and its folders, up to the root, or else up to those that it shares with this one."""
+    """A path and its folders, up to the root, or else up to the folders around the working one."""
     above = root or Path.cwd()
     return [part for part in (path, *path.parents) if not above.is_relative_to(part)]

@@ -9,16 +9,16 @@ import jax
 
 from jaxprof.errors import RequestError, did_you_mean
 from jaxprof.graph.shardings import sharding_of
-from jaxprof.sources import spec
 from jaxprof.sources.catalog import BUILT_INS
 from jaxprof.sources.equinox_jit import FilterJit, is_filter_jit
-from jaxprof.sources.failures import users_code
+from jaxprof.sources.failures import reporting_model_errors
 from jaxprof.sources.frameworks import adapter, framework_of
+from jaxprof.sources.importing import import_target
 from jaxprof.sources.keras_lines import noting_lines
 from jaxprof.sources.model import Source, parameters_of, required_parameters
-from jaxprof.sources.training import with_mode
+from jaxprof.sources.modes import with_mode_argument
 from jaxprof.sources.trees import split_arrays
-from jaxprof.sources.weight_args import holds_weights, with_weights_apart
+from jaxprof.sources.weight_args import holds_weights, separate_weights
 from jaxprof.sources.weights import PARAMETERS
 
 _TAKE_THEIR_WEIGHTS = ("apply", "init", "stateless_call")
@@ -33,7 +33,7 @@ def resolve(
     method: str | None,
 ) -> Source:
     """`inputs` are the caller's, and replace any that a built-in network or a factory has."""
-    target = spec.find(model) if isinstance(model, str) else model
+    target = import_target(model) if isinstance(model, str) else model
     name = model if isinstance(model, str) else _name_of(model)
     examples: tuple[Any, ...] = ()
     if isinstance(model, str) and model in BUILT_INS:
@@ -43,7 +43,7 @@ def resolve(
     # Keras numbers the names of its layers anew with each instance.
     is_plain_class = inspect.isclass(target) and framework_of(target) in (None, "keras")
     if is_plain_class or _is_factory(target, args):
-        with users_code(f"Calling {name}"):
+        with reporting_model_errors(f"Calling {name}"):
             target, args = target(**args), {}
     if isinstance(target, tuple) and target and not framework_of(target):
         target, examples = target[0], target[1:]
@@ -61,25 +61,27 @@ def resolve(
 
     source = _source_of(Source(name, target, examples or tuple(inputs), args), call_args, method)
     if examples and inputs:
-        return replace(source, inputs=_sharded_as(source.inputs, tuple(inputs), name))
+        return replace(source, inputs=_shard_like_examples(source.inputs, tuple(inputs), name))
     return source
 
 
 def resolve_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Source:
-    """For a call that a job made. Its function is no factory, even if it takes no arguments."""
+    """Resolves a call that a job made. The function is no factory, even without arguments."""
     return _source_of(Source(_name_of(function), function, tuple(args)), kwargs, None)
 
 
 def _source_of(source: Source, call_args: Mapping[str, Any], method: str | None) -> Source:
-    if is_filter_jit(source.target):  # It keeps the model in pieces, and jaxprof jits it anyway.
+    if is_filter_jit(source.target):  # The wrapper splits the model, and jaxprof jits anyway.
         wrapper = source.target
         source = replace(source, target=wrapper.__wrapped__, filter_jit=FilterJit.of(wrapper))
     source = _with_given_modules(_with_method(source, method))
-    return with_weights_apart(source, with_mode(source, call_args))
+    return separate_weights(source, with_mode_argument(source, call_args))
 
 
-def _sharded_as(examples: tuple[Any, ...], inputs: tuple[Any, ...], name: str) -> tuple[Any, ...]:
-    """An input takes the sharding of the factory's that it replaces, unless any has its own."""
+def _shard_like_examples(
+    examples: tuple[Any, ...], inputs: tuple[Any, ...], name: str
+) -> tuple[Any, ...]:
+    """Gives each input the sharding of the example that it replaces, unless any has its own."""
     old, (skeleton, new) = split_arrays(examples)[1], split_arrays(inputs)
     if not any(map(sharding_of, old)) or any(map(sharding_of, new)):
         return inputs
@@ -90,13 +92,13 @@ def _sharded_as(examples: tuple[Any, ...], inputs: tuple[Any, ...], name: str) -
             "Give one --input like each of its own, or change them in the factory.",
         )
 
-    def placed(array: Any, sharding: Any) -> Any:
+    def shard(array: Any, sharding: Any) -> Any:
         if isinstance(array, jax.ShapeDtypeStruct):
             return array.update(sharding=sharding)
         return jax.device_put(array, sharding) if sharding else array
 
-    with users_code(f"Sharding the inputs of {name}"):
-        return tuple(skeleton.fill(list(map(placed, new, map(sharding_of, old)))))
+    with reporting_model_errors(f"Sharding the inputs of {name}"):
+        return tuple(skeleton.fill(list(map(shard, new, map(sharding_of, old)))))
 
 
 def _name_of(model: Any) -> str:
@@ -106,7 +108,7 @@ def _name_of(model: Any) -> str:
 
 
 def _is_factory(target: Any, args: Mapping[str, Any]) -> bool:
-    """A function that needs no arguments, other than those given by --arg."""
+    """Whether the target is a function that needs no arguments beyond those of --arg."""
     if framework_of(target) or not callable(target):
         return False
     try:
@@ -140,7 +142,7 @@ def _with_method(source: Source, method: str | None) -> Source:
 
 
 def _with_given_modules(source: Source) -> Source:
-    """A module that is given another, as in `sampler(network, x)`, becomes a function of both."""
+    """A module that takes another module, as `sampler(network, x)`, becomes a function of both."""
     if not (framework_of(source.target) and any(map(_is_network, source.inputs))):
         return source
     if inspect.isclass(source.target) or framework_of(source.target) == "linen":
@@ -150,7 +152,7 @@ def _with_given_modules(source: Source) -> Source:
         )
     call = source.call
 
-    def both(*args: Any, **kwargs: Any) -> Any:
+    def call_with_module(*args: Any, **kwargs: Any) -> Any:
         return call(*args, **kwargs)
 
     # A function's parameters name its modules, and so their layers.
@@ -158,8 +160,10 @@ def _with_given_modules(source: Source) -> Source:
     first = inspect.Parameter(
         "self" if "model" in own else "model", inspect.Parameter.POSITIONAL_ONLY
     )
-    both.__signature__ = inspect.Signature([first, *own.values()])  # type: ignore[attr-defined]
-    return replace(source, target=both, inputs=(source.target, *source.inputs), filter_jit=None)
+    call_with_module.__signature__ = inspect.Signature([first, *own.values()])  # type: ignore[attr-defined]
+    return replace(
+        source, target=call_with_module, inputs=(source.target, *source.inputs), filter_jit=None
+    )
 
 
 def _is_network(value: Any) -> bool:

@@ -16,9 +16,10 @@ def refuse_script(file: Path, name: str, location: str, is_module: bool) -> None
     try:
         tree = ast.parse(file.read_bytes())
     except (OSError, SyntaxError, ValueError, RecursionError):
-        return  # Importing it reports that.
+        return  # Importing the file reports the error.
     defined = {x.name: x for x in tree.body if isinstance(x, (ast.FunctionDef, ast.ClassDef))}
-    run = f"To profile the whole job: jaxprof run {'-m ' * is_module}{shlex.quote(location)}"
+    command = "jaxprof run -m" if is_module else "jaxprof run"
+    run = f"To profile the whole job: {command} {shlex.quote(location)}"
     if not name and _does_work(tree):
         classes = [each for each, node in defined.items() if isinstance(node, ast.ClassDef)]
         example = f"{location}:{classes[-1] if classes else 'Model'}"
@@ -33,7 +34,7 @@ def refuse_script(file: Path, name: str, location: str, is_module: bool) -> None
 
 
 def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    """Without what it only defines."""
+    """The nodes that run with this node, without the functions and classes that it defines."""
     for child in ast.iter_child_nodes(node):
         if not isinstance(child, _DEFINITIONS):
             yield child

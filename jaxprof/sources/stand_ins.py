@@ -28,13 +28,13 @@ def random_parameter(name: str, shape: tuple[int, ...], seed: int, outputs_first
 
 def neutral_state(name: str, like: jax.ShapeDtypeStruct) -> Any:
     if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
-        return _keys(like)
-    return np.full(like.shape, name == "var", like.dtype)
+        return _random_keys(like)
+    return np.full(like.shape, 1 if name == "var" else 0, like.dtype)
 
 
 def random_input(like: jax.ShapeDtypeStruct, generator: np.random.Generator) -> Any:
     if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
-        return _keys(like)
+        return _random_keys(like)
     if jnp.issubdtype(like.dtype, jnp.inexact):
         return np.asarray(generator.standard_normal(like.shape, np.float32), like.dtype)
     if like.dtype == bool:
@@ -43,5 +43,5 @@ def random_input(like: jax.ShapeDtypeStruct, generator: np.random.Generator) -> 
     return np.asarray(generator.integers(0, 2, like.shape), like.dtype)
 
 
-def _keys(like: jax.ShapeDtypeStruct) -> jax.Array:
+def _random_keys(like: jax.ShapeDtypeStruct) -> jax.Array:
     return jax.random.split(jax.random.key(0), like.shape)

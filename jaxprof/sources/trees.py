@@ -49,7 +49,11 @@ class Skeleton:
         tree = self.structure.unflatten(
             [static[index] if index in static else next(remaining) for index in range(count)]
         )
-        return jax.tree.map(_merged, tree, is_leaf=_is_split) if self.has_split_objects else tree
+        return (
+            jax.tree.map(_merge_if_split, tree, is_leaf=_is_split)
+            if self.has_split_objects
+            else tree
+        )
 
 
 def split_arrays(tree: Any) -> tuple[Skeleton, list[Any]]:
@@ -64,7 +68,7 @@ def split_arrays(tree: Any) -> tuple[Skeleton, list[Any]]:
 
 
 def nnx_objects_in(tree: Any) -> list[Any]:
-    """The modules and variables, which a call can change in place."""
+    """The NNX modules and variables in a tree, which a call can change in place."""
     return list(filter(_is_nnx_object, jax.tree.leaves(tree, is_leaf=_is_nnx_object)))
 
 
@@ -101,7 +105,7 @@ def _is_split(node: object) -> bool:
     return isinstance(node, _SplitObject)
 
 
-def _merged(node: Any) -> Any:
+def _merge_if_split(node: Any) -> Any:
     if not _is_split(node):
         return node
     nnx = sys.modules["flax.nnx"]

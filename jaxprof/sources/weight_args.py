@@ -33,13 +33,12 @@ _HAIKU_STATE_NAME = re.compile(r"(\w+_)?state")
 _BIAS_NAME = re.compile(r"bs|b_?\d*")
 
 
-def with_weights_apart(source: Source, call_args: Mapping[str, Any]) -> Source:
+def separate_weights(source: Source, call_args: Mapping[str, Any]) -> Source:
     function, inputs = source.target, source.inputs
     framework = framework_of(function)
-    if framework == "haiku":  # Its parameters, and then its state.
-        positions = set(
-            takewhile(lambda at: _is_by_module(inputs[at]), range(min(len(inputs) - 1, 2)))
-        )
+    if framework == "haiku":  # The parameters come first, and then the state.
+        leading = range(min(len(inputs) - 1, 2))
+        positions = set(takewhile(lambda at: _is_by_module(inputs[at]), leading))
     elif framework:
         has_variables = framework == "linen" and inputs and _is_linen_variables(inputs[0])
         positions = {0} if has_variables else set()
@@ -47,12 +46,12 @@ def with_weights_apart(source: Source, call_args: Mapping[str, Any]) -> Source:
         positions = {at for at, value in enumerate(inputs) if holds_weights(value)}
         if len(inputs) >= len(required_parameters(function, call_args)):
             named = {at for at in _named_positions(function) if at < len(inputs)}
-            positions |= named if len(named) < len(inputs) else set()
-            positions = positions or _used_as_kernels(function, inputs, call_args)
-        names = list(parameters_of(function))
-        positions |= {
-            at for at, x in enumerate(inputs) if state_collection("".join(names[at : at + 1]), x)
-        }
+            if len(named) < len(inputs):
+                positions |= named
+            if not positions:
+                positions = _used_as_kernels(function, inputs, call_args)
+        names = dict(enumerate(parameters_of(function)))
+        positions |= {at for at, x in enumerate(inputs) if state_collection(names.get(at, ""), x)}
     return with_weights_at(source, positions)
 
 
@@ -67,10 +66,10 @@ def with_weights_at(source: Source, positions: set[int]) -> Source:
 def trained_arguments(
     source: Source, inputs: Inputs, graph: LayerGraph, closes_over_arrays: bool
 ) -> set[int]:
-    """Of a function that takes a gradient and was given no weights: the arguments that it trains.
+    """The positions that a function trains, if it takes a gradient and was given no weights.
 
-    One that is named like weights is. Beside arrays that the function closes over, so is the right
-    side of a product that has a gradient. In an attack on a model, the picture is on the left.
+    An argument that is named like weights is trained. If the function closes over arrays, so is the
+    right side of a product that has a gradient. An attack on a model has its picture on the left.
     """
     if not takes_gradient(graph):
         return set()
@@ -87,7 +86,7 @@ def trained_arguments(
 
 
 def state_collection(name: str, value: Any) -> str | None:
-    """For an argument that holds no parameters and is no input: whose state it is."""
+    """The collection of an argument that holds state, rather than parameters or an input."""
     if is_optimizer_state(name, value):
         return "optimizer"
     is_haikus = "haiku" in sys.modules and _HAIKU_STATE_NAME.fullmatch(name)
@@ -96,6 +95,7 @@ def state_collection(name: str, value: Any) -> str | None:
 
 
 def _is_by_module(value: Any) -> bool:
+    """Whether the value maps the names of modules to their arrays, as Haiku's weights do."""
     return isinstance(value, Mapping) and all(isinstance(x, Mapping) for x in value.values())
 
 
@@ -104,7 +104,8 @@ def is_optimizer_state(name: str, value: Any) -> bool:
         return type(node).__module__.startswith("optax")
 
     is_named = bool(_OPTIMIZER_NAME.fullmatch(name)) and not holds_weights(value)
-    return is_named or all(map(is_optax, jax.tree.leaves(value, is_leaf=is_optax) or [None]))
+    nodes = jax.tree.leaves(value, is_leaf=is_optax)
+    return is_named or (bool(nodes) and all(map(is_optax, nodes)))
 
 
 def holds_weights(value: Any) -> bool:
@@ -188,10 +189,10 @@ def _used_as_kernels(
             lambda *leaves: split_arrays(function(*skeleton.fill(leaves), **call_args))[1],
             *map(describe, arrays),
         )
-    except Exception:  # The real trace follows, and reports it.
+    except Exception:  # The real trace follows, and reports the error.
         return set()
     values = [
-        (Value if is_array(inputs[at]) else Value.weight)(describe(x))
+        Value(describe(x)) if is_array(inputs[at]) else Value.weight(describe(x))
         for at, x in zip(owners, arrays, strict=True)
     ]
     owner_of = dict(zip(values, owners, strict=True))

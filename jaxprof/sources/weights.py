@@ -28,7 +28,7 @@ class Weights:
     items: list[Weight]
     skeleton: Skeleton
     slots: list[int]  # which item goes in each place of the tree; a tied array is in several
-    origin: str  # "model", "random", "none", or the file that they came from
+    origin: str  # "model", "random", "none", or the file that the weights came from
 
     @classmethod
     def of(cls, collections: Mapping[str, Any], *, outputs_first: bool = False) -> Self:
@@ -38,7 +38,7 @@ class Weights:
     def of_arrays(
         cls, skeleton: Skeleton, arrays: Sequence[Any], *, outputs_first: bool = False
     ) -> Self:
-        """The arrays that a model already has. One from `eval_shape` has only their shapes."""
+        """Takes the arrays that a model has. A model from `eval_shape` has only their shapes."""
 
         def load(index: int) -> Any:
             if not isinstance(arrays[index], jax.ShapeDtypeStruct):
@@ -67,7 +67,8 @@ class Weights:
         for path, leaf, like, load in zip(skeleton.paths, identities, shapes, loaders, strict=True):
             # State is never tied: two counters may start as one array and then part ways.
             key = (path[0], id(leaf) if path[0] == PARAMETERS else len(slots))
-            if slot_of.setdefault(key, len(items)) == len(items):
+            if key not in slot_of:
+                slot_of[key] = len(items)
                 items.append(Weight(path[0], without_box(path[1:]), like, load))
             slots.append(slot_of[key])
         return cls(items, skeleton, slots, origin if items else "none")
@@ -95,6 +96,6 @@ def as_collections(variables: Any) -> Mapping[str, Any]:
 
 
 def changed_arrays(before: Sequence[Any], state: Any) -> list[Any]:
-    """The state that a call updated. Returning the rest too would time a copy of it."""
+    """The state that a call updated. Returning unchanged state too would time a copy."""
     unchanged = set(map(id, before))
     return [array for array in split_arrays(state)[1] if id(array) not in unchanged]

@@ -130,4 +130,4 @@ def test_a_layer_too_short_to_keep_a_gpu_busy_gets_no_reading_of_its_own():
         stopwatches=[long, short],
     )
     meter = SimpleNamespace(lag_s=0.01, watts_during=lambda step: 300.0)
-    assert energy._of_layers(meter, alone, 1, lambda *_: None) == {long: 300.0}
+    assert energy._watts_by_layer(meter, alone, 1, lambda *_: None) == {long: 300.0}

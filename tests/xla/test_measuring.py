@@ -14,7 +14,7 @@ import jaxprof
 from jaxprof.backends.xla import cache, rounds, stopwatch
 from jaxprof.backends.xla.compiler import Job, compile_all
 from jaxprof.backends.xla.devices import find_device
-from jaxprof.backends.xla.outputs import check_outputs
+from jaxprof.backends.xla.numerics import check_outputs
 from jaxprof.graph.walk import walk
 from jaxprof.results.sampling import BUDGET_S, SLOW_BUDGET_S, Sampling
 from jaxprof.results.timing import Burst

@@ -19,7 +19,7 @@ from support.tracing import case_of, codes, measured, traced
 import jaxprof
 from jaxprof.analysis.roofline import Roofline
 from jaxprof.backends.xla.devices import find_device
-from jaxprof.backends.xla.partitioning import partitioned
+from jaxprof.backends.xla.partitioning import infer_shardings
 from jaxprof.backends.xla.programs import Programs
 from jaxprof.errors import RequestError
 
@@ -114,7 +114,7 @@ def test_a_transformers_collectives_have_the_bytes_of_a_count_by_hand(strategy):
 def test_the_compiled_model_is_the_users_and_a_layer_alone_keeps_its_shardings():
     function, *arguments = sharded.in_shardings()
     graph = traced(function, *arguments).graph
-    device = replace(find_device("cpu"), shardings=partitioned(graph, graph.shardings))
+    device = replace(find_device("cpu"), shardings=infer_shardings(graph, graph.shardings))
     programs = Programs(graph, device, True, lambda _: None)
     theirs = function.lower(*arguments).compile().memory_analysis()
     assert programs.model.memory.arguments == theirs.argument_size_in_bytes

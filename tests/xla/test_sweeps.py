@@ -78,9 +78,9 @@ def test_each_case_has_its_own_samples():
 def test_each_thread_count_runs_on_that_many_cores_and_the_caller_gets_its_own_back(monkeypatch):
     measure, cores, own = on_xla.measure, [], usable_cores()
 
-    def noting(*arguments):
+    def noting(*arguments, **options):
         cores.append(usable_cores())
-        return measure(*arguments)
+        return measure(*arguments, **options)
 
     monkeypatch.setattr(on_xla, "measure", noting)
     counts = sorted({1, own})
@@ -161,7 +161,7 @@ def test_a_clip_with_no_upper_bound_is_not_an_infinity_in_the_backward_pass():
 def test_memory_that_ran_out_during_autotuning_is_named_as_the_cause(monkeypatch):
     cause = "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1.34GiB."
 
-    def fail(*_):
+    def fail(*_, **__):
         raise RuntimeError(f"NOT_FOUND: Failed to get configs.\nEXECUTION FAILED: {cause} [tf='']")
 
     monkeypatch.setattr("jaxprof.backends.xla.backend.measure", fail)

@@ -1,1 +1,1 @@
-"""The JAX back end: compiles each layer by itself, and times it."""
+"""The JAX back end: compiles a model and its layers with XLA, and measures them."""

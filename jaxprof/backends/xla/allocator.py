@@ -7,9 +7,10 @@ _LARGEST_KEPT = 32 * 2**20 - 2**16
 
 
 def keep_freed_memory() -> None:
-    """Once glibc has freed a block, it keeps twice that much, as it does in any long job.
+    """Keeps the C allocator from giving memory back to the system between calls of a model.
 
-    Until then, whether a call must fault its memory in again depends on what else is on the heap.
-    The profiler's own allocations would decide that, for traced and untraced calls differently.
+    Once glibc has freed a block, it keeps twice that much, as it does in any long job. Until then,
+    whether a call must fault its memory in again depends on what else is on the heap. The
+    profiler's own allocations would decide that, for traced and untraced calls differently.
     """
     np.empty(_LARGEST_KEPT, np.uint8)

@@ -24,14 +24,15 @@ from jaxprof.graph.walk import Arrays, first_run, walk
 from jaxprof.results.sampling import Sampling
 from jaxprof.results.timing import Burst, Timing
 
-# On these, waiting for a result takes longer than most small layers do.
+# On these platforms, waiting for a result takes longer than most small layers do.
 DEVICE_CLOCK_PLATFORMS = ("gpu", "tpu")
 
-_RunLayer = Callable[[Layer, Feed], list[Any] | None]  # It may give the outputs of its last call.
-_Watch = Callable[[Step, list[Any]], None]  # is shown each step's outputs
+# Runs a layer, and may return the outputs of the last call.
+_RunLayer = Callable[[Layer, Feed], list[Any] | None]
+_OnOutputs = Callable[[Step, list[Any]], None]
 
 
-class Alone:
+class AloneTimer:
     def __init__(
         self,
         graph: LayerGraph,
@@ -54,8 +55,8 @@ class Alone:
         self._on_device: dict[Layer, list[Burst]] = {layer: [] for layer in self.stopwatches}
         self.device_clock_failure: ProfilerError | None = None
 
-    def round(
-        self, size: int, on_progress: Callable[[float], None], watch: _Watch | None = None
+    def run_round(
+        self, size: int, on_progress: Callable[[float], None], on_outputs: _OnOutputs | None = None
     ) -> list[Any]:
         """Times a burst of each layer, and returns what the layers gave in the end."""
         done = iter(range(len(self.stopwatches)))
@@ -65,7 +66,9 @@ class Alone:
             self.stopwatches[layer].warm_up(feed)
             return self.stopwatches[layer].burst(feed, size)
 
-        results = dict(zip(self._graph.block.outputs, self._walk(time_layer, watch), strict=True))
+        results = dict(
+            zip(self._graph.block.outputs, self._walk(time_layer, on_outputs), strict=True)
+        )
         if self._device.platform in DEVICE_CLOCK_PLATFORMS and not self.device_clock_failure:
             try:
                 self._trace_round(size)
@@ -77,7 +80,7 @@ class Alone:
         return {layer: stopwatch.timing() for layer, stopwatch in self.stopwatches.items()}
 
     def device_timings(self) -> dict[Layer, Timing] | None:
-        """The time that the device was busy with each call, if it could be traced."""
+        """How long the device was busy with each layer's calls. None if it was not traced."""
         if self.device_clock_failure or not any(self._on_device.values()):
             return None
         return {
@@ -85,17 +88,17 @@ class Alone:
             for layer, bursts in self._on_device.items()
         }
 
-    def without_device_time(self) -> list[str]:
-        """The layers that have none, when others do."""
+    def layers_without_device_time(self) -> list[str]:
+        """The labels of the layers that have no device time, when other layers have."""
         names = [layer.label for layer, bursts in self._on_device.items() if not bursts]
         return names if len(names) < len(self._on_device) else []
 
     def visit(self, visitor: Callable[[Layer, Executable, Feed], None]) -> None:
-        """Hands over each layer with the arrays that reach it."""
+        """Calls the visitor with each layer and the arrays that reach the layer."""
         self._walk(lambda layer, feed: visitor(layer, self._compiled[layer][1], feed))
 
     def _trace_round(self, size: int) -> None:
-        """A walk of its own, since tracing slows the calls that the host's clock times."""
+        """Traces a separate walk, since tracing slows the calls that the host's clock times."""
         order: list[Layer] = []
 
         def trace_layer(layer: Layer, feed: Feed) -> list[Any]:
@@ -117,13 +120,13 @@ class Alone:
             samples = [round(ms * self.stopwatches[layer].calls, 6) for ms in busy_times_ms(own)]
             if samples:
                 number = len(self.stopwatches[layer].bursts) - 1
-                self._on_device[layer].append(Burst(0, number, samples))
+                self._on_device[layer].append(Burst(process=0, round=number, samples_ms=samples))
 
-    def _walk(self, run_layer: _RunLayer, watch: _Watch | None = None) -> list[Any]:
+    def _walk(self, run_layer: _RunLayer, on_outputs: _OnOutputs | None = None) -> list[Any]:
         def run_step(step: Step, alive: Arrays) -> list[Any]:
             outputs = outputs_of(step, alive)
-            if watch:
-                watch(step, outputs)
+            if on_outputs:
+                on_outputs(step, outputs)
             return outputs
 
         def outputs_of(step: Step, alive: Arrays) -> list[Any]:
@@ -154,8 +157,9 @@ class Alone:
 
 
 def busy_times_ms(calls: Sequence[Sequence[Event]]) -> list[float]:
-    """How long the device was busy with each call that lost none of its events. Of several
-    devices, it is their mean.
+    """How long the device was busy with each call that lost none of its events.
+
+    For several devices, the time is their mean.
     """
     usual = usual_count(map(len, calls))
     return [

@@ -57,12 +57,12 @@ def _configure(settings: Mapping[str, Any]) -> None:
 def trim(folder: Path, most_bytes: int) -> None:
     """Removes the entries that were used longest ago, until the rest fit.
 
-    JAX can do this too, but it reads the whole folder for each entry that it writes.
+    JAX can trim its cache too, but reads the whole folder for each entry that it writes.
     """
     with suppress(OSError):  # Another run may be trimming too.
         entries = [(file.stat(), file) for file in folder.glob("*-cache")]
         kept = 0
-        for facts, file in sorted(entries, key=lambda entry: -entry[0].st_atime):
-            kept += max(facts.st_size, 1)
+        for status, file in sorted(entries, key=lambda entry: -entry[0].st_atime):
+            kept += max(status.st_size, 1)
             if kept > most_bytes:
                 file.unlink()

@@ -9,8 +9,7 @@ from jaxprof.attribution.breakdown import with_hosts
 from jaxprof.attribution.traffic import large_ones, with_silent_rows
 from jaxprof.backends.xla.devices import Device
 from jaxprof.backends.xla.in_model import InModel
-from jaxprof.backends.xla.layer_values import INFINITY
-from jaxprof.backends.xla.numerics import Errors
+from jaxprof.backends.xla.numerics import Errors, NotFinite
 from jaxprof.backends.xla.precision import uses_tf32
 from jaxprof.backends.xla.rounds import Measurement
 from jaxprof.backends.xla.runtime import NAME
@@ -29,7 +28,7 @@ from jaxprof.sources.tracing.static_case import parts_of, rows_of, static_case
 from jaxprof.sources.tracing.tracer import TracedModel
 from jaxprof.sources.weights import PARAMETERS
 
-# Fusion and TF32 change rounding. These are well above that, and well below a wrong result.
+# Fusion and TF32 change rounding. These tolerances are above that, and far below a wrong result.
 _OUTPUT_TOLERANCE = {"bfloat16": 0.2, "float16": 0.05}
 _USUAL_OUTPUT_TOLERANCE = 0.02
 
@@ -58,11 +57,16 @@ def _mesh(traced: TracedModel, shardings: Shardings, platform: str) -> Mesh:
         if weight.collection == PARAMETERS and shardings.of(value).is_fully_replicated
     }
     held = sum(map(shardings.device_bytes, set(known).intersection(traced.parameters())))
-    return Mesh(shardings.axes, [], platform == "cpu", large_ones(replicated, held))
+    return Mesh(
+        axes=shardings.axes,
+        members=[],
+        shares_cores=platform == "cpu",
+        replicated=large_ones(replicated, held),
+    )
 
 
 def traced_case(traced: TracedModel, device: Device, in_model: InModel) -> Case:
-    """Of a program that a job ran, and of whose arrays between layers no sharding is known."""
+    """The case of a program that a job ran. The shardings between its layers are unknown."""
     case = replace(static_case(traced), device=device.label, device_name=device.name)
     rows, tracing, members = _rows(traced, {}, in_model, lambda row, layer: row)
     mesh = None
@@ -98,8 +102,8 @@ def measured_case(
 ) -> Case:
     case = unmeasured_case(traced, device)
     in_model, reading = measurement.in_model, measurement.power
-    measured = partial(_measured, measurement=measurement, errors=errors)
-    rows, tracing, members = _rows(traced, measurement.counts, in_model, measured)
+    add_measurement = partial(_with_measurement, measurement=measurement, errors=errors)
+    rows, tracing, members = _rows(traced, measurement.counts, in_model, add_measurement)
     clock = Clock.DEVICE if measurement.alone_on_device else Clock.HOST
     return replace(
         case,
@@ -114,7 +118,7 @@ def measured_case(
         calibration=measurement.calibration,
         output_error=measurement.outputs.error if measurement.outputs else None,
         tracing=tracing,
-        mesh=case.mesh and replace(case.mesh, members=members),
+        mesh=replace(case.mesh, members=members) if case.mesh else None,
         peaks=in_model.stated_peaks if in_model else None,
         loops=in_model.loops if in_model else [],
         tf32=uses_tf32(traced.graph, device),
@@ -132,14 +136,17 @@ def _rows(
     traced: TracedModel,
     counts: Counts,
     in_model: InModel | None,
-    measured: Callable[[Row, Layer], Row],
+    add_measurement: Callable[[Row, Layer], Row],
 ) -> tuple[list[Row], Tracing | None, list[MeshDevice]]:
-    """`measured` adds all but the times in the model. The timelines are renumbered to fit."""
+    """The rows, and the tracing and the mesh's devices with timelines that point to the rows.
+
+    `add_measurement` gives a layer's row every figure but the times in the model.
+    """
     shardings, layers = traced.graph.shardings, traced.graph.layers
     unmeasured = parts_of(traced, counts, shardings.device_bytes if shardings else whole)
-    parts = list(map(measured, unmeasured, layers))
+    parts = list(map(add_measurement, unmeasured, layers))
     if shardings:
-        parts = list(map(partial(_on_one_device, shardings), parts, layers))
+        parts = list(map(partial(_with_device_costs, shardings), parts, layers))
     if not in_model:
         return rows_of(parts, traced), None, []
     parts = [
@@ -159,13 +166,16 @@ def _rows(
     )
 
 
-def _on_one_device(shardings: Shardings, row: Row, layer: Layer) -> Row:
-    flops = row.flops and row.flops // split_of(layer.piece, shardings)
-    moved = row.bytes and round(row.bytes * part_of_bytes(layer.piece, shardings))
+def _with_device_costs(shardings: Shardings, row: Row, layer: Layer) -> Row:
+    flops, moved = row.flops, row.bytes
+    if flops:
+        flops //= split_of(layer.piece, shardings)
+    if moved:
+        moved = round(moved * part_of_bytes(layer.piece, shardings))
     return replace(row, device_flops=flops, device_bytes=moved)
 
 
-def _measured(row: Row, layer: Layer, measurement: Measurement, errors: Errors) -> Row:
+def _with_measurement(row: Row, layer: Layer, measurement: Measurement, errors: Errors) -> Row:
     if measurement.alone and not row.calls:
         row = replace(row, alone=Timing(median_ms=0.0))
     elif measurement.alone_on_device:
@@ -176,7 +186,8 @@ def _measured(row: Row, layer: Layer, measurement: Measurement, errors: Errors) 
     if (temporaries := measurement.temporaries.get(layer)) is not None:
         row = replace(row, temp_bytes=temporaries, live_bytes=(row.live_bytes or 0) + temporaries)
     if layer in errors:
-        row = replace(row, error=errors[layer][0], max_error=errors[layer][1])
+        error, max_error = errors[layer]
+        row = replace(row, error=error, max_error=max_error)
     if (reading := measurement.power) and reading.power and reading.power.model_w:
         watts = reading.layers.get(layer)
         row = replace(row, watts=watts or reading.power.model_w, watts_estimated=watts is None)
@@ -205,10 +216,12 @@ def _wrong_outputs(case: Case, measurement: Measurement) -> Iterator[Notice]:
         advice = f"float16 overflows above 65,504, so try bfloat16. {advice}"
     found = measurement.values.first_not_finite
     # A solver, say, fills its buffers with infinities, and overwrites those that it uses.
-    if found and (found[1] != INFINITY or not check or not check.is_finite):
-        message = f"{found[0]} is the first layer to give {found[1]}"
-        message += ", and real data may take a different time."
-        yield Notice("not-finite", message, advice, layers=(found[0],))
+    if found and (found.kind is NotFinite.NAN or not check or not check.is_finite):
+        message = (
+            f"{found.layer} is the first layer to give {found.kind.value}, "
+            "and real data may take a different time."
+        )
+        yield Notice("not-finite", message, advice, layers=(found.layer,))
     elif check and not check.is_finite:
         message = (
             "The model's output holds NaN or infinity, and real data may take a different time."

@@ -31,7 +31,7 @@ class Executable:
     compile_ms: float
     from_cache: bool
     memory: Memory | None = None
-    compiled: Any = None  # as JAX gives it
+    compiled: Any = None  # JAX's own `Compiled`
     lowered: Any = None
 
 
@@ -42,7 +42,7 @@ class Job:
     piece: Piece
     function: Callable[..., list[Any]] | None = None  # if not the piece's own `evaluate`
     options: Mapping[str, Any] = field(default_factory=dict)  # for XLA
-    is_local: bool = False  # It runs on one device, even if the case has a mesh.
+    is_local: bool = False  # whether to run on one device, even if the case has a mesh
 
     def signature(self, device: Device) -> Hashable:
         if self.function or self.is_local:
@@ -59,7 +59,7 @@ def compile_all(
     jobs: Sequence[Job], device: Device, on_progress: Callable[[float], None]
 ) -> dict[Job, Executable]:
     first_alike: dict[Hashable, Job] = {}
-    stand_ins = {job: first_alike.setdefault(job.signature(device), job) for job in jobs}
+    compiled_as = {job: first_alike.setdefault(job.signature(device), job) for job in jobs}
     futures: dict[Job, Future[Executable]] = {}
     this_thread = threading.local()
 
@@ -74,7 +74,14 @@ def compile_all(
         # With jax 0.10, a compiled function refuses the layout of int4 and its like.
         run = jitted if any(value.is_packed for value in job.piece.inputs) else compiled
         compile_ms = round(seconds * 1000, 3)
-        return Executable(run, compile_ms, this_thread.hit, memory_of(compiled), compiled, lowered)
+        return Executable(
+            run=run,
+            compile_ms=compile_ms,
+            from_cache=this_thread.hit,
+            memory=memory_of(compiled),
+            compiled=compiled,
+            lowered=lowered,
+        )
 
     pool = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
     jax.monitoring.register_event_listener(on_event)
@@ -92,7 +99,7 @@ def compile_all(
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
         jax.monitoring.unregister_event_listener(on_event)
-    return {job: futures[stand_in].result() for job, stand_in in stand_ins.items()}
+    return {job: futures[alike].result() for job, alike in compiled_as.items()}
 
 
 def _lower(job: Job, device: Device) -> tuple[Any, Any]:
@@ -108,9 +115,11 @@ def _lower(job: Job, device: Device) -> tuple[Any, Any]:
         shapes = list(map(shardings.argument, piece.inputs))
         placed["in_shardings"] = tuple(map(shardings.of, piece.inputs))
         placed["out_shardings"] = list(map(shardings.of, piece.outputs)) or None
-    if device.threads:  # XLA splits work by threads. Its cache ignores that, and heeds the name.
+    if device.threads:
+        # XLA splits work by threads. Its cache ignores the threads, but heeds the function's name.
         renamed: Any = partial(function)
-        renamed.__name__, function = f"{function.__name__}_{device.threads}", renamed
+        renamed.__name__ = f"{function.__name__}_{device.threads}"
+        function = renamed
     jitted = jax.jit(
         function,
         **placed,
@@ -118,7 +127,8 @@ def _lower(job: Job, device: Device) -> tuple[Any, Any]:
         keep_unused=True,
         compiler_options=dict(job.options),
     )
-    with device.meshed(), warnings.catch_warnings():  # The user has had it from their own program.
+    with device.meshed(), warnings.catch_warnings():
+        # The user has had this warning from their own program.
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")
         return jitted, jitted.lower(*shapes)
 

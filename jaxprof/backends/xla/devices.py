@@ -1,32 +1,39 @@
-"""Finds the device that was asked for. One is never swapped for another."""
+"""Finds the device that was asked for, and gives a CPU a chosen number of threads.
 
+One device is never swapped for another.
+"""
+
+import os
 import shutil
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import jax
 
-from jaxprof.errors import RequestError, first_line
+from jaxprof.errors import RequestError, first_line, plural
 from jaxprof.graph import internals
 from jaxprof.graph.ops import Value
 from jaxprof.graph.shardings import Shardings
-from jaxprof.results.machine import cpu_name, installed_version
+from jaxprof.results.machine import cpu_name, installed_version, usable_cores
 
 _CUDA_PLUGINS = ("jax-cuda13-plugin", "jax-cuda12-plugin")
+_POOL_SIZE_VARIABLE = "PJRT_NPROC"
 
 
 @dataclass(frozen=True)
 class Device:
-    label: str  # as --device takes it
+    label: str  # as --device takes the label
     name: str
     jax_device: Any
-    threads: int | None = None  # of a CPU, if they were chosen
-    shardings: Shardings | None = None  # if it is one of a mesh, all of which runs the case
+    threads: int | None = None  # a CPU's threads, if a number was chosen
+    shardings: Shardings | None = None  # if a whole mesh, with this device, runs the case
 
     @property
     def members(self) -> list["Device"]:
-        """All that run the case, in the mesh's order."""
+        """All the devices that run the case, in the mesh's order."""
         if not self.shardings:
             return [self]
         known = {each.jax_device: each for each in devices_of(self.platform)}
@@ -107,3 +114,42 @@ def how_to_get(platform: str) -> str:
         f"{unhide}For an NVIDIA GPU, install {driver}JAX's CUDA plugin: "
         'pip install "jax[cuda13]", or "jax[cuda12]" for an older driver. Or pass --device cpu.'
     )
+
+
+def check_threads(count: int) -> None:
+    if count > usable_cores():
+        raise RequestError(
+            f"XLA cannot have {count} threads on {plural(usable_cores(), 'core')}.",
+            f"Pass --threads {usable_cores()} or fewer.",
+        )
+
+
+@contextmanager
+def limiting_threads(device: Device, threads: int | None) -> Iterator[Device]:
+    """Gives a CPU device with this many threads. XLA sizes its pools once for each client.
+
+    On Linux the block is also held to that many cores, since the compiler counts the cores, and the
+    caller's thread works too.
+    """
+    if threads is None:
+        yield device
+        return
+    with ExitStack() as restore:
+        if hasattr(os, "sched_setaffinity"):  # This binds this thread and its new threads.
+            cores = os.sched_getaffinity(0)
+            restore.callback(os.sched_setaffinity, 0, cores)
+            os.sched_setaffinity(0, sorted(cores)[:threads])
+        yield replace(device, jax_device=_cpu_with(threads), threads=threads)
+
+
+@cache
+def _cpu_with(threads: int) -> Any:
+    previous = os.environ.get(_POOL_SIZE_VARIABLE)
+    os.environ[_POOL_SIZE_VARIABLE] = str(threads)
+    try:
+        return internals.new_cpu_device()
+    finally:
+        if previous is None:
+            del os.environ[_POOL_SIZE_VARIABLE]
+        else:
+            os.environ[_POOL_SIZE_VARIABLE] = previous

@@ -10,7 +10,7 @@ import jax
 from jaxprof.agent_code import counters
 from jaxprof.backends.protocol import Progress
 from jaxprof.backends.xla import nvml
-from jaxprof.backends.xla.alone import Alone
+from jaxprof.backends.xla.alone import AloneTimer
 from jaxprof.backends.xla.compiler import Executable
 from jaxprof.backends.xla.devices import Device
 from jaxprof.backends.xla.feed import Feed
@@ -28,7 +28,9 @@ _LEAST_BUSY = 0.4
 @dataclass(frozen=True)
 class PowerReading:
     power: Power | None = None
-    layers: dict[Layer, float] = field(default_factory=dict)  # those with a reading of their own
+    layers: dict[Layer, float] = field(
+        default_factory=dict
+    )  # the watts of layers read by themselves
     missing: str | None = None  # why there is no power
 
 
@@ -36,7 +38,7 @@ def read_power(
     device: Device,
     whole: Executable,
     feed: Feed,
-    alone: Alone | None,
+    alone: AloneTimer | None,
     progress: Progress,
 ) -> PowerReading:
     try:
@@ -44,9 +46,9 @@ def read_power(
             calls = 1 if device.platform == "cpu" else _QUEUED_CALLS
             progress("Reading power", 0.0)
             idle_w = meter.watts_during(lambda: time.sleep(meter.lag_s / 10))
-            if not (model_w := meter.watts_during(_repeated(whole, feed, calls))):
+            if not (model_w := meter.watts_during(_repeating_step(whole, feed, calls))):
                 return PowerReading(missing=f"the counter of {meter.source} did not move")
-            layers = _of_layers(meter, alone, calls, progress) if alone else {}
+            layers = _watts_by_layer(meter, alone, calls, progress) if alone else {}
             return PowerReading(Power(meter.source, idle_w, model_w), layers)
     except OSError as error:
         return PowerReading(missing=str(error))
@@ -54,7 +56,7 @@ def read_power(
 
 @dataclass(frozen=True)
 class _Meter:
-    """All the devices that run the case. Each counter ticks by itself, so they are read in turn."""
+    """The counters of all the case's devices. Each ticks by itself, so they are read in turn."""
 
     each: list[counters.Counter]
 
@@ -72,7 +74,7 @@ class _Meter:
 
 @contextmanager
 def _meter_of(device: Device) -> Iterator[_Meter]:
-    """Raises OSError, with the reason that there is none."""
+    """Raises OSError, with the reason, if the device has no meter."""
     if device.platform == "cpu":
         yield _Meter([counters.rapl()])
     elif device.platform == "gpu":
@@ -83,7 +85,7 @@ def _meter_of(device: Device) -> Iterator[_Meter]:
         raise OSError(f"jaxprof knows no power sensor of a {device.platform.upper()}")
 
 
-def _repeated(executable: Executable, feed: Feed, calls: int) -> Callable[[], None]:
+def _repeating_step(executable: Executable, feed: Feed, calls: int) -> Callable[[], None]:
     def step() -> None:
         for _ in range(calls - 1):
             feed.call(executable.run)
@@ -92,8 +94,10 @@ def _repeated(executable: Executable, feed: Feed, calls: int) -> Callable[[], No
     return step
 
 
-def _of_layers(meter: _Meter, alone: Alone, calls: int, progress: Progress) -> dict[Layer, float]:
-    """Equal layers share a reading."""
+def _watts_by_layer(
+    meter: _Meter, alone: AloneTimer, calls: int, progress: Progress
+) -> dict[Layer, float]:
+    """Reads the layers that are worth metering. Equal layers share a reading."""
     times: dict[Hashable, float] = {}
     on_host, on_device = alone.host_timings(), alone.device_timings()
     for layer, timing in (on_device or on_host).items():
@@ -106,7 +110,7 @@ def _of_layers(meter: _Meter, alone: Alone, calls: int, progress: Progress) -> d
     def read(layer: Layer, executable: Executable, feed: Feed) -> None:
         if (key := layer.piece.signature) in wanted and key not in watts:
             progress("Reading power", len(watts) / len(wanted))
-            watts[key] = meter.watts_during(_repeated(executable, feed, calls))
+            watts[key] = meter.watts_during(_repeating_step(executable, feed, calls))
 
     alone.visit(read)
     return {layer: w for layer in alone.stopwatches if (w := watts.get(layer.piece.signature))}

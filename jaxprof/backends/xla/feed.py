@@ -1,4 +1,4 @@
-"""The arrays for one call after another of a program that may donate some of them."""
+"""Puts a program's arrays on the device, and feeds them to one call after another."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,11 +12,12 @@ Run = Callable[..., list[Any]]
 
 
 class Feed:
-    """Each call gets what the last made of the donated arrays, as in the user's own loop.
+    """The arrays for one call after another of a program that may donate some of them.
 
-    The first gets copies, so the given arrays stay valid. So does every call for an array that
-    steers a loop or a branch: fed its own result, a sampler would have nothing left to do. And so
-    does every call for one that comes back in another shape, or sharded otherwise.
+    Each call gets what the last call made of the donated arrays, as in the user's own loop. The
+    first call gets copies, so the given arrays stay valid. Every call gets a copy of an array that
+    steers a loop or a branch: fed its own result, a sampler would have nothing left to do. The same
+    goes for an array that comes back in another shape, or sharded otherwise.
     """
 
     def __init__(self, arrays: Sequence[Any], piece: Piece | None = None) -> None:
@@ -25,7 +26,7 @@ class Feed:
         heirs = piece.heirs if piece else {}
         self._fed_back = [old not in steers and old.is_like(new) for old, new in heirs.items()]
         self._arrays: list[Any] = []
-        self._is_ready, self._has_seen_results = False, False
+        self._is_ready, self._has_checked_shardings = False, False
         self._reset()
 
     @property
@@ -34,7 +35,7 @@ class Feed:
         return all(self._fed_back)
 
     def take(self) -> list[Any]:
-        """It may copy, so it is no part of a call's time."""
+        """The next call's arrays. This may copy some, so it must come before the clock starts."""
         if not self._is_ready:
             for at in range(self.donated):
                 if self._arrays[at] is None:
@@ -44,16 +45,18 @@ class Feed:
         return self._arrays
 
     def give_back(self, outputs: Sequence[Any]) -> None:
-        if self.donated and not self._has_seen_results:
-            self._has_seen_results = True
+        """Takes a call's outputs, which replace the arrays that the call consumed."""
+        if not self.donated:
+            return
+        if not self._has_checked_shardings:
+            self._has_checked_shardings = True
             self._fed_back = [
                 is_fed and new.sharding.is_equivalent_to(old.sharding, old.ndim)
                 for is_fed, old, new in zip(self._fed_back, self.given, outputs, strict=False)
             ]
-        if self.donated:
-            pairs = zip(outputs, self._fed_back, strict=False)
-            self._arrays[: self.donated] = [new if is_fed else None for new, is_fed in pairs]
-            self._is_ready = self.can_queue
+        pairs = zip(outputs, self._fed_back, strict=False)
+        self._arrays[: self.donated] = [new if is_fed else None for new, is_fed in pairs]
+        self._is_ready = self.can_queue
 
     def call(self, run: Run) -> list[Any]:
         outputs = run(*self.take())
@@ -61,7 +64,7 @@ class Feed:
         return outputs
 
     def first_outputs(self, run: Run) -> list[Any]:
-        """What the program makes of the given arrays. No later call takes these away."""
+        """What the program makes of the given arrays. No later call consumes these outputs."""
         self._reset()
         outputs = run(*self.take())
         self._reset()

@@ -1,4 +1,7 @@
-"""Shares a kernel that holds several heavy layers by their times in a program that parts them."""
+"""Splits the time of a kernel that holds several heavy layers.
+
+The shares come from a second program, which has optimization barriers ("fences") between them.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -9,17 +12,19 @@ from jaxprof.attribution.hlo import CONTAINERS, Instruction
 from jaxprof.attribution.slowdown import all_fitted
 from jaxprof.attribution.tally import KernelSource
 from jaxprof.backends.xla.compiler import Job
-from jaxprof.backends.xla.profiled_calls import Kernels
+from jaxprof.backends.xla.profiled_calls import KernelTimes
 from jaxprof.graph.layers import Layer, LayerGraph
 from jaxprof.graph.scoped import ScopedModel
 
 _PASSES = "xla_disable_hlo_passes"
-# On a CPU, one takes the barriers out again with jax 0.10, and one makes a small loop one kernel.
+# CPU passes: the first removes barriers (jax 0.10), and the second makes a small loop one kernel.
 _MERGING_PASSES = ("cse_barrier_expander", "small-while-loop-hoisting")
 
 
-def layers_to_fence(kernels: Kernels) -> set[Layer]:
-    return {layer for credit in _shared(kernels).values() for layer in _heavy(credit)}
+def layers_to_fence(kernels: KernelTimes) -> set[Layer]:
+    return {
+        layer for credit in _shared_kernels(kernels).values() for layer in _heavy_layers(credit)
+    }
 
 
 def job_with_fences(graph: LayerGraph, layers: Collection[Layer], platform: str) -> Job:
@@ -29,10 +34,10 @@ def job_with_fences(graph: LayerGraph, layers: Collection[Layer], platform: str)
     return Job(graph.whole, ScopedModel(graph, fenced=layers), options)
 
 
-def with_fenced_times(real: Kernels, fenced: Kernels) -> Credits[Layer]:
+def with_fenced_times(real: KernelTimes, fenced: KernelTimes) -> Credits[Layer]:
     """A kernel whose layers the fences did not part stays shared by FLOPs."""
-    shared, credits = _shared(real), dict(real.credits)
-    if any(map(_is_loop, shared)):  # Its parts are short, so tracing slows them.
+    shared, credits = _shared_kernels(real), dict(real.credits)
+    if any(map(_is_loop, shared)):  # A loop's parts are short, so tracing slows them.
         everything = [None, *fenced.typical.times]
         fenced = fenced.scaled(all_fitted(fenced.typical, everything, real.typical.total))
     inside = _time_by_layer(fenced, {})
@@ -41,27 +46,27 @@ def with_fenced_times(real: Kernels, fenced: Kernels) -> Credits[Layer]:
     unparted = {layer for credit in fenced.credits.values() for layer in credit.shares}
     for source, credit in shared.items():
         own = {x: max(inside[x], 0) * credit.members[x] / (work[x] or 1) for x in credit.members}
-        times = _by_host(source, credit, own)
+        times = _times_by_host(source, credit, own)
         if all(layer in times and layer not in unparted for layer in credit.products):
-            if _is_loop(source):  # Only its proportions were measured.
+            if _is_loop(source):  # Only a loop's proportions were measured.
                 scale = real.typical.times.get(source, 0.0) / sum(times.values())
                 times = {layer: scale * ms for layer, ms in times.items()}
             credits[source] = replace(credit, fenced_ms=times)
     return credits
 
 
-def _by_host(
+def _times_by_host(
     source: KernelSource, credit: Credit[Layer], own: Mapping[Layer, float]
 ) -> dict[Layer, float]:
-    """A light layer's time joins a heavy one's, except in a loop, where it still runs by itself."""
-    apart = [layer for layer in (own if _is_loop(source) else _heavy(credit)) if own[layer]]
+    """A light layer's time joins a heavy layer's, except in a loop, where each runs by itself."""
+    apart = [layer for layer in (own if _is_loop(source) else _heavy_layers(credit)) if own[layer]]
     times: Counter[Layer] = Counter()
     for member, host in credit.hosts([*credit.products, *apart]).items():
         times.update({host: own[member]})
     return dict(+times)
 
 
-def _shared(kernels: Kernels) -> dict[KernelSource, Credit[Layer]]:
+def _shared_kernels(kernels: KernelTimes) -> dict[KernelSource, Credit[Layer]]:
     return {source: credit for source, credit in kernels.credits.items() if credit.shares}
 
 
@@ -69,12 +74,12 @@ def _is_loop(source: KernelSource) -> bool:
     return isinstance(source, Instruction) and source.opcode in CONTAINERS
 
 
-def _heavy(credit: Credit[Layer]) -> list[Layer]:
+def _heavy_layers(credit: Credit[Layer]) -> list[Layer]:
     return [layer for layer in credit.members if any(op.is_heavy for op in layer.piece.ops)]
 
 
-def _time_by_layer(kernels: Kernels, left_out: Credits[Layer]) -> Counter[Layer]:
-    """With the copies that are made for one layer, which a larger kernel makes itself."""
+def _time_by_layer(kernels: KernelTimes, left_out: Credits[Layer]) -> Counter[Layer]:
+    """Each layer's kernels, with the copies made for it, which a larger kernel makes itself."""
     times: Counter[Layer] = Counter()
     for source, credit in kernels.credits.items():
         owners = [credit.layer] if credit.layer else list(credit.serves)

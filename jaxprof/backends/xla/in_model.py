@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from jaxprof.attribution.breakdown import Breakdown, Part, break_down, timeline_of, timing_of
 from jaxprof.attribution.devices import mesh_devices
 from jaxprof.attribution.slowdown import Sources, time_in
-from jaxprof.backends.xla import slowed
+from jaxprof.backends.xla import tracing_overhead
 from jaxprof.backends.xla.compiler import Executable, Job, compile_one
 from jaxprof.backends.xla.devices import Device
 from jaxprof.backends.xla.feed import Feed
 from jaxprof.backends.xla.fenced import job_with_fences, layers_to_fence, with_fenced_times
-from jaxprof.backends.xla.profiled_calls import Kernels
+from jaxprof.backends.xla.profiled_calls import KernelTimes
 from jaxprof.backends.xla.profiled_model import ProfiledModel, as_profiler_error
 from jaxprof.backends.xla.programs import Programs
 from jaxprof.backends.xla.recorder import ProfilerError
@@ -37,10 +37,10 @@ _FENCED_PART = 0.4
 @dataclass(frozen=True)
 class InModel:
     breakdown: Breakdown[Layer]  # with a part for every layer
-    tracing: Tracing  # its spans number the layers, then the bracketed rows
+    tracing: Tracing  # whose spans number the layers, then the bracketed rows
     loops: list[Loop]
     warnings: list[Notice]
-    members: list[MeshDevice]  # if there are several devices. Their spans are numbered likewise.
+    members: list[MeshDevice]  # if there are several devices; their spans are numbered likewise
     stated_peaks: Peaks | None
 
 
@@ -58,18 +58,18 @@ class InModelTimer:
         self.failure: ProfilerError | None = None
 
     def prepare(self, programs: Programs, model_s: float) -> None:
-        """Traces a first call, and compiles whatever else that shows to be needed."""
+        """Traces a first call, and compiles whatever else the trace shows to be needed."""
         graph, device, sampling = self._graph, self._device, self._sampling
-        self._call = Stopwatch(programs.empty, sampling)
-        self._call.warm_up(Feed(self._feed.given))
+        self._empty_call = Stopwatch(programs.empty, sampling)
+        self._empty_call.warm_up(Feed(self._feed.given))
         try:
-            real = self._profiled(programs.job, programs.model)
+            real = self._profile(programs.job, programs.model)
             first = _no_slower_than(real.calls.kernels_of(real.first_call), 1000 * model_s)
             loops = outermost_loops(graph)
             with as_profiler_error():
                 self._loops = {
                     number: LoopTimer(graph, loops[number], self._feed.given, device, sampling)
-                    for number in slowed.short_loops(first)
+                    for number in tracing_overhead.short_loops(first)
                     if device.platform == "cpu"
                 }
         except ProfilerError as failure:
@@ -77,34 +77,38 @@ class InModelTimer:
             return
         self._real = real
         # A TPU runs a whole program from one launch, so tracing does not widen its gaps.
-        is_slowed = device.platform == "cpu" and slowed.has_short_kernels(first, self._loops)
-        if is_slowed or device.platform == "gpu":
+        if device.platform == "gpu" or (
+            device.platform == "cpu" and tracing_overhead.has_short_kernels(first, self._loops)
+        ):
             self._pace = Pace(programs.model, programs.empty)
         if layers := layers_to_fence(first):
             parted = job_with_fences(graph, layers, device.platform)
             try:
                 with as_profiler_error():
                     program = compile_one(parted, device)
-                self._fenced = self._profiled(parted, program)
+                self._fenced = self._profile(parted, program)
             except ProfilerError as failure:
-                self._without_fences(failure)
+                self._drop_fences(failure)
 
-    def _profiled(self, job: Job, compiled: Executable) -> ProfiledModel:
+    def _profile(self, job: Job, compiled: Executable) -> ProfiledModel:
         graph, device, sampling = self._graph, self._device, self._sampling
         return ProfiledModel(graph, self._counts, job, compiled, self._feed, device, sampling)
 
     def calls_in_a_turn(self, model_s: float, size: int) -> int:
-        """Of a round's calls, how many to time untraced, and then traced, before changing over."""
+        """How many of a round's calls to time untraced, and then traced, before changing over."""
         if self._device.platform != "cpu" or not model_s:
             return size
         return min(math.ceil(_SHORTEST_TURN_S / model_s), size)
 
     def turn(self, size: int, round_number: int) -> None:
-        """It comes straight after the untraced calls, so an empty call finds the caches as cold."""
+        """Times empty calls, then traced calls.
+
+        A turn comes straight after the untraced calls, so an empty call finds the caches as cold.
+        """
         if self.failure or not self._real:
             return
-        self._call.burst(Feed(self._feed.given), size)
-        self._call.merge_bursts(round_number)
+        self._empty_call.burst(Feed(self._feed.given), size)
+        self._empty_call.merge_bursts(round_number)
         if self._pace:
             self._pace.turn(self._feed)
         for loop in self._loops.values():
@@ -119,9 +123,9 @@ class InModelTimer:
             try:
                 self._fenced.turn(math.ceil(_FENCED_PART * size), round_number)
             except ProfilerError as failure:
-                self._without_fences(failure)
+                self._drop_fences(failure)
 
-    def _without_fences(self, failure: ProfilerError) -> None:
+    def _drop_fences(self, failure: ProfilerError) -> None:
         message = (
             "The model failed with barriers between its fused layers, so shared kernels are "
             f"split by FLOPs. {failure.cause}"
@@ -134,14 +138,14 @@ class InModelTimer:
     def result(self) -> InModel | None:
         if not (self._real and len(self._real.calls)):
             return None
-        corrected = self._corrected(self._real.calls.kernels())
+        corrected = self._correct_overhead(self._real.calls.kernels())
         kernels = corrected.kernels
         if self._fenced and len(self._fenced.calls):
             fenced = self._fenced.calls.kernels()
             if fenced.is_complete:
                 kernels = replace(kernels, credits=with_fenced_times(kernels, fenced))
         labels = [each.label for each in self._device.members]
-        call = self._call.timing()
+        call = self._empty_call.timing()
         dispatch = Part(call.median_ms, Timing.of(call.bursts))
         found = in_model_of(self._graph, kernels, self._counts, labels, corrected.estimates)
         found.breakdown.brackets[CALL_ROW] = dispatch
@@ -165,15 +169,15 @@ class InModelTimer:
             stated_peaks=self._real.stated_peaks,
         )
 
-    def _corrected(self, kernels: Kernels) -> slowed.Corrected:
+    def _correct_overhead(self, kernels: KernelTimes) -> tracing_overhead.Corrected:
         if not kernels.is_complete:
-            return slowed.Corrected(kernels)
+            return tracing_overhead.Corrected(kernels)
         if self._pace and self._device.platform != "cpu":
-            return slowed.on_gpu(kernels, self._pace)
+            return tracing_overhead.correct_on_gpu(kernels, self._pace)
         loops = {number: loop.timing() for number, loop in self._loops.items()}
-        return slowed.on_cpu(kernels, loops, self._pace)
+        return tracing_overhead.correct_on_cpu(kernels, loops, self._pace)
 
-    def _loop(self, op: Op, number: int, corrected: slowed.Corrected) -> Loop:
+    def _loop(self, op: Op, number: int, corrected: tracing_overhead.Corrected) -> Loop:
         kernels, iterations = corrected.kernels, self._counts[op.branches[1]]
         loop = Loop(self._graph.layer_of(op).label, iterations)
         if not (iterations and kernels.is_complete and (sources := kernels.loops.get(number))):
@@ -182,20 +186,23 @@ class InModelTimer:
         return replace(loop, each=each, is_estimate=not corrected.estimates.isdisjoint(sources))
 
 
-def _no_slower_than(call: Kernels, model_ms: float) -> Kernels:
-    """One delay in the first traced call would make its short kernels pass for long ones."""
+def _no_slower_than(call: KernelTimes, model_ms: float) -> KernelTimes:
+    """Scales a call down to the model's untraced time.
+
+    One delay in the first traced call would make its short kernels pass for long ones.
+    """
     factor = min(model_ms / call.typical.total, 1.0) if call.typical.total else 1.0
     return call.scaled(dict.fromkeys([None, *call.typical.times], factor))
 
 
 def in_model_of(
     graph: LayerGraph,
-    kernels: Kernels,
+    kernels: KernelTimes,
     counts: Counts,
     devices: Sequence[str],
     estimates: Sources = (),
 ) -> InModel:
-    """All that traced calls say by themselves. `devices` has the labels of those that ran them."""
+    """All that traced calls show without corrections. `devices` has the devices' labels."""
     breakdown = layer_parts(graph, kernels, counts, estimates)
     origin = min((event.start for event, _ in kernels.example), default=0)
     calls = [[pair for pair in kernels.example if pair[0].device == x] for x in devices]
@@ -207,25 +214,35 @@ def in_model_of(
         timeline_is_cut=any(is_cut for _, is_cut in timelines),
         is_complete=kernels.is_complete,
     )
-    return InModel(breakdown, tracing, [], kernels.warnings, members, None)
+    return InModel(
+        breakdown=breakdown,
+        tracing=tracing,
+        loops=[],
+        warnings=kernels.warnings,
+        members=members,
+        stated_peaks=None,
+    )
 
 
 def layer_parts(
-    graph: LayerGraph, kernels: Kernels, counts: Counts, estimates: Sources = ()
+    graph: LayerGraph, kernels: KernelTimes, counts: Counts, estimates: Sources = ()
 ) -> Breakdown[Layer]:
     mesh = graph.shardings.axes if graph.shardings else None
     found = break_down(kernels.bursts, kernels.credits, lambda x: x.label, estimates, mesh)
-    parts = {layer: found.layers.get(layer) or _gone(layer, counts) for layer in graph.layers}
+    parts = {
+        layer: found.layers.get(layer) or _part_without_kernel(layer, counts)
+        for layer in graph.layers
+    }
     parts |= dict.fromkeys(kernels.unknown, Part())
-    # A lost kernel would pass for a gap.
-    return Breakdown(parts, found.brackets | ({} if kernels.is_complete else {IDLE_ROW: Part()}))
+    brackets = dict(found.brackets)
+    if not kernels.is_complete:  # A lost kernel would pass for a gap.
+        brackets[IDLE_ROW] = Part()
+    return Breakdown(parts, brackets)
 
 
-def _gone(layer: Layer, counts: Counts) -> Part:
-    """For a layer with no part in any kernel. A reshape, say, costs the compiled model nothing."""
+def _part_without_kernel(layer: Layer, counts: Counts) -> Part:
+    """Zero for a layer with no arithmetic, such as a reshape. Otherwise the time is unknown."""
     calls = layer.total_calls(counts)
-    return (
-        Part(0.0)
-        if calls is not None and cost.flops(layer.piece.ops, calls, counts) == 0
-        else Part()
-    )
+    if calls is not None and cost.flops(layer.piece.ops, calls, counts) == 0:
+        return Part(0.0)
+    return Part()

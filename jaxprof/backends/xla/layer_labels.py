@@ -5,7 +5,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain
 from typing import NamedTuple
 
 from jaxprof.attribution.credit import Credit, Credits
@@ -32,7 +32,7 @@ _KEPT = (
 class _Product(NamedTuple):
     """A matmul or a convolution."""
 
-    size: int  # of its result
+    size: int  # the elements of the result
     flops: int  # 0 for a convolution, which keeps its label
 
 
@@ -58,8 +58,14 @@ class LayerLabels:
                     self._claim(layer, instruction)
 
     def label(self, op_name: str) -> Layer | None:
-        found = _SCOPE.findall(op_name)[:1] or _FLOW.findall(op_name)[-1:]
-        return next((self._layers[int(at)] for at in found if int(at) < len(self._layers)), None)
+        """The layer of the outermost layer scope, or else of the innermost control flow."""
+        if scopes := _SCOPE.findall(op_name):
+            number = int(scopes[0])
+        elif flows := _FLOW.findall(op_name):
+            number = int(flows[-1])
+        else:
+            return None
+        return self._layers[number] if number < len(self._layers) else None
 
     def spans_model(self, label: Layer) -> bool:
         return label.name == OPTIMIZER_ROW or label.kind == "shard_map"
@@ -67,6 +73,7 @@ class LayerLabels:
     def recover(
         self, instruction: Instruction, before: Sequence[Layer], after: Sequence[Layer]
     ) -> Layer | None:
+        """The layer of an instruction that may have lost its label, between labelled layers."""
         labelled = self.label(instruction.op_name)
         if labelled and self._products[labelled]:
             return labelled
@@ -86,7 +93,7 @@ class LayerLabels:
         # sum, it labels none.
         near = self._upstream(after, lambda each: each not in before) if after else between
         nameless = (each for each in near if each not in self._labelled and _is_rewritten(each))
-        return next(iter([*islice(nameless, 1), *after, *before]), None)
+        return next(chain(nameless, after, before), None)
 
     def _owner_of_product(
         self, product: Instruction, before: Sequence[Layer], between: Sequence[Layer]
@@ -99,7 +106,7 @@ class LayerLabels:
             return (
                 exact in unclaimed,
                 any(each.size == product.elements for each in unclaimed),
-                exact in self._products[layer],  # An unrolled loop has it several times.
+                exact in self._products[layer],  # An unrolled loop has a product several times.
                 bool(unclaimed),
                 any(each in before for each in (layer, *self._producers[layer])),
             )
@@ -137,10 +144,10 @@ class LayerLabels:
 
         for layer in self._layers:
             if self._products[layer] and layer not in with_products:
-                for source in [merged[v] for v in layer.piece.inputs if v in merged][:1]:
-                    credits[source] = _sharing(
-                        credits[source], layer, max(self._products[layer]).size
-                    )
+                sources = [merged[value] for value in layer.piece.inputs if value in merged]
+                if sources:
+                    size = max(self._products[layer]).size
+                    credits[sources[0]] = _split_product(credits[sources[0]], layer, size)
             elif layer not in members and cost.flops(layer.piece.ops):
                 # cuDNN and cuBLAS take in the bias, the sum and the activation that follow them.
                 earlier = self._upstream([layer], lambda each: each not in members)
@@ -151,13 +158,13 @@ class LayerLabels:
         return credits
 
     def _upstream(
-        self, starts: Sequence[Layer], goes_on: Callable[[Layer], bool]
+        self, starts: Sequence[Layer], continues_past: Callable[[Layer], bool]
     ) -> Iterator[Layer]:
         """`starts` and the layers that feed them, nearest first."""
         seen, queue = set(starts), deque(starts)
         while queue:
             yield (layer := queue.popleft())
-            if goes_on(layer):
+            if continues_past(layer):
                 queue += [
                     each for each in dict.fromkeys(self._producers[layer]) if each not in seen
                 ]
@@ -170,7 +177,7 @@ def _equations_of(layer: Layer) -> Iterator[internals.Equation]:
 
 
 def _products_of(layer: Layer, shardings: Shardings | None) -> Iterator[_Product]:
-    """As one device has them, supposing that it is their results which are split."""
+    """A layer's products as one device has them, supposing that their results are split."""
     parts = automatic_split(layer.piece, shardings) if shardings else 1
     for equation in _equations_of(layer):
         if equation.primitive.name in primitives.CONTRACTIONS:
@@ -182,14 +189,14 @@ def _products_of(layer: Layer, shardings: Shardings | None) -> Iterator[_Product
 
 
 def _is_rewritten(layer: Layer) -> bool:
-    """Whether it has work of a sort that XLA may replace, and that no library call takes in."""
+    """Whether the layer has work that XLA may replace, and that no library call takes in."""
     return any(
         equation.primitive.name not in _KEPT and not internals.inner_programs(equation)
         for equation in _equations_of(layer)
     )
 
 
-def _sharing(credit: Credit[Layer], layer: Layer, size: int) -> Credit[Layer]:
+def _split_product(credit: Credit[Layer], layer: Layer, size: int) -> Credit[Layer]:
     """Moves the part of a merged matmul that has `size` results from its owner to `layer`."""
     owner = credit.layer
     assert owner is not None

@@ -1,4 +1,4 @@
-"""Whether a case fits in this machine's memory, and how much of a device's it took."""
+"""Whether a case fits in this machine's memory, and how much of a device's memory it took."""
 
 from collections.abc import Mapping
 
@@ -17,15 +17,16 @@ def check_memory(
     runs_alone: bool,
     loaded: int = 0,
 ) -> None:
-    """Raises MemoryError. Before compiling, it counts only what shapes make certain.
+    """Raises MemoryError. Before compiling, only what the shapes make certain is counted.
 
-    `loaded` is the bytes of its arrays that are on the device already.
+    `loaded` is the bytes of the case's arrays that are on the device already.
     """
-    # NumPy's own copy of the inputs stays, and that of one weight at a time.
+    # NumPy keeps its own copy of the inputs, and of one weight at a time.
     on_host = sum(value.nbytes for value in graph.whole.inputs if not value.weights)
     loading = max((value.nbytes for value in graph.whole.inputs if value.weights), default=0)
     if device.platform != "cpu":
-        return require_memory(on_host + loading)
+        require_memory(on_host + loading)
+        return
 
     count = len(device.members)  # CPU devices share this machine's memory.
 

@@ -15,10 +15,10 @@ from jaxprof.graph.shardings import DIVIDING, Shardings, describe_mesh, too_few_
 from jaxprof.sources.tracing.static_case import static_case
 from jaxprof.sources.tracing.tracer import TracedModel
 
-_DATA = "data"
+_DATA_AXIS = "data"
 
 
-def on_mesh(spec: CaseSpec, traced: TracedModel, device: Device) -> Device:
+def with_case_mesh(spec: CaseSpec, traced: TracedModel, device: Device) -> Device:
     """The device with the case's shardings, if it has any. Raises RequestError."""
     shardings = traced.graph.shardings
     if spec.data_parallel and shardings:
@@ -27,7 +27,7 @@ def on_mesh(spec: CaseSpec, traced: TracedModel, device: Device) -> Device:
             "Drop --data-parallel, which is only for unsharded models.",
         )
     if (count := spec.data_parallel or 1) > 1:
-        shardings = _batch_split(traced, device, count)
+        shardings = _data_parallel_shardings(traced, device, count)
     if not shardings:
         return device
     members, mesh = list(shardings.mesh.devices.flat), describe_mesh(shardings.mesh)
@@ -47,9 +47,9 @@ def on_mesh(spec: CaseSpec, traced: TracedModel, device: Device) -> Device:
     return replace(device, shardings=shardings)
 
 
-def _batch_split(traced: TracedModel, device: Device, count: int) -> Shardings:
+def _data_parallel_shardings(traced: TracedModel, device: Device, count: int) -> Shardings:
     present, batch = devices_of(device.platform), static_case(traced).batch
-    what = f"the mesh {_DATA}={count} of --data-parallel"
+    what = f"the mesh {_DATA_AXIS}={count} of --data-parallel"
     present = present[[each.label for each in present].index(device.label) :]
     if count > len(present):
         raise too_few_devices(what, count, len(present))
@@ -60,14 +60,15 @@ def _batch_split(traced: TracedModel, device: Device, count: int) -> Shardings:
         )
     if batch % count:
         raise RequestError(f"A batch of {batch} cannot be split over {what}.", DIVIDING)
-    mesh = Mesh(np.array([each.jax_device for each in present[:count]]), (_DATA,))
+    mesh = Mesh(np.array([each.jax_device for each in present[:count]]), (_DATA_AXIS,))
     graph, weights = traced.graph, len(traced.model.weights.items)
     inputs = graph.block.inputs
     examples = {inputs[weights + at] for at in traced.inputs.examples}
     examples.update(inputs[len(inputs) - traced.cotangents :])
 
     def sharding(value: Value) -> Any:
-        is_split = value in examples and value.shape[:1] == (batch,)
-        return NamedSharding(mesh, PartitionSpec(*[_DATA] * is_split))
+        if value in examples and value.shape[:1] == (batch,):
+            return NamedSharding(mesh, PartitionSpec(_DATA_AXIS))
+        return NamedSharding(mesh, PartitionSpec())
 
     return Shardings(mesh, {value: sharding(value) for value in graph.whole.inputs})

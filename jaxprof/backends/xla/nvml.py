@@ -15,7 +15,7 @@ LAG_S = 0.4
 
 @contextmanager
 def energy_counter(device: Device) -> Iterator[Callable[[], float | None]]:
-    """Gives a function that reads joules. Raises OSError, with the reason that there is none."""
+    """Gives a function that reads joules. Raises OSError, with the reason, if there is none."""
     try:
         nvml = importlib.import_module("pynvml")
     except ImportError:
@@ -42,7 +42,7 @@ def energy_counter(device: Device) -> Iterator[Callable[[], float | None]]:
 
 
 def _handle_of(nvml: Any, device: Device) -> Any:
-    """NVML and CUDA number the GPUs differently, so only a UUID tells which one this is."""
+    """NVML and CUDA number the GPUs differently, so only a UUID tells which GPU a device is."""
     if nvml.nvmlDeviceGetCount() == 1:
         return nvml.nvmlDeviceGetHandleByIndex(0)
     cuda, number = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()

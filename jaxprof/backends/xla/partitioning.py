@@ -12,29 +12,31 @@ from jaxprof.graph.ops import Body, Op, Value
 from jaxprof.graph.scoped import Arrays, ScopedModel, outermost_loops
 from jaxprof.graph.shardings import Shardings, divides, partitions_of, sharding_of, stacked_along
 
-# This program never runs, and is partitioned long before these matter.
-_QUICKLY = {"xla_backend_optimization_level": 0, "xla_gpu_autotune_level": 0}
+# This program never runs, and is infer_shardings long before these options matter.
+_QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_gpu_autotune_level": 0}
 
 
-def partitioned(graph: LayerGraph, written: Shardings) -> Shardings:
-    """It compiles the model once more, with those arrays among its results."""
+def infer_shardings(graph: LayerGraph, written: Shardings) -> Shardings:
+    """Compiles the model once more, with the arrays between layers among its results."""
     model, inputs = _Inspected(graph), graph.whole.inputs
     jitted = jax.jit(
         model,
         in_shardings=tuple(map(written.known.get, inputs)),
         out_shardings=list(map(written.known.get, model.results)),
         keep_unused=True,
-        compiler_options={**graph.compiler_options, **_QUICKLY},
+        compiler_options={**graph.compiler_options, **_QUICK_COMPILE},
     )
     with jax.set_mesh(written.mesh):
         compiled = jitted.lower(*map(written.argument, inputs)).compile()
     found = written.adding(dict(zip(inputs, compiled.input_shardings[0], strict=True)))
     seen = dict(zip(model.results, compiled.output_shardings, strict=True)) | model.seen
-    return found.adding({x: _between(x, seen.get(x)) for x in (*model.results, *model.inner)})
+    return found.adding(
+        {x: _sharding_between_layers(x, seen.get(x)) for x in (*model.results, *model.inner)}
+    )
 
 
-def _between(value: Value, seen: Any) -> Any:
-    """XLA may pad an array to split it, which it does for no argument."""
+def _sharding_between_layers(value: Value, seen: Any) -> Any:
+    """XLA may pad an array to split it, but pads no argument, so such a split is dropped."""
     traced = None if value.region else sharding_of(value.aval)
     if traced and not traced.mesh.auto_axes:
         return traced

@@ -45,7 +45,8 @@ class XlaKernels:
             return None
 
         def matmul(scale: int) -> Piece:
-            return piece_of(jnp.dot, *[(512 * scale,) * 2] * 2, dtype=dtype)
+            shape = (512 * scale, 512 * scale)
+            return piece_of(jnp.dot, shape, shape, dtype=dtype)
 
         def convolution(scale: int) -> Piece:
             shapes = (scale**3, 28, 28, 128), (3, 3, 128, 256)
@@ -58,21 +59,21 @@ class XlaKernels:
         rows = size // (4 * _ROW)
         read = piece_of(jnp.dot, (rows, _ROW), (_ROW,))
         read_and_write = piece_of(lambda x: x + 1, (rows // 2, _ROW))
-        times = [self._seconds(piece, _MEMORY_S) for piece in (read, read_and_write)]
+        times = [self._time_kernel(piece, _MEMORY_S) for piece in (read, read_and_write)]
         return max((size / seconds for seconds in times if seconds), default=None)
 
     def _best_of(self, kernel: Callable[[int], Piece], scales: Sequence[int]) -> float:
         best = 0.0
         for scale in scales:
             piece = kernel(scale)
-            if not (seconds := self._seconds(piece, _COMPUTE_S)):
+            if not (seconds := self._time_kernel(piece, _COMPUTE_S)):
                 break
             best = max(best, (cost.flops(piece.ops) or 0) / seconds)
             if seconds > _LONG_ENOUGH_S and (scale > 1 or seconds > 4 * _LONG_ENOUGH_S):
                 break
         return best
 
-    def _seconds(self, piece: Piece, budget_s: float) -> float | None:
+    def _time_kernel(self, piece: Piece, budget_s: float) -> float | None:
         try:
             run = compile_one(Job(piece), self._device).run
             arrays = [place(np.ones(v.shape, v.aval.dtype), v, self._device) for v in piece.inputs]
@@ -84,7 +85,8 @@ class XlaKernels:
             return None
 
     def _by_host_clock(self, call: Callable[[], list[Any]], budget_s: float) -> float:
-        calls, times = 1 if self._is_cpu else _QUEUED_CALLS, list[float]()
+        calls = 1 if self._is_cpu else _QUEUED_CALLS
+        times: list[float] = []
         while len(times) < _FEWEST_CALLS or sum(times) < budget_s:
             start = time.perf_counter()
             for _ in range(calls):
@@ -94,7 +96,7 @@ class XlaKernels:
         return min(times) / calls
 
     def _by_device_clock(self, call: Callable[[], list[Any]]) -> float | None:
-        """The clock of the layers' own times, which leaves out launches and other programs."""
+        """Times by the same clock as the layers, which leaves out launches and other programs."""
         if self._device.platform not in DEVICE_CLOCK_PLATFORMS:
             return None
         try:

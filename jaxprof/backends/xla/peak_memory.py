@@ -1,4 +1,4 @@
-"""Gives each buffer at the compiled model's memory peak to a layer, and says what it holds."""
+"""A compiled model's memory: which layer owns each buffer at the peak, and what it holds."""
 
 import tempfile
 from collections import Counter, defaultdict
@@ -27,25 +27,25 @@ from jaxprof.sources.weights import PARAMETERS
 _OPTIMIZER_NAMES = {"optimizer", "opt_state"}
 
 
-def with_peak(case: Case, traced: TracedModel, model: Executable) -> Case:
-    """`model` is the graph's `ScopedModel`. Where XLA keeps no record, the rows stay unknown."""
+def with_peak_memory(case: Case, traced: TracedModel, model: Executable) -> Case:
+    """`model` is the compiled `ScopedModel`. Where XLA keeps no record, the rows stay unknown."""
     case = replace(case, memory=case.memory or model.memory)
     try:
         found = bytes_at_peak(traced, *assigned(model.lowered, model.compiled))
     except (RuntimeError, ValueError, LookupError):
         return case
 
-    def filled(row: Row) -> Row:
+    def with_held_bytes(row: Row) -> Row:
         held = {kind.value: size for kind in Held if (size := found[row.label][kind])}
         return replace(row, at_peak=held, at_peak_bytes=sum(held.values()))
 
-    return replace(case, rows=list(map(filled, case.rows)))
+    return replace(case, rows=list(map(with_held_bytes, case.rows)))
 
 
 def assigned(
     lowered: Any, compiled: Any, options: Mapping[str, Any] | None = None
 ) -> tuple[Any, Any]:
-    """The optimised HLO and its buffers. A GPU's compiler may give those only in a dump."""
+    """The optimised HLO and its buffer assignment. A GPU's compiler may only dump the latter."""
     stated = getattr(compiled.memory_analysis(), "serialized_buffer_assignment_proto", b"")
     if stated:
         module = compiled.runtime_executable().hlo_modules()[0].as_serialized_hlo_module_proto()
@@ -59,24 +59,24 @@ def assigned(
 
 
 def bytes_at_peak(traced: TracedModel, module: Any, assignment: Any) -> dict[str, Counter[Held]]:
-    """By the rows' labels."""
+    """The bytes of each kind at the memory peak, by the rows' labels."""
     schedule, found = Schedule(module), defaultdict[str, Counter[Held]](Counter)
     if not (buffers := buffers_at_peak(schedule, assignment)):
         raise LookupError("the buffers are not those of this program")
-    owners = _Owners(traced, schedule, Program(module))
+    owners = _BufferOwners(traced, schedule, Program(module))
     for buffer in buffers:
         label, kind = owners.of(buffer)
         found[label][kind] += buffer.size
     return found
 
 
-class _Owners:
+class _BufferOwners:
     def __init__(self, traced: TracedModel, schedule: Schedule, program: Program) -> None:
         self._traced, self._graph = traced, traced.graph
         self._labels = {layer.label for layer in self._graph.layers}
         given = self._graph.block.inputs
         self._cotangents = set(given[len(given) - traced.cotangents :])
-        self._arguments = dict(self._given())
+        self._arguments = dict(self._argument_owners())
         kernels = [kernel for kernel, _ in program.launched()]
         order = {each.name: place for place, each in enumerate(schedule.instructions)}
         kernels.sort(key=lambda kernel: order[kernel.name])
@@ -88,7 +88,8 @@ class _Owners:
             # What a fused kernel writes is the output of its last layer.
             if layers := credit.order or sorted(credit.serves, key=lambda layer: layer.label):
                 self._writers[place] = layers[-1]
-            self._copies.update([place] * (credit.layer is None))
+            if credit.layer is None:
+                self._copies.add(place)
             for layer in credit.products:
                 places[layer].append(place)
         self._after_model = schedule.downstream(self._start_of_gradient(schedule, places))
@@ -116,12 +117,12 @@ class _Owners:
         return layer.label, Held.TEMPORARIES
 
     def _writer(self, place: int) -> Layer:
-        """What no layer's name is on goes with the nearest that has one."""
+        """The layer of the instruction at this place, or else of the nearest that has a layer."""
         if place not in self._writers:
             place = min(self._writers, key=lambda other: abs(other - place), default=place)
         return self._writers.get(place, self._graph.layers[0])
 
-    def _given(self) -> Iterator[tuple[Value, tuple[str, Held]]]:
+    def _argument_owners(self) -> Iterator[tuple[Value, tuple[str, Held]]]:
         """An optimiser's moments go with the layer of the parameter that they are named after."""
         graph, first = self._graph, self._graph.layers[0]
         readers: dict[Value, Layer] = {}
@@ -133,8 +134,9 @@ class _Owners:
         weights = dict(zip(graph.block.inputs, self._traced.model.weights.items, strict=False))
         by_ending: dict[tuple[Any, ...], Value] = {}
         for value, weight in weights.items():
-            for start in range(len(weight.path)) if weight.collection == PARAMETERS else ():
-                by_ending.setdefault((value.shape, *weight.path[start:]), value)
+            if weight.collection == PARAMETERS:
+                for start in range(len(weight.path)):
+                    by_ending.setdefault((value.shape, *weight.path[start:]), value)
 
         states = dict(_optimizer_state(self._traced))
         for value in graph.whole.inputs:
@@ -155,7 +157,7 @@ def _is_backward(layer: Layer) -> bool:
 
 
 def _optimizer_state(traced: TracedModel) -> Iterator[tuple[Value, TreePath]]:
-    """It is among the weights of a function, and among the inputs of one that takes a module."""
+    """The optimiser's state is among a function's weights, or its inputs if it takes a module."""
     values, weights = traced.graph.block.inputs, traced.model.weights.items
     for value, weight in zip(values, weights, strict=False):
         if not _OPTIMIZER_NAMES.isdisjoint((weight.collection, *weight.path)):

@@ -18,6 +18,7 @@ from jaxprof.errors import first_few
 from jaxprof.graph.layers import Layer, LayerGraph
 from jaxprof.graph.ops import Counts
 from jaxprof.graph.scoped import LOOP_PREFIX
+from jaxprof.results import stats
 from jaxprof.results.profile import IDLE_ROW, Notice
 
 _MOST_EVENTS_KEPT = 200_000
@@ -25,8 +26,8 @@ _LOOP = re.compile(rf"{LOOP_PREFIX}(\d+)")
 
 
 @dataclass(frozen=True)
-class Kernels:
-    """What the whole calls among those traced hold."""
+class KernelTimes:
+    """The kernels of the traced calls that lost the fewest events, and whose each kernel is."""
 
     bursts: list[list[Tally]]  # by round
     typical: Tally
@@ -34,11 +35,11 @@ class Kernels:
     loops: dict[int, list[KernelSource]]  # by the place among `outermost_loops`
     example: Joined  # the events of one call, on all its devices
     is_complete: bool
-    unknown: list[Layer]  # those with a kernel that every call lacks
+    unknown: list[Layer]  # the layers with a kernel that every call lacks
     warnings: list[Notice]
-    loads: list[list[Load]]  # for each call, that of each device; empty if there is only one
+    loads: list[list[Load]]  # each device's load in each call; empty for one device
 
-    def scaled(self, factors: Factors) -> "Kernels":
+    def scaled(self, factors: Factors) -> "KernelTimes":
         if not factors:
             return self
         bursts = [[scaled(call, factors) for call in burst] for burst in self.bursts]
@@ -57,12 +58,12 @@ class _Call:
 
 
 class ProfiledCalls:
-    """It runs nothing, so any trace can feed it."""
+    """The traced calls of one program. This class runs nothing, so any trace can feed it."""
 
     def __init__(
         self, graph: LayerGraph, program: Program, counts: Counts, devices: Sequence[str] = ()
     ) -> None:
-        """`devices` has the labels of all that run it."""
+        """`devices` has the labels of all the devices that run the program."""
         self._graph, self._program, self._counts, self._devices = graph, program, counts, devices
         self._expected = Expectation(program, not any(x.startswith("tpu") for x in devices))
         self._gaps = Gaps(program)
@@ -76,19 +77,20 @@ class ProfiledCalls:
     def add(
         self, round_number: int, calls: Sequence[Sequence[Event]], complaints: Sequence[str] = ()
     ) -> None:
-        found = [self._tallied(round_number, events) for events in calls]
+        found = [self._tally_call(round_number, events) for events in calls]
         self._calls += [call for call, _ in found]
         best = [found[place] for place in fullest([call.counts for call, _ in found])]
         if sum(len(joined) for _, joined in self._examples) < _MOST_EVENTS_KEPT:
-            self._examples.append(sorted(best, key=lambda p: p[0].tally.total)[len(best) // 2])
+            self._examples.append(stats.median_item(best, key=lambda pair: pair[0].tally.total))
         self._complaints |= dict.fromkeys(complaints)
 
-    def _tallied(self, round_number: int, events: Sequence[Event]) -> tuple[_Call, Joined]:
+    def _tally_call(self, round_number: int, events: Sequence[Event]) -> tuple[_Call, Joined]:
         each = [join(own, self._program) for own in by_device(events)]
-        each += [[]] * ((len(self._devices) or 1) - len(each))
+        while len(each) < (len(self._devices) or 1):  # A device may have lost all its events.
+            each.append([])
         tallies = with_waits([self._gaps.split(tally([own]), own) for own in each])
         counts = [self._expected.counts_of(own.launches) for own in tallies]
-        if not each[1:]:
+        if len(each) == 1:
             return _Call(round_number, tallies[0], counts[0], []), each[0]
         missing = frozenset(instruction for own in counts for instruction in own.missing)
         together = KernelCounts(missing, sum(own.regular for own in counts))
@@ -97,13 +99,13 @@ class ProfiledCalls:
         loads = list(map(Load.of, tallies)) if all(each) else []
         return _Call(round_number, mean, together, loads), [pair for own in each for pair in own]
 
-    def kernels_of(self, call: Sequence[Event]) -> Kernels:
-        """Of one call, which is not kept."""
+    def kernels_of(self, call: Sequence[Event]) -> KernelTimes:
+        """The kernels of one call, which is not added to the others."""
         alone = ProfiledCalls(self._graph, self._program, self._counts, self._devices)
         alone.add(0, [call])
         return alone.kernels()
 
-    def kernels(self) -> Kernels:
+    def kernels(self) -> KernelTimes:
         whole = [self._calls[place] for place in fullest([call.counts for call in self._calls])]
         bursts: list[list[Tally]] = [[] for _ in range(self._calls[-1].round + 1)]
         for call in whole:
@@ -117,29 +119,29 @@ class ProfiledCalls:
             self._examples,
             key=lambda p: (len(p[0].counts.missing), abs(p[0].tally.total - typical.total)),
         )
-        return Kernels(
-            bursts,
-            typical,
-            credits,
-            self._by_loop(list(typical.times)),
-            [(event, source) for event, source in example if source in credits],
-            not missing,
-            unknown,
-            list(self._losses(len(whole), bool(missing), unknown)),
-            [call.loads for call in whole if call.loads],
+        return KernelTimes(
+            bursts=bursts,
+            typical=typical,
+            credits=credits,
+            loops=self._by_loop(list(typical.times)),
+            example=[(event, source) for event, source in example if source in credits],
+            is_complete=not missing,
+            unknown=unknown,
+            warnings=list(self._loss_notices(len(whole), bool(missing), unknown)),
+            loads=[call.loads for call in whole if call.loads],
         )
 
     def _credits(self, sources: Sequence[KernelSource]) -> Credits[Layer]:
         labels, flows = LayerLabels(self._graph, self._program), self._gaps.flow_of
         kernels = [source for source in sources if source not in flows]
         found = labels.with_hidden_members(credit_each(kernels, labels))
-        credits = {source: self._by_calls(credit) for source, credit in found.items()}
+        credits = {source: self._weigh_by_calls(credit) for source, credit in found.items()}
         for source in dict.fromkeys(source for source in sources if source in flows):
             owner = labels.label(flows[source].op_name)
             credits[source] = Credit(owner, IDLE_ROW, {owner: 1} if owner else {})
         return credits
 
-    def _by_calls(self, credit: Credit[Layer]) -> Credit[Layer]:
+    def _weigh_by_calls(self, credit: Credit[Layer]) -> Credit[Layer]:
         """A small loop or cond is one kernel, which holds every branch, however often it ran."""
         calls = {layer: layer.total_calls(self._counts) for layer in credit.members}
         if (
@@ -166,11 +168,13 @@ class ProfiledCalls:
             if isinstance(inner, Instruction):
                 # A small loop is one kernel, which may have no label but those inside it.
                 names = (each.op_name for each in (*inner.outwards(), *inner.inner))
-                for number in _LOOP.findall(" ".join(names))[:1]:
-                    loops.setdefault(int(number), []).append(source)
+                if found := _LOOP.search(" ".join(names)):
+                    loops.setdefault(int(found[1]), []).append(source)
         return loops
 
-    def _losses(self, kept: int, in_every_call: bool, unknown: list[Layer]) -> Iterator[Notice]:
+    def _loss_notices(
+        self, kept: int, in_every_call: bool, unknown: list[Layer]
+    ) -> Iterator[Notice]:
         said = f" The profiler said: {next(iter(self._complaints))}" if self._complaints else ""
         advice = "The profiler's buffers may be full. Close other profilers, or lower --runs."
         if in_every_call:

@@ -43,13 +43,16 @@ class ProfiledModel:
     ) -> None:
         """Traces a first call, and finds what names each kernel. Raises ProfilerError."""
         self._feed, self._device = feed, device
-        self.stopwatch = Stopwatch(compiled, sampling, 1, counts_page_faults(device))
+        self.stopwatch = Stopwatch(
+            compiled, sampling, counts_page_faults=counts_page_faults(device)
+        )
         self.changed_settings: dict[str, str] = {}  # if another program is traced in its place
         self._legend: Legend | None = None
         self.stated_peaks: Peaks | None = None
         with as_profiler_error():
-            for _ in range(_CALLS_TO_RECORD if device.platform == "gpu" else 0):
-                Stopwatch(compiled, sampling).burst(feed, 1)  # Even with --warmup 0.
+            if device.platform == "gpu":  # Even with --warmup 0.
+                for _ in range(_CALLS_TO_RECORD):
+                    Stopwatch(compiled, sampling).burst(feed, 1)
             (self.first_call,) = self._trace(compiled, 1)
             if needs_legend(self.first_call):
                 compiled = self._see_into_command_buffers(job)
@@ -57,7 +60,7 @@ class ProfiledModel:
             self.calls = ProfiledCalls(graph, program_of(compiled.compiled), counts, labels)
 
     def turn(self, size: int, round_number: int) -> None:
-        """Raises ProfilerError."""
+        """Traces up to `size` calls. Raises ProfilerError."""
         stopwatch = replace(self.stopwatch, bursts=list(self.stopwatch.bursts))
         if self.changed_settings:  # Nothing else calls that program.
             stopwatch.warm_up(self._feed)
@@ -72,7 +75,10 @@ class ProfiledModel:
         self.stopwatch = stopwatch
 
     def _see_into_command_buffers(self, job: Job) -> Executable:
-        """Returns the program without them. It is traced itself only if it cannot be a legend."""
+        """Returns the program compiled without command buffers.
+
+        That program's trace names the real program's kernels, or else is taken in their place.
+        """
         options = {**job.options, **WITHOUT_COMMAND_BUFFERS}
         plain = compile_one(replace(job, options=options), self._device)
         Stopwatch(plain, self.stopwatch.sampling).warm_up(self._feed)

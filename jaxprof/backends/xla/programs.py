@@ -31,7 +31,10 @@ class Programs:
             piece_of(lambda x: jnp.dot(x, x, precision="highest"), _CALIBRATION_SHAPE),
             is_local=True,
         )
-        jobs = [self.job, *[counter] * bool(self.counting.branches), *steps.values()]
+        jobs = [self.job]
+        if self.counting.branches:
+            jobs.append(counter)
+        jobs += steps.values()
         compiled = compile_all([*jobs, floor, calibration, empty], device, on_progress)
 
         self.model, self.empty = compiled[self.job], compiled[empty]
@@ -40,7 +43,7 @@ class Programs:
         self.probes = [(floor, compiled[floor]), (calibration, compiled[calibration])]
 
     def memory(self) -> dict[Piece, Memory]:
-        """By the graph's own pieces."""
+        """Each program's memory, by the graph's own pieces."""
         programs = {step.piece: program for step, (_, program) in self.steps.items()}
         programs[self.job.piece] = self.model
         return {piece: program.memory for piece, program in programs.items() if program.memory}

@@ -21,7 +21,7 @@ class ProfilerError(RunError):
     """The model runs, but its kernels cannot be seen."""
 
 
-class Recording:
+class TraceSession:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._marks = 0
@@ -33,8 +33,9 @@ class Recording:
         return jax.profiler.TraceAnnotation(f"{MARK_PREFIX}{self._marks - 1}")
 
     def calls(self) -> list[list[Event]]:
-        """The events of each marked call, one device after another. Raises ProfilerError if there
-        are none at all.
+        """The events of each marked call, one device after another.
+
+        Raises ProfilerError if there are no events at all.
         """
         calls: list[list[Event]] = [[] for _ in range(self._marks)]
         for device in self._device.members:
@@ -53,31 +54,31 @@ class Recording:
         events, platform = self.trace.events, device.platform
         if platform == "cpu":
             return events.get(device.label, [])
-        # Its plane has the driver's number, which may differ.
+        # A device's plane has the driver's number, which may differ from JAX's.
         planes = [found for name, found in events.items() if name.startswith(platform)]
         only = planes[0] if len(planes) == 1 and not self._device.shardings else []
         return events.get(f"{platform}:{device.jax_device.local_hardware_id}", only)
 
 
 @contextmanager
-def recording(device: Device) -> Iterator[Recording]:
+def recording(device: Device) -> Iterator[TraceSession]:
     options = jax.profiler.ProfileOptions()
-    options.python_tracer_level = 0  # It would slow every Python call.
-    options.enable_hlo_proto = False  # It would write out every live program, each time.
-    found = Recording(device)
-    with _failing_clearly():
+    options.python_tracer_level = 0  # Python's tracer would slow every Python call.
+    options.enable_hlo_proto = False  # Otherwise each trace writes out every live program.
+    found = TraceSession(device)
+    with _reporting_profiler_errors():
         stop = _start(options)
     try:
         yield found
     finally:
-        with _failing_clearly():
+        with _reporting_profiler_errors():
             content = stop()
-    with _failing_clearly():
+    with _reporting_profiler_errors():
         found.trace = read_trace(XSpace.FromString(content))
 
 
 def _start(options: Any) -> Callable[[], bytes]:
-    """Returns what ends the trace. The public way also writes it as JSON, at twice the cost."""
+    """Returns a function that ends the trace. The public API writes JSON too, at twice the cost."""
     if session := internals.profiler_session_class():
         in_memory: Callable[[], bytes] = session(options).stop
         return in_memory
@@ -93,7 +94,7 @@ def _start(options: Any) -> Callable[[], bytes]:
 
 
 @contextmanager
-def _failing_clearly() -> Iterator[None]:
+def _reporting_profiler_errors() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, OSError, DecodeError) as error:

@@ -11,15 +11,14 @@ import numpy as np
 from jaxprof.backends.branch_counts import count_branches
 from jaxprof.backends.protocol import Progress
 from jaxprof.backends.xla.allocator import keep_freed_memory
-from jaxprof.backends.xla.alone import Alone
+from jaxprof.backends.xla.alone import AloneTimer
 from jaxprof.backends.xla.compiler import Executable, Job
 from jaxprof.backends.xla.devices import Device
 from jaxprof.backends.xla.energy import PowerReading, read_power
 from jaxprof.backends.xla.feed import Feed
 from jaxprof.backends.xla.in_model import InModel, InModelTimer
-from jaxprof.backends.xla.layer_values import LayerValues
 from jaxprof.backends.xla.memory_check import check_memory, peak_bytes
-from jaxprof.backends.xla.outputs import OutputCheck, check_outputs
+from jaxprof.backends.xla.numerics import LayerValues, OutputCheck, check_outputs
 from jaxprof.backends.xla.placement import place
 from jaxprof.backends.xla.programs import Programs
 from jaxprof.backends.xla.stopwatch import Stopwatch, counts_page_faults
@@ -37,7 +36,7 @@ _SHORT_CALL_S = 0.1
 
 @dataclass(frozen=True)
 class Measurement:
-    alone: dict[Layer, Timing]  # by the host's clock; empty if it was not asked for
+    alone: dict[Layer, Timing]  # by the host's clock; empty if layers were not timed alone
     alone_on_device: dict[Layer, Timing] | None
     in_model: InModel | None
     whole_model: Timing
@@ -48,7 +47,7 @@ class Measurement:
     program: Executable
     memory: Memory | None
     temporaries: dict[Layer, int]
-    power: PowerReading | None  # None unless it was asked for
+    power: PowerReading | None  # None unless power was asked for
     warnings: list[Notice]
     counts: Counts
     interrupted: bool
@@ -62,7 +61,7 @@ def measure(
     progress: Progress,
     keeps_values: bool = False,
 ) -> Measurement:
-    """After Ctrl-C this returns what it has, unless that is nothing. Raises MemoryError."""
+    """After Ctrl-C, returns what has been measured, unless that is nothing. Raises MemoryError."""
     with jax.default_device(device.jax_device):
         rounds = _Rounds(graph, loaders, device, sampling, progress, keeps_values)
         try:
@@ -74,10 +73,10 @@ def measure(
         return rounds.measurement(interrupted=False)
 
 
-def _loaded(
+def _load_arrays(
     loaders: Mapping[Value, Callable[[], Any]], device: Device, progress: Progress
 ) -> dict[Value, Any]:
-    """Largest first: each array is in memory twice while it is copied."""
+    """Loads the largest array first, since each is in memory twice while it is copied."""
     given: dict[Value, Any] = {}
     for value in sorted(loaders, key=lambda value: -value.nbytes):
         progress("Loading weights", len(given) / len(loaders))
@@ -85,7 +84,7 @@ def _loaded(
     return given
 
 
-def _ones(job: Job, device: Device) -> Feed:
+def _feed_of_ones(job: Job, device: Device) -> Feed:
     device = device.by_itself if job.is_local else device
     return Feed([place(np.ones(value.shape), value, device) for value in job.piece.inputs])
 
@@ -114,7 +113,7 @@ class _Rounds:
             layer: sizes[layer.piece].temporaries for layer in graph.layers if layer.piece in sizes
         }
 
-        given = _loaded(loaders, device, progress)
+        given = _load_arrays(loaders, device, progress)
         arrays = [given[value] for value in graph.whole.inputs]
         self._feed = Feed(arrays, graph.whole)
         self._counts: Counts = {}
@@ -122,14 +121,17 @@ class _Rounds:
             progress("Counting iterations", 0.0)
             self._counts = count_branches(graph, programs.counting, programs.counter.run, arrays)
 
-        self.whole_model = Stopwatch(programs.model, sampling, 1, counts_page_faults(device))
-        self._traced, self._alone = None, None
+        self.whole_model = Stopwatch(
+            programs.model, sampling, counts_page_faults=counts_page_faults(device)
+        )
+        self._in_model, self._alone = None, None
         if sampling.in_model:
-            self._traced = InModelTimer(graph, self._feed, self._counts, device, sampling)
+            self._in_model = InModelTimer(graph, self._feed, self._counts, device, sampling)
         if sampling.alone:
-            self._alone = Alone(graph, given, programs.steps, self._counts, device, sampling)
+            self._alone = AloneTimer(graph, given, programs.steps, self._counts, device, sampling)
         self._probes = [
-            (Stopwatch(program, sampling), _ones(job, device)) for job, program in programs.probes
+            (Stopwatch(program, sampling), _feed_of_ones(job, device))
+            for job, program in programs.probes
         ]
         self._outputs: OutputCheck | None = None
         self._values = LayerValues(keeps_values)
@@ -140,7 +142,7 @@ class _Rounds:
     def run(self) -> None:
         while not self._is_done():
             self._show_progress(len(self.whole_model.bursts))
-            self._round(len(self.whole_model.bursts))
+            self._run_round(len(self.whole_model.bursts))
         if self._sampling.reads_power:
             whole = self.whole_model.executable
             self._power = read_power(self._device, whole, self._feed, self._alone, self._progress)
@@ -148,26 +150,26 @@ class _Rounds:
     def measurement(self, interrupted: bool) -> Measurement:
         floor, calibration = (probe.timing() for probe, _ in self._probes)
         whole_model = self.whole_model.timing()
-        in_model = self._traced.result() if self._traced else None
+        in_model = self._in_model.result() if self._in_model else None
         return Measurement(
-            self._alone.host_timings() if self._alone else {},
-            self._alone.device_timings() if self._alone else None,
-            in_model,
-            whole_model,
-            floor,
-            calibration,
-            self._outputs,
-            self._values,
-            self._programs.model,
-            self._memory,
-            self._temporaries,
-            self._power,
-            self._tracing_failures(in_model),
-            self._counts,
-            interrupted,
+            alone=self._alone.host_timings() if self._alone else {},
+            alone_on_device=self._alone.device_timings() if self._alone else None,
+            in_model=in_model,
+            whole_model=whole_model,
+            dispatch_floor=floor,
+            calibration=calibration,
+            outputs=self._outputs,
+            values=self._values,
+            program=self._programs.model,
+            memory=self._memory,
+            temporaries=self._temporaries,
+            power=self._power,
+            warnings=self._tracing_failures(in_model),
+            counts=self._counts,
+            interrupted=interrupted,
         )
 
-    def _round(self, number: int) -> None:
+    def _run_round(self, number: int) -> None:
         warm_s = self.whole_model.warm_up(self._feed)
         self._model_s = self._model_s or warm_s or 0.0
         if number == 0:
@@ -180,40 +182,41 @@ class _Rounds:
 
         if self._alone:
             watch = self._values.watch if number == 0 else None
-            chained = self._alone.round(
+            chained = self._alone.run_round(
                 size, lambda done: self._show_progress(number + done), watch
             )
-            self._outputs = self._outputs or check_outputs(chained, expected)
-        else:  # There is nothing to compare them with, but they may not be finite.
-            self._outputs = self._outputs or replace(check_outputs(expected, expected), error=None)
+            if not self._outputs:
+                self._outputs = check_outputs(chained, expected)
+        elif not self._outputs:  # The outputs have nothing to be compared with, but may hold NaN.
+            self._outputs = replace(check_outputs(expected, expected), error=None)
 
     def _after_first_calls(self) -> None:
         if self._memory and (peak := peak_bytes(self._device)) != self._earlier_peak:
             self._memory = replace(self._memory, device_peak=peak)  # The counter cannot be reset.
-        if self._traced:
+        if self._in_model:
             start = time.perf_counter()
-            self._traced.prepare(self._programs, self._model_s)
-            self._start += time.perf_counter() - start  # It may compile, which is not sampling.
+            self._in_model.prepare(self._programs, self._model_s)
+            self._start += time.perf_counter() - start  # Compiling is not sampling.
             if self._model_s < _SHORT_CALL_S:
                 self.whole_model.warm_up(self._feed)
 
     def _time_whole_model(self, number: int, size: int) -> list[Any]:
-        """Untraced and traced in turn. Returns the outputs, if they are yet to be checked."""
-        turn = self._traced.calls_in_a_turn(self._model_s, size) if self._traced else size
+        """Times untraced and traced calls in turn. Returns the outputs, if yet to be checked."""
+        turn = self._in_model.calls_in_a_turn(self._model_s, size) if self._in_model else size
         outputs: list[Any] = []
         try:
             for done in range(0, size, turn):
                 outputs = self.whole_model.burst(self._feed, min(turn, size - done))
                 if self._outputs or done + turn < size:
                     outputs.clear()
-                if self._traced:
-                    self._traced.turn(min(turn, size - done), number)
+                if self._in_model:
+                    self._in_model.turn(min(turn, size - done), number)
         finally:
             self.whole_model.merge_bursts(number)
-        if self._traced:
-            if self._traced.failure and not self._alone and number == 0:
-                raise self._traced.failure
-            self._traced.end_round(size, number)
+        if self._in_model:
+            if self._in_model.failure and not self._alone and number == 0:
+                raise self._in_model.failure
+            self._in_model.end_round(size, number)
         if self._feed.donated and not self._outputs:
             return self._feed.first_outputs(self.whole_model.executable.run)
         return outputs
@@ -229,13 +232,13 @@ class _Rounds:
 
     def _tracing_failures(self, in_model: InModel | None) -> list[Notice]:
         notices = []
-        if self._traced and (failure := self._traced.failure):
+        if self._in_model and (failure := self._in_model.failure):
             loss = "Tracing stopped early." if in_model else "There are no in-model times."
             notices.append(Notice("no-trace", f"{loss} {failure.cause}", failure.fix))
         if self._alone and (failure := self._alone.device_clock_failure):
             message = "The times alone are by the host's clock, and include each launch and wait."
             notices.append(Notice("host-clock", f"{message} {failure.cause}", failure.fix))
-        elif self._alone and (lost := self._alone.without_device_time()):
+        elif self._alone and (lost := self._alone.layers_without_device_time()):
             message = f"The time alone of {first_few(lost)} is unknown: the trace lost its events."
             advice = "The profiler's buffers may be full: lower --runs."
             notices.append(Notice("lost-events-alone", message, advice, layers=tuple(lost)))

@@ -42,7 +42,7 @@ class Stopwatch:
     bursts: list[Burst] = field(default_factory=list)
 
     def warm_up(self, feed: Feed) -> float | None:
-        """Returns how many seconds the last call took, if it made one."""
+        """Makes the warm-up calls. Returns the last call's seconds, or None if none was made."""
         nanoseconds = None
         if self.first_call_ms is None:
             nanoseconds = self._call(feed)[0]
@@ -67,7 +67,7 @@ class Stopwatch:
         faults_before = page_faults()
         try:
             for _ in range(size):
-                outputs.clear()  # Freeing them is no part of the next call.
+                outputs.clear()  # Freeing the outputs is no part of the next call.
                 feed.take()
                 with mark():
                     nanoseconds, outputs = self._call(feed)
@@ -77,18 +77,22 @@ class Stopwatch:
                 gc.enable()
             if samples:  # Also after Ctrl-C.
                 faults = page_faults() - faults_before if self.counts_page_faults else None
-                self.bursts.append(Burst(0, len(self.bursts), samples, faults))
+                self.bursts.append(
+                    Burst(process=0, round=len(self.bursts), samples_ms=samples, page_faults=faults)
+                )
         return outputs
 
     def merge_bursts(self, first: int) -> None:
-        """Makes one burst of those from `first` on, which were taken in turn with other calls."""
+        """Merges the bursts from `first` on, which were taken in turn with other calls."""
         if parts := self.bursts[first:]:
             samples = [sample for part in parts for sample in part.samples_ms]
             faults = total(part.page_faults for part in parts)
-            self.bursts[first:] = [Burst(0, first, samples, faults)]
+            self.bursts[first:] = [
+                Burst(process=0, round=first, samples_ms=samples, page_faults=faults)
+            ]
 
     def timing(self, bursts: Sequence[Burst] | None = None) -> Timing:
-        """Of its own bursts, or of the same executable's by another clock."""
+        """The timing of this stopwatch's bursts, or of the same executable's by another clock."""
         return replace(
             Timing.of(self.bursts if bursts is None else bursts),
             compile_ms=self.executable.compile_ms,

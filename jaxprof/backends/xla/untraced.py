@@ -32,7 +32,7 @@ def empty_job(piece: Piece) -> Job:
 
     def nothing(*_: Any) -> list[Any]:
         # One result has an element, so that there is something on the device to wait for.
-        results = [jnp.zeros(int(at == 0)) for at in range(len(piece.outputs))]
+        results = [jnp.zeros(1 if at == 0 else 0) for at in range(len(piece.outputs))]
         if results and any(op.has_callback for op in piece.ops):
             results[0] = _with_unused_callback(results[0])
         return results
@@ -51,28 +51,28 @@ class Pace:
 
     program: Executable
     empty: Executable
-    launching_ms: list[float] = field(default_factory=list)  # beyond what the empty one takes
+    launching_ms: list[float] = field(default_factory=list)  # beyond the empty program's time
     returning_ms: list[float] = field(default_factory=list)
     period_ms: list[float] = field(default_factory=list)
 
     def turn(self, feed: Feed) -> None:
         for _ in range(_FEWEST_IN_A_TURN):
-            returned_s, one_s = _queued(self.program.run, feed, 1)
+            returned_s, one_s = _time_queued_calls(self.program.run, feed, 1)
             count = max(min(round(_QUEUE_S / one_s), _MOST_QUEUED), _FEWEST_QUEUED)
             if feed.can_queue:
-                several_s = _queued(self.program.run, feed, 1 + count)[1]
+                several_s = _time_queued_calls(self.program.run, feed, 1 + count)[1]
                 self.period_ms.append(1000 * (several_s - one_s) / count)
-            empty_s = _queued(self.empty.run, Feed(feed.given), 1)[0]
+            empty_s = _time_queued_calls(self.empty.run, Feed(feed.given), 1)[0]
             self.returning_ms.append(1000 * returned_s)
             self.launching_ms.append(1000 * (returned_s - empty_s))
 
     @property
     def period(self) -> Timing:
-        return Timing.of([Burst(0, 0, self.period_ms)])
+        return _timing_of(self.period_ms)
 
     @property
     def launching(self) -> Timing:
-        return Timing.of([Burst(0, 0, self.launching_ms)])
+        return _timing_of(self.launching_ms)
 
     @property
     def is_set_by_device(self) -> bool:
@@ -80,7 +80,7 @@ class Pace:
         return (self.period.median_ms or 0) > _DEVICE_SETS_PACE * returning_ms
 
 
-def _queued(run: Run, feed: Feed, count: int) -> tuple[float, float]:
+def _time_queued_calls(run: Run, feed: Feed, count: int) -> tuple[float, float]:
     """The seconds until the last call returns, and until its results are ready."""
     feed.take()
     start = perf_counter()
@@ -121,8 +121,12 @@ class LoopTimer:
             stopwatch.burst(feed, max(size, _FEWEST_IN_A_TURN))
 
     def timing(self) -> Timing:
-        """Without the call, which a loop inside the model does not have."""
+        """The loop's time without the cost of a call, which a loop in the model does not have."""
         loop, empty = (stopwatch.timing() for stopwatch, _ in self._timed)
         call_ms = empty.median_ms or 0.0
         samples = [ms - call_ms for burst in loop.bursts for ms in burst.samples_ms]
-        return Timing.of([Burst(0, 0, samples)])
+        return _timing_of(samples)
+
+
+def _timing_of(samples_ms: list[float]) -> Timing:
+    return Timing.of([Burst(process=0, round=0, samples_ms=samples_ms)])

@@ -1,4 +1,4 @@
-"""Gives a traced model its backward pass: the one that was asked for, or the one that it has."""
+"""Gives a traced model its backward pass: the pass of --backward, or the model's own."""
 
 from dataclasses import replace
 
@@ -9,41 +9,44 @@ from jaxprof.graph.op_flops import is_float
 from jaxprof.graph.train_step import cut_train_step, hidden_gradient, takes_gradient, trains
 from jaxprof.results.profile import Notice
 from jaxprof.sources.catalog import BUILT_INS
-from jaxprof.sources.model import mode_of
+from jaxprof.sources.model import mode_name
+from jaxprof.sources.modes import ModeSwitch
 from jaxprof.sources.notation import TRAINING_SWITCHES
 from jaxprof.sources.tracing.departures import departure
 from jaxprof.sources.tracing.tracer import TracedModel
 
 
-def with_passes(
-    traced: TracedModel, backward: bool, switch: tuple[str, bool] | None
-) -> TracedModel:
-    """`switch` is the argument that sets the model's mode, and whether it says training."""
+def with_passes(traced: TracedModel, backward: bool, switch: ModeSwitch | None) -> TracedModel:
+    """Splits a training step into its passes, or adds the backward pass of --backward."""
     graph, parameters = traced.graph, traced.parameters()
     if hidden_gradient(graph) and trains(graph, parameters):
-        traced = replace(_opened(traced), is_train_step=True)
+        traced = replace(_open_control_flow(traced), is_train_step=True)
         if not (holder := hidden_gradient(traced.graph)):
             return traced
         message = f"{traced.name} takes its gradient inside a {holder}, which is a single row."
         notice = Notice("hidden-gradient", message, f"Profile the function that the {holder} runs.")
         return replace(traced, warnings=[*traced.warnings, notice])
     if takes_gradient(graph) and (trains(graph, parameters) or not backward):
-        return _opened(replace(traced, graph=cut_train_step(graph, parameters), is_train_step=True))
-    # An argument that its layers overrule is not what sets the mode.
-    if switch and traced.layers_mode in (None, mode_of([not switch[1]])):
-        model = replace(traced.model, mode=mode_of([not switch[1]]))
+        return _open_control_flow(
+            replace(traced, graph=cut_train_step(graph, parameters), is_train_step=True)
+        )
+    # An argument that the model's layers overrule is not what sets the mode.
+    if switch and traced.layers_mode in (None, mode_name(switch.is_training)):
+        model = replace(traced.model, mode=mode_name(switch.is_training))
         traced = replace(traced, model=model, switch=switch)
-    return _opened(_differentiated(_with_mode(traced)) if backward else traced)
+    if backward:
+        traced = _differentiate(_with_backward_mode(traced))
+    return _open_control_flow(traced)
 
 
-def _opened(traced: TracedModel) -> TracedModel:
+def _open_control_flow(traced: TracedModel) -> TracedModel:
     graph = opened(traced.graph, traced.parameters())
     return replace(traced, graph=graph, unopened_graph=traced.graph)
 
 
-def _with_mode(traced: TracedModel) -> TracedModel:
-    if traced.switch and not traced.switch[1]:
-        name = traced.switch[0]
+def _with_backward_mode(traced: TracedModel) -> TracedModel:
+    if traced.switch and not traced.switch.is_training:
+        name = traced.switch.name
         message = (
             "The backward pass is that of inference mode, with no dropout or batch statistics."
         )
@@ -55,7 +58,7 @@ def _with_mode(traced: TracedModel) -> TracedModel:
     return traced
 
 
-def _differentiated(traced: TracedModel) -> TracedModel:
+def _differentiate(traced: TracedModel) -> TracedModel:
     graph, warnings = traced.graph, traced.warnings
     read, returned = set(graph.whole.inputs), set(graph.block.outputs[: traced.output_count])
     outputs = [value for value in graph.whole.outputs if value in returned and is_float(value)]

@@ -11,7 +11,7 @@ from jaxprof.sources.frameworks import framework_of
 from jaxprof.sources.inputs import Inputs
 from jaxprof.sources.model import Source
 from jaxprof.sources.model_spec import Variant
-from jaxprof.sources.tracing import image_layout
+from jaxprof.sources.tracing import input_layout
 
 # Three channels and sides this long can hardly be a feature map that is three pixels high.
 _SMALLEST_IMAGE = 16
@@ -75,7 +75,9 @@ def describe_inputs(inputs: Inputs) -> list[str]:
 
 def describe_attempt(source: Source, inputs: Inputs) -> str:
     described = describe_inputs(inputs)
-    return f"Tracing {source.name} on {', '.join(described[:4])}{', ...' * (len(described) > 4)}"
+    if len(described) > 4:
+        described[4:] = ["..."]
+    return f"Tracing {source.name} on {', '.join(described)}"
 
 
 def layout_advice(source: Source, inputs: Inputs) -> str:
@@ -87,9 +89,9 @@ def layout_advice(source: Source, inputs: Inputs) -> str:
 
 
 def check_graph(source: Source, inputs: Inputs, graph: LayerGraph) -> list[Notice]:
-    """Linen sizes its weights from the input, so it takes a wrong one without complaint."""
+    """Checks the inputs by the graph: Linen sizes its weights to fit even a wrong input."""
     warnings = []
-    if inputs.looks_like_nchw and image_layout.is_channels_first(graph, inputs.main_shape) is False:
+    if inputs.looks_like_nchw and input_layout.is_channels_first(graph, inputs.main_shape) is False:
         shape = inputs.main_shape
         message = (
             f"The input {format_shape(shape)} looks like NCHW, but {source.name} is NHWC: "

@@ -29,9 +29,12 @@ def static_case(traced: TracedModel) -> Case:
     is_features = len(inputs.main_shape) == 2 and inputs.shapes[0].dtype.name in FLOAT_DTYPES
     batch = traced.variant.batch or inputs.batch
     if any(not value.weights for value in mapped_by_pmap(traced.graph.whole.ops)):
-        # Axis 0 is the devices, and axis 1 is each one's batch.
+        # Axis 0 is the devices, and axis 1 is each device's batch.
         shape, size = inputs.main_shape, []
         batch = shape[0] * shape[1] if len(shape) > 2 else None
+    origin = model.weights.origin
+    if origin == "none" and traced.parameters():  # The model closes over its parameters.
+        origin = "model"
     return Case(
         rows,
         batch=batch,
@@ -39,9 +42,7 @@ def static_case(traced: TracedModel) -> Case:
         dtype=traced.variant.dtype or main_dtype(rows),
         framework=model.framework,
         mode=model.mode,
-        weights="model"
-        if model.weights.origin == "none" and traced.parameters()
-        else model.weights.origin,
+        weights=origin,
         inputs=describe_inputs(traced.inputs),
         warnings=[
             *traced.warnings,
@@ -53,8 +54,10 @@ def static_case(traced: TracedModel) -> Case:
 def parts_of(
     traced: TracedModel, counts: Counts | None = None, size: Callable[[Value], int] = whole
 ) -> list[Row]:
-    """One for each of the graph's layers. A remat's recomputation, and what JAX lifts out of a
-    scan, run apart from the rest of their layer. `size` gives the memory that an array takes.
+    """A row for each of the graph's layers. `size` gives the memory that an array takes.
+
+    Several rows may have one label: a remat's recomputation, and what JAX lifts out of a scan, run
+    apart from the rest of their layer.
     """
     layers = traced.graph.layers
     parameters = cost.parameters_by_layer(layers, traced.parameter_counts())
@@ -70,19 +73,21 @@ def rows_of(parts: Sequence[Row], traced: TracedModel) -> list[Row]:
     groups: dict[str, list[Row]] = {}
     for part in parts:
         groups.setdefault(part.label, []).append(part)
-    rows = [added_up(same, PARTS) if same[1:] else same[0] for same in groups.values()]
+    rows = [added_up(same, PARTS) if len(same) > 1 else same[0] for same in groups.values()]
     rows.sort(key=lambda row: row.index)
     if unused := sum(traced.parameter_counts().values()) - sum(p.params or 0 for p in parts):
-        rows.append(Row(0, UNUSED_ROW, "weights", calls=0, params=unused, flops=0, bytes=0))
+        rows.append(
+            Row(index=0, layer=UNUSED_ROW, kind="weights", calls=0, params=unused, flops=0, bytes=0)
+        )
     return [replace(row, index=index) for index, row in enumerate(rows)]
 
 
 def _row(layer: Layer, piece: Piece, held: Footprint, counts: Counts) -> Row:
-    """Both of a layer's passes show the shapes and settings that it has in the model."""
+    """Both passes of a layer show the shapes and settings that the layer has in the model."""
     origin, calls = layer.origin or layer, layer.total_calls(counts)
     devices = piece.region.repeats if piece.region else 1
     flops = None if calls is None else cost.flops(piece.ops, calls, counts)
-    again = None if calls is None else cost.recomputed_flops(piece.ops, calls)
+    recomputed = None if calls is None else cost.recomputed_flops(piece.ops, calls)
     shown = [] if layer.name == OPTIMIZER_ROW else origin.piece.inputs
     return Row(
         index=0,
@@ -96,8 +101,8 @@ def _row(layer: Layer, piece: Piece, held: Footprint, counts: Counts) -> Row:
         input_shapes=[list(value.shape) for value in shown if not value.weights],
         output_shapes=[list(value.shape) for value in origin.piece.outputs],
         compute_dtype=cost.compute_dtype(piece, origin.piece.outputs),
-        flops=flops and flops * devices,
-        recomputed_flops=again and again * devices,
+        flops=None if flops is None else flops * devices,
+        recomputed_flops=None if recomputed is None else recomputed * devices,
         bytes=None if calls is None else cost.bytes_moved(piece) * calls * devices,
         mnk=cost.matrix_sizes(origin.piece),
         settings=settings_of(origin),
@@ -106,13 +111,13 @@ def _row(layer: Layer, piece: Piece, held: Footprint, counts: Counts) -> Row:
         saved_bytes=held.saved,
         live_bytes=held.live,
         within=layer.within,
-        source=_source_of(origin),
+        source=_source_line(origin),
         in_place=piece.donated > 0,
     )
 
 
-def _source_of(layer: Layer) -> str | None:
-    """That of its heavy operation, or else of the one that it is named after."""
+def _source_line(layer: Layer) -> str | None:
+    """The line of the layer's heavy operation, or else of the operation that names the layer."""
     ops = layer.piece.ops[::-1]
     named = (op for op in ops if layer.operation and naming.operation_name([op]) == layer.operation)
     main = next(chain((op for op in ops if op.is_heavy), named, ops), None)

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -20,15 +20,15 @@ from jaxprof.graph.ops import Value
 from jaxprof.graph.shardings import mapped_by_pmap, sharding_of, typed
 from jaxprof.results.profile import Notice
 from jaxprof.sources import function_model, instances, linen_model
-from jaxprof.sources.failures import ModelError, users_code
+from jaxprof.sources.checkpoints import restore
+from jaxprof.sources.failures import ModelError, reporting_model_errors
 from jaxprof.sources.frameworks import adapter, framework_of, imported_base_classes
 from jaxprof.sources.inputs import Inputs
 from jaxprof.sources.model import Model, Source, mode_of
 from jaxprof.sources.model_spec import Variant
-from jaxprof.sources.modes import noting_modes
-from jaxprof.sources.restore import restore
+from jaxprof.sources.modes import ModeSwitch, noting_modes
 from jaxprof.sources.stand_ins import random_input
-from jaxprof.sources.tracing import image_layout, input_checks
+from jaxprof.sources.tracing import input_checks, input_layout
 from jaxprof.sources.tracing.departures import departures
 from jaxprof.sources.trees import TreePath, nnx_objects_in, split_arrays
 from jaxprof.sources.weights import PARAMETERS, changed_arrays
@@ -45,13 +45,13 @@ class TracedModel:
     graph: LayerGraph
     is_one_example: bool  # the inputs have no batch axis
     warnings: list[Notice]
-    output_count: int  # of the graph's outputs, those that are no updated state
-    cotangents: int = 0  # the graph's last inputs
-    is_train_step: bool = False  # it takes a gradient itself
+    output_count: int  # how many of the graph's outputs come before the updated state
+    cotangents: int = 0  # how many of the graph's last inputs are cotangents
+    is_train_step: bool = False  # the model takes a gradient itself
     unopened_graph: LayerGraph | None = None
-    switch: tuple[str, bool] | None = None  # the argument that sets its mode, and if to training
+    switch: ModeSwitch | None = None
     forward_graph: LayerGraph | None = None  # the model's own, which --backward differentiated
-    layers_mode: str | None = None  # that of its dropouts and batch norms, if it has any
+    layers_mode: str | None = None  # the mode of the dropouts and batch norms, if any
 
     @property
     def name(self) -> str:
@@ -59,13 +59,13 @@ class TracedModel:
 
     @property
     def random(self) -> list[str]:
-        """Which of its weights and its inputs are made up."""
+        """Which of "weights" and "inputs" are made up."""
         made_up = ["weights"] if self.model.weights.origin == "random" else []
         is_given = len(self.inputs.originals) == len(self.inputs.arrays)
         return made_up if is_given and not self.inputs.is_placeholder else [*made_up, "inputs"]
 
     def unopened(self) -> "TracedModel":
-        """With each while loop and cond as one layer, for a runtime that shows no more of them."""
+        """The model with each while loop and cond as one layer, for a runtime that hides more."""
         return replace(self, graph=self.unopened_graph or self.graph)
 
     def parameters(self) -> list[Value]:
@@ -75,29 +75,33 @@ class TracedModel:
         return own + [value for value in constants if self.model.is_parameter(constants[value])]
 
     def parameter_counts(self) -> dict[Value, int]:
-        """A pmap is given a copy for each device, of which one is counted."""
+        """Each parameter's size. A pmap takes a copy for each device, and one copy is counted."""
         copies = mapped_by_pmap(self.graph.whole.ops)
         return {value: value.size // copies.get(value, 1) for value in self.parameters()}
 
     def loaders(self) -> dict[Value, Callable[[], Any]]:
         """How to get each array that the graph reads."""
         data = cache(self.inputs.data)
+
+        def load_input(index: int) -> Any:
+            return data()[index]
+
         loaders = [weight.load for weight in self.model.weights.items]
-        loaders += [partial(lambda i: data()[i], i) for i in range(len(self.inputs.arrays))]
+        loaders += [partial(load_input, index) for index in range(len(self.inputs.arrays))]
         block, constants = self.graph.block, self.graph.constants
         cotangents = block.inputs[len(block.inputs) - self.cotangents :]
         loaders += [partial(_cotangent, value, seed) for seed, value in enumerate(cotangents, 1)]
         read = {*self.graph.whole.inputs, *block.outputs}
         given = {v: load for v, load in zip(block.inputs, loaders, strict=True) if v in read}
-        return given | {value: partial(_held_by, constants[value]) for value in constants}
+        return given | {value: partial(_read_constant, constants[value]) for value in constants}
 
 
 @dataclass(frozen=True)
 class Tracer:
     source: Source
-    checkpoint: Mapping[TreePath, Any]
-    origin: str | None  # of the weights, if they are not the model's own
-    advice: str  # for an error that suggests none better
+    checkpoint: Mapping[TreePath, Any] = field(default_factory=dict)
+    origin: str | None = None  # where the weights are from, if they are not the model's own
+    advice: str = ""  # for an error that suggests none better
 
     def trace(self, inputs: Inputs, variant: Variant, vmap: bool = False) -> TracedModel:
         try:
@@ -108,13 +112,13 @@ class Tracer:
             if inspect.isclass(self.source.target) and isinstance(error.__cause__, tracing_errors):
                 return self._attempt(inputs, variant, vmap, trace_constructor=False)
             # A factory may have set a mesh only while it made the arrays.
-            meshes = [x.mesh for x in map(sharding_of, self._given()) if x]
+            meshes = [x.mesh for x in map(sharding_of, self._given_leaves()) if x]
             if meshes and isinstance(meshes[0], Mesh) and jax.sharding.get_mesh().empty:
                 with jax.set_mesh(meshes[0]):
                     return self.trace(inputs, variant, vmap)
             raise
 
-    def _given(self) -> list[Any]:
+    def _given_leaves(self) -> list[Any]:
         source = self.source
         return jax.tree.leaves((source.inputs, dict(source.weight_args), source.target))
 
@@ -124,21 +128,23 @@ class Tracer:
         source = replace(self.source, dtype=variant.dtype)
         framework = framework_of(source.target)
         action = input_checks.describe_attempt(source, inputs)
-        with users_code(action, input_checks.layout_advice(source, inputs) or self.advice):
+        with reporting_model_errors(
+            action, input_checks.layout_advice(source, inputs) or self.advice
+        ):
             if framework:
                 model = adapter(framework).adapt(source, inputs, trace_constructor)
             else:
                 model = function_model.adapt(source)
             if vmap:
-                model = adapter("equinox").vmapped(model, inputs)
+                model = adapter("equinox").vmap_model(model, inputs)
             model, warnings = self._with_weights(model, variant)
             try:
                 with noting_modes() as inference_switches:
                     program, (output_count, calls, donated) = _trace(model, inputs)
             except Exception as error:
-                if not (given_more := model.source_to_retry(error)):
+                if not (next_source := model.source_to_retry(error)):
                     raise
-                tracer = replace(self, source=given_more)
+                tracer = replace(self, source=next_source)
                 return tracer._attempt(inputs, variant, vmap, trace_constructor)
         layers_mode = mode_of(inference_switches)
         model = replace(model, mode=layers_mode or model.mode)
@@ -151,20 +157,20 @@ class Tracer:
         input_checks.check_pmap(graph, variant)
         warnings += input_checks.check_graph(source, inputs, graph)
         inputs = replace(
-            inputs, channels_first=image_layout.is_channels_first(graph, inputs.main_shape)
+            inputs, channels_first=input_layout.is_channels_first(graph, inputs.main_shape)
         )
-        is_one_example = not vmap and image_layout.is_one_image(graph, inputs.main_shape)
+        is_one_example = not vmap and input_layout.is_one_image(graph, inputs.main_shape)
         if is_one_example and framework != "equinox":
             input_checks.refuse_resizing_one_image(source, variant)
         return TracedModel(
-            source,
-            variant,
-            model,
-            inputs,
-            graph,
-            is_one_example,
-            warnings,
-            output_count,
+            source=source,
+            variant=variant,
+            model=model,
+            inputs=inputs,
+            graph=graph,
+            is_one_example=is_one_example,
+            warnings=warnings,
+            output_count=output_count,
             layers_mode=layers_mode,
         )
 
@@ -183,12 +189,12 @@ class Tracer:
         return replace(model, weights=weights), warnings
 
 
-def _held_by(constant: Any) -> Any:
+def _read_constant(constant: Any) -> Any:
     return constant[...] if internals.is_ref(constant) else constant
 
 
 def _cotangent(value: Value, seed: int) -> Any:
-    """Random, since the sum of a softmax has no gradient. A scalar is taken for a loss."""
+    """Random values, since the sum of a softmax has no gradient. A scalar is taken for a loss."""
     return random_input(value.aval, np.random.default_rng(seed)) if value.shape else 1.0
 
 
@@ -196,7 +202,7 @@ def _shapes_of(model: Model, inputs: Inputs) -> list[jax.ShapeDtypeStruct]:
     return [*(weight.like for weight in model.weights.items), *inputs.shapes]
 
 
-def _on_the_mesh(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+def _with_mesh_type(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     """An explicit mesh is part of an array's type, which a model may read."""
     mesh, like = jax.sharding.get_abstract_mesh(), typed(like)
     if like.sharding or not mesh.explicit_axes:
@@ -205,14 +211,14 @@ def _on_the_mesh(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=whole)
 
 
-class _Seen(NamedTuple):
+class _TraceFacts(NamedTuple):
     output_count: int
     calls: list[JitCall]
     donations: dict[int, int]
 
 
-def _trace(model: Model, inputs: Inputs) -> tuple[internals.Program, _Seen]:
-    count, seen = len(model.weights.items), list[_Seen]()
+def _trace(model: Model, inputs: Inputs) -> tuple[internals.Program, _TraceFacts]:
+    count, seen = len(model.weights.items), list[_TraceFacts]()
 
     def forward(*arrays: Any) -> list[Any]:
         arguments = inputs.arguments(arrays[count:])
@@ -225,10 +231,10 @@ def _trace(model: Model, inputs: Inputs) -> tuple[internals.Program, _Seen]:
         # An NNX cache that is passed in is updated in place, and not returned.
         updated = changed_arrays([*arrays, *outputs], nnx_objects_in(arguments))
         results, calls = [*outputs, *state, *updated], jit_calls()
-        seen.append(_Seen(len(outputs), calls, donations(calls, arrays, results)))
+        seen.append(_TraceFacts(len(outputs), calls, donations(calls, arrays, results)))
         return results
 
-    program = internals.trace(forward, *map(_on_the_mesh, _shapes_of(model, inputs)))
+    program = internals.trace(forward, *map(_with_mesh_type, _shapes_of(model, inputs)))
     if any(internals.is_traced(constant) for constant in program.constants):
         raise jax.errors.UnexpectedTracerError("The model holds an array from an earlier trace.")
     return program, seen[0]

@@ -11,14 +11,13 @@ from jaxprof.errors import RequestError
 from jaxprof.graph.renaming import rename_by_cost
 from jaxprof.results.limits import check_layer_count
 from jaxprof.results.paths import expanded
-from jaxprof.sources import checkpoints, training, weight_args
+from jaxprof.sources import checkpoints, modes, weight_args
 from jaxprof.sources.frameworks import framework_of
 from jaxprof.sources.inputs import Inputs, read_input
 from jaxprof.sources.model_spec import ModelSpec, Variant
 from jaxprof.sources.resolve import resolve, resolve_call
-from jaxprof.sources.tracing import image_layout, input_checks
+from jaxprof.sources.tracing import input_checks, input_layout
 from jaxprof.sources.tracing.backward import with_passes
-from jaxprof.sources.tracing.input_roles import with_roles
 from jaxprof.sources.tracing.tracer import TracedModel, Tracer
 from jaxprof.sources.trees import TreePath
 
@@ -31,8 +30,8 @@ def trace_variants(spec: ModelSpec, variants: Sequence[Variant]) -> list[TracedM
     if checkpoint:
         origin = str(spec.weights) if spec.weights_are_a_path else "given"
     source = replace(source, is_backward=spec.backward)
-    call_args = training.with_mode(source, spec.call_args)
-    source = replace(source, is_training=training.is_training(source, call_args))
+    call_args = modes.with_mode_argument(source, spec.call_args)
+    source = replace(source, is_training=modes.is_training(source, call_args))
     inputs = Inputs.of(source.inputs, call_args, source.input_names)
     sources = weight_args.from_checkpoint(source, checkpoint, call_args)
     input_checks.check_inputs(source, inputs)
@@ -41,30 +40,35 @@ def trace_variants(spec: ModelSpec, variants: Sequence[Variant]) -> list[TracedM
     to_restore = checkpoint if sources[0] is source else {}
     tracers = [Tracer(each, to_restore, origin, _advice(spec, variants)) for each in sources]
     forward = (
-        _first_that_works([partial(_fitted, each, inputs, variant) for each in tracers])
+        _first_that_works([partial(_trace_variant, each, inputs, variant) for each in tracers])
         for variant in variants
     )
-    switch = training.switch_of(source, call_args)
-    return [_finished(traced, call_args, spec.backward, switch) for traced in forward]
+    switch = modes.switch_of(source, call_args)
+    return [_finish(traced, call_args, spec.backward, switch) for traced in forward]
 
 
 def trace_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TracedModel:
-    """A call that a job really made, so nothing is added to its arguments or asked of them."""
+    """Traces a call that a job really made, so its arguments are neither added to nor checked."""
     source = resolve_call(function, args, kwargs)
     inputs = Inputs.of(source.inputs, kwargs, source.input_names)
-    traced = _fitted(Tracer(source, {}, None, ""), inputs, Variant())
-    return _finished(traced, kwargs, False, training.switch_of(source, kwargs))
+    traced = _trace_variant(Tracer(source), inputs, Variant())
+    return _finish(traced, kwargs, False, modes.switch_of(source, kwargs))
 
 
-def _finished(
+def _finish(
     traced: TracedModel,
     call_args: Mapping[str, Any],
     backward: bool,
-    switch: tuple[str, bool] | None,
+    switch: modes.ModeSwitch | None,
 ) -> TracedModel:
-    traced = with_passes(_within_limits(_with_trained_weights(traced, call_args)), backward, switch)
+    traced = _with_trained_weights(traced, call_args)
+    fix = "Write its loops with jax.lax.scan, or profile a part of it with --method."
+    check_layer_count(traced.name, len(traced.graph.layers), fix)
+    traced = with_passes(traced, backward, switch)
     rename_by_cost(traced.graph, traced.unopened_graph, traced.forward_graph)
-    return with_roles(traced)
+    forward = traced.forward_graph or traced.graph
+    roles = input_layout.input_roles(forward, weight_count=len(traced.model.weights.items))
+    return replace(traced, inputs=traced.inputs.with_roles(roles, traced.variant.batch))
 
 
 def _with_trained_weights(traced: TracedModel, call_args: Mapping[str, Any]) -> TracedModel:
@@ -79,34 +83,28 @@ def _with_trained_weights(traced: TracedModel, call_args: Mapping[str, Any]) -> 
         return traced
     source = weight_args.with_weights_at(source, positions)
     inputs = Inputs.of(source.inputs, call_args, source.input_names)
-    return _fitted(Tracer(source, {}, None, ""), inputs, traced.variant)
+    return _trace_variant(Tracer(source), inputs, traced.variant)
 
 
-def _within_limits(traced: TracedModel) -> TracedModel:
-    fix = "Write its loops with jax.lax.scan, or profile a part of it with --method."
-    check_layer_count(traced.name, len(traced.graph.layers), fix)
-    return traced
-
-
-def _fitted(tracer: Tracer, inputs: Inputs, variant: Variant) -> TracedModel:
+def _trace_variant(tracer: Tracer, inputs: Inputs, variant: Variant) -> TracedModel:
     if variant.dtype == "float64" and not jax.config.values["jax_enable_x64"]:
         raise RequestError("JAX is set to 32 bits, not float64.", "Set JAX_ENABLE_X64=1.")
     if variant.dtype:
         inputs = inputs.with_dtype(variant.dtype)
     framework = framework_of(tracer.source.target)
     if framework == "equinox" and isinstance(tracer.source.method, str):
-        return _fitted_equinox(tracer, inputs, variant)
-    if variant.size and framework not in ("linen", "nnx"):  # Only a trace shows their layout.
+        return _trace_equinox_variant(tracer, inputs, variant)
+    if variant.size and framework not in ("linen", "nnx"):  # Only a trace shows the layout.
         inputs = tracer.trace(inputs, variant).inputs
-    return tracer.trace(_resized(inputs, variant), variant)
+    return tracer.trace(_resize(inputs, variant), variant)
 
 
-def _fitted_equinox(tracer: Tracer, inputs: Inputs, variant: Variant) -> TracedModel:
+def _trace_equinox_variant(tracer: Tracer, inputs: Inputs, variant: Variant) -> TracedModel:
     """An Equinox model takes one example, but the inputs may already have a batch axis."""
 
     def as_one_example(inputs: Inputs) -> TracedModel:
         traced = tracer.trace(inputs, variant)
-        layout = image_layout.is_channels_first(traced.graph, (1, *inputs.main_shape))
+        layout = input_layout.is_channels_first(traced.graph, (1, *inputs.main_shape))
         inputs = replace(inputs, channels_first=layout)
         return replace(traced, inputs=inputs, is_one_example=True)
 
@@ -122,18 +120,18 @@ def _fitted_equinox(tracer: Tracer, inputs: Inputs, variant: Variant) -> TracedM
     if not variant.batch and not variant.size:
         return given
     if not given.is_one_example:
-        return as_a_batch(_resized(given.inputs, variant))
-    resized = _resized(given.inputs.with_batch_axis(), variant)
+        return as_a_batch(_resize(given.inputs, variant))
+    resized = _resize(given.inputs.with_batch_axis(), variant)
     return as_a_batch(resized) if variant.batch else as_one_example(resized.without_batch_axis())
 
 
-def _resized(inputs: Inputs, variant: Variant) -> Inputs:
+def _resize(inputs: Inputs, variant: Variant) -> Inputs:
     inputs = inputs.with_size(variant.size) if variant.size else inputs
     return inputs.with_batch(variant.batch) if variant.batch else inputs
 
 
 def _first_that_works(attempts: Sequence[Callable[[], TracedModel]]) -> TracedModel:
-    """If none works, the first one's error is the one to show."""
+    """If no attempt works, the first attempt's error is raised."""
     errors = []
     for attempt in attempts:
         try:
@@ -154,7 +152,9 @@ def _advice(spec: ModelSpec, variants: Sequence[Variant]) -> str:
         "--weights": spec.weights is not None,
     }
     flags = " and ".join(flag for flag, value in given.items() if value)
-    return f"Check that the model can take {f'this {flags}' if flags else 'these inputs'}."
+    if not flags:
+        return "Check that the model can take these inputs."
+    return f"Check that the model can take this {flags}."
 
 
 def _read_weights(spec: ModelSpec) -> dict[TreePath, Any]:

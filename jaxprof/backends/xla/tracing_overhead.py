@@ -14,13 +14,13 @@ from jaxprof.attribution.slowdown import (
     time_in,
 )
 from jaxprof.attribution.tally import KernelSource, Tally
-from jaxprof.backends.xla.profiled_calls import Kernels
+from jaxprof.backends.xla.profiled_calls import KernelTimes
 from jaxprof.backends.xla.untraced import Pace
 from jaxprof.results.timing import Timing
 
-# On a CPU, tracing adds a microsecond or two to each kernel, which longer ones than this can bear.
+# On a CPU, tracing adds a microsecond or two to each kernel, which matters only below this time.
 _SHORT_KERNEL_MS = 0.05
-# The call of a loop that is timed by itself would hide fewer.
+# With fewer launches, a loop that is timed by itself would be hidden by the cost of its call.
 _FEWEST_LAUNCHES = 50
 # Below this, the traced times are nearer the truth than shares of an untraced one would be.
 _NOTABLE_SLOWDOWN = 1.05
@@ -28,7 +28,7 @@ _NOTABLE_SLOWDOWN = 1.05
 
 @dataclass
 class Corrected:
-    kernels: Kernels
+    kernels: KernelTimes
     estimates: set[KernelSource | None] = field(default_factory=set)
     traced_ms: float = 0.0  # of the parts that were corrected
     untraced_ms: float = 0.0
@@ -42,20 +42,22 @@ class Corrected:
         self.error_ms = math.hypot(self.error_ms, untraced.standard_error_ms or 0)
 
 
-def short_loops(kernels: Kernels) -> Iterator[int]:
-    """Those whose kernels are so short that tracing may slow them."""
+def short_loops(kernels: KernelTimes) -> Iterator[int]:
+    """The numbers of the loops whose kernels are so short that tracing may slow them."""
     for number, sources in kernels.loops.items():
         if _are_short(kernels.typical, sources, _FEWEST_LAUNCHES):
             yield number
 
 
-def has_short_kernels(kernels: Kernels, loops: Collection[int]) -> bool:
-    """Outside those loops, and against the time of the whole."""
+def has_short_kernels(kernels: KernelTimes, loops: Collection[int]) -> bool:
+    """Whether the kernels outside these loops are short, judged by the time of the whole."""
     return _are_short(kernels.typical, _outside(kernels, loops), _FEWEST_LAUNCHES if loops else 0)
 
 
-def on_cpu(kernels: Kernels, loops: Mapping[int, Timing], pace: Pace | None) -> Corrected:
-    """`loops` were timed by themselves."""
+def correct_on_cpu(
+    kernels: KernelTimes, loops: Mapping[int, Timing], pace: Pace | None
+) -> Corrected:
+    """`loops` has the time of each loop that was timed by itself."""
     found = Corrected(kernels)
 
     def correct(sources: Sources, untraced: Timing, less_ms: float = 0.0) -> None:
@@ -71,7 +73,7 @@ def on_cpu(kernels: Kernels, loops: Mapping[int, Timing], pace: Pace | None) -> 
     return found
 
 
-def on_gpu(kernels: Kernels, pace: Pace) -> Corrected:
+def correct_on_gpu(kernels: KernelTimes, pace: Pace) -> Corrected:
     """A GPU times its kernels itself. Tracing slows their launches, which only widens the gaps."""
     found, typical = Corrected(kernels), kernels.typical
     sources, events = _outside(kernels, ()), by_device(event for event, _ in kernels.example)[0]
@@ -84,7 +86,7 @@ def on_gpu(kernels: Kernels, pace: Pace) -> Corrected:
     return found
 
 
-def _outside(kernels: Kernels, loops: Collection[int]) -> list[KernelSource | None]:
+def _outside(kernels: KernelTimes, loops: Collection[int]) -> list[KernelSource | None]:
     inside = {source for number in loops for source in kernels.loops.get(number, ())}
     return [None, *(source for source in kernels.typical.times if source not in inside)]
 

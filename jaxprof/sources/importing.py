@@ -13,50 +13,52 @@ from typing import Any
 from jaxprof.errors import RequestError, did_you_mean
 from jaxprof.results.paths import expanded
 from jaxprof.sources.catalog import BUILT_INS
-from jaxprof.sources.failures import users_code
+from jaxprof.sources.failures import reporting_model_errors
 from jaxprof.sources.locations import FORMS, import_folders, is_file, place_in_package, split_name
 from jaxprof.sources.scripts import refuse_script
 
 
-def find(spec: str) -> Any:
-    if spec in BUILT_INS:
+def import_target(target: str) -> Any:
+    if target in BUILT_INS:
         return getattr(
-            importlib.import_module(f"jaxprof.models.{spec}"), BUILT_INS[spec].class_name
+            importlib.import_module(f"jaxprof.models.{target}"), BUILT_INS[target].class_name
         )
 
-    location, name = split_name(spec)
+    location, name = split_name(target)
     if is_file(location):
         refuse_script(expanded(location), name, location, is_module=False)
         module = _import_file(expanded(location))
     else:
-        module = _import(location)
+        module = _import_module(location)
         refuse_script(Path(getattr(module, "__file__", None) or ""), name, location, is_module=True)
     if not name:
         defined = _defined_in(module)
         example = f"{location}:{defined[-1] if defined else 'Model'}"
         raise RequestError(
-            f"'{spec}' does not say which object is the model.",
-            f"Add its name, as in {example}. {_listing(defined)}",
+            f"'{target}' does not say which object is the model.",
+            f"Add its name, as in {example}. {_describe_definitions(defined)}",
         )
     found: Any = module
     for attribute in name.split("."):
-        with users_code(f"Reading '{name}' from {location}"):
+        with reporting_model_errors(f"Reading '{name}' from {location}"):
             missing = not hasattr(found, attribute)
         if missing:
             defined = _defined_in(module) if found is module else dir(found)
             raise RequestError(
                 f"{location} has no '{name}'.",
-                did_you_mean(attribute, defined) + _listing(_defined_in(module)),
+                did_you_mean(attribute, defined) + _describe_definitions(_defined_in(module)),
             )
         found = getattr(found, attribute)
     return found
 
 
 @contextmanager
-def import_path(spec: object) -> Iterator[None]:
+def import_path(target: object) -> Iterator[None]:
     """Lets a model import its neighbours, at any time, as it could when run as a script."""
-    folders = list(map(str, import_folders(spec)))
-    arguments, sys.argv = sys.argv, sys.argv[:1] if folders else sys.argv
+    folders = list(map(str, import_folders(target)))
+    arguments = sys.argv
+    if folders:
+        sys.argv = arguments[:1]  # The model's file must not parse jaxprof's own arguments.
     sys.path[:0] = folders
     try:
         yield
@@ -76,28 +78,28 @@ def _import_file(file: Path) -> ModuleType:
 
     shown, file = file, file.resolve()
     _, name = place_in_package(file)
-    if package := name.rpartition(".")[0]:  # It may import the file itself.
-        with users_code(f"Importing {shown}"):
+    if package := name.rpartition(".")[0]:  # The package may import the file itself.
+        with reporting_model_errors(f"Importing {shown}"):
             importlib.import_module(package)
     loaded = sys.modules.get(name)
     if loaded and getattr(loaded, "__file__", None) == str(file):
         return loaded
     if loaded:  # A file called random.py must not replace the module of that name.
         name = f"{name}_{abs(hash(file))}"
-    import_spec = importlib.util.spec_from_file_location(name, file)
-    assert import_spec and import_spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(import_spec)
+    module_spec = importlib.util.spec_from_file_location(name, file)
+    assert module_spec and module_spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(module_spec)
     try:
-        with users_code(f"Importing {shown}"):
-            import_spec.loader.exec_module(module)
+        with reporting_model_errors(f"Importing {shown}"):
+            module_spec.loader.exec_module(module)
     except BaseException:
         sys.modules.pop(name, None)
         raise
     return module
 
 
-def _import(name: str) -> ModuleType:
-    with users_code(f"Importing {name}"):
+def _import_module(name: str) -> ModuleType:
+    with reporting_model_errors(f"Importing {name}"):
         try:
             return importlib.import_module(name)
         except ModuleNotFoundError as error:
@@ -121,7 +123,7 @@ def _defined_in(module: ModuleType) -> list[str]:
     ]
 
 
-def _listing(names: list[str]) -> str:
+def _describe_definitions(names: list[str]) -> str:
     if not names:
         return "It defines no class or function."
     return f"It defines: {', '.join(names[:12])}{', ...' if len(names) > 12 else '.'}"
