@@ -7,9 +7,10 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxprof.graph.interpreter import Environment
 from jaxprof.graph.layers import LayerGraph
 from jaxprof.graph.ops import Body, Op, Value
-from jaxprof.graph.scoped import Arrays, ScopedModel, outermost_loops
+from jaxprof.graph.scoped import ScopedModel, outermost_loops
 from jaxprof.graph.shardings import Shardings, divides, partitions_of, sharding_of, stacked_along
 
 # This program never runs, and is infer_shardings long before these options matter.
@@ -65,15 +66,15 @@ class _Inspected(ScopedModel):
 
     def __call__(self, *arrays: Any) -> list[Any]:
         whole = self._graph.whole
-        return self._body(Body(whole.inputs, whole.ops, self.results), *arrays)
+        return self.run_body(Body(whole.inputs, whole.ops, self.results), *arrays)
 
-    def _run(self, op: Op, values: Arrays) -> None:
-        super()._run(op, values)
-        self._inspect(op.outputs, [values[value] for value in op.outputs])
+    def run_op(self, op: Op, environment: Environment) -> None:
+        super().run_op(op, environment)
+        self._inspect(op.outputs, [environment[value] for value in op.outputs])
 
-    def _body(self, body: Body, *arrays: Any) -> list[Any]:
+    def run_body(self, body: Body, *arrays: Any) -> list[Any]:
         self._inspect(body.inputs, arrays)
-        return super()._body(body, *arrays)
+        return super().run_body(body, *arrays)
 
     def _inspect(self, values: Sequence[Value], arrays: Sequence[Any]) -> None:
         for value, array in zip(values, arrays, strict=True):
