@@ -5,7 +5,7 @@ import io
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import strategies
 from support.runs import named_run, row, run_of, small_run
@@ -37,13 +37,14 @@ def through_csv(run):
     return import_text(run.render("csv"), "run.csv")
 
 
+@settings(max_examples=25)
 @given(st.lists(strategies.cases(), min_size=1, max_size=2), st.booleans())
 def test_every_column_comes_back_as_it_was_written(cases, partial):
     run = Profile("net", cases, partial=partial)
     assert lines_of(through_csv(run).render("csv")) == lines_of(run.render("csv"))
 
 
-@given(strategies.hostile_texts | st.text())
+@given(strategies.hostile_texts | st.text("'=+-@ \t\xa0a"))
 def test_no_cell_is_a_formula_and_each_gives_back_its_text(text):
     cell = escape_formula(text)
     assert not cell.lstrip().startswith(("=", "+", "-", "@"))

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import fields, replace
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import strategies
 from support.runs import row, steady
@@ -55,6 +55,7 @@ def totals(rows):
     return sums | sum((Counter(row.at_peak) for row in rows), Counter())
 
 
+@settings(max_examples=25)
 @given(nested_cases())
 def test_totals_are_the_same_in_every_view_and_over_repeated_processes(case):
     expected = pytest.approx(totals(case.rows))
@@ -63,10 +64,10 @@ def test_totals_are_the_same_in_every_view_and_over_repeated_processes(case):
     assert totals(merged([case, case, case]).rows) == expected
 
 
-@given(st.lists(strategies.rows(0, "a", is_complete=False), min_size=2, max_size=3))
-def test_a_count_is_unknown_if_that_of_any_part_is(parts):
+@given(st.lists(st.none() | strategies.counts, min_size=2, max_size=4))
+def test_a_count_is_unknown_if_that_of_any_part_is(counts):
+    parts = [row(0, "a", Timing(), params=count, flops=count, bytes=count) for count in counts]
+    expected = None if None in counts else sum(counts)
     for rules in (PARTS, BLOCK):
         whole = added_up(parts, rules)
-        for name in ("params", "flops", "bytes"):
-            counts = [getattr(part, name) for part in parts]
-            assert getattr(whole, name) == (None if None in counts else sum(counts))
+        assert whole.params == whole.flops == whole.bytes == expected

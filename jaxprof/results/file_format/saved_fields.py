@@ -1,8 +1,7 @@
 """Records to JSON and back: the fields that are saved of each, and the checks on reading them.
 
-Each saved name is also an attribute that users may read.
-Names may be added, and none may go. A type that drops a field keeps it as a property, and
-`upgrading.py` fills whatever took its place.
+Each saved name is also an attribute that users may read. Names may be added, and none may go.
+A type that drops a field keeps it as a property, and `upgrading.py` fills whatever took its place.
 """
 
 from jaxprof.results.adding_up import ROW_FIELDS
