@@ -18,6 +18,7 @@ from jaxprof.results.profile import Profile
 
 @contextmanager
 def recorded_block(options: JobOptions) -> Iterator[Profile]:
+    """Yields an empty run, which is filled in when the block ends."""
     run = Profile(options.name, [])
     if Recording.is_going:
         with OwnImports():
@@ -30,25 +31,28 @@ def recorded_block(options: JobOptions) -> Iterator[Profile]:
         return
     import jax  # noqa: F401  The block's own import would come too late to be watched.
 
-    saver, notes = JobSaver(options.logdir), []
+    saver = JobSaver(options.logdir)
+    exception: str | None = None  # the name of the exception that ended the block
     recording = Recording(options, saver.save_running)
     recording.watch_jax()
     try:
         yield run
     except BaseException as error:
         if not (isinstance(error, SystemExit) and error.code in (None, 0)):
-            notes.append(f"The block ended with {type(error).__name__}.")
+            exception = type(error).__name__
         raise
     finally:
+        has_failed = exception is not None
+        notes = [f"The block ended with {exception}."] if has_failed else []
         profile = recording.finish(
             notes,
             on_naming=lambda so_far: saver.save_running(so_far, is_urgent=True),
-            has_failed=bool(notes),
+            has_failed=has_failed,
             is_job_over=False,
         )
         with OwnImports():
             if profile:  # The caller has had the run since the block began.
-                profile = replace(profile, partial=profile.partial or bool(notes))
+                profile = replace(profile, partial=profile.partial or has_failed)
                 vars(run).update(vars(masked(saver.save_last(profile))))
             for problem in (*recording.problems, *saver.problems):
                 say("warning", problem.cause, problem.fix)
@@ -59,7 +63,7 @@ def recorded_block(options: JobOptions) -> Iterator[Profile]:
 
 
 def _show(run: Profile) -> None:
-    """A file or a pipe on standard output is the program's own, but a notebook shows it."""
+    """A file or a pipe on standard output belongs to the program, unless that is a notebook."""
     is_seen = sys.stdout.isatty() or "ipykernel" in sys.modules
     stream = sys.stdout if is_seen else sys.stderr
     print(render_profile(run, "table", View(), screen_of(stream)), end="", file=stream)

@@ -1,4 +1,4 @@
-"""What is kept of a call, to find its program's layers later."""
+"""What is kept of a traced program: its call until its layers are named, and then its table."""
 
 import gc
 import inspect
@@ -11,37 +11,39 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxprof.job.jit_callers import Identity, JitCall
 from jaxprof.job.lowering import Lowering
+from jaxprof.job.user_calls import FunctionIdentity, UserCall
+from jaxprof.results.profile import Case
 from jaxprof.sources.trees import Skeleton, describe, split_arrays
 
+MOST_TABLE_CALLS = 50  # A table is made from at most this many of its program's calls.
 # Keeping less than this alive costs a job nothing that it would notice.
 _NOTABLE_BYTES = 2**20
 _MOST_OBJECTS = 50_000
 
 
 @dataclass(frozen=True)
-class Arguments:
-    """A call's, with only the shapes of its arrays."""
+class CapturedCall:
+    """A call of a jitted function, with only the shapes of its arrays."""
 
     make_jitted: Callable[[], Any]
     skeleton: Skeleton
     shapes: list[Any]
-    identity: Identity
+    identity: FunctionIdentity
     has_64_bits: bool
-    hides_parameters: bool  # Keras passes them in plain lists, beside the optimizer's state.
+    hides_parameters: bool  # Keras passes parameters in plain lists, beside the optimizer's state.
     is_global: bool  # The function was defined at the top of a module or a class.
 
     @classmethod
-    def of(cls, call: JitCall) -> Self:
+    def of(cls, call: UserCall) -> Self:
         skeleton, arrays = split_arrays((tuple(call.args), dict(call.kwargs)))
         described = {id(array): describe(array) for array in arrays}  # Tied weights stay tied.
         function = call.function
         return cls(
-            call.make_jitted,
-            skeleton,
-            [described[id(array)] for array in arrays],
-            call.identity,
+            make_jitted=call.make_jitted,
+            skeleton=skeleton,
+            shapes=[described[id(array)] for array in arrays],
+            identity=call.identity,
             has_64_bits=jax.enable_x64.value,
             hides_parameters=str(getattr(function, "__module__", "")).startswith("keras."),
             is_global=inspect.isfunction(function) and "<locals>" not in function.__qualname__,
@@ -51,16 +53,27 @@ class Arguments:
 @dataclass(frozen=True)
 class CapturedProgram:
     function: str
-    arguments: Arguments
+    arguments: CapturedCall
     lowering: Lowering
 
     def holds_large_arrays(self) -> bool:
-        """Whether keeping it could keep memory that the job frees."""
+        """Whether keeping this program could keep memory that the job frees."""
         return reaches_large_arrays([self.arguments, *self.lowering.constants()])
 
 
+@dataclass(frozen=True)
+class ProgramTable:
+    """What naming one program's layers gave: a case, or else the reason why there is none."""
+
+    number: int  # of the program's mark in a trace
+    function: str
+    is_usual: bool  # Most of the function's calls ran this program.
+    case: Case | None = None
+    failure: str | None = None
+
+
 def reaches_large_arrays(roots: Iterable[Any]) -> bool:
-    """Through closures and attributes, but not through modules, which stay alive in any case."""
+    """Follows closures and attributes, but not modules, which stay alive in any case."""
     queue, seen, size = deque(roots), set[int](), 0
     while queue and len(seen) < _MOST_OBJECTS and size < _NOTABLE_BYTES:
         each = queue.popleft()

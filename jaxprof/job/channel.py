@@ -4,32 +4,38 @@ import os
 import pickle
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 
 from jaxprof.errors import JaxprofError
 from jaxprof.job.options import JobOptions
 from jaxprof.results.profile import Profile
 
-# `startup/sitecustomize.py` reads it, and takes it out again.
+# Names the channel's folder. `startup/sitecustomize.py` reads this variable, and removes it.
 _VARIABLE = "JAXPROF_JOB"
 
 
 @dataclass(frozen=True)
-class Start:
+class JobStart:
     options: JobOptions
     started: float  # by `time.monotonic`
 
 
+class RecordingStage(Enum):
+    RUNNING = auto()
+    NAMING = auto()  # The wall time is complete, and the per-layer tables are being made.
+    FINISHED = auto()
+
+
 @dataclass(frozen=True)
-class Report:
-    """What the job's process knows so far. Only the supervisor knows how it ends."""
+class JobReport:
+    """What the job's process knows so far. Only the supervisor knows how that process ends."""
 
     profile: Profile | None = None  # None if nothing was seen of JAX
-    is_finishing: bool = False
-    is_final: bool = False
-    exception: str | None = None  # the type of the one that ended the script
+    stage: RecordingStage = RecordingStage.RUNNING
+    exception: str | None = None  # the name of the exception that ended the script
     problems: list[JaxprofError] = field(default_factory=list)
-    messages: list[str] = field(default_factory=list)  # all so far, for whoever is waiting
+    messages: list[str] = field(default_factory=list)  # every note so far, for the user to see now
 
 
 class Channel:
@@ -39,31 +45,31 @@ class Channel:
         self.folder = Path(folder)
 
     def environment(self, usual: dict[str, str]) -> dict[str, str]:
-        """With it, Python starts a recording before its script."""
+        """Adds the variables with which Python starts a recording before its script."""
         paths = [str(Path(__file__).with_name("startup"))]
         if usual.get("PYTHONPATH"):
             paths.append(usual["PYTHONPATH"])
         return usual | {_VARIABLE: str(self.folder), "PYTHONPATH": os.pathsep.join(paths)}
 
-    def write_start(self, start: Start) -> None:
+    def write_start(self, start: JobStart) -> None:
         (self.folder / "start").write_bytes(pickle.dumps(start))
 
-    def read_start(self) -> Start:
-        start: Start = pickle.loads((self.folder / "start").read_bytes())
+    def read_start(self) -> JobStart:
+        start: JobStart = pickle.loads((self.folder / "start").read_bytes())
         return start
 
-    def write_report(self, report: Report) -> None:
-        """If it fails, the supervisor still has the report before this one."""
+    def write_report(self, report: JobReport) -> None:
+        """If the write fails, the supervisor still has the previous report."""
         draft = self.folder / f"draft-{id(report)}"
         with suppress(OSError):
             draft.write_bytes(pickle.dumps(report))
             draft.replace(self.folder / "report")
 
-    def take_report(self) -> Report | None:
-        """None if there is no new one."""
+    def take_report(self) -> JobReport | None:
+        """None if no new report has come."""
         try:
             taken = (self.folder / "report").replace(self.folder / "taken")
-            report: Report = pickle.loads(taken.read_bytes())
+            report: JobReport = pickle.loads(taken.read_bytes())
         except OSError:
             return None
         return report

@@ -1,36 +1,29 @@
 """The job's compiles, each with the line that caused it and, for a recompile, the reason."""
 
-import linecache
 from collections import defaultdict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
-from jaxprof.job.jit_callers import Identity, JitCall
-from jaxprof.job.signatures import Signature, changes, signature_of
-from jaxprof.job.stacks import Doing
-from jaxprof.results.job import ANEW, CHANGED, FIRST, UNEXPLAINED, Change, Compile, Place
+from jaxprof.job.signatures import Signature, changes_between, signature_of
+from jaxprof.job.user_calls import FunctionIdentity, UserCall
+from jaxprof.results.job import ANEW, CHANGED, FIRST, UNEXPLAINED, Change, Compile
 
 _SIGNATURES_KEPT, _MOST_CHANGES = 8, 20
-# Later ones of a function are added to the last with their cause.
+# Past this many of one function, a compile is added to the last entry with the same cause.
 _MOST_LISTED = 40
-
-
-def place_of(doing: Doing) -> Place | None:
-    if not doing.file:
-        return None
-    text = linecache.getline(doing.file, doing.line).strip()
-    return Place(doing.file, doing.line, doing.function, text[:200])
 
 
 @dataclass
 class _History:
-    calls: deque[tuple[Identity, Signature]] = field(
+    """One function's last few calls that compiled, and how many entries the function has."""
+
+    calls: deque[tuple[FunctionIdentity, Signature]] = field(
         default_factory=lambda: deque(maxlen=_SIGNATURES_KEPT)
     )
     listed: int = 0
 
 
-class Compiles:
+class CompileLog:
     def __init__(self) -> None:
         self._found: dict[Hashable, Compile] = {}
         self._histories: dict[str, _History] = defaultdict(_History)
@@ -39,11 +32,11 @@ class Compiles:
         return sorted(self._found.copy().values(), key=lambda each: each.start_ms)
 
     def add_eager(self, done: Compile) -> None:
-        """Those of one line are added up, apart for before the steps and among them."""
+        """Adds up a line's eager compiles: one entry before the steps, and one among them."""
         self._add((done.place, done.step > 1), done)
 
-    def add(self, done: Compile, call: JitCall | None) -> None:
-        """Without a call, it has its cause already."""
+    def add(self, done: Compile, call: UserCall | None) -> None:
+        """`call` is None if the compile has its cause already."""
         history = self._histories[str(done.function)]
         if call:
             signature = signature_of(call)
@@ -65,11 +58,13 @@ class Compiles:
         self._found[key] = done
 
 
-def _cause(history: _History, function: Identity, signature: Signature) -> tuple[str, list[Change]]:
+def _cause(
+    history: _History, function: FunctionIdentity, signature: Signature
+) -> tuple[str, list[Change]]:
     if not history.calls:
         return FIRST, []
     same = [old for identity, old in reversed(history.calls) if identity.matches(function)]
     if not same:
         return ANEW, []
-    nearest = min((changes(old, signature) for old in same), key=len)
-    return CHANGED if nearest else UNEXPLAINED, nearest
+    nearest = min((changes_between(old, signature) for old in same), key=len)
+    return (CHANGED, nearest) if nearest else (UNEXPLAINED, [])

@@ -1,4 +1,4 @@
-"""JAX dispatches ahead, so a call ends when its results are ready. A thread waits for those."""
+"""JAX dispatches ahead, so a call ends when its results are ready. A thread waits for them."""
 
 import time
 import weakref
@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxprof.job.functions import Function
-from jaxprof.job.threads import HiddenThread
+from jaxprof.job.functions import JittedFunction
+from jaxprof.job.hidden_thread import HiddenThread
 from jaxprof.results.job import EAGER
 
 _POLL_S = 0.0005
 
 
 class _Call(NamedTuple):
-    function: Function | None  # None for eager operations
+    function: JittedFunction | None  # None for eager operations
     result: Any
     dispatched_s: float
     is_traced: bool = False
-    was_running: bool = True  # Otherwise it ran within the call, and its start was not seen.
+    was_running: bool = True  # If not, the program ran within the call, and its start is unknown.
 
 
 class Completions:
@@ -29,17 +29,17 @@ class Completions:
         self._now = now
         self._pending: deque[_Call] = deque()
         self._wake_ups: SimpleQueue[bool] = SimpleQueue()
-        self._eager: Callable[[], Any] = lambda: None  # It must not keep an array alive.
+        self._eager: Callable[[], Any] = lambda: None  # a weak reference to the last eager result
         self._free_s: float | None = 0.0  # when the last call ended, if that was seen
         self._thread = HiddenThread(self._wait_for_each, on_fault)
         self.ident = self._thread.ident
 
     def add_eager(self, results: Any) -> None:
-        if (result := _one_of(results)) is not None:
+        if (result := _result_to_wait_for(results)) is not None:
             self._eager = weakref.ref(result)
 
-    def add(self, function: Function, results: Any, is_traced: bool) -> None:
-        now, result = self._now(), _one_of(results)
+    def add(self, function: JittedFunction, results: Any, is_traced: bool) -> None:
+        now, result = self._now(), _result_to_wait_for(results)
         if _is_running(eager := self._eager()):
             self._queue(_Call(None, eager, now))
         self._eager = lambda: None
@@ -54,13 +54,14 @@ class Completions:
         self._wake_ups.put(True)
 
     def running(self) -> str | None:
+        """The phase that the device is busy with, which for a jitted function is its name."""
         for call in tuple(self._pending):
             if _is_running(call.result):
                 return call.function.name if call.function else EAGER
         return EAGER if _is_running(self._eager()) else None
 
     def drain(self, longest_s: float) -> bool:
-        """Waits until the device is idle, and returns whether it is."""
+        """Waits until the device is idle, and returns False if that takes too long."""
         end = self._now() + longest_s
         while self.running() or (self._pending and self._thread.is_running):
             if self._now() >= end:
@@ -82,7 +83,7 @@ class Completions:
         try:
             call.result.block_until_ready()
             ended = self._now()
-        except Exception:  # It was donated to the next call, or its error is for the job to meet.
+        except Exception:  # The array was donated to the next call, or holds an error for the job.
             pass
         self._free_s = ended
         if function := call.function:
@@ -90,7 +91,8 @@ class Completions:
             if call.was_running and began is not None and ended is not None:
                 seconds = ended - max(began, call.dispatched_s)
                 function.waited_s += seconds
-                (function.traced if call.is_traced else function.untraced).add(seconds)
+                times = function.traced if call.is_traced else function.untraced
+                times.add(seconds)
 
 
 def _is_running(result: Any) -> bool:
@@ -100,7 +102,7 @@ def _is_running(result: Any) -> bool:
         return False
 
 
-def _one_of(results: Any) -> Any:
+def _result_to_wait_for(results: Any) -> Any:
     """The outermost array, which is a loss or a metric, and so is not donated to the next call."""
     level, others = [results], []
     while level:

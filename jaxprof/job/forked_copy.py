@@ -11,10 +11,11 @@ import signal
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from enum import Enum, auto
 from typing import IO, Any, NamedTuple, NoReturn, TypeVar
 
-from jaxprof.job.job_handlers import hiding_our_child, raise_if_from_a_handler
 from jaxprof.job.lowering import private_module
+from jaxprof.job.signal_handlers import hiding_our_child, raise_if_from_a_handler
 
 _Request = TypeVar("_Request")
 _Reply = TypeVar("_Reply")
@@ -28,8 +29,17 @@ class CopyFailed(Exception):
     """The copy could not be made, or ended before its work did."""
 
 
+class _Kind(Enum):
+    REQUEST = auto()  # The copy waits for the original's reply.
+    RESULT = auto()
+    ERROR = auto()
+    END = auto()
+
+
 class _Message(NamedTuple):
-    kind: str  # "request", "result", "error" or "end"
+    """From the copy to the original."""
+
+    kind: _Kind
     content: Any = None
 
 
@@ -52,10 +62,10 @@ def run_in_copy(
             os.close(to_original)
             os.close(from_original)
         try:
-            while (message := pickle.load(messages)).kind != "end":
-                if message.kind == "result":
+            while (message := pickle.load(messages)).kind is not _Kind.END:
+                if message.kind is _Kind.RESULT:
                     yield message.content
-                elif message.kind == "error":
+                elif message.kind is _Kind.ERROR:
                     raise RuntimeError(message.content)
                 else:
                     _send(replies, serve(message.content))
@@ -93,7 +103,7 @@ def _work_in_copy(work: Callable[[Any], Iterable[Any]], reading: int, writing: i
         replies, messages = os.fdopen(reading, "rb"), os.fdopen(writing, "wb", buffering=0)
 
         def ask(request: Any) -> Any:
-            _send(messages, _Message("request", request))
+            _send(messages, _Message(_Kind.REQUEST, request))
             _stop_watchdog()
             reply = pickle.load(replies)
             _start_watchdog()
@@ -102,10 +112,10 @@ def _work_in_copy(work: Callable[[Any], Iterable[Any]], reading: int, writing: i
         _start_watchdog()
         try:
             for result in work(ask):
-                _send(messages, _Message("result", result))
+                _send(messages, _Message(_Kind.RESULT, result))
         except Exception as error:
-            _send(messages, _Message("error", f"{type(error).__name__}: {error}"))
-        _send(messages, _Message("end"))
+            _send(messages, _Message(_Kind.ERROR, f"{type(error).__name__}: {error}"))
+        _send(messages, _Message(_Kind.END))
     finally:
         os._exit(0)
 
@@ -117,7 +127,10 @@ def _send(stream: IO[bytes], content: Any) -> None:
 
 
 def _give_up_at_device_work() -> None:
-    """As under `jax.ensure_compile_time_eval`. Without its threads, XLA would hang or abort."""
+    """Ends the copy if its Python computes arrays, as under `jax.ensure_compile_time_eval`.
+
+    Without its threads, XLA would hang or abort.
+    """
     import resource
 
     def give_up(*args: Any, **kwargs: Any) -> NoReturn:
@@ -147,7 +160,7 @@ def _reset_signals() -> None:
 
 
 def _start_watchdog() -> None:
-    """SIGALRM ends the copy, unless the CPU time that it uses keeps putting that off."""
+    """SIGALRM ends the copy, but each `_PROGRESS_S` of CPU time puts the alarm off again."""
     signal.alarm(_STUCK_S)
     signal.setitimer(signal.ITIMER_VIRTUAL, _PROGRESS_S, _PROGRESS_S)
 

@@ -1,7 +1,9 @@
 """The job's jitted functions, and which of them is its step."""
 
 import _thread
+import linecache
 import math
+import re
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable
@@ -9,16 +11,19 @@ from dataclasses import dataclass, field
 
 from jaxprof.graph import internals, primitives
 from jaxprof.graph.train_step import holds_gradient
-from jaxprof.job.jit_callers import Identity, JitCall
-from jaxprof.job.step_times import Sample, StepTimes
+from jaxprof.job.step_times import Reservoir, StepTimes
+from jaxprof.job.user_calls import FunctionIdentity, UserCall
 
 _MOST_FUNCTIONS, _OTHERS = 200, "other jitted functions"
 _MOST_USES, _IDENTITIES_KEPT = 16, 4
+_TRAINS = re.compile(r"grad\(|\.fit\(|\boptax\b")
+# How long a function must have been the step, if it has no gradient or not even a matmul.
+_WAIT_FOR_TRAINING_S, _WAIT_FOR_A_MODEL_S = 60.0, 2.0
 
 
 @dataclass(frozen=True)
-class Outline:
-    """What a function's jaxpr says of it."""
+class JaxprSummary:
+    """The few facts of a function's jaxpr that decide how the function is recorded."""
 
     has_gradient: bool = False
     has_products: bool = False
@@ -26,35 +31,39 @@ class Outline:
     operations: int = 0  # in one call, if each while loop runs once
 
     @classmethod
-    def of(cls, program: internals.Program) -> "Outline":
+    def of(cls, program: internals.Program) -> "JaxprSummary":
         equations = program.equations
         names = {x.primitive.name for each in equations for x in internals.nested_equations(each)}
-        has_products = not names.isdisjoint(primitives.CONTRACTIONS)
         return cls(
-            any(map(holds_gradient, equations)), has_products, "while" in names, _count(equations)
+            has_gradient=any(map(holds_gradient, equations)),
+            has_products=not names.isdisjoint(primitives.CONTRACTIONS),
+            has_while="while" in names,
+            operations=_count_operations(equations),
         )
 
 
-def _count(equations: Iterable[internals.Equation]) -> int:
-    return sum(
-        max(sum(_count(inner.equations) for inner in internals.inner_programs(each)), 1)
-        * (each.params["length"] if each.primitive.name == "scan" else 1)
-        for each in equations
-    )
+def _count_operations(equations: Iterable[internals.Equation]) -> int:
+    total = 0
+    for equation in equations:
+        inner = sum(_count_operations(x.equations) for x in internals.inner_programs(equation))
+        repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
+        total += repeats * max(inner, 1)
+    return total
 
 
 @dataclass(eq=False)
-class Function:
+class JittedFunction:
     name: str
     steps: StepTimes
     thread: int
-    outline: Outline | None = None
+    summary: JaxprSummary | None = None
     calls: int = 0
     first_called_s: float = math.inf
-    sampled_s: float = 0.0
-    waited_s: float = 0.0  # on the device, in the calls whose start and end were both seen
-    untraced: Sample = field(default_factory=Sample)  # of those calls
-    traced: Sample = field(default_factory=Sample)
+    sampled_s: float = 0.0  # the time in which the sampler found the function running
+    # The device's time in the calls whose start and end were both seen: in all, and for each call.
+    waited_s: float = 0.0
+    untraced: Reservoir = field(default_factory=Reservoir)
+    traced: Reservoir = field(default_factory=Reservoir)
 
     @property
     def busy_s(self) -> float:
@@ -62,37 +71,45 @@ class Function:
 
     @property
     def call_s(self) -> float:
-        """Roughly."""
+        """A rough estimate of one call's time."""
         return self.busy_s / max(self.steps.count, 1)
 
     @property
+    def is_likely_step(self) -> bool:
+        return self.calls > 1 or bool(self.summary and self.summary.has_gradient)
+
+    @property
     def rank(self) -> tuple[bool, bool, bool]:
-        """How much it looks like a step."""
-        outline = self.outline or Outline()
-        return outline.has_gradient, self.calls > 1, outline.has_products
+        """The higher this is, the more the function looks like the job's step."""
+        summary = self.summary or JaxprSummary()
+        return summary.has_gradient, self.calls > 1, summary.has_products
 
 
 @dataclass
 class _Origin:
     """How a function was first reached."""
 
-    function: Function
+    function: JittedFunction
     callers: Hashable
     seen_at: float
-    identities: deque[Identity] = field(default_factory=lambda: deque(maxlen=_IDENTITIES_KEPT))
+    identities: deque[FunctionIdentity] = field(
+        default_factory=lambda: deque(maxlen=_IDENTITIES_KEPT)
+    )
 
 
-class Functions:
+class JittedFunctions:
     def __init__(self) -> None:
-        self.by_name: dict[str, Function] = {}
-        self.step: Function | None = None
+        self.by_name: dict[str, JittedFunction] = {}
+        self.step: JittedFunction | None = None
         self._origins: dict[Hashable, list[_Origin]] = {}
         self._names: Counter[str] = Counter()
 
-    def of_call(self, call: JitCall, callers: Callable[[], Hashable], began_s: float) -> Function:
+    def of_call(
+        self, call: UserCall, callers: Callable[[], Hashable], began_s: float
+    ) -> JittedFunction:
         """One piece of code may be jitted for several uses, or anew for one.
 
-        It is the same use if it comes from the same callers, and was jitted since they last came.
+        A call is of a known use if it has the same callers, and was jitted since they last came.
         """
         origins = self._origins.get(call.key, [])
         for origin in origins:
@@ -101,21 +118,24 @@ class Functions:
         if len(self.by_name) >= _MOST_FUNCTIONS and not origins:
             return self.named(_OTHERS, began_s)
         own = callers()
-        again = [x for x in origins if x.callers == own and call.jitted_at > x.seen_at]
-        if not (again := again or origins[_MOST_USES - 1 :]):
-            again = [_Origin(self._new(call.name, began_s), own, time.monotonic())]
-            self._origins[call.key] = origins + again
-        again[0].identities.append(call.identity)
-        return again[0].function
+        same_use = (x for x in origins if x.callers == own and call.jitted_at > x.seen_at)
+        found = next(same_use, None)
+        if found is None and len(origins) >= _MOST_USES:
+            found = origins[-1]
+        elif found is None:
+            found = _Origin(self._new(call.name, began_s), own, time.monotonic())
+            self._origins[call.key] = [*origins, found]
+        found.identities.append(call.identity)
+        return found.function
 
-    def named(self, name: str, began_s: float) -> Function:
-        """For one that is known only by its name."""
+    def named(self, name: str, began_s: float) -> JittedFunction:
+        """The record of a function that is known only by its name."""
         if name not in self._origins:
             self._origins[name] = [_Origin(self._new(name, began_s), None, 0.0)]
         return self._origins[name][0].function
 
-    def _new(self, name: str, began_s: float) -> Function:
-        function = Function(self.unique(name), StepTimes(began_s), _thread.get_ident())
+    def _new(self, name: str, began_s: float) -> JittedFunction:
+        function = JittedFunction(self.unique(name), StepTimes(began_s), _thread.get_ident())
         self.by_name[function.name] = function
         return function
 
@@ -123,13 +143,38 @@ class Functions:
         self._names[name] += 1
         return name if self._names[name] == 1 else f"{name}#{self._names[name]}"
 
-    def count_call(self, function: Function, now_s: float) -> None:
+    def count_call(self, function: JittedFunction, now_s: float) -> None:
         function.calls += 1
         if function.calls == 1:
             function.first_called_s = now_s
         step = self.step
-        # It must be well ahead, or two that take as long would keep changing places.
+        # A new step must be well ahead, or two functions as long would keep changing places.
         if step is None or (
             function is not step and (function.rank, function.busy_s) > (step.rank, 2 * step.busy_s)
         ):
             self.step = function
+
+
+class StepLimit:
+    """Says when --steps has been met. Evaluating, or preparing data, can look like the steps."""
+
+    def __init__(self, steps: int, stop: Callable[[], None]) -> None:
+        self._steps, self.stop = steps, stop
+        self._expects_training: bool | None = None
+
+    def is_met(
+        self, step: JittedFunction, now_s: float, files: Callable[[], Iterable[str]]
+    ) -> bool:
+        """`files` gives the files of the user's code that is running."""
+        if step.calls < self._steps:
+            return False
+        summary = step.summary or JaxprSummary(has_gradient=True)
+        if summary.has_gradient:
+            return True
+        if self._expects_training is None:
+            lines = (line for file in set(files()) for line in linecache.getlines(file))
+            self._expects_training = any(map(_TRAINS.search, lines))
+        waited_s = now_s - step.first_called_s
+        if self._expects_training:
+            return waited_s > _WAIT_FOR_TRAINING_S
+        return summary.has_products or waited_s > _WAIT_FOR_A_MODEL_S

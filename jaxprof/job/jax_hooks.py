@@ -7,27 +7,35 @@ other to Python, where the call can be seen before it runs.
 import _thread
 import gc
 import importlib
+import inspect
 import sys
 import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from enum import Enum, auto
 from functools import partial, wraps
 from types import FrameType, SimpleNamespace
 from typing import Any, Protocol
 
 import jax
 
-from jaxprof.job import post_hook
-from jaxprof.job.jit_callers import Identity, JitCall, as_written
 from jaxprof.job.lowering import Lowering, private_module
 from jaxprof.job.post_hook import SharedPostHook
+from jaxprof.job.user_calls import FunctionIdentity, UserCall, as_written
+
+
+class CompileStage(Enum):
+    TRACE = auto()
+    LOWER = auto()
+    COMPILE = auto()
+
 
 _STAGES = {
-    "/jax/core/compile/jaxpr_trace_duration": "trace",
-    "/jax/core/compile/jaxpr_to_mlir_module_duration": "lower",
-    "/jax/core/compile/backend_compile_duration": "compile",
+    "/jax/core/compile/jaxpr_trace_duration": CompileStage.TRACE,
+    "/jax/core/compile/jaxpr_to_mlir_module_duration": CompileStage.LOWER,
+    "/jax/core/compile/backend_compile_duration": CompileStage.COMPILE,
 }
 _CACHE_HIT = "/jax/compilation_cache/cache_hits"
 _CALLBACK_MODULES = ("jax._src.callback", "jax._src.debugging")
@@ -35,18 +43,18 @@ _jitted_at: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
 
 
 class Listener(Protocol):
-    def function_of(self, call: JitCall) -> Any:
-        """None for an eager operation."""
+    def function_of(self, call: UserCall) -> Any:
+        """The listener's own record of the called function. None for an eager operation."""
 
-    def before(self, function: Any, call: JitCall, jaxpr: Any) -> None:
-        """Only for a call that goes through Python."""
+    def before(self, function: Any, call: UserCall, jaxpr: Any) -> None:
+        """Comes only before a call that goes through Python, and not through JAX's C++."""
 
     def after(self, function: Any, results: Any, caller: FrameType | None) -> bool:
         """Returns whether the next call must go through Python."""
 
     def on_lowered(self, lowering: Lowering) -> None: ...
 
-    def on_traced_ahead(self, traced: Any, call: JitCall, jaxpr: Any) -> None: ...
+    def on_traced_ahead(self, traced: Any, call: UserCall, jaxpr: Any) -> None: ...
 
     def on_next_stage(self, stage: Any, result: Any) -> None:
         """A `Traced` has been lowered, or a `Lowered` compiled."""
@@ -54,9 +62,12 @@ class Listener(Protocol):
     def on_freeing(self) -> None:
         """The job is about to collect garbage, or to clear JAX's caches."""
 
-    def on_stage(self, stage: str, name: str, seconds: float, from_cache: bool) -> None: ...
+    def on_stage(
+        self, stage: CompileStage, name: str, seconds: float, from_cache: bool
+    ) -> None: ...
 
-    def on_other_profiler(self, is_lasting: bool) -> None: ...
+    def on_other_profiler(self, is_lasting: bool) -> None:
+        """The job is about to start a trace of its own, or a profiler's server, which lasts."""
 
     def on_fault(self, error: Exception) -> None: ...
 
@@ -64,12 +75,13 @@ class Listener(Protocol):
 class JaxHooks:
     def __init__(self, listener: Listener) -> None:
         self._listener, self.is_on = listener, True
-        self.calling: dict[int, tuple[Any, JitCall]] = {}  # by thread, if it is through Python
-        self.compiling: dict[int, list[float]] = {}  # by thread, when each open stage began
-        self._functions: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        self._held_back: set[int] = set()
+        # Each of these is by thread.
+        self.calling: dict[int, tuple[Any, UserCall]] = {}  # the call that is going through Python
+        self.compiling: dict[int, list[float]] = {}  # when each open stage began
+        self._kept_in_python: set[int] = set()  # The call must not be handed on to JAX's C++.
         self._cache_hits: set[int] = set()
         self._ignored: set[int] = set()
+        self._functions: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._undo = ExitStack()
         self._profiler: Any = importlib.import_module("jaxlib._profiler")
         self._new_session = self._profiler.ProfilerSession
@@ -77,26 +89,28 @@ class JaxHooks:
     def install(self) -> None:
         # So that these frames show neither in tracebacks nor in a program's source lines.
         for module in ("traceback_util", "source_info_util"):
-            for file in (__file__, post_hook.__file__):
+            for file in (__file__, inspect.getfile(SharedPostHook)):
                 private_module(module).register_exclusion(file)
         pjit, api = private_module("pjit"), private_module("api")
-        self._wrap(pjit, "_run_python_pjit", self._in_python)
+        self._wrap(pjit, "_run_python_pjit", self._call_in_python)
         self._wrap(pjit, "_get_fastpath_data", self._for_the_next_call)
         self._wrap(pjit, "_resolve_and_lower", self._lowered)
-        self._wrap(pjit, "_cpp_pjit", self._jitted)
+        self._wrap(pjit, "_cpp_pjit", self._note_jit)
         self._undo.callback(setattr, pjit, "config", pjit.config)
         pjit.config = _LettingCallsThrough(pjit.config)
         self._wrap(pjit, "jit_trace", self._traced_ahead)
         self._wrap(jax.stages.Traced, "lower", self._next_stage)
         self._wrap(jax.stages.Lowered, "compile", self._next_stage)
         self._wrap(jax.stages.Compiled, "__call__", self._compiled_ahead)
-        self._wrap(jax, "clear_caches", self._freeing)
-        self._wrap(gc, "collect", self._freeing)
+        self._wrap(jax, "clear_caches", self._before_freeing)
+        self._wrap(gc, "collect", self._before_freeing)
         self._wrap(self._profiler, "ProfilerSession", partial(self._other_profiler, False))
         self._wrap(self._profiler, "start_server", partial(self._other_profiler, True))
         state = api._post_hook_state
         self._undo.callback(setattr, api, "_post_hook_state", state)
-        api._post_hook_state = shared = SharedPostHook(state, api.config_ext.unset, self._in_cpp)
+        api._post_hook_state = shared = SharedPostHook(
+            state, api.config_ext.unset, self._after_call_in_cpp
+        )
         self._undo.callback(shared.leave)
         monitoring = private_module("monitoring")
         for kind, function in (
@@ -113,7 +127,7 @@ class JaxHooks:
 
     @contextmanager
     def ignoring_this_thread(self) -> Iterator[None]:
-        """For jaxprof's own use of JAX."""
+        """Keeps jaxprof's own use of JAX from being taken for the job's."""
         self._ignored.add(thread := _thread.get_ident())
         try:
             yield
@@ -124,7 +138,7 @@ class JaxHooks:
         return self.is_on and not (self._ignored and _thread.get_ident() in self._ignored)
 
     def start_profiler(self, options: Any) -> Any:
-        """None while the script has a trace of its own."""
+        """Returns the profiler's session, or None while the script has a trace of its own."""
         state = private_module("profiler")._profile_state
         if not any(getattr(state, name, None) for name in ("profile_session", "session")):
             with suppress(RuntimeError):
@@ -150,36 +164,41 @@ class JaxHooks:
             self._listener.on_fault(error)
             return None
 
-    def _jitted(self, jit: Any, fun: Any, *args: Any, **kwargs: Any) -> Any:
-        with suppress(TypeError):  # It cannot be hashed, or referred to.
+    def _note_jit(self, jit: Any, fun: Any, *args: Any, **kwargs: Any) -> Any:
+        with suppress(TypeError):  # The function cannot be hashed, or weakly referred to.
             _jitted_at.setdefault(fun, time.monotonic())
         return jit(fun, *args, **kwargs)
 
-    def _in_cpp(self, jitted: Any, args: Any, kwargs: Any, results: Any, caller: FrameType) -> None:
+    def _after_call_in_cpp(
+        self, jitted: Any, args: Any, kwargs: Any, results: Any, caller: FrameType
+    ) -> None:
         if not self._is_listening() or (self.calling and _thread.get_ident() in self.calling):
             return
         try:
             if (function := self._functions.get(jitted, self)) is self:
                 if is_in_callback():
                     return
-                function = self._functions[jitted] = self._meet(jitted, args, kwargs, caller)
+                function = self._functions[jitted] = self._look_up(jitted, args, kwargs, caller)
             if self._listener.after(function, results, caller):
-                jitted._clear_cache()  # It stays compiled.
+                jitted._clear_cache()  # The function stays compiled.
         except Exception as error:
             self._listener.on_fault(error)
 
-    def _meet(self, jitted: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
+    def _look_up(self, jitted: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
         if not hasattr(jitted, "_fun"):
             return None
         call = _call_of(jitted._fun, jitted._jit_info, args, kwargs)
         return self._listener.function_of(as_written(call, caller))
 
-    def _in_python(self, run: Any, traced: Any, arrays: Any, *call: Any) -> Any:
+    def _call_in_python(self, run: Any, traced: Any, arrays: Any, *call: Any) -> Any:
         thread = _thread.get_ident()
         is_inside_another = thread in self.compiling or thread in self.calling
         if is_inside_another or not _is_top_level() or is_in_callback():
             return run(traced, arrays, *call)
-        function, written = self._safely(self._written, sys._getframe(2), *call) or (None, None)
+        function, written = self._safely(self._function_and_call, sys._getframe(2), *call) or (
+            None,
+            None,
+        )
         if function is None or written is None:
             done = run(traced, arrays, *call)
             self._safely(self._listener.after, None, done[0], None)
@@ -189,25 +208,32 @@ class JaxHooks:
             self._safely(self._listener.before, function, written, traced.params["jaxpr"])
             done = run(traced, arrays, *call)
             if self._safely(self._listener.after, function, done[0], None):
-                self._held_back.add(thread)
+                self._kept_in_python.add(thread)
             return done
         finally:
             del self.calling[thread]
 
-    def _written(self, frame: FrameType, fun: Any, args: Any, kwargs: Any) -> tuple[Any, JitCall]:
+    def _function_and_call(
+        self, frame: FrameType, fun: Any, args: Any, kwargs: Any
+    ) -> tuple[Any, UserCall]:
         call = as_written(_call_of(fun, frame.f_locals["jit_info"], args, kwargs), frame)
         return self._listener.function_of(call), call
 
     def _for_the_next_call(self, fast_path: Any, *args: Any, **kwargs: Any) -> Any:
-        if (thread := _thread.get_ident()) in self._held_back:
-            self._held_back.discard(thread)
+        if (thread := _thread.get_ident()) in self._kept_in_python:
+            self._kept_in_python.discard(thread)
             return None
         return fast_path(*args, **kwargs)
 
     def _compiled_ahead(self, run: Any, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
-        thread, call = (
-            _thread.get_ident(),
-            JitCall(compiled, lambda: compiled, args, kwargs, (), Identity(compiled)),
+        thread = _thread.get_ident()
+        call = UserCall(
+            function=compiled,
+            make_jitted=lambda: compiled,
+            args=args,
+            kwargs=kwargs,
+            statics=(),
+            identity=FunctionIdentity(compiled),
         )
         function = self._safely(self._listener.function_of, call)
         if function is None or thread in self.calling or is_in_callback():
@@ -236,7 +262,7 @@ class JaxHooks:
         self._safely(self._listener.on_next_stage, stage, result)
         return result
 
-    def _freeing(self, free: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _before_freeing(self, free: Any, /, *args: Any, **kwargs: Any) -> Any:
         thread = _thread.get_ident()
         is_inside_another = thread in self.compiling or thread in self.calling
         if not is_inside_another and _is_top_level() and not is_in_callback():
@@ -261,7 +287,7 @@ class JaxHooks:
         if event not in _STAGES or not (began := self.compiling.get(thread)):
             return
         seconds = time.monotonic() - began.pop()
-        if not began:  # The inner ones are part of it.
+        if not began:  # An inner stage is counted as part of the outermost.
             name, is_hit = str(facts.get("fun_name")), thread in self._cache_hits
             self._cache_hits.discard(thread)
             self._safely(self._listener.on_stage, _STAGES[event], name, seconds, is_hit)
@@ -273,7 +299,10 @@ class JaxHooks:
 
 
 class _LettingCallsThrough:
-    """`jax.no_tracing` would refuse a call that was sent through Python. Tracing still heeds it."""
+    """`jax.no_tracing` would refuse a call that was sent through Python.
+
+    This stands in for the config of `pjit` alone, so tracing still heeds the setting.
+    """
 
     no_tracing = SimpleNamespace(value=False)
 
@@ -284,12 +313,19 @@ class _LettingCallsThrough:
         return getattr(self._config, name)
 
 
-def _call_of(fun: Any, info: Any, args: Any, kwargs: Any) -> JitCall:
+def _call_of(fun: Any, info: Any, args: Any, kwargs: Any) -> UserCall:
     jitted, jitted_at = partial(private_module("pjit")._cpp_pjit, fun, info), 0.0
     with suppress(TypeError):
         jitted_at = _jitted_at.get(fun, 0.0)
-    statics = *info.static_argnums, *info.static_argnames
-    return JitCall(fun, jitted, args, kwargs or {}, statics, Identity(fun), jitted_at)
+    return UserCall(
+        function=fun,
+        make_jitted=jitted,
+        args=args,
+        kwargs=kwargs or {},
+        statics=(*info.static_argnums, *info.static_argnames),
+        identity=FunctionIdentity(fun),
+        jitted_at=jitted_at,
+    )
 
 
 def _is_top_level() -> bool:
@@ -297,18 +333,18 @@ def _is_top_level() -> bool:
 
 
 def is_in_callback() -> bool:
-    """Whether a running program has called this Python. Waiting for the device would hang there."""
+    """Whether this thread is in a program's callback, where waiting for the device would hang."""
     frames = traceback.walk_stack(sys._getframe())
     return any(frame.f_globals.get("__name__") in _CALLBACK_MODULES for frame, _ in frames)
 
 
 def _unregister(monitoring: Any, kind: str, function: Callable[..., None]) -> None:
-    with suppress(AssertionError, ValueError):  # The script has cleared them all.
+    with suppress(AssertionError, ValueError):  # The script has cleared all listeners.
         getattr(monitoring, f"unregister_{kind}_listener")(function)
 
 
 def name_of_compiled(function: Any) -> str | None:
-    """If it is what `.lower(...).compile()` returned."""
+    """The function's name if `.lower(...).compile()` returned the function, and otherwise None."""
     if not isinstance(function, jax.stages.Compiled):
         return None
     executable: Any = function._executable
@@ -316,5 +352,5 @@ def name_of_compiled(function: Any) -> str | None:
 
 
 def distributed_state() -> Any:
-    """It has `client`, `process_id` and `num_processes`."""
+    """JAX's own record, with `client`, `process_id` and `num_processes`."""
     return private_module("distributed").global_state

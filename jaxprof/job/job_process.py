@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
-# These stop a process, or tell it of its own fault or its own child.
+# These signals stop a process, or tell it of its own fault or its own child.
 _FOR_THIS_PROCESS = "KILL STOP TSTP TTIN TTOU CHLD SEGV BUS FPE ILL TRAP SYS PIPE XFSZ"
 _PASSED_ON = signal.valid_signals() - {signal.Signals[f"SIG{x}"] for x in _FOR_THIS_PROCESS.split()}
 _AWAITED = _PASSED_ON | {signal.SIGCHLD}
@@ -23,7 +23,10 @@ _WITNESS_DELAY_S, _SAME_SIGNAL_S = 0.1, 0.3
 
 @contextmanager
 def holding_signals() -> Iterator[set[int]]:
-    """They wait for `JobProcess.wait`, and the rest are dropped. Gives the mask from before."""
+    """Blocks signals until `JobProcess.wait` takes them, and drops any that are left at the end.
+
+    Yields the earlier signal mask, for the job.
+    """
     signal.signal(signal.SIGCHLD, lambda number, frame: None)  # macOS would discard it.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     try:
@@ -35,7 +38,9 @@ def holding_signals() -> Iterator[set[int]]:
 
 
 class JobProcess:
-    """A terminal, `timeout` and Slurm signal the job too, whereas `kill PID` reaches only this
+    """The job's process, beside a witness of the signals that it gets.
+
+    A terminal, `timeout` and Slurm signal the job too, whereas `kill PID` reaches only this
     process. Nothing in a signal tells the two apart, so a third process, the witness, does.
     """
 
@@ -43,7 +48,7 @@ class JobProcess:
         self, arguments: Sequence[str], environment: Mapping[str, str], mask: set[int], folder: Path
     ) -> None:
         """`arguments` are Python's. `folder` is removed if this process is killed outright."""
-        # It has the job's arguments, so that `pkill -f train.py` finds both or neither.
+        # The witness has the job's arguments, so that `pkill -f train.py` finds both or neither.
         self._witness = subprocess.Popen(
             [sys.executable, "-BES", "-m", "signal_witness", *arguments],
             cwd=Path(__file__).with_name("startup"),
@@ -72,7 +77,7 @@ class JobProcess:
                 self._tell_witness(b"ended")
                 self._witness.communicate()
                 return os.waitstatus_to_exitcode(status)
-            if number != signal.SIGCHLD and not self._has_got(number):
+            if number != signal.SIGCHLD and not self._has_reached_job(number):
                 if number in _ENDING and self._dies_of(number):
                     before_killing()
                 os.kill(self._id, number)
@@ -87,7 +92,8 @@ class JobProcess:
         with suppress(BrokenPipeError):
             self._witness.stdin.write(line + b"\n")
 
-    def _has_got(self, number: int) -> bool:
+    def _has_reached_job(self, number: int) -> bool:
+        """Whether the signal that has just come was sent to the job as well."""
         assert self._witness.stdout
         arrived = time.monotonic()
         time.sleep(_WITNESS_DELAY_S)
@@ -97,11 +103,14 @@ class JobProcess:
         was_for_all = self._witnessed.get(number, float("-inf")) > arrived - _SAME_SIGNAL_S
         try:
             return was_for_all and os.getpgid(self._id) == os.getpgrp()
-        except ProcessLookupError:  # It has just ended.
+        except ProcessLookupError:  # The job has just ended.
             return True
 
     def _dies_of(self, number: int) -> bool:
-        """Only the kernel knows of a handler in C, such as that of `jax.distributed`."""
+        """Whether the job has no handler for the signal, and neither blocks nor ignores it.
+
+        Only the kernel knows of a handler in C, such as that of `jax.distributed`.
+        """
         try:
             status = Path(f"/proc/{self._id}/status").read_text()
         except OSError:
@@ -115,7 +124,8 @@ def exit_as(code: int) -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     if code < 0:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would replace the job's core dump.
+        # A core dump of this process would replace the job's.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with suppress(OSError):  # SIGKILL has no handler to remove.
             signal.signal(-code, signal.SIG_DFL)
         os.kill(os.getpid(), -code)

@@ -45,15 +45,15 @@ def without_lasting_effects() -> Iterator[None]:
 
 @cache
 def _add_audit_hook() -> None:
-    """Once, since it cannot be removed."""
+    """The hook is added only once, since it cannot be removed."""
     sys.addaudithook(_refuse)
 
 
 def _refuse(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open":
         file, _, flags = arguments
-        is_lasting = flags & (os.O_WRONLY | os.O_RDWR) and not isinstance(file, int)
-        is_lasting = is_lasting and file != os.devnull
+        writes = bool(flags & (os.O_WRONLY | os.O_RDWR))
+        is_lasting = writes and not isinstance(file, int) and file != os.devnull
     else:
         is_lasting = event in _REFUSED
     if is_lasting and _thread.get_ident() in _guarded_threads:

@@ -46,13 +46,14 @@ class Lowering:
         return [*own, *self.computation.const_args]
 
     def compiled(self) -> Any:
-        """The job's own executable, if it has made one."""
+        """The job's own executable, or None if the job has not compiled the program."""
         return self.computation._executable
 
-    def made(self, ahead_of_time: Any) -> bool:
+    def is_source_of(self, ahead_of_time: Any) -> bool:
+        """Whether a result of `.lower(...).compile()` runs this program."""
         return ahead_of_time._executable is self.compiled()
 
-    def with_jaxpr(self, jaxpr: Any, options: Mapping[str, Any]) -> "Lowering":
+    def compile_other(self, jaxpr: Any, options: Mapping[str, Any]) -> "Lowering":
         """Lowers and compiles another jaxpr with the same settings, and these compiler options."""
         settings: dict[str, Any] = {**self.settings, "jaxpr": jaxpr, "pgle_profiler": None}
         settings["compiler_options_kvs"] += tuple(options.items())

@@ -12,11 +12,11 @@ DEFAULT_SKIP = 3
 @dataclass(frozen=True)
 class JobOptions:
     name: str
-    logdir: str | None  # None if it is not to be saved
+    logdir: str | None  # None if the run is not to be saved
     skip: int = DEFAULT_SKIP
     steps: int | None = None
     command: list[str] | None = None
-    own_packages: Sequence[str] = ()  # the user's, even if they are installed
+    own_packages: Sequence[str] = ()  # These are the user's, even if they are installed
 
     def __post_init__(self) -> None:
         if not isinstance(self.skip, int) or self.skip < 0:

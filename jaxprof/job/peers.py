@@ -23,7 +23,7 @@ def join_peers() -> Peers:
     if state.client is None or state.num_processes < 2:
         return Peers()
     key = f"{_KEY}/{next(_recordings)}"
-    with suppress(RuntimeError):  # Another has set it.
+    with suppress(RuntimeError):  # Another process has set the key.
         state.client.key_value_set(key, id_for_now())
     run_id = state.client.blocking_key_value_get(key, _TIMEOUT_MS)
     return Peers(state.process_id, state.num_processes, run_id)

@@ -4,18 +4,18 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-# A thread may keep its hook after a recording, and then serves the next.
+# A thread may keep its hook after a recording, and the hook then serves the next recording.
 _listeners: list[Callable[..., None]] = []
 
 
 class SharedPostHook:
-    """It stands in for the setting that holds the hook, for all threads or for one."""
+    """Stands in for the setting that holds the hook, whether for all threads or for one."""
 
     def __init__(self, setting: Any, unset: Any, listener: Callable[..., None]) -> None:
         self._setting, self._unset = setting, unset
         _listeners[:] = [listener]
         self.set_global(setting.get_global())
-        if (own := setting.get_local()) is not unset:  # JAX's own functions leave one behind.
+        if (own := setting.get_local()) is not unset:  # JAX's functions leave a local value.
             self.set_local(own)
 
     def __getattr__(self, name: str) -> Any:

@@ -1,6 +1,6 @@
 """Makes a case of each program in a job's traces, with the rows that `layers` gives it.
 
-It runs the user's Python again, so it belongs in a copy of the job's process.
+This runs the user's Python again, so it belongs in a copy of the job's process.
 """
 
 import io
@@ -10,12 +10,14 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import jax
 
 from jaxprof.analysis.trust import doubtful_credit
-from jaxprof.attribution.command_buffers import needs_legend
+from jaxprof.attribution.branch_legend import BranchLegend
+from jaxprof.attribution.command_buffers import Legend, needs_legend
 from jaxprof.attribution.events import Event, Trace
 from jaxprof.attribution.hlo import Program
 from jaxprof.attribution.trace_reader import read_trace
@@ -27,14 +29,12 @@ from jaxprof.backends.xla.profiled_calls import ProfiledCalls
 from jaxprof.backends.xla.profiled_model import program_of
 from jaxprof.errors import RunError, first_line
 from jaxprof.importers.steps import find_steps
-from jaxprof.job.captured import CapturedProgram
-from jaxprof.job.functions import Functions
-from jaxprof.job.graphed_calls import named_calls
+from jaxprof.job.captured import MOST_TABLE_CALLS, CapturedProgram, ProgramTable
+from jaxprof.job.functions import JittedFunctions
 from jaxprof.job.lasting_effects import without_lasting_effects
 from jaxprof.job.step_times import in_rounds
-from jaxprof.job.tables import MOST_CALLS, Table, TwinRequest
-from jaxprof.job.twin import copy_labels, is_same, label_twin, layer_scopes
-from jaxprof.job.twin_compiling import Twin
+from jaxprof.job.twin_compiling import HIDDEN_KERNELS, Twin, TwinRequest
+from jaxprof.job.twin_labels import copy_labels, is_same, label_twin, layer_scopes
 from jaxprof.protos import HloModule, XSpace
 from jaxprof.results.profile import Case
 from jaxprof.sources.failures import ModelError
@@ -47,7 +47,7 @@ _MOST_TABLES = 8
 
 
 @dataclass
-class _Traced:
+class _TracedProgram:
     number: int
     captured: CapturedProgram
     program: Program
@@ -56,24 +56,24 @@ class _Traced:
 
     @property
     def size(self) -> int:
-        """Among one function's programs, it stands for the number of calls."""
+        """The number of events. Among one function's programs, it stands for that of the calls."""
         return sum(len(events) for window in self.windows for events in window.values())
 
 
 def program_tables(
     traces: Sequence[bytes],
     captured: Mapping[int, CapturedProgram],
-    functions: Functions,
+    functions: JittedFunctions,
     compile_twin: Callable[[TwinRequest], Twin],
     skipped: Collection[int],
-) -> Iterator[Table]:
+) -> Iterator[ProgramTable]:
     """`skipped` has the numbers of the programs that have a table already."""
     found = _traced_programs(traces, captured)
     calls: Counter[str] = Counter()
     for each in found:
         calls[each.captured.function] += each.size
 
-    def importance(each: _Traced) -> tuple[bool, float, int]:
+    def importance(each: _TracedProgram) -> tuple[bool, float, int]:
         function = functions.by_name[each.captured.function]
         return function is functions.step, function.busy_s, each.size
 
@@ -84,26 +84,32 @@ def program_tables(
         is_wanted = name not in named or share >= _NOTABLE_CALLS
         named.add(name)
         if is_wanted and each.number not in skipped:
-            case = _case_or_reason(each, compile_twin)
-            yield Table(each.number, name, case, is_usual=share > 1 - _NOTABLE_CALLS)
+            table = ProgramTable(
+                number=each.number, function=name, is_usual=share > 1 - _NOTABLE_CALLS
+            )
+            yield _fill_table(table, each, compile_twin)
 
 
-def _case_or_reason(found: _Traced, compile_twin: Callable[[TwinRequest], Twin]) -> Case | str:
+def _fill_table(
+    table: ProgramTable, found: _TracedProgram, compile_twin: Callable[[TwinRequest], Twin]
+) -> ProgramTable:
+    """The table with the program's case, or with the reason why there is none."""
     try:
         with jax.enable_x64(found.captured.arguments.has_64_bits):
-            return _case_of(found, compile_twin)
+            return replace(table, case=_case_of(found, compile_twin))
     except ModelError as error:
         cause = error.__cause__ or error
-        return f"Tracing it again raised {type(cause).__name__}: {first_line(cause)}"
-    except Exception as error:  # Whatever it is, the other tables stand.
-        return first_line(error)
+        failure = f"Tracing it again raised {type(cause).__name__}: {first_line(cause)}"
+        return replace(table, failure=failure)
+    except Exception as error:  # Whatever the error is, the other tables stand.
+        return replace(table, failure=first_line(error))
 
 
 def _traced_programs(
     contents: Sequence[bytes], captured: Mapping[int, CapturedProgram]
-) -> list[_Traced]:
-    """A program's ID is that of the kernels after its mark. One from a cache has no other."""
-    found: dict[tuple[int, str], list[_Traced]] = {}
+) -> list[_TracedProgram]:
+    """A program's ID is that of the kernels after its mark. A cached program has no other ID."""
+    found: dict[tuple[int, str], list[_TracedProgram]] = {}
     for content in contents:
         trace = read_trace(XSpace.FromString(content))
         for number, (marked, _) in trace.marks.items():
@@ -111,7 +117,7 @@ def _traced_programs(
                 program = program_of(compiled)
                 if (key := _id_after(marked, trace, program.name)) is not None:
                     found.setdefault((key, program.name), []).append(
-                        _Traced(number, captured[number], program)
+                        _TracedProgram(number, captured[number], program)
                     )
         for identity, (each, *_) in found.items():
             window = {
@@ -119,7 +125,8 @@ def _traced_programs(
                 for device, events in trace.events.items()
                 if (own := [x for x in events if (x.program_id, x.module) == identity])
             }
-            each.windows += [window] * bool(window)
+            if window:
+                each.windows.append(window)
             each.complaints += trace.complaints
     return [
         each
@@ -136,7 +143,7 @@ def _id_after(moment: int, trace: Trace, module: str) -> int | None:
 
 
 def _calls_in(window: Mapping[str, list[Event]], program: Program) -> list[list[Event]]:
-    """Each on all of this process's devices."""
+    """The events of each whole call, on all of this process's devices together."""
     key = next(iter(window.values()))[0].program_id
     by_device = [find_steps(events, {key or 0: program})[key] for events in window.values()]
     whole = [steps for steps in by_device if steps.calls == by_device[0].calls]
@@ -149,8 +156,8 @@ def _calls_in(window: Mapping[str, list[Event]], program: Program) -> list[list[
     ]
 
 
-def _case_of(found: _Traced, compile_twin: Callable[[TwinRequest], Twin]) -> Case:
-    lowering, traced = found.captured.lowering, _traced_again(found.captured)
+def _case_of(found: _TracedProgram, compile_twin: Callable[[TwinRequest], Twin]) -> Case:
+    lowering, traced = found.captured.lowering, _trace_again(found.captured)
     labels = list(found.windows[0])
     device = _device_of(lowering.compiled(), labels[0].partition(":")[0])
     scopes = layer_scopes(lowering, traced.graph)
@@ -160,7 +167,9 @@ def _case_of(found: _Traced, compile_twin: Callable[[TwinRequest], Twin]) -> Cas
         raise RunError(twin.failure)
     label_twin(program := Program(HloModule.FromString(twin.hlo)), scopes)
     if is_hidden:
-        whole = named_calls(found.windows, read_trace(XSpace.FromString(twin.trace)), program)
+        whole = _name_graphed_calls(
+            found.windows, read_trace(XSpace.FromString(twin.trace)), program
+        )
     else:
         copy_labels(program, found.program)
         program = found.program
@@ -168,7 +177,7 @@ def _case_of(found: _Traced, compile_twin: Callable[[TwinRequest], Twin]) -> Cas
     if not whole:
         raise RunError("The trace holds no whole call of it.")
     calls = ProfiledCalls(traced.graph, program, {}, labels)
-    for number, own in enumerate(in_rounds(whole[:MOST_CALLS])):
+    for number, own in enumerate(in_rounds(whole[:MOST_TABLE_CALLS])):
         calls.add(number, own, found.complaints)
     in_model = in_model_of(traced.graph, calls.kernels(), {}, labels)
     case = traced_case(traced, device, in_model)
@@ -183,8 +192,8 @@ def _device_of(compiled: Any, platform: str) -> Device:
     return next(each for each in devices if each.jax_device in used)
 
 
-def _traced_again(captured: CapturedProgram) -> TracedModel:
-    """Its warnings are about how `layers` would run it, so they are dropped."""
+def _trace_again(captured: CapturedProgram) -> TracedModel:
+    """Most of the trace's warnings are about how `layers` would run it, so they are dropped."""
     arguments, mesh = captured.arguments, captured.lowering.mesh
     args, kwargs = arguments.skeleton.fill(arguments.shapes)
     _forget_trace_counts()
@@ -207,3 +216,41 @@ def _forget_trace_counts() -> None:
     counts.update(dict.fromkeys(counts, 0))
     if chex := sys.modules.get("chex"):
         chex.clear_trace_counter()
+
+
+def _name_graphed_calls(
+    windows: Sequence[Mapping[str, Sequence[Event]]], plain: Trace, program: Program
+) -> list[list[Event]]:
+    """Names the kernels of calls that ran in command buffers (CUDA graphs). Raises RunError.
+
+    Each window has the job's events by device. As in `layers`, the names come from one call of
+    the same program without command buffers, which is `plain`.
+    """
+    legends = {
+        device: [event for event in events if event.module == program.name]
+        for device, events in plain.events.items()
+    }
+    calls = []
+    for window in windows:
+        each = [
+            _graphed_calls_on_device(events, legends.get(at, []), program)
+            for at, events in window.items()
+        ]
+        calls += [list(chain(*parts)) for parts in zip(*each, strict=False) if all(parts)]
+    if not calls:
+        raise RunError(HIDDEN_KERNELS)
+    return calls
+
+
+def _graphed_calls_on_device(
+    events: Sequence[Event], plain: Sequence[Event], program: Program
+) -> list[list[Event]]:
+    """Splits one device's events into calls. A window begins and ends between calls."""
+    if not plain:
+        return []
+    legend, starts = Legend(plain), range(0, len(events), len(plain))
+    calls = [legend.named(events[start : start + len(plain)]) for start in starts]
+    has_branches = any(each.opcode == "conditional" for each in program.by_name.values())
+    if has_branches and not all(calls):  # The calls that fit would be of only one branch.
+        return BranchLegend(plain, program).calls_in(events)
+    return calls

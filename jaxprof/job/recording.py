@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from jaxprof.errors import JaxprofError, first_line
-from jaxprof.job.job_handlers import raise_if_from_a_handler
 from jaxprof.job.options import JobOptions
 from jaxprof.job.sampler import Sampler
-from jaxprof.job.stacks import Stacks
+from jaxprof.job.signal_handlers import raise_if_from_a_handler
+from jaxprof.job.stacks import StackReader
 from jaxprof.own_imports import OwnImports
 from jaxprof.results.machine import cpu_name, process_facts, versions_in_use
 from jaxprof.results.profile import Profile
@@ -25,7 +25,7 @@ _SHORTEST_UNREPORTED_S, _LONGEST_UNREPORTED_S = 0.5, 5.0
 
 
 class Recording:
-    is_going = False  # JAX has room for only one.
+    is_going = False  # JAX has room for only one recording's hooks.
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Recording:
         self.problems: list[JaxprofError] = []
         self._on_progress, self._created = on_progress, datetime.now(UTC)
         self._report_at_s, self._first_report_s = 0.0, float("inf")
-        self._stacks = Stacks(options.own_packages)
+        self._stacks = StackReader(options.own_packages)
         self.sampler = Sampler(self._stacks, started or time.monotonic(), self._on_fault)
 
     def watch_jax(self) -> None:
@@ -64,7 +64,7 @@ class Recording:
             self.sampler.is_own_work = False
 
     def _leave_child_alone(self) -> None:
-        """In a traceback, a hook's frame would also pass for the line that made an operation."""
+        """In a forked child, a hook's frame would pass for the line that made an operation."""
         if self.watcher:
             self.watcher.hooks.remove()
         self.sampler.restore_switching()
@@ -98,8 +98,9 @@ class Recording:
         has_failed: bool,
         is_job_over: bool,
     ) -> Profile | None:
-        """None if nothing was seen of JAX. `on_naming` gets the run so far, before the tables.
+        """Returns the run, or None if nothing was seen of JAX.
 
+        `on_naming` is given the run so far, before the tables are made.
         `is_job_over` says that none of the user's code will run again.
         """
         watcher, self._report_at_s = self.watcher, float("inf")

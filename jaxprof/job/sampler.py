@@ -8,9 +8,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Protocol
 
-from jaxprof.job.ledger import Ledger, Moment
-from jaxprof.job.stacks import Stacks
-from jaxprof.job.threads import HiddenThread
+from jaxprof.job.hidden_thread import HiddenThread
+from jaxprof.job.ledger import Category, Ledger
+from jaxprof.job.stacks import StackReader
 from jaxprof.results.job import EAGER, FETCH, OWN, PUT, PYTHON, STARTUP, TRANSFERS, UNPLACED
 
 # A sample takes about 0.1 ms of a core, so they come further apart as the steps go on.
@@ -28,11 +28,11 @@ _PHASES = {FETCH: TRANSFERS, PUT: TRANSFERS, EAGER: EAGER, PYTHON: PYTHON}
 class Watched(Protocol):
     """What is known of a job once it has imported JAX."""
 
-    def thread(self) -> int | None:
-        """The one that runs the steps."""
+    def step_thread(self) -> int | None:
+        """The thread that runs the steps."""
 
     def own_thread(self) -> int:
-        """jaxprof's other one."""
+        """jaxprof's other thread, beside the sampler."""
 
     def on_device(self) -> str | None:
         """The phase that the device is busy with."""
@@ -41,18 +41,18 @@ class Watched(Protocol):
         """The thread's phase, if its stack does not show it."""
 
     def after_sample(self, phase: str, seconds: float) -> tuple[str, int]:
-        """Returns the function whose calls are the steps, and how many of those have ended."""
+        """Returns the function whose calls are the steps, and how many steps have ended."""
 
 
 class Sampler:
     def __init__(
-        self, stacks: Stacks, started: float, on_fault: Callable[[Exception], None]
+        self, stacks: StackReader, started: float, on_fault: Callable[[Exception], None]
     ) -> None:
         """`started` is by `time.monotonic`. The time until now is start-up."""
         self.ledger, self.started = Ledger(), started
         self.watched: Watched | None = None
         self.on_tick: list[Callable[[], None]] = []
-        self.is_own_work = False  # jaxprof is holding the job up
+        self.is_own_work = False  # True while jaxprof holds the job up.
         self._stacks, self._main, self._on_fault = stacks, _thread.get_ident(), on_fault
         self._is_sampling, self._was_busy, self._stepping_since = True, False, 0.0
         self._usual_switch_s = sys.getswitchinterval()
@@ -60,7 +60,7 @@ class Sampler:
         self._others_moved_s = -_THREADS_REST_S
         self._stopping = _thread.allocate_lock()
         self._stopping.acquire()
-        self.ledger.charge(self.now(), Moment(STARTUP))
+        self.ledger.charge(self.now(), Category(STARTUP))
         self._thread = HiddenThread(self._run, on_fault)
 
     def now(self) -> float:
@@ -73,7 +73,7 @@ class Sampler:
     def stop(self) -> None:
         self._stopping.release()
         self._thread.join()
-        self.ledger.charge(self.now(), Moment(UNPLACED))
+        self.ledger.charge(self.now(), Category(UNPLACED))
         self.restore_switching()
 
     def restore_switching(self) -> None:
@@ -87,8 +87,10 @@ class Sampler:
             for action in self.on_tick:
                 action()
             jitter = (jitter + _GOLDEN) % 1
-            steady_s = (self.ledger.reached_s - self._stepping_since) / _SAMPLES_WANTED
-            wait_s = min(max(steady_s, _STEADY_S), _LONGEST_S) if self._stepping_since else _FIRST_S
+            wait_s = _FIRST_S
+            if self._stepping_since:
+                steady_s = (self.ledger.reached_s - self._stepping_since) / _SAMPLES_WANTED
+                wait_s = min(max(steady_s, _STEADY_S), _LONGEST_S)
         self._sample_safely()
 
     def _sample_safely(self) -> None:
@@ -108,40 +110,46 @@ class Sampler:
 
     def _sample(self) -> None:
         watched, frames, now = self.watched, sys._current_frames(), self.now()
-        thread = watched.thread() if watched else None
+        thread = watched.step_thread() if watched else None
         thread = thread if thread in frames else self._main
         assert thread is not None
         running = watched.on_device() if watched else None
-        moment = self._moment(running, thread, frames.pop(thread, None))
+        category = self._category(running, thread, frames.pop(thread, None))
         seconds = now - self.ledger.reached_s
         if self._was_busy and not running and seconds > _LONGEST_GAP_S:
-            moment = Moment(UNPLACED)
+            category = Category(UNPLACED)
         self._was_busy = running is not None
-        self.ledger.charge(now, moment)
+        self.ledger.charge(now, category)
         if watched:
-            function, steps = watched.after_sample(moment.phase, seconds)
+            function, steps = watched.after_sample(category.phase, seconds)
             self.ledger.count_steps(function, steps)
-            self._stepping_since = (self._stepping_since or now) if steps > _FIRST_STEPS else 0.0
+            if steps <= _FIRST_STEPS:
+                self._stepping_since = 0.0
+            elif not self._stepping_since:
+                self._stepping_since = now
             frames.pop(watched.own_thread(), None)
         frames.pop(_thread.get_ident(), None)
         self._choose_switching([(id(x.f_code), x.f_lasti) for x in frames.values()], now)
 
-    def _moment(self, running: str | None, thread: int, frame: FrameType | None) -> Moment:
-        if self.is_own_work or frame is None:
-            return Moment(running or (OWN if frame else UNPLACED))
+    def _category(self, running: str | None, thread: int, frame: FrameType | None) -> Category:
+        """What to charge a sample to. The device's phase, `running`, comes before the host's."""
+        if frame is None:
+            return Category(running or UNPLACED)
+        if self.is_own_work:
+            return Category(running or OWN)
         known = self.watched.on_host(thread, frame) if self.watched else None
         if known and known != EAGER:
-            return Moment(running or known)
-        doing = self._stacks.doing(frame)
-        if known and doing.activity == PYTHON:
-            doing = doing._replace(activity=known)
-        if doing.activity in (STARTUP, OWN):
-            return Moment(running or doing.activity)
+            return Category(running or known)
+        stack = self._stacks.sample(frame)
+        if known and stack.activity == PYTHON:
+            stack = stack._replace(activity=known)
+        if stack.activity in (STARTUP, OWN):
+            return Category(running or stack.activity)
         if running:
-            return Moment(running, doing, is_hidden=True)
-        if not doing.file and not self.watched:  # Python has not come to the script yet.
-            return Moment(STARTUP)
-        return Moment(_PHASES[doing.activity], doing)
+            return Category(running, stack, is_hidden=True)
+        if not stack.file and not self.watched:  # Python has not come to the script yet.
+            return Category(STARTUP)
+        return Category(_PHASES[stack.activity], stack)
 
     def _choose_switching(self, others: list[tuple[int, int]], now: float) -> None:
         """Python makes this thread wait up to 5 ms for its lock, which would hide shorter code.

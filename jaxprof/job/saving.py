@@ -33,7 +33,7 @@ class JobSaver:
         if is_urgent or now >= self._next_save:
             self._next_save = now + min(now - self._first_report, _LONGEST_UNSAVED_S)
             part = replace(profile.job[0], notes=[*profile.job[0].notes, _RUNNING])
-            with suppress(JaxprofError):  # The last save reports it.
+            with suppress(JaxprofError):  # The last save reports the failure.
                 self._save(replace(profile, partial=True, job=[part]), is_last=False)
 
     def save_last(self, profile: Profile) -> Profile:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxprof.job.captured import reaches_large_arrays
-from jaxprof.job.jit_callers import JitCall
+from jaxprof.job.user_calls import UserCall
 from jaxprof.results import secrets
 from jaxprof.results.job import DTYPE, SHAPE, SHARDING, STATIC, STRUCTURE, Change
 from jaxprof.results.profile import format_shape
@@ -28,7 +28,7 @@ class _Static(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class _Unheld:
+class _StandIn:
     """Stands for a static value that holds arrays, which the job must be able to free."""
 
     kind: str
@@ -39,22 +39,29 @@ class _Unheld:
 
 
 class _Node(NamedTuple):
+    """A container in a tree of arguments."""
+
     kind: str
     keys: tuple[str, ...]
     settings: Any  # what the container itself holds that is static
 
 
-Signature = dict[str, _Array | _Static | _Node]
+class _Call(NamedTuple):
+    positional: int  # how many of the arguments are
+    names: tuple[str, ...]
 
 
-def signature_of(call: JitCall) -> Signature:
-    """By each part's path."""
+_Part = _Array | _Static | _Node | _Call
+Signature = dict[str, _Part]  # by each part's path
+
+
+def signature_of(call: UserCall) -> Signature:
     parameters = parameters_of(call.function).values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     names += [f"args[{at}]" for at in range(len(names), len(call.args))]
     given = {**dict(zip(names, call.args, strict=False)), **call.kwargs}
     statics = {names[x] if isinstance(x, int) and x < len(names) else x for x in call.statics or ()}
-    signature: Signature = {"the call": _Node(f"{len(call.args)} positional", tuple(given), None)}
+    signature: Signature = {"the call": _Call(len(call.args), tuple(given))}
     for name, value in given.items():
         if name in statics:
             signature[name] = _Static(_without_arrays(value))
@@ -84,9 +91,9 @@ def _without_arrays(value: Any) -> Any:
     if not reaches_large_arrays([value]):
         return value
     try:
-        return _Unheld(type(value).__name__, hash(value))
-    except Exception:  # It is the user's own method.
-        return _Unheld(type(value).__name__, id(value))
+        return _StandIn(type(value).__name__, hash(value))
+    except Exception:  # `__hash__` is the user's own code.
+        return _StandIn(type(value).__name__, id(value))
 
 
 def _placement(array: Any) -> str:
@@ -99,7 +106,7 @@ def _placement(array: Any) -> str:
     return ", ".join(sorted(f"{each.platform}:{each.id}" for each in sharding.device_set))
 
 
-def changes(old: Signature, new: Signature) -> list[Change]:
+def changes_between(old: Signature, new: Signature) -> list[Change]:
     found = []
     for path in (path for path in new if path in old):
         before, after = old[path], new[path]
@@ -108,70 +115,75 @@ def changes(old: Signature, new: Signature) -> list[Change]:
             found += [Change(path, what, a, b) for what, a, b in pairs if a != b]
         elif isinstance(before, _Static) and isinstance(after, _Static):
             found += _static_changes(path, before.value, after.value)
-        elif isinstance(before, _Node) and isinstance(after, _Node) and before[:2] == after[:2]:
+        elif isinstance(before, _Node) and isinstance(after, _Node) and _are_alike(before, after):
             found += _static_changes(path, before.settings, after.settings)
-        else:
-            found.append(
-                Change(path, STRUCTURE, _structure(before, after), _structure(after, before))
-            )
+        elif not (isinstance(before, _Call) and before == after):
+            texts = _describe_structure(before, after), _describe_structure(after, before)
+            found.append(Change(path, STRUCTURE, *texts))
     return found
 
 
-def _structure(part: Any, other: Any) -> str:
+def _are_alike(one: _Node, other: _Node) -> bool:
+    return one.kind == other.kind and one.keys == other.keys
+
+
+def _describe_structure(part: _Part, other: _Part) -> str:
+    """Names the first few keys that `part` has and `other` lacks."""
     if isinstance(part, _Array):
         return "an array"
     if isinstance(part, _Static):
-        return _shown(repr(part.value))
+        return _shorten(repr(part.value))
+    if isinstance(part, _Call):
+        return f"{part.positional} positional of {len(part.names)} arguments"
     if part.kind == "NoneType":
         return "None"
-    if part.kind.endswith(" positional"):
-        return f"{part.kind} of {len(part.keys)} arguments"
-    own = [key for key in part.keys if key not in getattr(other, "keys", part.keys)]
-    return f"{part.kind} of {len(part.keys)}" + f" with {', '.join(own[:3])}" * bool(own)
+    text = f"{part.kind} of {len(part.keys)}"
+    if isinstance(other, _Node) and (own := [key for key in part.keys if key not in other.keys]):
+        text += f" with {', '.join(own[:3])}"
+    return text
 
 
 def _static_changes(path: str, old: Any, new: Any, depth: int = 0) -> Iterator[Change]:
-    """It goes down to the attribute that differs."""
+    """Compares two static values, down to the attributes that differ."""
     if _is_equal(old, new):
         return
     before, after = _attributes(old), _attributes(new)
     if depth < _DEEPEST and before and type(old) is type(new) and before.keys() == after.keys():
-        inner = [
-            change
-            for name in before
-            for change in _static_changes(
-                path + name * (name[0] == "."), before[name], after[name], depth + 1
-            )
-        ]
+        inner: list[Change] = []
+        for key in before:
+            inner_path = f"{path}.{key}" if isinstance(key, str) else path
+            inner += _static_changes(inner_path, before[key], after[key], depth + 1)
         if inner:
             yield from inner
             return
     texts = _text(old), _text(new)
-    after_text = "a new object" if texts[0] == texts[1] else _shown(texts[1])
-    yield Change(path, STATIC, _shown(texts[0]), after_text)
+    after_text = "a new object" if texts[0] == texts[1] else _shorten(texts[1])
+    yield Change(path, STATIC, _shorten(texts[0]), after_text)
 
 
 def _is_equal(old: Any, new: Any) -> bool:
     try:
         return old is new or (type(old) is type(new) and bool(old == new))
-    except Exception:  # It is the user's own comparison.
+    except Exception:  # `__eq__` is the user's own code.
         return False
 
 
-def _attributes(value: Any) -> Mapping[str, Any]:
-    """Each key is what it adds to a path. A bare number adds nothing."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, (type, _Unheld)):
-        return {f".{x.name}": getattr(value, x.name, None) for x in dataclasses.fields(value)}
+def _attributes(value: Any) -> Mapping[str | int, Any]:
+    """A static value's parts, by name or by position. Only a name is shown in a path."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, (type, _StandIn)):
+        return {x.name: getattr(value, x.name, None) for x in dataclasses.fields(value)}
     if not isinstance(value, (tuple, list)) or all(type(x) in (int, float) for x in value):
         return {}
     if all(type(x) is tuple and len(x) == 2 and isinstance(x[0], str) for x in value):
-        return {f".{name}": each for name, each in value}
-    parts = {str(at): each for at, each in enumerate(value)}
-    names, values = ((), (), *value)[-2:]  # as a module lists its static attributes
-    is_listing = type(names) is type(values) is tuple and len(names) == len(values)
-    if is_listing and names and all(isinstance(name, str) for name in names):
-        del parts[str(len(value) - 1)]
-        parts |= {f".{name}": each for name, each in zip(names, values, strict=True)}
+        return dict(value)
+    parts: dict[str | int, Any] = {}
+    parts.update(enumerate(value))
+    if len(value) >= 2:
+        names, values = value[-2], value[-1]  # as a module lists its static attributes
+        is_listing = type(names) is type(values) is tuple and len(names) == len(values)
+        if is_listing and names and all(isinstance(name, str) for name in names):
+            del parts[len(value) - 1]
+            parts.update(zip(names, values, strict=True))
     return parts
 
 
@@ -181,8 +193,8 @@ def _text(value: Any) -> str:
     return f"a {type(value).__name__}" if " at 0x" in repr(value) else repr(value)
 
 
-def _shown(text: str) -> str:
-    """It is masked first, since shortening could cut off the name that marks a secret."""
+def _shorten(text: str) -> str:
+    """The text is masked first, since shortening could cut off the name that marks a secret."""
     text = secrets.mask_text(text[:_LONGEST_SEARCHED], secrets.secrets_in_environment())
     half = _LONGEST_TEXT // 2
     return text if len(text) <= _LONGEST_TEXT else f"{text[: half - 2]} ... {text[3 - half :]}"

@@ -1,8 +1,10 @@
 """The times of one function's calls, in memory that does not grow with their number."""
 
 import heapq
+import math
 import random
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 from jaxprof.results.job import COMPILING, OWN, Round, SlowStep, StepGroup, Steps
@@ -18,8 +20,8 @@ _random = random.Random(0)
 _Item = TypeVar("_Item")
 
 
-class Sample:
-    """Every value has the same chance to be kept."""
+class Reservoir:
+    """A sample of a stream of times, in which every time has the same chance to be kept."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -38,47 +40,69 @@ class Sample:
 
 
 def in_rounds(items: Sequence[_Item]) -> list[list[_Item]]:
-    size = max(-(-len(items) // _ROUNDS), 1)
+    size = max(math.ceil(len(items) / _ROUNDS), 1)
     return [list(items[at : at + size]) for at in range(0, len(items), size)]
+
+
+@dataclass(slots=True)
+class _Group:
+    """Steps in a row, which become a `StepGroup`."""
+
+    start_s: float
+    steps: int
+    seconds: float
+    is_traced: bool
+
+    def followed_by(self, later: "_Group") -> "_Group":
+        steps, seconds = self.steps + later.steps, self.seconds + later.seconds
+        return _Group(self.start_s, steps, seconds, self.is_traced or later.is_traced)
 
 
 class StepTimes:
     def __init__(self, started_s: float) -> None:
         self.count, self.ahead_s = 0, 0.0
-        self._reached_s, self._unseen, self._shared = started_s, 0, 0
-        self._groups: list[list[float]] = []  # each with the fields of a StepGroup
-        self._size, self._was_traced, self._edges = 1, False, set[int]()
-        self._untraced, self._traced = Sample(), Sample()
+        self._reached_s = started_s  # when the last call whose end was seen ended
+        self._unseen = 0  # the calls since then, whose ends were not seen
+        self._shared = 0  # all the calls so far that got an even share of one stretch of time
+        self._groups: list[_Group] = []
+        self._group_size, self._was_traced = 1, False
+        self._edges: set[int] = (
+            set()
+        )  # the numbers of the steps in which a trace started or stopped
+        self._untraced, self._traced = Reservoir(), Reservoir()
         self._slowest: list[tuple[float, int]] = []
 
     def add(self, ended_s: float | None, is_traced: bool) -> None:
-        """The end of a call is None if it was not seen."""
+        """`ended_s` is None if the call's end was not seen."""
         if ended_s is None:
             self._unseen += 1
             return
         count, self._unseen = self._unseen + 1, 0
         seconds = max(ended_s - self._reached_s, 0.0) / count
-        self._shared += count if count > 1 else 0
+        if count > 1:
+            self._shared += count
         for _ in range(count):
             self._add(seconds, is_traced)
 
     def _add(self, seconds: float, is_traced: bool) -> None:
         self.count += 1
         is_edge, self._was_traced = is_traced != self._was_traced, is_traced
-        if is_edge:  # A trace started or stopped in it.
+        if is_edge:
             self._edges.add(self.count)
         elif self.count > 1:
-            (self._traced if is_traced else self._untraced).add(seconds)
+            times = self._traced if is_traced else self._untraced
+            times.add(seconds)
         if len(self._slowest) < _SLOWEST_KEPT:
             heapq.heappush(self._slowest, (seconds, self.count))
         else:
             heapq.heappushpop(self._slowest, (seconds, self.count))
-        if len(self._groups) == _MOST_GROUPS and self._groups[-1][1] >= self._size:
+        if len(self._groups) == _MOST_GROUPS and self._groups[-1].steps >= self._group_size:
             pairs = zip(self._groups[::2], self._groups[1::2], strict=True)
-            self._groups, self._size = [_joined(*pair) for pair in pairs], 2 * self._size
-        step = [self._reached_s, 1, seconds, is_traced]
-        if self._groups and self._groups[-1][1] < self._size:
-            self._groups[-1] = _joined(self._groups[-1], step)
+            self._groups = [first.followed_by(second) for first, second in pairs]
+            self._group_size *= 2
+        step = _Group(self._reached_s, 1, seconds, is_traced)
+        if self._groups and self._groups[-1].steps < self._group_size:
+            self._groups[-1] = self._groups[-1].followed_by(step)
         else:
             self._groups.append(step)
         self._reached_s += seconds
@@ -97,17 +121,20 @@ class StepTimes:
             if number not in self._edges or cause == COMPILING
         ]
         groups = [
-            StepGroup(_ms(start), int(count), _ms(whole), bool(is_traced))
-            for start, count, whole, is_traced in list(self._groups)
+            StepGroup(_ms(each.start_s), each.steps, _ms(each.seconds), each.is_traced)
+            for each in list(self._groups)  # A copy, since another thread may add a step.
         ]
-        ahead_ms = _ms(self.ahead_s)
         return Steps(
-            function, self.count, timing, groups, slow, rounds, only_traced, ahead_ms, self._shared
+            function=function,
+            count=self.count,
+            timing=timing,
+            groups=groups,
+            slow=slow,
+            rounds=rounds,
+            only_traced=only_traced,
+            ahead_ms=_ms(self.ahead_s),
+            shared=self._shared,
         )
-
-
-def _joined(first: list[float], then: list[float]) -> list[float]:
-    return [first[0], first[1] + then[1], first[2] + then[2], max(first[3], then[3])]
 
 
 def _ms(seconds: float) -> float:

@@ -10,8 +10,12 @@ from contextlib import suppress
 from typing import NoReturn
 
 from jaxprof.errors import first_few
-from jaxprof.job import job_threads
-from jaxprof.job.threads import HiddenThread
+from jaxprof.job.hidden_thread import HiddenThread
+from jaxprof.job.pending_work import (
+    end_stuck_children,
+    wait_for_work_to_end,
+    wait_until_the_rest_are_stuck,
+)
 
 # A script that catches everything would outlast --steps.
 _STOPS_TO_TRY = 3
@@ -30,21 +34,21 @@ class Stopper:
         self._has_waited = False
 
     def stop(self) -> NoReturn:
-        """It comes before a step, so the script's `finally` finds its arrays undonated."""
+        """Is called before a step, so that the script's `finally` finds its arrays undonated."""
         self.stops += 1
         if self.stops > _STOPS_TO_TRY:
             self._wait_for_work()
-            job_threads.wait_until_the_rest_are_stuck()
+            wait_until_the_rest_are_stuck()
             self._exit_without_joining()
         if self.stops == 1:
-            # It runs first at exit, while executors still take the work that a thread gives them.
+            # The wait comes first at exit, while executors still take work from the threads.
             threading._register_atexit(self._wait_for_work)  # type: ignore[attr-defined]
             if threading.current_thread() is not threading.main_thread():
                 self._stop_main_thread_after(threading.current_thread())
         raise SystemExit(0)
 
     def _stop_main_thread_after(self, thread: threading.Thread) -> None:
-        """Or it would go on from its `join`, and save an untrained model as the final one."""
+        """Otherwise the main thread would go on from its `join`, and save an untrained model."""
         delete = thread._delete  # type: ignore[attr-defined]
 
         def at_its_end() -> None:
@@ -64,16 +68,16 @@ class Stopper:
             )
 
         is_first, self._has_waited = not self._has_waited, True
-        self.cut_short = job_threads.wait_for_work_to_end(on_waiting)
+        self.cut_short = wait_for_work_to_end(on_waiting)
         if is_first:
             HiddenThread(self._end_what_is_stuck, lambda error: None)
 
     def _end_what_is_stuck(self) -> None:
         """A loader that waits for ever at its full queue would keep Python from exiting."""
-        if job_threads.wait_until_the_rest_are_stuck() and not self._is_finishing():
-            HiddenThread(job_threads.end_stuck_children, lambda error: None)
+        if wait_until_the_rest_are_stuck() and not self._is_finishing():
+            HiddenThread(end_stuck_children, lambda error: None)
             self._exit_without_joining()
-        job_threads.end_stuck_children()
+        end_stuck_children()
 
     def _exit_without_joining(self) -> NoReturn:
         """Does what Python does at its exit, but for joining the threads."""

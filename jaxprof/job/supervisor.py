@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from jaxprof.errors import JaxprofError
-from jaxprof.job.channel import Channel, Report, Start
+from jaxprof.job.channel import Channel, JobReport, JobStart, RecordingStage
 from jaxprof.job.job_process import JobProcess, holding_signals
 from jaxprof.job.options import JobOptions
 from jaxprof.job.saving import JobSaver
@@ -37,7 +37,7 @@ def supervise(
 ) -> Outcome:
     """`arguments` are Python's, and `variables` are added to its environment."""
     with holding_signals() as mask, tempfile.TemporaryDirectory(prefix="jaxprof-") as folder:
-        channel, start = Channel(folder), Start(options, time.monotonic())
+        channel, start = Channel(folder), JobStart(options, time.monotonic())
         channel.write_start(start)
         environment = channel.environment({**os.environ, **variables})
         job = JobProcess(arguments, environment, mask, channel.folder)
@@ -51,16 +51,23 @@ class _Follower:
 
     def __init__(self, channel: Channel, saver: JobSaver) -> None:
         self._channel, self._saver = channel, saver
-        self._report, self._has_ended = Report(), threading.Event()
+        self._report, self._has_ended = JobReport(), threading.Event()
         self._thread = threading.Thread(target=self._follow, daemon=True)
         self._thread.start()
 
     def _follow(self) -> None:
         while not self._has_ended.wait(_POLL_S):
             if self._read() and self._report.profile:
-                self._saver.save_running(self._report.profile, self._report.is_finishing)
+                self._saver.save_running(self._report.profile, is_urgent=self._is_job_finishing())
+
+    def _is_job_finishing(self) -> bool:
+        return self._report.stage is not RecordingStage.RUNNING
+
+    def _has_last_report(self) -> bool:
+        return self._report.stage is RecordingStage.FINISHED
 
     def _read(self) -> bool:
+        """Returns whether there was a new report."""
         if not (report := self._channel.take_report()):
             return False
         for message in report.messages[len(self._report.messages) :]:
@@ -72,8 +79,8 @@ class _Follower:
         """Only the job's process can name the layers, so it is asked to before it is killed."""
         self._channel.ask_to_finish()
         asked = time.monotonic()
-        while self._report.profile and not (self._report.is_final or JobProcess.has_news()):
-            if time.monotonic() - asked > (_TABLES_S if self._report.is_finishing else _ANSWER_S):
+        while self._report.profile and not (self._has_last_report() or JobProcess.has_news()):
+            if time.monotonic() - asked > (_TABLES_S if self._is_job_finishing() else _ANSWER_S):
                 return
             time.sleep(_POLL_S / 4)
 
@@ -81,27 +88,27 @@ class _Follower:
         self._has_ended.set()
         self._thread.join()
         self._read()
-        report = self._report
-        if not (profile := report.profile):
-            return Outcome(code, None, report.problems, not report.is_final)
-        (part,), failure = profile.job, _failure(code, report.exception)
-        notes = [failure] if failure else []
-        if not report.is_final:
-            notes.append(_NO_TABLES)
-        if not report.is_finishing:
-            part = _lengthened(part, 1000 * wall_s)
-        profile = replace(
-            profile,
-            partial=profile.partial or bool(notes),
-            job=[replace(part, notes=[*notes, *part.notes])],
-        )
-        saved = self._saver.save_last(profile)
-        return Outcome(code, saved, [*report.problems, *self._saver.problems], not report.is_final)
+        report, was_cut_short = self._report, not self._has_last_report()
+        profile = report.profile
+        if profile:
+            (part,), notes = profile.job, []
+            if code != 0:
+                notes.append(_describe_failure(code, report.exception))
+            if was_cut_short:
+                notes.append(_NO_TABLES)
+            if report.stage is RecordingStage.RUNNING:
+                part = _with_wall_time(part, 1000 * wall_s)
+            profile = replace(
+                profile,
+                partial=profile.partial or code != 0 or was_cut_short,
+                job=[replace(part, notes=[*notes, *part.notes])],
+            )
+            profile = self._saver.save_last(profile)
+        problems = [*report.problems, *self._saver.problems]
+        return Outcome(code=code, profile=profile, problems=problems, was_cut_short=was_cut_short)
 
 
-def _failure(code: int, exception: str | None) -> str | None:
-    if code == 0:
-        return None
+def _describe_failure(code: int, exception: str | None) -> str:
     if exception and code in (1, -signal.SIGINT):
         return f"The job ended with {exception}."
     if code > 0:
@@ -111,7 +118,7 @@ def _failure(code: int, exception: str | None) -> str | None:
     return f"The job was ended by signal {-code}."
 
 
-def _lengthened(part: JobPart, wall_ms: float) -> JobPart:
+def _with_wall_time(part: JobPart, wall_ms: float) -> JobPart:
     """Nothing is known of the time between a job's last report and its end."""
     unseen_ms = round(max(wall_ms - part.wall_ms, 0.0), 3)
     phases = [

@@ -11,9 +11,9 @@ import jax
 
 from jaxprof.errors import first_line
 from jaxprof.graph import internals
-from jaxprof.job.functions import Outline
-from jaxprof.job.job_handlers import raise_if_from_a_handler
+from jaxprof.job.functions import JaxprSummary
 from jaxprof.job.lowering import Lowering, bypassing_the_jobs_cache
+from jaxprof.job.signal_handlers import raise_if_from_a_handler
 from jaxprof.job.windows import profiler_options
 from jaxprof.own_imports import OwnImports
 
@@ -25,6 +25,13 @@ HIDDEN_KERNELS = (
 _CONTROL_FLOW = ("scan", "while", "cond", "shard_map")
 
 
+class TwinRequest(NamedTuple):
+    """What the copy of the job, which has no device, asks the original to compile."""
+
+    number: int  # of the program's mark in a trace
+    needs_legend: bool
+
+
 class Twin(NamedTuple):
     hlo: bytes = b""
     trace: bytes = b""  # of one call without command buffers, if that was asked for
@@ -32,7 +39,7 @@ class Twin(NamedTuple):
 
 
 def is_opened(equation: internals.Equation) -> bool:
-    """Whether the equations inside it get numbers too."""
+    """Whether the equations inside this equation get numbers too."""
     return equation.primitive.name in _CONTROL_FLOW or bool(internals.called_program(equation))
 
 
@@ -44,7 +51,7 @@ def numbered_jaxpr(lowering: Lowering) -> Any:
 
 
 def compile_twin(lowering: Lowering, needs_legend: bool, is_job_over: bool) -> Twin:
-    """With `needs_legend` it has no command buffers, and is traced once on zeros."""
+    """With `needs_legend` the twin has no command buffers, and is traced once on zeros."""
     if needs_legend and not _can_run_on_zeros(lowering):
         return Twin(failure=HIDDEN_KERNELS)
     platform = lowering.compiled().runtime_executable().local_devices()[0].platform
@@ -53,8 +60,8 @@ def compile_twin(lowering: Lowering, needs_legend: bool, is_job_over: bool) -> T
         options["xla_gpu_shard_autotuning"] = False
     try:
         with _cache_for(platform, is_job_over):
-            twin = lowering.with_jaxpr(numbered_jaxpr(lowering), options)
-    except Exception as error:  # Whatever it is, the job goes on.
+            twin = lowering.compile_other(numbered_jaxpr(lowering), options)
+    except Exception as error:  # Whatever the error is, the job goes on.
         raise_if_from_a_handler(error)
         return Twin(failure=f"It could not be compiled again: {first_line(error)}")
     hlo = twin.compiled().runtime_executable().hlo_modules()[0].as_serialized_hlo_module_proto()
@@ -77,12 +84,12 @@ def _cache_for(platform: str, is_job_over: bool) -> AbstractContextManager[None]
 
 def _can_run_on_zeros(lowering: Lowering) -> bool:
     """On zeros a loop may never end, a callback would reach the user's code, and no peer comes."""
-    has_while = Outline.of(internals.as_program(lowering.jaxpr)).has_while
+    has_while = JaxprSummary.of(internals.as_program(lowering.jaxpr)).has_while
     return not (has_while or lowering.has_callbacks or jax.process_count() > 1)
 
 
 def _trace_on_zeros(twin: Lowering) -> bytes:
-    # The job's checks of its own values and transfers are not meant for these.
+    # The job's checks of its own values and transfers are not meant for these zeros.
     with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
         with bypassing_the_jobs_cache():
             arguments = jax.block_until_ready(twin.zeros())

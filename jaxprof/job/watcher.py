@@ -13,20 +13,18 @@ from typing import Any
 import jax
 
 from jaxprof.graph import internals
-from jaxprof.job.captured import Arguments, CapturedProgram
-from jaxprof.job.compiles import Compiles, place_of
+from jaxprof.job.captured import CapturedCall, CapturedProgram
+from jaxprof.job.compiles import CompileLog
 from jaxprof.job.completions import Completions
-from jaxprof.job.functions import Function, Functions, Outline
-from jaxprof.job.jax_hooks import JaxHooks, is_in_callback, name_of_compiled
-from jaxprof.job.jit_callers import JitCall
+from jaxprof.job.functions import JaxprSummary, JittedFunction, JittedFunctions, StepLimit
+from jaxprof.job.jax_hooks import CompileStage, JaxHooks, is_in_callback, name_of_compiled
 from jaxprof.job.lowering import Lowering
-from jaxprof.job.missing_tables import notes_on_tables
 from jaxprof.job.peers import Peers, join_peers
-from jaxprof.job.programs import Programs
+from jaxprof.job.programs import TracedPrograms, notes_on_tables
 from jaxprof.job.sampler import Sampler
-from jaxprof.job.stacks import Stacks
-from jaxprof.job.step_limit import StepLimit
-from jaxprof.job.windows import Windows
+from jaxprof.job.stacks import StackReader, place_of
+from jaxprof.job.user_calls import UserCall
+from jaxprof.job.windows import TraceWindows
 from jaxprof.results.job import AHEAD, COMPILING, EAGER, Compile
 from jaxprof.results.machine import cpu_name
 
@@ -34,17 +32,17 @@ _NAMES_AHEAD_KEPT = 8
 
 
 @dataclass
-class _Ahead:
+class _AheadOfTime:
     """A call that was traced ahead of time. It lives while the user holds one of its stages."""
 
     name: str
-    arguments: Arguments
+    arguments: CapturedCall
     jaxpr: Any
     lowering: Lowering | None = None
 
 
 @dataclass
-class _Stages:
+class _PendingCompile:
     """The tracing and lowering that may yet lead to a compile."""
 
     name: str
@@ -55,23 +53,23 @@ class Watcher:
     def __init__(
         self,
         sampler: Sampler,
-        stacks: Stacks,
+        stacks: StackReader,
         skip: int,
         on_fault: Callable[[Exception], None],
     ) -> None:
-        self.functions, self.compiles, self.hooks = Functions(), Compiles(), JaxHooks(self)
+        self.functions, self.compiles, self.hooks = JittedFunctions(), CompileLog(), JaxHooks(self)
         self.completions = Completions(sampler.now, on_fault)
-        self.windows = Windows(
+        self.windows = TraceWindows(
             self.functions, skip, self.hooks.start_profiler, self.completions.drain
         )
-        self.programs = Programs(self.functions)
+        self.programs = TracedPrograms(self.functions)
         self.device: str | None = None  # known from the first call on
         self.peers, self.gave_way = Peers(), False
         self._limit: StepLimit | None = None
         self.on_fault, self._sampler, self._stacks = on_fault, sampler, stacks
         self._sites: dict[tuple[int, int], str] = {}  # where the host waits inside JAX's C++
-        self._stages: dict[int, _Stages] = {}
-        self._ahead: weakref.WeakKeyDictionary[Any, _Ahead] = weakref.WeakKeyDictionary()
+        self._stages: dict[int, _PendingCompile] = {}
+        self._ahead: weakref.WeakKeyDictionary[Any, _AheadOfTime] = weakref.WeakKeyDictionary()
         self._names_ahead: deque[str] = deque(maxlen=_NAMES_AHEAD_KEPT)
         self._has_given_up = self._must_check_arrays = False
         self._hold = _thread.allocate_lock()
@@ -88,7 +86,7 @@ class Watcher:
         self._limit = StepLimit(steps, stop)
 
     def settle(self, is_patient: bool) -> None:
-        """Ends the trace. Unless it `is_patient`, calls that are still running are left out."""
+        """Ends the trace. Without `is_patient`, calls that are still running are left out."""
         self.windows.is_allowed = False
         with self._own_work():
             self.windows.close(is_patient)
@@ -97,7 +95,7 @@ class Watcher:
             self.compiles.add_eager(stages.done)
 
     def name_all_layers(self, is_job_over: bool) -> None:
-        if is_job_over:  # Its functions may then be traced in this process.
+        if is_job_over:  # The job's functions may then be traced in this process.
             self.hooks.remove()
         self._name_layers({x.function for x in self.programs.held.values()}, is_job_over)
 
@@ -114,13 +112,14 @@ class Watcher:
         self._ahead.clear()
 
     def give_up(self) -> None:
-        """After a fault. An open trace is left for the next call to end, in the job's thread."""
+        """Stops watching after a fault. An open trace is left for the job's next call to end."""
         self._has_given_up, self.windows.is_allowed = True, False
-        self.hooks.is_on &= self.windows.is_open
+        if not self.windows.is_open:
+            self.hooks.is_on = False
 
     @contextmanager
     def holding_the_job(self) -> Iterator[None]:
-        """Each of its threads stops at its next call."""
+        """For the length of the block, each of the job's threads stops at its next call."""
         with self._hold:
             yield
 
@@ -147,7 +146,7 @@ class Watcher:
 
     # What JAX reports.
 
-    def function_of(self, call: JitCall) -> Function | None:
+    def function_of(self, call: UserCall) -> JittedFunction | None:
         if name := name_of_compiled(call.function):
             return self.functions.named(name, self._sampler.now())
         if call.is_eager:
@@ -156,9 +155,9 @@ class Watcher:
         return self.functions.of_call(call, self._callers, min([self._sampler.now(), *began]))
 
     def _callers(self) -> tuple[tuple[str, int], ...]:
-        return self._stacks.callers(sys._getframe())
+        return self._stacks.user_lines(sys._getframe())
 
-    def before(self, function: Function, call: JitCall, jaxpr: Any) -> None:
+    def before(self, function: JittedFunction, call: UserCall, jaxpr: Any) -> None:
         if self._limit and self._has_made_all_steps(function):
             self._limit.stop()
         if self._has_given_up:
@@ -166,14 +165,14 @@ class Watcher:
         if self._must_check_arrays and (not self.windows.is_open or self._replaces(function, call)):
             self._let_go_of_arrays()
         with self._own_work():
-            if function.outline is None and jaxpr is not None:
-                function.outline = Outline.of(internals.as_program(jaxpr))
+            if function.summary is None and jaxpr is not None:
+                function.summary = JaxprSummary.of(internals.as_program(jaxpr))
             self.windows.before_call(function, self._sampler.now())
             ahead = self._ahead.get(call.function) if jaxpr is None else None
-            if ahead and ahead.lowering and ahead.lowering.made(call.function):
+            if ahead and ahead.lowering and ahead.lowering.is_source_of(call.function):
                 self._capture(function, lambda: ahead.arguments, ahead.lowering)
 
-    def _replaces(self, function: Function, call: JitCall) -> bool:
+    def _replaces(self, function: JittedFunction, call: UserCall) -> bool:
         """Whether the job has made its function anew, as for the next fold of its data."""
         return name_of_compiled(call.function) is None and any(
             each.function == function.name and not each.arguments.identity.matches(call.identity)
@@ -181,7 +180,7 @@ class Watcher:
         )
 
     def _capture(
-        self, function: Function, arguments: Callable[[], Arguments], lowering: Lowering
+        self, function: JittedFunction, arguments: Callable[[], CapturedCall], lowering: Lowering
     ) -> None:
         if self.windows.is_open and self.programs.wants(function.name, lowering):
             with self._own_work():
@@ -189,7 +188,9 @@ class Watcher:
                 self.windows.mark(self.programs.hold(program))
                 self._must_check_arrays = True
 
-    def after(self, function: Function | None, results: Any, caller: FrameType | None) -> bool:
+    def after(
+        self, function: JittedFunction | None, results: Any, caller: FrameType | None
+    ) -> bool:
         if self._has_given_up:
             return self._end_after_fault()
         if not self.device:
@@ -228,14 +229,14 @@ class Watcher:
                 self.windows.close()
         return False
 
-    def _has_made_all_steps(self, function: Function) -> bool:
+    def _has_made_all_steps(self, function: JittedFunction) -> bool:
         if not self._limit or function is not self.functions.step:
             return False
         return self._limit.is_met(function, self._sampler.now(), lambda: dict(self._callers()))
 
-    def on_traced_ahead(self, traced: Any, call: JitCall, jaxpr: Any) -> None:
+    def on_traced_ahead(self, traced: Any, call: UserCall, jaxpr: Any) -> None:
         if not call.is_eager:
-            self._ahead[traced] = _Ahead(call.name, Arguments.of(call), jaxpr)
+            self._ahead[traced] = _AheadOfTime(call.name, CapturedCall.of(call), jaxpr)
             self._names_ahead.append(call.name)
 
     def on_next_stage(self, stage: Any, result: Any) -> None:
@@ -245,14 +246,15 @@ class Watcher:
     def on_lowered(self, lowering: Lowering) -> None:
         if calling := self._own_call():
             function, call = calling
-            self._capture(function, lambda: Arguments.of(call), lowering)
-        for ahead in () if calling else list(self._ahead.values()):
+            self._capture(function, lambda: CapturedCall.of(call), lowering)
+            return
+        for ahead in list(self._ahead.values()):
             if ahead.jaxpr is lowering.jaxpr:
                 ahead.lowering = lowering
                 function = self.functions.named(ahead.name, self._sampler.now())
-                function.outline = Outline.of(internals.as_program(ahead.jaxpr))
+                function.summary = JaxprSummary.of(internals.as_program(ahead.jaxpr))
 
-    def _own_call(self) -> tuple[Function, JitCall] | None:
+    def _own_call(self) -> tuple[JittedFunction, UserCall] | None:
         """The call that this thread is making. What its callbacks compile is not the call's."""
         calling = self.hooks.calling.get(_thread.get_ident())
         return None if calling is None or is_in_callback() else calling
@@ -262,42 +264,51 @@ class Watcher:
         if self.programs.held and step and step.thread == _thread.get_ident():
             self._let_go_of_arrays(is_asked=True)
 
-    def on_stage(self, stage: str, name: str, seconds: float, from_cache: bool) -> None:
+    def on_stage(self, stage: CompileStage, name: str, seconds: float, from_cache: bool) -> None:
         thread, time_ms = _thread.get_ident(), round(1000 * seconds, 3)
         name = name.partition("(")[2].removesuffix(")") or name
         stages = self._stages.pop(thread, None)
-        if stages and (stage == "trace" or stages.name != name):  # It was only traced.
+        if stages and (stage is CompileStage.TRACE or stages.name != name):
+            # The earlier function was only traced.
             self.compiles.add_eager(stages.done)
             stages = None
         done = stages.done if stages else self._new_compile(seconds)
-        if stage != "compile":
+        if stage is not CompileStage.COMPILE:
             done = replace(done, python_ms=round(done.python_ms + time_ms, 3))
-            self._stages[thread] = _Stages(name, done)
+            self._stages[thread] = _PendingCompile(name, done)
             return
         done = replace(done, xla_ms=time_ms, count=1, from_cache=int(from_cache))
         if calling := self._own_call():
             self.compiles.add(replace(done, function=calling[0].name), calling[1])
-            self._must_check_arrays = self.programs.are_held  # They may have gained some.
+            self._must_check_arrays = self.programs.are_held  # Compiling may add constants.
         elif name in self._names_ahead:
             self.compiles.add(replace(done, function=name, cause=AHEAD), None)
         else:
             self.compiles.add_eager(done)
 
     def _new_compile(self, seconds: float) -> Compile:
-        place, step = place_of(self._stacks.doing(sys._getframe())), self.functions.step
+        place, step = place_of(self._stacks.sample(sys._getframe())), self.functions.step
         start_ms = round(1000 * max(self._sampler.now() - seconds, 0.0), 3)
-        steps = step.calls if step and any(step.rank[:2]) else 0
-        return Compile(None, place, start_ms, 0.0, 0.0, count=0, step=steps)
+        return Compile(
+            function=None,
+            place=place,
+            start_ms=start_ms,
+            python_ms=0.0,
+            xla_ms=0.0,
+            count=0,
+            step=step.calls if step and step.is_likely_step else 0,
+        )
 
     def on_other_profiler(self, is_lasting: bool) -> None:
         self.gave_way = True
-        self.windows.is_allowed &= not is_lasting
+        if is_lasting:
+            self.windows.is_allowed = False
         with self._own_work():
             self.windows.close()
 
     # What the sampler asks.
 
-    def thread(self) -> int | None:
+    def step_thread(self) -> int | None:
         step = self.functions.step
         return step.thread if step else None
 

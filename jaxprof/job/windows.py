@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jaxprof.attribution.events import MARK_PREFIX
-from jaxprof.job.functions import Function, Functions
+from jaxprof.job.functions import JittedFunction, JittedFunctions
 
 _MOST_CALLS, _FEWEST_CALLS, _ENOUGH_CALLS = 25, 3, 5
 # A trace is held in memory, where each kernel takes some hundred bytes.
@@ -24,23 +24,28 @@ _PAUSE_AFTER_A_FAILURE_S = 3.0
 
 @dataclass
 class _Member:
-    wanted: int
-    at_step: int = 0  # of its last call
+    """A function that the open trace is for."""
+
+    wanted: int  # how many more of its calls
+    # When it was last called: by the number of steps, and of all calls in the window.
+    at_step: int = 0
     at_call: int = 0
 
 
 @dataclass
 class _Window:
+    """One trace, from its start to its stop."""
+
     session: Any
     deadline_s: float = 0.0
     calls: int = 0
-    members: dict[Function, _Member] = field(default_factory=dict)
+    members: dict[JittedFunction, _Member] = field(default_factory=dict)
 
 
-class Windows:
+class TraceWindows:
     def __init__(
         self,
-        functions: Functions,
+        functions: JittedFunctions,
         skip: int,
         start_profiler: Callable[[Any], Any],
         drain: Callable[[float], bool],
@@ -50,29 +55,26 @@ class Windows:
         self._functions, self._skip = functions, skip
         self._start_profiler, self._drain = start_profiler, drain
         self._open: _Window | None = None
-        self.traced: Counter[Function] = Counter()
-        self.finished: set[Function] = set()  # Their tables have been made.
-        self._windows: Counter[Function] = Counter()
+        self.traced: Counter[JittedFunction] = Counter()
+        self.finished: set[JittedFunction] = set()  # the functions whose tables have been made
+        self._windows: Counter[JittedFunction] = Counter()
         self._lock = threading.RLock()
 
     @property
     def is_open(self) -> bool:
         return self._open is not None
 
-    def must_see_next_call(self, function: Function) -> bool:
-        """Before it runs, so as to start or to stop the trace."""
+    def must_see_next_call(self, function: JittedFunction) -> bool:
+        """Whether the next call must be seen before it runs, so as to start or to stop a trace."""
         if self._open:
             is_new = function not in self._open.members
             return is_too_long(function) or (is_new and self.wants(function))
         return function.calls < min(self._skip, 3) or self.wants(function) or is_too_long(function)
 
-    def wants(self, function: Function) -> bool:
+    def wants(self, function: JittedFunction) -> bool:
         step = self._functions.step
-        if (
-            self.traced[function] >= _ENOUGH_CALLS
-            or function in self.finished
-            or not self.is_allowed
-        ):
+        has_enough = self.traced[function] >= _ENOUGH_CALLS or function in self.finished
+        if has_enough or not self.is_allowed:
             return False
         is_steady = (
             function.calls >= min(self._skip, 1) and (step.calls if step else 0) >= self._skip
@@ -82,13 +84,13 @@ class Windows:
         )
         return is_steady and has_room and self._matters(function) and not is_too_long(function)
 
-    def _matters(self, function: Function) -> bool:
+    def _matters(self, function: JittedFunction) -> bool:
         step = self._functions.step
-        if step is None or step is function or (function.outline and function.outline.has_products):
+        if step is None or step is function or (function.summary and function.summary.has_products):
             return True
         return function.busy_s > _NOTABLE_SHARE * step.busy_s
 
-    def before_call(self, function: Function, now_s: float) -> None:
+    def before_call(self, function: JittedFunction, now_s: float) -> None:
         with self._lock:
             if is_too_long(function):
                 return self.close()
@@ -97,32 +99,31 @@ class Windows:
             if not self._open:
                 self._drain(self._patience_s())
                 session = self._start_profiler(profiler_options())
-                self._open = _Window(session) if session else None
-                self.was_refused |= not session
+                if session:
+                    self._open = _Window(session)
+                else:
+                    self.was_refused = True
             if self._open and function not in self._open.members:
                 self._windows[function] += 1
                 self._open.members[function] = _Member(_calls_to_trace(function))
                 self._open.deadline_s = now_s + self._patience_s()
 
     def mark(self, number: int) -> None:
-        """So that the next call's kernels are the first after this mark."""
+        """Puts a mark in the trace, after which the next call's kernels are the first."""
         self._drain(self._patience_s())
         with jax.profiler.TraceAnnotation(f"{MARK_PREFIX}{number}"):
             pass
 
-    def is_done_after(self, function: Function) -> bool:
-        """Counts a call that was made in the open window."""
+    def is_done_after(self, function: JittedFunction) -> bool:
+        """Counts a call that was made in the open window, and returns whether that has enough."""
         window, step = self._open, self._functions.step
         if window is None or step is None:
             return False
         window.calls += 1
         if member := window.members.get(function):
             self.traced[function] += 1
-            member.wanted, member.at_step, member.at_call = (
-                member.wanted - 1,
-                step.calls,
-                window.calls,
-            )
+            member.wanted -= 1
+            member.at_step, member.at_call = step.calls, window.calls
         return all(
             each.wanted <= 0
             or step.calls - each.at_step >= _STEPS_TO_WAIT
@@ -135,7 +136,10 @@ class Windows:
         return window is not None and 0 < window.deadline_s < now_s
 
     def close(self, is_patient: bool = True) -> None:
-        """For a thread that calls JAX. Stopping a trace while a GPU works can crash the job."""
+        """Stops the trace. Only a thread that calls JAX may do so, and it lets the device finish.
+
+        Stopping a trace while a GPU works can crash the job.
+        """
         with self._lock:
             if window := self._open:
                 self._drain(self._patience_s(is_patient))
@@ -150,22 +154,22 @@ class Windows:
 
 def profiler_options() -> Any:
     options = jax.profiler.ProfileOptions()
-    options.python_tracer_level = 0  # It would slow every Python call.
+    options.python_tracer_level = 0  # Python's tracer would slow every Python call.
     options.enable_hlo_proto = False
     return options
 
 
-def is_too_long(function: Function) -> bool:
+def is_too_long(function: JittedFunction) -> bool:
     """Whether one call's trace could take more memory than the job can spare."""
-    outline = function.outline
-    if outline is None:
+    summary = function.summary
+    if summary is None:
         return False
-    return outline.operations > _MOST_OPERATIONS or (
-        outline.has_while and function.call_s > _LONGEST_WHILE_S
+    return summary.operations > _MOST_OPERATIONS or (
+        summary.has_while and function.call_s > _LONGEST_WHILE_S
     )
 
 
-def _calls_to_trace(function: Function) -> int:
+def _calls_to_trace(function: JittedFunction) -> int:
     by_time = max(int(_WINDOW_S / (function.call_s or 1e-9)), _FEWEST_CALLS)
-    by_size = _MOST_OPERATIONS // max(function.outline.operations if function.outline else 1, 1)
+    by_size = _MOST_OPERATIONS // max(function.summary.operations if function.summary else 1, 1)
     return max(min(_MOST_CALLS, by_time, by_size), 1)

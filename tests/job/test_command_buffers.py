@@ -150,9 +150,9 @@ def test_a_trace_is_stopped_by_the_jobs_own_thread_while_the_device_is_idle(devi
         if was_open:
             stops.append((threading.get_ident(), results[-1].is_ready()))
 
-    stops, results, usual_close = [], [], windows.Windows.close
-    monkeypatch.setattr(windows.Windows, "close", close)
-    monkeypatch.setattr(windows.Windows, "is_overdue", lambda self, now_s: len(results) > 4)
+    stops, results, usual_close = [], [], windows.TraceWindows.close
+    monkeypatch.setattr(windows.TraceWindows, "close", close)
+    monkeypatch.setattr(windows.TraceWindows, "is_overdue", lambda self, now_s: len(results) > 4)
     step = jax.jit(lambda x: jax.lax.fori_loop(0, 50, lambda _, x: two_layers(x) / 128, x))
     with pytest.raises(KeyError), jaxprof.record(save=False):
         for _ in range(5):

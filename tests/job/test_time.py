@@ -14,7 +14,7 @@ from support.jobs import words
 
 import jaxprof
 from jaxprof.job import watcher
-from jaxprof.job.ledger import Ledger, Moment
+from jaxprof.job.ledger import Category, Ledger
 from jaxprof.job.step_times import StepTimes
 from jaxprof.results.job import FETCH, PYTHON
 
@@ -129,7 +129,7 @@ def test_a_fault_in_jaxprof_does_not_stop_the_block(x, monkeypatch, capsys):
     def broken(self, function, now_s):
         raise KeyError("planted")
 
-    monkeypatch.setattr(watcher.Functions, "count_call", broken)
+    monkeypatch.setattr(watcher.JittedFunctions, "count_call", broken)
     with jaxprof.record(save=False) as job:
         losses = [float(step(x)) for _ in range(3)]
         time.sleep(0.2)
@@ -166,7 +166,7 @@ def test_what_is_kept_of_a_job_stops_growing():
     tracemalloc.start()
     for number in range(1, 32_001):
         steps.add(0.01 * number + 5 * (number >= 20_000), is_traced=False)
-        ledger.charge(0.01 * number, Moment(PYTHON))
+        ledger.charge(0.01 * number, Category(PYTHON))
         ledger.count_steps("step", number)
         sizes += [tracemalloc.get_traced_memory()[0]] if number in (2000, 32_000) else []
     tracemalloc.stop()

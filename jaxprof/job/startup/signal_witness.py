@@ -1,4 +1,4 @@
-"""Stands beside a job, and tells its supervisor of each signal that was sent to all three.
+"""Stands beside a job, and tells its supervisor of each signal sent to all three processes.
 
 The first line of its input has the job's process ID, the channel's folder and the signals. If the
 input then ends without another line, the supervisor was killed outright, and so the job is too.

@@ -29,12 +29,12 @@ def _start() -> None:
     from jaxprof.own_imports import OwnImports
 
     script = os.path.realpath(sys.argv[0])
-    if not os.path.exists(script):  # It is a module, or comes from standard input.
+    if not os.path.exists(script):  # The script is a module, or comes from standard input.
         script = os.curdir
     with OwnImports(script if os.path.isdir(script) else os.path.dirname(script)):
-        from jaxprof.job.script import Script
+        from jaxprof.job.script_recorder import ScriptRecorder
 
-    Script(channel)
+    ScriptRecorder(channel)
 
 
 _start()

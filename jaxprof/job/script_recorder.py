@@ -1,6 +1,6 @@
 """`jaxprof run` inside the job: keeps a recording going, and reports it to the supervisor.
 
-It sets no signal handler, keeps no file open and prints nothing.
+The recorder sets no signal handler, keeps no file open and prints nothing.
 """
 
 import _thread
@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from jaxprof.after_import import AfterImport
 from jaxprof.errors import first_few, plural
-from jaxprof.job.channel import Channel, Report
+from jaxprof.job.channel import Channel, JobReport, RecordingStage
 from jaxprof.job.recording import Recording
 from jaxprof.job.stopping import Stopper
 from jaxprof.results.profile import Profile
@@ -24,9 +24,9 @@ _POLL_S, _DRAIN_S = 0.25, 1.0
 _NAMING = "jaxprof now compiles each traced program once more, to name its layers."
 
 
-class Script:
+class ScriptRecorder:
     def __init__(self, channel: str) -> None:
-        self._channel, self._report = Channel(channel), Report()
+        self._channel, self._report = Channel(channel), JobReport()
         start = self._channel.read_start()
         self._recording = Recording(start.options, self._on_progress, start.started)
         self._process, self._poll_at_s = os.getpid(), 0.0
@@ -37,7 +37,7 @@ class Script:
         sys.meta_path.insert(0, AfterImport("jax", self._on_jax))
         self._recording.sampler.on_tick.append(self._finish_if_asked)
         atexit.register(self._finish)
-        # These end the script without running `atexit`.
+        # These functions end the script without running `atexit`.
         self._real_exit, self._real_execve = os._exit, os.execve
         os._exit, os.execve, os.execv = self._exit, self._execve, self._execv  # type: ignore[assignment]
 
@@ -83,7 +83,7 @@ class Script:
         self._real_execve(path, argv, env)
 
     def _finish_if_asked(self) -> None:
-        """The supervisor holds a signal that will kill the job."""
+        """The supervisor asks for the tables while it holds a signal that will kill the job."""
         now, watcher = self._recording.sampler.now(), self._recording.watcher
         if now < self._poll_at_s or not watcher:
             return
@@ -105,7 +105,7 @@ class Script:
     def _finish(self, has_failed: bool = False) -> None:
         if os.getpid() != self._process or not self._ending.acquire(blocking=False):
             return
-        error = getattr(sys, "last_value", None)  # Python has printed it.
+        error = getattr(sys, "last_value", None)  # the exception that Python has printed
         with suppress(Exception):
             sys.stdout.flush()
 
@@ -113,7 +113,7 @@ class Script:
             messages = self._report.messages
             if not profile.job[0].process:
                 messages = [*messages, _NAMING]
-            self._send(profile=profile, is_finishing=True, messages=messages)
+            self._send(profile=profile, stage=RecordingStage.NAMING, messages=messages)
 
         self._report = replace(self._report, exception=type(error).__name__ if error else None)
         with suppress(BaseException):  # One of the job's signal handlers may raise anything.
@@ -124,7 +124,7 @@ class Script:
                 is_job_over=not has_failed,
             )
             problems = self._recording.problems
-            self._send(profile=profile, is_finishing=True, is_final=True, problems=problems)
+            self._send(profile=profile, stage=RecordingStage.FINISHED, problems=problems)
         if isinstance(error, KeyboardInterrupt):
             # Python exits by SIGINT if its last `exec` was interrupted, and imports run others.
             with suppress(KeyboardInterrupt):
@@ -134,7 +134,7 @@ class Script:
 def _stand_in_for_the_groups_leader() -> None:
     """Under `python`, the job would lead the process group that its supervisor now leads.
 
-    A new group of its own would lose the terminal, and no group has the job's ID.
+    A new group for the job would lose the terminal, and no group has the job's ID.
     """
     job, leader = os.getpid(), os.getppid()
     if os.getpgrp() != leader:

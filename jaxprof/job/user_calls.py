@@ -22,8 +22,8 @@ _OWN_FOLDER = str(Path(__file__).parent)
 _MOST_WRAPPERS = 20
 
 
-class Identity:
-    """Knows a function again without keeping it alive, since it may close over large arrays."""
+class FunctionIdentity:
+    """Recognises a function without keeping it alive, since it may close over large arrays."""
 
     def __init__(self, function: Any) -> None:
         # A method is a new object each time, and a module that is a pytree is only an argument.
@@ -31,45 +31,46 @@ class Identity:
         self._parts: list[Callable[[], Any]] = []
         for part in parts:
             with suppress(TypeError):
-                self._parts += [weakref.ref(part)] if jax.tree_util.all_leaves([part]) else []
+                if jax.tree_util.all_leaves([part]):
+                    self._parts.append(weakref.ref(part))
 
-    def matches(self, other: "Identity") -> bool:
+    def matches(self, other: "FunctionIdentity") -> bool:
         ours, theirs = ([part() for part in each._parts] for each in (self, other))
         pairs = zip(ours, theirs, strict=False)
-        return len(ours) == len(theirs) and all(a is b is not None for a, b in pairs)
+        return len(ours) == len(theirs) and all(a is not None and a is b for a, b in pairs)
 
 
 @dataclass(frozen=True)
-class JitCall:
+class UserCall:
     function: Any  # as it was before it was jitted
     make_jitted: Callable[[], Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
-    # The positions and names of the static arguments. None if all is static that is no array.
+    # The positions and names of the static arguments. None if all but arrays are static.
     statics: Sequence[int | str] | None
-    identity: Identity  # JAX compiles again for another.
+    identity: FunctionIdentity  # JAX compiles again for a function with another identity.
     jitted_at: float = math.inf  # by `time.monotonic`, if that is known
 
     @property
     def name(self) -> str:
-        names = (getattr(each, "__name__", None) for each in _layers_of(self.function))
+        names = (getattr(each, "__name__", None) for each in _unwrap(self.function))
         return next((x for x in names if isinstance(x, str)), type(self.function).__name__)
 
     @property
     def key(self) -> Hashable:
         """Equal for each function object that one place in the code makes."""
-        return tuple(map(_code_of, _layers_of(self.function)))
+        return tuple(map(_code_of, _unwrap(self.function)))
 
     @property
     def is_eager(self) -> bool:
-        """Whether it is one of JAX's own functions."""
-        *_, innermost = _layers_of(self.function)
+        """Whether the function is one of JAX's own."""
+        *_, innermost = _unwrap(self.function)
         file = getattr(getattr(innermost, "__code__", None), "co_filename", "")
         return file.startswith(JAX_FOLDER) or type(innermost).__module__.startswith("jax.")
 
 
-def as_written(call: JitCall, frame: FrameType | None) -> JitCall:
-    """`call` is what `jax.jit` was given, in `frame` or in something that it called."""
+def as_written(call: UserCall, frame: FrameType | None) -> UserCall:
+    """The user's call behind `call`, which is what `jax.jit` was given in or below `frame`."""
     while frame:
         file, name = frame.f_code.co_filename, frame.f_code.co_name
         if file == _PMAP and name == "wrapped":
@@ -84,18 +85,23 @@ def as_written(call: JitCall, frame: FrameType | None) -> JitCall:
     return call
 
 
-def _of_equinox(known: Mapping[str, Any]) -> JitCall:
+def _of_equinox(known: Mapping[str, Any]) -> UserCall:
     wrapper = known["self"]
     function = wrapper.__wrapped__
-    return JitCall(
-        function, lambda: wrapper, known["args"], known["kwargs"], None, Identity(function)
+    return UserCall(
+        function=function,
+        make_jitted=lambda: wrapper,
+        args=known["args"],
+        kwargs=known["kwargs"],
+        statics=None,
+        identity=FunctionIdentity(function),
     )
 
 
-def _of_nnx(call: JitCall, known: Mapping[str, Any]) -> JitCall:
+def _of_nnx(call: UserCall, known: Mapping[str, Any]) -> UserCall:
     wrapper = known["self"]
     call = replace(call, function=getattr(wrapper, "fun", call.function))
-    # Its other wrappers have put trees in the place of their arguments by now.
+    # NNX's other wrappers have put trees in the place of their arguments by now.
     is_as_given = not (getattr(wrapper, "graph", False) or getattr(wrapper, "partial_args", ()))
     if is_as_given and "args" in known:
         return replace(
@@ -104,20 +110,25 @@ def _of_nnx(call: JitCall, known: Mapping[str, Any]) -> JitCall:
     return call
 
 
-def _of_pmap(frame: FrameType) -> JitCall:
+def _of_pmap(frame: FrameType) -> UserCall:
     """The running function is in no variable, so it is made again."""
     known, code = frame.f_locals, frame.f_code
     settings = inspect.getclosurevars(known["infer_params"]).nonlocals
     function = getattr(settings["wrapped_fun"], "f", settings["wrapped_fun"])
     cells = tuple(CellType(known[name]) for name in code.co_freevars)
     mapped = functools.wraps(function)(FunctionType(code, frame.f_globals, closure=cells))
-    statics = settings["static_broadcasted_tuple"]
-    return JitCall(
-        function, lambda: mapped, known["args"], known["kwargs"], statics, Identity(function)
+    return UserCall(
+        function=function,
+        make_jitted=lambda: mapped,
+        args=known["args"],
+        kwargs=known["kwargs"],
+        statics=settings["static_broadcasted_tuple"],
+        identity=FunctionIdentity(function),
     )
 
 
-def _layers_of(function: Any) -> Iterator[Any]:
+def _unwrap(function: Any) -> Iterator[Any]:
+    """The function, and then each function that it wraps, outermost first."""
     for _ in range(_MOST_WRAPPERS):
         yield function
         if isinstance(function, functools.partial):
@@ -128,7 +139,7 @@ def _layers_of(function: Any) -> Iterator[Any]:
             return
 
 
-def _code_of(layer: Any) -> Any:
-    if inspect.ismethod(layer):
-        return type(layer.__self__)
-    return getattr(layer, "__code__", None) or type(layer)
+def _code_of(function: Any) -> Any:
+    if inspect.ismethod(function):
+        return type(function.__self__)
+    return getattr(function, "__code__", None) or type(function)

@@ -12,7 +12,7 @@ from typing import Any
 
 
 def raise_if_from_a_handler(error: Exception) -> None:
-    """Such an exception is the job's, as when it is pre-empted, and must reach the job's code."""
+    """What a handler raises, as when the job is pre-empted, must reach the job's own code."""
     handlers = map(signal.getsignal, signal.valid_signals())
     codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
@@ -28,7 +28,7 @@ def _was_given_its_caller(frame: FrameType) -> bool:
         value = variables.get(name)
         arguments += value if type(value) is tuple else [value]
     return any(
-        type(number) is int and caller is frame.f_back is not None
+        type(number) is int and caller is not None and caller is frame.f_back
         for number, caller in itertools.pairwise(arguments)
     )
 
@@ -47,5 +47,5 @@ def hiding_our_child() -> Iterator[None]:
         signal.signal(signal.SIGCHLD, handler)
         with suppress(ChildProcessError, AttributeError):  # An old macOS has no `waitid`.
             has_ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            if has_ended:  # One of the job's own ended meanwhile.
+            if has_ended:  # One of the job's own children ended meanwhile.
                 signal.raise_signal(signal.SIGCHLD)

@@ -1,6 +1,6 @@
 """Whether the script's threads and children work or only wait, once --steps has stopped it.
 
-A thread that writes a checkpoint must finish, and one that feeds a queue never will.
+A thread that writes a checkpoint must finish, and a thread that feeds a queue never will.
 """
 
 import linecache
@@ -10,34 +10,39 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from jaxprof.job.job_children import children, is_waiting
-from jaxprof.job.stacks import Stacks
+from jaxprof.job.stacks import StackReader, module_of
 
 _POLL_S, _AT_REST_S, _TELL_AFTER_S = 0.05, 1.0, 3.0
 # A daemon may be a heartbeat that never ends. For the other threads, Python itself waits on.
 _LONGEST_WAIT_S = 60.0
 _QUEUES = ("queue", "multiprocessing.queues")
-_WAITING = (*_QUEUES, "threading", "selectors", "socket", "multiprocessing.connection")
+_WAITING_MODULES = (*_QUEUES, "threading", "selectors", "socket", "multiprocessing.connection")
 # A call such as `.get(`, or its method given to `iter`, as a `multiprocessing.Pool` does.
 _WAITING_CALL = re.compile(r"sleep|wait|recv|poll|select|accept|acquire|\.(get|read|readline)[(,]")
+# Where Linux's kernel has a thread that waits for a lock, a pipe or a socket.
+_KERNEL_WAITS = re.compile("futex|pipe|poll|select|unix_stream|wait_woken|sk_wait")
 
 
 def wait_for_work_to_end(on_waiting: Callable[[Sequence[str]], None]) -> list[str]:
     """Returns the names of the daemons that were still working when the wait ran out."""
-    stacks, start, has_told = Stacks(), time.monotonic(), False
-    last_busy = float("-inf")
+    stacks, start, has_told = StackReader(), time.monotonic(), False
+    last_busy = start
     while True:
         now, others = time.monotonic(), _other_threads()
         busy: list[Any] = [
             thread for thread, frame in others.items() if _is_working(thread, frame, stacks)
         ]
-        busy += [child for child in children() if is_waiting(child) is False]
-        last_busy = now if busy else last_busy
+        children = _children()
+        busy += [child for child in children if _is_child_waiting(child) is False]
+        if busy:
+            last_busy = now
         # A thread that has just been handed its work may not have woken yet.
-        if not busy and (not (others or children()) or now - max(last_busy, start) > 4 * _POLL_S):
+        elif not (others or children) or now - last_busy > 4 * _POLL_S:
             return []
         if now - start > _LONGEST_WAIT_S:
             return [thread.name for thread in busy if thread.daemon]
@@ -48,7 +53,7 @@ def wait_for_work_to_end(on_waiting: Callable[[Sequence[str]], None]) -> list[st
 
 
 def wait_until_the_rest_are_stuck() -> bool:
-    """Until each thread that Python would join waits for another. False if they all have ended."""
+    """Waits until each thread that Python would join waits for ever. False if all end instead."""
     positions: list[tuple[int, int]] = []
     moved = time.monotonic()
     while True:
@@ -65,13 +70,13 @@ def wait_until_the_rest_are_stuck() -> bool:
 
 
 def end_stuck_children() -> None:
-    """Once Python's exit is joining them, and they all wait for a queue that no one serves."""
+    """Ends the children once Python's exit joins them, if all wait at a queue that none serves."""
     moved = time.monotonic()
-    while waiting := [child for child in children() if not child.daemon]:
+    while waiting := [child for child in _children() if not child.daemon]:
         stacks = sys._current_frames().values()
         codes = (frame.f_code for top in stacks for frame, _ in traceback.walk_stack(top))
         is_joining = any(code.co_name == "_exit_function" for code in codes)
-        if not (is_joining and all(map(is_waiting, waiting))):
+        if not (is_joining and all(map(_is_child_waiting, waiting))):
             moved = time.monotonic()
         elif time.monotonic() - moved > _AT_REST_S:
             for child in waiting:
@@ -80,7 +85,7 @@ def end_stuck_children() -> None:
 
 
 def _other_threads() -> dict[threading.Thread, FrameType]:
-    """Without the main thread once it has left the script, or while it joins another."""
+    """Each with its frame. The main thread is left out while it exits or joins another thread."""
     frames, main = sys._current_frames(), threading.main_thread()
     return {
         thread: frames[thread.ident]
@@ -91,34 +96,42 @@ def _other_threads() -> dict[threading.Thread, FrameType]:
 
 
 def _is_leaving(main: FrameType) -> bool:
-    """Whether it is at Python's exit, or waits for the thread that was stopped."""
-    return (_module_of(main) == "threading" and not _is_at_a_queue(main)) or not Stacks().callers(
-        main
-    )
+    """Whether the main thread is at Python's exit, or waits for the thread that was stopped."""
+    is_joining = module_of(main) == "threading" and not _is_at_a_queue(main)
+    return is_joining or not StackReader().user_lines(main)
 
 
-def _is_working(thread: threading.Thread, frame: FrameType, stacks: Stacks) -> bool:
+def _is_working(thread: threading.Thread, frame: FrameType, stacks: StackReader) -> bool:
     if thread.daemon:
         # Only a library's daemon is taken to be idle while it sleeps, as a heartbeat does.
         line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
-        is_resting = not stacks.callers(frame) and _WAITING_CALL.search(line)
-        return not (_module_of(frame) in _WAITING or is_resting)
-    modules = {_module_of(each).partition(".")[0] for each, _ in traceback.walk_stack(frame)}
+        is_resting = not stacks.user_lines(frame) and _WAITING_CALL.search(line)
+        return not (module_of(frame) in _WAITING_MODULES or is_resting)
+    modules = {module_of(each).partition(".")[0] for each, _ in traceback.walk_stack(frame)}
     is_idle_worker = modules <= sys.stdlib_module_names
     return not (is_idle_worker or _is_at_a_queue(frame))
 
 
 def _is_at_a_queue(frame: FrameType) -> bool:
-    caller = frame.f_back if _module_of(frame) == "threading" else frame
-    return caller is not None and _module_of(caller) in _QUEUES
+    caller = frame.f_back if module_of(frame) == "threading" else frame
+    return caller is not None and module_of(caller) in _QUEUES
 
 
 def _waits_for_ever(frame: FrameType) -> bool:
-    is_idle_worker = frame.f_code.co_name == "_worker" and _module_of(frame).startswith(
-        "concurrent"
-    )
+    is_executors = module_of(frame).startswith("concurrent")
+    is_idle_worker = is_executors and frame.f_code.co_name == "_worker"
     return is_idle_worker or _is_at_a_queue(frame)
 
 
-def _module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", ""))
+def _children() -> list[Any]:
+    multiprocessing = sys.modules.get("multiprocessing")
+    return list(multiprocessing.active_children()) if multiprocessing else []
+
+
+def _is_child_waiting(child: Any) -> bool | None:
+    """Whether all the child's threads wait for another process. None if the system does not say."""
+    with suppress(OSError):
+        places = [file.read_text() for file in Path(f"/proc/{child.pid}/task").glob("*/wchan")]
+        if places:
+            return all(map(_KERNEL_WAITS.search, places))
+    return None

@@ -20,16 +20,16 @@ from jaxprof.job.lowering import Lowering
 from jaxprof.job.twin_compiling import NUMBER_PREFIX, is_opened, numbered_jaxpr
 
 _NUMBER = re.compile(rf"{NUMBER_PREFIX}(\d+)")
-# A second trace may differ in these, as where a type was weak or a mesh was set.
+# A second trace may differ in these primitives, as where a type was weak or a mesh was set.
 _INCIDENTAL = primitives.ANNOTATIONS | {"convert_element_type", "sharding_constraint", "reshard"}
 _MOST_LACKING = 0.05
-_NEVER_LACKING = primitives.CONTRACTIONS | {"random_bits"}  # The second is a dropout's.
-# Pairing takes the square of this, where the two differ.
+_NEVER_LACKING = primitives.CONTRACTIONS | {"random_bits"}  # A dropout has random bits.
+# Pairing takes time in the square of the number of equations where the two programs differ.
 _LONGEST_DIFFERENCE = 20_000
 
 # The numbers of the calls and loops around an equation, and then its own.
 _Path = tuple[int, ...]
-_Key = tuple[str, Hashable]
+_Key = tuple[str, Hashable]  # an equation's primitive, and the shapes of its inputs
 
 
 def layer_scopes(lowering: Lowering, graph: LayerGraph) -> dict[_Path, str]:
@@ -44,7 +44,7 @@ def label_twin(twin: Program, scopes: Mapping[_Path, str]) -> None:
 
 
 def is_same(one: Program, other: Program) -> bool:
-    """But for its labels and its instructions' names."""
+    """Whether two programs differ only in their labels and their instructions' names."""
     first, second = (
         [(x.opcode, x.elements) for x in each.by_name.values()] for each in (one, other)
     )
@@ -52,7 +52,7 @@ def is_same(one: Program, other: Program) -> bool:
 
 
 def copy_labels(twin: Program, program: Program) -> None:
-    """Raises RunError."""
+    """Gives `program` the labels of its twin. Raises RunError if the two differ."""
     if not is_same(twin, program):
         raise RunError("XLA compiled it to a different program the second time.")
     for instruction, other in zip(program.by_name.values(), twin.by_name.values(), strict=True):
@@ -70,7 +70,7 @@ def _renamed(op_name: str, scopes: Mapping[_Path, str]) -> str:
 def _scopes_by_path(program: internals.Program, graph: LayerGraph) -> dict[_Path, str]:
     ran = list(_numbered(program, ()))
     traced = list(_scoped(graph.whole.ops, scopes_of(graph), ()))
-    pairs = _paired([key for key, _ in ran], [key for key, _ in traced])
+    pairs = _pair_equations([key for key, _ in ran], [key for key, _ in traced])
     by_path = {ran[at][1]: traced[other][1] for at, other in pairs.items()}
     for keys, paired in ((ran, pairs.keys()), (traced, pairs.values())):
         unpaired = [keys[at][0][0] for at in set(range(len(keys))).difference(paired)]
@@ -117,12 +117,16 @@ def _scoped(
             yield _key_of(op.equation), "/".join(own)
         for body in op.bodies:
             yield from _scoped(body.ops, scopes, own)
-        for inner in () if op.bodies else _inside(op.equation):
-            yield from ((key, "/".join(own)) for key, _ in _numbered(inner, ()))
+        if not op.bodies:
+            for inner in _inside(op.equation):
+                yield from ((key, "/".join(own)) for key, _ in _numbered(inner, ()))
 
 
-def _paired(ours: Sequence[_Key], theirs: Sequence[_Key]) -> dict[int, int]:
-    """For each of our places, theirs. First the operations that matter, and then those between."""
+def _pair_equations(ours: Sequence[_Key], theirs: Sequence[_Key]) -> dict[int, int]:
+    """Maps positions in `ours` to positions in `theirs`.
+
+    The operations that matter are paired first, and then the incidental ones between them.
+    """
     places = [
         [at for at, key in enumerate(keys) if key[0] not in _INCIDENTAL] for keys in (ours, theirs)
     ]
@@ -136,6 +140,7 @@ def _paired(ours: Sequence[_Key], theirs: Sequence[_Key]) -> dict[int, int]:
 
 
 def _matches(ours: Sequence[Any], theirs: Sequence[Any]) -> Iterator[tuple[int, int]]:
+    """The positions of equal items, in order. Only the middle that differs is searched."""
     shorter = min(len(ours), len(theirs))
     head = next((at for at in range(shorter) if ours[at] != theirs[at]), shorter)
     rest = shorter - head
