@@ -35,6 +35,7 @@ got = []
 
 def on_signal(number, frame):
     got.append(signal.Signals(number).name)
+    os.write(1, f"{got[-1]}\\n".encode())
     if callable(earlier.get(number)):
         earlier[number](number, frame)
 
@@ -45,24 +46,26 @@ os.setpgrp()
 print("ready", flush=True)
 while "SIGUSR1" not in got:
     time.sleep(0.01)
-print(*got)
 """
 
 
 def test_a_handler_gets_each_signal_once_whether_the_command_or_its_group_was_signalled():
     with started(COUNTING) as process:
-        for send, number in (
-            (os.killpg, signal.SIGINT),
-            (os.kill, signal.SIGINT),
-            (os.kill, signal.SIGTERM),
-            (os.killpg, signal.SIGTERM),
-            (os.kill, signal.SIGWINCH),
-            (os.kill, signal.SIGUSR1),
+        got = []
+        # The witness must have started, and must have forgotten the group's SIGINT by the second.
+        for pause_s, send, number in (
+            (0.6, os.killpg, signal.SIGINT),
+            (0.6, os.kill, signal.SIGINT),
+            (0, os.kill, signal.SIGTERM),
+            (0, os.killpg, signal.SIGTERM),
+            (0, os.kill, signal.SIGWINCH),
+            (0, os.kill, signal.SIGUSR1),
         ):
-            time.sleep(0.6)
+            time.sleep(pause_s)
             send(process.pid, number)
-        out, _ = process.communicate(timeout=60)
-    assert (process.returncode, out) == (0, "SIGINT SIGINT SIGTERM SIGTERM SIGWINCH SIGUSR1\n")
+            got.append(process.stdout.readline().strip())
+        assert (process.stdout.read(), process.wait(60)) == ("", 0)
+    assert got == ["SIGINT", "SIGINT", "SIGTERM", "SIGTERM", "SIGWINCH", "SIGUSR1"]
 
 
 ENDLESS = """
@@ -120,22 +123,10 @@ def test_sigterm_ends_a_job_that_is_stuck_outside_python():
     assert "ended by SIGTERM" in jaxprof.load().job[0].notes[0]
 
 
-AGAIN = """
-import os, sys
-if "AGAIN" not in os.environ:
-    os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | {"AGAIN": "1"})
-try:
-    sys.exit(2)
-except SystemExit:
-    pass
-"""
-
-
 @pytest.mark.parametrize(
-    ("before", "after", "code"),
-    [(AGAIN, "", 0), ("", "raise SystemExit('loss is NaN')", 1), ("", "import os; os._exit(5)", 5)],
+    ("ending", "code"), [("raise SystemExit('loss is NaN')", 1), ("import os; os._exit(5)", 5)]
 )
-def test_a_run_is_partial_only_if_its_job_failed(before, after, code):
-    done, job = run(f"{before}{TINY}for _ in range(5):\n    step(x)\n{after}")
-    assert (done.code, job.partial, len(job.cases)) == (code, code != 0, 1)
-    assert job.job[0].notes == ([f"The job ended with exit code {code}."] if code else [])
+def test_the_run_of_a_job_that_fails_is_partial(ending, code):
+    done, job = run(f"{TINY}for _ in range(5):\n    step(x)\n{ending}")
+    assert (done.code, job.partial, len(job.cases)) == (code, True, 1)
+    assert job.job[0].notes == [f"The job ended with exit code {code}."]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support import jobs
-from support.commands import in_terminal, jaxprof_process, write
+from support.commands import in_terminal, write
 from support.commands import jaxprof as command
 from support.jobs import TINY, run, words
 
@@ -178,22 +178,32 @@ def test_steps_waits_for_what_is_saving_and_not_for_a_loader(main, out):
     assert "did not wait" not in done.err  # The pool's idle threads are not taken for work.
 
 
-def test_modules_that_are_named_like_pythons_stay_the_scripts_own():
+STARTING_AGAIN = """
+import os, sys
+if "AGAIN" not in os.environ:
+    os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | {"AGAIN": "1"})
+try:
+    sys.exit(2)
+except SystemExit:
+    pass
+"""
+
+
+def test_a_script_may_start_itself_again_and_have_modules_that_are_named_like_pythons():
     for name in ("statistics", "yaml"):
         write(f"{name}.py", f"OWN = True\nprint('{name} ran')")
-    script = TINY + "for _ in range(6):\n    step(x)\n"
+    script = STARTING_AGAIN + TINY + "for _ in range(6):\n    step(x)\n"
     done, job = run(script + "import statistics\nprint(statistics.OWN)", PYTHONPATH=".")
     assert done.out == "statistics ran\nTrue\n" and "yaml ran" not in done.err
     assert [case.program for case in job.cases] == ["step"]
+    assert (done.code, job.partial, job.job[0].notes) == (0, False, [])
 
 
 @pytest.mark.one_python
-def test_the_tables_go_to_a_terminal_or_where_they_are_asked_for():
+def test_the_tables_go_to_a_terminal():
     write("train.py", TINY + "step(x)\nprint('mine')")
     code, drawn = in_terminal("run", "--no-save", "train.py", columns=100)
     assert code == 0 and drawn.index("mine") < drawn.index("Wall time")
-    done = jaxprof_process("run", "--no-save", "--format=table", "train.py")
-    assert done.out.startswith("mine\n") and "Wall time" in done.out
 
 
 def test_an_error_shows_the_scripts_own_traceback_and_the_run_is_saved():
@@ -283,7 +293,8 @@ for _ in range(6):
 """
 
 
-def test_a_step_that_computes_arrays_while_it_is_traced_has_its_table():
-    _, job = run(TINY + COMPUTING_WHILE_TRACED)
+def test_a_step_that_computes_arrays_while_it_is_traced_has_its_table_where_it_is_asked_for():
+    done, job = run(TINY + COMPUTING_WHILE_TRACED + "print('mine')", "--format=table")
+    assert done.out.startswith("mine\n") and "Wall time" in done.out
     assert [case.program for case in job.cases] == ["scaled"]
     assert Path("log").read_text() == "traced\n"
