@@ -21,7 +21,9 @@ def cache_folder(name: str) -> Path | None:
     """
     try:
         if not (base := os.environ.get("JAXPROF_CACHE_DIR", "")):
-            make_private_folder(usual := _usual_folder())  # One that the user names is left alone.
+            make_private_folder(
+                usual := _usual_folder()
+            )  # A folder that the user names is left alone.
             base = str(usual)
         folder = Path(base, name).absolute()
         make_private_folder(folder)
@@ -31,7 +33,7 @@ def cache_folder(name: str) -> Path | None:
 
 
 def make_private_folder(folder: Path) -> None:
-    """Creates it, or closes one that exists, so that only its owner can enter. Raises OSError."""
+    """Creates or restricts the folder, so that only its owner can enter. Raises OSError."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if os.name == "posix" and (mode := folder.stat().st_mode) & 0o077:
         folder.chmod(stat.S_IMODE(mode) & ~0o077)
@@ -50,20 +52,20 @@ def folder_for_this_process() -> Path:
 
 
 def ensure_entry(entry: Path, make: Callable[[Path], None]) -> None:
-    """If it is missing or damaged, `make` fills a folder, which then takes its place."""
+    """If the entry is missing or damaged, `make` fills a folder, which then takes its place."""
     if is_intact(entry):
         return
     with tempfile.TemporaryDirectory(prefix=DRAFT, dir=entry.parent) as draft:
         make(Path(draft))
         seal(Path(draft))
-        if not is_intact(entry):  # Another run may have made it meanwhile.
+        if not is_intact(entry):  # Another run may have made the entry meanwhile.
             shutil.rmtree(entry, ignore_errors=True)
             with suppress(OSError):
                 Path(draft).rename(entry)
 
 
 def seal(entry: Path) -> None:
-    """For a folder of files, once they are all there."""
+    """Writes the checksums of a folder's files, once they are all there."""
     (entry / _SEAL).write_bytes(_checksums(entry))
 
 

@@ -10,7 +10,7 @@ _MARGIN = 1.1
 
 
 def require_memory(size: int) -> None:
-    """Raises MemoryError."""
+    """Raises MemoryError if this many bytes are not free."""
     if sys.platform != "linux":  # No other system says how much is free.
         return
     free, needed = agent_code.memory.available(with_swap=False), _MARGIN * size

@@ -67,10 +67,10 @@ def postponing_interrupts() -> Iterator[None]:
 class _Handler:
     def __init__(self, only_once: bool) -> None:
         self._only_once, self.usual_hook = only_once, sys.unraisablehook
-        self.last_signal: int | None = None  # of those that were raised
+        self.last_signal: int | None = None  # the last that was raised as an interrupt
 
     def on_signal(self, number: int, frame: FrameType | None) -> None:
-        # `timeout` and a closing terminal send theirs twice. Only a second Ctrl-C means it.
+        # `timeout` and a closing terminal signal twice. Only a second Ctrl-C is meant as one.
         if self.last_signal and (self._only_once or number != signal.SIGINT):
             return
         functions = (each.f_code.co_qualname for each, _ in walk_stack(frame))
@@ -88,7 +88,7 @@ class _Handler:
 
 
 def _send_again(number: int) -> None:
-    if hasattr(signal, "pthread_kill"):  # Unlike the other, it also ends a wait.
+    if hasattr(signal, "pthread_kill"):  # Unlike `interrupt_main`, this also ends a wait.
         timer = threading.Timer(_RETRY_S, signal.pthread_kill, [threading.get_ident(), number])
     else:
         timer = threading.Timer(_RETRY_S, _thread.interrupt_main, [number])

@@ -11,17 +11,17 @@ from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
 from types import ModuleType
 
-_installed_modules: dict[str, ModuleType] = {}  # those that a user's module shadows
+_installed_modules: dict[str, ModuleType] = {}  # the modules that the user's files shadow
 
 
 class OwnImports:
     """To this thread's imports, a name that the user's files shadow means the installed module.
 
-    `sys.modules` has that one only while such an import runs, since other threads may need theirs.
+    That module is in `sys.modules` only during the import, since other threads may need the user's.
     """
 
     def __init__(self, *coming_folders: str) -> None:
-        """`coming_folders` are those that Python has yet to put on its path."""
+        """`coming_folders` are the folders that Python has yet to put on its path."""
         self._installed = [folder for folder in sys.path if _is_installed(folder)]
         users = [folder for folder in sys.path if not _is_installed(folder)]
         self._shadowed = {
@@ -46,7 +46,7 @@ class OwnImports:
             return self._usual_import(name, globals, locals, fromlist, level)
         users = _take_package(package, sys.modules)
         sys.modules.update(_take_package(package, _installed_modules))
-        self._shadowed.remove(package)  # Its own modules import each other as usual.
+        self._shadowed.remove(package)  # The package's modules import each other as usual.
         try:
             if package not in sys.modules:
                 spec = PathFinder.find_spec(package, self._installed)
@@ -66,13 +66,13 @@ def _take_package(package: str, modules: dict[str, ModuleType]) -> dict[str, Mod
 
 
 def _is_loaded_as_installed(name: str) -> bool:
-    """Then the user's file came too late to shadow it, also without jaxprof."""
+    """If so, the user's file came too late to shadow the module, also without jaxprof."""
     file = getattr(sys.modules.get(name), "__file__", None)
     return name in sys.modules and (not file or _is_installed(file))
 
 
 def put_standard_library_first() -> None:
-    """For jaxprof's own process, where PYTHONPATH would come before it."""
+    """For jaxprof's own process, where PYTHONPATH would come before the standard library."""
     library = os.path.dirname(os.__file__)
     sys.path.sort(key=lambda folder: not folder.startswith(library) or "-packages" in folder)
 
@@ -93,4 +93,4 @@ def _modules_in(folder: str) -> list[str]:
         if os.path.isfile(os.path.join(folder, name, "__init__.py"))
     ]
     files = [name.removesuffix(".py") for name in names if name.endswith(".py")]
-    return [name for name in (*files, *packages) if name.isidentifier() and name[:2] != "__"]
+    return [x for x in (*files, *packages) if x.isidentifier() and not x.startswith("__")]

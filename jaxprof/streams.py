@@ -12,7 +12,7 @@ from jaxprof.errors import RunError
 
 
 class _Guard:
-    """After a failure it keeps the reason, and drops all that is written."""
+    """A stream that keeps the reason for a failure, and then drops all that is written."""
 
     def __init__(self, stream: TextIO | None) -> None:
         self._stream, self._is_closed = stream or io.StringIO(), stream is None
@@ -36,13 +36,13 @@ class _Guard:
         except OSError as error:
             if not isinstance(error, BrokenPipeError):  # `| head` has all that it wants.
                 self.failure = error
-            with suppress(OSError):  # Or Python would fail to flush it at exit.
+            with suppress(OSError):  # Or Python would fail to flush the stream at exit.
                 os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
 
 
 @contextmanager
 def guarded_streams() -> Iterator[None]:
-    # A closed stream's number would go to the next file opened, and what is printed into that.
+    # The next file to be opened would get a closed stream's number, and so all that is printed.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)

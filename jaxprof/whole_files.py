@@ -46,7 +46,7 @@ def _by_rename(file: Path, source: BinaryIO) -> None:
 
 
 def _in_place(file: Path, content: bytes) -> None:
-    """If it fails, what was there is put back, into the space that it already had."""
+    """If the write fails, the old content is put back, into the space that it already had."""
 
     def overwrite(data: bytes) -> None:
         with file.open("r+b") as stream:

@@ -1,6 +1,6 @@
 """Finds code outside the tuned call that would also run an edited line.
 
-The search is by name, in the Python files of the project that the line is in. It errs towards
+The search is by name, in the Python files of the line's project, and errs towards
 finding a caller.
 """
 
@@ -14,6 +14,7 @@ from functools import cache
 from itertools import islice
 from pathlib import Path
 
+from jaxprof.code_owner import installed_package
 from jaxprof.tuning.source_code import Site, SourceFile
 
 # Methods that run because their class is used, and that no caller names.
@@ -41,23 +42,26 @@ def definition_around(source: SourceFile, node: ast.AST) -> Definition | None:
     return None
 
 
-class Callers:
+class CallerFinder:
     def __init__(
         self,
         traced: Collection[Definition],
         entries: Collection[Definition],
         read: Callable[[str], SourceFile | None],
     ) -> None:
-        """`traced` ran in the tuned call. `entries` are that call and the model's factory, whose
-        own callers are the ones that the change is for.
+        """`traced` has the definitions that ran in the tuned call.
+
+        `entries` are that call and the model's factory. The change is meant for their callers.
         """
         self._own, self._entries, self._read = {*traced, *entries}, entries, read
         self._uses, self._files = cache(self._find_uses), cache(self._files_that_mention)
 
     def other_caller(self, site: Site) -> str | None:
-        """As FILE:LINE. None if only the tuned call reaches the site."""
+        """Another place that reaches the site, as FILE:LINE. None if only the tuned call does."""
         start = definition_around(site.source, site.node)
-        waiting, seen = [start] if start else [], {start}
+        if start is None:
+            return None
+        waiting, seen = [start], {start}
         while waiting:
             if (callee := waiting.pop()) in self._entries:
                 continue
@@ -94,12 +98,16 @@ class Callers:
     def _files_that_mention(self, path: str) -> list[SourceFile]:
         """The project's other files that name this module or its package."""
         file, found = Path(path).resolve(), []
+        if not file.is_file():  # a notebook's cell
+            return []
         names = [file.stem]
         if file.with_name("__init__.py").exists():
             names.append(file.parent.name)
-        for other in _python_files(_project_of(file)) if file.is_file() else ():
+        for other in _python_files(_project_of(file)):
             with suppress(OSError):
-                content = b"" if other.resolve() == file else other.read_bytes()
+                if other.resolve() == file:
+                    continue
+                content = other.read_bytes()
                 is_named = any(name.encode() in content for name in names)
                 if is_named and (source := self._read(str(other))):
                     found.append(source)
@@ -107,7 +115,7 @@ class Callers:
 
 
 def _mentions(tree: ast.AST, name: str) -> Iterator[ast.expr | ast.alias]:
-    """An import counts only if it renames, since the new name's uses are not followed."""
+    """The uses of a name. An import counts only if it renames, since no alias is followed."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
             if (node.id if isinstance(node, ast.Name) else node.attr) == name:
@@ -120,7 +128,7 @@ def _project_of(file: Path) -> Path:
     """The repository, or else the working folder or the folder that the file is imported from."""
     top = file.parent
     while (top / "__init__.py").exists() and top != top.parent:
-        if top.parent.name in ("site-packages", "dist-packages"):
+        if installed_package(top.parent) == "":  # The parent is site-packages itself.
             return top
         top = top.parent
     for folder in (top, *top.parents):

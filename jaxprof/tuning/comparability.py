@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-# Past this a value is a mask, such as minus infinity in the logits, and not a result.
+# A value past this size is a mask, such as minus infinity in the logits, and not a result.
 MASKED = 1e30
 NAN_OUTPUTS = "the original's outputs hold NaN"
 
@@ -14,7 +14,7 @@ class Comparability:
     """Each field is a clause that says what is in the way, or None."""
 
     for_any_change: str | None = None
-    # An output of zeros stays zero at any precision, so it says nothing of what is lost.
+    # An output of zeros stays zero at any precision, and so cannot show what is lost.
     for_lower_precision: str | None = None
 
     @property

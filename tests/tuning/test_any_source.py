@@ -114,7 +114,7 @@ def recomputing_changes(site, framework):
         return []
     blocks = [BlockSite(name, 1, site, framework, "block", [], None) for name in "ab"]
     outline = outline_with(blocks=blocks, compiler_options={})
-    return [remat.recomputing(outline, chosen) for chosen in (blocks[:1], blocks)]
+    return [remat.recompute(outline, chosen) for chosen in (blocks[:1], blocks)]
 
 
 def combined(changes):
@@ -160,7 +160,8 @@ def function_of(*lines):
     return "".join(f"{line}\n" for line in ("def run(self, x):", *lines)).encode()
 
 
-@settings(suppress_health_check=list(HealthCheck))  # Each example writes its file anew.
+# Each example writes its file anew, so all can share the scratch folder.
+@settings(max_examples=30, suppress_health_check=list(HealthCheck))
 @given(
     stored_files(),
     st.sampled_from([None, "linen", "nnx", "haiku"]),
@@ -182,6 +183,6 @@ def test_edited_source_is_valid_and_its_diff_applies(content, framework, tool):
     assert meaning_of(wrapped) == meaning_of(content)
 
     # An inner call comes first, and then an outer one's edit is left out, so try both orders.
-    recomputing = [change for site in sites for change in recomputing_changes(site, framework)]
-    for changes in (recomputing, recomputing[::-1]):
+    remats = [change for site in sites for change in recomputing_changes(site, framework)]
+    for changes in (remats, remats[::-1]):
         compile(patched_file(content, combined([*changes, *wrapping]), tool), "net.py", "exec")

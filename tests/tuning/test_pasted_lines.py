@@ -4,14 +4,16 @@ from pathlib import Path
 
 import jax
 import pytest
-from support.tuning import EQUINOX, FUNCTIONS, LINEN, NNX, measured, pasted, search_of
+from support.tuned_models import EQUINOX, LINEN, NNX
+from support.tuning import FUNCTIONS, fingerprint, measured, pasted, search_of
 
 from jaxprof.analysis.fusion import SlowFusion
 from jaxprof.tuning.change import ORIGINAL, Change
 from jaxprof.tuning.options import Limits
 from jaxprof.tuning.xla import donation, fusion, precision, remat, scans
 
-SOURCES = {"linen": LINEN, "nnx": NNX, "equinox": EQUINOX, "function": FUNCTIONS}
+FUNCTION = FUNCTIONS.replace("(512, 16)", "(128, 16)")
+SOURCES = {"linen": LINEN, "nnx": NNX, "equinox": EQUINOX, "function": FUNCTION}
 EACH = pytest.mark.parametrize("framework", SOURCES)
 NO_LIBRARY = Change("no library", compiler_options={"xla_cpu_experimental_ynn_fusion_type": ""})
 
@@ -19,7 +21,7 @@ NO_LIBRARY = Change("no library", compiler_options={"xla_cpu_experimental_ynn_fu
 def assert_pastes(search, tried, name):
     assert tried.trial, tried.candidate.reason
     ours = measured(search, tried.change)
-    assert ours != measured(search, ORIGINAL)
+    assert ours != fingerprint(search.bench._original.loaded.program.compiled)
     assert pasted(tried.candidate, name) == ours
 
 
@@ -47,7 +49,7 @@ def test_remat_takes_the_fewest_blocks_that_fit_and_donates_too(framework):
             count = first.candidate.change.partition(";")[0].count(",") + 1
             assert count < 4 and f" < {count} else " in first.candidate.patch
             blocks = [x for x in search.outline.blocks if len(x.layers) == 4][: count - 1]
-            fewer = remat.recomputing(search.outline, blocks) or ORIGINAL
+            fewer = remat.recompute(search.outline, blocks) or ORIGINAL
             assert search.assess(fewer).memory_bytes > most
         assert Path("users_net.py").read_text() == SOURCES[framework]
         assert_pastes(search, first, "step")
@@ -65,7 +67,7 @@ def test_donation_gets_a_jit_of_its_own_and_says_that_the_old_arrays_are_gone(fr
 
 
 def test_a_scan_is_unrolled():
-    with search_of(FUNCTIONS, "model") as search:
+    with search_of(FUNCTION, "model") as search:
         scans.run(search)
         assert search.tried[0].candidate.change == "unroll=4 at users_net.py:7"
         assert (
@@ -106,7 +108,7 @@ def test_barriers_and_bfloat16_for_some_layers_combine_on_one_line(framework):
 
 
 def test_a_lower_matmul_precision():
-    with search_of(FUNCTIONS, "model", Limits(0.1)) as search:
+    with search_of(FUNCTION, "model", Limits(0.1)) as search:
         precision.run(search)
         assert search.tried[1].candidate.change == "bfloat16 matmuls, summed in float32"
         before = jax.config.jax_default_matmul_precision
@@ -115,6 +117,20 @@ def test_a_lower_matmul_precision():
 
 
 def test_an_edit_that_leaves_the_program_as_it_was_is_not_timed():
-    with search_of(FUNCTIONS, "model") as search:
+    with search_of(FUNCTION, "model") as search:
         edits = search.outline.scans[0].site.set_keyword("unroll", "1")
         assert search.attempt(Change("same", edits=edits)).candidate.verdict == "skipped"
+
+
+def test_a_layer_that_only_unpacks_an_array_has_no_line_to_edit():
+    source = """
+import numpy as np
+def attend(x):
+    q, k = x
+    return q @ k
+def model():
+    return attend, np.ones((2, 4, 4), "f")
+"""
+    with search_of(source, "model") as search:
+        assert len(search.case.rows) > 1
+        assert {each.site.place for each in search.outline.layers.values()} == {"users_net.py:5"}

@@ -17,7 +17,7 @@ from support.tuning import search_of
 from jaxprof.tuning.change import Change
 from jaxprof.tuning.options import Limits
 from jaxprof.tuning.xla import donation, precision
-from jaxprof.tuning.xla.lines import EACH_CALL
+from jaxprof.tuning.xla.lines_to_paste import EACH_CALL
 
 OPTION = Change("wide", compiler_options={"xla_cpu_prefer_vector_width": 512})
 BFLOAT16 = Change("bfloat16", settings={"dtype": "bfloat16"})
@@ -178,7 +178,7 @@ def plain(names):
 @pytest.fixture(autouse=True)
 def few_calls(monkeypatch):
     monkeypatch.setenv("KERAS_BACKEND", "jax")
-    monkeypatch.setattr("jaxprof.tuning.xla.answers._LATER_CHECKED", ())
+    monkeypatch.setattr("jaxprof.tuning.xla.reference._LATER_CHECKED", ())
 
 
 def outputs_of(lines, each_call=None):
@@ -213,7 +213,7 @@ def outputs_of(lines, each_call=None):
 def test_the_lines_and_the_check_carry_the_state(source, each_call):
     with search_of(START + source, "model") as search:
         lines = search.outline.advice(OPTION).lines
-        assert list(search.bench._original.reference.answers) == [1, 3]
+        assert list(search.bench._original.reference.by_call) == [1, 3]
         assert not search.outline.calling.obstacle
     found, expected, _ = outputs_of(lines, each_call)
     assert not np.allclose(expected[0], expected[2])

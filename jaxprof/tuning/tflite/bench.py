@@ -56,7 +56,7 @@ class TFLiteBench:
     def profile(self, change: Change) -> tuple[Case, ModelFacts]:
         spec, facts = changed_spec(self._spec, change), model_facts(self._models)
         with nullcontext() if change is ORIGINAL else _as_rejection():
-            case = self._measured(spec, self._sampling)
+            case = self._measure(spec, self._sampling)
         settings = {"quantize": spec.quantize, "keep_float": ", ".join(spec.edge.keep_float)}
         own = {name: value for name, value in settings.items() if value}
         return with_this_machine(case), replace(facts, settings=facts.settings | own)
@@ -66,23 +66,38 @@ class TFLiteBench:
         self._backend.check(spec, self._progress)
         self._expected = self._backend.whole(spec, self._sampling, TURN_S, with_outputs=True)
         self._comparability = comparability_of(self._expected_values(spec, self._expected))
-        original = self._checked(spec, self._expected)
-        random = [] if any(x.endswith(".npy") for x in spec.model.input_texts) else ["inputs"]
-        if not spec.model.tflite_file:
-            random = self._models.traced(spec.variant).random
-        if len(self._spec.edge.calibration_data) or (spec.model.tflite_file and spec.model.inputs):
-            random = [each for each in random if each != "inputs"]
-        own_error = original.error or 0
-        rounding = max(USUAL_ERROR, _AS_ACCURATE * own_error if math.isfinite(own_error) else 0)
+        original = self._check_outputs(spec, self._expected)
+        rounding = USUAL_ERROR
+        if original.error and math.isfinite(original.error):
+            rounding = max(USUAL_ERROR, _AS_ACCURATE * original.error)
         board = self._backend.unmeasured(spec).board
-        cores = board.cores if board else None
-        return TFLiteOutline(original, rounding, random, self._spec, cores, self._comparability)
+        return TFLiteOutline(
+            original=original,
+            rounding=rounding,
+            random=self._what_is_random(spec),
+            spec=self._spec,
+            cores=board.cores if board else None,
+            comparability=self._comparability,
+        )
+
+    def _what_is_random(self, spec: CaseSpec) -> list[str]:
+        """`weights` and `inputs`, where jaxprof made them up."""
+        model, is_calibrated = spec.model, len(self._spec.edge.calibration_data) > 0
+        if model.tflite_file:
+            has_inputs = model.inputs or any(x.endswith(".npy") for x in model.input_texts)
+            return [] if has_inputs or is_calibrated else ["inputs"]
+        random = self._models.traced(spec.variant).random
+        return [each for each in random if each != "inputs"] if is_calibrated else random
 
     def _expected_values(self, spec: CaseSpec, original: Whole) -> list[Any]:
-        """JAX's outputs, since an int8 model has neither NaN nor a zero of 0. A file's own."""
+        """The outputs that say whether changes can be checked.
+
+        They are JAX's, since an int8 model has neither NaN nor a zero of 0. A .tflite file has
+        only its own.
+        """
         made = self._backend.deployable(spec)
         if not made.conversion:
-            return list(map(_decoded, original.outputs))
+            return list(map(_decode_floats, original.outputs))
         path = made.file.path.with_name(REFERENCES)
         return [
             np.fromfile(path, entry["dtype"], math.prod(entry["shape"]), offset=entry["offset"])
@@ -93,42 +108,40 @@ class TFLiteBench:
     def assess(self, change: Change) -> Trial:
         spec = changed_spec(self._spec, change)
         with _as_rejection():
-            if spec.quantize == "int8":  # Or its error would say nothing of real inputs.
+            if spec.quantize == "int8":  # Or the error would say nothing of real inputs.
                 require_calibration(self._models.traced(spec.variant), spec.edge.calibration_data)
             made = self._backend.deployable(spec)
         own = {row.layer: row.own_error for row in made.case.rows if row.own_error is not None}
         return Trial(error=made.conversion.rms_error if made.conversion else None, own_errors=own)
 
     def trial(self, change: Change, effort: Effort) -> Trial:
-        specs = [changed_spec(self._spec, each) for each in (ORIGINAL, change)]
-        spec = specs[1]
+        original, spec = changed_spec(self._spec, ORIGINAL), changed_spec(self._spec, change)
         with _as_rejection():
             self._check_gpu(spec)
             self._backend.check(spec, self._progress)
             first = self._backend.whole(spec, self._sampling, TURN_S, with_outputs=True)
-            trial = self._checked(spec, first)
+            trial = self._check_outputs(spec, first)
             if trial.error is None or math.isinf(trial.error):
                 return trial
-            pairs = in_alternation(partial(self._turn, specs[0]), partial(self._turn, spec), effort)
+            pairs = in_alternation(partial(self._turn, original), partial(self._turn, spec), effort)
             trial = replace(trial, pairs_ms=pairs)
             if effort.wants_layers and self._sampling.in_model:
-                return replace(trial, shares=shares_of(self._measured(spec, _FOR_SHARES)))
+                return replace(trial, shares=shares_of(self._measure(spec, _FOR_SHARES)))
         return trial
 
     def _check_gpu(self, spec: CaseSpec) -> None:
-        if (
-            spec.accelerator
-            and spec.accelerator.is_gpu
-            and spec.accelerator != self._spec.accelerator
-        ):
-            try:
-                adapters = self._backend.gpus(spec)
-            except RequestError as error:
-                raise Unavailable(error.cause.rstrip(".")) from None
-            if all(each.is_software for each in adapters):
-                raise Unavailable(f"the only GPU, {adapters[0].name}, is software on the CPU")
+        """Raises Unavailable if the change moves the model to a GPU that is not really there."""
+        accelerator = spec.accelerator
+        if not (accelerator and accelerator.is_gpu) or accelerator == self._spec.accelerator:
+            return
+        try:
+            adapters = self._backend.gpus(spec)
+        except RequestError as error:
+            raise Unavailable(error.cause.rstrip(".")) from None
+        if all(each.is_software for each in adapters):
+            raise Unavailable(f"the only GPU, {adapters[0].name}, is software on the CPU")
 
-    def _measured(self, spec: CaseSpec, sampling: Sampling) -> Case:
+    def _measure(self, spec: CaseSpec, sampling: Sampling) -> Case:
         try:
             spec = self._backend.check(spec, self._progress)
             return self._backend.measure(spec, sampling, self._progress)
@@ -138,7 +151,7 @@ class TFLiteBench:
     def _turn(self, spec: CaseSpec) -> list[float]:
         return self._backend.whole(spec, self._sampling, TURN_S).samples
 
-    def _checked(self, spec: CaseSpec, found: Whole) -> Trial:
+    def _check_outputs(self, spec: CaseSpec, found: Whole) -> Trial:
         """A converted model is held against JAX, and a file against how the original ran it."""
         assert self._expected
         if self._comparability.for_any_change:
@@ -146,7 +159,7 @@ class TFLiteBench:
         deviations = [asdict(each) for each in found.errors]
         if spec.model.tflite_file:
             pairs = zip(found.outputs, self._expected.outputs, strict=True)
-            deviations = [deviation.deviation(*map(_decoded, pair)) for pair in pairs]
+            deviations = [deviation.deviation(*map(_decode_floats, pair)) for pair in pairs]
         if not all(each["finite"] for each in deviations):
             return Trial(found.memory_peak, math.inf)
         errors = [each["rms"] for each in deviations if each["rms"] is not None]
@@ -158,7 +171,7 @@ class TFLiteBench:
 open_bench = TFLiteBench
 
 
-def _decoded(values: str) -> Any:
+def _decode_floats(values: str) -> Any:
     return np.frombuffer(base64.b64decode(values), "<f4")
 
 

@@ -49,7 +49,9 @@ class TFLiteOutline:
         name = str(spec.model.target) if spec.model.is_named else "model.py:model"
         file = str(given or re.sub(r"\W", "_", name.rpartition(":")[2]) + ".tflite")
         if not given:
-            lines.append(shlex.join(["jaxprof", "convert", name, *_flags(spec), "-o", file]))
+            lines.append(
+                shlex.join(["jaxprof", "convert", name, *_convert_flags(spec), "-o", file])
+            )
         accelerator = spec.accelerator or Accelerator("cpu")
         words = ["jaxprof", "layers", file, "--device", spec.device, "--threads", str(spec.threads)]
         how = f"# Load it with num_threads={spec.threads}."
@@ -60,13 +62,16 @@ class TFLiteOutline:
         edge = spec.edge
         others = {"ssh-config": edge.ssh_config, "board-python": edge.board_python}
         others |= {"delegate": edge.delegate, "method": spec.signature}
-        words += [x for flag, value in others.items() if value for x in (f"--{flag}", value)]
+        for flag, value in others.items():
+            if value:
+                words += [f"--{flag}", value]
         words += [f"--delegate-arg={key}={value}" for key, value in edge.delegate_args.items()]
         lines += [f"{how} This measures it so:", shlex.join(words)]
         return Advice("".join(f"{line}\n" for line in lines))
 
 
-def _flags(spec: CaseSpec) -> Iterator[str]:
+def _convert_flags(spec: CaseSpec) -> Iterator[str]:
+    """The options with which `jaxprof convert` makes this case's file."""
     model, size = spec.model, spec.variant.size
 
     def as_file(data: object, stand_in: str) -> str:
@@ -76,7 +81,7 @@ def _flags(spec: CaseSpec) -> Iterator[str]:
         "--input": [*model.input_texts, *(f"input{at}.npy" for at in range(len(model.inputs)))],
         "--batch": [spec.variant.batch],
         "--size": ["x".join(map(str, size)) if isinstance(size, tuple) else size],
-        "--weights": [model.weights is not None and as_file(model.weights, "WEIGHTS")],
+        "--weights": [] if model.weights is None else [as_file(model.weights, "WEIGHTS")],
         "--arg": [mask_text(f"{name}={value!r}") for name, value in model.args.items()],
         "--call-arg": [mask_text(f"{name}={value!r}") for name, value in model.call_args.items()],
         "--method": [model.method],
@@ -86,4 +91,5 @@ def _flags(spec: CaseSpec) -> Iterator[str]:
         "--keep-float": list(spec.edge.keep_float) if spec.quantize else [],
     }
     for flag, given in values.items():
-        yield from (word for value in given if value for word in (flag, str(value)))
+        for value in filter(None, given):
+            yield from (flag, str(value))

@@ -9,7 +9,7 @@ from jaxprof.tuning.search import Search, fewest
 from jaxprof.tuning.tflite.outline import KEEP_FLOAT, QUANTIZE, TFLiteOutline
 
 NAME = "quantisation"
-# fp16 is no faster on a CPU, and int4 is seldom accurate enough, so those come last.
+# fp16 is no faster on a CPU, and int4 is seldom accurate enough, so those two come last.
 _MODES = {
     "int8": "Integer weights and activations have the fastest kernels on most CPUs.",
     "dynamic": "Integer weights, with activations that are scaled as it runs, need no calibration.",
@@ -28,10 +28,10 @@ def run(search: Search[TFLiteOutline]) -> None:
         return search.leave_out(f"its error could not be measured, since {reason}")
     for mode in [spec.quantize] if spec.quantize else _MODES:
         change = _within_limit(search, mode)
-        if change and (mode, change.settings[KEEP_FLOAT]) != (
-            spec.quantize,
-            [*spec.edge.keep_float],
-        ):
+        if change is None:
+            continue
+        keeps_the_same = change.settings[KEEP_FLOAT] == list(spec.edge.keep_float)
+        if not (mode == spec.quantize and keeps_the_same):
             search.attempt(change)
 
 
@@ -41,7 +41,7 @@ def _change(mode: str, kept: Sequence[str]) -> Change:
 
 
 def _within_limit(search: Search[TFLiteOutline], mode: str) -> Change | None:
-    """If no choice of layers is within it, this gives the nearest."""
+    """The mode with the fewest float layers that meets --max-error, or else comes nearest."""
     given = list(search.outline.spec.edge.keep_float)
     if not (plain := search.assess(_change(mode, given))):
         return None
@@ -58,13 +58,13 @@ def _within_limit(search: Search[TFLiteOutline], mode: str) -> Change | None:
         return errors[count] <= search.max_error
 
     # With every such layer in float, it would be the float model.
-    if errors[0] <= search.max_error or not worst[1:]:
+    if errors[0] <= search.max_error or len(worst) <= 1:
         return keeping(0)
     count = fewest(len(worst) - 1, is_enough, _guess(own, worst, search.max_error))
     return keeping(count or min(errors, key=errors.__getitem__))
 
 
 def _guess(own: Mapping[str, float], worst: Sequence[str], limit: float) -> int:
-    """Supposing that the layers' errors are independent."""
+    """How many of the worst layers must stay float, if the layers' errors are independent."""
     counts = range(1, len(worst) + 1)
     return next(n for n in counts if math.hypot(*(own[name] for name in worst[n:])) <= limit)

@@ -42,7 +42,7 @@ def takes_module(traced: TracedModel) -> bool:
 
 
 def call_arguments(traced: TracedModel) -> list[Argument]:
-    """A function's include its weights. Those of a module's own method are only its inputs."""
+    """A function's arguments include its weights. A module's own method takes only inputs."""
     source, weights = traced.source, traced.model.weights
     inputs = (traced.forward_graph or traced.graph).block.inputs
     shapes, count = _shapes(inputs), len(weights.items)
@@ -51,7 +51,8 @@ def call_arguments(traced: TracedModel) -> list[Argument]:
     parameters, held = dict(source.parameters), {}
     if takes_module(traced):
         held = {0: weights.tree(shapes[:count])}
-        parameters = dict(parameters_of(source.function)) if callable(source.method) else parameters
+        if callable(source.method):
+            parameters = dict(parameters_of(source.function))
     elif traced.model.framework == "function":
         held = weights.tree(shapes[:count])
     names = [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
@@ -64,19 +65,19 @@ def call_arguments(traced: TracedModel) -> list[Argument]:
 
     found = [
         argument(names[at] if at < len(names) else f"input{at}", at, tree)
-        for at, tree in enumerate(_inserted(positional, held))
+        for at, tree in enumerate(_with_weights(positional, held))
     ]
     return found + [argument(name, None, tree) for name, tree in keywords.items()]
 
 
-def sharing_arrays(traced: TracedModel) -> set[int]:
+def arguments_sharing_arrays(traced: TracedModel) -> set[int]:
     """The positional arguments with an array that the call also gets in another place.
 
-    JAX refuses to donate such an array, and one that is closed over would be gone for later calls.
+    JAX refuses to donate such an array, and a closed-over array would be gone for later calls.
     """
     source = traced.source
     held = {0: source.target} if takes_module(traced) else dict(source.weight_args)
-    given = [split_arrays(each)[1] for each in _inserted(source.inputs, held)]
+    given = [split_arrays(each)[1] for each in _with_weights(source.inputs, held)]
     counts = Counter(id(array) for arrays in given for array in arrays)
     counts.update(map(id, traced.graph.constants.values()))
     return {
@@ -86,7 +87,8 @@ def sharing_arrays(traced: TracedModel) -> set[int]:
     }
 
 
-def donating(traced: TracedModel, positions: Collection[int]) -> TracedModel:
+def donate_arguments(traced: TracedModel, positions: Collection[int]) -> TracedModel:
+    """The model as it would be traced with these positional arguments donated."""
     graph, made = traced.graph, set(traced.graph.whole.outputs)
     given = [
         x for each in call_arguments(traced) if each.position in positions for x in each.values
@@ -95,12 +97,12 @@ def donating(traced: TracedModel, positions: Collection[int]) -> TracedModel:
     old, new = _shapes(given), _shapes(results)
     pairs = donations([JitCall(old, new)], old, new)
     (whole,) = pieces_of([graph.whole.ops], graph.block.outputs)
-    heirs = {old: new for old, new in graph.whole.heirs.items() if old in graph.constants}
-    whole = whole.donating(heirs | {given[at]: results[result] for at, result in pairs.items()})
-    return replace(traced, graph=replace(graph, whole=whole))
+    aliases = {old: new for old, new in graph.whole.heirs.items() if old in graph.constants}
+    aliases |= {given[at]: results[result] for at, result in pairs.items()}
+    return replace(traced, graph=replace(graph, whole=whole.donating(aliases)))
 
 
-def _inserted(inputs: Sequence[Any], held: dict[int, Any]) -> list[Any]:
+def _with_weights(inputs: Sequence[Any], held: dict[int, Any]) -> list[Any]:
     arguments = list(inputs)
     for at in sorted(held):
         arguments.insert(at, held[at])

@@ -39,21 +39,23 @@ from jaxprof.sources.tracing.tracer import TracedModel
 from jaxprof.tuning.bench import TURN_S, Effort, Rejected, Trial, Unavailable, in_alternation
 from jaxprof.tuning.change import ORIGINAL, Change
 from jaxprof.tuning.comparability import Comparability
-from jaxprof.tuning.xla.answers import Arrays, Reference, Runnable, reference_of
-from jaxprof.tuning.xla.arguments import donating
-from jaxprof.tuning.xla.describing import outline_of
+from jaxprof.tuning.xla.arguments import donate_arguments
 from jaxprof.tuning.xla.outline import DONATE, DTYPE, PRECISION, XlaOutline, needs_new_jit
-from jaxprof.tuning.xla.patching import patched
+from jaxprof.tuning.xla.outline_builder import build_outline
+from jaxprof.tuning.xla.patching import patch_functions
+from jaxprof.tuning.xla.reference import Arrays, Reference, Runnable, measure_reference
 from jaxprof.tuning.xla.state import arrays_of
 
 _MOST_CALLS_IN_A_TURN = 200
 _TRACED_CALLS = 3
-# A model that does not fit is checked at the first of these that does. A batch norm needs two.
+# A call that is longer than this is timed only once in a turn.
+_LONG_CALL_MS = 10_000 * TURN_S
+# A model that does not fit is checked at the first batch that does. A batch norm needs two.
 _SMALL_BATCHES = (2, 1)
 
 
 @dataclass(frozen=True)
-class _Loaded:
+class _LoadedModel:
     """A compiled model with its arrays."""
 
     traced: TracedModel
@@ -76,8 +78,8 @@ class _Loaded:
 class _Original:
     """What candidates are checked against. It has a smaller batch if the user's does not fit."""
 
-    traced: TracedModel  # as it was traced, before it was put on a device
-    loaded: _Loaded
+    traced: TracedModel  # before the model was put on a device
+    loaded: _LoadedModel
     reference: Reference
 
 
@@ -109,15 +111,17 @@ class XlaBench:
                     case = replace(case, out_of_memory=error.shortage)
                 except CutShort as cut:
                     raise cut.reason from None
-        precision = {name: x for name, x in change.settings.items() if name == PRECISION}
-        return with_this_machine(case), replace(
-            self._facts, settings=self._facts.settings | precision
-        )
+        settings = dict(self._facts.settings)
+        if PRECISION in change.settings:
+            settings[PRECISION] = change.settings[PRECISION]
+        return with_this_machine(case), replace(self._facts, settings=settings)
 
     def prepare(self, can_run: bool) -> XlaOutline:
         keep_freed_memory()
         with _as_rejection():
-            self._original = self._ready(self._traced) if can_run else self._at_a_small_batch()
+            self._original = (
+                self._load_original(self._traced) if can_run else self._load_at_a_small_batch()
+            )
             with self._placed(self._traced) as (traced, device):
                 if self._original and can_run:
                     program = self._original.loaded.program
@@ -129,21 +133,23 @@ class XlaBench:
             reference = self._original.reference
             checked_batch = None if can_run else self._original.traced.variant.batch
         original = Trial(_bytes_of(program), 0.0)
-        self._outline = outline_of(self._traced, device, original, reference, checked_batch)
+        self._outline = build_outline(self._traced, device, original, reference, checked_batch)
         return self._outline
 
-    def _ready(self, unplaced: TracedModel) -> _Original:
+    def _load_original(self, unplaced: TracedModel) -> _Original:
         with self._placed(unplaced) as (traced, device):
-            loaded = self._loaded(traced, device)
+            loaded = self._load(traced, device)
             dtype = "tf32" if uses_tf32(traced.graph, device) else static_case(traced).dtype
-            return _Original(unplaced, loaded, reference_of(loaded.runnable(), dtype))
+            return _Original(unplaced, loaded, measure_reference(loaded.runnable(), dtype))
 
-    def _at_a_small_batch(self) -> _Original | None:
+    def _load_at_a_small_batch(self) -> _Original | None:
         shares = self._spec.data_parallel or 1
         for batch in (shares * each for each in _SMALL_BATCHES):
             if batch < (self._traced.inputs.batch or 0):
                 with suppress(Rejected), _as_rejection():
-                    return self._ready(self._retraced(replace(self._spec.variant, batch=batch)))
+                    return self._load_original(
+                        self._retrace(replace(self._spec.variant, batch=batch))
+                    )
         return None
 
     def assess(self, change: Change) -> Trial:
@@ -156,30 +162,30 @@ class XlaBench:
         calling, original = self._outline.calling, self._original
         if calling.obstacle and needs_new_jit(calling, change):
             raise Unavailable(calling.obstacle)
-        if not original:  # There is nothing to time it against, or to check it by.
+        if not original:  # There is nothing to time or to check the change against.
             return self.assess(change)
         release_memory()
         with _as_rejection(), self._placed(self._changed(change, original.traced)) as placed:
             traced, device = placed
             _check_options(change, device)
-            changed = self._loaded(traced, device, original.loaded)
+            changed = self._load(traced, device, original.loaded)
             programs = changed.program.lowered, original.loaded.program.lowered
             if (change.edits or change.settings) and len({x.as_text() for x in programs}) == 1:
                 raise Unavailable("it changes nothing in this model")
-            counts = _counts(changed, device)
+            counts = _count_branches(changed, device)
             error = original.reference.error_of(changed.runnable())
             if original.traced is self._traced:
                 trial = Trial(_bytes_of(changed.program), error)
                 if error is None or math.isinf(error):
                     return trial
-                return self._timed(trial, original.loaded, changed, counts, device, effort)
+                return self._add_times(trial, original.loaded, changed, counts, device, effort)
         return replace(self.assess(change), error=error)
 
-    def _timed(
+    def _add_times(
         self,
         trial: Trial,
-        original: _Loaded,
-        changed: _Loaded,
+        original: _LoadedModel,
+        changed: _LoadedModel,
         counts: Any,
         device: Device,
         effort: Effort,
@@ -191,7 +197,7 @@ class XlaBench:
                 return replace(trial, shares=self._shares(changed, counts, device))
         return trial
 
-    def _retraced(self, variant: Variant) -> TracedModel:
+    def _retrace(self, variant: Variant) -> TracedModel:
         with closing(Models(self._spec.model, [variant])) as models:
             models.jax_device = self._jax_device
             return models.traced(variant)
@@ -201,16 +207,16 @@ class XlaBench:
         if change.edits or settings.keys() & {DTYPE, PRECISION}:
             variant = replace(original.variant, dtype=settings.get(DTYPE, original.variant.dtype))
             with ExitStack() as changes:
-                changes.enter_context(patched(change.edits))
+                changes.enter_context(patch_functions(change.edits))
                 if PRECISION in settings:
                     changes.enter_context(jax.default_matmul_precision(settings[PRECISION]))
-                traced = self._retraced(variant)
+                traced = self._retrace(variant)
             if _weight_paths(traced) != _weight_paths(original):
                 raise Rejected("it would rename weights, so your checkpoints would not load")
             if len(traced.graph.block.outputs) != len(original.graph.block.outputs):
                 raise Rejected("it would change what the model returns, or the state that it keeps")
         if DONATE in settings:
-            traced = donating(traced, settings[DONATE])
+            traced = donate_arguments(traced, settings[DONATE])
         options = {**traced.graph.compiler_options, **change.compiler_options}
         return replace(traced, graph=replace(traced.graph, compiler_options=options))
 
@@ -220,8 +226,10 @@ class XlaBench:
         with jax.set_mesh(None), placed as found, jax.default_device(found[1].jax_device):
             yield found
 
-    def _loaded(self, traced: TracedModel, device: Device, like: _Loaded | None = None) -> _Loaded:
-        """It shares the arrays of `like`, so that only the change sets them apart."""
+    def _load(
+        self, traced: TracedModel, device: Device, like: _LoadedModel | None = None
+    ) -> _LoadedModel:
+        """The model shares the arrays of `like`, so that only the change sets the two apart."""
         graph = traced.graph
         job = Job(graph.whole, ScopedModel(graph), graph.compiler_options)
         program = compile_one(job, device)
@@ -237,18 +245,18 @@ class XlaBench:
             value: place(known[value] if value in known else load(), value, device)
             for value, load in traced.loaders().items()
         }
-        return _Loaded(traced, job, program, given)
+        return _LoadedModel(traced, job, program, given)
 
     def _turn(self, program: Executable, feed: Feed) -> list[float]:
-        """A first call finds the other's arrays in the caches, which only a short one feels."""
+        """A first call finds the other model's arrays in the caches. That slows a short call."""
         stopwatch = Stopwatch(program, self._sampling)
         stopwatch.burst(feed, 1)
         (first_ms,) = stopwatch.bursts[0].samples_ms
-        if first_ms < 10_000 * TURN_S:
+        if first_ms < _LONG_CALL_MS:
             stopwatch.burst(feed, min(math.ceil(1000 * TURN_S / first_ms), _MOST_CALLS_IN_A_TURN))
         return stopwatch.bursts[-1].samples_ms
 
-    def _shares(self, model: _Loaded, counts: Any, device: Device) -> dict[str, float]:
+    def _shares(self, model: _LoadedModel, counts: Any, device: Device) -> dict[str, float]:
         graph = model.traced.graph
         profiled = ProfiledModel(
             graph, counts, model.job, model.program, model.feed(), device, self._sampling
@@ -294,8 +302,8 @@ def _weight_paths(traced: TracedModel) -> list[object]:
     return [(each.collection, each.path) for each in traced.model.weights.items]
 
 
-def _counts(model: _Loaded, device: Device) -> Any:
-    """It also stops a while loop that the change keeps from ending."""
+def _count_branches(model: _LoadedModel, device: Device) -> Any:
+    """How often each branch runs. Counting also stops a while loop that would never end."""
     graph = model.traced.graph
     if not (counting := CountingModel(graph)).branches:
         return {}

@@ -11,7 +11,7 @@ NAME = "compiler options"
 _LIBRARY, _COMMANDS = "xla_cpu_experimental_ynn_fusion_type", "xla_gpu_enable_command_buffer"
 _ALL_COMMANDS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"
 
-# The change, the reason to try it, and its options.
+# For each platform: a change's name, the reason to try it, and its options.
 OPTIONS: dict[str, list[tuple[str, str, dict[str, Any]]]] = {
     "cpu": [
         (

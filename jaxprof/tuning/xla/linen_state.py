@@ -16,7 +16,7 @@ from jaxprof.sources.trees import split_arrays
 
 @dataclass(frozen=True)
 class LinenState:
-    mutable: Sequence[str] | bool = False  # as `apply` must be given it
+    mutable: Sequence[str] | bool = False  # the argument that `apply` needs
     carried: Sequence[str] = ()
     is_made_by_first_call: bool = False  # Later calls are then not the program that was measured.
 
@@ -36,9 +36,10 @@ def linen_state(traced: TracedModel) -> LinenState:
 
 
 def _state_of(traced: TracedModel, model: LinenModel) -> LinenState:
-    """A collection that comes back as it was given is state. Any other may be `sow`'s output.
+    """A collection that comes back as it was given is state. Another may be `sow`'s output.
 
-    Carrying that would make it grow or add up, so it is state only if the call needs it.
+    Carried along, `sow`'s output would grow or add up, so such a collection is state only if the
+    call needs it.
     """
     given = model.weights.tree([each.like for each in model.weights.items])
     calls = _Calls(traced, model)
@@ -56,8 +57,11 @@ def _state_of(traced: TracedModel, model: LinenModel) -> LinenState:
     carried = [name for name in updated if name in made or name not in changed_form]
     # A DenyList cannot be pasted without an import, so what it lets through is named.
     named = model.mutable_filter if isinstance(model.mutable_filter, set) else ()
-    mutable = model.mutable_filter is True or sorted({*updated, *named})
-    return LinenState(mutable, carried, bool(made))
+    return LinenState(
+        mutable=True if model.mutable_filter is True else sorted({*updated, *named}),
+        carried=carried,
+        is_made_by_first_call=bool(made),
+    )
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,13 @@ from jaxprof.tuning.change import Change
 from jaxprof.tuning.comparability import Comparability
 from jaxprof.tuning.diffs import diff_of
 from jaxprof.tuning.source_code import Site
-from jaxprof.tuning.xla.lines import Calling, JitSettings, cast_lines, jit_lines, setup_lines
+from jaxprof.tuning.xla.lines_to_paste import (
+    CallingConvention,
+    JitSettings,
+    cast_lines,
+    jit_lines,
+    setup_lines,
+)
 
 # A change's settings.
 DONATE, DTYPE, PRECISION = "donate_argnums", "dtype", "matmul_precision"
@@ -18,7 +24,7 @@ DONATE, DTYPE, PRECISION = "donate_argnums", "dtype", "matmul_precision"
 @dataclass(frozen=True)
 class LayerSite:
     site: Site
-    framework: str | None  # if the site calls one of its own layers, such as a Dense
+    framework: str | None  # if the site calls a framework's own layer, such as a Dense
     other_caller: str | None  # a place outside the tuned call that also runs the site
 
 
@@ -51,21 +57,22 @@ class XlaOutline:
     comparability: Comparability
     checked_batch: int | None
     platform: str
-    calling: Calling
+    calling: CallingConvention
     compiler_options: Mapping[str, Any]  # the model's own
     has_exact_products: bool  # Some float32 product asks for more than the default precision.
     layers: Mapping[str, LayerSite]
     blocks: list[BlockSite]
     scans: list[ScanSite]
-    donatable: Mapping[
-        int, str
-    ]  # the names of the arguments that could be donated too, by position
+    # By position, the names of the arguments that could be donated too.
+    donatable: Mapping[int, str]
 
     def options_to_keep_barriers(self) -> dict[str, str]:
         """Up to jax 0.10, a CPU's compiler removes barriers before it fuses and schedules."""
+        if self.platform != "cpu":
+            return {}
         name = "xla_disable_hlo_passes"
         passes = filter(None, [self.compiler_options.get(name), "cse_barrier_expander"])
-        return {name: ",".join(passes)} if self.platform == "cpu" else {}
+        return {name: ",".join(passes)}
 
     def advice(self, change: Change) -> Advice:
         calling, settings = self.calling, change.settings
@@ -76,15 +83,17 @@ class XlaOutline:
             lines += cast_lines(calling, settings[DTYPE])
         if needs_new_jit(calling, change):
             jit = JitSettings(
-                {**self.compiler_options, **change.compiler_options},
-                settings.get(DONATE, calling.donated),
-                settings.get(PRECISION),
+                compiler_options={**self.compiler_options, **change.compiler_options},
+                donated=settings.get(DONATE, calling.donated),
+                matmul_precision=settings.get(PRECISION),
             )
             lines += jit_lines(calling, jit)
         return Advice("".join(f"{line}\n" for line in lines), *diff_of(change.edits))
 
 
-def needs_new_jit(calling: Calling, change: Change) -> bool:
+def needs_new_jit(calling: CallingConvention, change: Change) -> bool:
     """A function that is only given other arrays can be called as before."""
-    settings = change.settings.keys() - ({DTYPE} if calling.function else set())
+    settings = set(change.settings)
+    if calling.function:
+        settings.discard(DTYPE)
     return bool(change.compiler_options or settings)

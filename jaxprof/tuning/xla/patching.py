@@ -11,7 +11,7 @@ from jaxprof.tuning.source_code import Edit, SourceFile, apply_edits, group_by_f
 
 
 @contextmanager
-def patched(edits: Iterable[Edit]) -> Iterator[None]:
+def patch_functions(edits: Iterable[Edit]) -> Iterator[None]:
     """Applies the edits for the length of a block.
 
     What ran when a module was imported, such as a decorator, stays as it is.

@@ -32,10 +32,9 @@ def run(search: Search[XlaOutline]) -> None:
     if shared := [block for block in outline.blocks if block.blocking_caller]:
         names, caller = first_few([block.name for block in shared]), shared[0].blocking_caller
         search.leave_out(f"recomputing {names} could lose their state when {caller} runs them")
-    levels = [
-        x for depth in sorted({x.depth for x in outline.blocks}) if (x := _ranked(search, depth))
-    ]
-    changes = [_enough(search, blocks, most) for blocks in levels[:_MOST_DEPTHS]]
+    depths = sorted({block.depth for block in outline.blocks})
+    levels = [blocks for depth in depths if (blocks := _rank_blocks(search, depth))]
+    changes = [_recompute_enough(search, blocks, most) for blocks in levels[:_MOST_DEPTHS]]
     changes.append(_with_savers(search, scan_bodies(outline)))
     if not (levels or shared or any(changes)):
         search.leave_out("no call of a module or a function holds a block of layers")
@@ -43,35 +42,39 @@ def run(search: Search[XlaOutline]) -> None:
         search.attempt(change)
 
 
-def _enough(search: Search[XlaOutline], blocks: Sequence[BlockSite], most: int) -> Change | None:
-    """If even all of them are too few, it gives all."""
+def _recompute_enough(
+    search: Search[XlaOutline], blocks: Sequence[BlockSite], most: int
+) -> Change | None:
+    """Recomputes the fewest of the first blocks that fit in `most` bytes, or else all of them."""
 
     def first(number: int) -> Change | None:
-        return _with_savers(search, recomputing(search.outline, blocks[:number]))
+        return _with_savers(search, recompute(search.outline, blocks[:number]))
 
     def fits(number: int) -> bool:
-        trial = (change := first(number)) and search.assess(change)
+        change = first(number)
+        trial = search.assess(change) if change else None
         return bool(trial and trial.memory_bytes and trial.memory_bytes <= most)
 
     return first(fewest(len(blocks), fits, guess=len(blocks)) or len(blocks))
 
 
 def _with_savers(search: Search[XlaOutline], change: Change | None) -> Change | None:
-    """What saves memory at no cost leaves less to recompute."""
-    for each in search.tried if change else ():
-        is_free = each.change.is_for_memory and not each.change.edits and each.trial
-        if (
-            change
-            and is_free
-            and (each.candidate.high or 1) >= 1
-            and each.candidate.verdict != SLOWER
-        ):
+    """Adds the changes that save memory at no cost in time, which leave less to recompute."""
+    if change is None:
+        return None
+    for each in search.tried:
+        saves_memory = each.change.is_for_memory and not each.change.edits and each.trial
+        is_slower = each.candidate.verdict == SLOWER or (each.candidate.high or 1) < 1
+        if saves_memory and not is_slower:
             change = replace(change.plus(each.change) or change, why=_WHY)
     return change
 
 
-def _ranked(search: Search[XlaOutline], depth: int) -> list[BlockSite]:
-    """By the bytes that their line saves for each FLOP. Of one line's, the earliest come first."""
+def _rank_blocks(search: Search[XlaOutline], depth: int) -> list[BlockSite]:
+    """The blocks of one depth, by the bytes that their line saves for each FLOP.
+
+    The blocks of one line stay in the model's order.
+    """
     by_site: dict[Site, list[BlockSite]] = {}
     for block in search.outline.blocks:
         if block.depth == depth and not block.blocking_caller:
@@ -87,8 +90,8 @@ def _bytes_per_flop(case: Case, blocks: Sequence[BlockSite]) -> float:
     return sum(row.saved_bytes or 0 for row in rows) / (sum(row.flops or 0 for row in rows) or 1)
 
 
-def recomputing(outline: XlaOutline, blocks: Sequence[BlockSite]) -> Change | None:
-    """A line that makes several blocks changes for all, unless a loop around it can count them."""
+def recompute(outline: XlaOutline, blocks: Sequence[BlockSite]) -> Change | None:
+    """A line that makes several blocks changes for all, unless a loop around it counts them."""
     edits: list[Edit] = []
     names: list[str] = []
     for site in dict.fromkeys(block.site for block in blocks):
@@ -96,7 +99,7 @@ def recomputing(outline: XlaOutline, blocks: Sequence[BlockSite]) -> Change | No
         own = [x for x in outline.blocks if x.site == site and x.depth == chosen[0].depth]
         are_siblings = len({block.name.rpartition("/")[0] for block in own}) == 1
         loop = _loop_around(site) if are_siblings and len(chosen) < len(own) else None
-        text, imports = _recomputed(chosen[0])
+        text, imports = _remat_text(chosen[0])
         new: list[Edit] = []
         if loop:
             index, new = _index_of(loop, site)
@@ -105,16 +108,19 @@ def recomputing(outline: XlaOutline, blocks: Sequence[BlockSite]) -> Change | No
         if not overlap([*edits, *new]):  # One block's call may be an argument of another's.
             edits += new
             names += [block.name for block in (chosen if loop else own)]
-    words = f"recompute {first_few(names)}"
-    return (
-        Change(words, _WHY, outline.options_to_keep_barriers(), edits, is_for_memory=True)
-        if edits
-        else None
-    )
+    return _change(outline, f"recompute {first_few(names)}", edits) if edits else None
 
 
-def _recomputed(block: BlockSite) -> tuple[str, str]:
-    """Flax's `remat` gets the module, and not its class, so that its weights keep their names."""
+def _change(outline: XlaOutline, words: str, edits: Sequence[Edit]) -> Change:
+    options = outline.options_to_keep_barriers()
+    return Change(words, _WHY, compiler_options=options, edits=edits, is_for_memory=True)
+
+
+def _remat_text(block: BlockSite) -> tuple[str, str]:
+    """The text that replaces the block's call, and the import that this text needs.
+
+    Flax's `remat` gets the module, and not its class, so that the weights keep their names.
+    """
     call, text_of = block.site.node, block.site.source.text_of
     assert isinstance(call, ast.Call)
     if block.framework == "haiku":  # Under `jax.checkpoint`, `init` would leak its parameters.
@@ -136,7 +142,10 @@ def _recomputed(block: BlockSite) -> tuple[str, str]:
         passed += [each for each in _nnx_state_in(call) if each not in passed]
     kept = [x for x in (*call.args, *(each.value for each in call.keywords)) if x not in passed]
     used = {x.id for each in kept for x in ast.walk(each) if isinstance(x, ast.Name)}
-    own, names = next(_fresh("module", used)), dict(zip(passed, _fresh("x", used), strict=False))
+    own, names = (
+        next(_unused_names("module", used)),
+        dict(zip(passed, _unused_names("x", used), strict=False)),
+    )
     inside = [names.get(each) or text_of(each) for each in call.args]
     for each in call.keywords:
         value = names.get(each.value) or text_of(each.value)
@@ -155,13 +164,13 @@ def _nnx_state_in(call: ast.Call) -> Iterator[ast.expr]:
                 yield value
 
 
-def _fresh(stem: str, used: set[str]) -> Iterator[str]:
+def _unused_names(stem: str, used: set[str]) -> Iterator[str]:
     names = (f"{stem}{number if number > 1 else ''}" for number in count(1))
     return (name for name in names if name not in used)
 
 
 def _loop_around(site: Site) -> ast.For | None:
-    """The one `for` of its function that runs it once in each iteration."""
+    """The `for` that runs the site once in each iteration, if its function has just one."""
     scopes = ast.FunctionDef, ast.Lambda, ast.Module
     outer = takewhile(lambda node: not isinstance(node, scopes), site.source.ancestors(site.node))
     flows = ast.For, ast.While, ast.If, ast.IfExp, ast.ListComp, ast.GeneratorExp, ast.DictComp
@@ -170,7 +179,7 @@ def _loop_around(site: Site) -> ast.For | None:
 
 
 def _index_of(loop: ast.For, site: Site) -> tuple[str, list[Edit]]:
-    """The name that counts its iterations from 0, and the edits that give it one."""
+    """The name that counts the loop's iterations from 0, and any edits that add this name."""
     over, target = loop.iter, loop.target
     if isinstance(over, ast.Call) and len(over.args) == 1 and not over.keywords:
         function = getattr(over.func, "id", None)
@@ -179,11 +188,19 @@ def _index_of(loop: ast.For, site: Site) -> tuple[str, list[Edit]]:
         first = target.elts[0] if isinstance(target, ast.Tuple) else None
         if function == "enumerate" and isinstance(first, ast.Name):
             return first.id, []
-    index = next(_fresh("index", {x.id for x in site.source.parents if isinstance(x, ast.Name)}))
-    brackets = ("(", ")") if isinstance(target, ast.Tuple) else ("", "")
-    edits = site.at(target).wrap(f"{index}, {brackets[0]}", brackets[1])
-    is_bare = isinstance(over, ast.Tuple)
-    return index, edits + site.at(over).wrap("enumerate(" + "(" * is_bare, ")" + ")" * is_bare)
+    index = next(
+        _unused_names("index", {x.id for x in site.source.parents if isinstance(x, ast.Name)})
+    )
+    # A tuple may have been written without brackets.
+    if isinstance(target, ast.Tuple):
+        edits = site.at(target).wrap(f"{index}, (", ")")
+    else:
+        edits = site.at(target).wrap(f"{index}, ", "")
+    if isinstance(over, ast.Tuple):
+        edits += site.at(over).wrap("enumerate((", "))")
+    else:
+        edits += site.at(over).wrap("enumerate(", ")")
+    return index, edits
 
 
 def scan_bodies(outline: XlaOutline) -> Change | None:
@@ -200,8 +217,4 @@ def scan_bodies(outline: XlaOutline) -> Change | None:
                 edits += body.wrap("jax.checkpoint(", ")", JAX)
             places.append(site.place)
     words = f"recompute the body of the scan at {first_few(places)}"
-    return (
-        Change(words, _WHY, outline.options_to_keep_barriers(), edits, is_for_memory=True)
-        if edits
-        else None
-    )
+    return _change(outline, words, edits) if edits else None

@@ -10,10 +10,10 @@ from jaxprof.tuning.xla.outline import XlaOutline
 
 NAME = "scans"
 _WHY = "An unrolled loop has less overhead and fewer copies, and takes longer to compile."
-# A scan up to this long is also tried with no loop at all.
-_SOME, _MORE, _LONGEST_UNROLLED = 4, 16, 32
+_FIRST_FACTOR, _SECOND_FACTOR = 4, 16  # the factors to unroll by
+_LONGEST_UNROLLED = 32  # A scan up to this long is unrolled whole, and not by `_SECOND_FACTOR`.
 _MOST_SCANS = 4
-_WITHOUT_EFFECTS = ("len", "min", "max", "int")  # A bound may call these a second time.
+_WITHOUT_EFFECTS = ("len", "min", "max", "int")  # These are safe to call a second time.
 
 
 def run(search: Search[XlaOutline]) -> None:
@@ -21,11 +21,11 @@ def run(search: Search[XlaOutline]) -> None:
     if not scans:
         search.leave_out("the model's own code has no scan that could be unrolled further")
     for scan in sorted(scans.values(), key=lambda scan: -scan.length)[:_MOST_SCANS]:
-        if not unrolling_edits(scan.site, _SOME):
+        if not unrolling_edits(scan.site, _FIRST_FACTOR):
             search.leave_out(f"the loop at {scan.site.place} takes its settings from its callers")
             continue
-        most = scan.length if scan.length <= _LONGEST_UNROLLED else _MORE
-        for count in sorted({min(_SOME, most), most}):
+        most = scan.length if scan.length <= _LONGEST_UNROLLED else _SECOND_FACTOR
+        for count in sorted({min(_FIRST_FACTOR, most), most}):
             if count > scan.unroll:
                 edits = unrolling_edits(scan.site, count)
                 change = Change(f"unroll={count} at {scan.site.place}", _WHY, edits=edits)
@@ -35,7 +35,7 @@ def run(search: Search[XlaOutline]) -> None:
 
 
 def unrolling_edits(site: Site, count: int) -> list[Edit]:
-    """Empty if no edit would hold for every caller of the loop."""
+    """The edits that unroll a loop. Empty if no edit would hold for all of the loop's callers."""
     call = site.node
     if not isinstance(call, ast.Call):  # a bare decorator
         return site.set_keyword("unroll", str(count))

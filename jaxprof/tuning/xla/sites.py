@@ -10,25 +10,26 @@ from itertools import islice, takewhile
 from types import CodeType
 from typing import Any
 
+from jaxprof.code_owner import is_model_code
 from jaxprof.graph import cost
 from jaxprof.graph.layers import Layer
 from jaxprof.graph.marks import ModuleCall
 from jaxprof.graph.ops import Op, nested_ops
-from jaxprof.graph.user_code import Place, is_users, stack_of
+from jaxprof.graph.user_code import Place, stack_of
 from jaxprof.results.profile import FORWARD
 from jaxprof.sources.frameworks import framework_of
 from jaxprof.sources.tracing.tracer import TracedModel
-from jaxprof.tuning.callers import Callers, Definition, definition_around
+from jaxprof.tuning.callers import CallerFinder, Definition, definition_around
 from jaxprof.tuning.source_code import Site, SourceFile, read_source
 from jaxprof.tuning.xla.outline import BlockSite, LayerSite, ScanSite
 
 _DEEPEST_BLOCK = 4
 _FUNCTIONS = (ast.FunctionDef, ast.Lambda)
-# Their modules keep state outside their arguments and results.
+# These frameworks' modules keep state outside their arguments and results.
 _WITH_HIDDEN_STATE = ("linen", "nnx", "keras")
 
 
-class Sites:
+class SiteFinder:
     def __init__(self, traced: TracedModel) -> None:
         self._as_written, self._source = traced.forward_graph or traced.graph, cache(read_source)
         forward = (layer for layer in traced.graph.layers if layer.direction == FORWARD)
@@ -36,7 +37,7 @@ class Sites:
         self._stack = cache(lambda op: stack_of(op.equation))
         self._callers = self._callers_outside(traced)
 
-    def _callers_outside(self, traced: TracedModel) -> Callers:
+    def _callers_outside(self, traced: TracedModel) -> CallerFinder:
         ops = list(nested_ops(self._as_written.whole.ops))
         stacks = {self._stack(op) for op in ops}
         sites = {place: self.at(place) for place in {x for stack in stacks for x in stack}}
@@ -51,13 +52,14 @@ class Sites:
         for source in {each.source for each in own if each}:
             functions = (x for x in source.tree.body if isinstance(x, ast.FunctionDef))
             entries.update(Definition(source, x) for x in functions if x.name == factory)
-        return Callers([x for x in own if x], [x for x in entries if x], self._source)
+        return CallerFinder([x for x in own if x], [x for x in entries if x], self._source)
 
     def _classes(self, module_type: type) -> Iterator[Definition]:
         """The user's definitions of this class and of its bases."""
         for owner in module_type.__mro__:
-            with suppress(TypeError, OSError):  # It is built in, or was typed at a prompt.
-                if is_users(path := inspect.getfile(owner)) and (source := self._source(path)):
+            with suppress(TypeError, OSError):  # The class is built in, or was typed at a prompt.
+                path = inspect.getfile(owner)
+                if is_model_code(path) and (source := self._source(path)):
                     classes = (x for x in source.parents if isinstance(x, ast.ClassDef))
                     yield from (Definition(source, x) for x in classes if x.name == owner.__name__)
 
@@ -68,7 +70,7 @@ class Sites:
         return site_of_instruction(source, *place)
 
     def layers(self) -> dict[str, LayerSite]:
-        """Where each one's largest product is made, or else its last operation."""
+        """For each layer, the site of its largest product, or else of its last operation."""
         found = {}
         for layer in self._layers:
             op = cost.largest_product(layer.piece) or layer.piece.ops[-1]
@@ -81,31 +83,44 @@ class Sites:
         return found
 
     def blocks(self) -> Iterator[BlockSite]:
-        """At each depth, in the model's order."""
+        """The blocks of each depth, in the model's order."""
         for depth in range(1, _DEEPEST_BLOCK + 1):
             groups: dict[tuple[str, ...], list[Layer]] = defaultdict(list)
             for layer in self._layers:
                 if len(layer.path) >= depth:
                     groups[layer.path[:depth]].append(layer)
             for path, layers in groups.items():
-                ops = [op for layer in layers for op in layer.piece.ops]
-                calls = [frame.call for op in ops for frame in op.frames if frame.call]
-                own = next((call for call in calls if call.path == path), None)
-                if not (own or all(len(call.path) < depth for call in calls)) or not layers[1:]:
-                    continue
-                site = self.at(own.caller if own else self._call_around(ops))
-                if site and isinstance(site.node, ast.Call):
-                    names = [layer.name for layer in layers]
-                    framework, method = _kind_of(own, calls)
-                    inside = {framework_of(call.module_type) for call in calls}
-                    caller = None
-                    if framework not in ("linen", "nnx") and inside & {*_WITH_HIDDEN_STATE}:
-                        caller = self._callers.other_caller(site)
-                    yield BlockSite("/".join(path), depth, site, framework, method, names, caller)
+                if len(layers) > 1 and (block := self._block(path, layers)):
+                    yield block
+
+    def _block(self, path: tuple[str, ...], layers: Sequence[Layer]) -> BlockSite | None:
+        """None unless one call in the user's code makes all the layers under this path."""
+        ops = [op for layer in layers for op in layer.piece.ops]
+        calls = [frame.call for op in ops for frame in op.frames if frame.call]
+        own = next((call for call in calls if call.path == path), None)
+        if own is None and any(len(call.path) >= len(path) for call in calls):
+            return None
+        site = self.at(own.caller if own else self._call_around(ops))
+        if not (site and isinstance(site.node, ast.Call) and site.can_be_wrapped):
+            return None
+        framework, method = _kind_of(own, calls)
+        has_hidden_state = any(framework_of(x.module_type) in _WITH_HIDDEN_STATE for x in calls)
+        blocking_caller = None
+        if has_hidden_state and framework not in ("linen", "nnx"):
+            blocking_caller = self._callers.other_caller(site)
+        return BlockSite(
+            name="/".join(path),
+            depth=len(path),
+            site=site,
+            framework=framework,
+            method=method,
+            layers=[layer.name for layer in layers],
+            blocking_caller=blocking_caller,
+        )
 
     def _call_around(self, ops: Sequence[Op]) -> Place | None:
-        """The innermost that all of them are inside, unless that holds work in no block too."""
-        shared = tuple(_common([self._stack(op) for op in ops]))
+        """The innermost call that holds all these operations, unless it holds work in no block."""
+        shared = tuple(_common_prefix([self._stack(op) for op in ops]))
         outside = (layer.piece.ops[-1] for layer in self._layers if not layer.path)
         is_wider = any(self._stack(op)[: len(shared)] == shared for op in outside)
         return shared[-1] if shared and not is_wider else None
@@ -114,8 +129,9 @@ class Sites:
         for op in nested_ops(self._as_written.whole.ops):
             if op.primitive == "scan" and not op.is_transposed:
                 site = self.at(next(reversed(self._stack(op)), None))
-                if (site := site and _call_of_scan(site)) and site.is_in_function:
-                    yield ScanSite(site, op.repeats, int(op.equation.params["unroll"]))
+                call = _call_of_scan(site) if site else None
+                if call and call.is_in_function:
+                    yield ScanSite(call, op.repeats, int(op.equation.params["unroll"]))
 
 
 def site_of_instruction(source: SourceFile, code: CodeType, instruction: int) -> Site | None:
@@ -136,30 +152,32 @@ def _kind_of(own: ModuleCall | None, inside: Sequence[ModuleCall]) -> tuple[str 
     return (framework_of(own.module_type), own.method) if own else (None, "__call__")
 
 
-def _common(stacks: Sequence[Sequence[Place]]) -> list[Place]:
+def _common_prefix(stacks: Sequence[Sequence[Place]]) -> list[Place]:
     levels = takewhile(lambda same: len(set(same)) == 1, zip(*stacks, strict=False))
     return [same[0] for same in levels]
 
 
-def _calls(node: ast.expr, *names: str) -> bool:
-    """Whether it is one of these functions, a call of one, or a `partial` of one."""
+def _refers_to(node: ast.expr, *names: str) -> bool:
+    """Whether the node names a function in `names`, calls it, or makes a `partial` of it."""
     if isinstance(node, ast.Call):
-        if _calls(node.func, "partial") and not isinstance(node.func, ast.Call) and node.args:
-            return _calls(node.args[0], *names)
+        if _refers_to(node.func, "partial") and not isinstance(node.func, ast.Call) and node.args:
+            return _refers_to(node.args[0], *names)
         node = node.func
     return getattr(node, "attr", getattr(node, "id", None)) in names
 
 
 def _call_of_scan(site: Site) -> Site | None:
     """Flax's `scan` gives a function or a class, which runs the loop from another line."""
-    if isinstance(site.node, ast.Call) and _calls(site.node, "scan", "fori_loop"):
+    if isinstance(site.node, ast.Call) and _refers_to(site.node, "scan", "fori_loop"):
         return site
     for scope in site.source.ancestors(site.node):
         if isinstance(scope, (*_FUNCTIONS, ast.ClassDef, ast.Module)):
             inside = list(ast.walk(scope))
             decorators = [x for node in inside for x in getattr(node, "decorator_list", ())]
             calls = [node for node in inside if isinstance(node, ast.Call)]
-            found = [node for node in dict.fromkeys([*calls, *decorators]) if _calls(node, "scan")]
+            found = [
+                node for node in dict.fromkeys([*calls, *decorators]) if _refers_to(node, "scan")
+            ]
             if found:
-                return None if found[1:] else site.at(found[0])
+                return site.at(found[0]) if len(found) == 1 else None
     return None

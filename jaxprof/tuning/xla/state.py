@@ -1,4 +1,4 @@
-"""Which of a model's results are the next call's state, and which arguments those replace."""
+"""Which of a model's results are the next call's state, and which arguments they replace."""
 
 import re
 from collections import deque
@@ -19,7 +19,7 @@ from jaxprof.tuning.xla.arguments import Argument, call_arguments
 _STATE_NAME = re.compile(
     r"(\w+_)?((?<!hidden_)states?|(k|v|kv)?caches?|kv|carry|stats|buffers?)", re.IGNORECASE
 )
-# These name a recurrent network's state, but as often a plain activation, so none is donated.
+# These names may mean a recurrent state or a plain activation, so no such argument is donated.
 _PERHAPS_STATE = ("h", "c", "hidden", "memory")
 # Whether the new arrays are close to the old ones, as after an optimizer's step.
 IsNear = Callable[[Sequence[Value], Sequence[Value]], bool]
@@ -51,13 +51,15 @@ def carried_state(traced: TracedModel, is_near: IsNear) -> CarriedState:
 
     successors: dict[Value, Value] = {}
     returned = graph.block.outputs[: traced.output_count]
-    for argument, results in _returned([*stateful, *perhaps], returned, distances):
+    for argument, results in _match_returned([*stateful, *perhaps], returned, distances):
         pairs = dict(zip(argument.values, results, strict=True))
         trained = [value for value in pairs if value in parameters and pairs[value] is not value]
         # A gradient has the shapes of the parameters too, and with weight decay is made of them.
         if not trained or is_near(trained, [pairs[value] for value in trained]):
             successors |= pairs
-    mutable = [value for value in _mutable(traced, graph, stateful) if value not in successors]
+    mutable = [
+        value for value in _mutable_arrays(traced, graph, stateful) if value not in successors
+    ]
     updates = [value for value in _updates(traced, graph) if value not in successors.values()]
     successors |= _updated_in_place(mutable, updates, parameters, distances)
     successors = {old: new for old, new in successors.items() if new is not old}
@@ -72,8 +74,8 @@ def carried_state(traced: TracedModel, is_near: IsNear) -> CarriedState:
     results = graph.whole.outputs if traced.forward_graph else graph.block.outputs
     outputs = {value: at for at, value in enumerate(results)}
     return CarriedState(
-        {inputs[old]: outputs[new] for old, new in successors.items() if new in outputs},
-        [each.position for each in stateful if each.position is not None and is_replaced(each)],
+        successors={inputs[old]: outputs[new] for old, new in successors.items() if new in outputs},
+        replaced=[x.position for x in stateful if x.position is not None and is_replaced(x)],
     )
 
 
@@ -89,7 +91,7 @@ def _holds_state(graph: LayerGraph, argument: Argument) -> bool:
 
 
 def _is_written_into(graph: LayerGraph, argument: Argument) -> bool:
-    """Whether the call writes an entry into it at a position that varies, as into a cache."""
+    """Whether the call writes into the argument at a position that varies, as into a cache."""
     return any(
         op.primitive == "dynamic_update_slice"
         and op.inputs[0] in argument.values
@@ -99,12 +101,12 @@ def _is_written_into(graph: LayerGraph, argument: Argument) -> bool:
 
 
 class _Match(NamedTuple):
-    rank: tuple[float, float]  # The lower, the more directly the results are made from it.
+    rank: tuple[float, float]  # It is lower if the results come more directly from the argument.
     argument: Argument
     results: range
 
 
-def _returned(
+def _match_returned(
     arguments: Sequence[Argument], outputs: Sequence[Value], distances: _Distances
 ) -> Iterator[tuple[Argument, Sequence[Value]]]:
     """The arguments that come back whole: consecutive results have the types of their arrays."""
@@ -123,13 +125,15 @@ def _returned(
         best = min(matches, key=lambda match: match.rank)
         tied = [x for x in matches if (x.rank, x.results) == (best.rank, best.results)]
         matches = [x for x in matches if set(x.results).isdisjoint(best.results)]
-        # Of `average(old_params, new_params)`, it is unknown which one the result replaces.
+        # Of `average(old_params, new_params)`, it is unknown which argument the result replaces.
         if len(tied) == 1:
             matches = [x for x in matches if x.argument is not best.argument]
             yield best.argument, outputs[best.results.start : best.results.stop]
 
 
-def _mutable(traced: TracedModel, graph: LayerGraph, stateful: Sequence[Argument]) -> list[Value]:
+def _mutable_arrays(
+    traced: TracedModel, graph: LayerGraph, stateful: Sequence[Argument]
+) -> list[Value]:
     """The arrays that a call may update without returning them where it was given them."""
     values = graph.block.inputs[: len(traced.model.weights.items)]
     for argument in stateful:
@@ -139,7 +143,7 @@ def _mutable(traced: TracedModel, graph: LayerGraph, stateful: Sequence[Argument
 
 
 def _updates(traced: TracedModel, graph: LayerGraph) -> list[Value]:
-    """A module's new state follows its outputs. Equinox's, for one example, is among them."""
+    """A module's new state follows its outputs. For one example, Equinox's state is an output."""
     is_equinox = traced.model.framework == "equinox"
     if is_equinox and is_left_to_jaxprof("state", traced.source, traced.inputs):
         return graph.block.outputs[traced.output_count :] or graph.block.outputs[1:]
@@ -152,7 +156,7 @@ def _updated_in_place(
     parameters: Collection[Value],
     distances: _Distances,
 ) -> dict[Value, Value]:
-    """Pairs each updated array with the one that it is most directly made from."""
+    """Pairs each update with the mutable array that it is most directly made from."""
     waiting, unmatched = dict.fromkeys(mutable), dict.fromkeys(updates)
     made_from = [
         (steps, old, new)
@@ -165,7 +169,8 @@ def _updated_in_place(
         if old in waiting and new in unmatched:
             found[old] = new
             del waiting[old], unmatched[new]
-    for new in unmatched:  # It overwrites state, such as the last frame, and is not made from it.
+    # What is left overwrites state, such as the last frame, without being made from that state.
+    for new in unmatched:
         like = (old for old in waiting if old not in parameters and old.is_like(new))
         if overwritten := next(like, None):
             found[overwritten] = new

@@ -27,10 +27,10 @@ _MOST_VALUES = 2**17  # of each array
 # What another order of sums does to a well-behaved model, with room to spare.
 _ROUNDING = {"bfloat16": 3e-2, "float16": 5e-3, "tf32": 5e-3}
 _USUAL_ROUNDING = 1e-4
-# A model that magnifies rounding gets so many times what the last bit of its arrays does to it,
+# A model that magnifies rounding is allowed so many times the effect of its arrays' last bit,
 # but never so much that a wrong result would pass.
-_TIMES_A_NUDGE, _MOST_ROUNDING = 10, 0.05
-_MOST_NUDGED_BYTES = 2**27
+_TIMES_A_PERTURBATION, _MOST_ROUNDING = 10, 0.05
+_MOST_PERTURBED_BYTES = 2**27
 _LAST_BIT = {2: 2**-8, 4: 2**-23, 8: 2**-52}  # by the bytes of a value
 # The calls after which a model with state is checked. The later ones show errors that build up,
 # such as a bfloat16 count that stops at 256, and are made if they fit into about this time.
@@ -52,13 +52,13 @@ class Runnable:
         return [made.get(value, arrays.get(value)) for value in graph.block.outputs]
 
 
-class Answers:
+class OutputSample:
     """A sample of each output of one call. State counts by how much it has changed."""
 
     def __init__(self, model: Runnable, state: CarriedState, outputs: Sequence[Any]) -> None:
         traced, arrays = model.traced, arrays_of(model.traced.graph)
         self.samples = list(map(_sample, outputs))
-        self.not_finite = list(map(_count_not_finite, outputs))  # A sample could miss them.
+        self.not_finite = list(map(_count_not_finite, outputs))  # A sample could miss such values.
         self._starts = {
             new: _sample(model.given[arrays[old]])
             for old, new in state.successors.items()
@@ -66,19 +66,23 @@ class Answers:
         }
         block, is_training = traced.graph.block, traced.is_train_step or traced.cotangents
         shapes = {x.shape for x in block.inputs if is_training and x.weights and x.shape}
-        # These are judged together, since a gradient that should be zero is all rounding.
+        # Outputs like weights are judged together, since a zero gradient is all rounding.
         pooled = [at for at, x in enumerate(block.outputs) if x.shape in shapes and is_float(x)]
         singles = [[at] for at in range(len(outputs)) if at not in pooled]
         self._groups = [pooled, *singles] if pooled else singles
 
     @property
+    def has_nan(self) -> bool:
+        return any(nans for nans, _ in self.not_finite)
+
+    @property
     def comparability(self) -> Comparability:
-        if any(nans for nans, _ in self.not_finite):
+        if self.has_nan:
             return Comparability(NAN_OUTPUTS)
         return comparability_of([self._values(group, from_start=False) for group in self._groups])
 
-    def error_of(self, other: "Answers") -> float:
-        """The worst output's. Infinite if one is wrongly not finite, or wrongly not zero."""
+    def error_of(self, other: "OutputSample") -> float:
+        """The worst output's error. Infinite if a value is wrongly not finite, or not zero."""
         if [x.shape for x in self.samples] != [x.shape for x in other.samples]:
             raise Rejected("its outputs have other shapes")
         if self.not_finite != other.not_finite:
@@ -91,10 +95,9 @@ class Answers:
                 errors.append(float(np.mean(ours != theirs)) if ours.size else 0.0)
             elif not np.array_equal(_masks(ours), _masks(theirs)):
                 return math.inf
-            elif not _masks(ours).all():
+            elif not (_masks(ours).all() or np.array_equal(ours, theirs)):
                 rms = deviation.deviation(theirs, ours)["rms"] if ours.any() else None
-                is_equal = np.array_equal(ours, theirs)
-                errors.append(0.0 if is_equal else math.inf if rms is None else rms)
+                errors.append(math.inf if rms is None else rms)
         return max(errors)
 
     def _values(self, group: Sequence[int], from_start: bool) -> Any:
@@ -108,26 +111,26 @@ class Answers:
 
 @dataclass(frozen=True)
 class Reference:
-    """The original's answers, by the number of the call that gave them."""
+    """What the original model gave, which a changed model is checked against."""
 
     comparability: Comparability
     rounding: float = _USUAL_ROUNDING  # the largest error that is allowed without --max-error
     state: CarriedState = field(default_factory=CarriedState)
-    answers: Mapping[int, Answers] = field(default_factory=dict)
+    by_call: Mapping[int, OutputSample] = field(default_factory=dict)  # by the call's number
 
     def error_of(self, changed: Runnable) -> float | None:
-        """The worst of any call that is checked. None if the two cannot be compared."""
+        """The worst error of any call that is checked. None if outputs cannot be compared."""
         if self.comparability.for_any_change:
             return None
         worst = 0.0
-        for number, answers in _answers_of(changed, self.state, list(self.answers)):
-            worst = max(worst, self.answers[number].error_of(answers))
+        for number, sampled in _sample_calls(changed, self.state, list(self.by_call)):
+            worst = max(worst, self.by_call[number].error_of(sampled))
             if math.isinf(worst):
                 break
         return worst
 
 
-def reference_of(original: Runnable, dtype: str | None) -> Reference:
+def measure_reference(original: Runnable, dtype: str | None) -> Reference:
     traced = original.traced
     state = _state_of(original)
     counting = CountingModel(traced.graph)
@@ -140,22 +143,22 @@ def reference_of(original: Runnable, dtype: str | None) -> Reference:
     usual = rounding = _ROUNDING.get(dtype or "", _USUAL_ROUNDING)
     perturbed = None
     if not counting.loops:  # With other data, a while loop might not end.
-        perturbed = _answers_of(replace(original, given=_nudged(original.given)), state, numbers)
+        perturbed = _sample_calls(replace(original, given=_perturb(original.given)), state, numbers)
 
-    kept: dict[int, Answers] = {}
-    for number, answers in _answers_of(original, state, numbers):
-        has_nan = answers.comparability.for_any_change == NAN_OUTPUTS
+    kept: dict[int, OutputSample] = {}
+    for number, sampled in _sample_calls(original, state, numbers):
+        has_nan = sampled.has_nan
         if has_nan and number in _ALWAYS_CHECKED:
-            return Reference(answers.comparability, usual, state)
-        drift = _TIMES_A_NUDGE * answers.error_of(next(perturbed)[1]) if perturbed else 0.0
+            return Reference(sampled.comparability, usual, state)
+        drift = _TIMES_A_PERTURBATION * sampled.error_of(next(perturbed)[1]) if perturbed else 0.0
         if number not in _ALWAYS_CHECKED and (has_nan or drift > rounding):
             break  # From here on the model overflows, or magnifies rounding more than any change.
         if math.isfinite(drift):
             rounding = max(rounding, min(drift, _MOST_ROUNDING))
-        kept[number] = answers
+        kept[number] = sampled
     # A model with a delay gives zeros at first, so the call that shows most decides.
     comparability = min(
-        (answers.comparability for answers in kept.values()),
+        (sampled.comparability for sampled in kept.values()),
         key=lambda each: (bool(each.for_any_change), bool(each.for_lower_precision)),
     )
     return Reference(comparability, rounding, state, kept)
@@ -177,10 +180,10 @@ def _state_of(original: Runnable) -> CarriedState:
     return carried_state(original.traced, is_near)
 
 
-def _answers_of(
+def _sample_calls(
     model: Runnable, state: CarriedState, numbers: Sequence[int]
-) -> Iterator[tuple[int, Answers]]:
-    """Calls the model again and again, and gives the answers of the calls with these numbers."""
+) -> Iterator[tuple[int, OutputSample]]:
+    """Calls the model again and again, and samples the outputs of the calls with these numbers."""
     graph, arrays = model.traced.graph, dict(model.given)
     values = arrays_of(graph)
     # Given its own result, a while loop might have nothing left to do, or might not end.
@@ -194,7 +197,7 @@ def _answers_of(
                 raise Rejected("its state comes back in another dtype, so the next call differs")
             arrays[old] = jax.device_put(outputs[new], model.given[old].sharding)
         if number in numbers:
-            yield number, Answers(model, state, outputs)
+            yield number, OutputSample(model, state, outputs)
 
 
 def _masks(values: Any) -> Any:
@@ -219,17 +222,17 @@ def _sample(array: Any) -> Any:
     if jnp.issubdtype(flat.dtype, jnp.complexfloating):
         flat = np.stack([flat.real, flat.imag], axis=-1).reshape(-1)
     stride = max(flat.size // _MOST_VALUES, 1)
-    while math.gcd(stride, flat.size) > 1 and flat.size:  # Or it would see only some channels.
+    while math.gcd(stride, flat.size) > 1 and flat.size:  # Or it samples only some channels.
         stride += 1
     return flat[::stride].astype("float64" if jnp.issubdtype(flat.dtype, jnp.floating) else "int64")
 
 
-def _nudged(given: Arrays) -> dict[Value, Any]:
-    """With about half of the smaller float arrays' values moved by their last bit."""
+def _perturb(given: Arrays) -> dict[Value, Any]:
+    """A copy in which about half of the smaller float arrays' values move by their last bit."""
     generator, changed, size = np.random.default_rng(0), dict(given), 0
     floats = (x for x in given if x.shape and jnp.issubdtype(x.aval.dtype, jnp.floating))
     for value in sorted(floats, key=lambda value: value.nbytes):
-        if (size := size + value.nbytes) <= _MOST_NUDGED_BYTES:
+        if (size := size + value.nbytes) <= _MOST_PERTURBED_BYTES:
             array = np.asarray(given[value])
             steps = _LAST_BIT.get(array.itemsize, 0) * generator.integers(0, 2, array.shape, "int8")
             moved = (array * (1 - steps)).astype(array.dtype)

@@ -18,13 +18,13 @@ from jaxprof.sources.trees import nnx_objects_in, split_arrays
 from jaxprof.sources.weights import PARAMETERS
 from jaxprof.tuning.xla.arguments import Argument, call_arguments, takes_module
 from jaxprof.tuning.xla.linen_state import LinenState, linen_state
-from jaxprof.tuning.xla.lines import OWN_NAMES, Calling, Parameter, weight_names
+from jaxprof.tuning.xla.lines_to_paste import OWN_NAMES, CallingConvention, Parameter, weight_names
 
 # `filter_jit`'s `donate`, by whether it takes the first argument and whether it takes the rest.
 _FILTER_DONATE = {(True, True): "all", (False, True): "all-except-first"}
 
 
-def calling_of(traced: TracedModel) -> Calling:
+def convention_of(traced: TracedModel) -> CallingConvention:
     arguments, framework = call_arguments(traced), traced.model.framework
     parameters = list(_parameters(traced, arguments))
     has_nnx = framework == "nnx" or any(each.is_nnx for each in parameters)
@@ -33,20 +33,20 @@ def calling_of(traced: TracedModel) -> Calling:
     calls = (frame.call for op in ops for frame in op.frames if frame.call)
     has_embeddings = has_nnx and any(issubclass(x.module_type, _nnx().Embed) for x in calls)
     if traced.cotangents:
-        return Calling(
+        return CallingConvention(
             framework,
             [Parameter("*arguments", is_nnx=has_nnx)],
             function="train_step",
             is_gradient=True,
-            filter_donate=filter_donate and "none",
+            filter_donate="none" if filter_donate else None,
         )
 
-    heirs = traced.graph.whole.heirs
+    aliases = traced.graph.whole.heirs
     donated = [
-        each for each in arguments if each.position is not None and heirs.keys() & each.values
+        each for each in arguments if each.position is not None and aliases.keys() & each.values
     ]
     constants = [each for each in arguments if each.position is None and not each.values]
-    calling = Calling(
+    calling = CallingConvention(
         framework,
         parameters,
         keywords={each.name: repr(each.tree) for each in constants},
@@ -61,22 +61,22 @@ def calling_of(traced: TracedModel) -> Calling:
     return replace(calling, obstacle=_obstacle(traced, calling, arguments, donated))
 
 
-def _as_function(traced: TracedModel, calling: Calling) -> Calling:
+def _as_function(traced: TracedModel, calling: CallingConvention) -> CallingConvention:
     """JAX refuses compiler options on an inner jit, and `nnx.jit` copies every weight."""
     function, graph = traced.source.function, traced.graph
     is_nnx_jit = _is_jitted(traced) and any(each.is_nnx for each in calling.parameters)
     is_unwrapped = bool(graph.compiler_options) or is_nnx_jit
-    can_unwrap = _is_jitted(traced) and not graph.shardings  # Its jit may state the shardings.
+    can_unwrap = _is_jitted(traced) and not graph.shardings  # The jit may state the shardings.
     name = _name_of(function)
     return replace(
         calling,
         function=name,
         is_unwrapped=is_unwrapped and can_unwrap,
-        parameters=_renamed(calling.parameters, {name}),
+        parameters=_avoid_names(calling.parameters, {name}),
     )
 
 
-def _as_module(traced: TracedModel, calling: Calling) -> Calling:
+def _as_module(traced: TracedModel, calling: CallingConvention) -> CallingConvention:
     source, model, framework = traced.source, traced.model, calling.framework
     keywords, has_state = dict(calling.keywords), False
     method = source.method if isinstance(source.method, str) else _name_of(source.method)
@@ -89,22 +89,28 @@ def _as_module(traced: TracedModel, calling: Calling) -> Calling:
         if isinstance(source.method, str) and method != "__call__":
             method = json.dumps(method)
     elif framework == "nnx":
-        # The user's own model may be in a mode that updates state which this one only read.
+        # The user's own model may be in a mode that updates state that the trace only read.
         has_state = has_own_state or len(traced.graph.block.outputs) > traced.output_count
         keywords |= dict.fromkeys(model.rngs, "nnx.Rngs(key)")
     elif framework == "equinox":
         has_state = is_left_to_jaxprof("state", source, traced.inputs) and has_own_state
-        keywords |= dict.fromkeys(model.rngs, "key") | ({"state": "state"} if has_state else {})
+        keywords |= dict.fromkeys(model.rngs, "key")
+        if has_state:
+            keywords["state"] = "state"
     elif framework == "haiku":
         has_state = isinstance(source.target, sys.modules["haiku"].TransformedWithState)
 
     parameters = calling.parameters
     if all(each == Parameter(each.name) for each in parameters):
         parameters = [Parameter("*inputs")]
-    taken = {*weight_names(framework, has_state), *(["key"] if model.rngs else [])}
+    taken = set(weight_names(framework, has_state))
+    if model.rngs:
+        taken.add("key")
+    if not takes_module(traced):
+        taken.add("model")
     return replace(
         calling,
-        parameters=_renamed(parameters, taken if takes_module(traced) else {"model", *taken}),
+        parameters=_avoid_names(parameters, taken),
         method=method,
         keywords=keywords,
         is_mapped=_is_mapped(traced),
@@ -170,7 +176,7 @@ def _can_be_traced(traced: TracedModel, arguments: Sequence[Argument], given: Ar
     weights = [each.like for each in traced.model.weights.items]
     try:
         program = internals.trace(call, weights, traced.inputs.shapes, given.tree)
-    except Exception:  # The model needs its value, in any of the ways that Python can.
+    except Exception:  # The model needs the number's value, in any of the ways that Python can.
         return False
     # As the bound of a `fori_loop`, a traced number would give another kind of loop.
     measured = [op.equation for op in (traced.forward_graph or traced.graph).whole.ops]
@@ -183,6 +189,7 @@ def _while_loops(equations: Sequence[internals.Equation]) -> int:
 
 
 def _filter_donate(traced: TracedModel, arguments: Sequence[Argument]) -> str | None:
+    """The `donate` to give Equinox's `filter_jit`, or None if `jax.jit` can take the call."""
     source = traced.source
     if own := source.filter_jit:
         return _FILTER_DONATE.get((own.donates_first, own.donates_rest), "none")
@@ -193,8 +200,12 @@ def _filter_donate(traced: TracedModel, arguments: Sequence[Argument]) -> str | 
 
 
 def _obstacle(
-    traced: TracedModel, calling: Calling, arguments: Sequence[Argument], donated: list[Argument]
+    traced: TracedModel,
+    calling: CallingConvention,
+    arguments: Sequence[Argument],
+    donated: list[Argument],
 ) -> str | None:
+    """Why a new jit around the call would not be the program that was measured, if it would not."""
     is_own_jit = bool(calling.function) and _is_jitted(traced)
     # A constant that is donated is a `jax.Ref`, which any jit updates in place.
     given_away = traced.graph.whole.heirs.keys() - traced.graph.constants.keys()
@@ -223,7 +234,7 @@ def _is_jitted(traced: TracedModel) -> bool:
 
 
 def _name_of(function: Any) -> str:
-    """The variable that holds it in its module: `step = jax.jit(train_step)` is `step`."""
+    """The module's variable that holds the function: `step = jax.jit(train_step)` is `step`."""
     if inspect.ismethod(function):
         return f"model.{function.__name__}"
     written = inspect.unwrap(function)
@@ -233,7 +244,8 @@ def _name_of(function: Any) -> str:
     return name if name.isidentifier() else "function"
 
 
-def _renamed(parameters: Sequence[Parameter], taken: set[str]) -> list[Parameter]:
+def _avoid_names(parameters: Sequence[Parameter], taken: set[str]) -> list[Parameter]:
+    """Adds an underscore to each name that the lines to paste need for something else."""
     return [
         replace(each, name=f"{each.name}_") if each.name in OWN_NAMES | taken else each
         for each in parameters

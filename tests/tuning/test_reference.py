@@ -14,8 +14,8 @@ from support.tuning import search_of
 from jaxprof.tuning.change import Change
 from jaxprof.tuning.options import Limits
 from jaxprof.tuning.xla import precision
-from jaxprof.tuning.xla.answers import Runnable, reference_of
-from jaxprof.tuning.xla.arguments import sharing_arrays
+from jaxprof.tuning.xla.arguments import arguments_sharing_arrays
+from jaxprof.tuning.xla.reference import Runnable, measure_reference
 
 
 def runnable(function, *arguments):
@@ -30,7 +30,7 @@ def error_of(function, *arguments, change):
     """`change` takes the outputs, and gives those of the changed model."""
     original = runnable(function, *arguments)
     changed = replace(original, run=lambda arrays: change(*original.run(arrays)))
-    return reference_of(original, "float32").error_of(changed)
+    return measure_reference(original, "float32").error_of(changed)
 
 
 def test_a_wrong_gradient_does_not_hide_behind_the_weights_that_it_updates():
@@ -39,7 +39,7 @@ def test_a_wrong_gradient_does_not_hide_behind_the_weights_that_it_updates():
 
     arrays = normal(8, 8), normal(4, 8, seed=1)
     halved = runnable(lambda params, x: step(params, x, 5e-4), *arrays)
-    error = reference_of(runnable(step, *arrays), "float32").error_of(halved)
+    error = measure_reference(runnable(step, *arrays), "float32").error_of(halved)
     assert error == pytest.approx(0.5, rel=0.02)
 
 
@@ -65,7 +65,7 @@ def test_integers_count_by_how_many_differ_and_a_nan_is_infinitely_wrong():
 )
 def test_outputs_that_show_nothing_give_no_error(function, reason):
     original = runnable(function, normal(4, 8))
-    reference = reference_of(original, "float32")
+    reference = measure_reference(original, "float32")
     assert reason in reference.comparability.for_any_change
     assert reference.error_of(original) is None
 
@@ -110,7 +110,7 @@ def model():
     return Total(), np.ones(8, "f")
 """
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jaxprof.tuning.xla.answers._CHECKING_S", math.inf)
+        patch.setattr("jaxprof.tuning.xla.reference._CHECKING_S", math.inf)
         with search_of(source, "model", Limits(0.05)) as search:
             tried = search.attempt(Change("bfloat16", settings={"dtype": "bfloat16"}))
     # bfloat16 counts to 256, where float32 reaches 512.
@@ -170,10 +170,12 @@ PARAMS, X = {"w": normal(8, 8)}, normal(8, 8, seed=1)
     ],
 )
 def test_only_an_argument_that_its_successor_replaces_may_be_donated(function, arguments, replaced):
-    assert reference_of(runnable(function, *arguments), "float32").state.replaced == replaced
+    assert measure_reference(runnable(function, *arguments), "float32").state.replaced == replaced
 
 
 def test_an_array_that_is_also_another_argument_may_not_be_donated():
     params = jax.tree.map(jnp.asarray, PARAMS)
-    assert sharing_arrays(traced(average, params, params)) == {0, 1}
-    assert sharing_arrays(traced(average, params, jax.tree.map(jnp.copy, params))) == set()
+    assert arguments_sharing_arrays(traced(average, params, params)) == {0, 1}
+    assert (
+        arguments_sharing_arrays(traced(average, params, jax.tree.map(jnp.copy, params))) == set()
+    )

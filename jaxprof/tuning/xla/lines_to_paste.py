@@ -1,6 +1,6 @@
 """Writes the lines to paste, which give the model a jit of its own with a change's settings.
 
-They leave the user's own jit and JAX's global settings alone, so no other caller is affected.
+The lines leave the user's own jit and JAX's global settings alone, so no other caller is affected.
 """
 
 import json
@@ -44,34 +44,34 @@ EACH_CALL = "# For each call:"
 
 @dataclass(frozen=True)
 class Parameter:
-    name: str  # It starts with a star if it stands for several.
-    keyword: str | None = None  # if the model takes it by one
+    name: str  # The name starts with a star if it stands for several arguments.
+    keyword: str | None = None  # if the model takes the argument by keyword
     is_static: bool = False
     is_mapped: bool = True  # over the batch, by Equinox's vmap
-    is_nnx: bool = False  # It holds NNX modules or variables, which a call changes in place.
+    is_nnx: bool = False  # The argument has NNX modules or variables, which change in place.
     is_equinox_state: bool = False
 
 
 @dataclass(frozen=True)
-class Calling:
+class CallingConvention:
     """How the user calls the model."""
 
     framework: str
     parameters: Sequence[Parameter]
-    function: str | None = None  # its name; None for the method of a module
+    function: str | None = None  # the function's name; None for the method of a module
     is_unwrapped: bool = False  # The new jit takes the place of the function's own.
-    method: str = "__call__"  # For Linen it may be a function's name.
+    method: str = "__call__"  # For Linen this may be a function's name.
     keywords: Mapping[str, str] = field(default_factory=dict)  # constants, as they are written
-    is_gradient: bool = False  # of --backward
+    is_gradient: bool = False  # The gradient is that of --backward, and not the user's own.
     donated: tuple[int, ...] = ()
     filter_donate: str | None = None  # `donate` of `filter_jit`, if the arguments need that jit
     is_mapped: bool = False  # Equinox's model of one example, over a batch
-    has_state: bool = False  # beside its weights, which a call may update
+    has_state: bool = False  # The model has state beside its weights, which a call may update.
     carried: Sequence[str] = ()  # the Linen collections that the next call needs
-    makes_state: bool = False  # Its first call adds variables, which later calls read.
+    makes_state: bool = False  # The first call adds variables, which later calls read.
     rngs: Sequence[str] = ()  # as in `Model.rngs`
     takes_rng: bool = False  # Haiku's `apply` has a parameter for a key, even if it needs none.
-    has_embeddings: bool = False  # of NNX
+    has_embeddings: bool = False  # The model has an `nnx.Embed`.
     obstacle: str | None = None  # why a new jit would not be the program that was measured
 
 
@@ -82,7 +82,7 @@ class JitSettings:
     matmul_precision: str | None
 
 
-def cast_lines(calling: Calling, dtype: str) -> Iterator[str]:
+def cast_lines(calling: CallingConvention, dtype: str) -> Iterator[str]:
     """The names are bound to copies, so other holders of the model keep its float32 weights."""
     yield _CAST.format(dtype)
     parameters = [each for each in calling.parameters if not each.is_static]
@@ -102,47 +102,52 @@ def cast_lines(calling: Calling, dtype: str) -> Iterator[str]:
     yield "# Cast the inputs of later calls too."
 
 
-def setup_lines(calling: Calling) -> Iterator[str]:
+def setup_lines(calling: CallingConvention) -> Iterator[str]:
     """What must come before the weights are cast."""
     if calling.framework == "keras" and not calling.function:
         yield "values = {at: variable.value for at, variable in enumerate(model.variables)}"
 
 
-def jit_lines(calling: Calling, settings: JitSettings) -> Iterator[str]:
+def jit_lines(calling: CallingConvention, settings: JitSettings) -> Iterator[str]:
     if calling.is_gradient:
         yield "# train_step is your function that takes the model's gradient, without its jit."
         yield "# If that jit has donated or static arguments, give this one the same."
     elif calling.function:
         yield f"# {calling.function} is the function that was tuned."
     if any(each.is_nnx for each in calling.parameters):
-        yield from _with_nnx_objects(calling, settings)
+        yield from _nnx_lines(calling, settings)
     elif calling.function:
-        yield from _function(calling, settings)
+        yield from _function_lines(calling, settings)
     else:
-        yield from _module(calling, settings)
+        yield from _module_lines(calling, settings)
     donated = [calling.parameters[at] for at in settings.donated]
-    if calling.filter_donate in ("all", "all-except-first"):
-        donated = list(calling.parameters[0 if calling.filter_donate == "all" else 1 :])
+    if calling.filter_donate == "all":
+        donated = list(calling.parameters)
+    elif calling.filter_donate == "all-except-first":
+        donated = list(calling.parameters[1:])
     if donated:
         names = ", ".join(each.name for each in donated)
         yield f"# Each call deletes the old arrays of {names}: use only the new ones after it."
 
 
-def _function(calling: Calling, settings: JitSettings) -> Iterator[str]:
+def _function_lines(calling: CallingConvention, settings: JitSettings) -> Iterator[str]:
     function = _callee(calling)
     if calling.keywords or any(each.keyword for each in calling.parameters):
-        function = f"lambda {_names(calling)}: {function}({_arguments(calling)})"
+        function = f"lambda {_parameter_names(calling)}: {function}({_arguments(calling)})"
     static = [at for at, each in enumerate(calling.parameters) if each.is_static]
     keywords = {"static_argnums": tuple(static), "donate_argnums": settings.donated}
-    yield from _jit(_tuned_name(calling), function, calling, settings, keywords)
-    yield f"# Call {_tuned_name(calling)}({_names(calling)}) in place of {calling.function}."
+    yield from _jit_call_lines(_tuned_name(calling), function, calling, settings, keywords)
+    call = f"{_tuned_name(calling)}({_parameter_names(calling)})"
+    yield f"# Call {call} in place of {calling.function}."
 
 
-def _with_nnx_objects(calling: Calling, settings: JitSettings) -> Iterator[str]:
-    """As `nnx.jit` does, which takes no compiler options."""
+def _nnx_lines(calling: CallingConvention, settings: JitSettings) -> Iterator[str]:
+    """Lines that split and merge as `nnx.jit` does, since `nnx.jit` takes no compiler options."""
     objects = [each.name for each in calling.parameters if each.is_nnx]
     others = [each for each in calling.parameters if not each.is_nnx]
-    rest = [each.name for each in others] + (["key"] if calling.rngs else [])
+    rest = [each.name for each in others]
+    if calling.rngs:
+        rest.append("key")
     group = "arguments" if objects == ["*arguments"] else _as_tuple(objects)
     donated = [calling.parameters[at].name for at in settings.donated]
     split, parts = f"nnx.split({group})", ["graphdef", "kept"]
@@ -155,12 +160,12 @@ def _with_nnx_objects(calling: Calling, settings: JitSettings) -> Iterator[str]:
         "donate_argnums": tuple(at for at, x in enumerate(inner) if x in ("donated", *donated)),
     }
     name = _tuned_name(calling)
-    signature = _names(calling) + (", key" if calling.rngs else "")
+    signature = _parameter_names(calling) + (", key" if calling.rngs else "")
     yield _NNX_CHANGES
     yield f"def call({', '.join(inner)}):"
     yield f"    {group} = objects = nnx.merge({', '.join(parts)}, copy=True)"
     yield f"    return {_callee(calling)}({_arguments(calling)}), changes(kept, objects)\n"
-    yield from _jit("compiled", "call", calling, settings, keywords)
+    yield from _jit_call_lines("compiled", "call", calling, settings, keywords)
     yield f"\ndef {name}({signature}):"
     yield f"    output, updated = compiled({', '.join([f'*{split}', *rest])})"
     yield f"    nnx.update({group}, updated)"
@@ -170,9 +175,11 @@ def _with_nnx_objects(calling: Calling, settings: JitSettings) -> Iterator[str]:
     yield f"# Call {name} in place of {replaced}{new_key}. It updates the same state."
 
 
-def _module(calling: Calling, settings: JitSettings) -> Iterator[str]:
-    first = [*_weights(calling), *(["key"] if calling.rngs else [])]
-    signature = ", ".join([*first, _names(calling)])
+def _module_lines(calling: CallingConvention, settings: JitSettings) -> Iterator[str]:
+    first = _weights(calling)
+    if calling.rngs:
+        first.append("key")
+    signature = ", ".join([*first, _parameter_names(calling)])
     static = [len(first) + at for at, each in enumerate(calling.parameters) if each.is_static]
     keywords = {"static_argnums": tuple(static)}
     framework, arguments = calling.framework, _arguments(calling)
@@ -183,7 +190,7 @@ def _module(calling: Calling, settings: JitSettings) -> Iterator[str]:
         yield f"def call({signature}):"
         yield "    merged = nnx.merge(graphdef, state, copy=True)"
         yield f"    return merged{_method(calling)}({arguments}), changes(state, merged)\n"
-        yield from _jit("compiled", "call", calling, settings, keywords)
+        yield from _jit_call_lines("compiled", "call", calling, settings, keywords)
         yield f"\ndef apply({signature}):"
         yield f"    output, updated = compiled({signature})"
         yield "    nnx.update(model, updated)  # This updates `state` too: they share variables."
@@ -191,16 +198,16 @@ def _module(calling: Calling, settings: JitSettings) -> Iterator[str]:
     elif framework == "keras":
         yield f"\ndef call({signature}):"
         yield _KERAS_BODY.format(f"{_callee(calling)}({arguments})")
-        yield from _jit("apply", "call", calling, settings, keywords)
+        yield from _jit_call_lines("apply", "call", calling, settings, keywords)
     else:
         call = _pure_call(calling)
         is_plain = call == f"model.apply({signature})"
         function = "model.apply" if is_plain else f"lambda {signature}: {call}"
-        yield from _jit("apply", function, calling, settings, keywords)
-    yield from _each_call(calling, first)
+        yield from _jit_call_lines("apply", function, calling, settings, keywords)
+    yield from _each_call_lines(calling, first)
 
 
-def _pure_call(calling: Calling) -> str:
+def _pure_call(calling: CallingConvention) -> str:
     arguments = _arguments(calling)
     if calling.framework == "nnx":
         return f"nnx.merge(graphdef, state){_method(calling)}({arguments})"
@@ -208,11 +215,13 @@ def _pure_call(calling: Calling) -> str:
         method = "" if calling.method == "__call__" else f", method={calling.method}"
         return f"model.apply(variables, {arguments}{method})"
     if calling.framework == "haiku":
-        key = ["key" if calling.rngs else "None"] if calling.takes_rng else []
-        return f"model.apply({', '.join([*_weights(calling), *key, arguments])})"
+        first = _weights(calling)
+        if calling.takes_rng:
+            first.append("key" if calling.rngs else "None")
+        return f"model.apply({', '.join([*first, arguments])})"
     if not calling.is_mapped:
         return f"{_callee(calling)}({arguments})"
-    given, names = _names(calling), _names(calling)
+    given, names = _parameter_names(calling), _parameter_names(calling)
     axes = [0 if each.is_mapped else None for each in calling.parameters]
     if calling.rngs:  # With one key for all, every example would get the same dropout.
         batch = next(each.name for each in calling.parameters if each.is_mapped).lstrip("*")
@@ -226,7 +235,7 @@ def _pure_call(calling: Calling) -> str:
     return f'jax.vmap({function}{in_axes}{out_axes}, axis_name="batch")({given})'
 
 
-def _each_call(calling: Calling, first: Sequence[str]) -> Iterator[str]:
+def _each_call_lines(calling: CallingConvention, first: Sequence[str]) -> Iterator[str]:
     framework, results, after = calling.framework, "output", None
     if framework == "linen" and "mutable" in calling.keywords:
         results = "output, updated"
@@ -240,21 +249,22 @@ def _each_call(calling: Calling, first: Sequence[str]) -> Iterator[str]:
         results = f"output, {state}"
     elif not calling.rngs:
         if calling.has_state:  # NNX's `apply` carries the state itself.
-            yield f"\n# Call apply(state, {_names(calling)}) in place of {_callee(calling)}."
+            call = f"apply(state, {_parameter_names(calling)})"
+            yield f"\n# Call {call} in place of {_callee(calling)}."
         return
     yield f"\n{EACH_CALL}"
     if calling.rngs:
         yield "key, call_key = jax.random.split(key)"
     given = ["call_key" if name == "key" else name for name in first]
-    yield f"{results} = apply({', '.join([*given, _names(calling)])})"
+    yield f"{results} = apply({', '.join([*given, _parameter_names(calling)])})"
     if after:
         yield after
 
 
-def _jit(
+def _jit_call_lines(
     name: str,
     function: str,
-    calling: Calling,
+    calling: CallingConvention,
     settings: JitSettings,
     positions: Mapping[str, tuple[int, ...]],
 ) -> Iterator[str]:
@@ -278,42 +288,43 @@ def _jit(
 def weight_names(framework: str, has_state: bool) -> list[str]:
     """What the lines call a module's weights and state."""
     if framework in ("haiku", "equinox"):
-        return ["params" if framework == "haiku" else "model", *(["state"] if has_state else [])]
+        weights = "params" if framework == "haiku" else "model"
+        return [weights, "state"] if has_state else [weights]
     return [{"linen": "variables", "nnx": "state", "keras": "values"}[framework]]
 
 
-def _weights(calling: Calling) -> list[str]:
+def _weights(calling: CallingConvention) -> list[str]:
     return weight_names(calling.framework, calling.has_state)
 
 
-def _equinox_state(calling: Calling) -> str | None:
+def _equinox_state(calling: CallingConvention) -> str | None:
     given = next((each.name for each in calling.parameters if each.is_equinox_state), None)
     return "state" if calling.has_state else given
 
 
-def _tuned_name(calling: Calling) -> str:
+def _tuned_name(calling: CallingConvention) -> str:
     return f"tuned_{calling.function.rpartition('.')[2]}" if calling.function else "apply"
 
 
-def _method(calling: Calling) -> str:
+def _method(calling: CallingConvention) -> str:
     return "" if calling.method == "__call__" else f".{calling.method}"
 
 
-def _callee(calling: Calling) -> str:
+def _callee(calling: CallingConvention) -> str:
     if not calling.function:
         return f"model{_method(calling)}"
     return f"{calling.function}.__wrapped__" if calling.is_unwrapped else calling.function
 
 
-def _names(calling: Calling) -> str:
+def _parameter_names(calling: CallingConvention) -> str:
     return ", ".join(each.name for each in calling.parameters)
 
 
-def _arguments(calling: Calling) -> str:
+def _arguments(calling: CallingConvention) -> str:
     """What the user's own function or method is given."""
     parameters = calling.parameters
     if not calling.function and any(each.is_nnx for each in parameters):
-        parameters = parameters[1:]  # The first is the model, whose method this is.
+        parameters = parameters[1:]  # The first parameter is the model, whose method this is.
     given = [f"{each.keyword}={each.name}" if each.keyword else each.name for each in parameters]
     return ", ".join([*given, *map("=".join, calling.keywords.items())])
 

@@ -6,22 +6,22 @@ from jaxprof.backends.xla.devices import Device
 from jaxprof.graph import internals, primitives
 from jaxprof.sources.tracing.tracer import TracedModel
 from jaxprof.tuning.bench import Trial
-from jaxprof.tuning.xla.answers import Reference
-from jaxprof.tuning.xla.arguments import sharing_arrays
-from jaxprof.tuning.xla.calling import calling_of
-from jaxprof.tuning.xla.lines import Calling
+from jaxprof.tuning.xla.arguments import arguments_sharing_arrays
+from jaxprof.tuning.xla.calling_convention import convention_of
+from jaxprof.tuning.xla.lines_to_paste import CallingConvention
 from jaxprof.tuning.xla.outline import XlaOutline
-from jaxprof.tuning.xla.sites import Sites
+from jaxprof.tuning.xla.reference import Reference
+from jaxprof.tuning.xla.sites import SiteFinder
 
 
-def outline_of(
+def build_outline(
     traced: TracedModel,
     device: Device,
     original: Trial,
     reference: Reference,
     checked_batch: int | None,
 ) -> XlaOutline:
-    sites, calling = Sites(traced), calling_of(traced)
+    sites, calling = SiteFinder(traced), convention_of(traced)
     comparability = reference.comparability
     if calling.makes_state:  # Only the first call is checked, and errors build up in later ones.
         reason = "the model makes its state in its first call; give it variables that hold it"
@@ -43,11 +43,13 @@ def outline_of(
     )
 
 
-def _donatable(traced: TracedModel, calling: Calling, reference: Reference) -> dict[int, str]:
+def _donatable(
+    traced: TracedModel, calling: CallingConvention, reference: Reference
+) -> dict[int, str]:
     """`filter_jit` cannot donate by position, and --backward has no step of the user's."""
     if not calling.function or calling.is_gradient or calling.filter_donate:
         return {}
-    left_alone = {*calling.donated, *sharing_arrays(traced)}
+    left_alone = {*calling.donated, *arguments_sharing_arrays(traced)}
     replaced = reference.state.replaced
     return {at: calling.parameters[at].name for at in replaced if at not in left_alone}
 
