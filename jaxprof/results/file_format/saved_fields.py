@@ -5,7 +5,7 @@ A type that drops a field keeps it as a property, and `upgrading.py` fills whate
 """
 
 from jaxprof.results.adding_up import ROW_FIELDS
-from jaxprof.results.communication import Collective, Mesh, MeshDevice
+from jaxprof.results.communication import Collective, Mesh, MeshDevice, Span
 from jaxprof.results.deployment import Board, Deployment
 from jaxprof.results.job import (
     Change,
@@ -20,7 +20,7 @@ from jaxprof.results.job import (
     Steps,
 )
 from jaxprof.results.method import Method
-from jaxprof.results.profile import Case, Kernel, Loop, Notice, Plan, Profile, Row, Span, Tracing
+from jaxprof.results.profile import Case, Kernel, Loop, Notice, Plan, Profile, Row, Tracing
 from jaxprof.results.resources import Bandwidth, Chip, Memory, Peaks, Power
 from jaxprof.results.timing import Burst, Timing
 
