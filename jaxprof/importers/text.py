@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 # With a decimal point or, as some locales print it, a comma.
@@ -43,7 +44,11 @@ class Line:
         """Matches the whole line. A space in the pattern stands for any run of spaces or tabs."""
         if len(self.text) > _LONGEST_ROW:
             return None
-        return re.fullmatch(pattern, " ".join(self.text.split()))
+        return re.fullmatch(pattern, self._single_spaced)
+
+    @cached_property
+    def _single_spaced(self) -> str:
+        return " ".join(self.text.split())
 
 
 def decode_text(data: bytes) -> str:

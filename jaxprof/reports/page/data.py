@@ -49,8 +49,11 @@ def page_data(profiles: Sequence[Profile], view: View) -> _Data:
     data: _Data = _compact({"runs": runs, "beside": list(side_by_side_tables(profiles, view))})
     for run, profile in zip(data["runs"], profiles, strict=True):
         run["csv"] = profile_csv(profile, View())
-        if (shown := profile_csv(as_shown(profile), view)) != run["csv"]:
-            run["shownCsv"] = shown
+        shown = as_shown(profile)
+        if shown.cases == profile.cases and view == View():
+            continue  # The second CSV would be the same, and takes seconds for a large run.
+        if (shown_csv := profile_csv(shown, view)) != run["csv"]:
+            run["shownCsv"] = shown_csv
     return data
 
 
