@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 from jaxlib import _hlo
 from support.commands import jaxprof
-from support.h100 import compiled_for_h100
 from support.xplanes import NvidiaTrace, Plane
 
 from jaxprof import load
@@ -21,9 +20,9 @@ LATE_US, SLOW_GPU = 300, 2
 
 
 @pytest.fixture(scope="module")
-def fsdp(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("h100")
-    return compiled_for_h100(["fsdp"], folder)["fsdp"][1], (folder / "fsdp").read_bytes()
+def fsdp(h100):
+    folder, models = h100
+    return models["fsdp"][1], (folder / "fsdp").read_bytes()
 
 
 def imported(program, module):

@@ -4,7 +4,6 @@ from collections import Counter
 from types import SimpleNamespace
 
 import pytest
-from support.h100 import compiled_for_h100
 from support.thunks import planned_kernels
 from support.xplanes import NvidiaTrace
 
@@ -19,17 +18,16 @@ SCAN_LENGTH = 3
 
 
 @pytest.fixture(scope="module")
-def compiled(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("h100")
+def compiled(h100):
+    folder, models = h100
     return {
         name: SimpleNamespace(
             graph=graph,
             program=program,
             kernels=planned_kernels(folder / f"{name}.dump", SCAN_LENGTH),
         )
-        for name, (graph, program) in compiled_for_h100(
-            [*MODELS, "fenced", "sampler"], folder
-        ).items()
+        for name, (graph, program) in models.items()
+        if graph
     }
 
 

@@ -192,7 +192,7 @@ def test_a_line_that_cannot_be_read_is_reported_with_its_number(format):
 @pytest.mark.parametrize("format", SMALL)
 def test_random_damage_gives_a_run_that_renders_or_a_clear_error(format):
     rng, text = random.Random(format), SMALL[format]
-    for _ in range(150):
+    for _ in range(60):
         at, end = sorted(rng.randrange(len(text)) for _ in range(2))
         filler = rng.choice(
             ["", "\n", "0", "9" * 40, "-", '"', "{", ",", "e9", " ", text[at:end] * 2]

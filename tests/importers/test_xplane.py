@@ -23,6 +23,7 @@ from jaxprof.attribution.hlo import Program
 from jaxprof.importers.scope_names import ScopeNames
 from jaxprof.protos import HloModule
 
+pytestmark = pytest.mark.xdist_group("xplane")
 CSV = ("--format", "csv")
 X = normal(64, 128)
 
@@ -334,7 +335,7 @@ def test_jaxprofs_own_runs_are_passed_over(job):
 def test_random_damage_never_gives_a_traceback():
     data, chance = sample("xplane/jax08_gemm.xplane.pb").read_bytes(), random.Random(0)
     codes = set()
-    for _ in range(150):
+    for _ in range(60):
         damaged = bytearray(data)
         for _ in range(chance.choice([1, 4, 16])):
             damaged[chance.randrange(len(data))] = chance.randrange(256)

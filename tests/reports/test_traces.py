@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support.commands import jaxprof
+from support.commands import jaxprof, write
 from support.runs import named_run, row, run_of, small_run, steady, traced_run
 from xprof.convert import raw_to_tool_data
 
@@ -101,8 +101,21 @@ def test_each_case_is_a_file_of_its_own():
     ]
 
 
+FIRE_NET = """
+import flax.linen as nn
+from jaxprof.models.squeezenet import Fire
+
+class Net(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Conv(10, (1, 1), name="conv10")(Fire(16, 64, name="fire2")(x))
+"""
+
+
 def test_a_real_cpu_run_has_its_layers_in_both_tools():
-    assert jaxprof("layers", "squeezenet", "--device", "cpu", "--runs", "2").code == 0
+    write("net.py", FIRE_NET)
+    options = ["--input=1x55x55x96", "--device=cpu", "--runs=2"]
+    assert jaxprof("layers", "net.py:Net", *options).code == 0
     run = load()
     timed = {row.layer: row.in_model_ms * 1000 for row in run.rows[:-2] if row.in_model_ms}
     assert {name: us for name, (*_, us) in op_stats(run).items()} == pytest.approx(timed, abs=0.01)

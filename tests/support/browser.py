@@ -33,7 +33,15 @@ def firefox(profile):
     if not (program := shutil.which("firefox-esr") or shutil.which("firefox")):
         pytest.skip("needs Firefox on PATH")
     profile.mkdir()
-    settings = {"marionette.port": 0, "network.dns.disabled": "true"}
+    settings = {
+        "marionette.port": 0,
+        "network.dns.disabled": "true",
+        # Without these, Firefox starts processes and pages that no test uses.
+        "browser.startup.page": 0,
+        "browser.newtab.preload": "false",
+        "browser.newtabpage.enabled": "false",
+        "dom.ipc.processPrelaunch.enabled": "false",
+    }
     (profile / "user.js").write_text(
         "".join(f'user_pref("{x}", {y});\n' for x, y in settings.items())
     )
@@ -51,17 +59,29 @@ def firefox(profile):
 
 
 @contextmanager
-def opened(browser, file, **options):
-    """Fails if the page logs anything, raises, or asks for anything but itself."""
-    context, complaints = browser.new_context(offline=True, **options), []
-    page, address = context.new_page(), file.resolve().as_uri()
-    page.on("console", lambda message: complaints.append(message.text))
-    page.on("pageerror", lambda error: complaints.append(str(error)))
-    page.on("request", lambda request: request.url == address or complaints.append(request.url))
+def opened(browser, file, viewport=None, color_scheme="light"):
+    """Fails if the page logs anything, raises, or asks for anything but itself.
+
+    Each browser keeps one tab for all its files, since a new tab starts a new process.
+    """
+    if not browser.contexts:
+        browser.new_context(offline=True).new_page()
+    (page,) = browser.contexts[0].pages
+    page.set_viewport_size(viewport or {"width": 1280, "height": 720})
+    page.emulate_media(color_scheme=color_scheme)
+    address, complaints = file.resolve().as_uri(), []
+    listeners = {
+        "console": lambda message: complaints.append(message.text),
+        "pageerror": lambda error: complaints.append(str(error)),
+        "request": lambda request: request.url == address or complaints.append(request.url),
+    }
+    for event, listener in listeners.items():
+        page.on(event, listener)
     try:
         page.goto(address)
         yield page
         page.evaluate("new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")
         assert complaints == []
     finally:
-        context.close()
+        for event, listener in listeners.items():
+            page.remove_listener(event, listener)

@@ -5,10 +5,12 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import flax.linen as nn
 import jax
 import numpy as np
+from jaxprof.models import resnet50
 
 from jaxprof.attribution.hlo import Program
 from jaxprof.backends.xla.compiler import Job, memory_of
@@ -60,11 +62,16 @@ def fsdp_step(mesh):
 
 
 def graph_of(name):
+    """ResNet-50 and GPT-2 get half their blocks: the others would only repeat those kernels."""
     tokens = jax.ShapeDtypeStruct((8, 64, 256), "float32")
     spec = ModelSpec(Scanned(), [tokens]) if name in ("scanned", "fenced") else ModelSpec(name)
     if name == "sampler":
         spec = ModelSpec(generate, [np.ones((64, 64), "f"), np.ones((8, 64), "f"), np.int32(3)])
-    return trace_variants(spec, [Variant()])[0].graph
+    if name == "gpt":
+        spec = replace(spec, args={"depth": 6})
+    stages = [(channels, 2) for channels, _ in resnet50.STAGES]
+    with mock.patch.object(resnet50, "STAGES", stages):
+        return trace_variants(spec, [Variant()])[0].graph
 
 
 def peaks_on_h100(names, folder):
