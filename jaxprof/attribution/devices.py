@@ -84,7 +84,7 @@ def mean_device(devices: Sequence[Tally], span_ms: float) -> Tally:
 def mesh_devices(
     names: Sequence[str], calls: Sequence[Sequence[Load]], timelines: Sequence[list[Span]]
 ) -> list[MeshDevice]:
-    """Each call has a load for each device."""
+    """Each device's part in a typical call. Each of `calls` has a load for each device."""
     last = find_straggler(calls)
     return [
         mesh_device(names[at], own, timelines[at], lags=at == last)

@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxprof.attribution.messages import CollectiveMessage, bytes_of, message_of, named_mesh
 
-# These run their computations instruction by instruction. Other opcodes call only a reducer.
+# These opcodes run their computations instruction by instruction. Others call only a reducer.
 CONTAINERS = frozenset({"while", "conditional", "call", "async-start"})
 
 # Each of these opcodes goes on with what its operand started.

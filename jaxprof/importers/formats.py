@@ -33,7 +33,7 @@ from jaxprof.results.paths import exists, expanded
 from jaxprof.results.profile import Profile
 from jaxprof.version import __version__
 
-# Each returns None for a file that is not of its format.
+# A reader returns None for a file that is not of its format.
 READERS: dict[str, Callable[[Sequence[Line]], Reading | None]] = {
     "jaxprof's CSV": own_csv.read,
     "trtexec": trtexec.read,
@@ -45,7 +45,7 @@ READERS: dict[str, Callable[[Sequence[Line]], Reading | None]] = {
     "MLModelScope": mlmodelscope.read,
     "Collective Knowledge": collective_knowledge.read,
 }
-# Each raises RequestError for a file of its tool in which no reader found a profile.
+# Each function raises RequestError for a file of its tool in which no reader found a profile.
 _WITHOUT_PROFILE = (
     own_csv.explain_absence,
     trtexec.explain_absence,

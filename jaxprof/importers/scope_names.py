@@ -10,7 +10,7 @@ from jaxprof.attribution.hlo import Instruction, split_outside_brackets
 from jaxprof.results.profile import BACKWARD, FORWARD, OVERHEAD_ROWS, UNUSED_ROW
 
 _TRANSFORM = re.compile(r"(\w+)\((.*)\)", re.S)
-# These wrap a function's name. Other transformations wrap a scope, which is kept.
+# These transformations wrap a function's name. The others wrap a scope, which is kept.
 _CALLS = frozenset({"jit", "pjit", "pmap", "xla_pmap", "shard_map"})
 _CALL_SCOPE = re.compile(
     r"checkpoint|rematted_computation|remat\d|shard_map|closed_call|core_call"

@@ -74,7 +74,7 @@ def _printed_case(section: Sequence[Line], samples: int | None) -> tuple[Case, l
 
     def timing(cells: re.Match[str]) -> Timing:
         mean, median = number(cells["mean"]), cells.groupdict().get("median")
-        if samples and not median:  # These versions round the mean to 10 µs.
+        if samples and not median:  # Versions without a median round the mean to 10 µs.
             mean = round(number(cells["total"]) / samples, 6)
         return Timing(number(median) if median else None, mean_ms=mean, samples=samples)
 

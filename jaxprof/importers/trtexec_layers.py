@@ -40,7 +40,9 @@ def layers_in(text: str, lines: Sequence[Line]) -> dict[str, LayerInfo]:
     if not (start := START.search(text)):
         return {}
     entries, found = json_at(text, start.start(), lines)[0]["Layers"], {}
-    for entry in entries if isinstance(entries, list) else ():
+    if not isinstance(entries, list):
+        entries = []
+    for entry in entries:
         with suppress(ValueError, KeyError, TypeError, AttributeError):
             found[decode(str, entry["Name"]).strip()] = _info(entry)
     if not found:

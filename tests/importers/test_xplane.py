@@ -64,7 +64,8 @@ def job(tmp_path_factory):
         return jax.value_and_grad(lambda v: (Net().apply(v, x) ** 2).mean())(variables)
 
     folder = tmp_path_factory.mktemp("job")
-    record(folder, train_step, jax.jit(Net().init)(jax.random.key(0), X), X)
+    shapes = jax.eval_shape(Net().init, jax.random.key(0), X)
+    record(folder, train_step, jax.tree.map(lambda each: normal(*each.shape), shapes), X)
     return folder
 
 

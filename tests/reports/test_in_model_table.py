@@ -147,11 +147,6 @@ def test_the_interval_holds_zero_for_noise_and_not_for_an_error(samples, bias, l
     assert least <= held / 200 <= most
 
 
-def test_a_run_from_before_kernels_were_shared_keeps_its_mark():
-    run = with_row(0, kernels=[Kernel("all", "convolution", 1.0, own_work=0.12)])
-    assert "1.00 ms+" in run.render() and "+ Includes the matmuls" in run.render()
-
-
 def shared_run(fenced_ms):
     shares = {"fire2/right": 0.5, "stem": 0.5}
     kernel = Kernel("all", "convolution", 4.0, own_work=0.6, shares=shares, fenced_ms=fenced_ms)

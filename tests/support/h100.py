@@ -62,7 +62,7 @@ def fsdp_step(mesh):
 
 
 def graph_of(name):
-    """ResNet-50 and GPT-2 get half their blocks: the others would only repeat those kernels."""
+    """ResNet-50 and GPT-2 get fewer blocks, since more would only repeat the same kernels."""
     tokens = jax.ShapeDtypeStruct((8, 64, 256), "float32")
     spec = ModelSpec(Scanned(), [tokens]) if name in ("scanned", "fenced") else ModelSpec(name)
     if name == "sampler":

@@ -26,7 +26,7 @@ from jaxprof.results.job import (
 from jaxprof.results.profile import Profile
 
 _MOST_FINDINGS = 3
-# Of the wall time for what happens once, and of a step for what happens in each.
+# The least share of the wall time for a one-off cost, and of a step for a cost in every step.
 _NOTABLE_ONCE, _NOTABLE_IN_STEPS = 0.01, 0.05
 _NOTABLE_COMPILING, _NOTABLE_LAYER = 0.10, 0.25
 _STEPS_OF_COMPILES = 5

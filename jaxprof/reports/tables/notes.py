@@ -19,7 +19,6 @@ from jaxprof.reports.tables.time_columns import (
     ESTIMATE_MARK,
     FLOOR_MARK,
     NOISY_MARK,
-    SHARED_MARK,
     alone_mark,
     in_model_mark,
 )
@@ -133,11 +132,6 @@ def _time_notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iter
     marks |= {in_model_mark(row) for row in rows if "time" in names}
     if ESTIMATE_MARK in marks:
         yield from _estimate_notes(case)
-    if SHARED_MARK in marks:
-        yield Note(
-            f"{SHARED_MARK} Includes the matmuls or convolutions of layers fused into it.",
-            is_legend=True,
-        )
     if FLOOR_MARK in marks and not case.dispatch_floor.median_ms:
         yield Note(f"{FLOOR_MARK} Too short to tell from the cost of an empty call.", topic="floor")
     elif FLOOR_MARK in marks:

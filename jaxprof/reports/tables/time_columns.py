@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from jaxprof.analysis.trust import is_rough, is_shared
+from jaxprof.analysis.trust import is_rough
 from jaxprof.analysis.views import BLOCK_KIND, Line
 from jaxprof.errors import plural
 from jaxprof.reports import units
@@ -14,7 +14,7 @@ from jaxprof.reports.sheet import Column, Remark, Sheet
 from jaxprof.results.communication import Collective
 from jaxprof.results.profile import UNUSED_ROW, Case, Kernel, Row
 
-FLOOR_MARK, NOISY_MARK, SHARED_MARK, ESTIMATE_MARK = "*", "~", "+", "^"
+FLOOR_MARK, NOISY_MARK, ESTIMATE_MARK = "*", "~", "^"
 _IN_MODEL, _TIME, _SHARE = "In model", "Time", "Share"
 _TITLES = {"median": "Time", "mean": "Mean", "min": "Min"}
 
@@ -104,8 +104,6 @@ def _is_all_fused(row: Row) -> bool:
 def in_model_mark(row: Row) -> str:
     if row.in_model_estimated:
         return ESTIMATE_MARK
-    if is_shared(row):
-        return SHARED_MARK
     return NOISY_MARK if is_rough(row.in_model) else ""
 
 
