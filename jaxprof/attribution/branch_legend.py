@@ -1,8 +1,4 @@
-"""Names a command buffer's kernels in a program whose calls take different branches.
-
-The call that is the legend took one branch of each cond. A fusion's kernel is named after its
-instruction, so the kernels of the other branches are known from the HLO and its schedule.
-"""
+"""Names a command buffer's kernels in a program whose calls take different branches."""
 
 import re
 from collections.abc import Sequence
@@ -22,6 +18,12 @@ _Expected = tuple[str | None, str]
 
 
 class BranchLegend:
+    """A legend for a program whose calls take different branches.
+
+    The call that is the legend took one branch of each cond. A fusion's kernel is named after its
+    instruction, so the kernels of the other branches are known from the HLO and its schedule.
+    """
+
     def __init__(self, plain: Sequence[Event], program: Program) -> None:
         """`plain` is one call of the program without command buffers."""
         self._fusions = {_kernel_name(x) for x in program.by_name.values() if x.opcode == "fusion"}
