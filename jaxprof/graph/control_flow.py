@@ -1,6 +1,6 @@
 """Opens a graph's shard_maps, and its while loops and conds, whose data decides what runs.
 
-It is a second pass, so that what lies inside them changes no name of what lies outside.
+This is a second pass, so that the layers inside change no name of a layer outside.
 """
 
 from collections import defaultdict
@@ -18,12 +18,16 @@ from jaxprof.results.profile import LOSS_ROW, OPTIMIZER_ROW
 
 
 def opened(graph: LayerGraph, parameters: Collection[Value]) -> LayerGraph:
-    """It also fills in `branches` and a shard_map's `body`, except inside a shard_map."""
+    """Returns the graph with layers inside its control flow.
+
+    It also fills in each operation's `branches` and a shard_map's `body`, except inside a
+    shard_map.
+    """
     flattener = Flattener(constants=graph.constants)
     for layer in graph.layers:
-        if any(map(_holds_any, layer.piece.ops)):
+        if any(map(_has_something_to_open, layer.piece.ops)):
             _restore_scopes(layer)
-            for op in nested_ops(layer.piece.ops):  # It goes on into the branches that are added.
+            for op in nested_ops(layer.piece.ops):  # The loop goes on into the added branches.
                 if op.region:
                     continue
                 if op.primitive == "shard_map":
@@ -38,7 +42,7 @@ def opened(graph: LayerGraph, parameters: Collection[Value]) -> LayerGraph:
     return replace(graph, block=_Opener(graph, trains(graph, parameters)).block(graph.block, None))
 
 
-def _holds_any(op: Op) -> bool:
+def _has_something_to_open(op: Op) -> bool:
     return internals.has_control_flow(op.equation) or internals.has_shard_map(op.equation)
 
 
@@ -47,9 +51,9 @@ def _was_filled_in(op: Op) -> bool:
 
 
 def _restore_scopes(layer: Layer) -> None:
-    """The gradient of --backward has jaxprof's scope in the place of the model's own."""
+    """The gradient of --backward has jaxprof's scope in the place of the model's scopes."""
     written = (layer.origin or layer).piece.ops
-    holder = next(filter(_holds_any, written), written[-1])
+    holder = next(filter(_has_something_to_open, written), written[-1])
     for op in nested_ops(layer.piece.ops):
         ours = [at for at, frame in enumerate(op.frames) if frame.name.startswith(SCOPE_PREFIX)]
         if ours:
@@ -64,10 +68,10 @@ class _Opener:
         self._forward: dict[tuple[str, int], list[Layer]] = defaultdict(list)  # by row and branch
 
     def block(self, block: Block, branch: Body | None) -> Block:
-        steps = [new for step in block.steps for new in self._steps(step, branch)]
+        steps = [new for step in block.steps for new in self._open_step(step, branch)]
         return Block(block.inputs, steps, block.outputs)
 
-    def _steps(self, step: Step, branch: Body | None) -> Iterator[Step]:
+    def _open_step(self, step: Step, branch: Body | None) -> Iterator[Step]:
         if isinstance(step, ControlFlow):
             yield replace(step, blocks=[self.block(inner, branch) for inner in step.blocks])
             return
@@ -76,23 +80,27 @@ class _Opener:
         if not flows:
             yield layer
             return
-        if branch:  # It was cut when its branches were known, and took its kind from them.
+        if branch:  # The layer was cut when its branches were known, and took their kind.
             layer.kind = flows[0].primitive
         groups = groupby(layer.piece.ops, key=lambda op: op if op in flows else None)
         for piece in pieces_of([list(ops) for _, ops in groups], layer.piece.outputs):
             if piece.ops[0] in flows:
-                yield from (_within(layer, new) for new in self._opened(piece, layer))
+                for new in self._open(piece, layer):
+                    _mark_within(layer, new)
+                    yield new
             else:
                 yield _part_of(layer, piece)
 
-    def _opened(self, piece: Piece, layer: Layer) -> Iterator[Step]:
+    def _open(self, piece: Piece, layer: Layer) -> Iterator[Step]:
         (op,) = piece.ops
-        if op.body:  # A shard_map, or a scan that was part of a layer until it showed others.
+        if op.body:  # A shard_map, or a scan that was part of a layer until layers showed in it.
             inside, is_scan = self._cut(op.body, layer, 0), op.primitive == "scan"
             for each in inside.layers:
                 each.calls *= layer.calls * (op.repeats if is_scan else 1)
-            border = None if is_scan else _part_of(layer, Piece([], [], []))
-            yield from filter(None, [border])
+            border = None
+            if not is_scan:
+                border = _part_of(layer, Piece([], [], []))
+                yield border
             yield ControlFlow(piece, [self.block(inside, layer.branch)], border)
         elif op.primitive == "while":
             condition, body = op.branches
@@ -103,7 +111,8 @@ class _Opener:
                 piece, [Block(condition.inputs, [own], condition.outputs), inside], own
             )
         else:
-            yield (own := _part_of(layer, Piece([], [], [])))
+            own = _part_of(layer, Piece([], [], []))
+            yield own
             arms = [
                 self.block(self._cut(arm, layer, at), arm) for at, arm in enumerate(op.branches)
             ]
@@ -129,11 +138,11 @@ def _only_pads_results(step: Step) -> bool:
     return not step.piece.inputs and all("jvp" in op.transformations for op in step.piece.ops)
 
 
-def _within(own: Layer, step: Step) -> Step:
-    for block in step.blocks if isinstance(step, ControlFlow) else ():
-        for layer in block.layers:
-            layer.within = own.name if layer.name != own.name else None
-    return step
+def _mark_within(own: Layer, step: Step) -> None:
+    if isinstance(step, ControlFlow):
+        for block in step.blocks:
+            for layer in block.layers:
+                layer.within = own.name if layer.name != own.name else None
 
 
 def _is_worth_opening(op: Op, layer: Layer) -> bool:
@@ -143,7 +152,7 @@ def _is_worth_opening(op: Op, layer: Layer) -> bool:
 
 
 def _part_of(layer: Layer, piece: Piece) -> Layer:
-    """It still shows the shapes of the whole, but no product of the layers that have left it."""
+    """A part of `layer`, which shows the whole layer's shapes but only its own products."""
     whole = (layer.origin or layer).piece
     shown = replace(layer, piece=Piece(piece.ops, whole.inputs, whole.outputs))
     return replace(layer, piece=piece, origin=shown)

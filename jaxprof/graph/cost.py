@@ -14,10 +14,12 @@ RECOMPUTED_SCOPE = "rematted_computation"  # JAX's own
 
 
 def flops(ops: Sequence[Op], calls: int = 1, counts: Counts | None = None) -> int | None:
-    """Floating-point operations of so many calls, or None if any part's are unknown."""
+    """Floating-point operations of so many calls, or None if any part's count is unknown."""
+    if not calls:
+        return 0
     products: set[Value] = set()
     found: list[int | None] = []
-    for op in primitive_ops(ops) if calls else ():
+    for op in primitive_ops(ops):
         reads_product = not products.isdisjoint(op.inputs)
         if op.primitive in primitives.CONTRACTIONS or (
             reads_product and op.primitive in primitives.VIEWS
@@ -36,7 +38,7 @@ def flops(ops: Sequence[Op], calls: int = 1, counts: Counts | None = None) -> in
 
 
 def recomputed_flops(ops: Sequence[Op], calls: int) -> int | None:
-    """Those that a remat does again in the backward pass."""
+    """The FLOPs that a remat does again in the backward pass."""
 
     def is_repeat(op: Op) -> bool:
         return any(frame.name == RECOMPUTED_SCOPE for frame in op.frames)
@@ -62,8 +64,10 @@ def _op_flops(op: Op) -> int | None:
 
 
 def bytes_moved(piece: Piece) -> int:
-    """Inputs, weights and outputs. An array that is only looked up in counts as what is read, and
-    one that is updated in place as what is written.
+    """The bytes of the piece's inputs, weights and outputs.
+
+    A table counts only as the part that is looked up, and an array that is updated in place only
+    as the part that is written.
     """
     readers: dict[Value, list[Op]] = defaultdict(list)
     for op in piece.primitive_ops:
@@ -84,7 +88,8 @@ def bytes_moved(piece: Piece) -> int:
     elements = {value: elements_read(value) for value in piece.inputs}
     elements |= {value: value.size for value in piece.outputs}
     writes = [op for op in piece.primitive_ops if op.primitive in primitives.UPDATES]
-    for old, new in updates(piece).items() if piece.donated else ():
+    updated = updates(piece) if piece.donated else {}
+    for old, new in updated.items():
         own = [op for op in writes if op.outputs[0].shape == new.shape]
         if own and old in piece.heirs:
             written = (op.inputs[1 if op.primitive == "dynamic_update_slice" else 2] for op in own)

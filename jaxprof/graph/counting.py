@@ -134,7 +134,7 @@ def steering(piece: Piece) -> set[Value]:
 
 
 def _steering(ops: Sequence[Op], wanted: set[Value]) -> set[Value]:
-    """Adds to `wanted` the values that it, or a predicate among `ops`, depends on."""
+    """Adds to `wanted` the values on which its members, or a predicate among `ops`, depend."""
     for op in reversed(ops):
         if op.primitive == "cond" and op.branches:
             wanted.add(op.inputs[0])

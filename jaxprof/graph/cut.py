@@ -1,4 +1,4 @@
-"""Cuts a traced model into layers. Every operation lands in exactly one of them."""
+"""Cuts a traced model into layers. Every operation lands in exactly one layer."""
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ from jaxprof.graph.internals import Program
 from jaxprof.graph.layers import Block, ControlFlow, Layer, LayerGraph, Piece, Step, pieces_of
 from jaxprof.graph.marks import ModuleCall, ModulePath
 from jaxprof.graph.ops import Body, Flattener, Frame, Frames, Op, Value, nested_ops
-from jaxprof.graph.shardings import as_written, sharding_of
+from jaxprof.graph.shardings import sharding_of, written_shardings
 
 
 def cut(
@@ -25,7 +25,7 @@ def cut(
 ) -> LayerGraph:
     """Makes the layer graph of a program whose first `weight_count` arguments are weights.
 
-    Its results after the first `output_count` are state, and count only if they changed.
+    Results after the first `output_count` are state, and count only if they changed.
     `donations` has the result that takes over each donated argument's memory, by position.
     `given` has the arguments' shapes, which may have shardings.
     """
@@ -34,21 +34,21 @@ def cut(
     flattener = Flattener(keeps_derivatives, arguments=dict.fromkeys(inputs))
     body = flattener.flatten(program, inputs)
     arrays = {**dict(zip(inputs, given, strict=False)), **flattener.constants}
-    asked = {value: sharding_of(array) for value, array in arrays.items()}
-    asked |= {value: sharding for value, sharding in flattener.arguments.items() if sharding}
-    asked |= _take_out_shardings(body, flattener.constraints)
-    heirs = {inputs[at]: body.outputs[new] for at, new in (donations or {}).items()}
+    requested = {value: sharding_of(array) for value, array in arrays.items()}
+    requested |= {value: sharding for value, sharding in flattener.arguments.items() if sharding}
+    requested |= _take_out_shardings(body, flattener.constraints)
+    aliases = {inputs[at]: body.outputs[new] for at, new in (donations or {}).items()}
     for back in range(1, program.refs + 1):
-        heirs[flattener.constant(program.constants[-back], None)] = body.outputs[-back]
+        aliases[flattener.constant(program.constants[-back], None)] = body.outputs[-back]
     for value in body.outputs:  # What is handed back as it came keeps its memory.
-        heirs.pop(value, None)
+        aliases.pop(value, None)
     if output_count is not None:
         old = {*inputs, *flattener.constants}
         body.outputs[output_count:] = [v for v in body.outputs[output_count:] if v not in old]
     (whole,) = pieces_of([body.ops], body.outputs)
     block = Cutter(body).block(body, calls=1)
-    shardings = as_written(body.ops, asked)
-    return LayerGraph(block, whole.donating(heirs), flattener.constants, shardings=shardings)
+    shardings = written_shardings(body.ops, requested)
+    return LayerGraph(block, whole.donating(aliases), flattener.constants, shardings=shardings)
 
 
 def _take_out_shardings(body: Body, constraints: Mapping[Op, Any]) -> dict[Value, Any]:
@@ -93,9 +93,9 @@ class Cutter:
         return self.layer(piece, calls)
 
     def layer(self, piece: Piece, calls: int) -> Layer:
-        frames, is_layer = _home(piece.ops[-1])
+        frames, is_layer = _enclosing_layer(piece.ops[-1])
         path = self._path(frames)
-        kind = naming.kind_of(piece.ops, _giver_of_kind(frames, is_layer))
+        kind = naming.kind_of(piece.ops, _call_that_sets_kind(frames, is_layer))
         operation = None if is_layer else naming.operation_name(piece.ops)
         if not path and not operation:  # The model is a single layer.
             operation = kind
@@ -106,7 +106,15 @@ class Cutter:
                 "another layer.",
                 "Put the layers that share it in one named scope.",
             )
-        return Layer(piece, path, operation, occurrence, name, kind, calls)
+        return Layer(
+            piece,
+            path=path,
+            operation=operation,
+            occurrence=occurrence,
+            name=name,
+            kind=kind,
+            calls=calls,
+        )
 
     def _path(self, frames: Frames) -> ModulePath:
         """A module's path comes from its model's root; a scope extends the path around it."""
@@ -128,8 +136,8 @@ class Cutter:
         return path
 
 
-def _home(op: Op) -> tuple[Frames, bool]:
-    """The frames down to the layer that holds `op`; or its parent's, and False, if none does."""
+def _enclosing_layer(op: Op) -> tuple[Frames, bool]:
+    """The frames down to the layer that holds `op`, and True. Else all its frames, and False."""
     for depth, frame in enumerate(op.frames, start=1):
         if frame.call and frame.call.is_leaf and not _is_split_by_scopes(frame):
             return op.frames[:depth], True
@@ -138,11 +146,11 @@ def _home(op: Op) -> tuple[Frames, bool]:
 
 
 def _is_split_by_scopes(frame: Frame) -> bool:
-    """Where a framework's scopes name the layers, each innermost one is a row."""
+    """Where a framework's scopes name the layers, each innermost scope is a row."""
     return bool(frame.call and frame.call.is_named_by_scope and frame.has_inner_frames)
 
 
-def _giver_of_kind(frames: Frames, is_layer: bool) -> ModuleCall | None:
+def _call_that_sets_kind(frames: Frames, is_layer: bool) -> ModuleCall | None:
     """The rows inside a framework's own layer, such as Haiku's batch norm, all have its kind."""
     calls = (frame.call for frame in frames if frame.call)
     around = next((call for call in calls if call.is_leaf and call.is_framework_layer), None)
@@ -150,8 +158,8 @@ def _giver_of_kind(frames: Frames, is_layer: bool) -> ModuleCall | None:
 
 
 def has_layers_inside(op: Op) -> bool:
-    """Whether a loop or a cond is worth opening. One inside a layer is part of that layer."""
-    if op.callee or _home(op)[1] or op.equation.params.get("length") == 0:
+    """Whether a loop or a cond is worth opening. Inside a layer it is part of that layer."""
+    if op.callee or _enclosing_layer(op)[1] or op.equation.params.get("length") == 0:
         return False
     inside = nested_ops(inner for body in op.bodies for inner in body.ops)
     return any(inner.is_heavy or inner.frames != op.frames for inner in inside)
@@ -164,7 +172,9 @@ def _groups(body: Body) -> Iterator[list[Op]]:
     def with_views(ops: Iterable[Op]) -> list[Op]:
         return [each for op in ops for each in (*with_views(views.get(op, ())), op)]
 
-    for (_, is_layer), members in groupby((op for op in body.ops if op not in moved), key=_home):
+    for (_, is_layer), members in groupby(
+        (op for op in body.ops if op not in moved), key=_enclosing_layer
+    ):
         ops = list(members)
         yield from map(with_views, [ops] if is_layer else _split_parents_work(ops))
 
@@ -184,7 +194,7 @@ def _weight_views_by_reader(body: Body) -> dict[Op, list[Op]]:
     for op in body.ops:
         is_view = all(value.weights and value not in results for value in op.outputs)
         its_readers = {reader for value in op.outputs for reader in readers[value]}
-        if len(its_readers) == 1 and not _home(op)[1]:
+        if len(its_readers) == 1 and not _enclosing_layer(op)[1]:
             (reader,) = its_readers
             if op.primitive in primitives.ANNOTATIONS and op.remats == reader.remats:
                 is_view = results.isdisjoint(op.outputs)
@@ -194,7 +204,7 @@ def _weight_views_by_reader(body: Body) -> dict[Op, list[Op]]:
 
 
 def _split_parents_work(ops: Iterable[Op]) -> Iterator[list[Op]]:
-    """One group for each heavy operation, and one for each run of light ones."""
+    """One group for each heavy operation, and one for each run of light operations."""
     light: list[Op] = []
     for unit in _units(ops):
         if not any(op.is_heavy for op in unit):

@@ -10,14 +10,14 @@ from jaxprof.graph.shardings import Shardings
 
 
 def split_of(piece: Piece, shardings: Shardings) -> int:
-    """Among how many devices its FLOPs are divided. Work that all of them repeat is not."""
+    """Among how many devices the piece's FLOPs are divided. Work that all repeat is not divided."""
     maps = [op.repeats for op in nested_ops(piece.ops) if op.primitive == "shard_map"]
     manual = piece.region.repeats if piece.region else 1
     return max([manual * automatic_split(piece, shardings), *maps])
 
 
 def automatic_split(piece: Piece, shardings: Shardings) -> int:
-    """That which the partitioner makes. Shapes inside a shard_map already have the rest."""
+    """The split that the partitioner makes. Shapes inside a shard_map are already split by hand."""
     axes = [shardings.split_along(value) for value in piece.outputs]
     if cost.largest_product(piece):
         # A product is also split where both of its operands are, and is then summed.

@@ -19,9 +19,10 @@ _PULLBACK = "jaxprof_pullback"
 def gradient_of(
     graph: LayerGraph, outputs: Sequence[Value], variables: Sequence[Value]
 ) -> LayerGraph | None:
-    """It takes a cotangent for each of `outputs` after the model's own inputs, since XLA would
-    fold a constant one. It returns what the model computes, and then the variables' gradients.
-    None if no gradient reaches them.
+    """The graph of the model's gradient, or None if no gradient reaches the `variables`.
+
+    After the model's own inputs, the graph takes a cotangent for each of `outputs`, since XLA would
+    fold a constant cotangent. It returns what the model computes, then the variables' gradients.
     """
     model, whole = ScopedModel(graph, is_differentiated=True), graph.whole
     cotangents = [Value(value.aval) for value in outputs]
@@ -38,13 +39,13 @@ def gradient_of(
 
         ends, pull_back, results = jax.vjp(forward, [given[v] for v in variables], has_aux=True)
         with jax.named_scope(_PULLBACK):
-            (gradients,) = pull_back(list(map(_typed_as, ends, arrays[len(whole.inputs) :])))
+            (gradients,) = pull_back(list(map(_reshard_like, ends, arrays[len(whole.inputs) :])))
         return [*results, *gradients]
 
     shardings = graph.shardings
     written = shardings.known if shardings else {}
     pairs = zip(cotangents, outputs, strict=True)
-    asked = {cotangent: sharding_of(x.aval) or written.get(x) for cotangent, x in pairs}
+    requested = {cotangent: sharding_of(x.aval) or written.get(x) for cotangent, x in pairs}
     shapes = [
         jax.ShapeDtypeStruct(x.shape, x.aval.dtype, sharding=sharding_of(x.aval)) for x in inputs
     ]
@@ -52,7 +53,7 @@ def gradient_of(
     with jax.set_mesh(shardings.mesh) if shardings else nullcontext():
         body = flattener.flatten(internals.trace(step, *shapes), inputs)
     # A gradient is sharded as its variable is, since that is what an optimizer needs.
-    asked |= zip(body.outputs, map(written.get, [*whole.outputs, *variables]), strict=True)
+    requested |= zip(body.outputs, map(written.get, [*whole.outputs, *variables]), strict=True)
     body.inputs = [*graph.block.inputs, *cotangents]
 
     by_scope = {f"{SCOPE_PREFIX}{index}": layer for index, layer in enumerate(graph.layers)}
@@ -66,12 +67,14 @@ def gradient_of(
         return None
     constants = graph.constants | flattener.constants
     block = cut_passes(body, layers, backward)
-    shardings = shardings and shardings.adding(asked)
+    if shardings:
+        shardings = shardings.adding(requested)
     return LayerGraph(block, piece, constants, graph.compiler_options, shardings)
 
 
-def _typed_as(output: Any, cotangent: Any) -> Any:
+def _reshard_like(output: Any, cotangent: Any) -> Any:
     """On an explicit mesh, a cotangent must be sharded as its output is."""
     sharding = sharding_of(jax.typeof(output))
-    is_other = sharding and sharding != jax.typeof(cotangent).sharding
-    return jax.sharding.reshard(cotangent, sharding) if is_other else cotangent
+    if sharding and sharding != jax.typeof(cotangent).sharding:
+        return jax.sharding.reshard(cotangent, sharding)
+    return cotangent

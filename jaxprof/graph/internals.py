@@ -16,7 +16,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from jaxprof.errors import first_line
-from jaxprof.graph.jit_calls import JAX_FOLDER, noting_jit_calls
+from jaxprof.graph.jit_calls import JAX_FOLDER, recording_jit_calls
 
 Equation: TypeAlias = Any
 Aval: TypeAlias = Any
@@ -33,8 +33,8 @@ OWN_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 _CALLS = frozenset({"jit", "closed_call", "call", "eval_jaxpr"}) | REMATS | OWN_DERIVATIVES
 
 # JAX caches the traces of jitted functions. A new value of this context, which is part of the
-# cache's key, keeps unmarked traces out of ours and our marks out of the user's. It is one of JAX's
-# own, because a context that was added would make the user's functions compile again.
+# cache's key, keeps unmarked traces out of jaxprof's trace and its marks out of the user's. The
+# context is one of JAX's own, because adding one would make the user's functions compile again.
 _trace_identity = importlib.import_module("jax._src.config").jax_jit_cpp_cache_obj
 _open_contexts: ContextVar[ExitStack] = ContextVar("open_contexts")
 
@@ -49,32 +49,33 @@ class Program:
     results: Sequence[Any]
     function_name: str
     is_library: bool  # written in jax.numpy, jax.nn or their like, and not by the user
-    refs: int = 0  # its last constants are `jax.Ref`s, and its last results are what they then hold
+    # So many of the last constants are `jax.Ref`s, and as many last results are their new contents.
+    refs: int = 0
 
 
 def as_program(jaxpr: Any, constants: Sequence[Any] | None = None) -> Program:
     inner = getattr(jaxpr, "jaxpr", jaxpr)
     return Program(
-        getattr(jaxpr, "consts", ()) if constants is None else constants,
-        [*inner.constvars, *inner.invars],
-        inner.eqns,
-        inner.outvars,
-        inner.debug_info.func_name,
-        (inner.debug_info.func_filename or "").startswith(_ARRAY_LIBRARY),
+        constants=getattr(jaxpr, "consts", ()) if constants is None else constants,
+        variables=[*inner.constvars, *inner.invars],
+        equations=inner.eqns,
+        results=inner.outvars,
+        function_name=inner.debug_info.func_name,
+        is_library=(inner.debug_info.func_filename or "").startswith(_ARRAY_LIBRARY),
     )
 
 
 def trace(function: Callable[..., Any], *arguments: Any) -> Program:
     """Traces afresh, and drops the equations that XLA would drop because nothing reads them."""
 
-    def noted(*arrays: Any) -> Any:
-        with noting_jit_calls():
+    def record(*arrays: Any) -> Any:
+        with recording_jit_calls():
             return function(*arrays)
 
     with ExitStack() as contexts:
         contexts.callback(_open_contexts.reset, _open_contexts.set(contexts))
         forget_cached_traces()
-        closed, refs = _without_refs(jax.make_jaxpr(noted)(*arguments))
+        closed, refs = _without_refs(jax.make_jaxpr(record)(*arguments))
     program = without_dead_code(closed)
     constant, given = len(program.constants), len(program.variables) - len(refs)
     variables = program.variables
@@ -95,7 +96,7 @@ def without_dead_code(closed: Any) -> Program:
 def with_scopes(
     closed: Any, new_scope: Callable[[], str], is_opened: Callable[[Equation], bool]
 ) -> Any:
-    """Each equation gets a scope. A jaxpr that is called from several places stays one."""
+    """Gives each equation a scope. A jaxpr that is called from several places stays one jaxpr."""
     done: dict[int, Any] = {}
 
     def of_jaxpr(jaxpr: Any) -> Any:
@@ -139,7 +140,7 @@ def forget_cached_traces() -> None:
 
 
 def trace_level() -> object:
-    """Compares unequal across the border of a `jit`, a `scan` or any other transformation."""
+    """A value that compares unequal across the border of any transformation, such as `jit`."""
     return core.get_opaque_trace_state()
 
 
@@ -170,12 +171,12 @@ def start_platforms() -> list[str]:
 
 
 def new_cpu_device() -> Any:
-    """A CPU with thread pools of its own, which JAX's default one does not share."""
+    """A CPU with thread pools of its own, which JAX's default CPU does not share."""
     return importlib.import_module("jax._src.xla_bridge").make_cpu_client().local_devices()[0]
 
 
 def set_cpu_devices(count: int) -> bool:
-    """Makes them all that JAX has. False if it has started with others."""
+    """Makes `count` CPUs JAX's only devices. False if JAX has started with other devices."""
     if importlib.import_module("jax._src.xla_bridge").backends_are_initialized():
         return jax.default_backend() == "cpu" and jax.local_device_count() == count
     jax.config.update("jax_platforms", "cpu")
@@ -211,7 +212,7 @@ def called_program(equation: Equation) -> Program | None:
 
 
 def nested_equations(equation: Equation) -> Iterator[Equation]:
-    """The equation and all those inside it."""
+    """The equation and all the equations inside it."""
     yield equation
     for program in inner_programs(equation):
         for inner in program.equations:
@@ -219,7 +220,7 @@ def nested_equations(equation: Equation) -> Iterator[Equation]:
 
 
 def has_control_flow(equation: Equation) -> bool:
-    """Whether it is a while loop or a cond, or has one anywhere inside."""
+    """Whether the equation is a while loop or a cond, or has one anywhere inside."""
     return any(each.primitive.name in ("while", "cond") for each in nested_equations(equation))
 
 
@@ -228,14 +229,14 @@ def has_shard_map(equation: Equation) -> bool:
 
 
 def manual_axes(shard_map: Equation) -> dict[str, int]:
-    """The sizes of the mesh's axes that it maps over."""
+    """The sizes of the mesh's axes that the shard_map maps over."""
     settings = shard_map.params
     sizes = settings["mesh"].shape.items()
     return {name: size for name, size in sizes if name in settings["newly_manual_axes"]}
 
 
 def varying_axes(aval: Aval, shard_map: Equation) -> tuple[str, ...]:
-    """Those of its axes along which an array inside it may differ between devices."""
+    """The shard_map's axes along which an array inside it may differ between devices."""
     is_checked = shard_map.params["check_vma"]
     return tuple(x for x in manual_axes(shard_map) if not is_checked or x in aval.mat.varying)
 
@@ -252,7 +253,7 @@ def is_pmap(equation: Equation) -> bool:
 def call_shard_map(
     like: Equation, function: Callable[..., Any], operands: Sequence[Any], **specs: Any
 ) -> list[Any]:
-    """Maps another function as that equation does, perhaps with other specs."""
+    """Maps `function` as the equation `like` maps its body, perhaps with other specs."""
     settings = like.params
     specs = {name: tuple(specs.get(name, settings[name])) for name in ("in_specs", "out_specs")}
     mesh = settings["mesh"]
@@ -282,7 +283,7 @@ def constraint_like(call: Equation, aval: Aval, sharding: Any) -> Equation:
 
 
 def scan_layout(equation: Equation) -> tuple[int, int]:
-    """How many of a scan's operands are constant, and how many after those are carried."""
+    """How many of a scan's operands are constant, and how many of the next are carried."""
     if "num_consts" in equation.params:
         return equation.params["num_consts"], equation.params["num_carry"]
     constant, carried, _ = equation.params["ft_in"].update(equation.invars).unpack()
@@ -290,7 +291,7 @@ def scan_layout(equation: Equation) -> tuple[int, int]:
 
 
 def while_layout(equation: Equation) -> tuple[int, int]:
-    """How many of its operands only the condition takes, and how many after those only the body."""
+    """How many of a while loop's first operands are its condition's, and then its body's."""
     return equation.params["cond_nconsts"], equation.params["body_nconsts"]
 
 
@@ -327,7 +328,7 @@ def bind_with_branches(
 
 
 def bind_without_mesh(equation: Equation, operands: Sequence[Any]) -> list[Any]:
-    """For operands that lie on no mesh, whether or not the equation was traced under one."""
+    """`bind` for operands that lie on no mesh, even if the equation was traced under a mesh."""
     primitive, no_mesh = equation.primitive, jax.sharding.AbstractMesh((), ())
     settings = without_shardings(equation)
     with equation.ctx.manager, jax.sharding.use_abstract_mesh(no_mesh):
@@ -336,7 +337,7 @@ def bind_without_mesh(equation: Equation, operands: Sequence[Any]) -> list[Any]:
 
 
 def without_shardings(equation: Equation) -> dict[str, Any]:
-    """Its settings, less those that place its result on a mesh."""
+    """The equation's settings, with None for each one that places its result on a mesh."""
     return {
         name: None if isinstance(value, jax.sharding.NamedSharding) else value
         for name, value in equation.params.items()
@@ -364,13 +365,13 @@ def scopes(equation: Equation) -> list[Any]:
 
 
 def transformations(equation: Equation) -> frozenset[str]:
-    """Those that made an equation, such as `jvp` and `transpose`, relative to its own jaxpr."""
+    """The transformations, such as `jvp`, that made an equation, relative to its own jaxpr."""
     stack = equation.source_info.name_stack.stack
     return frozenset(entry.name for entry in stack if type(entry).__name__ == "Transform")
 
 
 def is_from_custom_vjp(equation: Equation) -> bool:
-    """Any other operation of a backward pass has the traceback of its forward one."""
+    """Any other operation of a backward pass has the traceback of its forward operation."""
     traceback = equation.source_info.traceback
     codes = traceback.raw_frames()[0] if traceback else ()
     return any(code.co_name.startswith("backward_pass") for code in codes)
@@ -397,7 +398,7 @@ def call_site(equation: Equation) -> CallSite:
 
 
 def profiler_session_class() -> Any:
-    """It gives a trace as bytes. None if this release keeps it elsewhere."""
+    """The profiler's class that gives a trace as bytes. None if this release keeps it elsewhere."""
     try:
         return importlib.import_module("jaxlib._profiler").ProfilerSession
     except (ImportError, AttributeError):

@@ -1,4 +1,4 @@
-"""The settings of the outermost `jax.jit` calls in a trace. JAX heeds those of no others."""
+"""The settings of the outermost `jax.jit` calls in a trace. JAX ignores an inner call's."""
 
 import importlib
 from collections import defaultdict, deque
@@ -24,49 +24,53 @@ _WRAPPERS = {
 
 @dataclass(frozen=True)
 class JitCall:
-    """Its arrays are tracers, which are known by identity."""
+    """One outermost `jax.jit` call. Its arrays are tracers, which are known by identity."""
 
     donated: Sequence[Any]
     results: Sequence[Any]
     options: Mapping[str, Any] = field(default_factory=dict)
     places_arrays: bool = False  # in the host's memory, or in a given layout
-    constants: Sequence[Any] = ()  # the arrays that it closes over
-    wrapper: str | None = None  # the framework's own jit that made it
+    constants: Sequence[Any] = ()  # the arrays that the function closes over
+    wrapper: str | None = None  # the framework's own jit that made the call
 
 
 _calls: ContextVar[list[JitCall]] = ContextVar("jit_calls")
 
 
 def jit_calls() -> list[JitCall]:
-    """Those so far, inside `noting_jit_calls`."""
+    """The calls so far, inside `recording_jit_calls`."""
     return _calls.get()
 
 
 @contextmanager
-def noting_jit_calls() -> Iterator[None]:
-    """Enter it inside the traced function. It also lets these calls have compiler options."""
+def recording_jit_calls() -> Iterator[None]:
+    """Records the outermost jit calls, and lets them have compiler options.
+
+    Enter this context inside the traced function.
+    """
     rules = importlib.import_module("jax._src.interpreters.partial_eval").custom_staging_rules
     stage, calls = rules[jit_p], list[JitCall]()
     with core.take_current_trace() as outermost:
         pass
 
-    def noted(trace: Any, source: Any, *operands: Any, **settings: Any) -> Any:
+    def record(trace: Any, source: Any, *operands: Any, **settings: Any) -> Any:
         if trace is not outermost:
             return stage(trace, source, *operands, **settings)
         results = stage(trace, source, *operands, **settings | {"compiler_options_kvs": ()})
         calls.append(
             JitCall(
-                list(compress(operands, settings["donated_invars"])),
-                results,
-                dict(settings["compiler_options_kvs"]),
-                _places_arrays(settings),
-                settings["jaxpr"].consts,
-                _wrapper_of(source),
+                donated=list(compress(operands, settings["donated_invars"])),
+                results=results,
+                options=dict(settings["compiler_options_kvs"]),
+                places_arrays=_places_arrays(settings),
+                constants=settings["jaxpr"].consts,
+                wrapper=_wrapper_of(source),
             )
         )
         return results
 
-    token, rules[jit_p] = _calls.set(calls), noted
+    token = _calls.set(calls)
+    rules[jit_p] = record
     try:
         yield
     finally:
@@ -100,10 +104,10 @@ def donations(
     calls: Sequence[JitCall], arguments: Sequence[Any], results: Sequence[Any]
 ) -> dict[int, int]:
     """For each donated argument, by position, the result that takes over its memory."""
-    heirs: dict[int, Any] = {}
+    aliases: dict[int, Any] = {}
     for call in calls:
         donated, results_left = call.donated, call.results
-        # As JAX pairs them: in order, among those of one type, and then among those of one size.
+        # As JAX pairs them: in order, among arrays of one type, then among arrays of one size.
         for key in (attrgetter("shape", "dtype"), attrgetter("size")):
             waiting: dict[Hashable, deque[Any]] = defaultdict(deque)
             for array in donated:
@@ -111,15 +115,15 @@ def donations(
             unpaired = []
             for result in results_left:
                 if queue := waiting[key(result)]:
-                    heirs[id(queue.popleft())] = result
+                    aliases[id(queue.popleft())] = result
                 else:
                     unpaired.append(result)
             donated, results_left = [x for queue in waiting.values() for x in queue], unpaired
 
     places, found = {id(result): at for at, result in enumerate(results)}, {}
     for at, array in enumerate(arguments):
-        while id(array) in heirs:
-            array = heirs.pop(id(array))
+        while id(array) in aliases:
+            array = aliases.pop(id(array))
             if id(array) in places:
                 found[at] = places[id(array)]
     return found

@@ -24,12 +24,15 @@ class Piece:
     ops: list[Op]
     inputs: list[Value]
     outputs: list[Value]
-    donated: int = 0  # So many of its first inputs give their memory to its first outputs.
+    donated: int = 0  # So many of the first inputs give their memory to the first outputs.
 
-    def donating(self, heirs: Mapping[Value, Value]) -> "Piece":
-        """Each key gives its memory to its value. JAX pairs arrays of one shape by their order."""
+    def donating(self, aliases: Mapping[Value, Value]) -> "Piece":
+        """A copy in which each input among the keys gives its memory to the output it maps to.
+
+        The pairs come first in the copy, since JAX pairs arrays of one shape by their order.
+        """
         read, made = set(self.inputs), set(self.outputs)
-        pairs = sorted(heirs.items(), key=lambda pair: not pair[0].is_like(pair[1]))
+        pairs = sorted(aliases.items(), key=lambda pair: not pair[0].is_like(pair[1]))
         donors = {new: old for old, new in pairs if old in read and new in made}
         if not donors:
             return self
@@ -38,10 +41,12 @@ class Piece:
 
     @property
     def heirs(self) -> dict[Value, Value]:
+        """For each donated input, the output that takes over its memory."""
         return dict(zip(self.inputs[: self.donated], self.outputs, strict=False))
 
     @property
     def region(self) -> Op | None:
+        """The shard_map that the piece lies inside."""
         return self.ops[0].region if self.ops else None
 
     @property
@@ -115,9 +120,9 @@ def _program_key(program: Program) -> Hashable:
 
 @dataclass(eq=False)
 class Layer:
-    """One row of the table. Its identity is its path, operation and occurrence.
+    """One row of the table. A layer is identified by its path, operation and occurrence.
 
-    In a gradient, work that cannot run in one go is several with one label, and still one row.
+    In a gradient, work that cannot run in one go is several layers with one label and one row.
     """
 
     piece: Piece
@@ -126,14 +131,14 @@ class Layer:
     occurrence: int
     name: str
     kind: str
-    calls: int  # more than one inside a scan; for each run of `branch`, if it has one
+    calls: int  # more than one inside a scan; for each run of `branch`, if there is one
     direction: str = FORWARD
     origin: "Layer | None" = None  # in a gradient, the layer as the model alone has it
-    branch: Body | None = None  # the innermost around it, of a while loop or a cond
-    within: str | None = None  # the name of the outermost of those, or of a shard_map
+    branch: Body | None = None  # the innermost body of a while loop or a cond around the layer
+    within: str | None = None  # the name of the outermost while loop, cond or shard_map around it
 
     def total_calls(self, counts: Counts) -> int | None:
-        """In one call of the model. None until the model has run, if its data decides."""
+        """The layer's calls in one call of the model. None if the data decides and has not run."""
         if self.branch is None:
             return self.calls
         return self.calls * counts[self.branch] if self.branch in counts else None
@@ -170,8 +175,9 @@ class Block:
     def nested_steps(self) -> Iterator[Step]:
         for step in self.steps:
             yield step
-            for block in step.blocks if isinstance(step, ControlFlow) else ():
-                yield from block.nested_steps()
+            if isinstance(step, ControlFlow):
+                for block in step.blocks:
+                    yield from block.nested_steps()
 
     @property
     def layers(self) -> list[Layer]:
@@ -179,7 +185,7 @@ class Block:
 
     @cached_property
     def last_reads(self) -> dict[Step, list[Value]]:
-        """For each step, the values that nothing needs once it has run."""
+        """For each step, the values that nothing needs once that step has run."""
         last_reader = {value: step for step in self.steps for value in step.piece.inputs}
         outputs = set(self.outputs)
         reads: dict[Step, list[Value]] = {step: [] for step in self.steps}
@@ -206,7 +212,7 @@ class LayerGraph:
         return [step for step in self.block.nested_steps() if isinstance(step, ControlFlow)]
 
     def layer_of(self, op: Op) -> Layer:
-        """The row that holds it, or that is its own. For a scan that has neither, its first."""
+        """The operation's own row, or else the first layer that holds any part of the operation."""
         own = (flow.own for flow in self.control_flow if flow.op is op and flow.own)
         inside = set(nested_ops([op]))
         layers = (x for x in self.layers if not inside.isdisjoint(nested_ops(x.piece.ops)))

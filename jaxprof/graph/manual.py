@@ -1,4 +1,4 @@
-"""Runs a part of a shard_map by itself, on arrays that stack each device's own."""
+"""Runs a part of a shard_map by itself, on arrays that stack each device's part."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from jaxprof.graph.shardings import stacked_along
 
 
 def function_of(piece: Piece) -> Callable[..., list[Any]]:
-    """Its `evaluate`, inside a shard_map like the one that it came from, if it did."""
+    """The piece's `evaluate`, inside a copy of the shard_map that it came from, if any."""
     if not (region := piece.region):
         return piece.evaluate
 
@@ -28,7 +28,7 @@ def function_of(piece: Piece) -> Callable[..., list[Any]]:
 
 
 def entering(shard_map: Op) -> Callable[..., list[Any]]:
-    """Takes its operands, and gives the inputs of its body."""
+    """A function from the shard_map's operands to the stacked inputs of its body."""
     (body,) = shard_map.bodies
 
     def enter(*arrays: Any) -> list[Any]:
@@ -43,4 +43,4 @@ def entering(shard_map: Op) -> Callable[..., list[Any]]:
 
 
 def _specs(values: Sequence[Value]) -> list[PartitionSpec]:
-    return [PartitionSpec(*filter(None, [stacked_along(value)])) for value in values]
+    return [PartitionSpec(axes) if axes else PartitionSpec() for axes in map(stacked_along, values)]

@@ -25,7 +25,7 @@ class ModuleCall(str):
     trace_level: object
     caller: user_code.Place | None
     made_at: user_code.Place | None  # where the module was constructed, if that was noted
-    is_named_by_scope: bool  # Its framework has opened one for it, so its path names no row.
+    is_named_by_scope: bool  # The framework opened a scope for the call, so `path` names no row.
 
     @property
     def is_framework_layer(self) -> bool:
@@ -66,10 +66,15 @@ def module_call(
         return
 
     call = ModuleCall(f"{module_type.__name__}@{next(_numbers)}")
-    call.path, call.module_type, call.method, call.calls_modules = path, module_type, method, False
-    call.label, call.is_named_by_scope = label or module_type.__name__, is_named_by_scope
+    call.path = path
+    call.module_type = module_type
+    call.method = method
+    call.calls_modules = False
+    call.label = label or module_type.__name__
+    call.is_named_by_scope = is_named_by_scope
     call.trace_level = internals.trace_level()
-    call.caller, call.made_at = user_code.caller(), made_at
+    call.caller = user_code.caller()
+    call.made_at = made_at
     if not caller or caller.trace_level != call.trace_level:
         # The next module of this shape would get this one's cached trace, and so its name.
         internals.forget_cached_traces()

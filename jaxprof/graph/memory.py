@@ -21,7 +21,7 @@ class Footprint:
     weights: int
     outputs: int  # of one call
     live: int  # all weights and inputs, and the activations that are yet to be read
-    saved: int | None  # for its backward pass
+    saved: int | None  # for the layer's backward pass
 
 
 def footprints(
@@ -29,20 +29,20 @@ def footprints(
 ) -> dict[Layer, Footprint]:
     """The graph's last `cotangents` inputs are no activations. `size` gives an array's bytes."""
     given = sum(map(size, graph.whole.inputs))
-    saved = _saved(graph, cotangents, size)
+    saved = _saved_bytes(graph, cotangents, size)
     has_backward = any(layer.direction == BACKWARD for layer in graph.layers)
     return {
         layer: Footprint(
-            _weights(layer, size),
-            sum(map(size, layer.piece.outputs)),
-            live,
-            saved.pop(layer.name, 0) if has_backward and layer.direction == FORWARD else None,
+            weights=_weight_bytes(layer, size),
+            outputs=sum(map(size, layer.piece.outputs)),
+            live=live,
+            saved=saved.pop(layer.name, 0) if has_backward and layer.direction == FORWARD else None,
         )
-        for layer, live in _live(graph.block, given, donating_pieces(graph), size)
+        for layer, live in _live_bytes(graph.block, given, donating_pieces(graph), size)
     }
 
 
-def _weights(layer: Layer, size: _Size) -> int:
+def _weight_bytes(layer: Layer, size: _Size) -> int:
     parts: dict[Value, float] = {}
     for value in layer.piece.inputs:
         for weight in value.weights:
@@ -50,7 +50,7 @@ def _weights(layer: Layer, size: _Size) -> int:
     return sum(round(size(weight) * min(part, 1)) for weight, part in parts.items())
 
 
-def _live(
+def _live_bytes(
     block: Block, outside: int, pieces: Mapping[Step, Piece], size: _Size
 ) -> Iterator[tuple[Layer, int]]:
     live, given = outside, set(block.inputs)
@@ -61,22 +61,24 @@ def _live(
         if isinstance(step, Layer):
             yield step, live
         else:
-            yield from (pair for inner in step.blocks for pair in _live(inner, live, pieces, size))
+            yield from (
+                pair for inner in step.blocks for pair in _live_bytes(inner, live, pieces, size)
+            )
         freed = made.intersection(block.last_reads[step]).difference(piece.heirs)
         live -= sum(map(size, freed))
 
 
-def _saved(graph: LayerGraph, cotangents: int, size: _Size) -> Counter[str]:
-    """By layer. An array that several keep counts on the first of them in the model."""
+def _saved_bytes(graph: LayerGraph, cotangents: int, size: _Size) -> Counter[str]:
+    """Saved bytes by layer. An array that several layers save counts on the first in the model."""
     inputs = graph.block.inputs[: len(graph.block.inputs) - cotangents]
-    keepers = dict(_keepers(graph.block, {value: value for value in inputs}))
+    savers = dict(_saved_arrays(graph.block, {value: value for value in inputs}))
     saved: Counter[str] = Counter()
-    for value, layer in keepers.items():
+    for value, layer in savers.items():
         saved[layer.name] += size(value)
     return saved
 
 
-def _keepers(block: Block, outer: Mapping[Value, Value]) -> Iterator[tuple[Value, Layer]]:
+def _saved_arrays(block: Block, outer: Mapping[Value, Value]) -> Iterator[tuple[Value, Layer]]:
     """`outer` gives the whole array for each input of the block that the forward pass had."""
     known = dict(outer)
     for step in block.steps:
@@ -84,7 +86,7 @@ def _keepers(block: Block, outer: Mapping[Value, Value]) -> Iterator[tuple[Value
             for number, inner in enumerate(step.blocks):
                 pairs = list(zip(inner.inputs, step.op.operands_of(number), strict=True))
                 del pairs[step.op.carried.start : step.op.carried.stop]
-                yield from _keepers(inner, {own: known[v] for own, v in pairs if v in known})
+                yield from _saved_arrays(inner, {own: known[v] for own, v in pairs if v in known})
             layers = (layer for inner in step.blocks for layer in inner.layers)
             is_forward = all(layer.direction == FORWARD for layer in layers)
         else:

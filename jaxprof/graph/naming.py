@@ -52,20 +52,22 @@ _KIND_OF = {
 
 
 def operation_name(ops: Sequence[Op]) -> str:
-    return _most_telling(ops)[1]
+    return _best_label(ops)[1]
 
 
-def _most_telling(ops: Sequence[Op]) -> tuple[int, str]:
+def _best_label(ops: Sequence[Op]) -> tuple[int, str]:
     """The label of the highest rank; among equals, the last."""
     return max(map(_label, reversed(ops)), key=lambda label: label[0])
 
 
 def _label(op: Op) -> tuple[int, str]:
     """An operation's name, after its rank: how much it says about a row that it is in."""
-    called = [*op.site.functions, *([op.callee.function_name] if op.callee else [])]
+    called = list(op.site.functions)
+    if op.callee:
+        called.append(op.callee.function_name)
     function = next((name.lstrip("_") for name in called if name.lstrip("_") in _FUNCTIONS), None)
     if op.callee and op.body and op.body.ops:
-        rank, name = _most_telling(op.body.ops)
+        rank, name = _best_label(op.body.ops)
         if not op.callee.is_library and op.callee.function_name.isidentifier():
             return max(rank, _NAMED), op.callee.function_name
     else:

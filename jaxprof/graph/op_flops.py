@@ -9,18 +9,19 @@ from jaxprof.graph import primitives
 from jaxprof.graph.ops import Op, Value
 
 FREE = primitives.LIGHT_MOVES | primitives.HEAVY_MOVES | primitives.RANDOM | primitives.BOOKKEEPING
-# In real operations. Any other complex one counts as two.
+# What a complex operation costs in real operations. Any that is not listed costs two.
 _COMPLEX = {"mul": 6, "reduce_prod": 6, "cumprod": 6, "scatter-mul": 6, "div": 11}
 _COMPLEX |= {"square": 4, "abs": 4, "conj": 1}
 
 
 def op_flops(op: Op) -> int | None:
-    """None if they are unknown."""
+    """None if the operation's FLOPs are unknown."""
     name = op.primitive
     if name in FREE or (op.region and name in primitives.COLLECTIVES):
         return 0
     if name in primitives.PRODUCTS:
-        return multiply_adds(op) * math.prod((2, *(1 + _is_complex(x) for x in op.inputs[:2])))
+        complex_operands = sum(map(_is_complex, op.inputs[:2]))
+        return 2 * multiply_adds(op) * int(2**complex_operands)
     if name in _MATRIX_ROUTINES:
         return round(_MATRIX_ROUTINES[name](op) * (4 if _is_complex(op.inputs[0]) else 1))
     if name in _KERNELS:
@@ -63,8 +64,8 @@ def _elements(op: Op) -> int | None:
 
 
 def multiply_adds(op: Op) -> int:
-    """Of a matmul or a convolution. In a ragged one, each row meets one group's matrix."""
-    op = op.mirrors or op
+    """The multiply-adds of a product. In a ragged matmul, each row meets one group's matrix."""
+    op = op.forward_conv or op
     if op.primitive != "conv_general_dilated":
         return op.inputs[0].size * columns_and_depth(op)[0]
     (image, kernel), (result,) = op.inputs, op.outputs
@@ -80,7 +81,7 @@ def multiply_adds(op: Op) -> int:
 
 def columns_and_depth(op: Op) -> tuple[int, int]:
     """N and K, where the product is taken as one matmul."""
-    op = op.mirrors or op
+    op = op.forward_conv or op
     right, settings = op.inputs[1].shape, op.equation.params
     if op.primitive == "conv_general_dilated":
         columns, *summed = settings["dimension_numbers"][1]
@@ -101,16 +102,16 @@ def _fft(op: Op) -> int:
     return round(each * points * math.log2(math.prod(lengths) or 1))
 
 
-def _declared(op: Op) -> int | None:
+def _declared_flops(op: Op) -> int | None:
     estimate = op.equation.params.get("cost_estimate")
     return None if estimate is None else int(estimate.flops)
 
 
 def _attention(op: Op) -> int | None:
-    """Its two matmuls, with masked positions, as XLA's attention has them."""
+    """Counts attention's two matmuls, with masked positions, as XLA's attention has them."""
     query, key, value = op.inputs[:3]
     if key.shape[0] != query.shape[0] or ("fp8" not in op.primitive and op.inputs[8].size):
-        return None  # Its keys are in pages.
+        return None  # The keys are in pages.
     length = key.shape[2 if op.equation.params["layout"] else 1]
     depths = query.shape[-1] + value.shape[-1]
     return 2 * math.prod(query.shape[:-1]) * length * depths * (2 if "bwd" in op.primitive else 1)
@@ -119,7 +120,7 @@ def _attention(op: Op) -> int | None:
 _KERNELS: dict[str, Callable[[Op], int | None]] = {
     "fft": _fft,
     **dict.fromkeys(("fma", "fmuladd"), lambda op: 2 * op.outputs[0].size),
-    "pallas_call": _declared,
+    "pallas_call": _declared_flops,
     **{
         f"scaled_matmul{ending}": lambda op: 2 * op.inputs[0].size * op.inputs[1].shape[1]
         for ending in ("", "_wrapper")
@@ -144,7 +145,7 @@ def _each_matrix(count: Callable[[int, int], float]) -> Callable[[Op], float]:
 
 
 def _reflections(matrix: Value, count: int) -> float:
-    """To form this matrix from so many Householder reflectors."""
+    """The FLOPs to form this matrix from so many Householder reflectors."""
     *batch, m, n = matrix.shape
     return math.prod(batch) * (4 * m * n * count - 2 * (m + n) * count**2 + 4 * count**3 / 3)
 

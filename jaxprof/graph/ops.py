@@ -24,7 +24,7 @@ class Value:
     part_of_weights: float = 1.0  # less for a slice, such as one layer of stacked weights
     # A scalar that is compiled into the code, and not passed to it.
     literal: Any = None
-    region: "Op | None" = None  # the shard_map that it is inside, which makes it one device's part
+    region: "Op | None" = None  # the enclosing shard_map, which makes the array one device's part
 
     @classmethod
     def weight(cls, aval: Aval) -> "Value":
@@ -83,12 +83,12 @@ class Op:
     frames: Frames
     # What a call, a scan or a shard_map runs. A call's body reads the call's own input values.
     body: "Body | None" = None
-    transformations: frozenset[str] = frozenset()  # that made it, or a call around it
-    remats: tuple["Op", ...] = ()  # the opened ones that it came from, outermost first
-    mirrors: "Op | None" = None  # the convolution of which it computes a gradient
+    transformations: frozenset[str] = frozenset()  # that made it or an enclosing call
+    remats: tuple["Op", ...] = ()  # the opened remats that enclosed the operation, outermost first
+    forward_conv: "Op | None" = None  # the convolution of which the operation computes a gradient
     # A while loop's condition and body, or a cond's branches. See `graph/control_flow.py`.
     branches: Sequence["Body"] = ()
-    region: "Op | None" = None  # the shard_map that it is inside
+    region: "Op | None" = None  # the enclosing shard_map
 
     @property
     def bodies(self) -> Sequence["Body"]:
@@ -96,21 +96,27 @@ class Op:
 
     @property
     def has_callback(self) -> bool:
-        """Whether it calls back into Python, at any depth."""
+        """Whether the operation calls back into Python, at any depth."""
         names = (each.primitive.name for each in internals.nested_equations(self.equation))
         return any(name.endswith("callback") or name in primitives.CALLBACKS for name in names)
 
     def operands_of(self, branch: int) -> list[Value]:
-        """The inputs that one of its bodies takes. A scan's takes slices of the last of them."""
+        """The inputs that `bodies[branch]` takes. A scan's body takes slices of the last inputs."""
+        if self.primitive == "cond":
+            return self.inputs[1:]  # The first input chooses the branch.
         if self.primitive != "while":
-            return self.inputs[self.primitive == "cond" :]
-        first, second = internals.while_layout(self.equation)
-        own = self.inputs[first : first + second] if branch else self.inputs[:first]
-        return [*own, *self.inputs[first + second :]]
+            return list(self.inputs)
+        for_condition, for_body = internals.while_layout(self.equation)
+        constants, carry = (
+            self.inputs[: for_condition + for_body],
+            self.inputs[for_condition + for_body :],
+        )
+        own = constants[:for_condition] if branch == 0 else constants[for_condition:]
+        return [*own, *carry]
 
     @property
     def carried(self) -> range:
-        """Which inputs of a loop's body come from its first outputs of the iteration before."""
+        """Which inputs of a loop's body are the body's first outputs in the iteration before."""
         if self.primitive == "scan":
             constant, carried = internals.scan_layout(self.equation)
             return range(constant, constant + carried)
@@ -121,7 +127,7 @@ class Op:
 
     @property
     def repeats(self) -> int:
-        """How often its body runs: in a scan's iterations, or on a shard_map's devices."""
+        """How often the body runs: in a scan's iterations, or on a shard_map's devices."""
         if self.primitive == "shard_map":
             return math.prod(internals.manual_axes(self.equation).values())
         return int(self.equation.params["length"])
@@ -188,7 +194,7 @@ class Flattener:
     constants: dict[Value, Any] = field(default_factory=dict)
     # The program's own arguments, each with the sharding that the first jit to take it asks for.
     arguments: dict[Value, Any] = field(default_factory=dict)
-    # They stand for the other `in_shardings` and `out_shardings` of the jits that were opened.
+    # Operations that stand for the other `in_shardings` and `out_shardings` of the opened jits.
     constraints: dict[Op, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -211,27 +217,28 @@ class Flattener:
         ops: list[Op] = []
         for equation in program.equations:
             frames = _frames_of(equation, outer, frame_by_scope)
-            op = Op(equation, list(map(read, equation.invars)), [], frames)
+            op = Op(equation, inputs=list(map(read, equation.invars)), outputs=[], frames=frames)
             op.transformations = internals.transformations(equation).union(
                 caller.transformations if caller else ()
             )
             op.region = _region_in(caller)
-            op.inputs = self._sharded(op, "in_shardings", op.inputs, ops)
+            op.inputs = self._apply_shardings(op, "in_shardings", op.inputs, ops)
             self._fill_in(op)
             if op.callee and op.body and self._must_open(op, op.callee, op.body):
-                for inner in op.body.ops if op.primitive in internals.REMATS else ():
-                    inner.remats = (op, *inner.remats)
+                if op.primitive in internals.REMATS:
+                    for inner in op.body.ops:
+                        inner.remats = (op, *inner.remats)
                 ops += op.body.ops
                 results = op.body.outputs
             else:
                 ops.append(op)
                 results = _results_of(op)
-            results = self._sharded(op, "out_shardings", results, ops)
+            results = self._apply_shardings(op, "out_shardings", results, ops)
             values.update(zip(equation.outvars, results, strict=True))
         return Body(list(inputs), ops, [read(atom) for atom in program.results])
 
     def flatten_apart(self, program: Program, operands: Sequence[Value], caller: Op) -> Body:
-        """For a body that has values of its own, since it runs any number of times."""
+        """Flattens a body with input values of its own, since the body runs any number of times."""
         pairs = zip(program.variables[len(program.constants) :], operands, strict=True)
         region = _region_in(caller)
         inputs = [Value(own.aval, x.weights, x.part_of_weights, region=region) for own, x in pairs]
@@ -243,8 +250,10 @@ class Flattener:
             self.constants[value] = array
         return self._constant_by_id[id(array)]
 
-    def _sharded(self, call: Op, setting: str, values: list[Value], ops: list[Op]) -> list[Value]:
-        """The values as a jit's shardings leave them. What that takes is added to `ops`."""
+    def _apply_shardings(
+        self, call: Op, setting: str, values: list[Value], ops: list[Op]
+    ) -> list[Value]:
+        """Returns the values with a jit's shardings applied, and adds the constraints to `ops`."""
         if call.primitive != "jit":
             return values
         results = []
@@ -254,9 +263,16 @@ class Flattener:
                     self.arguments[value] = sharding
                 if self.arguments.get(value) != sharding:
                     equation = internals.constraint_like(call.equation, value.aval, sharding)
-                    op = Op(equation, [value], [], call.frames, None, call.transformations)
+                    op = Op(
+                        equation,
+                        inputs=[value],
+                        outputs=[],
+                        frames=call.frames,
+                        transformations=call.transformations,
+                    )
                     self._fill_in(op)
-                    self.constraints[op], value = sharding, op.outputs[0]
+                    self.constraints[op] = sharding
+                    value = op.outputs[0]
                     ops.append(op)
             results.append(value)
         return results
@@ -287,7 +303,7 @@ class Flattener:
         inner, frames = list(nested_ops(body.ops)), call.frames
         read = {value for op in inner for value in op.inputs}.difference(body.inputs)
         if not callee.is_library and any(value in self.constants for value in read):
-            return True  # Weights that it closes over must become arguments.
+            return True  # Weights that the call closes over must become arguments.
         if any(frame.call and frame.call.is_leaf for frame in frames):
             return False
         has_layers = any(len(op.frames) > len(frames) for op in inner)
@@ -299,10 +315,10 @@ def _region_in(caller: Op | None) -> Op | None:
 
 
 def _results_of(op: Op) -> list[Value]:
-    """`nnx.jit` returns all of a module's weights. What a `jit` only hands back is not its work."""
+    """`nnx.jit` returns all of a module's weights. What a `jit` only hands back is no work."""
     if op.primitive != "jit" or not op.body:
         return op.outputs
-    known = {value: value for value in op.inputs}  # and then what it returns twice
+    known = {value: value for value in op.inputs}  # Later also a result that comes twice.
     pairs = zip(op.body.outputs, op.outputs, strict=True)
     return [known.setdefault(inner, outer) for inner, outer in pairs]
 

@@ -13,26 +13,28 @@ from jaxprof.results.profile import BACKWARD, FORWARD
 _CHEAP = primitives.VIEWS | primitives.ELEMENTWISE | {"select_n", "iota"}
 
 
-class Owner(NamedTuple):
+class _LayerPass(NamedTuple):
+    """The forward or the backward pass of one layer."""
+
     layer: Layer
     is_backward: bool
 
 
 def cut_passes(body: Body, layers: Mapping[Op, Layer], backward: set[Op]) -> Block:
-    """`layers` has the operations whose layer is known. A scan that has none is a loop."""
+    """`layers` has the operations whose layer is known. A scan with no layer stays a loop."""
     _pair_convolutions(body, layers, backward)
-    return _block(body, layers, backward, calls=1)
+    return _cut_block(body, layers, backward, calls=1)
 
 
-def _block(body: Body, layers: Mapping[Op, Layer], backward: set[Op], calls: int) -> Block:
+def _cut_block(body: Body, layers: Mapping[Op, Layer], backward: set[Op], calls: int) -> Block:
     readers: dict[Value, list[Op]] = defaultdict(list)
     for op in body.ops:
         for value in op.inputs:
             readers[value].append(op)
     users = {op: [user for value in op.outputs for user in readers[value]] for op in body.ops}
     loops = {op for op in body.ops if op not in layers and _is_loop(op, layers)}
-    found = _with_neighbours(body.ops, users, layers)
-    owners = {op: Owner(found[op], op in backward) for op in body.ops if op not in loops}
+    found = _assign_to_neighbours(body.ops, users, layers)
+    owners = {op: _LayerPass(found[op], op in backward) for op in body.ops if op not in loops}
     _defer_cheap_work(body, users, owners)
 
     steps: list[Step] = []
@@ -40,7 +42,7 @@ def _block(body: Body, layers: Mapping[Op, Layer], backward: set[Op], calls: int
         op = piece.ops[0]
         if op in loops and op.body:
             inner_calls = calls * op.equation.params["length"]
-            steps.append(ControlFlow(piece, [_block(op.body, layers, backward, inner_calls)]))
+            steps.append(ControlFlow(piece, [_cut_block(op.body, layers, backward, inner_calls)]))
         else:
             layer, direction = owners[op].layer, BACKWARD if owners[op].is_backward else FORWARD
             steps.append(
@@ -58,10 +60,10 @@ def _is_loop(op: Op, layers: Mapping[Op, Layer]) -> bool:
     return is_scan and any(_layers_in([op], layers))
 
 
-def _with_neighbours(
+def _assign_to_neighbours(
     ops: Sequence[Op], users: Mapping[Op, list[Op]], layers: Mapping[Op, Layer]
 ) -> dict[Op, Layer]:
-    """What JAX adds between layers, such as a gradient's first zeros, joins the nearest one."""
+    """What JAX adds between layers, such as a gradient's first zeros, joins the nearest layer."""
     found = {op: layer for op in ops if (layer := next(_layers_in([op], layers), None))}
     for op in reversed(ops):
         if op not in found and (user := next((u for u in users[op] if u in found), None)):
@@ -72,7 +74,9 @@ def _with_neighbours(
     return found
 
 
-def _defer_cheap_work(body: Body, users: Mapping[Op, list[Op]], owners: dict[Op, Owner]) -> None:
+def _defer_cheap_work(
+    body: Body, users: Mapping[Op, list[Op]], owners: dict[Op, _LayerPass]
+) -> None:
     """JAX works out derivatives, such as a ReLU's mask, in the forward pass. They are the backward
     pass's work, and XLA fuses them there. A custom_vjp says itself what its forward pass saves.
     """
@@ -95,12 +99,12 @@ def _saves_for_itself(layer: Layer) -> bool:
 
 
 def _groups(
-    ops: Sequence[Op], users: Mapping[Op, list[Op]], owners: Mapping[Op, Owner]
+    ops: Sequence[Op], users: Mapping[Op, list[Op]], owners: Mapping[Op, _LayerPass]
 ) -> list[list[Op]]:
-    """An operation joins its owner's later ones, unless something in between needs its result."""
-    groups: list[list[Op]] = []  # the last first
+    """An operation joins its owner's later group, unless something in between needs its result."""
+    groups: list[list[Op]] = []  # in reverse order
     place: dict[Op, int] = {}
-    earliest: dict[Owner | Op, int] = {}
+    earliest: dict[_LayerPass | Op, int] = {}
     for op in reversed(ops):
         owner = owners.get(op, op)
         if earliest.get(owner, -1) < max((place[user] for user in users[op]), default=0):
@@ -123,4 +127,4 @@ def _pair_convolutions(body: Body, layers: Mapping[Op, Layer], backward: set[Op]
         if outer in backward and outer in layers:
             for sizes, op in convolutions([outer]):
                 alike = (c for own, c in convolutions(layers[outer].piece.ops) if own == sizes)
-                op.mirrors = next(alike, None)
+                op.forward_conv = next(alike, None)

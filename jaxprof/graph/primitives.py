@@ -9,16 +9,16 @@ CONTRACTIONS = _names("dot_general conv_general_dilated")
 PRODUCTS = CONTRACTIONS | _names("ragged_dot ragged_dot_general")
 CALLBACKS = _names("debug_callback debug_print")
 
-# They change how an array is viewed or stored, and not what it holds.
+# Primitives that change how an array is viewed or stored, and not what it holds.
 VIEWS = _names("""
     broadcast_in_dim convert_element_type copy device_put expand_dims name pvary reshape reshard
     sharding_constraint slice split squeeze stop_gradient transpose unstack
 """)
 
-# They tell autodiff or the partitioner something about an array, and leave it as it is.
+# Primitives that tell autodiff or the partitioner something about an array, and leave it unchanged.
 ANNOTATIONS = _names("name pvary reshard sharding_constraint")
 
-# They read only the part of their first operand that they return.
+# Primitives that read only the part of their first operand that they return.
 LOOKUPS = _names("dynamic_slice gather slice")
 
 LIGHT_MOVES = VIEWS | _names("""
@@ -35,14 +35,14 @@ RANDOM = _names("""
     rng_bit_generator threefry2x32
 """)
 
-# They do no arithmetic on floats, and are rare enough to get a row of their own.
+# Primitives that do no arithmetic on floats, and are rare enough to get a row of their own.
 BOOKKEEPING = _names("""
     after_all create_token dce_sink from_edtype get iota_2x32_shape lu_pivots_to_permutation mulhi
     philox2x32 philox4x32 platform_index preduced raw_bits reduced_vary_cast stage swap threefry4x32
     tie to_edtype vary_unreduced_cast vary_unreduced_cast_p
 """)
 
-# They count as elementwise ones do, but get a row of their own.
+# Primitives that are counted as elementwise, but get a row of their own.
 RARE_ELEMENTWISE = _names("""
     acospi asinpi atan2pi atanpi cospi exp2m1 igamma_grad_a log2p1 regularized_incomplete_beta sinpi
     tanpi
@@ -69,7 +69,7 @@ REDUCTIONS = _names("""
     reduce_prod reduce_sum reduce_xor
 """)
 
-# Inside a shard_map they communicate. Under vmap, the few that remain are reductions.
+# Primitives that communicate inside a shard_map. Under vmap, the few that remain are reductions.
 COLLECTIVES = _names("""
     all_gather all_gather_invariant all_gather_reduced all_to_all pbroadcast pmax pmin ppermute psum
     psum_invariant ragged_all_to_all reduce_scatter unreduced_psum unreduced_reduce_scatter
@@ -80,10 +80,10 @@ WINDOWS = _names("reduce_window reduce_window_max reduce_window_min reduce_windo
 
 SCATTER_UPDATES = _names("scatter-add scatter-max scatter-min scatter-mul scatter-sub")
 
-# They return their first operand with a part of it changed, which XLA does in place if it may.
+# Primitives that return their first operand with a part changed, in place if XLA is allowed to.
 UPDATES = SCATTER_UPDATES | _names("dynamic_update_slice scatter")
 
 ELEMENTWISE = LOGIC | ARITHMETIC | TRANSCENDENTAL
 
-# Every other primitive is heavy, those that are not listed here included, and gets its own row.
+# Every other primitive, also one that this module does not list, is heavy and gets its own row.
 LIGHT = LIGHT_MOVES | RANDOM | ELEMENTWISE | REDUCTIONS

@@ -1,6 +1,6 @@
 """Names a run of light operations after what costs the most in it, where its rank does not.
 
-It is a last pass, whose names are numbered after all others, so that no other row's name changes.
+This is a last pass, whose names are numbered after all others, so that no other row's name changes.
 """
 
 from collections.abc import Sequence
@@ -9,12 +9,12 @@ from jaxprof.graph import naming, primitives
 from jaxprof.graph.layers import Layer, LayerGraph
 from jaxprof.graph.ops import Op, Value, nested_ops
 
-# These cost less than a reduction of what they give.
+# Activations that cost less than a reduction of their result.
 _CHEAP_ACTIVATIONS = ("relu", "relu6", "leaky_relu", "hard_tanh", "hard_sigmoid", "hard_silu")
 
 
 def rename_by_cost(*graphs: LayerGraph | None) -> None:
-    """They are graphs of one model, in which equal names mean one layer."""
+    """`graphs` are graphs of one model, in which equal names mean one layer."""
     layers = [layer for graph in graphs if graph for layer in graph.layers]
     layers = list(dict.fromkeys([*layers, *(layer.origin for layer in layers if layer.origin)]))
     namer = naming.Namer(layer.name for layer in layers)

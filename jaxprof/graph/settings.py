@@ -6,7 +6,7 @@ from jaxprof.graph.ops import Op
 
 
 def settings_of(layer: Layer) -> dict[str, list[int]]:
-    """`input` is one example's shape, with the channels first. A bias is 1 or 0."""
+    """Among the settings, `input` is one example's shape, channels first, and `bias` is 1 or 0."""
     ops, product = layer.piece.primitive_ops, cost.largest_product(layer.piece)
     if product and product.primitive == "conv_general_dilated":
         return _convolution(product)

@@ -20,7 +20,7 @@ DIVIDING = "Choose a --batch that the mesh's axis divides, or another mesh, as w
 
 @dataclass(frozen=True)
 class Shardings:
-    """A program states those of some arguments and results. XLA picks the rest."""
+    """The shardings that a program states for some arguments and results. XLA picks the rest."""
 
     mesh: Mesh
     known: Mapping[Value, Any]
@@ -33,7 +33,7 @@ class Shardings:
         return self.known.get(value) or NamedSharding(self.mesh, PartitionSpec())
 
     def adding(self, others: Mapping[Value, Any]) -> "Shardings":
-        """Those that are known stay. An abstract mesh gets this one's devices."""
+        """A copy with `others` added where nothing is known. An abstract mesh gets devices."""
         added = {value: self._concrete(each, value) for value, each in others.items() if each}
         return replace(self, known={**added, **self.known})
 
@@ -42,13 +42,13 @@ class Shardings:
         return value.nbytes * local // (value.size or 1)
 
     def split_along(self, value: Value) -> set[tuple[str, int]]:
-        """The mesh's axes, with their sizes."""
+        """The mesh's axes that split the value, with their sizes."""
         sharding = self.of(value)
         names = jax.tree.leaves(partitions_of(sharding))
         return {(name, sharding.mesh.shape[name]) for name in names}
 
     def argument(self, value: Value) -> jax.ShapeDtypeStruct:
-        """Of the type that it was traced with, which `in_shardings` are no part of."""
+        """The value as an argument of its traced type, which `in_shardings` are no part of."""
         sharding, traced = self.known.get(value), sharding_of(value.aval)
         agrees = traced and sharding and (traced.mesh.auto_axes or _is_same(traced, sharding))
         own = sharding if value.region or agrees else None
@@ -62,16 +62,18 @@ class Shardings:
         if mesh is not None:
             sharding = NamedSharding(mesh, sharding.spec)  # in the device's own memory
         is_settled = mesh is not None and (mesh == self.mesh or mesh.explicit_axes or value.region)
-        return sharding if is_settled else _on(self.mesh, sharding, value.shape) or sharding
+        if is_settled:
+            return sharding
+        return _express_on(self.mesh, sharding, value.shape) or sharding
 
 
 def partitions_of(sharding: Any) -> tuple[Any, ...]:
-    """For each of an array's axes, those of the mesh that split it."""
+    """For each of an array's axes, the mesh's axes that split it."""
     return tuple(sharding.spec.partitions) if isinstance(sharding, NamedSharding) else ()
 
 
 def is_unreduced(array: Any) -> bool:
-    """Whether its devices hold the parts of a sum, which cannot be read as it is."""
+    """Whether the array's devices hold the parts of a sum, so that it cannot be read as it is."""
     sharding = sharding_of(array)
     return bool(sharding and sharding.spec.unreduced)
 
@@ -81,15 +83,16 @@ def _is_same(one: NamedSharding, other: Any) -> bool:
     return all(jax.tree.leaves(a) == jax.tree.leaves(b) for a, b in specs)
 
 
-def _on(mesh: Mesh, sharding: Any, shape: tuple[int, ...]) -> NamedSharding | None:
-    """The same in terms of that mesh's axes, if it can be said so."""
+def _express_on(mesh: Mesh, sharding: Any, shape: tuple[int, ...]) -> NamedSharding | None:
+    """The same sharding in terms of the axes of `mesh`, or None if they cannot express it."""
     if sharding.device_set != set(mesh.devices.flat):
         return None
     parts = sharding.devices_indices_map(shape)
     steps: list[list[tuple[int, str]]] = [[] for _ in shape]
     for at, name in enumerate(mesh.axis_names):
         for axis, part in enumerate(parts[_next_along(mesh, at)]):
-            steps[axis] += [(part.start, name)] * bool(part.start)
+            if part.start:
+                steps[axis].append((part.start, name))
     spec = PartitionSpec(*(tuple(name for _, name in sorted(x)[::-1]) or None for x in steps))
     named = NamedSharding(mesh, spec)
     return named if divides(named, shape) and named.devices_indices_map(shape) == parts else None
@@ -97,21 +100,22 @@ def _on(mesh: Mesh, sharding: Any, shape: tuple[int, ...]) -> NamedSharding | No
 
 def _next_along(mesh: Mesh, at: int) -> Any:
     """The first device's neighbour along one axis."""
-    return mesh.devices[
-        tuple(int(axis == at and size > 1) for axis, size in enumerate(mesh.axis_sizes))
-    ]
+    position = [0] * len(mesh.axis_sizes)
+    if mesh.axis_sizes[at] > 1:
+        position[at] = 1
+    return mesh.devices[tuple(position)]
 
 
-def as_written(ops: Sequence[Op], asked: Mapping[Value, Any]) -> Shardings | None:
-    """`asked` has those of the arguments and results. None if one device runs the program."""
-    for op in (op for op in ops if internals.is_pmap(op.equation)):  # It moves its arguments first.
+def written_shardings(ops: Sequence[Op], requested: Mapping[Value, Any]) -> Shardings | None:
+    """`requested` has the arguments' and results' shardings. None on a single device."""
+    for op in (op for op in ops if internals.is_pmap(op.equation)):  # A pmap moves its arguments.
         settings = op.equation.params
         pairs = zip(op.inputs, settings["in_specs"], strict=True)
-        asked = {
-            **asked,
-            **{x: NamedSharding(settings["mesh"], to) for x, to in pairs if x in asked},
+        requested = {
+            **requested,
+            **{x: NamedSharding(settings["mesh"], to) for x, to in pairs if x in requested},
         }
-    of_arrays = (each.mesh for each in asked.values() if isinstance(each, NamedSharding))
+    of_arrays = (each.mesh for each in requested.values() if isinstance(each, NamedSharding))
     meshes = [jax.sharding.get_mesh(), *meshes_in(ops), *of_arrays]
     meshes = [mesh for mesh in meshes if mesh.size > 1]
     if not meshes:
@@ -121,14 +125,14 @@ def as_written(ops: Sequence[Op], asked: Mapping[Value, Any]) -> Shardings | Non
         if mesh.size > jax.local_device_count():
             raise too_few_devices(describe_mesh(mesh), mesh.size, jax.local_device_count())
         mesh = jax.make_mesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types)
-    for value, sharding in asked.items():
+    for value, sharding in requested.items():
         if sharding and not divides(sharding, value.shape):
             raise RequestError(
                 f"An array of shape {format_shape(value.shape)} cannot be split as "
                 f"{sharding.spec} over {describe_mesh(sharding.mesh)}.",
                 DIVIDING,
             )
-    return Shardings(mesh, {}).adding(asked)
+    return Shardings(mesh, {}).adding(requested)
 
 
 def too_few_devices(what: str, needed: int, present: int) -> RequestError:
@@ -156,7 +160,7 @@ def describe_mesh(mesh: Mesh | AbstractMesh) -> str:
 
 
 def sharding_of(array: Any) -> Any:
-    """That of an array, a shape or a type, if it says anything about several devices."""
+    """The sharding of an array, a shape or a type, if it says anything about several devices."""
     sharding = getattr(array, "sharding", None)
     if not isinstance(sharding, NamedSharding) or sharding.mesh.size < 2:
         return None
@@ -165,7 +169,7 @@ def sharding_of(array: Any) -> Any:
 
 
 def typed(shape: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-    """As a trace takes it. Only an explicit mesh is part of an array's type."""
+    """The shape as a trace takes it. Only an explicit mesh is part of an array's type."""
     sharding = sharding_of(shape)
     explicit = sharding if sharding and sharding.mesh.explicit_axes else None
     return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=explicit)
@@ -202,7 +206,7 @@ def mapped_by_pmap(ops: Iterable[Op]) -> dict[Value, int]:
 
 
 def stacked_along(value: Value) -> tuple[str, ...]:
-    """Between the layers of a shard_map, the devices' parts of an array are stacked in one."""
+    """The axes along which the devices' parts are stacked, between a shard_map's layers."""
     return internals.varying_axes(value.aval, value.region.equation) if value.region else ()
 
 

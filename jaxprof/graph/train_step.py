@@ -1,6 +1,6 @@
 """Cuts a function that takes a gradient itself, such as a training step.
 
-JAX gives a backward operation the scopes and the call site of the forward one that it came from.
+JAX gives a backward operation the scopes and the call site of the forward operation it came from.
 """
 
 from collections import defaultdict
@@ -17,7 +17,7 @@ from jaxprof.graph.ops import Body, Op, Value, nested_ops, primitive_ops
 from jaxprof.graph.passes import cut_passes
 from jaxprof.results.profile import LOSS_ROW, OPTIMIZER_ROW
 
-# JAX's own, around what a remat computes again.
+# JAX's own scopes, around what a remat computes again.
 _REMAT_SCOPES = ("checkpoint", RECOMPUTED_SCOPE)
 
 
@@ -26,7 +26,7 @@ def takes_gradient(graph: LayerGraph) -> bool:
 
 
 def hidden_gradient(graph: LayerGraph) -> str | None:
-    """The primitive that holds a gradient, if it is one that stays a single row."""
+    """The primitive that holds a gradient, if that primitive stays a single row."""
     inside = nested_ops(op for layer in graph.layers for op in layer.piece.ops)
     ops = (op for op in inside if not op.body and not op.transformations)
     return next((op.primitive for op in ops if holds_gradient(op.equation)), None)
@@ -38,15 +38,15 @@ def holds_gradient(equation: Equation) -> bool:
 
 
 def trains(graph: LayerGraph, parameters: Collection[Value]) -> bool:
-    """Whether it returns the gradients of some parameters, or new ones that are made with them."""
+    """Whether the graph returns some parameters' gradients, or parameters updated with them."""
     is_backward = _made_by("transpose")
     from_gradient = _reached(
         graph.whole.ops, lambda op: is_backward(op) or holds_gradient(op.equation)
     )
     shapes = {value.shape for value in graph.block.outputs if value in from_gradient}
     # A vector's shape is too easily that of something else.
-    telling = [value for value in parameters if len(value.shape) > 1] or parameters
-    return any(value.shape in shapes for value in telling)
+    distinctive = [value for value in parameters if len(value.shape) > 1] or parameters
+    return any(value.shape in shapes for value in distinctive)
 
 
 def cut_train_step(graph: LayerGraph, parameters: Collection[Value]) -> LayerGraph:
@@ -62,31 +62,33 @@ def cut_gradient(body: Body, cutter: Cutter, is_training: bool) -> Block:
     update = [op for step in steps for op in _update_of(step)]
     hoisted = [op for step in steps for op in _hoisted(step)]
     known = cutter.block(body, 1, left_out={*transposed, *loss, *update, *hoisted}).layers
-    known += [_row_for(loss, LOSS_ROW, "loss")] if loss else []
+    if loss:
+        known.append(_row_for(loss, LOSS_ROW, "loss"))
 
     layers = {op: layer for layer in known for op in nested_ops(layer.piece.ops)}
     layers |= dict.fromkeys(update, _row_for(update, OPTIMIZER_ROW, "update"))
-    find_origin = _Matcher(known).match
+    find_origin = _BackwardMatcher(known).match
     layers |= {op: layer for op in hoisted if (layer := find_origin(op))}
-    layers |= _Matcher(known, cutter).layers_of(body.ops)
+    layers |= _BackwardMatcher(known, cutter).layers_of(body.ops)
     return cut_passes(body, layers, {*transposed, *update})
 
 
 def cut_forward(body: Body, cutter: Cutter) -> Block:
-    """For a body whose backward pass, if it has one, is in another."""
+    """Cuts a body whose backward pass, if there is one, is in another body."""
     is_mapped = any(op.region and "jvp" in op.transformations for op in body.ops)
-    if not (hoisted := _hoisted(body) if is_mapped else []):
+    hoisted = _hoisted(body) if is_mapped else []
+    if not hoisted:
         return cutter.block(body, calls=1)
     known = cutter.block(body, 1, left_out=set(hoisted)).layers
     layers = {op: layer for layer in known for op in nested_ops(layer.piece.ops)}
-    find_origin = _Matcher(known).match
+    find_origin = _BackwardMatcher(known).match
     layers |= {op: layer for op in hoisted if (layer := find_origin(op))}
     return cut_passes(body, layers, set())
 
 
 def cut_backward(body: Body, forward: Sequence[Layer], otherwise: Layer) -> Block:
-    """For the branch of a cond, or the shard_map, that undoes the `forward` layers."""
-    layers = _Matcher(forward).layers_of(body.ops) or dict.fromkeys(body.ops, otherwise)
+    """Cuts a cond's branch, or a shard_map's body, that is the backward pass of `forward`."""
+    layers = _BackwardMatcher(forward).layers_of(body.ops) or dict.fromkeys(body.ops, otherwise)
     # A shard_map itself adds up the gradients of what several devices were given.
     layers |= {
         op: otherwise
@@ -108,9 +110,9 @@ def _steps_in(body: Body) -> Iterator[Body]:
 
 
 def _hoisted(body: Body) -> list[Op]:
-    """JAX lifts constants and views of weights, such as a reshaped bias, out of a scan.
+    """The constants and views of weights, such as a reshaped bias, that JAX lifts out of a scan.
 
-    They are no layers, and as rows they would take the names of the layers that they came from.
+    These are no layers, and as rows they would take the names of the layers that they came from.
     """
     in_scans = {
         frame.name
@@ -123,20 +125,24 @@ def _hoisted(body: Body) -> list[Op]:
     given = set(body.inputs)
     varying = _reached(body.ops, lambda op: not given.isdisjoint(op.inputs))
     hoisted: set[Op] = set()
-    by_scans: set[Value] = set()
-    by_others = set(body.outputs)
+    read_by_scans: set[Value] = set()
+    read_by_others = set(body.outputs)
     for op in (op for op in reversed(body.ops) if not op.is_transposed):
-        is_view = all(value.weights and value in by_scans for value in op.outputs)
+        is_view = all(value.weights and value in read_by_scans for value in op.outputs)
         is_constant = varying.isdisjoint(op.outputs) and op.primitive != "scan"
         is_lifted = is_constant and any(frame.name in in_scans for frame in op.frames)
-        if (is_view or is_lifted) and op.frames and by_others.isdisjoint(op.outputs):
+        if (is_view or is_lifted) and op.frames and read_by_others.isdisjoint(op.outputs):
             hoisted.add(op)
-        (by_scans if op.primitive == "scan" or op in hoisted else by_others).update(op.inputs)
+        if op.primitive == "scan" or op in hoisted:
+            read_by_scans.update(op.inputs)
+        else:
+            read_by_others.update(op.inputs)
     return [op for op in reversed(body.ops) if op in hoisted]
 
 
 def _row_for(ops: list[Op], name: str, kind: str) -> Layer:
-    return Layer(pieces_of([ops], ())[0], (), name, 1, name, kind, calls=1)
+    (piece,) = pieces_of([ops], ())
+    return Layer(piece, path=(), operation=name, occurrence=1, name=name, kind=kind, calls=1)
 
 
 def _made_by(transformation: str) -> Callable[[Op], bool]:
@@ -144,7 +150,7 @@ def _made_by(transformation: str) -> Callable[[Op], bool]:
 
 
 def _reached(ops: Sequence[Op], is_source: Callable[[Op], bool]) -> set[Value]:
-    """The values that depend on any such operation."""
+    """The values that depend on an operation for which `is_source` is true."""
     reached: set[Value] = set()
     for op in ops:
         if not reached.isdisjoint(op.inputs) or is_source(op):
@@ -156,7 +162,8 @@ def _loss_of(body: Body) -> Iterator[Op]:
     """What each differentiated function does after its model."""
     inside = (op for op in body.ops if not op.transformations.isdisjoint({"jvp", "transpose"}))
     for is_backward, ops in groupby(inside, key=lambda op: op.is_transposed):
-        yield from () if is_backward else _after_the_model(list(ops))
+        if not is_backward:
+            yield from _after_the_model(list(ops))
 
 
 def _after_the_model(forward: Sequence[Op]) -> list[Op]:
@@ -186,11 +193,11 @@ def _update_of(body: Body) -> list[Op]:
     return update
 
 
-class _Matcher:
+class _BackwardMatcher:
     """Finds the layer of each backward operation."""
 
     def __init__(self, layers: Sequence[Layer], cutter: Cutter | None = None) -> None:
-        """With a `cutter`, it makes a layer for a backward pass that has no forward one."""
+        """With a `cutter`, a backward pass that has no forward pass gets a layer of its own."""
         self._cutter = cutter
         self._order = {layer: index for index, layer in enumerate(layers)}
         self._by_site: dict[Hashable, dict[Layer, set[str]]] = defaultdict(dict)
@@ -247,7 +254,7 @@ class _Matcher:
         return self._own_rows[site]
 
     def _own_row(self, op: Op) -> Layer | None:
-        """The backward function of a custom_vjp says nothing of its forward one, so has a row."""
+        """The backward function of a custom_vjp does not name its forward one, so gets a row."""
         place = op.site.place
         is_sum = all(
             each.primitive in ("add_any", "broadcast_in_dim") for each in primitive_ops([op])
@@ -256,9 +263,19 @@ class _Matcher:
         if not place or place[0] in self._functions or is_sum or op.primitive == "scan":
             return None
         calls = [frame.call for frame in op.frames if frame.call]
-        path, function = calls[-1].path if calls else (), place[0].co_name
+        path = calls[-1].path if calls else ()
+        function = place[0].co_name
         name = "/".join((*path, function))
-        row = Layer(pieces_of([[op]], op.outputs)[0], path, function, 1, name, "custom_vjp", 1)
+        (piece,) = pieces_of([[op]], op.outputs)
+        row = Layer(
+            piece,
+            path=path,
+            operation=function,
+            occurrence=1,
+            name=name,
+            kind="custom_vjp",
+            calls=1,
+        )
         return self._own_rows.setdefault(name, row)
 
 
@@ -275,7 +292,7 @@ def _scopes(op: Op) -> list[str]:
 
 
 def _sites(op: Op, is_scope: bool) -> Iterator[Hashable]:
-    """What an operation is known by, the most telling first."""
+    """What an operation is known by, the most specific first."""
     if leaf := next((f.name for f in op.frames if f.call and f.call.is_leaf), None):
         yield leaf
         return

@@ -24,11 +24,12 @@ def walk(block: Block, given: Arrays, run_step: RunStep) -> list[Any]:
 
 
 def first_run(flow: ControlFlow, block: int, alive: Arrays) -> list[Any]:
-    """The arrays that one of its blocks would receive if it ran now."""
+    """The arrays that `flow.blocks[block]` would receive if it ran now."""
     op = flow.op
     operands = read_all(op.operands_of(block), alive)
     if op.primitive != "scan":
         return operands
-    whole, first = op.carried.stop, -1 if op.equation.params["reverse"] else 0
+    whole = op.carried.stop  # So many operands are passed whole, and the rest are sliced.
+    first = -1 if op.equation.params["reverse"] else 0
     pairs = zip(operands[whole:], op.inputs[whole:], strict=True)
     return [*operands[:whole], *(x[:, first] if value.region else x[first] for x, value in pairs)]

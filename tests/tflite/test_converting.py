@@ -18,7 +18,8 @@ from support.tflite_models import SMALL, SMALL_ARGS, Wrapped
 from support.tracing import names_of, normal
 
 import jaxprof
-from jaxprof.backends.tflite.converter import blame
+from jaxprof.backends.tflite.converter import failures
+from jaxprof.backends.tflite.converter.conversion import LayerCall, Stage
 from jaxprof.backends.tflite.flatbuffer.model_file import CONTRACTIONS
 from jaxprof.sources.catalog import BUILT_INS
 
@@ -284,12 +285,11 @@ def test_a_bias_folded_into_the_next_dense_layer_leaves_each_its_own_op():
 def test_a_model_that_fails_only_once_it_is_quantised_says_so_with_its_layer():
     from types import SimpleNamespace
 
-    from jaxprof.backends.tflite.converter.calls import Call
-
     graph = SimpleNamespace(layers=[SimpleNamespace(name="resize")])
     said = "error: lhs->type == rhs->type was not true. jaxprof_call_0"
-    done = subprocess.CompletedProcess([], 1, "quantizing dynamic\n", said)
-    error = blame.explain(graph, [Call(0, [], True, 1, True)], done, None, Path())
+    done = subprocess.CompletedProcess([], 1, "", said)
+    Stage(quantize="dynamic").save(Path())
+    error = failures.explain(graph, [LayerCall(0, [], True, 1, True)], done, None, Path())
     assert error.cause.startswith("The layer resize converts, but cannot be quantised to dynamic")
 
 
@@ -353,8 +353,10 @@ def test_convert_writes_a_file_that_gives_jaxs_output_under_the_layers_names():
 def test_a_conversion_is_cached_until_its_weights_or_jaxprof_change_or_it_is_damaged(
     monkeypatch, conversions
 ):
-    started, run_converter = [], blame.run_converter
-    monkeypatch.setattr(blame, "run_converter", lambda *a: started.append(a) or run_converter(*a))
+    started, run_converter = [], failures.run_converter
+    monkeypatch.setattr(
+        failures, "run_converter", lambda *a: started.append(a) or run_converter(*a)
+    )
     x, weights = normal(2, 8), normal(8, 8)
     on_tflite(lambda x: x @ weights, x)
     on_tflite(lambda x: x @ weights, x)

@@ -10,7 +10,7 @@ from support.commands import jaxprof as command
 from support.commands import write
 
 import jaxprof
-from jaxprof.backends.tflite.converter.keep_float import kept_layers
+from jaxprof.backends.tflite.converter.float_parts import kept_layers
 from jaxprof.tuning import choosing, search
 from jaxprof.tuning.bench import Effort
 

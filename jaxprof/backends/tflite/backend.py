@@ -21,8 +21,9 @@ from jaxprof.sources.models_of_run import Models
 class TFLiteBackend(Backend):
     def __init__(self, plan: Sequence[CaseSpec], models: Models) -> None:
         self._models, self._deployables = models, Deployables(models)
-        for spec in plan if plan[0].model.tflite_file else ():  # It is quicker than a connection.
-            self._deployables.of(spec)
+        if plan[0].model.tflite_file:  # A bad file is found more quickly than a connection is made.
+            for spec in plan:
+                self._deployables.of(spec)
         self._with_gpu = {x.device for x in plan if x.accelerator and x.accelerator.is_gpu}
         self._devices: dict[str, TFLiteDevice] = {}
         self._files: dict[Deployable, dict[str, File]] = {}
@@ -36,7 +37,7 @@ class TFLiteBackend(Backend):
     def check(self, spec: CaseSpec, progress: Progress) -> CaseSpec:
         progress("Converting", 0.0)
         if (deployable := self._deployables.of(spec)) not in self._files:
-            self._files[deployable] = self._written(deployable)
+            self._files[deployable] = self._write_files(deployable)
         return spec
 
     def measure(self, spec: CaseSpec, sampling: Sampling, progress: Progress) -> Case:
@@ -49,7 +50,7 @@ class TFLiteBackend(Backend):
         return self._deployables.of(spec)
 
     def gpus(self, spec: CaseSpec) -> list[VulkanDevice]:
-        """Raises RequestError if none can be used."""
+        """The device's GPUs. Raises RequestError if none can be used."""
         return self._devices[spec.device].check_gpu()
 
     def whole(
@@ -79,7 +80,7 @@ class TFLiteBackend(Backend):
         if self._folder:
             self._folder.cleanup()
 
-    def _written(self, deployable: Deployable) -> dict[str, File]:
+    def _write_files(self, deployable: Deployable) -> dict[str, File]:
         try:
             self._folder = self._folder or tempfile.TemporaryDirectory(prefix="jaxprof-")
             paths = write_agent_files(deployable, Path(tempfile.mkdtemp(dir=self._folder.name)))

@@ -34,7 +34,7 @@ class Deployable:
 
     @cached_property
     def stretches(self) -> list[tuple[int, int]]:
-        """In the file's order, each run of one slice's ops: that slice, and the last op."""
+        """In the file's order, each run of one slice's ops: that slice, and the run's last op."""
         slice_of = {op: index for index, each in enumerate(self.slices) for op in each.ops}
         runs = groupby(running_ops(self.graph), key=slice_of.__getitem__)
         return [(index, max(ops)) for index, ops in runs]

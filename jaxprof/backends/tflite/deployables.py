@@ -17,13 +17,13 @@ class Deployables:
         self._made: dict[Hashable, Deployable | OutOfMemory] = {}
 
     def of(self, spec: CaseSpec) -> Deployable:
-        """One that is too large to convert is tried only once, and raises each time."""
+        """A model that is too large to convert is tried only once, and raises each time."""
         key = spec.variant, spec.quantize, spec.signature, *spec.edge.keep_float
         if key not in self._made:
             try:
                 self._made[key] = self._make(spec)
             except OutOfMemory as error:
-                self._made[key] = OutOfMemory(error.cause, error.fix)  # Its traceback holds arrays.
+                self._made[key] = OutOfMemory(error.cause, error.fix)  # A copy frees the traceback.
         if isinstance(made := self._made[key], OutOfMemory):
             raise OutOfMemory(made.cause, made.fix)
         return made
@@ -33,7 +33,9 @@ class Deployables:
             given = [*spec.model.inputs, *spec.model.input_texts]
             return with_inputs(self._read(path), spec.signature or "", given, spec.variant)
 
-        from jaxprof.backends.tflite.converter.model_data import converted
+        from jaxprof.backends.tflite.converter.model_data import convert_model
 
         traced = self._models.traced(spec.variant).unopened()
-        return converted(traced, spec.quantize, spec.edge.calibration_data, spec.edge.keep_float)
+        return convert_model(
+            traced, spec.quantize, spec.edge.calibration_data, spec.edge.keep_float
+        )

@@ -9,7 +9,7 @@ import numpy as np
 from jaxprof.analysis.dtypes import main_dtype
 from jaxprof.backends.tflite.deployable import Deployable
 from jaxprof.backends.tflite.flatbuffer.file_rows import file_rows
-from jaxprof.backends.tflite.flatbuffer.interpreting import as_fed
+from jaxprof.backends.tflite.flatbuffer.interpreting import to_input_type
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph, ModelFile, read_model
 from jaxprof.errors import RequestError, did_you_mean, plural
 from jaxprof.results.limits import check_layer_count
@@ -22,7 +22,7 @@ _MOST_INPUT_VALUES = 2**29
 
 
 def signatures_of(path: Path, wanted: str | None) -> list[str]:
-    """Those to measure. The one way into a file that has none has an empty name."""
+    """The signatures to measure. A file with no signatures has one entry, with an empty name."""
     graphs = read_model(path, limit_ops=wanted is None).signatures()
     if wanted is not None and wanted not in graphs:
         known = (
@@ -40,7 +40,8 @@ def with_inputs(
 ) -> Deployable:
     """`given` holds arrays, or texts as --input takes them."""
     graphs = file.signatures()
-    graph, shown = graphs[signature], signature if len(graphs) > 1 else None
+    graph = graphs[signature]
+    shown = signature if len(graphs) > 1 else None
     if not graph.ops:
         raise RequestError(
             f"{file.path} has no ops to time.",
@@ -57,7 +58,7 @@ def _case(graph: Graph, inputs: Sequence[Any]) -> Case:
     examples = batch_axis.with_examples(list(given.values()))
     # Axis 0 of a fixed matrix need not be a batch.
     is_sure = any(
-        len(x.shape) > 2 or _free_or_fixed(graph, tensor)[0] in (-1, 1)
+        len(x.shape) > 2 or _shape_signature(graph, tensor)[0] in (-1, 1)
         for tensor, x in given.items()
         if x in examples
     )
@@ -75,7 +76,7 @@ def _case(graph: Graph, inputs: Sequence[Any]) -> Case:
 
 def _with_axes(graph: Graph, shapes: Sequence[Sequence[int]]) -> dict[int, batch_axis.Given]:
     updates = (graph.reads(op) for op in graph.ops if "DYNAMIC_UPDATE_SLICE" in graph.kind(op))
-    caches = (x[0] for x in updates if x[1:] and graph.shape(x[1])[:1] < graph.shape(x[0])[:1])
+    caches = (x[0] for x in updates if len(x) > 1 and graph.shape(x[1])[:1] < graph.shape(x[0])[:1])
     roles = dict.fromkeys(caches, batch_axis.CACHE)
     return {
         tensor: batch_axis.Given(
@@ -99,48 +100,55 @@ def _inputs(
         cause = f"The model takes {plural(count, 'input')}, not {len(given)}."
         raise RequestError(cause, f"Give one --input for each of: {wanted}.")
     generator, arrays, was_resized = np.random.default_rng(0), [], False
-    read = [
-        (read_npy(each) if is_npy(each) else notation.parse_input(each)[0])
-        if isinstance(each, str)
-        else each
-        for each in given or [None] * count
-    ]
+    read = list(map(_read_input, given)) if given else [None] * count
     shapes = [
         list(each if isinstance(each, tuple) else getattr(each, "shape", graph.shape(tensor)))
         for tensor, each in _paired(graph, read)
     ]
-    has_batch = batch and any(shape[1:] for shape in shapes)
-    current = has_batch and batch_axis.batch_to_resize(list(_with_axes(graph, shapes).values()))
+    current_batch = None
+    if batch and any(len(shape) > 1 for shape in shapes):
+        current_batch = batch_axis.batch_to_resize(list(_with_axes(graph, shapes).values()))
     for (tensor, each), shape in zip(_paired(graph, read), shapes, strict=True):
-        lengths = {0: batch} if batch and shape[1:] and shape[0] == current else {}
+        lengths = {}  # the new length of each axis that is resized
+        if batch and len(shape) > 1 and shape[0] == current_batch:
+            lengths[0] = batch
         if size and len(shape) in (2, 3, 4):
-            lengths |= dict(zip((1, 2)[: 1 + (len(shape) == 4)], size * 2, strict=False))
+            lengths[1] = size[0]
+        if size and len(shape) == 4:
+            lengths[2] = size[-1]
         was_resized |= bool(lengths)
         shape = [lengths.get(axis, max(length, 0)) for axis, length in enumerate(shape)]
         _check_shape(graph, tensor, shape)
         if hasattr(each, "__array__"):
             for axis, length in lengths.items():
                 each = np.asarray(each).take(np.arange(length), axis, mode="wrap")
-            arrays.append(as_fed(graph, tensor, each))
+            arrays.append(to_input_type(graph, tensor, each))
         else:
-            arrays.append(_made_up(graph, tensor, shape, generator))
+            arrays.append(_make_up_input(graph, tensor, shape, generator))
     if (batch or size) and not was_resized:
         raise RequestError("The model has no input to resize.", "Drop --batch and --size.")
     return arrays
 
 
-def _free_or_fixed(graph: Graph, tensor: int) -> list[int]:
-    """-1 for each axis that may have any length."""
+def _read_input(given: Any) -> Any:
+    """An array, or the shape that a text gives."""
+    if not isinstance(given, str):
+        return given
+    return read_npy(given) if is_npy(given) else notation.parse_input(given)[0]
+
+
+def _shape_signature(graph: Graph, tensor: int) -> list[int]:
+    """The tensor's shape, with -1 for each axis that may have any length."""
     signature = graph.subgraph.tensors[tensor].shapeSignature
     return graph.shape(tensor) if signature is None or not len(signature) else list(signature)
 
 
 def _pattern(graph: Graph, tensor: int) -> str:
-    return format_shape(_free_or_fixed(graph, tensor)).replace("-1", "N")
+    return format_shape(_shape_signature(graph, tensor)).replace("-1", "N")
 
 
 def _check_shape(graph: Graph, tensor: int, shape: list[int]) -> None:
-    allowed = _free_or_fixed(graph, tensor)
+    allowed = _shape_signature(graph, tensor)
     fits = all(own in (-1, length) for own, length in zip(allowed, shape, strict=False))
     if len(shape) != len(allowed) or not fits:
         raise RequestError(
@@ -155,7 +163,9 @@ def _check_shape(graph: Graph, tensor: int, shape: list[int]) -> None:
         )
 
 
-def _made_up(graph: Graph, tensor: int, shape: list[int], generator: np.random.Generator) -> Any:
+def _make_up_input(
+    graph: Graph, tensor: int, shape: list[int], generator: np.random.Generator
+) -> Any:
     name = graph.dtype(tensor)
     if name == "string":
         return np.full(shape, b"jaxprof")

@@ -1,4 +1,4 @@
-"""Keeps conversions between runs, dropping those that were used longest ago."""
+"""Keeps conversions between runs, dropping the conversions that were used longest ago."""
 
 import os
 import shutil
@@ -16,7 +16,8 @@ MOST_BYTES = 4 * 10**9
 _IN_USE_S = 3600
 
 
-def kept(key: str, make: Callable[[Path], None]) -> tuple[Path, Conversion]:
+def get_or_convert(key: str, make: Callable[[Path], None]) -> tuple[Path, Conversion]:
+    """Returns the entry's folder and its record. `make` fills the folder of a missing entry."""
     try:
         folder = (cache_folder("tflite") or folder_for_this_process()) / key
         ensure_entry(folder, make)
@@ -24,7 +25,7 @@ def kept(key: str, make: Callable[[Path], None]) -> tuple[Path, Conversion]:
         trim(folder.parent, MOST_BYTES)
         return folder, Conversion.load(folder)
     except OSError as error:
-        raise no_room(str(error.strerror)) from error
+        raise write_error(str(error.strerror)) from error
 
 
 def trim(root: Path, most_bytes: int) -> None:
@@ -37,7 +38,7 @@ def trim(root: Path, most_bytes: int) -> None:
                 shutil.rmtree(folder)
 
 
-def no_room(reason: str) -> RunError:
+def write_error(reason: str) -> RunError:
     return RunError(
         f"Cannot write the converted model: {reason}.",
         "Free some space, or set JAXPROF_CACHE_DIR to a folder on another disk.",

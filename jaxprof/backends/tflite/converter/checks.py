@@ -10,8 +10,8 @@ import jax
 
 from jaxprof.backends.tflite.converter.convert import on_one_cpu
 from jaxprof.backends.tflite.converter.example_data import (
-    Example,
-    Origin,
+    DataOrigin,
+    ExampleInput,
     calibration_batches,
     choose_examples,
 )
@@ -19,16 +19,16 @@ from jaxprof.backends.tflite.converter.lowering.flat_model import FlatModel
 from jaxprof.backends.tflite.converter.model_data import load_weights
 from jaxprof.backends.tflite.converter.references import OutputErrors
 from jaxprof.backends.tflite.deployable import Deployable
-from jaxprof.backends.tflite.flatbuffer.interpreting import invoke, ran_once
+from jaxprof.backends.tflite.flatbuffer.interpreting import invoke, run_once
 from jaxprof.errors import RunError, first_line
 from jaxprof.graph.ops import Value
 from jaxprof.sources.tracing.tracer import TracedModel
 
 _DATA = {
-    Origin.GIVEN: "the given input",
-    Origin.CALIBRATION: "the first batch of the calibration data",
-    Origin.RANDOM: "random data",
-    Origin.PLACEHOLDER: "random data in place of a constant input",
+    DataOrigin.GIVEN: "the given input",
+    DataOrigin.CALIBRATION: "the first batch of the calibration data",
+    DataOrigin.RANDOM: "random data",
+    DataOrigin.PLACEHOLDER: "random data in place of a constant input",
 }
 
 
@@ -38,18 +38,20 @@ class Check:
     error: float | None  # as in the tables: the RMS of the difference over that of JAX's values
 
 
-def check_outputs(traced: TracedModel, made: Deployable, calibration: Sequence[Any]) -> list[Check]:
-    """On all of the calibration data, if there is some, and on the input that the tables use."""
-    assert made.conversion
+def check_outputs(
+    traced: TracedModel, deployable: Deployable, calibration: Sequence[Any]
+) -> list[Check]:
+    """Checks on all of the calibration data, if any, and on the input that the tables use."""
+    assert deployable.conversion
     examples = choose_examples(traced, calibration)
-    checks = [Check(_describe(list(examples.values())), made.conversion.rms_error)]
+    checks = [Check(_describe(list(examples.values())), deployable.conversion.rms_error)]
     if calibration:
-        checks.insert(0, _check_on_calibration_data(traced, made, examples))
+        checks.insert(0, _check_on_calibration_data(traced, deployable, examples))
     return checks
 
 
-def _describe(examples: Sequence[Example]) -> str:
-    names: dict[Origin, list[str]] = {}
+def _describe(examples: Sequence[ExampleInput]) -> str:
+    names: dict[DataOrigin, list[str]] = {}
     for position, example in enumerate(examples):
         names.setdefault(example.origin, []).append(f"input_{position}")
     if len(names) == 1:
@@ -58,12 +60,12 @@ def _describe(examples: Sequence[Example]) -> str:
 
 
 def _check_on_calibration_data(
-    traced: TracedModel, made: Deployable, examples: Mapping[Value, Example]
+    traced: TracedModel, deployable: Deployable, examples: Mapping[Value, ExampleInput]
 ) -> Check:
-    flat, errors = FlatModel(traced.graph, as_written=True), OutputErrors(made.graph)
+    flat, errors = FlatModel(traced.graph, as_written=True), OutputErrors(deployable.graph)
     stacks = calibration_batches(list(examples.values()))
     with _without_native_log():
-        interpreter = ran_once(made.file.path, made.graph, made.inputs)
+        interpreter = run_once(deployable.file.path, deployable.graph, deployable.inputs)
     with on_one_cpu(load_weights(traced, examples)) as weights:
 
         @jax.jit
@@ -74,7 +76,7 @@ def _check_on_calibration_data(
         on_device = jax.device_put(list(weights.values()))
         for number, batch in enumerate(zip(*stacks, strict=True)):
             try:
-                invoke(interpreter, made.graph, batch)
+                invoke(interpreter, deployable.graph, batch)
             except RuntimeError as error:
                 raise RunError(
                     f"The int8 model fails on batch {number} of the calibration data: "

@@ -1,12 +1,11 @@
 """Exports a layer graph with JAX's values for it, and has the converter's process convert it."""
 
 import hashlib
-import json
 import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,8 @@ import jax
 import numpy as np
 
 from jaxprof.backends.branch_counts import count_branches
-from jaxprof.backends.tflite.converter import blame, cache
-from jaxprof.backends.tflite.converter.conversion import Conversion
+from jaxprof.backends.tflite.converter import cache, failures
+from jaxprof.backends.tflite.converter.conversion import Conversion, ConversionJob
 from jaxprof.backends.tflite.converter.lowering.flat_model import FlatModel
 from jaxprof.errors import RequestError, RunError, first_line
 from jaxprof.graph.counting import CountingModel
@@ -38,11 +37,11 @@ class ConversionInput:
     inputs: Mapping[Value, Any]
     examples: Sequence[Any] = ()  # for each input, batches to calibrate on
     quantize: str | None = None
-    kept: Sequence[int] = ()  # the layers that stay in float
+    float_layers: Sequence[int] = ()  # the layers that are not to be quantised
 
 
 def convert(source: ConversionInput) -> tuple[Path, Conversion]:
-    """Returns the folder that holds it."""
+    """Returns the folder that holds the converted file, and the conversion's record."""
     if not installed_version("litert-converter"):
         raise RequestError(
             "Converting to TFLite needs litert-converter, which is not installed.",
@@ -51,48 +50,49 @@ def convert(source: ConversionInput) -> tuple[Path, Conversion]:
         )
     if (size := sum(value.nbytes for value in source.weights)) > _MOST_BYTES:
         raise RequestError(
-            f"The weights take {size / 1000000000.0:.1f} GB, and a .tflite file holds at most 2.1 "
-            "GB.",
+            f"The weights take {size / 1e9:.1f} GB, and a .tflite file holds at most 2.1 GB.",
             "Profile fewer of the model's blocks, or use --device cpu.",
         )
     with on_one_cpu(source.weights) as weights:
         source = replace(source, weights=weights)
-        folder, conversion = cache.kept(_key(source), lambda result: _make(source, result))
+        folder, conversion = cache.get_or_convert(
+            _cache_key(source), lambda result: _convert_into(source, result)
+        )
     if (conversion.float_error or 0) > _WRONG_ERROR:
-        raise _wrong(source.graph, conversion)
+        raise _wrong_output_error(source.graph, conversion)
     return folder, conversion
 
 
 @contextmanager
 def on_one_cpu(weights: Mapping[Value, Any]) -> Iterator[dict[Value, Any]]:
-    """Runs JAX with no mesh, since the converter cannot read shardings. Yields the weights so."""
+    """Runs JAX with no mesh, since the converter cannot read shardings. Yields weights to suit."""
     try:
         cpu = jax.local_devices(backend="cpu")[0]
     except RuntimeError as error:
         cause = "A conversion is checked on the CPU, which JAX does not offer."
         raise RequestError(cause, "Add cpu to JAX_PLATFORMS, or unset it.") from error
     with jax.default_device(cpu), jax.set_mesh(None):
-        yield {value: _off_the_mesh(x) if is_key(value) else x for value, x in weights.items()}
+        yield {value: _copy_off_mesh(x) if is_key(value) else x for value, x in weights.items()}
 
 
-def _off_the_mesh(keys: Any) -> Any:
+def _copy_off_mesh(keys: Any) -> Any:
     data = jax.numpy.asarray(np.asarray(jax.random.key_data(keys)))
     return jax.random.wrap_key_data(data, impl=jax.random.key_impl(keys))
 
 
-def _wrong(graph: LayerGraph, conversion: Conversion) -> RunError:
+def _wrong_output_error(graph: LayerGraph, conversion: Conversion) -> RunError:
     error = conversion.float_error or 0
     how = "is not finite" if math.isinf(error) else f"is off by {error:.0%} of its range"
     where = conversion.first_unmatched
     after = "" if where is None else f" The first layer that differs is {graph.layers[where].name}."
     return RunError(
         f"The converted model does not compute what JAX does: its output {how}.{after}",
-        blame.REWRITE_IT,
+        failures.REWRITE_ADVICE,
     )
 
 
-def _key(source: ConversionInput) -> str:
-    """Of all that the result depends on, this back end's own code included."""
+def _cache_key(source: ConversionInput) -> str:
+    """A digest of all that the result depends on, this back end's own code included."""
     flat, values = FlatModel(source.graph), [*source.weights, *source.inputs]
 
     def model(*arrays: Any) -> list[Any]:
@@ -102,7 +102,7 @@ def _key(source: ConversionInput) -> str:
     with jax.default_matmul_precision(None):
         text = jax.jit(model).lower(*shapes).as_text()
     names = [layer.name for layer in source.graph.layers]
-    facts = [text, flat.calls, names, source.quantize, list(source.kept)]
+    facts = [text, flat.calls, names, source.quantize, list(source.float_layers)]
     facts += [__version__, *map(installed_version, _TOOLS)]
     digest = hashlib.sha256(repr(facts).encode(errors="replace"))
     for file in sorted(Path(__file__).parents[1].rglob("*.py")):
@@ -114,7 +114,7 @@ def _key(source: ConversionInput) -> str:
     return digest.hexdigest()[:32]
 
 
-def _make(source: ConversionInput, result: Path) -> None:
+def _convert_into(source: ConversionInput, result: Path) -> None:
     graph, flat = source.graph, FlatModel(source.graph)
 
     def model(*arrays: Any) -> list[Any]:
@@ -123,27 +123,28 @@ def _make(source: ConversionInput, result: Path) -> None:
 
     def export_alone(layer: Layer) -> bytes:
         if any(map(is_key, (*layer.piece.inputs, *layer.piece.outputs))):
-            return b""  # In the whole model, what it draws is a constant.
+            return b""  # In the whole model, what the layer draws is a constant.
         return _export(partial(FlatModel(graph).evaluate_alone, layer), layer.piece.inputs)
 
     with tempfile.TemporaryDirectory(prefix="work-", dir=result) as name:
         work = Path(name)
         try:
             (work / "model.stablehlo").write_bytes(_export(model, list(source.inputs)))
-        except blame.EXPORT_ERRORS as error:
-            raise blame.layer_by_layer(graph, export_alone, work, first_line(error)) from error
+        except failures.EXPORT_ERRORS as error:
+            raise failures.find_failing_layer(
+                graph, export_alone, work, first_line(error)
+            ) from error
         _save_arrays(source, work)
-        job = {
-            "calls": [asdict(call) for call in flat.calls],
-            "output_calls": flat.output_calls,
-            "layers": [layer.name for layer in graph.layers],
-            "quantize": source.quantize,
-            "kept": list(source.kept),
-        }
-        (work / "job.json").write_text(json.dumps(job))
-        done = blame.run_converter(work, result)
+        ConversionJob(
+            calls=flat.calls,
+            output_calls=flat.output_calls,
+            layer_names=[layer.name for layer in graph.layers],
+            quantize=source.quantize,
+            float_layers=list(source.float_layers),
+        ).save(work)
+        done = failures.run_converter(work, result)
         if done.returncode:
-            raise blame.explain(graph, flat.calls, done, export_alone, work)
+            raise failures.explain(graph, flat.calls, done, export_alone, work)
 
 
 def is_key(value: Value) -> bool:
@@ -157,6 +158,7 @@ def _export(function: Callable[..., Any], values: Sequence[Value]) -> bytes:
 
 
 def _save_arrays(source: ConversionInput, work: Path) -> None:
+    """Saves the inputs, the calibration data, and JAX's outputs of the model and of each call."""
     flat, given = FlatModel(source.graph, as_written=True), {**source.weights, **source.inputs}
 
     def every_output(*arrays: Any) -> tuple[list[Any], list[list[Any]]]:
@@ -167,7 +169,7 @@ def _save_arrays(source: ConversionInput, work: Path) -> None:
         ]
         return outputs, wanted
 
-    if (counting := CountingModel(source.graph)).loops:  # It stops one that would not end.
+    if (counting := CountingModel(source.graph)).loops:  # Counting stops an endless loop.
         operands = [given[value] for value in source.graph.whole.inputs]
         count_branches(source.graph, counting, jax.jit(counting), operands)
     outputs, of_calls = jax.jit(every_output)(*given.values())

@@ -19,7 +19,7 @@ from jaxprof.sources.tracing.tracer import TracedModel
 _RANDOM_BATCHES = 4
 
 
-class Origin(enum.Enum):
+class DataOrigin(enum.Enum):
     GIVEN = enum.auto()
     CALIBRATION = enum.auto()
     RANDOM = enum.auto()  # Only a shape was given.
@@ -27,19 +27,21 @@ class Origin(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Example:
+class ExampleInput:
     """One input of the file."""
 
     name: str  # of the model's argument
     array: Any  # what the conversion is checked on, and the tables' errors are measured on
-    origin: Origin
-    calibration: Any = None  # a stack of batches, if the user gave one
+    origin: DataOrigin
+    calibration: Any = None  # a stack of batches, if the user gave any
 
     @property
     def is_calibrated_at_random(self) -> bool:
         """One value throughout, as in a first state or a mask of ones, shows no input's range."""
         is_uniform = self.array.size > 1 and (self.array == self.array.flat[0]).all()
-        is_real = self.origin is Origin.GIVEN and not (is_uniform or _is_float_zeros(self.array))
+        is_real = self.origin is DataOrigin.GIVEN and not (
+            is_uniform or _is_float_zeros(self.array)
+        )
         return self.calibration is None and not is_real
 
     @property
@@ -48,7 +50,7 @@ class Example:
         return bool(is_mask and self.array.ndim and self.array.size and (self.array == 1).all())
 
 
-def choose_examples(traced: TracedModel, calibration: Sequence[Any]) -> dict[Value, Example]:
+def choose_examples(traced: TracedModel, calibration: Sequence[Any]) -> dict[Value, ExampleInput]:
     """Each input gets the real data that was given for it, or else calibration data, or noise."""
     values = traced.graph.block.inputs[len(traced.model.weights.items) :]
     arrays = {
@@ -60,20 +62,24 @@ def choose_examples(traced: TracedModel, calibration: Sequence[Any]) -> dict[Val
         raise RequestError("The model has no array input, so it is a constant.", "Give it --input.")
     given = {values[position] for position in traced.inputs.originals}
     placeholders = _placeholders(arrays, given)
-    stacks = dict(zip(arrays, _read(calibration, list(arrays.values())), strict=False))
+    stacks = dict(zip(arrays, _read_calibration(calibration, list(arrays.values())), strict=False))
 
     examples, generator = {}, np.random.default_rng(0)
     names = dict(zip(values, traced.inputs.names, strict=True))
     for value, array in arrays.items():
         name = names[value]
         if value in given and value not in placeholders:
-            examples[value] = Example(name, array, Origin.GIVEN, stacks.get(value))
+            examples[value] = ExampleInput(name, array, DataOrigin.GIVEN, stacks.get(value))
         elif value in stacks:  # Random data would not be what the model was calibrated for.
-            examples[value] = Example(name, stacks[value][0], Origin.CALIBRATION, stacks[value])
+            examples[value] = ExampleInput(
+                name, stacks[value][0], DataOrigin.CALIBRATION, stacks[value]
+            )
         elif value in placeholders:
-            examples[value] = Example(name, random_input(value.aval, generator), Origin.PLACEHOLDER)
+            examples[value] = ExampleInput(
+                name, random_input(value.aval, generator), DataOrigin.PLACEHOLDER
+            )
         else:
-            examples[value] = Example(name, array, Origin.RANDOM)
+            examples[value] = ExampleInput(name, array, DataOrigin.RANDOM)
     return examples
 
 
@@ -102,10 +108,11 @@ def require_calibration(traced: TracedModel, calibration: Sequence[Any]) -> None
         )
 
 
-def calibration_batches(examples: Sequence[Example]) -> list[Any]:
+def calibration_batches(examples: Sequence[ExampleInput]) -> list[Any]:
     """For each input, a stack of batches. A shorter stack is repeated, so none loses a batch."""
     lengths = [len(each.calibration) for each in examples if each.calibration is not None]
-    count, generator = max(lengths, default=_RANDOM_BATCHES), np.random.default_rng(1)
+    count = max(lengths, default=_RANDOM_BATCHES)
+    generator = np.random.default_rng(1)
     stacks = []
     for example in examples:
         if example.is_calibrated_at_random:
@@ -113,11 +120,11 @@ def calibration_batches(examples: Sequence[Example]) -> list[Any]:
             stack = np.stack([example.array, *draws])[-count:]
         else:
             stack = example.array[None] if example.calibration is None else example.calibration
-        stacks.append(_repeated(stack, count))
+        stacks.append(_repeat_to(stack, count))
     return stacks
 
 
-def _draw(example: Example, generator: np.random.Generator) -> Any:
+def _draw(example: ExampleInput, generator: np.random.Generator) -> Any:
     """Random data for an input. A mask is padded, and keeps at least one cell of each row."""
     like = example.array
     if not example.is_full_mask:
@@ -144,11 +151,11 @@ def _is_float_zeros(array: Any) -> bool:
     return bool(array.dtype.kind == "f" and array.ndim and array.size and not array.any())
 
 
-def _repeated(array: Any, length: int) -> Any:
+def _repeat_to(array: Any, length: int) -> Any:
     return array if len(array) == length else array.take(np.arange(length), 0, mode="wrap")
 
 
-def _read(calibration: Sequence[Any], inputs: Sequence[Any]) -> Iterator[Any]:
+def _read_calibration(calibration: Sequence[Any], inputs: Sequence[Any]) -> Iterator[Any]:
     """For each of the first inputs, a stack of batches of its shape."""
     if len(calibration) > len(inputs):
         cause = f"There are {len(calibration)} calibration files, and the model has fewer inputs."
@@ -159,7 +166,7 @@ def _read(calibration: Sequence[Any], inputs: Sequence[Any]) -> Iterator[Any]:
         name = "The calibration data" if is_array else str(source)
         if data.size and like.ndim and data.shape[1:] == like.shape[1:] and data.ndim == like.ndim:
             wanted = math.ceil(len(data) / len(like)) * len(like)
-            data = _repeated(data, wanted).reshape(-1, *like.shape)
+            data = _repeat_to(data, wanted).reshape(-1, *like.shape)
         if data.shape[1:] != like.shape or not data.size or not data.ndim:
             raise RequestError(
                 f"{name} is {format_shape(data.shape)}, "

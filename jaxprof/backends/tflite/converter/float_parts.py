@@ -1,26 +1,61 @@
-"""What a quantised model still computes or stores in float32, by layer."""
+"""What stays in float32 in a quantised model: the layers that are named, and what is found."""
 
+import difflib
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from jaxprof.backends.tflite.converter.conversion import Conversion
 from jaxprof.backends.tflite.flatbuffer.model_file import CONVERSIONS, Graph
+from jaxprof.errors import RequestError
 from jaxprof.results.profile import LAYOUT_ROW, Case
+
+
+def kept_layers(patterns: Sequence[str], names: Sequence[str]) -> list[int]:
+    """The positions in `names` of the layers that `--keep-float` names.
+
+    A pattern is a layer's name or a module's, with * and ? as wildcards.
+    """
+    kept: set[int] = set()
+    for given in patterns:
+        for pattern in [given] if given in names else given.split(","):
+            found = _matching(pattern.strip().rstrip("/"), names)
+            if not found:
+                nearest = difflib.get_close_matches(pattern, dict.fromkeys(names), n=5, cutoff=0)
+                raise RequestError(
+                    f"--keep-float '{pattern}' matches no layer.",
+                    f"The nearest are: {', '.join(nearest)}. `jaxprof summary` lists them all.",
+                )
+            kept.update(found)
+    return sorted(kept)
+
+
+def _matching(pattern: str, names: Sequence[str]) -> list[int]:
+    """The pattern is first tried as a plain name, since a name may hold brackets."""
+    exact = [i for i, name in enumerate(names) if f"{name}/".startswith(f"{pattern}/")]
+    wild = pattern, f"{pattern}/*"
+    return exact or [i for i, name in enumerate(names) if any(fnmatchcase(name, x) for x in wild)]
 
 
 @dataclass(frozen=True)
 class FloatParts:
-    ops: dict[str, list[str]]  # their kinds; only for int8, since the other modes compute in float
+    """What a quantised model still computes or stores in float32, by layer."""
+
+    ops: dict[str, list[str]]  # the ops' kinds; only for int8, as other modes compute in float
     weight_bytes: dict[str, int]  # the largest first
 
 
 def float_parts(case: Case, graph: Graph, conversion: Conversion) -> FloatParts:
+    if not case.quantize:
+        return FloatParts(ops={}, weight_bytes={})
     ops: dict[str, list[str]] = {}
     weight_bytes: Counter[str] = Counter()
     counted: set[int] = set()
-    for op, layer in enumerate(conversion.op_layers if case.quantize else ()):
-        name, kind = LAYOUT_ROW if layer is None else case.rows[layer].layer, graph.kind(op)
+    for op, layer in enumerate(conversion.op_layers):
+        name = LAYOUT_ROW if layer is None else case.rows[layer].layer
+        kind = graph.kind(op)
         floats = {t for t in graph.reads(op) + graph.writes(op) if graph.dtype(t) == "float32"}
         if case.quantize == "int8" and floats and kind not in (*CONVERSIONS, *ops.get(name, ())):
             ops.setdefault(name, []).append(kind)
@@ -32,6 +67,6 @@ def float_parts(case: Case, graph: Graph, conversion: Conversion) -> FloatParts:
 
 
 def _is_bias_or_scale(graph: Graph, op: int, tensor: int) -> bool:
-    """These have at most a value for each channel, and are float in any model with float values."""
+    """A bias or a scale has at most a value for each channel, and is float beside float values."""
     lengths = [length for result in graph.writes(op) for length in graph.shape(result)]
     return math.prod(graph.shape(tensor)) <= max(lengths, default=1)

@@ -9,15 +9,14 @@ import numpy as np
 from jaxprof.backends.tflite.converter.conversion import MODEL, Conversion
 from jaxprof.backends.tflite.converter.convert import USUAL_ERROR, ConversionInput, convert, is_key
 from jaxprof.backends.tflite.converter.example_data import (
-    Example,
-    Origin,
+    DataOrigin,
+    ExampleInput,
     calibration_batches,
     choose_examples,
 )
-from jaxprof.backends.tflite.converter.float_parts import FloatParts, float_parts
-from jaxprof.backends.tflite.converter.keep_float import kept_layers
+from jaxprof.backends.tflite.converter.float_parts import FloatParts, float_parts, kept_layers
 from jaxprof.backends.tflite.deployable import Deployable
-from jaxprof.backends.tflite.flatbuffer.interpreting import as_fed
+from jaxprof.backends.tflite.flatbuffer.interpreting import to_input_type
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph, read_model
 from jaxprof.errors import OutOfMemory, RequestError, first_few
 from jaxprof.free_memory import require_memory
@@ -32,7 +31,7 @@ from jaxprof.sources.tracing.static_case import static_case
 from jaxprof.sources.tracing.tracer import TracedModel
 
 
-def converted(
+def convert_model(
     traced: TracedModel,
     quantize: str | None,
     calibration: Sequence[Any],
@@ -49,19 +48,37 @@ def converted(
     inputs, examples = {v: each.array for v, each in chosen.items()}, list(chosen.values())
     batches = calibration_batches(examples) if quantize == "int8" else []
     weights = load_weights(traced, inputs)
-    wanted = ConversionInput(traced.graph, weights, inputs, batches, quantize, kept)
-    folder, conversion = convert(wanted)
+    folder, conversion = convert(
+        ConversionInput(
+            graph=traced.graph,
+            weights=weights,
+            inputs=inputs,
+            examples=batches,
+            quantize=quantize,
+            float_layers=kept,
+        )
+    )
     file = read_model(folder / MODEL)
     graph, case = Graph(file.model), replace(static_case(traced), quantize=quantize)
-    warnings = [*case.warnings, *dropped, *_doubts(case, examples)]
-    warnings += [*_checks(case, graph, conversion), *_training_mode(traced)]
+    warnings = [*case.warnings, *dropped, *_data_warnings(case, examples)]
+    warnings += [*_conversion_warnings(case, graph, conversion), *_training_mode_warnings(traced)]
     notes = [*case.notes, *_notes(case, examples, float_parts(case, graph, conversion))]
-    caused = dict(zip(names, conversion.own_errors, strict=True))
-    rows = [replace(row, own_error=caused.get(row.layer)) for row in case.rows]
-    fed = [as_fed(graph, t, x) for t, x in zip(graph.subgraph.inputs, inputs.values(), strict=True)]
+    own_errors = dict(zip(names, conversion.own_errors, strict=True))
+    rows = [replace(row, own_error=own_errors.get(row.layer)) for row in case.rows]
+    fed = [
+        to_input_type(graph, t, x)
+        for t, x in zip(graph.subgraph.inputs, inputs.values(), strict=True)
+    ]
     case = replace(case, rows=rows, warnings=warnings, notes=notes)
     state_outputs = max(len(graph.subgraph.outputs) - traced.output_count, 0)
-    return Deployable(file, graph, fed, case, conversion, state_outputs=state_outputs)
+    return Deployable(
+        file=file,
+        graph=graph,
+        inputs=fed,
+        case=case,
+        conversion=conversion,
+        state_outputs=state_outputs,
+    )
 
 
 def load_weights(traced: TracedModel, inputs: Collection[Value]) -> dict[Value, Any]:
@@ -73,18 +90,19 @@ def load_weights(traced: TracedModel, inputs: Collection[Value]) -> dict[Value, 
     }
 
 
-def _training_mode(traced: TracedModel) -> Iterator[Notice]:
+def _training_mode_warnings(traced: TracedModel) -> Iterator[Notice]:
     name, is_training = traced.switch or (None, traced.model.mode == "training")
     calls = {"nnx": "model.eval()", "equinox": "eqx.nn.inference_mode(model)"}
     call = calls.get(traced.model.framework, "it in that mode")
     if is_training:
+        fix = f"For inference, call {call} first."
+        if name:
+            fix = f"For inference, pass --call-arg {name}={not TRAINING_SWITCHES[name]}."
         yield Notice(
             "training-mode",
             f"{traced.name} is in training mode, and so is the file: batch norms use the batch's "
             "own statistics, and dropout drops the same values in every call.",
-            f"For inference, pass --call-arg {name}={not TRAINING_SWITCHES[name]}."
-            if name
-            else f"For inference, call {call} first.",
+            fix,
         )
 
 
@@ -114,7 +132,7 @@ def _check_memory(graph: LayerGraph) -> None:
         raise OutOfMemory(cause, "Lower --batch or --size.") from None
 
 
-def _doubts(case: Case, examples: Sequence[Example]) -> Iterator[Notice]:
+def _data_warnings(case: Case, examples: Sequence[ExampleInput]) -> Iterator[Notice]:
     drawn = [f"input_{i}" for i, each in enumerate(examples) if each.is_calibrated_at_random]
     random = {}
     if case.quantize and case.weights == "random":
@@ -139,15 +157,15 @@ def _doubts(case: Case, examples: Sequence[Example]) -> Iterator[Notice]:
         )
 
 
-def _notes(case: Case, examples: Sequence[Example], floats: FloatParts) -> Iterator[str]:
-    replaced = [f"input_{i}" for i, x in enumerate(examples) if x.origin is Origin.PLACEHOLDER]
+def _notes(case: Case, examples: Sequence[ExampleInput], floats: FloatParts) -> Iterator[str]:
+    replaced = [f"input_{i}" for i, x in enumerate(examples) if x.origin is DataOrigin.PLACEHOLDER]
     if replaced:
         yield f"Random data took the place of {first_few(replaced)}, which held only one value."
-    if floats.weight_bytes and case.quantize != "int8":  # There, the table names the float layers.
+    if floats.weight_bytes and case.quantize != "int8":  # For int8, the table names the layers.
         yield f"The weights of these stayed float: {first_few(list(floats.weight_bytes))}."
 
 
-def _checks(case: Case, graph: Graph, conversion: Conversion) -> Iterator[Notice]:
+def _conversion_warnings(case: Case, graph: Graph, conversion: Conversion) -> Iterator[Notice]:
     error = conversion.float_error
     if error is None:
         yield Notice(

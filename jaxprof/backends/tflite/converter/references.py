@@ -11,7 +11,7 @@ from jaxprof.agent_code import deviation
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph
 from jaxprof.results.profile import most
 
-# They go to the board once. Past this many values in all, each tensor gives an even sample.
+# References go to the board once. Past this many values in all, each tensor gives an even sample.
 _MOST_VALUES = 32 * 2**20
 _NEVER_SAMPLED = 2**16
 
@@ -50,9 +50,10 @@ class OutputErrors:
             total.add(actual, np.asarray(array), *self._graph.quantization(tensor) or ())
 
     def largest(self, measure: str) -> float | None:
-        """Among the outputs, by a measure of `Deviation`. Infinite if one is wrongly not finite.
+        """The largest error among the outputs, by a measure of `Deviation`.
 
-        None if JAX gave only zeros, which a file that computes something else may give too.
+        Infinite if an output is wrongly not finite. None if JAX gave only zeros, which a file that
+        computes something else may give too.
         """
         results = [each.result() for each in self._deviations]
         if not all(each["finite"] for each in results):

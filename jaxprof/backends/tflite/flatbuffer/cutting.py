@@ -1,4 +1,4 @@
-"""Makes a model of some of a graph's ops, with every index in them renumbered."""
+"""Makes a model of some of a graph's ops, with every index in them renumber."""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -9,13 +9,13 @@ from ai_edge_litert import schema_py_generated as schema
 
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph, block_details, subgraph_fields
 
-# It lets XNNPACK compute in float16.
+# This entry lets XNNPACK compute in float16.
 _KEPT_METADATA = b"reduced_precision_support"
 _NO_DEBUG_DATA = -1
 
 
 def cut(graph: Graph, ops: Sequence[int], inputs: Sequence[int], outputs: Sequence[int]) -> Any:
-    """It shares the original's weights, and has no signature."""
+    """A model of `ops`, which shares the original's weights and has no signature."""
     source, called = graph.model, sorted(reachable(graph, ops))
     model = schema.ModelT()
     model.version, model.operatorCodes = source.version, source.operatorCodes
@@ -25,8 +25,8 @@ def cut(graph: Graph, ops: Sequence[int], inputs: Sequence[int], outputs: Sequen
         model.subgraphs.append(_subgraph(inner, inner.ops, *ends))
     places = {index: place for place, index in enumerate(called, start=1)}
     for operator in (each for subgraph in model.subgraphs for each in subgraph.operators):
-        operator.builtinOptions = _calling(operator.builtinOptions, places)
-        operator.builtinOptions2 = _calling(operator.builtinOptions2, places)
+        operator.builtinOptions = _renumber_calls(operator.builtinOptions, places)
+        operator.builtinOptions2 = _renumber_calls(operator.builtinOptions2, places)
 
     model.metadata = [copy.copy(m) for m in source.metadata or () if m.name == _KEPT_METADATA]
     kept: dict[int, int] = {}
@@ -38,14 +38,15 @@ def cut(graph: Graph, ops: Sequence[int], inputs: Sequence[int], outputs: Sequen
 
 
 def whole(graph: Graph) -> Any:
-    """Only a file's first subgraph runs when it is invoked. This has the graph first."""
+    """A model with `graph` as its first subgraph, since only that runs when a file is invoked."""
     return cut(graph, graph.ops, graph.subgraph.inputs, graph.subgraph.outputs)
 
 
 def fenced(graph: Graph, after: Iterable[int]) -> tuple[Any, list[int]]:
-    """The whole, with an op that no delegate takes after each of these ops, and their positions.
+    """The whole model with a fence after each op in `after`, and the fences' positions.
 
-    The profiler names those fences, so its other events fall into known stretches of the graph.
+    A fence is an op that no delegate takes. The profiler names each fence, so its other events
+    fall into known stretches of the graph.
     """
     model, ends = whole(graph), set(after)
     subgraph, code = model.subgraphs[0], schema.OperatorCodeT()
@@ -93,7 +94,7 @@ def _subgraph(
     made = schema.SubGraphT()
     made.tensors = []
 
-    def renumbered(tensors: Iterable[int]) -> list[int]:
+    def renumber(tensors: Iterable[int]) -> list[int]:
         return [-1 if tensor < 0 else number_of(int(tensor)) for tensor in tensors]
 
     def number_of(index: int) -> int:
@@ -105,25 +106,25 @@ def _subgraph(
             if block_details(tensor):
                 tensor.quantization = copy.deepcopy(tensor.quantization)
                 details = block_details(tensor)
-                details.scales, details.zeroPoints = renumbered(
-                    [details.scales, details.zeroPoints]
-                )
+                details.scales, details.zeroPoints = renumber([details.scales, details.zeroPoints])
         return numbers[index]
 
-    made.inputs, made.outputs = renumbered(inputs), renumbered(outputs)
+    made.inputs, made.outputs = renumber(inputs), renumber(outputs)
     made.operators = [copy.copy(graph.subgraph.operators[op]) for op in ops]
     for operator in made.operators:
-        operator.inputs, operator.outputs = map(renumbered, (operator.inputs, operator.outputs))
+        operator.inputs, operator.outputs = map(renumber, (operator.inputs, operator.outputs))
         operator.debugMetadataIndex = _NO_DEBUG_DATA
         if operator.intermediates is not None:
-            operator.intermediates = renumbered(operator.intermediates)
+            operator.intermediates = renumber(operator.intermediates)
     return made
 
 
-def _calling(options: Any, places: dict[int, int]) -> Any:
-    """A copy that calls each subgraph at its new place."""
+def _renumber_calls(options: Any, places: dict[int, int]) -> Any:
+    """A copy of the options that calls each subgraph at its new place."""
+    if options is None:
+        return None
     options = copy.copy(options)
-    for name in subgraph_fields(options) if options else ():
+    for name in subgraph_fields(options):
         old = getattr(options, name)
         setattr(options, name, [places[int(i)] for i in old] if np.ndim(old) else places[old])
     return options

@@ -9,8 +9,8 @@ import numpy as np
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph
 
 
-def as_fed(graph: Graph, tensor: int, array: Any) -> Any:
-    """Real numbers for a quantised input are scaled as the model says."""
+def to_input_type(graph: Graph, tensor: int, array: Any) -> Any:
+    """The array as the tensor takes it. Real numbers for a quantised input are scaled."""
     dtype, array = np.dtype(graph.dtype(tensor)), np.asarray(array)
     if array.dtype.kind == "f" and (quantization := graph.quantization(tensor)):
         scale, zero = quantization
@@ -19,8 +19,8 @@ def as_fed(graph: Graph, tensor: int, array: Any) -> Any:
     return np.asarray(array, dtype, order="C")
 
 
-def ran_once(path: Path, graph: Graph, inputs: Sequence[Any], keeps_all: bool = False) -> Any:
-    """Returns the interpreter. With `keeps_all`, it has no delegate and keeps every tensor."""
+def run_once(path: Path, graph: Graph, inputs: Sequence[Any], keeps_all: bool = False) -> Any:
+    """Returns the interpreter. `keeps_all` turns delegates off and keeps every tensor."""
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
     plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
@@ -36,5 +36,5 @@ def ran_once(path: Path, graph: Graph, inputs: Sequence[Any], keeps_all: bool = 
 
 def invoke(interpreter: Any, graph: Graph, inputs: Sequence[Any]) -> None:
     for tensor, array in zip(graph.subgraph.inputs, inputs, strict=True):
-        interpreter.set_tensor(tensor, as_fed(graph, tensor, array))
+        interpreter.set_tensor(tensor, to_input_type(graph, tensor, array))
     interpreter.invoke()

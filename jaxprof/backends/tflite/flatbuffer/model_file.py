@@ -19,7 +19,7 @@ CONTRACTIONS = frozenset(
     {"CONV_2D", "CONV_3D", "CONV_3D_TRANSPOSE", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"}
     | {"FULLY_CONNECTED", "BATCH_MATMUL"}
 )
-CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")  # The quantiser puts them between the other ops.
+CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")  # The quantiser puts these between other ops.
 _KINDS = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _DTYPES = {code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()}
 _WHAT_TO_GIVE = "Give a whole .tflite file, such as one that `jaxprof convert` wrote."
@@ -63,7 +63,7 @@ class Graph:
         return str(_DTYPES.get(self.subgraph.tensors[tensor].type, "unknown"))
 
     def main_dtype(self, tensors: Iterable[int]) -> str | None:
-        """Float if any of them is, since counters and masks are not what is computed."""
+        """A float type if any of the tensors has one, since counters and masks are not the work."""
         dtypes = list(map(self.dtype, tensors))
         return next((each for each in dtypes if "float" in each), dtypes[-1] if dtypes else None)
 
@@ -72,7 +72,7 @@ class Graph:
         return self.model.buffers[self.subgraph.tensors[tensor].buffer].data
 
     def is_stored(self, tensor: int) -> bool:
-        """Whether the model itself supplies it: a constant, or a recurrent state."""
+        """Whether the model itself supplies the tensor: a constant, or a recurrent state."""
         if self.data(tensor) is not None or self.subgraph.tensors[tensor].isVariable:
             return True
         # An empty constant, such as the shape of a scalar, has no bytes to be known by.
@@ -91,7 +91,7 @@ class Graph:
         return (scale, float(zeros[0]) if zeros else 0.0) if is_usable else None
 
     def scales(self, tensor: int) -> list[int]:
-        """The tensors that hold its scales and zero points, if it has those for each block."""
+        """The tensors that hold a tensor's scales and zero points, if it is quantised by block."""
         details = block_details(self.subgraph.tensors[tensor])
         return [t for t in (details.scales, details.zeroPoints) if t >= 0] if details else []
 
@@ -104,8 +104,8 @@ class Graph:
 
 
 def block_details(tensor: Any) -> Any:
-    """Of blockwise or multi-axis quantisation, which hold indices of tensors."""
-    details = tensor.quantization and tensor.quantization.details
+    """The details of blockwise or multi-axis quantisation, which hold indices of tensors."""
+    details = tensor.quantization.details if tensor.quantization else None
     return details if hasattr(details, "scales") else None
 
 
@@ -127,7 +127,7 @@ class ModelFile:
         return int(data.ctypes.data - self.content.ctypes.data)
 
     def signatures(self) -> dict[str, Graph]:
-        """A file with none has one way in, which gets an empty name."""
+        """Each signature's subgraph. A file with no signatures has one, with an empty name."""
         named = {
             (each.signatureKey or b"").decode(errors="replace"): each.subgraphIndex
             for each in self.model.signatureDefs or ()
@@ -162,7 +162,7 @@ def read_model(path: Path, limit_ops: bool = False) -> ModelFile:
 
 
 def parse(content: Any) -> Any:
-    """With every list of indices as a list, and every buffer's data found."""
+    """Parses and checks a model. Each array of indices becomes a list, and buffers get data."""
     model = schema.ModelT.InitFromPackedBuf(content)
     model.buffers = model.buffers or [schema.BufferT()]
     for buffer in model.buffers:
@@ -186,7 +186,7 @@ def parse(content: Any) -> Any:
         for operator in subgraph.operators:
             _check([operator.opcodeIndex], len(model.operatorCodes))
             _check(_listed(operator.intermediates), len(subgraph.tensors))
-            if (offset := operator.largeCustomOptionsOffset) > 1:  # They too lie after it.
+            if (offset := operator.largeCustomOptionsOffset) > 1:  # after the flatbuffer
                 size = operator.largeCustomOptionsSize
                 operator.customOptions = np.frombuffer(content, np.uint8, size, offset)
             operator.largeCustomOptionsOffset = operator.largeCustomOptionsSize = 0

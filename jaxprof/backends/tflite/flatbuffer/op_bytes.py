@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph
 from jaxprof.backends.tflite.flatbuffer.op_flops import Shapes
 
+# The position of the table among each lookup's operands.
 _LOOKUPS = {"GATHER": 0, "GATHER_ND": 0, "EMBEDDING_LOOKUP": 1, "SLICE": 0, "STRIDED_SLICE": 0}
 
 
@@ -15,8 +16,9 @@ def bytes_moved(
 ) -> int | None:
     """A table that `op` only looks up in counts as what is read."""
     elements = {tensor: math.prod(shape(tensor)) for tensor in (*reads, *writes)}
-    position = _LOOKUPS.get(graph.kind(op), len(graph.reads(op)))
-    for table, result in zip(graph.reads(op)[position:], graph.writes(op)[:1], strict=False):
+    position, operands = _LOOKUPS.get(graph.kind(op)), graph.reads(op)
+    if position is not None and position < len(operands) and graph.writes(op):
+        table, result = operands[position], graph.writes(op)[0]
         if table in elements:
             elements[table] = min(elements[table], math.prod(shape(result)))
     return _bytes_of(graph, elements)
@@ -27,7 +29,7 @@ def size_of(graph: Graph, tensors: Iterable[int], shape: Shapes) -> int | None:
 
 
 def _bytes_of(graph: Graph, elements: dict[int, int]) -> int | None:
-    """A handle is no data. A weight comes with the scales of those of its blocks that count."""
+    """A handle is no data. A weight comes with the scales of the blocks that are counted."""
     elements = {t: count for t, count in elements.items() if graph.dtype(t) != "resource"}
     for tensor, count in list(elements.items()):
         for scale in filter(graph.is_stored, graph.scales(tensor)):

@@ -67,7 +67,7 @@ _RECURRENT = _kinds(
     UNIDIRECTIONAL_SEQUENCE_LSTM UNIDIRECTIONAL_SEQUENCE_RNN
     """
 )
-# docs/tflite.md lists them.
+# The ops whose FLOPs are unknown. docs/tflite.md lists them.
 UNKNOWN = _kinds(
     """
     BUCKETIZE CALL CUSTOM DELEGATE IF LSH_PROJECTION MULTINOMIAL NON_MAX_SUPPRESSION_V4
@@ -90,13 +90,13 @@ def flops(graph: Graph, op: int, shape: Shapes) -> int | None:
         if kind == "REDUCE_WINDOW":
             window = graph.data(graph.reads(op)[2]).view("<i8")
             return outputs * math.prod(window.tolist())
-        count = _counted(kind, operator.builtinOptions or operator.builtinOptions2, reads, outputs)
+        count = _count(kind, operator.builtinOptions or operator.builtinOptions2, reads, outputs)
     except (IndexError, AttributeError, TypeError, ValueError, ZeroDivisionError):
         return None  # The op is malformed.
     return None if count is None else max(int(count), 0)
 
 
-def _counted(kind: str, options: Any, reads: list[list[int]], outputs: int) -> int | None:
+def _count(kind: str, options: Any, reads: list[list[int]], outputs: int) -> int | None:
     match kind:
         case "CONV_2D" | "FULLY_CONNECTED":
             return 2 * outputs * math.prod(reads[1][1:])
@@ -114,7 +114,8 @@ def _counted(kind: str, options: Any, reads: list[list[int]], outputs: int) -> i
                 2 * outputs * math.prod(reads[0][int(i)] for i in options.lhsContractingDimensions)
             )
         case "AVERAGE_POOL_2D" | "MAX_POOL_2D" | "L2_POOL_2D":
-            return outputs * int(options.filterHeight * options.filterWidth) * (1 + ("L2" in kind))
+            steps = 2 if kind == "L2_POOL_2D" else 1
+            return outputs * int(options.filterHeight * options.filterWidth) * steps
         case "STABLEHLO_REDUCE_WINDOW":
             return outputs * math.prod(map(int, options.windowDimensions))
         case "LOCAL_RESPONSE_NORMALIZATION":  # a square, a window's sum, and four steps to scale

@@ -9,7 +9,7 @@ import copy
 
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph
 
-# For float values and integer weights, by the op's kind and its weights' type.
+# The versions for float values and integer weights, by the op's kind and its weights' type.
 VERSIONS = {
     ("CONV_2D", "int4"): 8,
     ("EMBEDDING_LOOKUP", "int4"): 4,
@@ -21,12 +21,13 @@ VERSIONS = {
 
 
 def newer_ops(graph: Graph) -> dict[int, int]:
-    """The version that each such op needs, in a model that jaxprof quantised."""
+    """The version that each op in `VERSIONS` needs, in a model that jaxprof quantised."""
     versions = {}
     for op in graph.ops:
-        for weights, result in zip(graph.reads(op)[1:2], graph.writes(op), strict=False):
-            version = VERSIONS.get((graph.kind(op), graph.dtype(weights)))
-            if version and graph.dtype(result) == "float32":
+        reads, writes = graph.reads(op), graph.writes(op)
+        if len(reads) > 1 and writes:
+            version = VERSIONS.get((graph.kind(op), graph.dtype(reads[1])))
+            if version and graph.dtype(writes[0]) == "float32":
                 versions[op] = version
     return versions
 

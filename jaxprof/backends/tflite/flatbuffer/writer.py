@@ -1,6 +1,6 @@
 """Writes a model as a small flatbuffer followed by its weights, which are then never copied.
 
-They are ordinary vectors to a reader. Runtime 2.13 cannot load the format's own outside buffers.
+To a reader the weights are ordinary vectors, since runtime 2.13 cannot load outside buffers.
 """
 
 import copy

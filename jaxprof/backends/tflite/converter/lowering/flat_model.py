@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxprof.backends.tflite.converter.calls import SCOPE_PREFIX, Call
+from jaxprof.backends.tflite.converter.conversion import CALL_PREFIX, LayerCall
 from jaxprof.backends.tflite.converter.lowering import gelu, rules
-from jaxprof.backends.tflite.converter.lowering.windows import Windows
+from jaxprof.backends.tflite.converter.lowering.windows import WindowRewriter
 from jaxprof.graph import cost, internals, primitives
 from jaxprof.graph.interpreter import Environment, Interpreter, ScanStep, read, read_all
 from jaxprof.graph.layers import Block, Layer, LayerGraph
@@ -35,13 +35,13 @@ class FlatModel(Interpreter):
         self._graph, self._rewrites = graph, not as_written
         self._indices = {layer: index for index, layer in enumerate(graph.layers)}
         self._scan_blocks = {flow.op.body: flow.blocks[0] for flow in graph.control_flow}
-        self.calls: list[Call] = []
+        self.calls: list[LayerCall] = []
         self.layer_outputs: list[list[Any]] = []  # of each call
         self.output_calls: list[list[int]] = []  # the calls that made each of the model's outputs
         # By an array's identity: the array, which keeps that identity taken, and the calls that
         # made it.
         self._sources: dict[int, tuple[Any, set[int]]] = {}
-        self._windows = Windows()
+        self._windows = WindowRewriter()
         self._gelu_arguments: dict[Op, Value] = {}
         self._cell_counts: set[Op] = set()
         self._random_values: set[Value] = set()
@@ -80,11 +80,11 @@ class FlatModel(Interpreter):
         number, piece = len(self.calls), layer.piece
         sources = sorted(self._made_by(read_all(piece.inputs, environment)))
         varying = [call for call in sources if call == _INPUTS or self.calls[call].varies]
-        with jax.named_scope(f"{SCOPE_PREFIX}{number}"), _constant_folding(not varying):
+        with jax.named_scope(f"{CALL_PREFIX}{number}"), _constant_folding(not varying):
             self.run_ops(piece.ops, environment)
         outputs = read_all(piece.outputs, environment)
         self.calls.append(
-            Call(
+            LayerCall(
                 layer=self._indices[layer],
                 reads=[call for call in varying if call != _INPUTS],
                 varies=bool(varying),

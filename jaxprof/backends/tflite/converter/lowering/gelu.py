@@ -1,6 +1,7 @@
 """Gives the exact GELU to TFLite's own op, as the converter does only for the tanh form.
 
-Left alone it becomes dozens of ops, which take many times as long and pass through infinities.
+Left alone, the exact GELU becomes dozens of ops, which take many times as long and pass through
+infinities.
 """
 
 import math

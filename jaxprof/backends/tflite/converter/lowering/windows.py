@@ -17,7 +17,9 @@ _KINDS: dict[str, tuple[float, Any]] = {_SUM: (0.0, lax.add), _MAX: (-math.inf, 
 _MOST_SHIFTS = 16
 
 
-class Windows:
+class WindowRewriter:
+    """Remembers earlier operations, since a pool's best form depends on its neighbours."""
+
     def __init__(self) -> None:
         # By a sum's identity: the sum, the mean that it was made from, and the window's size.
         self._means: dict[int, tuple[Any, Any, int]] = {}
@@ -25,8 +27,8 @@ class Windows:
 
     def observe(self, primitive: str, operands: list[Any], results: Sequence[Any]) -> None:
         """Takes note of what a ReLU gives, also through the upper limit of a ReLU6."""
-        combine = {"max": any, "min": all}.get(primitive)
-        if combine and combine(map(self._is_rectified, operands)):
+        rectified = map(self._is_rectified, operands)
+        if (primitive == "max" and any(rectified)) or (primitive == "min" and all(rectified)):
             self._rectified[id(results[0])] = results[0]
 
     def _is_rectified(self, x: Any) -> bool:
@@ -42,10 +44,10 @@ class Windows:
         if jnp.result_type(operands[0]) != jnp.float32:
             return None
         if primitive == _MIN:
-            return -self._reduced(_MAX, -operands[0], settings)
-        return self._reduced(primitive, operands[0], settings)
+            return -self._reduce(_MAX, -operands[0], settings)
+        return self._reduce(primitive, operands[0], settings)
 
-    def _reduced(self, primitive: str, x: Any, settings: Mapping[str, Any]) -> Any:
+    def _reduce(self, primitive: str, x: Any, settings: Mapping[str, Any]) -> Any:
         neutral, combine = _KINDS[primitive]
         window, strides = settings["window_dimensions"], settings["window_strides"]
         padding, gaps = [tuple(pair) for pair in settings["padding"]], settings["window_dilation"]
@@ -62,7 +64,7 @@ class Windows:
             unreached = (low + x.shape[axis] + high - spans[axis]) % strides[axis]
             padding[axis] = low, high - min(unreached, max(high, 0))
         if not pads_itself and set(padding) != {(0, 0)}:
-            # XNNPACK pads only with zeros. They lose to any cell of a ReLU's output in the window.
+            # XNNPACK pads only with zeros. A zero loses to any ReLU output in the window.
             windows_have_a_cell = set(gaps) == {1} and all(
                 max(pair) < size for pair, size in zip(padding, window, strict=True)
             )
@@ -71,7 +73,7 @@ class Windows:
             x = lax.pad(x, jnp.float32(neutral), [(low, high, 0) for low, high in padding])
 
         if is_pool:
-            result = _pooled(primitive, x, axes, settings, "SAME" if pads_itself else "VALID")
+            result = _pool(primitive, x, axes, settings, "SAME" if pads_itself else "VALID")
             if primitive == _SUM:
                 mean, result = result, result * math.prod(window)
                 self._means[id(result)] = result, mean, math.prod(window)
@@ -87,7 +89,7 @@ def _is_literal(x: Any) -> bool:
     return not jnp.ndim(x) and not isinstance(x, jnp.ndarray)
 
 
-def _pooled(
+def _pool(
     primitive: str, x: Any, axes: list[int], settings: Mapping[str, Any], padding: str
 ) -> Any:
     """The mean or the maximum, taken over the middle two of four axes."""

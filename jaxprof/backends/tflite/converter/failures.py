@@ -1,6 +1,7 @@
-"""Says which layer a conversion failed at, and why."""
+"""Starts the converter's process, and says at which layer a conversion failed, and why."""
 
 import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -8,12 +9,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from jaxprof.backends.tflite.converter import cache
-from jaxprof.backends.tflite.converter.calls import QUANTIZING, SCOPE_PREFIX, Call, named_in
+from jaxprof.backends.tflite.converter.conversion import (
+    CALL_PREFIX,
+    LayerCall,
+    Stage,
+    calls_named_in,
+)
 from jaxprof.errors import JaxprofError, OutOfMemory, RequestError, first_few, first_line
 from jaxprof.graph import primitives
 from jaxprof.graph.layers import Layer, LayerGraph
 
-REWRITE_IT = "Write that layer with other operations, or profile the model with --device cpu."
+REWRITE_ADVICE = "Write that layer with other operations, or profile the model with --device cpu."
 EXPORT_ERRORS = (ValueError, NotImplementedError)
 
 
@@ -29,35 +35,36 @@ def run_converter(*arguments: str | Path) -> subprocess.CompletedProcess[str]:
 
 def explain(
     graph: LayerGraph,
-    calls: Sequence[Call],
+    calls: Sequence[LayerCall],
     done: subprocess.CompletedProcess[str],
     export: Callable[[Layer], bytes],
     work: Path,
 ) -> JaxprofError:
-    said = done.stderr
-    if done.returncode == -9 or "MemoryError" in said or "bad_alloc" in said:
+    """The error for a process that failed. `export` gives the program of one layer alone."""
+    stderr = done.stderr
+    if done.returncode == -signal.SIGKILL or "MemoryError" in stderr or "bad_alloc" in stderr:
         return OutOfMemory(
             "The converter ran out of memory.",
             "It needs about seven times the size of the weights. Close other programs.",
         )
-    if "No space left on device" in said:
-        return cache.no_room("No space left on device")
-    last = said.strip().rpartition("\n")[2]
-    named = named_in(last) if last.startswith("error: ") else []
+    if "No space left on device" in stderr:
+        return cache.write_error("No space left on device")
+    last = stderr.strip().rpartition("\n")[2]
+    named = calls_named_in(last) if last.startswith("error: ") else []
     layer = graph.layers[calls[max(named)].layer] if named else None
-    if mode := re.search(rf"^{QUANTIZING} (\w+)$", done.stdout, re.MULTILINE):
+    if mode := Stage.load(work).quantize:
         what = f"The layer {layer.name}" if layer else "The model"
-        reason = _reason(said).removesuffix(".") or "the quantiser gave up"
+        reason = _reason(stderr).removesuffix(".") or "the quantiser gave up"
         return RequestError(
-            f"{what} converts, but cannot be quantised to {mode[1]}: {reason}.",
+            f"{what} converts, but cannot be quantised to {mode}: {reason}.",
             "Try another --quantize, or none.",
         )
     if layer:
         return _cannot_convert(layer, _reason(last))
-    return layer_by_layer(graph, export, work, _reason(said))
+    return find_failing_layer(graph, export, work, _reason(stderr))
 
 
-def layer_by_layer(
+def find_failing_layer(
     graph: LayerGraph, export: Callable[[Layer], bytes], work: Path, reason: str
 ) -> RequestError:
     """The converter seldom says where it failed, so each distinct layer is tried alone."""
@@ -69,19 +76,20 @@ def layer_by_layer(
         except EXPORT_ERRORS as error:
             return _cannot_convert(layer, first_line(error))
     done = run_converter("--each", work, str(len(layers)))
-    tried = re.findall(r"^trying (\d+)$", done.stdout, re.MULTILINE)
-    if done.returncode and tried:
-        return _cannot_convert(layers[int(tried[-1])], _reason(done.stderr))
+    if done.returncode and (last_tried := Stage.load(work).single_layer) is not None:
+        return _cannot_convert(layers[last_tried], _reason(done.stderr))
     return _cannot_convert(None, reason)
 
 
-def _reason(said: str) -> str:
-    if needed := sorted(set(re.findall(r"^\s*tf\.(\w+)\(", said, re.MULTILINE))):
+def _reason(stderr: str) -> str:
+    if needed := sorted(set(re.findall(r"^\s*tf\.(\w+)\(", stderr, re.MULTILINE))):
         return f"it needs TensorFlow's {first_few(needed)}"
-    if "'sdy'" in said:  # It comes with calls into libraries such as LAPACK.
+    if "'sdy'" in stderr:  # That dialect comes with calls into libraries such as LAPACK.
         return ""
-    found = re.findall(r"\berror: (.*)", said) or re.findall(r"^\w*Error: (.*)", said, re.MULTILINE)
-    reason = re.sub(rf"\S*{SCOPE_PREFIX}\S*", "", found[0] if found else "").strip()
+    found = re.findall(r"\berror: (.*)", stderr) or re.findall(
+        r"^\w*Error: (.*)", stderr, re.MULTILINE
+    )
+    reason = re.sub(rf"\S*{CALL_PREFIX}\S*", "", found[0] if found else "").strip()
     return "" if reason.endswith(":") else textwrap.shorten(reason, 300, placeholder=" ...")
 
 
@@ -95,7 +103,7 @@ def _cannot_convert(layer: Layer | None, reason: str) -> RequestError:
         )
     names = dict.fromkeys(op.primitive for op in layer.piece.primitive_ops)
     unusual = [name for name in names if name not in primitives.LIGHT] or list(names)
-    advice = REWRITE_IT
+    advice = REWRITE_ADVICE
     if re.search(r"xb?f16>", reason):
         advice = (
             "Pass --dtype float32, and --quantize fp16 for smaller weights. A model that sets "
