@@ -8,7 +8,7 @@ import numpy as np
 from . import sensors, vulkan
 from .litert import CPU, GPU, Compiled, Event
 from .runtime import Runtime
-from .wire import Fault, Message
+from .wire import Fault, FaultKind, Message
 
 _PRECISIONS = {"float16": 1, "float32": 2}
 
@@ -51,13 +51,13 @@ class Gpu:
             model = self.load(small_sum, [np.ones((1, 1, 1, 4), "<f4")])
             model.invoke()
         except RuntimeError as error:
-            raise Fault("gpu", str(error)) from error
+            raise Fault(FaultKind.GPU, str(error)) from error
         # It is named once in a process.
         self._adapter = self._adapter or sensors.first_match(
             "Selected adapter: (.+)", "\n".join(model.log)
         )
         if not (self._adapter and model.is_all_on_gpu()):
-            raise Fault("gpu", " ".join(model.refusals()) or "it did not load")
+            raise Fault(FaultKind.GPU, " ".join(model.refusals()) or "it did not load")
         return {
             "name": self._adapter.partition(", arch=")[0],
             "is_software": "adapterType=CPU" in self._adapter,

@@ -18,7 +18,7 @@ from .plan_files import PlanFiles
 from .power import Meter
 from .runtime import Runtime
 from .stopwatch import burst, net_burst, warm_up
-from .wire import Fault, Message, Send
+from .wire import Fault, FaultKind, Message, Send
 
 if TYPE_CHECKING:
     from .gpu import Gpu
@@ -44,10 +44,10 @@ class Job:
             detail = (
                 f"the model alone is {needed / 1e6:.1f} MB, and {available / 1e6:.1f} MB are free"
             )
-            raise Fault("memory", detail)
+            raise Fault(FaultKind.OUT_OF_MEMORY, detail)
         knows_peak = is_first_job or memory.reset_peak()
         before, inputs = memory.peak(), self.files.inputs(self._whole)
-        with _blamed_on("model"), self._short_of_memory(inputs):
+        with _blamed_on(FaultKind.MODEL), self._short_of_memory(inputs):
             content = self.files.model(self._whole, inputs)
             start = time.perf_counter()
             model: Any = (self.gpu or self.runtime).load(content, inputs)
@@ -70,7 +70,7 @@ class Job:
 
     def whole(self, pace: Message, with_outputs: bool) -> Message:
         """Times only the whole model. Its outputs are those of `run_once`."""
-        with _blamed_on("model"):
+        with _blamed_on(FaultKind.MODEL):
             samples = self._time_alone(self._whole, pace, pace["size"])
         outputs = self._expected if with_outputs else {}
         return {
@@ -99,7 +99,7 @@ class Job:
         count = len(self._plan["slices"]) * (is_first or pace["alone"])
         turns = max(min(pace["turns"], count), 1)
         sizes = [len(range(turn, pace["size"], turns)) for turn in range(turns)]
-        with _blamed_on("model"):
+        with _blamed_on(FaultKind.MODEL):
             send({"whole": self._time_alone(self._whole, pace, sizes[0])})
             probes = self._floor, self._plan["calibration"]
             send({"probes": [self._time_alone(probe, pace, pace["size"]) for probe in probes]})
@@ -109,7 +109,7 @@ class Job:
         alive = self._first_tensors()
         for turn in range(turns):
             if turn:
-                with _blamed_on("model"):
+                with _blamed_on(FaultKind.MODEL):
                     report({"whole": self._time_alone(self._whole, pace, sizes[turn])})
             indices = range(count * turn // turns, count * (turn + 1) // turns)
             self._time_slices(indices, alive, pace, report)
@@ -127,7 +127,7 @@ class Job:
         for index in indices:
             model, outputs, is_external = self._run_slice(index, alive, is_first)
             result: Message = {"slice": index}
-            with _blamed_on("slice", index):
+            with _blamed_on(FaultKind.SLICE, index):
                 if pace["alone"]:
                     own_bytes = sum(size for _, _, size in self._plan["slices"][index]["parts"])
                     prepare = caches.preparer(model.views(), own_bytes)
@@ -152,7 +152,7 @@ class Job:
 
     def power(self, meter: Union[Meter, Counter], wanted: List[int], send: Send) -> None:
         send({"idle_w": meter.watts_during(lambda: time.sleep(meter.lag_s))})
-        with _blamed_on("model"):
+        with _blamed_on(FaultKind.MODEL):
             send({"model_w": meter.watts_during(self._load(self._whole).invoke)})
         alive = self._first_tensors()
         for index in range(max(wanted, default=-1) + 1):
@@ -169,7 +169,9 @@ class Job:
         except RuntimeError as error:
             needed = self._plan["working_bytes"] + sum(array.nbytes for array in inputs)
             if "XNNP" in str(error) and not memory.can_take(needed):
-                raise Fault("memory", "the model's activations do not fit") from error
+                raise Fault(
+                    FaultKind.OUT_OF_MEMORY, "the model's activations do not fit"
+                ) from error
             raise
 
     def _run_slice(
@@ -178,7 +180,7 @@ class Job:
         """It runs on what the slices before it produced, here, and left in `alive`."""
         piece = self._plan["slices"][index]
         memory.release()
-        with _blamed_on("slice", index):
+        with _blamed_on(FaultKind.SLICE, index):
             inputs = [alive[i] for i in piece["inputs"]]
             content = self.files.model(piece, inputs)
             is_external = ask_external and self.runtime.is_external(content, inputs)
@@ -237,11 +239,11 @@ def _are_floats(chained: Any, whole: Any) -> bool:
 
 
 @contextmanager
-def _blamed_on(kind: str, index: Optional[int] = None) -> Iterator[None]:
+def _blamed_on(kind: FaultKind, index: Optional[int] = None) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError) as error:
         said = " ".join(str(error).split())
         if any(words in said.lower() for words in _NO_MEMORY):
-            raise Fault("memory", said) from error
+            raise Fault(FaultKind.OUT_OF_MEMORY, said) from error
         raise Fault(kind, said, index) from error

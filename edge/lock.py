@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from typing import Optional
 
-from .wire import Fault
+from .wire import Fault, FaultKind
 
 
 class Lock:
@@ -42,4 +42,4 @@ class Lock:
                 os.chmod(self._path, 0o644)
             return os.open(self._path, os.O_RDONLY)
         except OSError as error:
-            raise Fault("lock", f"{self._path}: {error.strerror}") from error
+            raise Fault(FaultKind.LOCK, f"{self._path}: {error.strerror}") from error

@@ -9,7 +9,7 @@ from .litert import Event
 from .plan_files import PlanFiles
 from .runtime import Runtime
 from .stopwatch import burst, warm_up
-from .wire import Fault, Message
+from .wire import Fault, FaultKind, Message
 
 if TYPE_CHECKING:
     from .gpu import Gpu
@@ -63,7 +63,7 @@ def calls(runtime: Runtime, gpu: Optional["Gpu"], files: PlanFiles, pace: Messag
         del model
     profiles = [[event for event in each if event.name != _GPU_NODE] for each in profiles]
     if len({tuple(event.name for event in each) for each in profiles}) > 1:
-        raise Fault("profiler", "the model's events differ from call to call")
+        raise Fault(FaultKind.PROFILER, "the model's events differ from call to call")
     return {
         "names": [event.name for event in profiles[0]],
         # A delegate rounds each time down to a microsecond, which takes off half of one on average.
@@ -78,6 +78,6 @@ def _profiler_at_fault() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, OSError) as error:
-        raise Fault("profiler", f"LiteRT's profiler refuses the model: {error}") from error
+        raise Fault(FaultKind.PROFILER, f"LiteRT's profiler refuses the model: {error}") from error
     finally:
         memory.release()

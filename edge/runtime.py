@@ -8,7 +8,7 @@ import sys
 from typing import TYPE_CHECKING, Any, Callable, Dict, List, Optional, Sequence, Union
 
 from . import identity, sensors
-from .wire import Fault, Message
+from .wire import Fault, FaultKind, Message
 
 if TYPE_CHECKING:
     from .litert import Compiled, LiteRt
@@ -67,11 +67,11 @@ class Runtime:
             numpy = importlib.import_module("numpy")
             self._module = importlib.import_module(f"{package}.interpreter")
         except Exception as error:  # A library built for another system fails in many ways.
-            raise Fault("import", str(error).strip() or type(error).__name__) from error
+            raise Fault(FaultKind.IMPORT, str(error).strip() or type(error).__name__) from error
         if package == "tflite_runtime" and not numpy.__version__.startswith("1."):
-            raise Fault("import", f"it needs NumPy 1, and finds {numpy.__version__}")
+            raise Fault(FaultKind.IMPORT, f"it needs NumPy 1, and finds {numpy.__version__}")
         if "num_threads" not in inspect.signature(self._module.Interpreter).parameters:
-            raise Fault("import", "it is too old to be given a number of threads")
+            raise Fault(FaultKind.IMPORT, "it is too old to be given a number of threads")
         self._version = getattr(sys.modules[package], "__version__", "")
         self._folder = os.path.dirname(self._module.__file__ or "")
         self.name = f"{package.replace('_', '-')} {self._version}".strip()
@@ -114,13 +114,16 @@ class Runtime:
         from .litert import CPU, LIBRARY, TESTED, LiteRt
 
         if self._delegate:
-            raise Fault("profiler", "LiteRT's profiler cannot be given an external delegate")
+            raise Fault(
+                FaultKind.PROFILER, "LiteRT's profiler cannot be given an external delegate"
+            )
         if not os.path.exists(os.path.join(self._folder, LIBRARY)):
-            raise Fault("profiler", f"{self.name} has no profiler on this system")
+            raise Fault(FaultKind.PROFILER, f"{self.name} has no profiler on this system")
         if self._version not in TESTED:
             known = " and ".join(TESTED)
             raise Fault(
-                "profiler", f"jaxprof knows the profiler of {known}, not that of {self.name}"
+                FaultKind.PROFILER,
+                f"jaxprof knows the profiler of {known}, not that of {self.name}",
             )
         self._litert = self._litert or LiteRt(self._folder, hardware or CPU)
         return self._litert
@@ -142,4 +145,4 @@ class Runtime:
         try:
             return [self._module.load_delegate(path, self._delegate["options"])]
         except (OSError, ValueError, AttributeError, RuntimeError) as error:
-            raise Fault("delegate", " ".join(str(error).split())) from error
+            raise Fault(FaultKind.DELEGATE, " ".join(str(error).split())) from error

@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Callable, Dict, Iterator, List, Optional, Sequence, Set
 
-from .wire import Fault, Message, crc_of
+from .wire import Fault, FaultKind, Message, crc_of
 
 MOST_BYTES = 2 * 10**9
 # Left free, so that the board's own programs can still write.
@@ -67,7 +67,8 @@ class Store:
             if not self._has_room(needed):
                 sizes_mb = (needed + _SPARE_BYTES) / 1e6, self._free_bytes() / 1e6
                 raise Fault(
-                    "disk", "{}: {:.0f} MB needed, {:.0f} MB free".format(self.folder, *sizes_mb)
+                    FaultKind.DISK_FULL,
+                    "{}: {:.0f} MB needed, {:.0f} MB free".format(self.folder, *sizes_mb),
                 )
         return missing
 
@@ -86,7 +87,7 @@ class Store:
                 file.flush()
                 os.fsync(file.fileno())  # Or writing it back would run into the measuring.
             if found.hexdigest() != digest:
-                raise Fault("damaged", digest)
+                raise Fault(FaultKind.DAMAGED_FILE, digest)
             draft.replace(self.path(digest))
         finally:
             with suppress(OSError):
@@ -177,7 +178,7 @@ class Store:
         try:
             yield
         except OSError as error:
-            kind = "disk" if error.errno in _NO_ROOM else "unwritable"
+            kind = FaultKind.DISK_FULL if error.errno in _NO_ROOM else FaultKind.UNWRITABLE
             raise Fault(kind, f"{self.folder}: {error.strerror}") from error
         finally:
             os.umask(umask)

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import NoReturn, Optional
 
 from . import identity, sensors, wire
+from .wire import Death, FaultKind
 
 _HEARTBEAT_S = 1.0
 # The host connects, and only then converts the model.
@@ -19,6 +20,11 @@ _FIRST_REQUEST_S = 3600.0
 _CHUNK = 2**16
 _MOST_PENDING = 2**22
 _PR_SET_PDEATHSIG = 1
+_DEATHS = {
+    signal.SIGKILL: Death.KILLED,
+    signal.SIGTERM: Death.KILLED,
+    signal.SIGILL: Death.ILLEGAL_INSTRUCTION,
+}
 
 
 def main(silence_s: float) -> None:
@@ -40,13 +46,21 @@ def main(silence_s: float) -> None:
     finally:
         os.kill(pid, signal.SIGKILL)
     if last_words is not None:
-        status = os.waitpid(pid, 0)[1]
-        if os.WIFSIGNALED(status):
-            detail = signal.Signals(os.WTERMSIG(status)).name
-        else:
-            detail = f"exit status {os.WEXITSTATUS(status)}"
-        kind = "memory" if detail == "SIGKILL" and _kills_for_memory() != kills_before else "died"
-        _flush(last_words + wire.encode({"fault": kind, "detail": detail}), silence_s)
+        report = _report_death(os.waitpid(pid, 0)[1], kills_before)
+        _flush(last_words + wire.encode(report), silence_s)
+
+
+def _report_death(status: int, kills_before: Optional[int]) -> wire.Message:
+    """`status` is the worker's, from `waitpid`."""
+    kind, death = FaultKind.DIED, Death.CRASHED
+    if os.WIFSIGNALED(status):
+        ended_by = signal.Signals(os.WTERMSIG(status))
+        detail, death = ended_by.name, _DEATHS.get(ended_by, Death.CRASHED)
+        if ended_by == signal.SIGKILL and _kills_for_memory() != kills_before:
+            kind = FaultKind.OUT_OF_MEMORY
+    else:
+        detail = f"exit status {os.WEXITSTATUS(status)}"
+    return {"fault": kind, "detail": detail, "death": death}
 
 
 def _relay(to_worker: int, from_worker: int, silence_s: float) -> Optional[bytes]:

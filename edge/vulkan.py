@@ -3,12 +3,12 @@
 import os
 from typing import List, Optional
 
-from .wire import Fault, Message
+from .wire import Fault, FaultKind, Message
 
 try:
     import ctypes
 except ImportError as error:  # A Python that was built without libffi's headers lacks it.
-    raise Fault("import", "it has no ctypes") from error
+    raise Fault(FaultKind.IMPORT, "it has no ctypes") from error
 
 _INSTANCE_INFO, _CPU_DEVICE = 1, 4
 _MOST_DEVICES = 16

@@ -5,6 +5,7 @@ Each side's heartbeat counts what it has sent, or the other would wait for a los
 
 import json
 import zlib
+from enum import Enum
 from io import BufferedReader
 from typing import Any, Callable, Dict, Iterator, Optional
 
@@ -15,12 +16,52 @@ Message = Dict[str, Any]
 Send = Callable[[Message], None]
 
 
-class Fault(Exception):
-    """A failure that the host knows by its kind, and explains."""
+class FaultKind(str, Enum):
+    """What went wrong. The host chooses its message, and whether to try again, by the kind."""
 
-    def __init__(self, kind: str, detail: str, part: Optional[int] = None) -> None:
+    DISK_FULL = "disk"
+    UNWRITABLE = "unwritable"  # the agent's folder
+    LOCK = "lock"  # The lock file cannot be opened.
+    OUT_OF_MEMORY = "memory"
+    DIED = "died"  # The worker ended, and the supervisor reports that.
+    DAMAGED_FILE = "damaged"
+    DAMAGED_REQUEST = "request"
+    BUG = "bug"  # The detail is a traceback.
+    # While a TFLite model is run:
+    IMPORT = "import"  # of the runtime, or of ctypes
+    DELEGATE = "delegate"
+    MODEL = "model"  # The whole model does not load or run.
+    SLICE = "slice"
+    PROFILER = "profiler"
+    GPU = "gpu"  # The accelerator does not start.
+    # Found by the host:
+    NO_OP_ON_GPU = "no op on gpu"
+    CLOSED = "closed"  # the connection
+    SILENT = "silent"
+    KILLED = "killed"  # The supervisor ended without a word.
+    GARBLED = "garbled"  # a reply
+
+
+class Death(str, Enum):
+    """How the worker process ended."""
+
+    KILLED = "killed"  # from outside, by SIGKILL or SIGTERM
+    ILLEGAL_INSTRUCTION = "illegal instruction"
+    CRASHED = "crashed"
+
+
+class Fault(Exception):
+    """A failure that the host knows by its kind, and explains. The detail is only for people."""
+
+    def __init__(self, kind: FaultKind, detail: str, slice_index: Optional[int] = None) -> None:
         super().__init__(detail)
-        self.kind, self.part = kind, part
+        self.kind, self.slice_index = kind, slice_index
+
+    def as_message(self) -> Message:
+        message: Message = {"fault": self.kind, "detail": str(self)}
+        if self.slice_index is not None:
+            message["slice_index"] = self.slice_index
+        return message
 
 
 def encode(message: Message) -> bytes:
@@ -50,11 +91,11 @@ class Requests:
     def __iter__(self) -> Iterator[Message]:
         for line in iter(lambda: self._source.readline(LONGEST_LINE), b""):
             if len(line) == LONGEST_LINE:
-                raise Fault("request", f"it is over {LONGEST_LINE >> 20} MiB")
+                raise Fault(FaultKind.DAMAGED_REQUEST, f"it is over {LONGEST_LINE >> 20} MiB")
             request = line.split(b" ", 2)[-1][:-1]
             self._count += bool(request)
             if line != sealed(self._count, request):
-                raise Fault("request", "a part of it was changed or lost")
+                raise Fault(FaultKind.DAMAGED_REQUEST, "a part of it was changed or lost")
             if request:
                 yield json.loads(request.decode())
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Dict, List, Optional, Union
 from . import condition, counters, identity, memory, power, runtime
 from .lock import Lock
 from .store import Store
-from .wire import Fault, Message, Requests, encode
+from .wire import Fault, FaultKind, Message, Requests, encode
 
 if TYPE_CHECKING:
     from .gpu import Gpu
@@ -25,7 +25,7 @@ def serve(source: BufferedReader, replies: BinaryIO) -> None:
             if not worker.answer(action, request) and action == "receive":
                 break
     except Fault as fault:
-        worker.send({"fault": fault.kind, "detail": str(fault)})
+        worker.send(fault.as_message())
     while source.read(2**16):  # The rest of a file or of a damaged line is no request.
         pass
 
@@ -49,11 +49,11 @@ class _Worker:
             self.send({"done": getattr(self, f"do_{action}")(**arguments)})
             return True
         except Fault as fault:
-            self.send({"fault": fault.kind, "detail": str(fault), "part": fault.part})
+            self.send(fault.as_message())
         except MemoryError:
-            self.send({"fault": "memory", "detail": "an allocation failed"})
+            self.send(Fault(FaultKind.OUT_OF_MEMORY, "an allocation failed").as_message())
         except Exception:
-            self.send({"fault": "bug", "detail": traceback.format_exc()})
+            self.send(Fault(FaultKind.BUG, traceback.format_exc()).as_message())
         return False
 
     def do_lock(self, wait: bool) -> bool:
@@ -165,7 +165,7 @@ class _Worker:
         try:
             return best_seconds(self._runtime, **kernel)
         except (RuntimeError, ValueError) as error:
-            raise Fault("model", str(error)) from error
+            raise Fault(FaultKind.MODEL, str(error)) from error
 
     def do_versions(self, names: List[str]) -> Dict[str, str]:
         from . import programs

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from jaxprof.errors import RequestError, RunError
+from jaxprof.errors import JaxprofError, RequestError, RunError
 from jaxprof.hosts import replies
-from jaxprof.hosts.faults import AgentFault, explain
+from jaxprof.hosts.faults import AgentFault, FaultKind, explain
 from jaxprof.hosts.link import Link, LinkLost
 from jaxprof.hosts.ssh import OLD_PYTHON, RUN_FIRST_LINE, SSH_FAILED, Ssh, can_ask
 from jaxprof.hosts.target import Target, silence_s
@@ -42,7 +42,7 @@ class Agent:
     def connect(self) -> replies.Platform:
         """A fresh process each time."""
         if self._is_stopped:
-            raise AgentFault("closed", "")
+            raise AgentFault(FaultKind.CLOSED, "")
         if self._link:
             self._link.close()
         greeting, patience_s = _boot_line(self._silence_s), self._silence_s + _START_S
@@ -53,23 +53,27 @@ class Agent:
             patience_s += _PASSWORD_S * can_ask()
         link = self._link = Link(command, greeting)
         try:
-            platform = decode(replies.Platform, link.receive(patience_s).get("done"))
-        except BaseException as error:
+            return decode(replies.Platform, link.receive(patience_s).get("done"))
+        except ValueError as error:
             link.close()
-            if not isinstance(error, (LinkLost, ValueError)):
-                raise
-            if isinstance(error, ValueError):
-                raise explain(self.target, AgentFault("garbled", str(error))) from None
-            if error.how == "garbled":
-                raise explain(self.target, AgentFault(error.how, error.detail)) from None
-            if error.how == "silent":
-                cause = f"The agent on {self.target.name} did not start in {patience_s:.0f} s."
-                fix = "Check that logging in there runs nothing that waits for input."
-                raise RequestError(cause, fix) from None
-            if self.target.host:
-                raise self._ssh.failure(self.target, link.complaints(), link.exit_status) from None
-            raise RunError(f"The agent did not start.\n{link.complaints()}") from None
-        return platform
+            raise explain(self.target, AgentFault(FaultKind.GARBLED, str(error))) from None
+        except LinkLost as lost:
+            link.close()
+            raise self._why_not_started(link, lost, patience_s) from None
+        except BaseException:
+            link.close()
+            raise
+
+    def _why_not_started(self, link: Link, lost: LinkLost, patience_s: float) -> JaxprofError:
+        if lost.kind is FaultKind.GARBLED:
+            return explain(self.target, lost)
+        if lost.kind is FaultKind.SILENT:
+            cause = f"The agent on {self.target.name} did not start in {patience_s:.0f} s."
+            fix = "Check that logging in there runs nothing that waits for input."
+            return RequestError(cause, fix)
+        if self.target.host:
+            return self._ssh.failure(self.target, link.complaints(), link.exit_status)
+        return RunError(f"The agent did not start.\n{link.complaints()}")
 
     def ask(
         self,
@@ -90,7 +94,9 @@ class Agent:
                 message = self._link.receive(self._silence_s)
                 if "fault" in message:
                     failure = decode(replies.Failure, message)
-                    raise AgentFault(failure.fault, failure.detail, failure.part)
+                    raise AgentFault(
+                        failure.fault, failure.detail, failure.slice_index, failure.death
+                    )
                 if "done" in message:
                     return decode(expected, message["done"])
                 # A damaged `done` would pass for an empty event, and never come.
@@ -98,15 +104,16 @@ class Agent:
                     raise ValueError("it was not asked for")
                 events[1](decode(events[0], message))
         except ValueError as error:
-            raise AgentFault("garbled", str(error)) from None
+            raise AgentFault(FaultKind.GARBLED, str(error)) from None
         except LinkLost as lost:
             self._link.close()
             status = self._link.exit_status or 0
-            if lost.how == "closed" and (not self.target.host or 0 < status != SSH_FAILED):
-                raise AgentFault("killed", "") from None
+            is_connection_sound = not self.target.host or (status > 0 and status != SSH_FAILED)
+            if lost.kind is FaultKind.CLOSED and is_connection_sound:
+                raise AgentFault(FaultKind.KILLED, "") from None
             said = self._link.complaints().strip().rpartition("\n")[2]
             last_words = "" if said.startswith("INFO: ") else said  # That is the runtime's log.
-            raise AgentFault(lost.how, lost.detail or last_words) from None
+            raise AgentFault(lost.kind, lost.detail or last_words) from None
 
     def close(self) -> None:
         """For good. May be called from any thread."""

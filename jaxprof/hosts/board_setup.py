@@ -9,7 +9,7 @@ from jaxprof.agent_code import wire
 from jaxprof.cache_folder import digest_of
 from jaxprof.hosts import replies
 from jaxprof.hosts.agent import Agent
-from jaxprof.hosts.faults import AgentFault
+from jaxprof.hosts.faults import AgentFault, FaultKind
 
 # Told each stage.
 Report = Callable[[str], None]
@@ -47,7 +47,7 @@ def upload(agent: Agent, files: Mapping[str, File], report: Report) -> dict[str,
     crcs = {digest: file.crc for digest, file in distinct.items()}
     room = agent.ask("make_room", replies.Room, sizes=sizes, crcs=crcs)
     if set(room.paths) != set(distinct):
-        raise AgentFault("garbled", "it names other files")
+        raise AgentFault(FaultKind.GARBLED, "it names other files")
     for digest in filter(room.missing.__contains__, distinct):
         report("Sending files")
         agent.ask("receive", object, None, distinct[digest].path, digest=digest, size=sizes[digest])

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxprof.agent_code import wire
+from jaxprof.hosts.faults import AgentFault, FaultKind
 
 _PING_S = 1.0
 _CHUNK = 2**18
@@ -19,12 +20,8 @@ _KEPT_COMPLAINTS = 2**14
 _MOST_UNREAD = 256
 
 
-class LinkLost(Exception):
-    """`how` is closed, silent or garbled."""
-
-    def __init__(self, how: str, detail: str = "") -> None:
-        super().__init__(how)
-        self.how, self.detail = how, detail
+class LinkLost(AgentFault):
+    """The link can no longer be used: it is closed, silent or garbled."""
 
 
 class Link:
@@ -52,7 +49,7 @@ class Link:
         """The next message that is no heartbeat. Each of those renews the patience."""
         while (message := _parsed(self._next_line(patience_s))).keys() == {"sent"}:
             if message["sent"] != self._received:
-                raise LinkLost("garbled", "a line was lost or added")
+                raise LinkLost(FaultKind.GARBLED, "a line was lost or added")
         self._received += 1
         return message
 
@@ -83,13 +80,13 @@ class Link:
                 line = self._incoming.get(timeout=0.2)
             except queue.Empty:
                 if time.monotonic() > deadline:
-                    raise LinkLost("silent", f"{patience_s:g} s") from None
+                    raise LinkLost(FaultKind.SILENT, f"{patience_s:g} s") from None
                 continue
             if line is not None:
                 return line
             self._incoming.put(None)
             break
-        raise LinkLost("closed")
+        raise LinkLost(FaultKind.CLOSED, "")
 
     def _write(self) -> None:
         assert self._process.stdin
@@ -141,8 +138,8 @@ class Link:
 
 def _parsed(line: bytes) -> dict[str, Any]:
     if len(line) == wire.LONGEST_LINE:
-        raise LinkLost("garbled", f"it is over {wire.LONGEST_LINE >> 20} MiB")
+        raise LinkLost(FaultKind.GARBLED, f"it is over {wire.LONGEST_LINE >> 20} MiB")
     with suppress(ValueError, RecursionError):
         if isinstance(message := json.loads(line.removeprefix(wire.MARK)), dict):
             return message
-    raise LinkLost("garbled", "it is not valid JSON")
+    raise LinkLost(FaultKind.GARBLED, "it is not valid JSON")

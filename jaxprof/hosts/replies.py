@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from jaxprof.hosts.faults import Death, FaultKind
+
 UNREADABLE_SENSORS = (
     "The board has power sensors that this user cannot read.",
     "There, run: sudo sh -c 'chmod -R a+rX /sys/bus/i2c/drivers/ina3221*/*-*/'",
@@ -10,9 +12,10 @@ UNREADABLE_SENSORS = (
 
 @dataclass(frozen=True)
 class Failure:
-    fault: str
+    fault: FaultKind
     detail: str
-    part: int | None = None  # which part of the job it was at
+    slice_index: int | None = None  # of the slice that failed
+    death: Death | None = None  # if the worker process has ended
 
 
 @dataclass(frozen=True)

@@ -296,11 +296,12 @@ def test_layers_that_were_finished_before_a_fault_are_kept(board, model):
         (r'"whole":\[', '"whole":[NaN,'),
         (r'"whole":\[', '"whole":["__import__(1)",'),
         (r'"slice":0', '"slice":99'),
+        (r'\{"whole".*', '{"fault":"no such kind","detail":""}'),
         (r'\{"whole".*', "cos\\\\nsystem"),
         (r'\{"whole".*', "[" * 10**5),
         (r'"paths":\{', '"paths":{"/etc/passwd":"x",'),
     ],
-    ids=["negative", "nan", "text", "index", "pickle", "deep", "path"],
+    ids=["negative", "nan", "text", "index", "kind", "pickle", "deep", "path"],
 )
 def test_a_reply_that_makes_no_sense_is_refused(board, model, old, new):
     tampered(board, old, new)

@@ -23,7 +23,7 @@ from jaxprof.hosts import replies
 from jaxprof.hosts.agent import Agent
 from jaxprof.hosts.board_setup import File, take_turn, upload
 from jaxprof.hosts.board_state import board_of, machine_of
-from jaxprof.hosts.faults import AgentFault
+from jaxprof.hosts.faults import AgentFault, FaultKind
 from jaxprof.hosts.ssh import Ssh
 from jaxprof.results.deployment import Deployment
 from jaxprof.results.method import SLICES_ON_TFLITE
@@ -188,9 +188,9 @@ def _of_the_profiler(fault: AgentFault) -> NoProfiler | None:
     """A profiler can damage memory, so that the crash comes later. Without it, all may go well."""
     if fault.is_crash:
         return NoProfiler(f"the agent crashed with the profiler on ({fault.brief})", True)
-    if fault.kind == "memory":
+    if fault.kind is FaultKind.OUT_OF_MEMORY:
         return NoProfiler("there is too little memory for the profiler", True)
-    return NoProfiler(fault.brief) if fault.kind == "profiler" else None
+    return NoProfiler(fault.brief) if fault.kind is FaultKind.PROFILER else None
 
 
 def _identity(case: Case, spec: CaseSpec) -> Sequence[object]:

@@ -64,7 +64,8 @@ def _results(deployable: Deployable, readings: Readings) -> Iterator[tuple[int, 
     placement = readings.placement
     in_model = {} if readings.times_alone else slice_times(deployable, readings)
     for index, event in readings.first_events.items():
-        bursts, ran_by = readings.slices.get(index, []), event.ran_by
+        bursts = readings.slices.get(index, [])
+        ran_by = event.ran_by
         if placement and index in placement.on_gpu:
             ran_by = "gpu" if placement.is_certain else None
             if index in placement.refused:  # Alone, it ran on the CPU.

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from jaxprof.backends.tflite.flatbuffer.op_versions import VERSIONS
 from jaxprof.errors import JaxprofError, OutOfMemory, RequestError, RunError
 from jaxprof.hosts import faults
+from jaxprof.hosts.faults import FaultKind
 from jaxprof.hosts.target import Target
 
 
@@ -13,25 +14,25 @@ def explain(target: Target, fault: faults.AgentFault, owners: Sequence[str] = ()
     """`owners` has the layer of each slice."""
     where, general = target.name, faults.explain(target, fault)
     match fault.kind:
-        case "memory":
+        case FaultKind.OUT_OF_MEMORY:
             fix = "Lower --batch or --size, try --quantize int8, or stop other programs there."
             return OutOfMemory(general.cause, fix)
-        case "died" if fault.is_crash:
+        case FaultKind.DIED if fault.is_crash:
             fix = "The model may be damaged, or too new for that runtime or delegate."
             return RunError(general.cause, fix)
-        case "delegate":
+        case FaultKind.DELEGATE:
             fix = "Give the path that the library has there, built for that runtime's version."
             return RequestError(f"The delegate did not load on {where}: {fault.brief}.", fix)
-        case "no op on gpu":
+        case FaultKind.NO_OP_ON_GPU:
             return RequestError(
                 f"The GPU on {where} takes none of the model's ops. It said: {fault.brief}.",
                 "Rewrite those layers with other operations, or use --accelerator cpu.",
             )
-        case "model":
+        case FaultKind.MODEL:
             return _unloadable(where, fault.brief)
-        case "slice" if fault.part is not None and fault.part < len(owners):
+        case FaultKind.SLICE if fault.slice_index is not None and fault.slice_index < len(owners):
             return RunError(
-                f"The whole model runs on {where}, but {owners[fault.part]} does not run by "
+                f"The whole model runs on {where}, but {owners[fault.slice_index]} does not run by "
                 f"itself: {fault.detail:.300}",
                 "With --delegate, try without it. Otherwise, please report this with the model.",
             )

@@ -8,7 +8,7 @@ from jaxprof.backends.tflite.timing.probes import small_sum
 from jaxprof.backends.tflite.timing.replies import Adapter, GpuSupport, VulkanDevice
 from jaxprof.errors import RequestError
 from jaxprof.hosts.agent import Agent
-from jaxprof.hosts.faults import AgentFault
+from jaxprof.hosts.faults import AgentFault, Death, FaultKind
 
 _OR_CPU = "Or use --accelerator cpu."
 _GET_A_DRIVER = (
@@ -31,10 +31,10 @@ def vulkan_devices(agent: Agent) -> list[VulkanDevice]:
     try:
         support = agent.ask("gpu_support", GpuSupport)
     except AgentFault as fault:
-        if fault.kind == "import":
+        if fault.kind is FaultKind.IMPORT:
             cause = f"The Python on {where} cannot use a GPU: {fault.brief}."
             raise RequestError(cause, "Name another with --board-python.") from None
-        if fault.kind != "died":
+        if fault.kind is not FaultKind.DIED:
             raise
         cause = f"The Vulkan driver on {where} crashed ({fault.brief})."
         raise RequestError(cause, f"Install a newer one. {_OR_CPU}") from None
@@ -54,9 +54,9 @@ def start_gpu(agent: Agent, dtype: str) -> Adapter:
     try:
         return agent.ask("gpu", Adapter, dtype=dtype, small_sum=base64.b64encode(model).decode())
     except AgentFault as fault:
-        if fault.kind == "died" and fault.detail == "SIGILL":
+        if fault.death is Death.ILLEGAL_INSTRUCTION:
             raise _too_old(where) from None
-        if fault.kind not in ("gpu", "profiler", "died"):
+        if fault.kind not in (FaultKind.GPU, FaultKind.PROFILER, FaultKind.DIED):
             raise
         raise RequestError(
             f"LiteRT's GPU accelerator does not start on {where}: {fault.brief}.",

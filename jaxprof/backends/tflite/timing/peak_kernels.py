@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from jaxprof.backends.tflite.timing import peak_models
 from jaxprof.hosts.agent import Agent
-from jaxprof.hosts.faults import AgentFault
+from jaxprof.hosts.faults import AgentFault, FaultKind
 
 # A larger kernel gains nothing once a call takes this long.
 _LONG_ENOUGH_S = 0.002
@@ -38,7 +38,7 @@ class AgentKernels:
             try:
                 seconds = self._agent.ask("kernel", float, budget_s=budget_s, **model.request)
             except AgentFault as fault:
-                if fault.kind not in ("model", "memory") or fault.detail == "SIGKILL":
+                if fault.kind not in (FaultKind.MODEL, FaultKind.OUT_OF_MEMORY) or fault.death:
                     raise
                 break
             best = max(best, model.work / seconds if seconds > 1e-9 else 0)

@@ -10,7 +10,6 @@ from jaxprof.backends.tflite.timing.replies import Adapter, Event, Opened, Profi
 from jaxprof.hosts import replies
 from jaxprof.results.timing import Burst
 
-_RUNNERS = (None, "xnnpack", "builtin", "external", "gpu")
 _TENSOR = re.compile(r"[0-9]{1,10}")
 _MOST_AXES, _MOST_VALUES = 64, 2**40
 
@@ -58,7 +57,7 @@ class Readings:
         if event.slice is None:
             return
         is_known = all(map(_TENSOR.fullmatch, (*event.shapes, *event.errors)))
-        if event.slice >= self.slice_count or event.ran_by not in _RUNNERS or not is_known:
+        if event.slice >= self.slice_count or not is_known:
             raise ValueError("it is about another model")
         if not all(map(_is_possible, event.shapes.values())):
             raise ValueError("no tensor is so large")

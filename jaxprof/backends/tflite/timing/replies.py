@@ -78,7 +78,7 @@ class Event:
     probes: list[list[float]] | None = None
     slice: int | None = None
     samples: list[float] | None = None
-    ran_by: str | None = None
+    ran_by: Literal["xnnpack", "builtin", "external", "gpu"] | None = None
     shapes: dict[str, list[int]] = field(default_factory=dict)  # of a slice's outputs, by tensor
     errors: dict[str, Deviation] = field(default_factory=dict)
     against_whole: list[Deviation] = field(default_factory=list)

@@ -14,7 +14,7 @@ from jaxprof.backends.tflite.timing.readings import NoProfiler, Readings
 from jaxprof.backends.tflite.timing.replies import Event, Opened, ProfiledCalls, Verdict, Whole
 from jaxprof.hosts import replies
 from jaxprof.hosts.agent import Agent
-from jaxprof.hosts.faults import AgentFault
+from jaxprof.hosts.faults import AgentFault, FaultKind
 from jaxprof.results.sampling import Sampling, worth_metering
 
 # The whole model's calls are spread among the slices, so that a slow spell reaches both alike.
@@ -57,7 +57,7 @@ class Rounds:
             readings.conditions.append(agent.ask("round", replies.Condition, (Event, keep), **pace))
             number += 1
             if not readings.has_whole_rounds(number):
-                raise AgentFault("garbled", "a round lacks some of its results")
+                raise AgentFault(FaultKind.GARBLED, "a round lacks some of its results")
 
         if meter:
             self.progress("Reading power", 0.0)
@@ -70,7 +70,7 @@ class Rounds:
 
     def _placement(self, opened: Opened) -> Placement:
         if opened.fallback and opened.fallback.ops_on_gpu == 0:
-            raise AgentFault("no op on gpu", " ".join(opened.fallback.refusals))
+            raise AgentFault(FaultKind.NO_OP_ON_GPU, " ".join(opened.fallback.refusals))
         verdicts: dict[int, Verdict] = {}
 
         def keep(verdict: Verdict) -> None:
@@ -79,10 +79,10 @@ class Rounds:
         self.readings.has_used_profiler = self._profiles
         self.agent.ask("survey", object, (Verdict, keep), with_kernels=self._profiles)
         if verdicts.keys() != set(range(self.readings.slice_count)):
-            raise AgentFault("garbled", "it is about another model")
+            raise AgentFault(FaultKind.GARBLED, "it is about another model")
         placement = place(self.deployable, verdicts, opened.fallback)
         if opened.fallback and not placement.on_gpu:
-            raise AgentFault("no op on gpu", " ".join(opened.fallback.refusals))
+            raise AgentFault(FaultKind.NO_OP_ON_GPU, " ".join(opened.fallback.refusals))
         self.agent.ask("place", object, on_gpu=sorted(placement.on_gpu - placement.refused.keys()))
         return placement
 
@@ -95,16 +95,20 @@ class Rounds:
                 readings.legend = self.agent.ask("legend", list[list[str]])
             calls = self.agent.ask("profile", ProfiledCalls, **pace)
             if uses_cpu and len(readings.legend) != len(self.deployable.stretches):
-                raise AgentFault("profiler", "LiteRT's profiler skips some of the model's ops")
+                raise AgentFault(
+                    FaultKind.PROFILER, "LiteRT's profiler skips some of the model's ops"
+                )
             if readings.profiles and calls.names != readings.profiles[0].names:
-                raise AgentFault("profiler", "the model's events differ from call to call")
+                raise AgentFault(FaultKind.PROFILER, "the model's events differ from call to call")
         except AgentFault as fault:
-            if fault.kind != "profiler" or pace["number"]:  # Then the case must start again.
+            if (
+                fault.kind is not FaultKind.PROFILER or pace["number"]
+            ):  # Then the case must start again.
                 raise
             readings.no_profiler, readings.has_used_profiler = NoProfiler(fault.brief), False
             return
         if {len(each) for each in calls.times_us} != {len(calls.names)}:
-            raise AgentFault("garbled", "a profile lacks some of its times")
+            raise AgentFault(FaultKind.GARBLED, "a profile lacks some of its times")
         readings.profiles.append(calls)
 
 
@@ -112,12 +116,12 @@ def time_whole(agent: Agent, job: Mapping[str, Any], seconds: float, with_output
     """One turn of the whole model, of about that length."""
     opened = agent.ask("open", Opened, **job)
     if opened.fallback and opened.fallback.ops_on_gpu == 0:
-        raise AgentFault("no op on gpu", " ".join(opened.fallback.refusals))
+        raise AgentFault(FaultKind.NO_OP_ON_GPU, " ".join(opened.fallback.refusals))
     size = min(math.ceil(1000 * seconds / max(opened.second_call_ms, 1e-3)), _MOST_CALLS_IN_A_TURN)
     pace = {**_pace(0, Sampling(), opened), "size": size}
     found = agent.ask("whole", Whole, with_outputs=with_outputs, **pace)
     if not found.samples:
-        raise AgentFault("garbled", "a turn lacks its times")
+        raise AgentFault(FaultKind.GARBLED, "a turn lacks its times")
     return replace(found, memory_peak=opened.memory_peak)
 
 

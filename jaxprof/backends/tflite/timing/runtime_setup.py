@@ -6,7 +6,7 @@ from jaxprof.errors import RequestError
 from jaxprof.hosts import replies
 from jaxprof.hosts.agent import Agent
 from jaxprof.hosts.board_setup import Report, take_turn, unpack
-from jaxprof.hosts.faults import AgentFault
+from jaxprof.hosts.faults import AgentFault, FaultKind
 from jaxprof.hosts.wheels import Wheels
 
 _RUNTIMES = ("ai_edge_litert", "tflite_runtime")
@@ -78,7 +78,7 @@ class RuntimeSetup:
         try:
             return self._agent.ask("import_runtime", str, package=package, name=name, folder=folder)
         except AgentFault as fault:
-            if fault.kind not in ("import", "died"):
+            if fault.kind not in (FaultKind.IMPORT, FaultKind.DIED):
                 raise
             reason = fault.detail.strip().rpartition("\n")[2].removesuffix(".")
             self.rejected.append(f"{name or package} does not import: {reason:.200}")
