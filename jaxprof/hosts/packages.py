@@ -5,97 +5,153 @@ import importlib.resources
 import platform
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion
+from packaging.version import InvalidVersion, Version
 
 from jaxprof.errors import RequestError
 from jaxprof.hosts.agent import Agent
 from jaxprof.hosts.board_setup import Report, unpack
+from jaxprof.hosts.replies import Platform
 from jaxprof.hosts.wheels import Wheels, version_of
 
 _OLDEST_PYTHON = 3, 11
 _MEASURING_NEEDS = ("flax", "platformdirs", "protobuf", "rich")
-_READERS = {".safetensors": "safetensors", ".msgpack": None, ".npz": None}
-# JAX's own are the host's to choose. Flax asks for the others, and imports them only to save.
-_JAXS = {"jax", "jaxlib", "numpy", "scipy", "ml-dtypes", "opt-einsum"}
-_FOR_CHECKPOINTS = {"orbax-checkpoint", "orbax-export", "tensorstore"}
-_BINARIES = (".so", ".dylib", ".pyd")
+_ORBAX = "orbax-checkpoint"
+# The further package that reads weights, by their suffix. Any other path is an Orbax checkpoint.
+_WEIGHT_READERS = {".safetensors": "safetensors", ".msgpack": None, ".npz": None}
+# The host's to choose, and never sent.
+_JAX_AND_ITS_DEPENDENCIES = {"jax", "jaxlib", "numpy", "scipy", "ml-dtypes", "opt-einsum"}
+# Flax asks for these, and imports them only to save.
+_FOR_CHECKPOINTS = {_ORBAX, "orbax-export", "tensorstore"}
+_BINARY_SUFFIXES = (".so", ".dylib", ".pyd")
+
+
+class _FlaxChoice(NamedTuple):
+    jax: str  # the versions of JAX that the choice is for
+    working: str  # the versions of Flax whose NNX loads with them
+    download: str  # the version to send if this machine's is not one of those
+
+
+# Flax states no upper bound on JAX, so its metadata cannot tell. Each row was found by trying.
+_FLAX_CHOICES = (
+    _FlaxChoice(jax="<0.11.1", working="==0.12.8", download="0.12.8"),
+    _FlaxChoice(jax=">=0.11.1", working=">=0.12.10", download="0.12.12"),
+)
 
 
 @dataclass(frozen=True)
 class Packages:
     agent: Agent
-    missing: list[str]
+    missing: Mapping[str, str]  # the version to send, by the package's name
 
     @classmethod
     def of(cls, agent: Agent, weights: str | None) -> "Packages":
         """Raises RequestError for what cannot be sent: Python, JAX, and a Flax that is too old."""
         check_python(agent)
-        reader = weights and _READERS.get(Path(weights).suffix.lower(), "orbax-checkpoint")
+        reader = _WEIGHT_READERS.get(Path(weights).suffix.lower(), _ORBAX) if weights else None
         own = _requirements("jaxprof", agent)
         roots = [own[name] for name in (*_MEASURING_NEEDS, reader) if name]
-        left_out = _JAXS | (set() if reader == "orbax-checkpoint" else _FOR_CHECKPOINTS)
-        names = ["jax", *_closure(roots, agent, left_out, {})]
-        there = agent.ask("versions", dict[str, str], names=names)
+        left_out = set(_JAX_AND_ITS_DEPENDENCIES)
+        if reader != _ORBAX:
+            left_out |= _FOR_CHECKPOINTS
+        names = ["jax", *_lacking(roots, agent, left_out, {})]
+        on_host = agent.ask("versions", dict[str, str], names=names)
         for name in ("jax", "flax"):
-            check_version(agent, name, there.get(name))
-        return cls(agent, _closure(roots, agent, left_out, there))
+            check_version(agent, name, on_host.get(name))
+        lacking = _lacking(roots, agent, left_out, on_host)
+        return cls(agent, {x: _version_to_send(x, agent, on_host["jax"]) for x in lacking})
 
     def install(self, report: Report) -> list[str]:
-        """Returns the names of their folders there. What an earlier run sent is not sent again."""
-        sources = dict(_own_files())
-        versions = [f"{name}=={metadata.version(name)}" for name in sorted(self.missing)]
-        found = self.agent.platform
-        code = (x for path, file in sources.items() for x in (path.encode(), file.read_bytes()))
-        names = [
-            f"jaxprof-{_digest(code)}",
-            f"packages-{_digest(x.encode() for x in (found.python, found.machine, *versions))}",
-        ][: 1 + bool(self.missing)]
-        with tempfile.TemporaryDirectory(prefix="jaxprof-") as folder:
-            for name in names:
-                if not self.agent.ask("has_runtime", bool, name=name):
-                    report("Sending jaxprof" if name == names[0] else "Sending packages")
-                    archives = (
-                        [_zipped(Path(folder, name), sources)]
-                        if name == names[0]
-                        else [x for each in self.missing for x in self._archives(each, folder)]
-                    )
-                    unpack(self.agent, name, archives, report)
+        """Returns the names of their folders on the host. Nothing is sent a second time."""
+        names = [self._install_jaxprof(report)]
+        if self.missing:
+            names.append(self._install_missing(report))
         return names
 
+    def _install_jaxprof(self, report: Report) -> str:
+        sources = _own_files()
+        code = (x for path, file in sources.items() for x in (path.encode(), file.read_bytes()))
+        name = f"jaxprof-{_digest(code)}"
+        if not self.agent.ask("has_runtime", bool, name=name):
+            report("Sending jaxprof")
+            with tempfile.TemporaryDirectory(prefix="jaxprof-") as folder:
+                unpack(self.agent, name, [_zip(Path(folder, name), sources)], report)
+        return name
+
+    def _install_missing(self, report: Report) -> str:
+        host = self.agent.platform
+        pins = [f"{package}=={version}" for package, version in sorted(self.missing.items())]
+        name = f"packages-{_digest(x.encode() for x in (host.python, host.machine, *pins))}"
+        if not self.agent.ask("has_runtime", bool, name=name):
+            report("Sending packages")
+            with tempfile.TemporaryDirectory(prefix="jaxprof-") as folder:
+                archives = [x for each in self.missing for x in self._archives(each, folder)]
+                unpack(self.agent, name, archives, report)
+        return name
+
     def _archives(self, name: str, folder: str) -> list[Path]:
-        """What is installed here, if that runs there, or else a wheel for that machine."""
-        installed, there = metadata.distribution(name), self.agent.platform
+        """The copy that is installed here if the host can use it, or else a wheel for the host."""
+        installed, host = metadata.distribution(name), self.agent.platform
         files = {
             file.as_posix(): Path(str(file.locate()))
             for file in installed.files or ()
             if file.suffix != ".pyc" and ".." not in file.parts
         }
-        python, glibc = version_of(there.python), version_of(there.glibc)
-        is_alike = (platform.machine(), version_of(platform.python_version())) == (
-            there.machine,
-            python,
-        ) and (0, 0) < version_of(platform.libc_ver()[1]) <= glibc
-        is_plain = not any(path.suffix in _BINARIES for path in files.values())
-        is_whole = any(path.suffix in (".py", *_BINARIES) for path in files.values()) and not any(
-            "__editable__" in path for path in files
-        )
-        if is_whole and (is_alike or is_plain):
-            return [_zipped(Path(folder, name), files)]
-        if not there.glibc:
+        suffixes = {path.suffix for path in files.values()}
+        has_binaries = not suffixes.isdisjoint(_BINARY_SUFFIXES)
+        is_editable = any("__editable__" in path for path in files)
+        is_whole = (has_binaries or ".py" in suffixes) and not is_editable
+        runs_on_host = not has_binaries or _can_run_our_binaries(host)
+        if installed.version == self.missing[name] and is_whole and runs_on_host:
+            return [_zip(Path(folder, name), files)]
+        if has_binaries and not host.glibc:
             cause = (
                 f"{self.agent.target.label} lacks {name}, and jaxprof can send packages only to "
                 "Linux hosts."
             )
             raise RequestError(cause, f"There, run: pip install {name}")
-        pinned = (f"{name}=={installed.version}",)
-        return Wheels(name, pinned, there.machine, python, glibc[1]).download()
+        return Wheels(
+            package=name,
+            requirements=(f"{name}=={self.missing[name]}",),
+            machine=host.machine,
+            python=version_of(host.python),
+            glibc_minor=version_of(host.glibc)[1],
+        ).download()
+
+
+def _can_run_our_binaries(host: Platform) -> bool:
+    return (
+        host.machine == platform.machine()
+        and version_of(host.python) == version_of(platform.python_version())
+        and (0, 0) < version_of(platform.libc_ver()[1]) <= version_of(host.glibc)
+    )
+
+
+def _version_to_send(name: str, agent: Agent, jax_on_host: str) -> str:
+    """This machine's version if that suits the host's JAX. Raises RequestError if none is known."""
+    installed = metadata.version(name)
+    needed_jax = _requirements(name, agent).get("jax")
+    suits = needed_jax is None or _meets(jax_on_host, needed_jax.specifier)
+    if name == "flax":
+        release = Version(jax_on_host).base_version  # A nightly build counts as its release.
+        choice = next(x for x in _FLAX_CHOICES if _meets(release, SpecifierSet(x.jax)))
+        works = suits and _meets(installed, SpecifierSet(choice.working))
+        return installed if works else choice.download
+    if not suits:
+        raise RequestError(
+            f"{agent.target.label} lacks {name}. This machine's needs {needed_jax}, and the host "
+            f"has jax {jax_on_host:.40}.",
+            f'There, run: pip install {name} "jax=={jax_on_host:.40}"',
+        )
+    return installed
 
 
 def check_python(agent: Agent) -> None:
@@ -115,7 +171,7 @@ def check_version(agent: Agent, name: str, version: str | None) -> None:
             "Name one that has it, as in --remote-python ~/venv/bin/python. Or install it there: "
             'pip install "jax[cuda13]"',
         )
-    if version is not None and not _meets(version, wanted):
+    if version is not None and not _meets(version, wanted.specifier):
         raise RequestError(
             f"{where} has {name} {version:.40}, and jaxprof needs {wanted}.",
             f'There, run: pip install --upgrade "{wanted}". Or name another Python with '
@@ -123,15 +179,15 @@ def check_version(agent: Agent, name: str, version: str | None) -> None:
         )
 
 
-def _meets(version: str, wanted: Requirement) -> bool:
+def _meets(version: str, wanted: SpecifierSet) -> bool:
     try:
-        return wanted.specifier.contains(version, prereleases=True)
+        return wanted.contains(version, prereleases=True)
     except InvalidVersion:
         return False
 
 
 def _requirements(name: str, agent: Agent) -> dict[str, Requirement]:
-    """Those that apply on the host, without extras."""
+    """The requirements of a package that is installed here, as they apply on the host."""
     there = agent.platform
     system = {"sys_platform": "linux", "platform_system": "Linux"} if there.glibc else {}
     python = {"python_version": "{}.{}".format(*version_of(there.python))}
@@ -140,39 +196,39 @@ def _requirements(name: str, agent: Agent) -> dict[str, Requirement]:
     return {canonicalize_name(x.name): x for x in found if not x.marker or x.marker.evaluate(facts)}
 
 
-def _closure(
-    roots: Iterable[Requirement], agent: Agent, left_out: set[str], there: Mapping[str, str]
+def _lacking(
+    roots: Iterable[Requirement], agent: Agent, left_out: set[str], on_host: Mapping[str, str]
 ) -> list[str]:
-    """What is needed and is not `there`, of what is installed here."""
+    """The roots and their dependencies that are installed here, and that the host lacks."""
     found: list[str] = []
     waiting = list(roots)
     while waiting:
         wanted = waiting.pop()
         name = canonicalize_name(wanted.name)
-        is_there = name in there and _meets(there[name], wanted)
-        if not (is_there or name in left_out or name in found) and any(
-            metadata.distributions(name=name)
-        ):
+        is_on_host = name in on_host and _meets(on_host[name], wanted.specifier)
+        if is_on_host or name in left_out or name in found:
+            continue
+        if any(metadata.distributions(name=name)):
             found.append(name)
             waiting += _requirements(name, agent).values()
     return found
 
 
-def _own_files() -> Iterator[tuple[str, Path]]:
-    """In a checkout, two of its packages lie apart from the rest."""
+def _own_files() -> dict[str, Path]:
+    """jaxprof's sources, by installed path. In a checkout, edge/ and models/ lie apart."""
     found = {}
     for package in ("jaxprof", "jaxprof.edge", "jaxprof.models"):
         folder = Path(str(importlib.resources.files(package)))
         for file in folder.rglob("*.py"):
             found[f"{package.replace('.', '/')}/{file.relative_to(folder).as_posix()}"] = file
-    yield from sorted(found.items())
+    return dict(sorted(found.items()))
 
 
 def _digest(parts: Iterable[bytes]) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
 
 
-def _zipped(archive: Path, files: Mapping[str, Path]) -> Path:
+def _zip(archive: Path, files: Mapping[str, Path]) -> Path:
     with zipfile.ZipFile(
         archive, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
     ) as packed:

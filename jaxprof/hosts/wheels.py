@@ -1,11 +1,13 @@
 """Downloads wheels for another machine, which may lack pip or a network."""
 
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 from jaxprof.cache_folder import cache_folder, ensure_entry, folder_for_this_process
@@ -16,6 +18,8 @@ _DOWNLOAD_S = 600
 
 @dataclass(frozen=True)
 class Wheels:
+    """A package and its companions, for one kind of machine. The first requirement is pinned."""
+
     package: str
     requirements: tuple[str, ...]
     machine: str
@@ -33,8 +37,8 @@ class Wheels:
         ensure_entry(folder, self._run_pip)
         return sorted(folder.glob("*.whl"))
 
-    def unpacked(self) -> Path:
-        """For this machine's own agent, beside the runtime that is installed."""
+    def unpack_here(self) -> Path:
+        """A folder with the package, for a local agent that cannot use the installed release."""
         folder = folder_for_this_process()
         for wheel in self.download():
             if wheel.name.startswith(self.package):
@@ -42,6 +46,13 @@ class Wheels:
         return folder
 
     def _run_pip(self, folder: Path) -> None:
+        wanted = " and ".join(self.requirements)
+        if not find_spec("pip"):
+            raise RequestError(
+                f"Cannot download {wanted}, since this machine's Python has no pip.",
+                f"Run `{shlex.quote(sys.executable)} -m ensurepip`, or with uv `uv pip install "
+                "pip`. Or install them on the device.",
+            )
         tags = ["manylinux2014", *(f"manylinux_2_{n}" for n in range(17, self.glibc_minor + 1))]
         command = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
         command += ["--no-input", "--retries=1", "--python-version={}.{}".format(*self.python)]
@@ -58,13 +69,14 @@ class Wheels:
             if not done.returncode:
                 return
             lines = [line for line in done.stderr.splitlines() if line.strip() and line[0] != "["]
-            said = next(iter(lines[-1:]), "")
+            said = lines[-1] if lines else ""
         raise RequestError(
-            f"Cannot download {' and '.join(self.requirements)}. pip said: {said}",
+            f"Cannot download {wanted}. pip said: {said}",
             "This machine needs to reach a package index once. Or install them on the device.",
         )
 
 
 def version_of(text: str | None) -> tuple[int, ...]:
+    """The major and minor numbers of a version, or (0, 0) if it has none."""
     found = re.match(r"([0-9]{1,3})\.([0-9]{1,3})", text or "")
     return (int(found[1]), int(found[2])) if found else (0, 0)

@@ -144,6 +144,8 @@ def test_no_wheel_can_be_downloaded(board, model, monkeypatch):
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(board.home))
     assert_fails(board, model, 2, "Cannot download tflite-runtime==2.14.0 and numpy<2")
+    monkeypatch.setitem(sys.modules, "pip", None)  # As in an environment that uv made.
+    assert_fails(board, model, 2, "numpy<2, since this machine's Python has no pip", "ensurepip")
 
 
 def test_a_disk_that_fills_up_on_the_way(jetson, tmp_path):

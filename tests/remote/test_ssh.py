@@ -4,17 +4,23 @@ import json
 import os
 import signal
 import subprocess
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+from packaging.version import Version
 from support.boards import Board, wait_for
 from support.commands import COMMAND, write
 from support.commands import jaxprof as command
 
 import jaxprof
+from jaxprof.hosts.agent import Agent
+from jaxprof.hosts.packages import Packages
+from jaxprof.hosts.ssh import Ssh
+from jaxprof.hosts.target import Target
 from jaxprof.results.store import RunStore
 from jaxprof.tuning.options import Limits
 
@@ -183,6 +189,22 @@ def test_what_the_host_lacks_is_named_before_anything_is_measured(server):
         jaxprof.profile("vit", args={"config": Limits()}, on=server.url, ssh_config=server.config)
     with pytest.raises(jaxprof.JaxprofError, match="Put it in a file, and give its name"):
         jaxprof.profile(abs, np.ones(3), on=server.url, ssh_config=server.config)
+
+
+def test_the_flax_that_is_sent_loads_nnx_under_the_hosts_newer_jax(server, no_index):
+    server.use_bare_python("3.12", "jax-0.12.1")
+    write("net.py", "from flax import nnx\ndef make(): return nnx.Linear(4, 2, rngs=nnx.Rngs(0))")
+    done = command("layers", "net.py:make", "--input=1x4", *QUICKLY, *server.on)
+    assert done.code == 0, done.err
+    versions = jaxprof.load().cases[0].versions
+    assert versions["jax"] == "0.12.1" and Version(versions["flax"]) >= Version("0.12.10")
+
+
+def test_a_host_with_an_older_jax_is_not_sent_a_flax_that_needs_a_newer_one(server):
+    server.become_server(())
+    write(server.folder / "site/jax-0.11.0.dist-info/METADATA", "Name: jax\nVersion: 0.11.0\n")
+    with closing(Agent(Target.at(server.url), Ssh(server.config))) as agent:
+        assert Packages.of(agent, None).missing["flax"] == "0.12.8"
 
 
 def test_tune_runs_there_and_its_runs_are_saved_here(server):

@@ -28,6 +28,12 @@ _RUNTIMES = {
     "2.13": ("3.8", "x86_64", "tflite-runtime==2.13.0", "numpy<2"),
     "2.11": ("3.7", "x86_64", "tflite-runtime==2.11.0", "numpy<2"),
     "numpy-3.6": ("3.6", "x86_64", "numpy"),
+    # A server's JAX that is too new for the only Flax that Python 3.11 can have.
+    "jax-0.12.1": (
+        *("3.12", "x86_64", "jax==0.12.1", "jaxlib==0.12.1"),
+        *("ml_dtypes", "numpy", "opt_einsum", "scipy", "msgpack", "protobuf", "pyyaml"),
+    ),
+    "flax-0.12.12": ("3.12", "x86_64", "flax==0.12.12"),
 }
 _TAGS = ("manylinux2010", "manylinux2014", *(f"manylinux_2_{n}" for n in (17, 27, 28, 34)))
 
@@ -101,7 +107,7 @@ def main():
             pool.submit(_debian_packages, "amd64", _HOST_PROGRAMS, FOLDER / "host"),
             *(pool.submit(_runtime, name, *what) for name, what in _RUNTIMES.items()),
         ]
-        for version in ("3.6", "3.7", "3.8", "3.11"):
+        for version in ("3.6", "3.7", "3.8", "3.11", "3.12"):
             _python(version)
         _software_gpu()
         for each in work:

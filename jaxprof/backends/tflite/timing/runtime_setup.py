@@ -62,7 +62,7 @@ class RuntimeSetup:
             name = self._import(choice.package, choice.name, has_turn)
         else:
             self._report("Setting up a runtime")
-            name = self._import(choice.package, None, has_turn, str(choice.unpacked()))
+            name = self._import(choice.package, None, has_turn, str(choice.unpack_here()))
         if name is None:
             cause = f"The GPU's runtime does not work on {agent.target.name}. {self.rejected[-1]}."
             raise RequestError(cause, "It needs a newer system. Or use --accelerator cpu.")
