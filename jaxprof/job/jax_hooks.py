@@ -75,7 +75,7 @@ class Listener(Protocol):
 class JaxHooks:
     def __init__(self, listener: Listener) -> None:
         self._listener, self.is_on = listener, True
-        # Each of these is by thread.
+        # The next five are keyed by thread.
         self.calling: dict[int, tuple[Any, UserCall]] = {}  # the call that is going through Python
         self.compiling: dict[int, list[float]] = {}  # when each open stage began
         self._kept_in_python: set[int] = set()  # The call must not be handed on to JAX's C++.

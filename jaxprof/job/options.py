@@ -16,7 +16,7 @@ class JobOptions:
     skip: int = DEFAULT_SKIP
     steps: int | None = None
     command: list[str] | None = None
-    own_packages: Sequence[str] = ()  # These are the user's, even if they are installed
+    own_packages: Sequence[str] = ()  # packages that are the user's, even if they are installed
 
     def __post_init__(self) -> None:
         if not isinstance(self.skip, int) or self.skip < 0:

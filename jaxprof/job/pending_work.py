@@ -85,7 +85,7 @@ def end_stuck_children() -> None:
 
 
 def _other_threads() -> dict[threading.Thread, FrameType]:
-    """Each with its frame. The main thread is left out while it exits or joins another thread."""
+    """Each other thread's frame, but not the main thread's while that exits or joins another."""
     frames, main = sys._current_frames(), threading.main_thread()
     return {
         thread: frames[thread.ident]

@@ -59,6 +59,7 @@ def _barrier(layer: LayerSite, goes_before: bool) -> list[Edit]:
     site, node = layer.site, layer.site.node
     if goes_before and layer.framework and isinstance(node, ast.Call) and node.args:
         argument = site.at(node.args[0])
-        if argument.can_be_wrapped or isinstance(argument.node, ast.Tuple):  # It has brackets.
+        # A tuple that is an argument has brackets of its own.
+        if argument.can_be_wrapped or isinstance(argument.node, ast.Tuple):
             site = argument
     return site.wrap("jax.lax.optimization_barrier(", ")", JAX)
