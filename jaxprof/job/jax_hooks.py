@@ -78,7 +78,7 @@ class JaxHooks:
         # The next five are keyed by thread.
         self.calling: dict[int, tuple[Any, UserCall]] = {}  # the call that is going through Python
         self.compiling: dict[int, list[float]] = {}  # when each open stage began
-        self._kept_in_python: set[int] = set()  # The call must not be handed on to JAX's C++.
+        self._kept_in_python: set[int] = set()  # The next call must go through Python too.
         self._cache_hits: set[int] = set()
         self._ignored: set[int] = set()
         self._functions: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -93,7 +93,8 @@ class JaxHooks:
                 private_module(module).register_exclusion(file)
         pjit, api = private_module("pjit"), private_module("api")
         self._wrap(pjit, "_run_python_pjit", self._call_in_python)
-        self._wrap(pjit, "_get_fastpath_data", self._for_the_next_call)
+        self._wrap(pjit, "_get_fastpath_data", self._fast_path_data)
+        self._wrap(pjit, "_need_to_rebuild_with_fdo", self._must_forget_call)
         self._wrap(pjit, "_resolve_and_lower", self._lowered)
         self._wrap(pjit, "_cpp_pjit", self._note_jit)
         self._undo.callback(setattr, pjit, "config", pjit.config)
@@ -219,11 +220,18 @@ class JaxHooks:
         call = as_written(_call_of(fun, frame.f_locals["jit_info"], args, kwargs), frame)
         return self._listener.function_of(call), call
 
-    def _for_the_next_call(self, fast_path: Any, *args: Any, **kwargs: Any) -> Any:
+    def _fast_path_data(self, usual: Any, *args: Any, **kwargs: Any) -> Any:
+        """Without this data, JAX's C++ hands the next call to Python too."""
+        if _thread.get_ident() in self._kept_in_python:
+            return None
+        return usual(*args, **kwargs)
+
+    def _must_forget_call(self, usual: Any, *args: Any, **kwargs: Any) -> Any:
+        """JAX asks this next. Its C++ would otherwise note for good that there is no fast path."""
         if (thread := _thread.get_ident()) in self._kept_in_python:
             self._kept_in_python.discard(thread)
-            return None
-        return fast_path(*args, **kwargs)
+            return True
+        return usual(*args, **kwargs)
 
     def _compiled_ahead(self, run: Any, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
         thread = _thread.get_ident()

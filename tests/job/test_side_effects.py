@@ -55,6 +55,24 @@ def test_an_effect_that_cannot_be_dropped_costs_the_table_and_is_not_repeated():
     assert Path("marker").exists() and "does not let it repeat" in job.job[0].notes[0]
 
 
+def test_a_step_gets_jaxs_fast_path_back_once_it_has_been_traced(monkeypatch):
+    from jax._src import pjit
+
+    def counting(*args):
+        in_python.append(args)
+        return run_in_python(*args)
+
+    in_python, run_in_python = [], pjit._run_python_pjit
+    monkeypatch.setattr(pjit, "_run_python_pjit", counting)
+    step, x = jax.jit(lambda x: x @ x), jnp.asarray(X)
+    with jaxprof.record(save=False) as job:
+        for _ in range(100):
+            step(x).block_until_ready()
+    step(x)
+    assert job.job[0].steps.count == 100 and job.cases[0].tracing.calls == 25
+    assert len(in_python) < 10
+
+
 def large_arrays():
     return sum(array.shape == (1024, 512) for array in jax.live_arrays())
 
