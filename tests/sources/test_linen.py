@@ -189,7 +189,8 @@ def test_layers_reproduce_the_model(style):
     module, inputs, call_args, names = STYLES[style]
     prepared = traced(module, *inputs, call_args=call_args)
     variables = weights_of(prepared)
-    expected, _ = module.apply(variables, *inputs, **call_args, rngs=RNGS, mutable=["batch_stats"])
+    options = {"rngs": RNGS, "mutable": ["batch_stats"], **call_args}
+    expected, _ = jax.jit(lambda variables: module.apply(variables, *inputs, **options))(variables)
     real = jax.eval_shape(lambda: module.init(RNGS, *inputs, **call_args))
 
     assert_faithful(prepared, expected, count_of(real["params"]))

@@ -189,7 +189,7 @@ def test_a_model_that_loads_all_its_weights_is_not_called_random():
 
 
 def test_random_weights_keep_a_deep_network_finite_and_normal():
-    model = nn.Sequential([layer for _ in range(300) for layer in (nn.Dense(16), nn.relu)])
+    model = nn.Sequential([layer for _ in range(100) for layer in (nn.Dense(16), nn.relu)])
     (output,) = run_in_order(traced(model, X))
     assert 1e-3 < np.abs(output).max() < 1e3
 

@@ -8,7 +8,16 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 from support.programs import WIDTH, sampler
-from support.tracing import assert_faithful, case_of, codes, measured, names_of, normal, traced
+from support.tracing import (
+    assert_faithful,
+    case_of,
+    codes,
+    measured,
+    names_of,
+    normal,
+    traced,
+    weights_of,
+)
 
 import jaxprof
 from jaxprof.graph.counting import steering
@@ -128,7 +137,7 @@ def descend(params, x):
     ids=["while", "cond"],
 )
 def test_a_training_step_inside_has_both_passes_and_its_optimizer(step, calls):
-    params = NET.init(jax.random.key(0), X)
+    params = weights_of(traced(NET, X))
     plain = {row.label: row.flops for row in case_of(descend, params, X).rows}
     case, rows = measured(jax.jit(step, donate_argnums=0), params, X, jnp.int32(3), runs=1)
     assert "layers_0 (backward)" in plain and "(optimizer)" in plain

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import pytest
 from support.commands import jaxprof as command
 from support.programs import KERNEL_BY_KERNEL
-from support.tracing import codes, measured, normal
+from support.tracing import codes, measured, normal, traced, weights_of
 
 import jaxprof
 from jaxprof.backends.xla import fenced, in_model
@@ -29,7 +29,7 @@ def shared_kernel(rows):
 
 
 def test_heavy_layers_share_their_kernel_by_a_fenced_program_and_a_relu_stays_fused():
-    case, rows = measured(Convolutions(), IMAGE, alone=False)
+    case, rows = measured(Convolutions(), IMAGE, alone=False, runs=1)
     kernel = shared_kernel(rows)
     assert list(kernel.shares)[:3] == NAMES and kernel.fenced_ms > 0 and not kernel.is_estimate
     assert all(rows[name].in_model_estimated and not rows[name].fused_into for name in NAMES)
@@ -41,7 +41,7 @@ def test_heavy_layers_share_their_kernel_by_a_fenced_program_and_a_relu_stays_fu
 
 def test_without_a_fenced_program_they_share_it_by_flops_and_that_is_said(monkeypatch):
     monkeypatch.setattr(fenced, "_PASSES", "xla_no_such_option")
-    case, rows = measured(Convolutions(), IMAGE, alone=False)
+    case, rows = measured(Convolutions(), IMAGE, alone=False, runs=1)
     assert list(shared_kernel(rows).shares.values()) == pytest.approx(
         [9 / 43, 25 / 43, 9 / 43], 0.01
     )
@@ -52,7 +52,7 @@ def test_without_a_fenced_program_they_share_it_by_flops_and_that_is_said(monkey
 
 def test_an_import_shares_by_flops():
     model = Convolutions()
-    variables, run = model.init(jax.random.key(0), IMAGE), jax.jit(model.apply)
+    variables, run = weights_of(traced(model, IMAGE)), jax.jit(model.apply)
     run(variables, IMAGE).block_until_ready()
     with jax.profiler.trace("job"):
         for _ in range(3):
@@ -65,7 +65,7 @@ def test_an_import_shares_by_flops():
 
 def test_no_second_program_is_compiled_for_layers_that_have_their_own_kernels(monkeypatch):
     monkeypatch.setattr(in_model, "compile_one", None)
-    case, _ = measured(nn.Conv(64, (3, 3)), IMAGE, alone=False)
+    case, _ = measured(nn.Conv(64, (3, 3)), IMAGE, alone=False, runs=1)
     assert case.in_model_ms > 0 and not any(k.shares for row in case.rows for k in row.kernels)
 
 

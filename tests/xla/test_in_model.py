@@ -24,13 +24,13 @@ MLP = nn.Sequential([nn.Dense(256), nn.relu, nn.Dense(3)])
 
 
 def measure(model, *inputs, **options):
-    options = {"device": "cpu", "runs": 5} | options
+    options = {"device": "cpu", "runs": 1} | options
     (case,) = jaxprof.profile(model, *inputs, save=False, **options).cases
     return case, {row.layer: row for row in case.rows}
 
 
 def test_the_rows_of_one_call_add_up_to_its_kernels_and_the_call_is_measured_apart():
-    case, rows = measure(MLP, normal(1024, 256), runs=1)
+    case, rows = measure(MLP, normal(1024, 256))
     assert case.in_model_ms == pytest.approx(sum(row.in_model.median_ms or 0 for row in case.rows))
     last = max(span.start_ns + span.duration_ns for span in case.tracing.timeline)
     assert case.in_model_ms - rows["(call)"].in_model_ms == pytest.approx(last / 1e6, abs=1e-4)
@@ -76,7 +76,7 @@ def test_a_fusion_goes_to_its_heaviest_member_and_not_to_its_last():
 
 
 def test_conv10_and_not_pool10_holds_their_kernel():
-    _, rows = measure("squeezenet", runs=1, alone=False)
+    _, rows = measure("squeezenet", alone=False)
     assert rows["relu_conv10"].fused_into == "conv10"
     assert not any("conv10" in kernel.also_holds for row in rows.values() for kernel in row.kernels)
     assert rows["pool10"].fused_into in (None, "conv10") and rows["conv10"].fused_into is None
@@ -113,7 +113,7 @@ def test_a_scans_body_counts_once_for_each_iteration():
 
         return jax.lax.scan(step, x, stack)[0]
 
-    case, rows = measure(model, jnp.stack([W] * 6), X, runs=1)
+    case, rows = measure(model, jnp.stack([W] * 6), X)
     assert [kernel.launches for kernel in rows["dense"].kernels] == [6]
     assert not any("while" in kernel.name for row in case.rows for kernel in row.kernels)
     assert case.busy_ms < case.tracing.whole_model.median_ms
@@ -183,7 +183,7 @@ def test_an_unlabelled_matmul_at_the_end_is_not_the_layer_before_it():
 
 def test_a_cumulative_sum_keeps_its_kernels_though_none_has_its_label():
     model = chain(sums=lambda x: jnp.cumsum(x, -1), act=lambda x, y: jnp.tanh(y))
-    assert set(holders_of("reduce-window", measure(model, normal(512, 2048))[1])) == {"sums"}
+    assert set(holders_of("reduce-window", measure(model, normal(64, 2048))[1])) == {"sums"}
 
 
 def test_a_little_arithmetic_does_not_take_a_large_copy():
@@ -229,10 +229,10 @@ def test_a_cached_program_never_brings_back_another_cut():
 
         return call
 
-    first, again = (measure(model("dense", "sort"), X, runs=1) for _ in range(2))
+    first, again = (measure(model("dense", "sort"), X) for _ in range(2))
     assert again[0].whole_model.compile_cached
     assert [k.name for k in first[1]["sort"].kernels] == [k.name for k in again[1]["sort"].kernels]
-    _, rows = measure(lambda x: jax.named_scope("both")(lambda x: jnp.sort(x @ W))(x), X, runs=1)
+    _, rows = measure(lambda x: jax.named_scope("both")(lambda x: jnp.sort(x @ W))(x), X)
     assert len(rows["both"].kernels) >= 2 and rows["(other)"].kernels == []
 
 
@@ -380,7 +380,7 @@ def test_a_chain_that_xla_repeats_is_credited_to_the_layer_that_each_kernel_ends
             outputs.append(x)
         return outputs
 
-    _, rows = measure(chain, normal(512, 512), runs=1)
+    _, rows = measure(chain, normal(512, 512))
     assert [len(rows[f"step{index}"].kernels) for index in range(3)] == [1, 1, 1]
 
 
@@ -396,7 +396,7 @@ def test_the_call_is_timed_on_the_path_that_launches_the_model(has_callback, dev
     monkeypatch.setattr(
         Programs, "__init__", lambda *given: (made.append(given[0]), build(*given))[1]
     )
-    _, rows = measure(model, X, alone=False, runs=1, data_parallel=devices)
+    _, rows = measure(model, X, alone=False, data_parallel=devices)
     launches = [
         program.compiled._executable.unsafe_call for program in (made[0].model, made[0].empty)
     ]

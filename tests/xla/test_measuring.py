@@ -95,7 +95,7 @@ def test_a_second_run_compiles_nothing_and_a_damaged_cache_heals(monkeypatch):
     monkeypatch.setenv("JAXPROF_CACHE_DIR", "cache")
 
     def cached():
-        return {row.alone.compile_cached for row in measure(MLP, X, runs=1).rows[:5]}
+        return {row.alone.compile_cached for row in measure(MLP, X, runs=1, in_model=False).rows}
 
     assert (cached(), cached()) == ({False}, {True})
     for entry in Path("cache/xla").glob("*-cache"):
@@ -154,7 +154,9 @@ def test_sampling_stops_when_steady_or_out_of_time():
 
 def test_page_faults_are_counted():
     # The allocator maps an array this large afresh for each call.
-    row = measure(jnp.negative, jax.ShapeDtypeStruct((2**24,), "float32"), runs=3).rows[0]
+    row = measure(
+        jnp.negative, jax.ShapeDtypeStruct((2**24,), "float32"), runs=3, warmup=0, in_model=False
+    ).rows[0]
     assert all(burst.page_faults > 0 for burst in row.alone.bursts)
 
 

@@ -10,7 +10,7 @@ from support.commands import NET, NET_ARGS, write
 from support.commands import jaxprof as command
 from support.h100 import peaks_on_h100
 from support.samples import sample
-from support.tracing import normal
+from support.tracing import normal, traced, weights_of
 
 from jaxprof.analysis.peak import by_kind
 from jaxprof.request import parse_request
@@ -40,7 +40,7 @@ def compiled(model, *inputs, **options):
 
 def test_a_training_step_has_each_kind_on_its_own_layer():
     x, tx = normal(ROWS, 8), optax.adam(1e-3)
-    params = Wide().init(jax.random.key(0), x)
+    params = weights_of(traced(Wide(), x))
 
     def step(params, opt_state, x):
         gradients = jax.grad(lambda p: (Wide().apply(p, x) ** 2).mean())(params)

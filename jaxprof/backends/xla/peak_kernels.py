@@ -26,13 +26,15 @@ _LONG_ENOUGH_S = 0.002
 _COMPUTE_S, _MEMORY_S, _FEWEST_CALLS = 0.15, 0.03, 3
 # An accelerator's calls are queued, which hides the wait for each.
 _QUEUED_CALLS = 8
+# A kernel that moves less shows the cost of a call, and not the bandwidth.
+_LEAST_CPU_BYTES, _LEAST_ACCELERATOR_BYTES = 2**20, 2**28
 _ROW = 1024
 
 
 class XlaKernels:
     def __init__(self, device: Device) -> None:
         self._device, self._is_cpu = device, device.platform == "cpu"
-        self.least_size = 2**20 if self._is_cpu else 2**28
+        self.least_size = _LEAST_CPU_BYTES if self._is_cpu else _LEAST_ACCELERATOR_BYTES
         self.identity: Sequence[object] = (
             *(platform.node(), device.label, device.name, jax.__version__),
             (device.threads or usable_cores()) if self._is_cpu else None,
