@@ -12,10 +12,8 @@ from jaxprof.graph import internals
 Place = tuple[CodeType, int]
 
 
-@cache
-def is_users(file: str) -> bool:
-    """The built-in networks count as the user's, since each is a file to copy."""
-    return is_model_code(file)
+# A file whose code has run keeps its owner, and every frame of every operation is asked about.
+_is_model_code = cache(is_model_code)
 
 
 def stack_of(equation: internals.Equation) -> tuple[Place, ...]:
@@ -24,7 +22,7 @@ def stack_of(equation: internals.Equation) -> tuple[Place, ...]:
     for code, instruction in zip(*(traceback.raw_frames() if traceback else ()), strict=True):
         if code is internals.trace.__code__:
             break
-        if is_users(code.co_filename):
+        if _is_model_code(code.co_filename):
             places.append((code, instruction))
     return tuple(reversed(places))
 
@@ -42,7 +40,7 @@ def caller() -> Place | None:
     """The innermost call of the user's that is running inside this trace."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code is not internals.trace.__code__:
-        if is_users(frame.f_code.co_filename):
+        if _is_model_code(frame.f_code.co_filename):
             return frame.f_code, frame.f_lasti
         frame = frame.f_back
     return None
