@@ -1,7 +1,7 @@
 """Leaves the CPU's caches as an op finds them inside its model.
 
-Between two of its runs there, the other ops read their weights and activations, which pushes its
-own weights out. Called back to back, it would find everything warm, and seem too fast.
+Between two of an op's runs there, the other ops read their weights and activations, which pushes
+its own weights out. Called back to back, the op would find everything warm, and seem too fast.
 """
 
 from contextlib import suppress
@@ -9,7 +9,7 @@ from typing import Any, Callable, List
 
 import numpy as np
 
-_LINE = 64
+_CACHE_LINE = 64
 # More than a board's caches, and as much as one core of a desktop can use.
 _MOST_BYTES = 32 * 2**20
 # Intel's vector units fall asleep within a millisecond, and slow the next op while they wake.
@@ -40,5 +40,5 @@ class Caches:
 def _read(array: Any) -> None:
     if array.size:
         content = array.reshape(-1).view(np.uint8)
-        content[::_LINE][: max((content.size - _DENSE_BYTES) // _LINE, 1)].max()
+        content[::_CACHE_LINE][: max((content.size - _DENSE_BYTES) // _CACHE_LINE, 1)].max()
         content[-_DENSE_BYTES:].max()

@@ -11,7 +11,7 @@ from .wire import Message
 # Fans and voltage floors are cooling devices too, and slow nothing.
 _SLOWS_THE_CPU = re.compile(r"cpufreq|cpu-balanced|^Processor$")
 _PI_FLAGS = ("under-voltage", "a capped clock", "throttling", "the soft temperature limit")
-_PI_SINCE_BOOT = 16
+_PI_SINCE_BOOT = 16  # From this bit on, the same flags say what has happened since boot.
 # A sensor that is switched off reads -256 °C.
 _POSSIBLE_MILLIDEGREES = range(-100_000, 200_000)
 
@@ -19,15 +19,12 @@ _POSSIBLE_MILLIDEGREES = range(-100_000, 200_000)
 def snapshot() -> Message:
     cooling, flags = _cooling(), _pi_flags()
     events = _overcurrent_events()
-    events.update(
-        {
-            name: (flags or 0) >> _PI_SINCE_BOOT + bit & 1
-            for bit, name in enumerate(_PI_FLAGS)
-            if flags is not None
-        }
-    )
     active = [f"thermal throttling ({name})" for name, state in cooling.items() if state]
-    active += [name for bit, name in enumerate(_PI_FLAGS) if (flags or 0) >> bit & 1]
+    if flags is not None:
+        for bit, name in enumerate(_PI_FLAGS):
+            events[name] = (flags >> (_PI_SINCE_BOOT + bit)) & 1
+            if (flags >> bit) & 1:
+                active.append(name)
     return {
         "clocks": [
             {
@@ -39,12 +36,15 @@ def snapshot() -> Message:
         ],
         "temperature_c": _temperature(),
         "slowed_by": active if cooling or flags is not None else None,
-        "events": events,  # Counts that only rise, so that a brief one is not missed.
+        "events": events,  # Counts that only rise, so that a brief event is not missed.
     }
 
 
 def _policies() -> List[str]:
-    """In the cores' order. A cluster that is switched off keeps its folder, and its last clock."""
+    """The cpufreq folders of the clusters that are on, in the cores' order.
+
+    A cluster that is switched off keeps its folder, and its last clock.
+    """
     found = glob("/sys/devices/system/cpu/cpufreq/policy*")
     return [
         policy

@@ -37,6 +37,7 @@ class Counter(NamedTuple):
         return round((last[1] - first[1]) / (last[0] - first[0]), 3)
 
     def _next_tick(self) -> Optional[Tuple[float, float]]:
+        """Waits for the counter to change, and returns the time and the new count."""
         before, deadline = self.joules(), time.perf_counter() + 2 * self.lag_s
         while before is not None and time.perf_counter() < deadline:
             time.sleep(_POLL_S)
@@ -47,7 +48,7 @@ class Counter(NamedTuple):
 
 
 def rapl() -> Counter:
-    """Of all CPU packages. Raises OSError, with the reason that there is none."""
+    """A counter for all CPU packages. Raises OSError, with the reason, if there is none."""
     zones = [
         _Zone(z) for z in glob(_RAPL) if (sensors.text(z + "/name") or "").startswith("package")
     ]
@@ -64,7 +65,7 @@ def rapl() -> Counter:
 
 
 class _Zone:
-    """Its count starts again from 0 when it reaches its range."""
+    """One CPU package's counter, which starts again from 0 at the end of its range."""
 
     def __init__(self, folder: str) -> None:
         self._path = os.path.join(folder, "energy_uj")
@@ -75,6 +76,7 @@ class _Zone:
         count = sensors.number(self._path)
         if count is None:
             return None
-        self._wrapped += self._range * (count < self._last)
+        if count < self._last:
+            self._wrapped += self._range
         self._last = count
         return (self._wrapped + count) / 1e6

@@ -1,4 +1,4 @@
-"""How far an array is from the one that it should be."""
+"""How far an array is from its expected values."""
 
 import math
 from typing import Any
@@ -14,7 +14,7 @@ _LARGEST = 1e30
 
 
 class Deviation:
-    """Sums over any number of arrays, each beside the one that it should be."""
+    """Adds up the errors of any number of arrays against their expected values."""
 
     def __init__(self) -> None:
         self.squared = 0.0  # of the expected values

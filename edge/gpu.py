@@ -1,4 +1,4 @@
-"""Loads models onto LiteRT's GPU accelerator, and says what it would not take."""
+"""Loads models onto LiteRT's GPU accelerator, and says which ops the GPU refuses."""
 
 import re
 from typing import Any, Dict, List, Optional, Sequence, Union
@@ -6,7 +6,7 @@ from typing import Any, Dict, List, Optional, Sequence, Union
 import numpy as np
 
 from . import sensors, vulkan
-from .litert import CPU, GPU, Compiled, Event
+from .litert import CPU, GPU, Compiled, ProfilerEvent
 from .runtime import Runtime
 from .wire import Fault, FaultKind, Message
 
@@ -21,19 +21,21 @@ class OnGpu(Compiled):
         return []
 
     def refusals(self) -> List[str]:
-        """Each is an op's kind and a reason."""
+        """A line for each refused op, with its kind and the reason."""
         listed = re.search(
-            r"not supported by GPU delegate:\n(.*?)\n\w+ operations will", self._said, re.S
+            r"not supported by GPU delegate:\n(.*?)\n\w+ operations will", self._log_text, re.S
         )
         return listed.group(1).splitlines() if listed else []
 
     def ops_on_gpu(self) -> Optional[int]:
-        """If it took only some."""
-        count = sensors.first_match(r"^(No|\d+) operations will run on the GPU", self._said)
-        return None if count is None else int(count.replace("No", "0"))
+        """How many ops the GPU took. None if the log does not say, as when it took all."""
+        count = sensors.first_match(r"^(No|\d+) operations will run on the GPU", self._log_text)
+        if count is None:
+            return None
+        return 0 if count == "No" else int(count)
 
     @property
-    def _said(self) -> str:
+    def _log_text(self) -> str:
         return "\n".join(self.log)
 
 
@@ -52,7 +54,7 @@ class Gpu:
             model.invoke()
         except RuntimeError as error:
             raise Fault(FaultKind.GPU, str(error)) from error
-        # It is named once in a process.
+        # The log names the adapter only once in a process.
         self._adapter = self._adapter or sensors.first_match(
             "Selected adapter: (.+)", "\n".join(model.log)
         )
@@ -75,10 +77,10 @@ class Gpu:
         return self.load(model, inputs, runtime_options_string="enable_profiling = true\n")
 
     def verdict(self, model: bytes, inputs: Sequence[Any], with_kernels: bool) -> Message:
-        """Why it refuses a slice, or else the names of the slice's kernels."""
-        events: List[Event] = []
+        """Why the GPU refuses a slice, or else the names of the slice's kernels."""
+        events: List[ProfilerEvent] = []
         try:
-            loaded = (self.profiled if with_kernels else self.load)(model, inputs)
+            loaded = self.profiled(model, inputs) if with_kernels else self.load(model, inputs)
             if not loaded.is_all_on_gpu():
                 return {"refusal": " ".join(loaded.refusals()) or "It gave no reason."}
             if with_kernels:

@@ -36,7 +36,7 @@ _CORES = {
 
 
 def platform_facts() -> Message:
-    """What decides which wheels fit."""
+    """The facts that decide which wheels fit this machine."""
     machine = os.uname().machine
     # A 64-bit kernel often runs a 32-bit system, as Raspberry Pi OS does.
     if sys.maxsize < 2**32 and machine in ("aarch64", "armv8l"):
@@ -54,7 +54,7 @@ def describe() -> Message:
     tegra = re.search(r"R(\d+) .*REVISION: ([\d.]+)", sensors.text("/etc/nv_tegra_release") or "")
     parts = [
         name,
-        tegra and "L4T {}.{}".format(*tegra.groups()),
+        "L4T {}.{}".format(*tegra.groups()) if tegra else None,
         f"{system.sysname} {system.release}",
     ]
     return {

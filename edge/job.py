@@ -35,10 +35,11 @@ class Job:
         self._plan = files.plan
         self._whole = self._plan["bare" if gpu else "whole"]
         self._floor = self._plan["least_op" if gpu else "no_op"]  # A GPU is never given no op.
-        self._expected: Tensors = {}  # The whole model's outputs, until the slices' come.
-        self.on_gpu: Set[int] = set()  # of the slices
+        self._expected: Tensors = {}  # the whole model's outputs, to check the slices' against
+        self.on_gpu: Set[int] = set()  # the indices of the slices that run there
 
     def run_once(self, is_first_job: bool) -> Message:
+        """Loads the whole model and calls it twice. Returns the times and the memory taken."""
         needed, available = self.files.model_bytes, memory.available()
         if available is not None and needed > available:
             detail = (
@@ -47,7 +48,7 @@ class Job:
             raise Fault(FaultKind.OUT_OF_MEMORY, detail)
         knows_peak = is_first_job or memory.reset_peak()
         before, inputs = memory.peak(), self.files.inputs(self._whole)
-        with _blamed_on(FaultKind.MODEL), self._short_of_memory(inputs):
+        with _blame(FaultKind.MODEL), self._detect_out_of_memory(inputs):
             content = self.files.model(self._whole, inputs)
             start = time.perf_counter()
             model: Any = (self.gpu or self.runtime).load(content, inputs)
@@ -56,27 +57,27 @@ class Job:
             peak = memory.peak()
             self._expected = dict(zip(self._whole["outputs"], model.outputs()))
             (second_ms,) = burst(model.invoke, 1)
-        is_split = self.gpu and not model.is_all_on_gpu()
+        fallback = None
+        if self.gpu and not model.is_all_on_gpu():
+            fallback = {"ops_on_gpu": model.ops_on_gpu(), "refusals": model.refusals()}
         return {
             "load_ms": load_ms,
             "first_call_ms": first_ms,
             "second_call_ms": second_ms,
             "memory_before": before if knows_peak else None,
             "memory_peak": peak if knows_peak else None,
-            "fallback": {"ops_on_gpu": model.ops_on_gpu(), "refusals": model.refusals()}
-            if is_split
-            else None,
+            "fallback": fallback,
         }
 
     def whole(self, pace: Message, with_outputs: bool) -> Message:
-        """Times only the whole model. Its outputs are those of `run_once`."""
-        with _blamed_on(FaultKind.MODEL):
+        """Times only the whole model. The outputs are the ones that `run_once` kept."""
+        with _blame(FaultKind.MODEL):
             samples = self._time_alone(self._whole, pace, pace["size"])
         outputs = self._expected if with_outputs else {}
         return {
             "samples": samples,
             "errors": list(self._errors(outputs).values()),
-            "outputs": list(map(_some_of, outputs.values())),
+            "outputs": list(map(_sample_values, outputs.values())),
         }
 
     def survey(self, with_kernels: bool, send: Send) -> None:
@@ -94,12 +95,15 @@ class Job:
             self._run_slice(index, alive)
 
     def round(self, pace: Message, send: Send) -> None:
-        """The first round also says what ran each slice, and how far off its outputs are."""
+        """Times the whole model in turns, with a share of the slices after each turn.
+
+        The first round also says what ran each slice, and how far off its outputs are.
+        """
         is_first = pace["number"] == 0
-        count = len(self._plan["slices"]) * (is_first or pace["alone"])
+        count = len(self._plan["slices"]) if is_first or pace["alone"] else 0
         turns = max(min(pace["turns"], count), 1)
         sizes = [len(range(turn, pace["size"], turns)) for turn in range(turns)]
-        with _blamed_on(FaultKind.MODEL):
+        with _blame(FaultKind.MODEL):
             send({"whole": self._time_alone(self._whole, pace, sizes[0])})
             probes = self._floor, self._plan["calibration"]
             send({"probes": [self._time_alone(probe, pace, pace["size"]) for probe in probes]})
@@ -108,8 +112,8 @@ class Job:
         report = send if is_first else held_back.append
         alive = self._first_tensors()
         for turn in range(turns):
-            if turn:
-                with _blamed_on(FaultKind.MODEL):
+            if turn > 0:
+                with _blame(FaultKind.MODEL):
                     report({"whole": self._time_alone(self._whole, pace, sizes[turn])})
             indices = range(count * turn // turns, count * (turn + 1) // turns)
             self._time_slices(indices, alive, pace, report)
@@ -123,11 +127,11 @@ class Job:
             empty_calls[True] = self._load(self._floor).invoke
         # Other threads would fall asleep meanwhile, and have caches of their own.
         is_one_core = pace["alone"] and self.runtime.threads == 1 and not self.gpu
-        caches = Caches(self._plan["working_bytes"] * is_one_core)
+        caches = Caches(self._plan["working_bytes"] if is_one_core else 0)
         for index in indices:
             model, outputs, is_external = self._run_slice(index, alive, is_first)
             result: Message = {"slice": index}
-            with _blamed_on(FaultKind.SLICE, index):
+            with _blame(FaultKind.SLICE, index):
                 if pace["alone"]:
                     own_bytes = sum(size for _, _, size in self._plan["slices"][index]["parts"])
                     prepare = caches.preparer(model.views(), own_bytes)
@@ -137,11 +141,11 @@ class Job:
                     del prepare
             if is_first:
                 result["ran_by"] = "external" if is_external else model.ran_by()
-                result.update(self._facts(outputs))
+                result.update(self._check_outputs(outputs))
             report(result)
             del model, outputs
 
-    def _facts(self, outputs: Tensors) -> Message:
+    def _check_outputs(self, outputs: Tensors) -> Message:
         finals = [(outputs[i], self._expected.pop(i)) for i in outputs if i in self._expected]
         return {
             "shapes": {tensor: array.shape for tensor, array in outputs.items()},
@@ -152,7 +156,7 @@ class Job:
 
     def power(self, meter: Union[Meter, Counter], wanted: List[int], send: Send) -> None:
         send({"idle_w": meter.watts_during(lambda: time.sleep(meter.lag_s))})
-        with _blamed_on(FaultKind.MODEL):
+        with _blame(FaultKind.MODEL):
             send({"model_w": meter.watts_during(self._load(self._whole).invoke)})
         alive = self._first_tensors()
         for index in range(max(wanted, default=-1) + 1):
@@ -162,7 +166,7 @@ class Job:
             del model
 
     @contextmanager
-    def _short_of_memory(self, inputs: List[Any]) -> Iterator[None]:
+    def _detect_out_of_memory(self, inputs: List[Any]) -> Iterator[None]:
         """XNNPACK fails in the same words for a bad shape as for a failed allocation."""
         try:
             yield
@@ -177,10 +181,13 @@ class Job:
     def _run_slice(
         self, index: int, alive: Tensors, ask_external: bool = False
     ) -> Tuple[Any, Tensors, bool]:
-        """It runs on what the slices before it produced, here, and left in `alive`."""
+        """Runs a slice on the tensors that earlier slices left in `alive`, and updates `alive`.
+
+        Returns the loaded slice, its outputs, and whether the external delegate took it.
+        """
         piece = self._plan["slices"][index]
         memory.release()
-        with _blamed_on(FaultKind.SLICE, index):
+        with _blame(FaultKind.SLICE, index):
             inputs = [alive[i] for i in piece["inputs"]]
             content = self.files.model(piece, inputs)
             is_external = ask_external and self.runtime.is_external(content, inputs)
@@ -229,7 +236,7 @@ def _is_finite(array: Any) -> bool:
         return bool(array.dtype.kind != "f" or not array.size or array.max() < np.inf)
 
 
-def _some_of(array: Any) -> str:
+def _sample_values(array: Any) -> str:
     places = np.linspace(0, array.size - 1, min(array.size, _MOST_VALUES)).astype(int)
     return base64.b64encode(array.reshape(-1)[places].astype("<f4").tobytes()).decode()
 
@@ -239,7 +246,8 @@ def _are_floats(chained: Any, whole: Any) -> bool:
 
 
 @contextmanager
-def _blamed_on(kind: FaultKind, index: Optional[int] = None) -> Iterator[None]:
+def _blame(kind: FaultKind, index: Optional[int] = None) -> Iterator[None]:
+    """Turns the runtime's errors into a fault of this kind, unless memory ran out."""
     try:
         yield
     except (RuntimeError, ValueError) as error:

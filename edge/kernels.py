@@ -9,7 +9,7 @@ import numpy as np
 from . import memory
 from .runtime import Runtime
 
-# As a float32 it is 0.011, so nothing overflows or becomes subnormal.
+# Four of these bytes, as a float32, are 0.011, so nothing overflows or becomes subnormal.
 _FILL = b"\x3c"
 
 

@@ -22,21 +22,21 @@ _READ, _WRITE = 0, 1
 _LAYOUT_WORDS, _RANK_BITS = 17, 0x7F  # A layout is a rank, eight lengths and eight strides.
 _DTYPES = {1: "f4", 2: "i4", 3: "u1", 4: "i8", 6: "?", 7: "i2", 8: "c8", 9: "i1", 10: "f2"}
 _DTYPES.update({11: "f8", 12: "c16", 13: "u8", 16: "u4", 17: "u2"})
-_LEAVE_IT = ctypes.CFUNCTYPE(None, c_void_p)(lambda payload: None)  # Python frees the options.
+_NO_DESTRUCTOR = ctypes.CFUNCTYPE(None, c_void_p)(lambda payload: None)  # Python frees the options.
 
 
 class _Option(ctypes.Structure):
     _fields_ = (("tag", c_int64), ("type", c_int64), ("value", c_void_p))
 
 
-class _Event(ctypes.Structure):
+class _RawEvent(ctypes.Structure):
     _fields_ = (
         *(("tag", c_char_p), ("type", c_int), ("start_us", c_uint64), ("us", c_uint64)),
         *(("memory", c_size_t * 6), ("index", c_uint64), ("subgraph", c_uint64), ("source", c_int)),
     )
 
 
-class Event(NamedTuple):
+class ProfilerEvent(NamedTuple):
     name: str
     node: int  # the op's position in the file, or -1 inside a delegate
     microseconds: int
@@ -51,7 +51,7 @@ class LiteRt:
             _Option(_LIBRARY_FOLDER, _TEXT, ctypes.cast(self._folder, c_void_p)),
             _Option(_ACCELERATORS_TO_LOAD, _INTEGER, hardware),
         )
-        with _logged([]):
+        with _capture_log([]):
             self.environment = self.get("CreateEnvironment", 2, options)
 
     def call(self, name: str, *arguments: Any) -> None:
@@ -78,10 +78,10 @@ class Compiled:
         settings: Dict[str, str],
     ) -> None:
         self._litert, self._held = litert, [content]
-        self._made: List[Any] = []  # each handle, with the name of its type
+        self._handles: List[Any] = []  # each handle, with the name of its type
         self._output_types: List[Any] = []
         self.log: List[str] = []
-        with _logged(self.log):
+        with _capture_log(self.log):
             self._compile(content, hardware, settings)
             self._inputs, self._outputs = self._buffers("Input"), self._buffers("Output")
             for buffer, array in zip(self._inputs, inputs):
@@ -93,7 +93,7 @@ class Compiled:
         self._run = self._handle, c_size_t(0), counts[0], self._inputs, counts[1], self._outputs
 
     def __del__(self) -> None:
-        for kind, handle in reversed(self._made):
+        for kind, handle in reversed(self._handles):
             getattr(self._litert.library, "LiteRtDestroy" + kind)(handle)
 
     def invoke(self) -> None:
@@ -114,39 +114,40 @@ class Compiled:
         return bool(self._litert.get(name, self._handle, kind=c_bool).value)
 
     @contextmanager
-    def profiling(self, events: List[Event]) -> Iterator[None]:
-        """Adds those of the main graph, in order. A loop's own event includes its body's."""
+    def profiling(self, events: List[ProfilerEvent]) -> Iterator[None]:
+        """Appends the main graph's events, in order. A loop's own event includes its body's."""
         litert = self._litert
         profiler = litert.get("CompiledModelGetProfiler", self._handle)
         litert.call("StartProfiler", profiler)  # This drops the earlier events.
         yield
         litert.call("StopProfiler", profiler)
         count = litert.get("GetNumProfilerEvents", profiler, kind=c_int).value
-        events += [
-            Event(
-                each.tag.decode(errors="replace"), each.index if each.type == _NODE else -1, each.us
-            )
-            for each in litert.get("GetProfilerEvents", profiler, count, kind=_Event * (2 * count))[
-                :count
-            ]
-            if each.type in (_NODE, _INSIDE_A_DELEGATE) and not each.subgraph
-        ]
+        found = litert.get("GetProfilerEvents", profiler, count, kind=_RawEvent * (2 * count))
+        for each in found[:count]:
+            if each.type in (_NODE, _INSIDE_A_DELEGATE) and not each.subgraph:
+                node = each.index if each.type == _NODE else -1
+                events.append(ProfilerEvent(each.tag.decode(errors="replace"), node, each.us))
 
-    def _own(self, kind: str, function: str, *arguments: Any) -> Any:
-        self._made.append((kind, self._litert.get(function, *arguments)))
-        return self._made[-1][1]
+    def _create(self, kind: str, function: str, *arguments: Any) -> Any:
+        """Makes a handle of the type `kind`, which is destroyed with this model."""
+        self._handles.append((kind, self._litert.get(function, *arguments)))
+        return self._handles[-1][1]
 
     def _compile(self, content: bytes, hardware: int, settings: Dict[str, str]) -> None:
         litert, size = self._litert, c_size_t(len(content))
-        self._model = self._own("Model", "CreateModelFromBuffer", litert.environment, content, size)
-        options = self._own("Options", "CreateOptions")
+        self._model = self._create(
+            "Model", "CreateModelFromBuffer", litert.environment, content, size
+        )
+        options = self._create("Options", "CreateOptions")
         litert.call("SetOptionsHardwareAccelerators", options, hardware)
         for reader, text in settings.items():
             self._held.append(text.encode())
-            opaque = litert.get("CreateOpaqueOptions", reader.encode(), self._held[-1], _LEAVE_IT)
+            opaque = litert.get(
+                "CreateOpaqueOptions", reader.encode(), self._held[-1], _NO_DESTRUCTOR
+            )
             litert.call("AddOpaqueOptions", options, opaque)
         arguments = litert.environment, self._model, options
-        self._handle = self._own("CompiledModel", "CreateCompiledModel", *arguments)
+        self._handle = self._create("CompiledModel", "CreateCompiledModel", *arguments)
 
     def _buffers(self, side: str) -> Any:
         litert, first, buffers = self._litert, c_size_t(0), []
@@ -167,7 +168,7 @@ class Compiled:
                 f"GetCompiledModel{side}BufferRequirements", self._handle, first, position
             )
             maker = "CreateManagedTensorBufferFromRequirements"
-            buffers.append(self._own("TensorBuffer", maker, litert.environment, typed, needs))
+            buffers.append(self._create("TensorBuffer", maker, litert.environment, typed, needs))
         return (c_void_p * len(buffers))(*buffers)
 
     @contextmanager
@@ -182,8 +183,8 @@ class Compiled:
 
 
 @contextmanager
-def _logged(lines: List[str]) -> Iterator[None]:
-    """The adapter, the ops that it refuses and the cause of a failure go only to standard error."""
+def _capture_log(lines: List[str]) -> Iterator[None]:
+    """Captures standard error, where alone LiteRT names its adapter, refusals and failures."""
     with tempfile.TemporaryFile() as file:
         usual = os.dup(2)
         os.dup2(file.fileno(), 2)

@@ -29,7 +29,7 @@ class Lock:
         return True
 
     def remove(self) -> None:
-        with suppress(OSError):  # It may be another user's.
+        with suppress(OSError):  # The file may be another user's.
             os.unlink(self._path)
 
     def is_held_elsewhere(self) -> bool:

@@ -22,15 +22,17 @@ def available(with_swap: bool = True) -> Optional[int]:
     free, swap = (sensors.table_entry("/proc/meminfo", n) for n in ("MemAvailable", "SwapFree"))
     rooms = list(_left_by_cgroups())
     if free is not None:
-        rooms.append(1024 * (free + (swap or 0) * with_swap))
-    limit, mapped = resource.getrlimit(resource.RLIMIT_AS)[0], _own("VmSize")
+        if with_swap and swap:
+            free += swap
+        rooms.append(1024 * free)
+    limit, mapped = resource.getrlimit(resource.RLIMIT_AS)[0], _status_bytes("VmSize")
     if limit != resource.RLIM_INFINITY and mapped is not None:
         rooms.append(limit - mapped)
     return max(min(rooms), 0) if rooms else None
 
 
 def _left_by_cgroups() -> Iterator[int]:
-    """Each group's limit holds for those below it. Cached files give way, so count as free."""
+    """Each group's limit holds for the groups below it. Cached files give way, so count as free."""
     for line in (sensors.text(_OWN_CGROUPS) or "").splitlines():
         _, controllers, path = (line + "::").split(":")[:3]
         if controllers not in _CGROUP_FILES:
@@ -46,7 +48,7 @@ def _left_by_cgroups() -> Iterator[int]:
                 yield limit - used + sum(cached)
 
 
-def _own(name: str) -> Optional[int]:
+def _status_bytes(name: str) -> Optional[int]:
     kilobytes = sensors.table_entry("/proc/self/status", name)
     return None if kilobytes is None else 1024 * kilobytes
 
@@ -60,7 +62,7 @@ def can_take(size: int) -> bool:
 
 
 def peak() -> int:
-    highest = _own("VmHWM")
+    highest = _status_bytes("VmHWM")
     if highest is not None:
         return highest
     unit = 1 if sys.platform == "darwin" else 1024
@@ -68,7 +70,7 @@ def peak() -> int:
 
 
 def release() -> None:
-    """glibc keeps what a closed interpreter freed, and the next would come on top of it."""
+    """Returns freed memory to the system. glibc would keep what a closed interpreter used."""
     with suppress(ImportError, OSError, AttributeError):
         import ctypes
 

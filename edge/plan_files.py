@@ -25,10 +25,11 @@ class PlanFiles:
         self.model_bytes = os.path.getsize(paths["model"])
 
     def model(self, piece: Message, inputs: Sequence[Any]) -> Union[str, bytes]:
+        """The path of the model's file if the piece is that file, and else the piece's bytes."""
         return self._paths["model"] if piece["parts"] is None else self.content(piece, inputs)
 
     def content(self, piece: Message, inputs: Sequence[Any]) -> bytes:
-        """Its weights are not sent again, but taken from the model's own file."""
+        """A piece's flatbuffer. Its weights are not sent again, but read from the model's file."""
         content = io.BytesIO()
         for name, offset, size in piece["parts"]:
             with open(self._paths[name], "rb") as file:
@@ -40,7 +41,7 @@ class PlanFiles:
         return content.getvalue()
 
     def without_weights(self, piece: Message) -> Hashable:
-        """Equal for slices that differ only in those."""
+        """A key that is equal for slices that differ only in their weights."""
         return tuple(
             self._read(name, offset, size) if name != "model" or size <= _LARGEST_SETTING else size
             for name, offset, size in piece["parts"]
@@ -60,7 +61,7 @@ class PlanFiles:
 
 
 def _set_input_shapes(flatbuffer: memoryview, shapes: Sequence[Sequence[int]]) -> None:
-    """An accelerator takes them from the file, and cannot be resized afterwards."""
+    """An accelerator takes its input shapes from the file, and cannot be resized afterwards."""
 
     def number(at: int, form: str = "<i") -> int:
         return int(struct.unpack_from(form, flatbuffer, at)[0])

@@ -11,7 +11,10 @@ from . import sensors
 
 Reading = Callable[[], Optional[float]]  # in watts
 
-# Each of these feeds the board's other rails, so adding those to it would count them twice.
+_CHIPS = "/sys/bus/i2c/drivers/ina3221*/[0-9]*-*"
+_IIO = "/sys/bus/i2c/drivers/ina3221x/*/iio:device*"  # JetPack 4
+_HWMON = "/sys/bus/i2c/drivers/ina3221/*/hwmon/hwmon*"  # JetPack 5 and later
+# Each of these feeds the board's other rails, so adding the others would count them twice.
 _INPUT_RAILS = ("POM_5V_IN", "VDD_IN")
 # On an AGX Orin the first is a part of VIN_SYS_5V0. The second is not connected.
 _NOT_ADDED = ("VDDQ_VDD2_1V8AO", "NC")
@@ -19,9 +22,11 @@ _NOT_ADDED = ("VDDQ_VDD2_1V8AO", "NC")
 _OFFSET_W = 1.0
 _MOST_W = 10_000
 _LEAST_LAG_S, _MOST_LAG_S = 0.3, 30.0
-# After this many, and as many again of readings, their mean is within 2% of a step in the draw.
+# After a wait of this many time constants, and readings for as long again, the readings' mean is
+# within 2% of a step in the draw.
 _TIME_CONSTANTS = 3
-# JetPack 4's driver states none. This is its default, and what 512 of the shortest passes take.
+# JetPack 4's driver states no time constant. This is its default, which is what
+# 512 of the shortest passes take.
 _USUAL_TIME_CONSTANT_S = 0.43
 _SHORTEST_PASS_MS = 0.28  # One channel's two conversions.
 _SAMPLES = 8
@@ -67,13 +72,8 @@ def find_meter() -> Optional[Meter]:
 
 
 def has_unreadable_sensors() -> bool:
-    """NVIDIA's kernels may let only root into their folder, or read their files."""
+    """Whether there are power chips at all. NVIDIA's kernels may let only root read them."""
     return bool(glob(_CHIPS))
-
-
-_CHIPS = "/sys/bus/i2c/drivers/ina3221*/[0-9]*-*"
-_IIO = "/sys/bus/i2c/drivers/ina3221x/*/iio:device*"  # JetPack 4
-_HWMON = "/sys/bus/i2c/drivers/ina3221/*/hwmon/hwmon*"  # JetPack 5 and later
 
 
 class _Rail(NamedTuple):
@@ -83,7 +83,7 @@ class _Rail(NamedTuple):
 
 
 def _to_add_up(rails: List[_Rail]) -> List[_Rail]:
-    """Nothing if a chip or a name is hidden: that rail may be the one that feeds the others."""
+    """The rails to add up. None at all if a chip or a name is hidden: it may feed the others."""
     if len({rail.folder for rail in rails}) < len(glob(_CHIPS)) or not all(r.name for r in rails):
         return []
     return [rail for rail in rails if rail.name not in _NOT_ADDED]
@@ -125,7 +125,7 @@ def _product(files_in_thousandths: List[str]) -> Reading:
 
 
 def _pmic_watts() -> Optional[float]:
-    """A Raspberry Pi 5's. It leaves out what draws on 5 V directly, such as USB."""
+    """A Raspberry Pi 5's power, without what draws on 5 V directly, such as USB."""
     said = sensors.output_of("vcgencmd", "pmic_read_adc") or ""
     amperes = re.findall(r"(\w+)_A current\(\d+\)=(\d{1,3}\.\d+)A", said)
     volts = dict(re.findall(r"(\w+)_V volt\(\d+\)=(\d{1,3}\.\d+)V", said))

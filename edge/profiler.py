@@ -1,11 +1,11 @@
-"""Runs a whole model under LiteRT's profiler. It takes 68 MB, so none stays loaded."""
+"""Runs a whole model under LiteRT's profiler. A profiled model takes 68 MB, so none is kept."""
 
 import time
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Iterator, List, Optional
 
 from . import memory
-from .litert import Event
+from .litert import ProfilerEvent
 from .plan_files import PlanFiles
 from .runtime import Runtime
 from .stopwatch import burst, warm_up
@@ -14,12 +14,13 @@ from .wire import Fault, FaultKind, Message
 if TYPE_CHECKING:
     from .gpu import Gpu
 
-# Its event includes the profiler's many repeats of each kernel.
+# This node's event includes the profiler's many repeats of each kernel.
 _GPU_NODE = "LITERT_WEBGPU"
 _MOST_GPU_S = 1.0
 # Loading the profiler rests the vector units for long, and they need ten times the usual warm-up.
 _AFTER_LOADING = 10
-# They rest, and threads fall asleep, while events are read too. Only a short call notices.
+# The vector units rest, and threads fall asleep, while events are read too. That matters only
+# to a call shorter than this.
 _SHORT_CALL_MS = 10.0
 
 
@@ -27,8 +28,8 @@ def legend(runtime: Runtime, files: PlanFiles) -> List[List[str]]:
     """The names of the events between each fence and the next, on the CPU."""
     piece = files.plan["fenced"]
     fences, inputs = set(piece["fences"]), files.inputs(piece)
-    events: List[Event] = []
-    with _profiler_at_fault():
+    events: List[ProfilerEvent] = []
+    with _blame_profiler():
         runtime.litert()
         model = runtime.profiled(files.content(piece, inputs), inputs)
         with model.profiling(events):
@@ -44,13 +45,14 @@ def legend(runtime: Runtime, files: PlanFiles) -> List[List[str]]:
 
 
 def calls(runtime: Runtime, gpu: Optional["Gpu"], files: PlanFiles, pace: Message) -> Message:
+    """Profiles a round's calls of the whole model, and returns each event's time in each call."""
     piece = files.plan["bare"]
     inputs = files.inputs(piece)
     whole_ms: List[float] = []
-    profiles: List[List[Event]] = []
-    with _profiler_at_fault():
+    profiles: List[List[ProfilerEvent]] = []
+    with _blame_profiler():
         model = (gpu or runtime).profiled(files.content(piece, inputs), inputs)
-        if not gpu:  # There the profiler warms each kernel itself.
+        if not gpu:  # On a GPU, the profiler warms each kernel itself.
             model.invoke()
             warm_up(model.invoke, {**pace, "least_warm_s": _AFTER_LOADING * pace["least_warm_s"]})
         deadline = time.perf_counter() + (_MOST_GPU_S if gpu else float("inf"))
@@ -66,14 +68,19 @@ def calls(runtime: Runtime, gpu: Optional["Gpu"], files: PlanFiles, pace: Messag
         raise Fault(FaultKind.PROFILER, "the model's events differ from call to call")
     return {
         "names": [event.name for event in profiles[0]],
-        # A delegate rounds each time down to a microsecond, which takes off half of one on average.
-        "times_us": [[e.microseconds + 0.5 * (e.node < 0) for e in each] for each in profiles],
+        "times_us": [list(map(_unrounded_us, each)) for each in profiles],
         "whole_ms": [] if gpu else whole_ms,
     }
 
 
+def _unrounded_us(event: ProfilerEvent) -> float:
+    """A delegate rounds each time down to a microsecond, which takes off 0.5 on average."""
+    is_inside_a_delegate = event.node < 0
+    return event.microseconds + (0.5 if is_inside_a_delegate else 0.0)
+
+
 @contextmanager
-def _profiler_at_fault() -> Iterator[None]:
+def _blame_profiler() -> Iterator[None]:
     memory.release()
     try:
         yield

@@ -19,7 +19,7 @@ print("\\n" + json.dumps([[each.platform, each.device_kind] for each in jax.loca
 
 
 def versions(names: List[str]) -> Dict[str, str]:
-    """Of those that are installed. It imports none of them."""
+    """The versions of the named packages that are installed. None of them is imported."""
     found = {}
     with suppress(ImportError):  # Before Python 3.8.
         from importlib import metadata
@@ -31,7 +31,7 @@ def versions(names: List[str]) -> Dict[str, str]:
 
 
 def jax_devices() -> Message:
-    """From another process, which reserves none of a GPU's memory."""
+    """Lists JAX's devices in another process, which reserves none of a GPU's memory."""
     try:
         done = subprocess.run(
             [sys.executable, "-P", "-c", _LIST_DEVICES],
@@ -49,7 +49,7 @@ def jax_devices() -> Message:
 
 
 def run(entry: str, job: Message, paths: List[str], folder: Optional[str], send: Send) -> None:
-    """`entry` is `module:function`. What that sends can be longer than a line, so goes in parts."""
+    """Calls `entry`, a `module:function`. Its messages can exceed a line, so they go in parts."""
 
     def send_text(text: str) -> None:
         for start in range(0, len(text), _PART):

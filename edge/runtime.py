@@ -21,7 +21,7 @@ def installed() -> List[str]:
 
 
 def installed_litert() -> Optional[str]:
-    """Its version, without importing it, since a process can import only one."""
+    """The installed ai-edge-litert's version. It is not imported: a process can load only one."""
     found = importlib.util.find_spec(_PACKAGES[0])
     source = sensors.text(found.origin) if found and found.origin else None
     return sensors.first_match(r"^__version__ = .([\w.]+)", source)
@@ -39,15 +39,15 @@ class Loaded:
         return [self._interpreter.get_tensor(each["index"]) for each in details]
 
     def views(self) -> List[Callable[[], Any]]:
-        """Each gives the memory of an output or an input that is numbers."""
-        import numpy as np  # It may have come with the runtime.
+        """For each numeric output and input, a function that gives its memory as an array."""
+        import numpy as np  # NumPy may have come with the runtime.
 
         details = self._interpreter.get_output_details() + self._interpreter.get_input_details()
         numbers = [d for d in details if np.issubdtype(d["dtype"], np.number)]
         return [self._interpreter.tensor(each["index"]) for each in numbers]
 
     def ran_by(self) -> Optional[str]:
-        """None if this runtime does not say. An external delegate looks just like XNNPACK."""
+        """Which kernels run the model, if known. An external delegate looks just like XNNPACK."""
         try:
             kinds = [op["op_name"] for op in self._interpreter._get_ops_details()]
         except (AttributeError, ValueError):
@@ -59,7 +59,7 @@ class Runtime:
     def __init__(self, package: str, folder: Optional[str]) -> None:
         if folder:
             sys.path.insert(0, folder)
-        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads would spin beside the model.
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Idle BLAS threads would spin beside the model.
         if identity.platform_facts()["machine"] == "aarch64":
             # NumPy 1.19.5 dies of an illegal instruction on a Jetson without this.
             os.environ.setdefault("OPENBLAS_CORETYPE", "ARMV8")
@@ -81,13 +81,13 @@ class Runtime:
 
     def configure(self, threads: int, delegate: Optional[Message]) -> None:
         self.threads, self._delegate = threads, delegate
-        self._external()
+        self._load_delegates()
 
     def load(self, model: Union[str, bytes], inputs: Sequence[Any], **options: Any) -> Loaded:
-        """It holds its inputs, and has not run yet."""
+        """Loads a model from its path or its bytes, and sets its inputs without running it."""
         options["model_path" if isinstance(model, str) else "model_content"] = model
         interpreter = self._module.Interpreter(
-            num_threads=self.threads, experimental_delegates=self._external(), **options
+            num_threads=self.threads, experimental_delegates=self._load_delegates(), **options
         )
         details = interpreter.get_input_details()
         for detail, array in zip(details, inputs):
@@ -110,7 +110,7 @@ class Runtime:
         return {"xnnpack": f"num_threads = {self.threads}\n"}
 
     def litert(self, hardware: Optional[int] = None) -> "LiteRt":
-        """The first call decides which accelerators it has."""
+        """LiteRT's C API. The first call decides which accelerators are loaded."""
         from .litert import CPU, LIBRARY, TESTED, LiteRt
 
         if self._delegate:
@@ -129,7 +129,7 @@ class Runtime:
         return self._litert
 
     def is_external(self, model: Union[str, bytes], inputs: Sequence[Any]) -> bool:
-        """Whether the external delegate takes it."""
+        """Whether the external delegate takes the model."""
         if not self._delegate:
             return False
         resolvers, options = getattr(self._module, "OpResolverType", None), {}
@@ -137,8 +137,8 @@ class Runtime:
             options["experimental_op_resolver_type"] = resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         return self.load(model, inputs, **options).ran_by() == "xnnpack"
 
-    def _external(self) -> Optional[List[Any]]:
-        """A new one for each interpreter, since a delegate keeps the graph that it was given."""
+    def _load_delegates(self) -> Optional[List[Any]]:
+        """Loads the external delegate anew, since a delegate keeps the graph that it was given."""
         if not self._delegate:
             return None
         path = os.path.expanduser(self._delegate["path"])

@@ -13,7 +13,7 @@ _hung: Set[str] = set()
 
 
 def text(path: str) -> Optional[str]:
-    return _in_time(path, lambda: _read(path)) if os.path.exists(path) else None
+    return _read_in_time(path, lambda: _read(path)) if os.path.exists(path) else None
 
 
 def output_of(*command: str) -> Optional[str]:
@@ -23,7 +23,7 @@ def output_of(*command: str) -> Optional[str]:
     if not program:
         return None
     arguments = [program, *command[1:]]
-    return _in_time(
+    return _read_in_time(
         " ".join(command),
         lambda: subprocess.check_output(
             arguments, stderr=subprocess.DEVNULL, timeout=0.9 * _PATIENCE_S
@@ -44,7 +44,7 @@ def count(path: str) -> Optional[int]:
 
 def table_entry(path: str, name: str) -> Optional[int]:
     """The number after a name, in a file such as /proc/meminfo."""
-    found = first_match(rf"^{name}:?\s+([0-9]{{1,18}})", _without_a_thread(path))
+    found = first_match(rf"^{name}:?\s+([0-9]{{1,18}})", _read_at_once(path))
     return None if found is None else int(found)
 
 
@@ -59,14 +59,14 @@ def _read(path: str) -> bytes:
         return file.read(2**18) or b""
 
 
-def _without_a_thread(path: str) -> Optional[str]:
+def _read_at_once(path: str) -> Optional[str]:
     with suppress(OSError):
         return _read(path).decode(errors="replace")
     return None
 
 
-def _in_time(name: str, read: Callable[[], bytes]) -> Optional[str]:
-    """What hangs once is not asked again."""
+def _read_in_time(name: str, read: Callable[[], bytes]) -> Optional[str]:
+    """Reads in a thread, with a time limit. A source that hangs once is not read again."""
     if name in _hung:
         return None
     results: List[bytes] = []
@@ -87,4 +87,6 @@ def _in_time(name: str, read: Callable[[], bytes]) -> Optional[str]:
     thread.join(_PATIENCE_S)
     if thread.is_alive():
         _hung.add(name)
-    return (results[0].decode(errors="replace").strip("\0 \t\r\n") or None) if results else None
+    if not results:
+        return None
+    return results[0].decode(errors="replace").strip("\0 \t\r\n") or None

@@ -8,7 +8,7 @@ from typing import Callable, Iterator, List
 from .wire import Message
 
 Call = Callable[[], object]
-# The least op adds about a fifth to an empty call. Below this part of one, a result is noise.
+# The least op adds about a fifth to an empty call. Below this fraction of one, a result is noise.
 _RESOLUTION = 0.1
 
 
@@ -20,24 +20,24 @@ def warm_up(call: Call, pace: Message) -> None:
 
 
 def burst(call: Call, size: int) -> List[float]:
-    with _without_collecting():
-        return [round(_timed(call), 6) for _ in range(size)]
+    with _gc_disabled():
+        return [round(_time_call(call), 6) for _ in range(size)]
 
 
 def net_burst(call: Call, size: int, prepare: Call, empty_call: Call) -> List[float]:
-    """Less the time of a call that runs no op, which a model pays once and not for each op."""
+    """Times calls, less an empty call's time, which a model pays once and not for each op."""
     empty, full = [], []
-    with _without_collecting():
+    with _gc_disabled():
         for _ in range(size):
             prepare()
-            _timed(empty_call)  # Python's own code may have gone cold.
-            empty.append(_timed(empty_call))
-            full.append(_timed(call))
+            _time_call(empty_call)  # Python's own code may have gone cold.
+            empty.append(_time_call(empty_call))
+            full.append(_time_call(call))
     overhead = sorted(empty)[(size - 1) // 2]
     return [round(max(each - overhead, _RESOLUTION * overhead), 6) for each in full]
 
 
-def _timed(call: Call) -> float:
+def _time_call(call: Call) -> float:
     clock = time.perf_counter
     start = clock()
     call()
@@ -45,7 +45,7 @@ def _timed(call: Call) -> float:
 
 
 @contextmanager
-def _without_collecting() -> Iterator[None]:
+def _gc_disabled() -> Iterator[None]:
     gc.disable()
     try:
         yield

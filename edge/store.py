@@ -22,7 +22,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Store:
-    """Changed only under the lock."""
+    """The agent's folder. It is changed only while the machine's lock is held."""
 
     def __init__(self) -> None:
         # /tmp may be small, or refuse to run libraries.
@@ -30,15 +30,15 @@ class Store:
         self._files = self.folder / "files"
         self._checked: Set[str] = set()
 
-    def _own(self, name: str) -> Path:
-        """Servers can share a home folder, and each has only its own lock."""
+    def _own_path(self, name: str) -> Path:
+        """A path for this server alone: servers can share a home folder, but not a lock."""
         return self.folder / f"{name}-{os.uname().nodename}"
 
     def path(self, digest: str) -> str:
         return str(self._files / digest)
 
     def drop_damaged(self, crcs: Dict[str, int]) -> None:
-        """An SD card can change a file's bytes and leave its size."""
+        """Removes files whose CRC is wrong. An SD card can change a file and leave its size."""
         for digest in set(crcs) - self._checked:
             crc = 0
             with suppress(OSError):
@@ -51,7 +51,9 @@ class Store:
     def make_room(self, sizes: Dict[str, int]) -> List[str]:
         """Returns the files that are missing, having dropped the longest unused of the others."""
         with self._writing():
-            shutil.rmtree(str(self._own("work")), ignore_errors=True)  # It may link to them.
+            shutil.rmtree(
+                str(self._own_path("work")), ignore_errors=True
+            )  # It may link to the files.
             self._files.mkdir(parents=True, exist_ok=True)
             self._make_private()
             held = {file.name: file.stat() for file in self._files.iterdir()}
@@ -73,9 +75,9 @@ class Store:
         return missing
 
     def receive(self, digest: str, size: int, read: Callable[[int], bytes]) -> None:
-        import hashlib  # It loads OpenSSL, which most runs have no use for.
+        import hashlib  # hashlib loads OpenSSL, which most runs have no use for.
 
-        draft, found = self._own("incoming"), hashlib.sha256()
+        draft, found = self._own_path("incoming"), hashlib.sha256()
         try:
             with self._writing(), draft.open("wb") as file:
                 for start in range(0, size, _CHUNK):
@@ -100,7 +102,7 @@ class Store:
     def unpack_runtime(self, name: str, wheels: List[str]) -> None:
         import zipfile
 
-        draft = self._own("unpacking")
+        draft = self._own_path("unpacking")
         shutil.rmtree(str(draft), ignore_errors=True)
         try:
             with self._writing():
@@ -119,7 +121,7 @@ class Store:
 
     def lay_out(self, files: Dict[str, str], folder: str, others: Sequence[str] = ()) -> str:
         """Puts each file at its own path below a new root, with that working folder and others."""
-        root = self._own("work")
+        root = self._own_path("work")
         with self._writing():
             Path(f"{root}{folder}").mkdir(parents=True)
             for other in others:
@@ -145,7 +147,7 @@ class Store:
         """Closes a store that others can read, and all that is in it."""
         if self.folder.stat().st_mode & _GROUP_AND_OTHERS:
             for path in chain([self.folder.resolve()], self.folder.rglob("*")):
-                with suppress(FileNotFoundError):  # A server that shares it has removed that.
+                with suppress(FileNotFoundError):  # Another server has removed the path.
                     if not path.is_symlink():
                         path.chmod(stat.S_IMODE(path.stat().st_mode) & ~_GROUP_AND_OTHERS)
 
@@ -173,7 +175,7 @@ class Store:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        """What is created meanwhile is private."""
+        """Makes whatever is created meanwhile private, and turns an OSError into a fault."""
         umask = os.umask(_GROUP_AND_OTHERS)
         try:
             yield

@@ -1,6 +1,6 @@
 """Stands between the host and the worker, which can neither listen nor speak while an op runs.
 
-It sends the heartbeat, says how the worker died, and ends the worker when the host has gone.
+The supervisor sends the heartbeat, says how the worker died, and kills it once the host has gone.
 """
 
 import os
@@ -14,6 +14,7 @@ from typing import NoReturn, Optional
 from . import identity, sensors, wire
 from .wire import Death, FaultKind
 
+_STDIN, _STDOUT, _STDERR = 0, 1, 2
 _HEARTBEAT_S = 1.0
 # The host connects, and only then converts the model.
 _FIRST_REQUEST_S = 3600.0
@@ -41,7 +42,7 @@ def main(silence_s: float) -> None:
     os.close(requests)
     os.close(replies)
     try:
-        os.write(1, wire.encode({"done": identity.platform_facts()}))
+        os.write(_STDOUT, wire.encode({"done": identity.platform_facts()}))
         last_words = _relay(to_worker, from_worker, silence_s)
     finally:
         os.kill(pid, signal.SIGKILL)
@@ -65,22 +66,19 @@ def _report_death(status: int, kills_before: Optional[int]) -> wire.Message:
 
 def _relay(to_worker: int, from_worker: int, silence_s: float) -> Optional[bytes]:
     """Returns what is left to send if the worker ended, and None if the host did."""
-    for descriptor in (1, to_worker):
+    for descriptor in (_STDOUT, to_worker):
         os.set_blocking(descriptor, False)
     inbound, outbound, unfinished = bytearray(), bytearray(), b""
     sent = 1  # The platform's facts.
     deadline, next_beat = time.monotonic() + _FIRST_REQUEST_S, float("inf")
     while time.monotonic() < deadline:
         has_room = len(inbound) < _MOST_PENDING
-        readable, writable, _ = select.select(
-            [from_worker] + [0] * has_room,
-            [to_worker] * bool(inbound) + [1] * bool(outbound),
-            [],
-            _HEARTBEAT_S,
-        )
+        to_read = [from_worker, _STDIN] if has_room else [from_worker]
+        to_write = [pipe for pipe, data in ((to_worker, inbound), (_STDOUT, outbound)) if data]
+        readable, writable, _ = select.select(to_read, to_write, [], _HEARTBEAT_S)
         now = time.monotonic()
-        if 0 in readable:
-            heard = os.read(0, _CHUNK)
+        if _STDIN in readable:
+            heard = os.read(_STDIN, _CHUNK)
             if not heard:
                 return None
             inbound += heard
@@ -95,9 +93,9 @@ def _relay(to_worker: int, from_worker: int, silence_s: float) -> Optional[bytes
         if to_worker in writable:
             with suppress(BrokenPipeError, BlockingIOError):
                 del inbound[: os.write(to_worker, inbound[:_CHUNK])]
-        if 1 in writable:
+        if _STDOUT in writable:
             try:
-                del outbound[: os.write(1, outbound[:_CHUNK])]
+                del outbound[: os.write(_STDOUT, outbound[:_CHUNK])]
             except BlockingIOError:
                 pass
             except OSError:
@@ -112,16 +110,16 @@ def _relay(to_worker: int, from_worker: int, silence_s: float) -> Optional[bytes
 
 def _flush(data: bytes, patience_s: float) -> None:
     with suppress(OSError):
-        while data and select.select([], [1], [], patience_s)[1]:
-            data = data[os.write(1, data) :]
+        while data and select.select([], [_STDOUT], [], patience_s)[1]:
+            data = data[os.write(_STDOUT, data) :]
 
 
 def _work(requests: int, replies: int) -> NoReturn:
     try:
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             signal.signal(number, signal.SIG_DFL)
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(2, 1)  # What a runtime or a delegate prints is no reply.
+        os.dup2(os.open(os.devnull, os.O_RDONLY), _STDIN)
+        os.dup2(_STDERR, _STDOUT)  # What a runtime or a delegate prints is no reply.
         with suppress(ImportError, OSError, AttributeError):
             import ctypes
 

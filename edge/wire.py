@@ -78,7 +78,7 @@ def crc_of(path: str) -> int:
 
 
 def sealed(count: int, request: bytes = b"") -> bytes:
-    """A line of the host's, with a checksum. Without a request it is a heartbeat."""
+    """A line from the host, with a checksum. A line without a request is a heartbeat."""
     return b"%08x %d %s\n" % (zlib.crc32(request), count, request)
 
 
@@ -93,14 +93,15 @@ class Requests:
             if len(line) == LONGEST_LINE:
                 raise Fault(FaultKind.DAMAGED_REQUEST, f"it is over {LONGEST_LINE >> 20} MiB")
             request = line.split(b" ", 2)[-1][:-1]
-            self._count += bool(request)
+            if request:
+                self._count += 1
             if line != sealed(self._count, request):
                 raise Fault(FaultKind.DAMAGED_REQUEST, "a part of it was changed or lost")
             if request:
                 yield json.loads(request.decode())
 
     def read(self, size: int) -> bytes:
-        """Of a file. It gives less if a heartbeat comes, since the host has then sent it all."""
+        """Reads a part of a file. A heartbeat cuts that short, as the host has no more to send."""
         data, heartbeat = bytearray(), sealed(self._count)
         while len(data) < size and not data.endswith(heartbeat):
             chunk = self._source.read1(size - len(data))

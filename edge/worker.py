@@ -44,7 +44,7 @@ class _Worker:
         self._replies.flush()
 
     def answer(self, action: str, arguments: Message) -> bool:
-        """Whether it went well."""
+        """Runs the method `do_ACTION`, and sends its result or fault. Returns whether it worked."""
         try:
             self.send({"done": getattr(self, f"do_{action}")(**arguments)})
             return True
@@ -66,11 +66,12 @@ class _Worker:
                 self._meter = counters.rapl()
             except OSError as error:
                 no_meter = str(error)
+        meter = self._meter
         return {
             **identity.describe(),
             "packages": runtime.installed(),
             "litert": runtime.installed_litert(),
-            "meter": self._meter and {"source": self._meter.source, "lag_s": self._meter.lag_s},
+            "meter": {"source": meter.source, "lag_s": meter.lag_s} if meter else None,
             "has_unreadable_sensors": not self._meter and power.has_unreadable_sensors(),
             "no_meter": no_meter,
         }
@@ -97,7 +98,7 @@ class _Worker:
         self._store.unpack_runtime(name, wheels)
 
     def do_import_runtime(self, package: str, name: Optional[str], folder: Optional[str]) -> str:
-        """`name` is that of one in the store, and `folder` holds one elsewhere."""
+        """Imports from the store's runtime `name`, or from `folder`, or else what is installed."""
         folder = self._store.runtime_folder(name) if name else folder
         self._runtime = runtime.Runtime(package, folder)
         return self._runtime.name
@@ -116,7 +117,7 @@ class _Worker:
         return self._gpu.configure(dtype, base64.b64decode(small_sum))
 
     def do_open(self, files: Dict[str, str], threads: int, delegate: Optional[Message]) -> Message:
-        from .job import Job  # It imports NumPy, which may have come with the runtime.
+        from .job import Job  # Job needs NumPy, which may have come with the runtime.
         from .plan_files import PlanFiles
 
         assert self._runtime

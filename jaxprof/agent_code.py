@@ -1,4 +1,4 @@
-"""The agent's modules that are of use here too. Each is imported when it is first asked for.
+"""The agent's modules that the rest of jaxprof uses too. Each is imported on first use.
 
 They are installed as `jaxprof.edge`, but a type checker finds them where they lie, as `edge`.
 """

@@ -1,1 +1,1 @@
-"""SSH, and the line to the agent on another machine or on this one."""
+"""Other machines: SSH, the link to an agent there or on this machine, and Slurm's jobs."""

@@ -1,4 +1,4 @@
-"""Starts the agent, here or on a board, and asks it for things."""
+"""Starts the agent, here or on another machine, and sends it requests."""
 
 import base64
 import importlib.resources
@@ -40,7 +40,7 @@ class Agent:
         return self._link is not None and self._link.exit_status is None
 
     def connect(self) -> replies.Platform:
-        """A fresh process each time."""
+        """Starts a fresh agent process, and ends any earlier one."""
         if self._is_stopped:
             raise AgentFault(FaultKind.CLOSED, "")
         if self._link:
@@ -50,7 +50,8 @@ class Agent:
         if self.target.host:
             command = self._ssh.command(self.target, self._silence_s)
             greeting = f"{self._ssh.python or ''}\n".encode() + greeting
-            patience_s += _PASSWORD_S * can_ask()
+            if can_ask():
+                patience_s += _PASSWORD_S
         link = self._link = Link(command, greeting)
         try:
             return decode(replies.Platform, link.receive(patience_s).get("done"))
@@ -72,8 +73,8 @@ class Agent:
             fix = "Check that logging in there runs nothing that waits for input."
             return RequestError(cause, fix)
         if self.target.host:
-            return self._ssh.failure(self.target, link.complaints(), link.exit_status)
-        return RunError(f"The agent did not start.\n{link.complaints()}")
+            return self._ssh.failure(self.target, link.stderr_tail(), link.exit_status)
+        return RunError(f"The agent did not start.\n{link.stderr_tail()}")
 
     def ask(
         self,
@@ -84,8 +85,10 @@ class Agent:
         /,
         **arguments: Any,
     ) -> _Reply:
-        """Raises AgentFault. `events` is the dataclass of those that may come before the reply,
-        and what takes each. That raises ValueError for one that makes no sense.
+        """Sends one request, followed by `file`, and returns the reply. Raises AgentFault.
+
+        `events` has the dataclass of the events that may come before the reply, and their handler.
+        The handler raises ValueError for an event that makes no sense.
         """
         assert self._link
         self._link.send({"do": action, **arguments}, file)
@@ -93,7 +96,7 @@ class Agent:
             while True:
                 message = self._link.receive(self._silence_s)
                 if "fault" in message:
-                    failure = decode(replies.Failure, message)
+                    failure = decode(replies.FaultReport, message)
                     raise AgentFault(
                         failure.fault, failure.detail, failure.slice_index, failure.death
                     )
@@ -102,7 +105,8 @@ class Agent:
                 # A damaged `done` would pass for an empty event, and never come.
                 if not (events and message and message.keys() <= events[0].__annotations__.keys()):
                     raise ValueError("it was not asked for")
-                events[1](decode(events[0], message))
+                event_type, handle = events
+                handle(decode(event_type, message))
         except ValueError as error:
             raise AgentFault(FaultKind.GARBLED, str(error)) from None
         except LinkLost as lost:
@@ -111,12 +115,12 @@ class Agent:
             is_connection_sound = not self.target.host or (status > 0 and status != SSH_FAILED)
             if lost.kind is FaultKind.CLOSED and is_connection_sound:
                 raise AgentFault(FaultKind.KILLED, "") from None
-            said = self._link.complaints().strip().rpartition("\n")[2]
+            said = self._link.stderr_tail().strip().rpartition("\n")[2]
             last_words = "" if said.startswith("INFO: ") else said  # That is the runtime's log.
             raise AgentFault(lost.kind, lost.detail or last_words) from None
 
     def close(self) -> None:
-        """For good. May be called from any thread."""
+        """Ends the agent for good. May be called from any thread."""
         self._is_stopped = True
         if self._link:
             self._link.close()

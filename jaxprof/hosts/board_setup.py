@@ -1,4 +1,4 @@
-"""Gets a machine ready to measure: its turn, and the files that it lacks."""
+"""Gets a machine ready to measure: takes its lock, and sends the files that it lacks."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from jaxprof.hosts import replies
 from jaxprof.hosts.agent import Agent
 from jaxprof.hosts.faults import AgentFault, FaultKind
 
-# Told each stage.
+# Called with the name of each stage, to show progress.
 Report = Callable[[str], None]
 
 
@@ -21,7 +21,7 @@ class File:
 
     @cached_property
     def digest(self) -> str:
-        """Its name on a board."""
+        """The file's SHA-256, which is its name on a board."""
         return digest_of(self.path)
 
     @cached_property
@@ -30,7 +30,7 @@ class File:
 
 
 def take_turn(agent: Agent, report: Report) -> None:
-    """It lasts until the agent ends."""
+    """Waits for the machine's lock, which is then held until the agent ends."""
     if not agent.is_connected:
         agent.connect()
     if not agent.ask("lock", bool, wait=False):
@@ -39,7 +39,7 @@ def take_turn(agent: Agent, report: Report) -> None:
 
 
 def upload(agent: Agent, files: Mapping[str, File], report: Report) -> dict[str, str]:
-    """Returns where the agent finds each."""
+    """Sends the files that the machine lacks. Returns each file's path there, by its key."""
     if not agent.target.host:
         return {name: str(file.path.absolute()) for name, file in files.items()}
     distinct = {file.digest: file for file in files.values()}
@@ -48,14 +48,15 @@ def upload(agent: Agent, files: Mapping[str, File], report: Report) -> dict[str,
     room = agent.ask("make_room", replies.Room, sizes=sizes, crcs=crcs)
     if set(room.paths) != set(distinct):
         raise AgentFault(FaultKind.GARBLED, "it names other files")
-    for digest in filter(room.missing.__contains__, distinct):
-        report("Sending files")
-        agent.ask("receive", object, None, distinct[digest].path, digest=digest, size=sizes[digest])
+    for digest, file in distinct.items():
+        if digest in room.missing:
+            report("Sending files")
+            agent.ask("receive", object, None, file.path, digest=digest, size=sizes[digest])
     return {name: room.paths[file.digest] for name, file in files.items()}
 
 
 def unpack(agent: Agent, name: str, archives: Sequence[Path], report: Report) -> None:
-    """Into one folder of that name, which is kept there."""
+    """Sends the archives, and unpacks them into a folder called `name`, which the machine keeps."""
     files = {str(path): File(path) for path in archives}
     upload(agent, files, report)
     agent.ask("unpack_runtime", object, name=name, wheels=[file.digest for file in files.values()])

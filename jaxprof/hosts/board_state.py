@@ -11,25 +11,30 @@ def board_of(platform: Platform, found: Description, conditions: Sequence[Condit
     before, during = conditions[0], conditions[1:]
     clusters = list(zip(*(each.clocks for each in during or conditions), strict=False))
     governors = dict.fromkeys(clock.governor for clock in before.clocks if clock.governor)
-    says = before.slowed_by is not None or before.events
+    throttled = None  # unless the board has some way to tell
+    if slowdowns(conditions):
+        throttled = True
+    elif before.slowed_by is not None or before.events:
+        throttled = False
     return Board(
-        platform.machine,
-        platform.python,
-        found.model,
-        found.os,
-        found.cpu,
-        found.cores,
-        found.power_mode,
+        machine=platform.machine,
+        python=platform.python,
+        model=found.model,
+        os=found.os,
+        cpu=found.cpu,
+        cores=found.cores,
+        power_mode=found.power_mode,
         governor=" + ".join(governors) or None,
         clocks_mhz=[_lowest_mhz([clock.khz for clock in each]) for each in clusters],
         most_clocks_mhz=[_lowest_mhz([clock.most_khz for clock in each]) for each in clusters],
         temperature_before_c=before.temperature_c,
         temperature_after_c=during[-1].temperature_c if during else None,
-        throttled=True if slowdowns(conditions) else False if says else None,
+        throttled=throttled,
     )
 
 
 def slowdowns(conditions: Sequence[Condition]) -> list[str]:
+    """The causes of any throttling between the first condition and the last."""
     first, last = conditions[0], conditions[-1]
     causes = [cause for each in conditions for cause in each.slowed_by or ()]
     causes += [name for name, count in last.events.items() if count > first.events.get(name, count)]
@@ -46,6 +51,6 @@ def _lowest_mhz(readings: Sequence[int | None]) -> float | None:
 
 
 def machine_of(found: Description) -> dict[str, str]:
-    """Under the names that `machine_facts` has for this machine's."""
+    """A board's facts, under the names that `machine_facts` gives to this machine's."""
     facts = {"os": found.os, "cpu": found.cpu, "cores": found.cores}
     return {name: str(value) for name, value in facts.items() if value}

@@ -18,7 +18,7 @@ _STREAM_FIX = "Check that nothing in the board's login scripts reads or alters t
 
 
 class AgentFault(Exception):
-    """A fault as the agent or the link reported it. The caller knows what was being done."""
+    """A fault as the agent or the link reported it. `explain` makes an error of it."""
 
     def __init__(
         self,

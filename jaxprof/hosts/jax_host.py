@@ -31,7 +31,7 @@ _VARIABLES_OF_THE_PROGRAM = (
 
 class JaxHost:
     def __init__(self, target: Target, ssh: Ssh, model: ModelSpec, extra: Sequence[str]) -> None:
-        """Connects, and checks its Python. `extra` has further files and folders to send."""
+        """Connects, and checks the host's Python. `extra` has further paths to send."""
         self.target, self._model, self.files = target, model, files_of(model, extra)
         self._contents = {path.as_posix(): File(path) for path in self.files.files}
         self._agent, self._is_fresh = Agent(target, ssh), True
@@ -40,10 +40,12 @@ class JaxHost:
             self._packages = Packages.of(self._agent, weights)
         except BaseException as error:
             self.close()
-            raise (explain(target, error) if isinstance(error, AgentFault) else error) from None
+            if isinstance(error, AgentFault):
+                raise explain(target, error) from None
+            raise
 
     def close(self) -> None:
-        """It ends what runs there. May be called from any thread."""
+        """Ends whatever runs on the host. May be called from any thread."""
         self._agent.close()
 
     def connect(self) -> None:
@@ -59,8 +61,10 @@ class JaxHost:
         on_message: Callable[[Any], None],
         progress: Callable[[str, float], None],
     ) -> None:
-        """`job_of` is given the model with the paths that it has there. `on_message` is given JSON,
-        with this machine's paths again, and raises ValueError for any that makes no sense.
+        """Sends jaxprof and the model's files, and calls `entry`, a `module:function`, there.
+
+        `job_of` is given the model with the host's paths. `on_message` is given each JSON message,
+        with this machine's paths again, and raises ValueError for a message that makes no sense.
 
         Raises AgentFault, and RequestError if the model missed a file that this machine has.
         """
@@ -68,7 +72,8 @@ class JaxHost:
         def report(stage: str) -> None:
             progress(stage, 0.0)
 
-        agent, here, self._is_fresh = self._agent, Path.cwd().as_posix(), False
+        agent, here = self._agent, Path.cwd().as_posix()
+        self._is_fresh = False
         take_turn(agent, report)
         runtimes = self._packages.install(report)
         upload(agent, self._contents, report)
@@ -77,9 +82,9 @@ class JaxHost:
         root = agent.ask("lay_out", str, files=digests, folder=here, others=folders)
         variables = {x: os.environ[x] for x in _VARIABLES_OF_THE_PROGRAM if x in os.environ}
         agent.ask("set_environment", object, variables=variables)
-        as_typed: dict[str, str] = {}
+        as_typed: dict[str, str] = {}  # each path as the user gave it, by its path on the host
 
-        def there(text: str, is_required: bool) -> str:
+        def path_on_host(text: str, is_required: bool) -> str:
             path = local_path(text)
             if path and (is_required or path.as_posix() in self._contents):
                 as_typed[root + path.as_posix()] = text
@@ -87,7 +92,7 @@ class JaxHost:
             text = text.removeprefix(ON_HOST)
             return f"~/{text}" if is_required and not text.startswith(("/", "~")) else text
 
-        def take(document: Any) -> None:
+        def deliver(document: Any) -> None:
             try:
                 if not missed_files.check_report(document, self.files, self.target.label):
                     on_message(document)
@@ -104,10 +109,10 @@ class JaxHost:
             if sum(map(len, parts)) > _LONGEST_MESSAGE:
                 raise ValueError("it is longer than any run")
             if news.is_last:
-                text = _replaced("".join(parts), {**as_typed, root: ""})
+                text = _replace_paths("".join(parts), {**as_typed, root: ""})
                 parts.clear()
                 try:
-                    take(json.loads(text))
+                    deliver(json.loads(text))
                 except RecursionError:
                     raise ValueError("it is nested too deeply") from None
 
@@ -116,15 +121,16 @@ class JaxHost:
             object,
             (replies.News, on_news),
             entry=f"{missed_files.__name__}:run_and_report",
-            job={**job_of(with_paths(self._model, there)), "root": root, "entry": entry},
+            job={**job_of(with_paths(self._model, path_on_host)), "root": root, "entry": entry},
             runtimes=runtimes,
             paths=[root + each.as_posix() for each in self.files.roots if self.files.modules],
             folder=root + here if self.files.modules else None,
         )
 
 
-def _replaced(text: str, paths: Mapping[str, str]) -> str:
-    """In JSON's text."""
+def _replace_paths(text: str, paths: Mapping[str, str]) -> str:
+    """Replaces each key of `paths` by its value in JSON text, the longest first."""
     for old, new in sorted(paths.items(), key=lambda pair: -len(pair[0])):
-        text = text.replace(json.dumps(old)[1:-1], json.dumps(new)[1:-1]) if old else text
+        if old:
+            text = text.replace(json.dumps(old)[1:-1], json.dumps(new)[1:-1])
     return text

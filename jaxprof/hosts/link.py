@@ -1,4 +1,4 @@
-"""A process's pipes as a line to the agent. No read or write here can block for long."""
+"""The link to the agent, through a process's pipes. No read or write here can block for long."""
 
 import json
 import queue
@@ -16,7 +16,7 @@ from jaxprof.hosts.faults import AgentFault, FaultKind
 
 _PING_S = 1.0
 _CHUNK = 2**18
-_KEPT_COMPLAINTS = 2**14
+_KEPT_STDERR = 2**14
 _MOST_UNREAD = 256
 
 
@@ -30,10 +30,10 @@ class Link:
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe)
         self._outgoing: queue.Queue[tuple[bytes, Path | None] | None] = queue.Queue()
         self._incoming: queue.Queue[bytes | None] = queue.Queue(_MOST_UNREAD)
-        self._complaints = b""
+        self._stderr = b""
         self._greeting, self._received, self._is_closed = greeting, 0, False
-        self._listener = threading.Thread(target=self._keep_complaints, daemon=True)
-        self._listener.start()
+        self._stderr_reader = threading.Thread(target=self._read_stderr, daemon=True)
+        self._stderr_reader.start()
         for work in (self._write, self._read):
             threading.Thread(target=work, daemon=True).start()
 
@@ -46,32 +46,33 @@ class Link:
         self._outgoing.put((json.dumps(message).encode(), file))
 
     def receive(self, patience_s: float) -> dict[str, Any]:
-        """The next message that is no heartbeat. Each of those renews the patience."""
-        while (message := _parsed(self._next_line(patience_s))).keys() == {"sent"}:
+        """The next message that is no heartbeat. Each heartbeat restarts the wait."""
+        while (message := _parse(self._next_line(patience_s))).keys() == {"sent"}:
             if message["sent"] != self._received:
                 raise LinkLost(FaultKind.GARBLED, "a line was lost or added")
         self._received += 1
         return message
 
-    def complaints(self) -> str:
+    def stderr_tail(self) -> str:
         """The end of what the process wrote to standard error."""
-        self._listener.join(1.0)
-        return self._complaints.decode(errors="replace")
+        self._stderr_reader.join(1.0)
+        return self._stderr.decode(errors="replace")
 
     def close(self) -> None:
-        """The agent ends with its input. May be called from any thread."""
+        """Closes the agent's input, which ends the agent. May be called from any thread."""
         self._is_closed = True
         self._outgoing.put(None)
-        for end, patience_s in (
-            (None, 1.0),
-            (self._process.terminate, 2.0),
-            (self._process.kill, 9),
-        ):
-            with suppress(subprocess.TimeoutExpired):
-                if end:
-                    end()
-                self._process.wait(patience_s)
-                return
+        if not self._ends_within(1.0):
+            self._process.terminate()
+            if not self._ends_within(2.0):
+                self._process.kill()
+                self._ends_within(9.0)
+
+    def _ends_within(self, seconds: float) -> bool:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+            return True
+        return False
 
     def _next_line(self, patience_s: float) -> bytes:
         deadline = time.monotonic() + patience_s
@@ -112,7 +113,7 @@ class Link:
             request, path = item
             count += 1
             yield wire.sealed(count, request)
-            if path:  # If it cannot be read, the agent says that it is not whole.
+            if path:  # If the file cannot be read, the agent reports it as damaged.
                 with suppress(OSError), path.open("rb") as file:
                     yield from iter(partial(file.read, _CHUNK), b"")
 
@@ -129,14 +130,14 @@ class Link:
             with suppress(queue.Full):
                 return self._incoming.put(line, timeout=0.2)
 
-    def _keep_complaints(self) -> None:
+    def _read_stderr(self) -> None:
         assert self._process.stderr
         with self._process.stderr as pipe:
-            while line := pipe.readline(_KEPT_COMPLAINTS):
-                self._complaints = (self._complaints + line)[-_KEPT_COMPLAINTS:]
+            while line := pipe.readline(_KEPT_STDERR):
+                self._stderr = (self._stderr + line)[-_KEPT_STDERR:]
 
 
-def _parsed(line: bytes) -> dict[str, Any]:
+def _parse(line: bytes) -> dict[str, Any]:
     if len(line) == wire.LONGEST_LINE:
         raise LinkLost(FaultKind.GARBLED, f"it is over {wire.LONGEST_LINE >> 20} MiB")
     with suppress(ValueError, RecursionError):

@@ -69,7 +69,7 @@ def check_report(document: Any, files: ModelFiles, where: str) -> bool:
 
 
 def _refusal(missed: Mapping[Path, Lookup], files: ModelFiles, where: str) -> RequestError:
-    def described(path: Path) -> str:
+    def describe(path: Path) -> str:
         reason = files.held_back.get(path)
         return f"{shortened(path)} ({reason.value})" if reason else shortened(path)
 
@@ -83,6 +83,6 @@ def _refusal(missed: Mapping[Path, Lookup], files: ModelFiles, where: str) -> Re
         fix = f"Add --send {name}."
     return RequestError(
         f"On {where}, the model looked for what only this machine has: "
-        f"{first_few(list(map(described, missed)))}.",
+        f"{first_few(list(map(describe, missed)))}.",
         f"{fix} If the model is the same without it, add --send {ON_HOST}{name}.",
     )

@@ -11,7 +11,7 @@ UNREADABLE_SENSORS = (
 
 
 @dataclass(frozen=True)
-class Failure:
+class FaultReport:
     fault: FaultKind
     detail: str
     slice_index: int | None = None  # of the slice that failed
@@ -20,6 +20,8 @@ class Failure:
 
 @dataclass(frozen=True)
 class Platform:
+    """The facts that decide which wheels fit a machine."""
+
     machine: str
     python: str
     glibc: str | None
@@ -27,6 +29,8 @@ class Platform:
 
 @dataclass(frozen=True)
 class Meter:
+    """A power sensor, and how long its reading takes to follow a change."""
+
     source: str
     lag_s: float
 
@@ -41,12 +45,14 @@ class Description:
     packages: list[str]
     meter: Meter | None
     has_unreadable_sensors: bool
-    no_meter: str | None = None  # why RAPL cannot be read, if it was asked for
+    no_meter: str | None = None  # why RAPL cannot be read, if RAPL was asked for
     litert: str | None = None  # the version of ai-edge-litert that is installed
 
 
 @dataclass(frozen=True)
 class Resources:
+    """The agent's folder and its size, and what is free on the machine."""
+
     folder: str
     bytes: int
     free_bytes: int
@@ -57,6 +63,8 @@ class Resources:
 
 @dataclass(frozen=True)
 class Room:
+    """By digest: the files that must be sent, and the path that each file will have."""
+
     missing: list[str]
     paths: dict[str, str]
 
@@ -70,6 +78,8 @@ class Clock:
 
 @dataclass(frozen=True)
 class Condition:
+    """A machine's clocks, temperature and signs of throttling at one moment."""
+
     clocks: list[Clock]
     temperature_c: float | None
     slowed_by: list[str] | None  # None if the board does not say
@@ -84,7 +94,7 @@ class JaxDevices:
 
 @dataclass(frozen=True)
 class News:
-    """From jaxprof's own code on a host: a part of a message, or how far it has got."""
+    """From jaxprof's own code on a host: a part of a message, or the work's progress."""
 
     part: str | None = None
     is_last: bool = False

@@ -1,4 +1,4 @@
-"""The command that starts Python on a board through the system's ssh, and why it can fail."""
+"""The command that starts Python on a board through the system's ssh, and ssh's failures."""
 
 import math
 import os
@@ -48,22 +48,24 @@ class Ssh:
         if not shutil.which("ssh"):
             raise RequestError("There is no ssh program here.", "Install the OpenSSH client.")
         settings = [f"ConnectTimeout={math.ceil(silence_s)}", "RemoteCommand=none"]
-        # A shared connection is used, but not made: others on it would end with the run.
+        # A shared connection is used, but not made: the run's end would cut off its other users.
         settings += ["ControlMaster=no", "LogLevel=INFO"]  # A quieter ssh gives no causes.
-        settings += ["ClearAllForwardings=yes", *([] if can_ask() else ["BatchMode=yes"])]
+        settings.append("ClearAllForwardings=yes")
+        if not can_ask():
+            settings.append("BatchMode=yes")
         remote = f"exec sh -c '{_SCRIPT}' '{RUN_FIRST_LINE}'"
         options = [word for setting in settings for word in ("-o", setting)]
         return ["ssh", "-T", "-a", "-x", *options, *self._destination(target), remote]
 
     def _destination(self, target: Target) -> list[str]:
         given = {"-F": self.config, "-l": target.user, "-p": target.port}
-        options = [str(word) for pair in given.items() if pair[1] for word in pair]
+        options = [word for flag, value in given.items() if value for word in (flag, str(value))]
         return [*options, "--", str(target.host)]
 
     def failure(self, target: Target, said: str, status: int | None) -> RequestError:
         """Why the agent did not start, from what ssh or the board's shell said."""
         by_hand = shlex.join(["ssh", *(w for w in self._destination(target) if w != "--")])
-        name, last = target.label, next(iter(said.strip().splitlines()[-1:]), "")
+        name, last = target.label, said.strip().splitlines()[-1] if said.strip() else ""
         if NO_PYTHON in said:
             return RequestError(
                 f"{name} has no {self.python or 'Python'}.",
@@ -75,7 +77,8 @@ class Ssh:
                 f"Install a newer one there, and name it with {self.python_option}.",
             )
         # Any other status is that of the board's shell, whose words may be like ssh's.
-        for pattern, cause, fix in _CAUSES if status == SSH_FAILED else ():
+        causes = _CAUSES if status == SSH_FAILED else ()
+        for pattern, cause, fix in causes:
             if found := re.search(rf"^.*({pattern}).*$", said, re.MULTILINE):
                 quoted = found[0].strip(" @\r")
                 return RequestError(
@@ -93,6 +96,7 @@ def can_ask() -> bool:
     return os.isatty(0) and os.isatty(2)
 
 
+# What ssh prints, the cause with a place for the host, and the fix with one for an ssh command.
 _CAUSES = (
     (
         "REMOTE HOST IDENTIFICATION HAS CHANGED|Host key for .* has changed",

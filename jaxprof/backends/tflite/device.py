@@ -10,7 +10,6 @@ from jaxprof.backends.protocol import CaseSpec, CutShort, Progress
 from jaxprof.backends.tflite.deployable import Deployable
 from jaxprof.backends.tflite.runtime import NAME, target_of
 from jaxprof.backends.tflite.timing.cases import measured_case
-from jaxprof.backends.tflite.timing.credit import Credit
 from jaxprof.backends.tflite.timing.faults import explain
 from jaxprof.backends.tflite.timing.gpu_setup import start_gpu, vulkan_devices
 from jaxprof.backends.tflite.timing.peak_kernels import AgentKernels
@@ -18,6 +17,7 @@ from jaxprof.backends.tflite.timing.readings import NoProfiler, Readings
 from jaxprof.backends.tflite.timing.replies import VulkanDevice, Whole
 from jaxprof.backends.tflite.timing.rounds import Rounds, time_whole
 from jaxprof.backends.tflite.timing.runtime_setup import RuntimeSetup
+from jaxprof.backends.tflite.timing.slice_rows import SliceRows
 from jaxprof.errors import JaxprofError, RunError
 from jaxprof.hosts import replies
 from jaxprof.hosts.agent import Agent
@@ -46,7 +46,7 @@ class TFLiteDevice:
         assert target
         self._agent = Agent(target, Ssh.of(spec.edge.ssh_config, spec.edge.board_python))
         self._machine: _Machine | None = None
-        self._ready_for: str | None = None  # an accelerator
+        self._ready_for: str | None = None  # the name of the accelerator that is set up
         self._is_fresh = True
 
     def close(self) -> None:
@@ -61,7 +61,7 @@ class TFLiteDevice:
             raise explain(self._agent.target, fault) from None
 
     def set_up(self, spec: CaseSpec, sampling: Sampling, progress: Progress) -> None:
-        """Each accelerator has its own runtime, and so its own process."""
+        """Takes the machine's lock and imports a runtime. Each accelerator gets its own process."""
         agent, accelerator = self._agent, spec.accelerator
         assert accelerator
         if self._ready_for == accelerator.name:
@@ -88,7 +88,12 @@ class TFLiteDevice:
             raise RunError(error.cause, error.fix) from None  # No smaller case would fare better.
         if sampling.assumed_watts is not None:
             found = replace(found, meter=None, has_unreadable_sensors=False)
-        self._machine = _Machine(found, str(runtime), list(dict.fromkeys(setup.rejected)), at_rest)
+        self._machine = _Machine(
+            description=found,
+            runtime=str(runtime),
+            rejected_runtimes=list(dict.fromkeys(setup.rejected)),
+            at_rest=at_rest,
+        )
         self._ready_for = accelerator.name
 
     def measure(
@@ -105,7 +110,7 @@ class TFLiteDevice:
         agent = self._agent
         readings = Readings(len(deployable.slices), sampling.alone, no_profiler=no_profiler)
 
-        def measured() -> Case:
+        def make_case() -> Case:
             setting = self.placed(deployable.case, spec, readings.conditions)
             return measured_case(deployable, setting, readings)
 
@@ -116,19 +121,21 @@ class TFLiteDevice:
             job = self._job(files, spec, progress)
             rounds = Rounds(agent, deployable, sampling, readings, progress)
             rounds.measure(job, self._machine.description.meter)
-            case = measured()
+            case = make_case()
             if readings.adapter:  # The small kernels show only what a CPU can do.
                 return case
             kernels = AgentKernels(agent, _identity(case, spec))
             return replace(case, peaks=peaks_for(case, kernels, progress))
         except AgentFault as fault:
-            self._ready_for = None  # The system may have killed it for memory.
-            if readings.has_used_profiler and (why := _of_the_profiler(fault)):
+            self._ready_for = None  # The system may have killed the agent for memory.
+            if readings.has_used_profiler and (why := _blame_profiler(fault)):
                 return self.measure(deployable, files, spec, sampling, progress, why)
-            reason = explain(agent.target, fault, Credit(deployable, {}, None).owners)
+            reason = explain(agent.target, fault, SliceRows(deployable, {}, None).owners)
         except KeyboardInterrupt as interrupt:
             reason = interrupt
-        raise CutShort(measured(), reason) if readings.first_events else reason
+        if readings.first_events:
+            raise CutShort(make_case(), reason)
+        raise reason
 
     def whole(
         self, files: Mapping[str, File], spec: CaseSpec, seconds: float, with_outputs: bool
@@ -145,13 +152,13 @@ class TFLiteDevice:
 
     def _job(self, files: Mapping[str, File], spec: CaseSpec, progress: Progress) -> dict[str, Any]:
         edge, paths = spec.edge, upload(self._agent, files, lambda stage: progress(stage, 0.0))
-        delegate = edge.delegate and {"path": edge.delegate, "options": edge.delegate_args}
+        delegate = {"path": edge.delegate, "options": edge.delegate_args} if edge.delegate else None
         return {"files": paths, "threads": spec.threads, "delegate": delegate}
 
     def placed(
         self, case: Case, spec: CaseSpec, conditions: Sequence[replies.Condition] = ()
     ) -> Case:
-        """With all that is known of where it ran. Without `conditions`, it did not run."""
+        """Adds what is known of the machine to a case. A case with no `conditions` never ran."""
         machine, target = self._machine, self._agent.target
         assert machine and spec.accelerator
         found, warnings = machine.description, list(case.warnings)
@@ -184,12 +191,17 @@ def _dtype_on_gpu(spec: CaseSpec) -> str:
     return "float16" if spec.accelerator.is_gpu and is_half else "float32"
 
 
-def _of_the_profiler(fault: AgentFault) -> NoProfiler | None:
-    """A profiler can damage memory, so that the crash comes later. Without it, all may go well."""
+def _blame_profiler(fault: AgentFault) -> NoProfiler | None:
+    """Why to try again without the profiler, or None if the fault cannot be the profiler's.
+
+    A profiler can damage memory, so that the crash comes later.
+    """
     if fault.is_crash:
-        return NoProfiler(f"the agent crashed with the profiler on ({fault.brief})", True)
+        return NoProfiler(
+            f"the agent crashed with the profiler on ({fault.brief})", has_crashed=True
+        )
     if fault.kind is FaultKind.OUT_OF_MEMORY:
-        return NoProfiler("there is too little memory for the profiler", True)
+        return NoProfiler("there is too little memory for the profiler", has_crashed=True)
     return NoProfiler(fault.brief) if fault.kind is FaultKind.PROFILER else None
 
 

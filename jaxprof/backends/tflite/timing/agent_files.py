@@ -1,4 +1,4 @@
-"""Writes what the agent needs beside the model. edge/job.py reads it.
+"""Writes what the agent needs beside the model. edge/plan_files.py reads the result.
 
 The same model always gives the same bytes, so that a board need not be sent them twice.
 """
@@ -24,25 +24,25 @@ def write_agent_files(deployable: Deployable, folder: Path) -> dict[str, Path]:
     files = {"model": deployable.file.path, "data": folder / "data", "plan": folder / "plan"}
     last_user = deployable.last_users
     with files["data"].open("wb") as file:
-        data = _Data(file, deployable.file)
+        data = _DataFile(file, deployable.file)
         fed = {
-            "arrays": list(map(data.array, deployable.inputs)),
+            "arrays": list(map(data.add_array, deployable.inputs)),
             "inputs": graph.subgraph.inputs,
             "outputs": graph.subgraph.outputs,
         }
-        bare = data.model(whole(graph))
+        bare = data.add_model(whole(graph))
         with_fences, fences = fenced(graph, [last for _, last in deployable.stretches[:-1]])
         plan = {
             "whole": {"parts": bare if graph.index else None, **fed},  # None is the file itself.
             "bare": {"parts": bare, **fed},
-            "fenced": {"parts": data.model(with_fences), "fences": fences, **fed},
+            "fenced": {"parts": data.add_model(with_fences), "fences": fences, **fed},
             **{
-                name: {"parts": data.model(model), "arrays": [data.array(x)]}
+                name: {"parts": data.add_model(model), "arrays": [data.add_array(x)]}
                 for name, (model, x) in probes().items()
             },
             "slices": [
                 {
-                    "parts": data.model(
+                    "parts": data.add_model(
                         cut(graph, sorted(each.ops + each.helpers), each.inputs, each.outputs)
                     ),
                     "inputs": each.inputs,
@@ -59,28 +59,30 @@ def write_agent_files(deployable: Deployable, folder: Path) -> dict[str, Path]:
             },
         }
     files["plan"].write_text(json.dumps(plan, separators=(",", ":")))
-    return files | (
-        {"references": deployable.file.path.with_name(REFERENCES)} if conversion else {}
-    )
+    if conversion:
+        files["references"] = deployable.file.path.with_name(REFERENCES)
+    return files
 
 
-class _Data:
+class _DataFile:
+    """Appends arrays and models to the data file, and says where in which file their bytes lie."""
+
     def __init__(self, file: BinaryIO, model: ModelFile) -> None:
         self._file, self._model = file, model
 
-    def array(self, array: Any) -> dict[str, Any]:
-        _, offset, size = self._written(array.tobytes())
+    def add_array(self, array: Any) -> dict[str, Any]:
+        _, offset, size = self._write(array.tobytes())
         where = {"file": "data", "offset": offset, "size": size}
         return {**where, "dtype": array.dtype.str, "shape": array.shape}
 
-    def model(self, model: Any) -> list[tuple[str, int, int]]:
+    def add_model(self, model: Any) -> list[tuple[str, int, int]]:
         """Weights that lie in the model's own file are only pointed to."""
         return [
             ("model", self._model.offset_of(part), part.size)
             if isinstance(part, np.ndarray) and np.may_share_memory(part, self._model.content)
-            else self._written(bytes(part))
+            else self._write(bytes(part))
             for part in parts_of(model)
         ]
 
-    def _written(self, content: bytes) -> tuple[str, int, int]:
+    def _write(self, content: bytes) -> tuple[str, int, int]:
         return "data", self._file.tell(), self._file.write(content)

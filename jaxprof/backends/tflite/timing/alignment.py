@@ -13,8 +13,10 @@ Legend = Sequence[tuple[str, int]]  # each name with its slice
 
 @dataclass(frozen=True)
 class Origin:
+    """The slices that an event may have come from."""
+
     slices: tuple[int, ...] = ()
-    # It does the work of all of them. If not, it is one's, and which is unknown.
+    # Whether the event does the work of all the slices. If not, it is one unknown slice's.
     is_all: bool = True
 
 
@@ -39,7 +41,7 @@ def align(legend: Legend, events: Sequence[str]) -> list[Origin]:
 
 
 def _anchors(*sides: dict[int, str]) -> list[tuple[int, int]]:
-    """Pairs the places of the names that both have equally often, if they come in one order."""
+    """Pairs the positions of the names that both sides have equally often and in one order."""
     ours, theirs = (Counter(side.values()) for side in sides)
     kept = [{i: name for i, name in side.items() if ours[name] == theirs[name]} for side in sides]
     is_in_order = list(kept[0].values()) == list(kept[1].values())
@@ -47,15 +49,16 @@ def _anchors(*sides: dict[int, str]) -> list[tuple[int, int]]:
 
 
 def _in_a_gap(legend: Legend, events: Sequence[str]) -> Iterator[Origin]:
-    everyone = tuple(dict.fromkeys(index for _, index in legend))
+    """The origins of the events between two anchors, given the legend between those anchors."""
+    all_slices = tuple(dict.fromkeys(index for _, index in legend))
     named: dict[str, dict[int, None]] = {}
     for name, index in legend:
         named.setdefault(name, {})[index] = None
-    namesakes = {name: tuple(indices) for name, indices in named.items()}
+    slices_by_name = {name: tuple(indices) for name, indices in named.items()}
     for name in events:
         if len(events) > len(legend):  # Some are the work of no slice here.
             yield Origin()
-        elif name in namesakes:
-            yield Origin(namesakes[name], is_all=len(namesakes[name]) == 1)
+        elif name in slices_by_name:
+            yield Origin(slices_by_name[name], is_all=len(slices_by_name[name]) == 1)
         else:
-            yield Origin(everyone, is_all=len(events) == 1 or len(everyone) == 1)
+            yield Origin(all_slices, is_all=len(events) == 1 or len(all_slices) == 1)

@@ -1,4 +1,4 @@
-"""Makes a `Case` of what the agent measured, and says what is doubtful in it."""
+"""Makes a `Case` of what the agent measured, with warnings for what is doubtful."""
 
 import math
 import time
@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from jaxprof.backends.tflite.deployable import Deployable
 from jaxprof.backends.tflite.timing import gpu_facts
-from jaxprof.backends.tflite.timing.credit import Credit, SliceResult
 from jaxprof.backends.tflite.timing.in_model import InModel
 from jaxprof.backends.tflite.timing.profiled_events import slice_times
 from jaxprof.backends.tflite.timing.readings import Readings
+from jaxprof.backends.tflite.timing.slice_rows import SliceResult, SliceRows
 from jaxprof.errors import first_few
 from jaxprof.hosts.board_state import slowdowns
 from jaxprof.results.profile import Case, Notice
@@ -21,13 +21,15 @@ _CHAIN_TOLERANCE = 0.02
 
 
 def measured_case(deployable: Deployable, setting: Case, readings: Readings) -> Case:
-    """`setting` is the deployable's case, with all that is known of where it ran."""
+    """`setting` is the deployable's case, with all that is known of the machine."""
     assert readings.opened and setting.deployment
     opened = readings.opened
-    credit = Credit(deployable, dict(_results(deployable, readings)), readings.model_w)
-    rows, tracing = credit.rows(readings.times_alone), None
+    slice_rows = SliceRows(deployable, dict(_slice_results(deployable, readings)), readings.model_w)
+    rows, tracing = slice_rows.rows(readings.times_alone), None
     if readings.profiles:
-        rows, tracing = InModel(deployable, readings, credit.owners, credit.kernels).fill(rows)
+        rows, tracing = InModel(deployable, readings, slice_rows.owners, slice_rows.kernels).fill(
+            rows
+        )
     floor, calibration = map(Timing.of, readings.probes)
     chained = [d.most for e in readings.first_events.values() for d in e.against_whole]
     error = deployable.conversion.error if deployable.conversion else None
@@ -41,6 +43,9 @@ def measured_case(deployable: Deployable, setting: Case, readings: Readings) -> 
         conversion_error=error if error is not None and math.isfinite(error) else None,
         measuring_ms=round(1000 * (time.monotonic() - readings.start), 3),
     )
+    power = setting.power
+    if power:
+        power = replace(power, idle_w=readings.idle_w, model_w=readings.model_w)
     case = replace(
         setting,
         rows=rows,
@@ -50,17 +55,16 @@ def measured_case(deployable: Deployable, setting: Case, readings: Readings) -> 
         calibration=calibration,
         output_error=max((error for error in chained if error is not None), default=None),
         deployment=deployment,
-        power=setting.power
-        and replace(setting.power, idle_w=readings.idle_w, model_w=readings.model_w),
-        notes=[*setting.notes, *_notes(deployable, credit)],
+        power=power,
+        notes=[*setting.notes, *_notes(deployable, slice_rows)],
     )
-    warnings = [*case.warnings, *_results_differ(case, deployable, readings, credit)]
-    warnings += _device(case, readings)
-    case = _without_profiler(replace(case, warnings=warnings), readings)
-    return gpu_facts.added(case, readings, credit.owners) if readings.adapter else case
+    warnings = [*case.warnings, *_output_warnings(case, deployable, readings, slice_rows)]
+    warnings += _device_warnings(case, readings)
+    case = _note_missing_profiler(replace(case, warnings=warnings), readings)
+    return gpu_facts.add_to(case, readings, slice_rows.owners) if readings.adapter else case
 
 
-def _results(deployable: Deployable, readings: Readings) -> Iterator[tuple[int, SliceResult]]:
+def _slice_results(deployable: Deployable, readings: Readings) -> Iterator[tuple[int, SliceResult]]:
     placement = readings.placement
     in_model = {} if readings.times_alone else slice_times(deployable, readings)
     for index, event in readings.first_events.items():
@@ -68,23 +72,23 @@ def _results(deployable: Deployable, readings: Readings) -> Iterator[tuple[int, 
         ran_by = event.ran_by
         if placement and index in placement.on_gpu:
             ran_by = "gpu" if placement.is_certain else None
-            if index in placement.refused:  # Alone, it ran on the CPU.
+            if index in placement.refused:  # The slice ran on the CPU when it was alone.
                 bursts = []
         yield (
             index,
             SliceResult(
-                bursts,
-                ran_by,
-                {int(tensor): shape for tensor, shape in event.shapes.items()},
-                {int(tensor): (found.rms, found.most) for tensor, found in event.errors.items()},
-                readings.watts.get(index),
-                Timing.of(bursts).median_ms or in_model.get(index, 0.0),
+                bursts=bursts,
+                ran_by=ran_by,
+                shapes={int(tensor): shape for tensor, shape in event.shapes.items()},
+                errors={int(tensor): found for tensor, found in event.errors.items()},
+                watts=readings.watts.get(index),
+                time_ms=Timing.of(bursts).median_ms or in_model.get(index, 0.0),
             ),
         )
 
 
-def _notes(deployable: Deployable, credit: Credit) -> Iterator[str]:
-    pairs = zip(deployable.slices, credit.owners, strict=True)
+def _notes(deployable: Deployable, slice_rows: SliceRows) -> Iterator[str]:
+    pairs = zip(deployable.slices, slice_rows.owners, strict=True)
     if groups := [owner for piece, owner in pairs if piece.is_group]:
         yield f"Ops that pass state to each other are timed as one group: {first_few(groups)}."
     references = deployable.conversion.references if deployable.conversion else []
@@ -95,7 +99,7 @@ def _notes(deployable: Deployable, credit: Credit) -> Iterator[str]:
         )
 
 
-def _without_profiler(case: Case, readings: Readings) -> Case:
+def _note_missing_profiler(case: Case, readings: Readings) -> Case:
     if not (why := readings.no_profiler):
         return case
     message = f"There are no in-model times: {why.reason}."
@@ -105,29 +109,29 @@ def _without_profiler(case: Case, readings: Readings) -> Case:
     return replace(case, warnings=[*case.warnings, Notice("no-profiler", message, advice)])
 
 
-def _results_differ(
-    case: Case, deployable: Deployable, readings: Readings, credit: Credit
+def _output_warnings(
+    case: Case, deployable: Deployable, readings: Readings, slice_rows: SliceRows
 ) -> Iterator[Notice]:
     events = sorted(readings.first_events.items())
     # Inside a layer, a `where` may yet discard an infinity.
-    last = {owner: index for index, owner in enumerate(credit.owners)}
+    last = {owner: index for index, owner in enumerate(slice_rows.owners)}
     outputs = set(deployable.graph.subgraph.outputs)
-    spoilt = [i for i, event in events if event.is_finite is False]
-    reaches_output = any(outputs.intersection(deployable.slices[i].outputs) for i in spoilt)
+    not_finite = [i for i, event in events if event.is_finite is False]
+    reaches_output = any(outputs.intersection(deployable.slices[i].outputs) for i in not_finite)
     if lost := [i for i, event in events if not all(d.finite for d in event.errors.values())]:
         yield Notice(
             "not-finite",
-            f"From {credit.owners[lost[0]]} on, the device gives NaN or infinity, unlike JAX.",
+            f"From {slice_rows.owners[lost[0]]} on, the device gives NaN or infinity, unlike JAX.",
             "Those errors are shown as unknown. Try without --quantize or --delegate.",
-            layers=(credit.owners[lost[0]],),
+            layers=(slice_rows.owners[lost[0]],),
         )
-    elif reaches_output and (lost := [i for i in spoilt if i in last.values()]):
+    elif reaches_output and (lost := [i for i in not_finite if i in last.values()]):
         yield Notice(
             "not-finite",
-            f"{credit.owners[lost[0]]} is the first layer to give a NaN or an infinity, and real "
-            "data may take a different time.",
+            f"{slice_rows.owners[lost[0]]} is the first layer to give a NaN or an infinity, and "
+            "real data may take a different time.",
             "Give real data with --input FILE.npy.",
-            layers=(credit.owners[lost[0]],),
+            layers=(slice_rows.owners[lost[0]],),
         )
     if (case.output_error or 0) > _CHAIN_TOLERANCE:
         yield Notice(
@@ -139,7 +143,7 @@ def _results_differ(
         )
 
 
-def _device(case: Case, readings: Readings) -> Iterator[Notice]:
+def _device_warnings(case: Case, readings: Readings) -> Iterator[Notice]:
     assert case.board and case.deployment
     if causes := slowdowns(readings.conditions):
         yield Notice(

@@ -57,7 +57,7 @@ def _unloadable(where: str, detail: str) -> RequestError:
             "float values, as in --quantize dynamic and int4.",
             "Use --quantize int8 or fp16, which it runs, or a Python that has ai-edge-litert.",
         )
-    detail = re.split(r"\.(?=[a-z]\w+ )", detail)[0]  # It repeats itself for each tensor.
+    detail = re.split(r"\.(?=[a-z]\w+ )", detail)[0]  # The runtime repeats itself for each tensor.
     is_too_new = "Didn't find op" in detail or ("out of range" in detail and "builtin" in detail)
     return RequestError(
         f"The runtime on {where} cannot run the model: {detail}.",

@@ -10,7 +10,7 @@ from jaxprof.errors import first_few
 from jaxprof.results.profile import Case, Notice, Row
 
 
-def added(case: Case, readings: Readings, owners: Sequence[str]) -> Case:
+def add_to(case: Case, readings: Readings, owners: Sequence[str]) -> Case:
     """`case.dtype` is the type that was asked for, and `owners` has the row of each slice."""
     adapter, opened, placement = readings.adapter, readings.opened, readings.placement
     assert adapter and opened and placement and case.deployment
@@ -25,20 +25,24 @@ def added(case: Case, readings: Readings, owners: Sequence[str]) -> Case:
     return replace(
         case,
         rows=[
-            _typed(row, adapter) if {row.layer, row.fused_into} & on_gpu else row
+            _with_gpu_dtype(row, adapter) if {row.layer, row.fused_into} & on_gpu else row
             for row in case.rows
         ],
         dtype=adapter.dtype if case.dtype == "float16" else case.dtype,
         deployment=deployment,
-        warnings=[*case.warnings, *_of_adapter(case, adapter), *_fallback(placement, owners)],
+        warnings=[
+            *case.warnings,
+            *_adapter_warnings(case, adapter),
+            *_fallback_warnings(placement, owners),
+        ],
     )
 
 
-def _typed(row: Row, adapter: Adapter) -> Row:
+def _with_gpu_dtype(row: Row, adapter: Adapter) -> Row:
     return replace(row, compute_dtype=adapter.dtype) if row.compute_dtype == "float32" else row
 
 
-def _of_adapter(case: Case, adapter: Adapter) -> Iterator[Notice]:
+def _adapter_warnings(case: Case, adapter: Adapter) -> Iterator[Notice]:
     if adapter.is_software:
         yield Notice(
             "software-adapter",
@@ -46,7 +50,7 @@ def _of_adapter(case: Case, adapter: Adapter) -> Iterator[Notice]:
             "nothing about a real one.",
             "Install the GPU's Vulkan driver. `jaxprof doctor DEVICE` lists the adapters.",
         )
-    if case.dtype == "float16" != adapter.dtype:
+    if case.dtype == "float16" and adapter.dtype != "float16":
         yield Notice(
             "no-fp16",
             f"{adapter.name} computed in float32, though fp16 was asked for.",
@@ -54,7 +58,7 @@ def _of_adapter(case: Case, adapter: Adapter) -> Iterator[Notice]:
         )
 
 
-def _fallback(placement: Placement, owners: Sequence[str]) -> Iterator[Notice]:
+def _fallback_warnings(placement: Placement, owners: Sequence[str]) -> Iterator[Notice]:
     if placement.is_certain and len(placement.on_gpu) == len(owners):
         return
     on_cpu = [index for index in range(len(owners)) if index not in placement.on_gpu]

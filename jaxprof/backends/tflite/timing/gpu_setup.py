@@ -18,7 +18,7 @@ _GET_A_DRIVER = (
 
 
 def vulkan_devices(agent: Agent) -> list[VulkanDevice]:
-    """Raises RequestError if the accelerator cannot work there. It needs no runtime."""
+    """Raises RequestError if the accelerator cannot work there. This needs no runtime."""
     where, platform = agent.target.name, agent.platform
     if not wheels.for_gpu(platform):
         system = f"glibc {platform.glibc}" if platform.glibc else "no glibc"
@@ -49,7 +49,7 @@ def vulkan_devices(agent: Agent) -> list[VulkanDevice]:
 
 
 def start_gpu(agent: Agent, dtype: str) -> Adapter:
-    """From here on, the agent's models go to the GPU."""
+    """Starts the GPU accelerator. From then on, the agent's models run on the GPU."""
     where, model = agent.target.name, content_of(small_sum())
     try:
         return agent.ask("gpu", Adapter, dtype=dtype, small_sum=base64.b64encode(model).decode())

@@ -18,7 +18,7 @@ class Placement:
 
     @cached_property
     def refused(self) -> dict[int, str]:
-        """Why, for each slice that the GPU does not take by itself."""
+        """The GPU's reason for each slice that it refuses when given that slice alone."""
         return {index: each.refusal for index, each in self.verdicts.items() if each.refusal}
 
 
@@ -43,16 +43,16 @@ def place(
 
 
 def _partitions(slices: Sequence[Slice], taken: frozenset[int]) -> list[list[int]]:
-    """As TFLite makes them: each has all that is ready to run, and is on its first op's side."""
-    unmade = {tensor for each in slices for tensor in each.outputs}
+    """Partitions as TFLite does: each has all that is ready to run on its first op's processor."""
+    not_yet_made = {tensor for each in slices for tensor in each.outputs}
     waiting, partitions = list(range(len(slices))), []
     while waiting:
         is_taken, partition, later = waiting[0] in taken, [], []
         for index in waiting:
-            is_ready = index == waiting[0] or unmade.isdisjoint(slices[index].inputs)
+            is_ready = index == waiting[0] or not_yet_made.isdisjoint(slices[index].inputs)
             if is_ready and (index in taken) == is_taken:
                 partition.append(index)
-                unmade.difference_update(slices[index].outputs)
+                not_yet_made.difference_update(slices[index].outputs)
             else:
                 later.append(index)
         partitions.append(partition)

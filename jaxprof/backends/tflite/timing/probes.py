@@ -25,22 +25,30 @@ def probes() -> dict[str, tuple[Any, Any]]:
 
 
 def small_sum() -> Any:
-    """It adds what float16 would round away from a one."""
+    """A model that adds an amount that float16 would round away from 1."""
     addend = np.full(_ONE_PIXEL, 1e-4, "<f4")
     return one_op("ADD", _ONE_PIXEL, [addend], _ONE_PIXEL, schema.AddOptionsT())
 
 
 def one_op(
-    kind: str, given: Sequence[int], constants: Sequence[Any], result: Sequence[int], options: Any
+    kind: str,
+    input_shape: Sequence[int],
+    constants: Sequence[Any],
+    output_shape: Sequence[int],
+    options: Any,
 ) -> Any:
-    """Its input and its output have these shapes, and the type of its first constant."""
+    """A model of one op, whose input and output have the type of the first constant."""
     model, subgraph = schema.ModelT(), schema.SubGraphT()
     code, operator = schema.OperatorCodeT(), schema.OperatorT()
     code.builtinCode = code.deprecatedBuiltinCode = getattr(schema.BuiltinOperator, kind)
     operator.builtinOptions = options
     operator.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__[:-1])
     model.buffers, subgraph.tensors = [schema.BufferT()], []
-    for shape, array in [(given, None), *((x.shape, x) for x in constants), (result, None)]:
+    for shape, array in [
+        (input_shape, None),
+        *((x.shape, x) for x in constants),
+        (output_shape, None),
+    ]:
         tensor, dtype = schema.TensorT(), (constants[0] if array is None else array).dtype
         tensor.shape, tensor.type = list(shape), getattr(schema.TensorType, dtype.name.upper())
         if array is not None:
@@ -49,7 +57,9 @@ def one_op(
             model.buffers[-1].data = array.reshape(-1).view(np.uint8)
         subgraph.tensors.append(tensor)
     last = len(constants) + 1
-    operator.inputs = [*range(last), *[-1] * (kind == "FULLY_CONNECTED")]
+    operator.inputs = list(range(last))
+    if kind == "FULLY_CONNECTED":
+        operator.inputs.append(-1)  # no bias
     operator.outputs = subgraph.outputs = [last]
     subgraph.operators, subgraph.inputs = [operator], [0]
     model.version, model.operatorCodes, model.subgraphs = 3, [code], [subgraph]

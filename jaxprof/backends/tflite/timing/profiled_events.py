@@ -8,7 +8,7 @@ from itertools import islice
 from jaxprof.backends.tflite.deployable import Deployable
 from jaxprof.backends.tflite.timing.alignment import Origin, align
 from jaxprof.backends.tflite.timing.readings import Readings
-from jaxprof.results.timing import quantile
+from jaxprof.results import stats
 
 # A GPU kernel's name has a label for each op that it does.
 _THEN = " -> "
@@ -27,17 +27,19 @@ def events_of(deployable: Deployable, readings: Readings) -> list[ProfiledEvent]
     names = readings.profiles[0].names
     labels = [name.split(_THEN) for name in names]
     found = iter(align(list(_legend(deployable, readings)), [x for each in labels for x in each]))
-    origins = [_joined(list(islice(found, len(each)))) for each in labels]
-    times = _typical([call for each in readings.profiles for call in each.times_us])
+    origins = [_join_origins(list(islice(found, len(each)))) for each in labels]
+    times = _typical_times([call for each in readings.profiles for call in each.times_us])
     return [ProfiledEvent(*each) for each in zip(names, origins, times, strict=True)]
 
 
 def slice_times(deployable: Deployable, readings: Readings) -> dict[int, float]:
-    """Roughly, of those that can be run alone where they run in the model."""
+    """Rough times of the slices that run on the same processor alone as in the model."""
     times = {i: statistics.median(each[-1].samples_ms) for i, each in readings.slices.items()}
-    for event in () if readings.times_alone else events_of(deployable, readings):
-        for index in event.origin.slices[: event.origin.is_all]:
-            times[index] = times.get(index, 0.0) + event.time_ms
+    if not readings.times_alone:
+        for event in events_of(deployable, readings):
+            if event.origin.is_all and event.origin.slices:
+                index = event.origin.slices[0]
+                times[index] = times.get(index, 0.0) + event.time_ms
     placement = readings.placement
     misplaced = placement.on_gpu & placement.refused.keys() if placement else ()
     return {index: time for index, time in times.items() if index not in misplaced}
@@ -58,8 +60,8 @@ def _legend(deployable: Deployable, readings: Readings) -> Iterator[tuple[str, i
         yield from ((label, index) for kernel in kernels for label in kernel.split(_THEN))
 
 
-def _joined(origins: Sequence[Origin]) -> Origin:
-    """A kernel is its first op's. The others work on its results as they pass."""
+def _join_origins(origins: Sequence[Origin]) -> Origin:
+    """A GPU kernel belongs to its first op. Later ops work on that op's results as they pass."""
     first, *others = origins
     if not (first.slices and first.is_all):
         return first
@@ -67,11 +69,13 @@ def _joined(origins: Sequence[Origin]) -> Origin:
     return Origin(tuple(dict.fromkeys(slices)))
 
 
-def _typical(calls_us: Sequence[Sequence[float]]) -> list[float]:
-    """The median call's time, in the shares of the middle calls. Events' medians add up to less."""
+def _typical_times(calls_us: Sequence[Sequence[float]]) -> list[float]:
+    """Divides the median call's time among the events, by their shares in the middle calls.
+
+    The events' own medians would add up to less than a call.
+    """
     totals = sorted(map(sum, calls_us))
-    quarter = len(totals) // 4
-    middle = sorted(calls_us, key=sum)[quarter : len(totals) - quarter]
+    middle = stats.trim(calls_us, len(calls_us) // 4, key=sum)
     sums = [sum(times) for times in zip(*middle, strict=True)]
-    scale = quantile(totals, 0.5) / (sum(sums) or 1) / 1000
+    scale = stats.quantile(totals, 0.5) / (sum(sums) or 1) / 1000
     return [scale * each for each in sums]

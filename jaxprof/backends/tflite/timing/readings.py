@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 
 from jaxprof.backends.tflite.timing.placement import Placement
-from jaxprof.backends.tflite.timing.replies import Adapter, Event, Opened, ProfiledCalls
+from jaxprof.backends.tflite.timing.replies import Adapter, Opened, ProfiledCalls, RoundEvent
 from jaxprof.hosts import replies
 from jaxprof.results.timing import Burst
 
@@ -22,10 +22,10 @@ class NoProfiler:
 
 @dataclass
 class Readings:
-    """Whatever has come, if the agent fails."""
+    """The results so far, from which a partial case is made if the agent fails."""
 
     slice_count: int
-    alone: bool  # whether that was asked for
+    alone: bool  # whether the user asked for each op's time alone
     adapter: Adapter | None = None
     no_profiler: NoProfiler | None = None
     start: float = field(default_factory=time.monotonic)
@@ -34,7 +34,7 @@ class Readings:
     whole: list[Burst] = field(default_factory=list)
     probes: tuple[list[Burst], list[Burst]] = field(default_factory=lambda: ([], []))
     slices: dict[int, list[Burst]] = field(default_factory=dict)
-    first_events: dict[int, Event] = field(default_factory=dict)
+    first_events: dict[int, RoundEvent] = field(default_factory=dict)
     has_used_profiler: bool = False
     legend: list[list[str]] = field(default_factory=list)  # for each of the graph's stretches
     profiles: list[ProfiledCalls] = field(default_factory=list)  # by round
@@ -47,9 +47,11 @@ class Readings:
     def times_alone(self) -> bool:
         return self.alone or self.no_profiler is not None
 
-    def add(self, number: int, event: Event) -> None:
+    def add(self, number: int, event: RoundEvent) -> None:
+        """`number` is the round's. Raises ValueError for an event that makes no sense."""
         if event.whole:
-            earlier = self.whole.pop().samples_ms if self.whole[number:] else []
+            is_later_turn = len(self.whole) > number
+            earlier = self.whole.pop().samples_ms if is_later_turn else []
             self.whole.append(Burst(0, number, earlier + event.whole))
         for bursts, samples in zip(self.probes, event.probes or (), strict=False):
             bursts.append(Burst(0, number, samples))
@@ -59,7 +61,7 @@ class Readings:
         is_known = all(map(_TENSOR.fullmatch, (*event.shapes, *event.errors)))
         if event.slice >= self.slice_count or not is_known:
             raise ValueError("it is about another model")
-        if not all(map(_is_possible, event.shapes.values())):
+        if not all(map(_is_possible_shape, event.shapes.values())):
             raise ValueError("no tensor is so large")
         if event.samples:
             self.slices.setdefault(event.slice, []).append(Burst(0, number, event.samples))
@@ -74,5 +76,5 @@ class Readings:
         return counts == {count} and len(reached) == self.slice_count
 
 
-def _is_possible(shape: list[int]) -> bool:
+def _is_possible_shape(shape: list[int]) -> bool:
     return len(shape) <= _MOST_AXES and math.prod(filter(None, shape)) <= _MOST_VALUES

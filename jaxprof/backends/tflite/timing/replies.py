@@ -20,17 +20,21 @@ class GpuSupport:
 class Adapter:
     name: str
     is_software: bool
-    dtype: Literal["float16", "float32"]  # what it really computes in
+    dtype: Literal["float16", "float32"]  # the type that the GPU really computes in
 
 
 @dataclass(frozen=True)
 class Fallback:
+    """The GPU took only a part of the model, and left the rest to the CPU."""
+
     ops_on_gpu: int | None
     refusals: list[str]
 
 
 @dataclass(frozen=True)
 class Opened:
+    """What loading the whole model and calling it twice showed."""
+
     load_ms: float
     first_call_ms: float
     second_call_ms: float
@@ -41,7 +45,7 @@ class Opened:
 
 @dataclass(frozen=True)
 class Verdict:
-    """The GPU's, on one slice."""
+    """Whether the GPU takes one slice: its reason if not, and else the slice's kernels."""
 
     slice: int
     refusal: str | None = None
@@ -64,6 +68,8 @@ class Deviation:
 
 @dataclass(frozen=True)
 class Whole:
+    """One turn of calls of the whole model."""
+
     samples: list[float]
     errors: list[Deviation]  # of the outputs, against JAX's
     outputs: list[str]  # some values of each, as float32 in base64
@@ -71,8 +77,8 @@ class Whole:
 
 
 @dataclass(frozen=True)
-class Event:
-    """A part of a round's results, or of the power's."""
+class RoundEvent:
+    """A part of a round's results, or of the power readings."""
 
     whole: list[float] | None = None
     probes: list[list[float]] | None = None

@@ -11,7 +11,7 @@ from jaxprof.backends.tflite.deployable import Deployable
 from jaxprof.backends.tflite.timing.placement import Placement, place
 from jaxprof.backends.tflite.timing.profiled_events import slice_times
 from jaxprof.backends.tflite.timing.readings import NoProfiler, Readings
-from jaxprof.backends.tflite.timing.replies import Event, Opened, ProfiledCalls, Verdict, Whole
+from jaxprof.backends.tflite.timing.replies import Opened, ProfiledCalls, RoundEvent, Verdict, Whole
 from jaxprof.hosts import replies
 from jaxprof.hosts.agent import Agent
 from jaxprof.hosts.faults import AgentFault, FaultKind
@@ -42,7 +42,7 @@ class Rounds:
             readings.placement = self._placement(opened)
         start, number = time.perf_counter(), 0
 
-        def keep(event: Event) -> None:
+        def keep(event: RoundEvent) -> None:
             readings.add(number, event)
 
         def seconds() -> float:
@@ -51,10 +51,12 @@ class Rounds:
         while not sampling.is_done(seconds(), readings.whole, list(readings.slices.values())):
             self.progress("Timing", sampling.progress(number, seconds()))
             pace = _pace(number, sampling, opened)
-            if self._profiles:
+            if self._uses_profiler:
                 self._profile(pace)
             pace["alone"] = readings.times_alone
-            readings.conditions.append(agent.ask("round", replies.Condition, (Event, keep), **pace))
+            readings.conditions.append(
+                agent.ask("round", replies.Condition, (RoundEvent, keep), **pace)
+            )
             number += 1
             if not readings.has_whole_rounds(number):
                 raise AgentFault(FaultKind.GARBLED, "a round lacks some of its results")
@@ -62,10 +64,10 @@ class Rounds:
         if meter:
             self.progress("Reading power", 0.0)
             wanted = worth_metering(slice_times(self.deployable, readings), 2 * meter.lag_s)
-            agent.ask("power", object, (Event, keep), slices=wanted)
+            agent.ask("power", object, (RoundEvent, keep), slices=wanted)
 
     @property
-    def _profiles(self) -> bool:
+    def _uses_profiler(self) -> bool:
         return self.sampling.in_model and not self.readings.no_profiler
 
     def _placement(self, opened: Opened) -> Placement:
@@ -76,8 +78,8 @@ class Rounds:
         def keep(verdict: Verdict) -> None:
             verdicts[verdict.slice] = verdict
 
-        self.readings.has_used_profiler = self._profiles
-        self.agent.ask("survey", object, (Verdict, keep), with_kernels=self._profiles)
+        self.readings.has_used_profiler = self._uses_profiler
+        self.agent.ask("survey", object, (Verdict, keep), with_kernels=self._uses_profiler)
         if verdicts.keys() != set(range(self.readings.slice_count)):
             raise AgentFault(FaultKind.GARBLED, "it is about another model")
         placement = place(self.deployable, verdicts, opened.fallback)
@@ -113,7 +115,7 @@ class Rounds:
 
 
 def time_whole(agent: Agent, job: Mapping[str, Any], seconds: float, with_outputs: bool) -> Whole:
-    """One turn of the whole model, of about that length."""
+    """Times one turn of calls of the whole model, which lasts about `seconds`."""
     opened = agent.ask("open", Opened, **job)
     if opened.fallback and opened.fallback.ops_on_gpu == 0:
         raise AgentFault(FaultKind.NO_OP_ON_GPU, " ".join(opened.fallback.refusals))
@@ -126,6 +128,7 @@ def time_whole(agent: Agent, job: Mapping[str, Any], seconds: float, with_output
 
 
 def _pace(number: int, sampling: Sampling, opened: Opened) -> dict[str, float]:
+    """How many calls the agent makes in a round, and how it warms up for them."""
     size = sampling.burst_size(number, opened.second_call_ms / 1000)
     warm_calls, warm_s = sampling.warm_limits()
     # Each turn loads the model again, which may take no longer than its calls do.

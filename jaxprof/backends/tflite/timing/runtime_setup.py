@@ -18,15 +18,16 @@ class RuntimeSetup:
         self.rejected: list[str] = []  # the runtimes that did not import, and why
 
     def import_runtime(self, description: replies.Description, may_install: bool) -> str | None:
-        """Returns its name and version, or None if one fits but is not there yet."""
+        """Returns the runtime's name and version, or None if one fits but is not installed yet."""
         platform, has_numpy = self._agent.platform, "numpy" in description.packages
         for package in _RUNTIMES:
-            if package in description.packages and (
-                name := self._import(package, None, may_install)
-            ):
+            if package not in description.packages:
+                continue
+            if name := self._import(package, None, may_install):
                 return name
         target = self._agent.target
-        for choice in wheels.fitting(platform, has_numpy) if target.host else ():
+        choices = wheels.fitting(platform, has_numpy) if target.host else []
+        for choice in choices:
             if not self._agent.ask("has_runtime", bool, name=choice.name):
                 if not may_install:
                     return None
@@ -51,7 +52,7 @@ class RuntimeSetup:
         )
 
     def import_gpu_runtime(self, description: replies.Description, has_turn: bool) -> str:
-        """Returns its name and version. The machine is known to fit it."""
+        """Returns the runtime's name and version. A wheel is known to fit the machine."""
         agent, choice = self._agent, wheels.for_gpu(self._agent.platform)
         assert choice
         if description.litert == wheels.GPU_VERSION:
@@ -75,6 +76,7 @@ class RuntimeSetup:
     def _import(
         self, package: str, name: str | None, has_turn: bool, folder: str | None = None
     ) -> str | None:
+        """Returns the runtime's name and version, or None after noting why it failed."""
         try:
             return self._agent.ask("import_runtime", str, package=package, name=name, folder=folder)
         except AgentFault as fault:

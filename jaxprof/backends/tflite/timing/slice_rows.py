@@ -10,6 +10,7 @@ from jaxprof.backends.tflite.flatbuffer import op_bytes, op_flops
 from jaxprof.backends.tflite.flatbuffer.file_rows import file_rows, running_ops
 from jaxprof.backends.tflite.flatbuffer.model_file import CONTRACTIONS
 from jaxprof.backends.tflite.flatbuffer.slices import stored_as, unpacked_weights
+from jaxprof.backends.tflite.timing.replies import Deviation
 from jaxprof.results.profile import ESTIMATED_SHARE, LAYOUT_ROW, OTHER_ROW, Kernel, Row, most
 from jaxprof.results.timing import Burst, Timing, summed
 
@@ -20,16 +21,16 @@ def bracketed_row(index: int, name: str) -> Row:
 
 @dataclass(frozen=True)
 class SliceResult:
-    bursts: list[Burst]  # none, if it was not timed alone
+    bursts: list[Burst]  # none, if the slice was not timed alone
     ran_by: str | None
-    shapes: Mapping[int, list[int]]  # of its outputs
-    errors: Mapping[int, tuple[float | None, float | None]]
+    shapes: Mapping[int, list[int]]  # of the slice's outputs, by tensor
+    errors: Mapping[int, Deviation]  # of the slice's outputs, against JAX's
     watts: float | None
     time_ms: float  # alone, or else in the model
 
 
-class Credit:
-    """`results` lacks the slices that a failed run did not reach."""
+class SliceRows:
+    """Credits each slice to a row. `results` lacks the slices that a failed run did not reach."""
 
     def __init__(
         self, deployable: Deployable, results: Mapping[int, SliceResult], model_w: float | None
@@ -63,23 +64,24 @@ class Credit:
             # JAX's figures are not TFLite's, which merges layers and may store other types.
             row = replace(row, weight_bytes=None, output_bytes=None, live_bytes=None)
             if row.layer in owned:
-                row = self._timed(row, owned[row.layer])
+                row = self._with_measurements(row, owned[row.layer])
             elif conversion and row.index in conversion.constant_layers:
                 row = replace(row, alone=Timing(median_ms=0.0 if times_alone else None))
             elif row.layer in held_in:
                 host = held_in[row.layer]
                 row = replace(row, fused_into=self.owners[host], compute_dtype=self._dtype([host]))
-                row = replace(row, bytes=None) if self._deployable.case.quantize else row
+                if self._deployable.case.quantize:
+                    row = replace(row, bytes=None)
             rows.append(row)
         for name in (LAYOUT_ROW, OTHER_ROW):
             if name in owned:
-                rows.append(self._timed(bracketed_row(len(rows), name), owned[name]))
+                rows.append(self._with_measurements(bracketed_row(len(rows), name), owned[name]))
         unused = [row for row in self._deployable.case.rows if not row.is_layer]
         return [*self._with_errors(rows), *(replace(row, index=len(rows)) for row in unused)]
 
     @cached_property
     def kernels(self) -> list[Kernel]:
-        """One for each slice, with no time yet."""
+        """A kernel for each slice, with no time yet."""
         have_rows = set(self.owners)
         return [
             Kernel(
@@ -98,7 +100,9 @@ class Credit:
         """The file's shapes are for its own inputs, and no tensor inside a slice is seen."""
         graph = self._graph
         for piece in self._deployable.slices:
-            for op in () if piece.is_group else piece.ops:
+            if piece.is_group:
+                continue
+            for op in piece.ops:
                 for made, read in zip(graph.writes(op)[:1], graph.reads(op)[:1], strict=False):
                     if made in self._shapes or made in self._unpackers:
                         continue
@@ -107,10 +111,11 @@ class Credit:
                             graph.shape(made), graph.shape(read), self._shape(read), strict=False
                         )
                         self._shapes[made] = [padded - own + real for padded, own, real in sizes]
-                    elif piece.outputs:  # Only a clamp follows it.
+                    elif piece.outputs:  # Only a clamp follows this op.
                         self._shapes[made] = self._shape(piece.outputs[0])
 
     def _owner(self, index: int) -> str:
+        """The name of the row that gets a slice's time."""
         piece = self._deployable.slices[index]
         for op in (piece.main, *piece.ops):
             if (layer := self._op_layers.get(op)) is not None:
@@ -118,13 +123,17 @@ class Credit:
         return LAYOUT_ROW if self._graph.kind(piece.main) in op_flops.MOVES else OTHER_ROW
 
     def _members(self, index: int) -> list[str]:
+        """The layers that a slice does some of the work of."""
         conversion, ops = self._deployable.conversion, self._deployable.slices[index].ops
         layers = [self._op_layers.get(op) for op in ops]
-        layers += [layer for op in ops for layer in (conversion.op_ends[op] if conversion else ())]
+        if conversion:
+            layers += [layer for op in ops for layer in conversion.op_ends[op]]
         return list(dict.fromkeys(self._layers[i].layer for i in layers if i is not None))
 
-    def _timed(self, row: Row, indices: list[int]) -> Row:
-        row = replace(row, compute_dtype=self._dtype(indices), weight_dtype=self._weights(indices))
+    def _with_measurements(self, row: Row, indices: list[int]) -> Row:
+        row = replace(
+            row, compute_dtype=self._dtype(indices), weight_dtype=self._weight_dtype(indices)
+        )
         row = self._with_memory(row, indices)
         if self._deployable.case.quantize:
             row = replace(row, bytes=self._bytes(indices))
@@ -152,7 +161,7 @@ class Credit:
         read = {tensor for piece in pieces for tensor in piece.inputs}
         outputs = [tensor for piece in pieces for tensor in piece.outputs if tensor not in read]
         of_all_calls = op_bytes.size_of(graph, outputs, self._shape)
-        stored = (tensor for index in indices for tensor in self._stored(index))
+        stored = (tensor for index in indices for tensor in self._constants(index))
         return replace(
             row,
             weight_bytes=op_bytes.size_of(graph, stored, self._shape),
@@ -161,16 +170,16 @@ class Credit:
         )
 
     def _dtype(self, indices: Sequence[int]) -> str | None:
-        """That of its heavy op. Without one, a layer that is float in any part counts as float."""
+        """The type of the slices' contraction. Without one, any float part makes the row float."""
         graph, mains = self._graph, [self._deployable.slices[index].main for index in indices]
         ops = [op for op in mains if graph.kind(op) in CONTRACTIONS] or mains
         return graph.main_dtype(tensor for op in ops for tensor in graph.writes(op))
 
-    def _stored(self, index: int) -> list[int]:
+    def _constants(self, index: int) -> list[int]:
         reads = [t for op in self._deployable.slices[index].ops for t in self._graph.reads(op)]
         return [tensor for tensor in reads if self._graph.data(tensor) is not None]
 
-    def _weights(self, indices: Sequence[int]) -> str | None:
+    def _weight_dtype(self, indices: Sequence[int]) -> str | None:
         graph, mains = self._graph, [self._deployable.slices[index].main for index in indices]
         with_weights = [op for op in mains if graph.kind(op) in {*CONTRACTIONS, "EMBEDDING_LOOKUP"}]
         reads = [tensor for op in with_weights for tensor in graph.reads(op)[1:2]]
@@ -181,14 +190,14 @@ class Credit:
         )
 
     def _bytes(self, indices: Sequence[int]) -> int | None:
-        """Of what enters and leaves the layer, in the types that it really has."""
+        """The bytes that enter and leave a layer, in the types that the file really uses."""
         pieces = [self._deployable.slices[index] for index in indices]
         read, made = {t for p in pieces for t in p.inputs}, {t for p in pieces for t in p.outputs}
         counts = [
             op_bytes.bytes_moved(
                 self._graph,
                 piece.main,
-                [*(t for t in piece.inputs if t not in made), *self._stored(index)],
+                [*(t for t in piece.inputs if t not in made), *self._constants(index)],
                 [t for t in piece.outputs if t not in read],
                 self._shape,
             )
@@ -201,7 +210,7 @@ class Credit:
         conversion = self._deployable.conversion
         layer_of = {e["tensor"]: e["layer"] for e in conversion.references} if conversion else {}
         by_name = {row.layer: row for row in rows}
-        found: dict[str, list[tuple[float | None, float | None]]] = {}
+        found: dict[str, list[Deviation]] = {}
         for index, result in self._results.items():
             owner = self.owners[index]
             sharers = [m for m in self._members(index) if owner in (m, by_name[m].fused_into)]
@@ -211,12 +220,8 @@ class Credit:
                     for each in sharers if name in sharers else [name]:
                         found.setdefault(each, []).append(error)
         return [
-            replace(row, error=_worst(errors, 0), max_error=_worst(errors, 1))
+            replace(row, error=most(x.rms for x in errors), max_error=most(x.most for x in errors))
             if (errors := found.get(row.layer))
             else row
             for row in rows
         ]
-
-
-def _worst(errors: Sequence[tuple[float | None, float | None]], which: int) -> float | None:
-    return most(pair[which] for pair in errors)
