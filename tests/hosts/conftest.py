@@ -2,6 +2,15 @@ import pytest
 from support.boards import Board, needs_program
 from support.tflite_models import dense_chain
 
+from jaxprof.backends.tflite.timing import peak_kernels
+
+
+@pytest.fixture(autouse=True)
+def quick_peaks(monkeypatch):
+    """No test here reads a board's peak rates, so each kernel gets only its least two calls."""
+    monkeypatch.setattr(peak_kernels, "_COMPUTE_S", 0.0)
+    monkeypatch.setattr(peak_kernels, "_MEMORY_S", 0.0)
+
 
 @pytest.fixture
 def new_board(tmp_path):

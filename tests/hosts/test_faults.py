@@ -26,7 +26,7 @@ ENDLESS = ["--runs", "100000000"]
 
 @pytest.fixture(autouse=True)
 def little_patience(monkeypatch):
-    monkeypatch.setenv("JAXPROF_BOARD_TIMEOUT", "4")
+    monkeypatch.setenv("JAXPROF_BOARD_TIMEOUT", "3")
 
 
 def assert_fails(board, model, code, *words):
@@ -56,7 +56,8 @@ def test_a_closed_port(board, model):
     assert_fails(board, model, 2, "refused the connection")
 
 
-def test_a_host_that_accepts_and_says_nothing(board, model):
+def test_a_host_that_accepts_and_says_nothing(board, model, monkeypatch):
+    monkeypatch.setenv("JAXPROF_BOARD_TIMEOUT", "2")
     with socket.create_server(("127.0.0.1", 0)) as mute:
         replace_in(board.config, f"Port {board.port}", f"Port {mute.getsockname()[1]}")
         assert_fails(board, model, 2, "ssh://board does not answer")
@@ -69,7 +70,7 @@ def test_a_refused_key(board, model):
 
 @pytest.mark.parametrize(("known", "words"), [(True, "has changed"), (False, "is not known")])
 def test_a_host_key_that_is_changed_or_new_is_never_accepted(board, model, known, words):
-    entry = f"[127.0.0.1]:{board.port} {new_key('other')}" * known
+    entry = f"[127.0.0.1]:{board.port} {new_key('other')}" if known else ""
     (board.folder / "known_hosts").write_text(entry)
     assert_fails(board, model, 2, f"The host key of ssh://board {words}")
     assert (board.folder / "known_hosts").read_text() == entry and not board.store.exists()
@@ -148,12 +149,12 @@ def test_no_wheel_can_be_downloaded(board, model, monkeypatch):
     assert_fails(board, model, 2, "numpy<2, since this machine's Python has no pip", "ensurepip")
 
 
-def test_a_disk_that_fills_up_on_the_way(jetson, tmp_path):
-    jetson.store.mkdir(parents=True)
-    (jetson.store / f"incoming-{os.uname().nodename}").symlink_to("/dev/full")
+def test_a_disk_that_fills_up_on_the_way(board, tmp_path):
+    board.store.mkdir(parents=True)
+    (board.store / f"incoming-{os.uname().nodename}").symlink_to("/dev/full")
     model = dense_chain(tmp_path / "large.tflite", width=2048)
-    assert_fails(jetson, model, 3, "The disk of ssh://jetson is full", "jaxprof clean ssh://jetson")
-    assert [path.name for path in jetson.store.rglob("*")] == ["files"]
+    assert_fails(board, model, 3, "The disk of ssh://board is full", "jaxprof clean ssh://board")
+    assert [path.name for path in board.store.rglob("*")] == ["files"]
 
 
 def test_a_home_that_cannot_be_written(board, model):
@@ -213,25 +214,25 @@ def test_an_agent_that_the_kernel_kills_for_memory(jetson, model):
 @pytest.mark.parametrize(
     ("victim", "number", "words"),
     [
-        (lambda board: board.agents()[1], signal.SIGKILL, "ssh://jetson was killed (SIGKILL)"),
-        (lambda board: board.agents()[0], signal.SIGKILL, "The agent on ssh://jetson was killed"),
-        (lambda board: board.connection(), signal.SIGKILL, "connection to ssh://jetson was lost"),
+        (lambda board: board.agents()[1], signal.SIGKILL, "ssh://board was killed (SIGKILL)"),
+        (lambda board: board.agents()[0], signal.SIGKILL, "The agent on ssh://board was killed"),
+        (lambda board: board.connection(), signal.SIGKILL, "connection to ssh://board was lost"),
     ],
     ids=["worker", "supervisor", "connection"],
 )
-def test_a_killed_agent_or_a_dropped_connection(jetson, model, victim, number, words):
-    with measuring(jetson, model) as process:
-        os.kill(victim(jetson), number)
+def test_a_killed_agent_or_a_dropped_connection(board, model, victim, number, words):
+    with measuring(board, model) as process:
+        os.kill(victim(board), number)
         assert_kept_as_partial(process, 3, words)
 
 
-def test_a_connection_that_goes_silent_ends_both_sides(jetson, model):
-    with measuring(jetson, model) as process:
-        connection = jetson.connection()
+def test_a_connection_that_goes_silent_ends_both_sides(board, model):
+    with measuring(board, model) as process:
+        connection = board.connection()
         os.kill(connection, signal.SIGSTOP)
         try:
-            assert_kept_as_partial(process, 3, "went silent for 4 s")
-            jetson.assert_left_nothing_running()
+            assert_kept_as_partial(process, 3, "went silent for 3 s")
+            board.assert_left_nothing_running()
         finally:
             os.kill(connection, signal.SIGKILL)
 
@@ -241,7 +242,7 @@ def test_an_op_that_outlasts_the_timeout_is_no_silence(board, model):
         worker = board.agents()[1]
         os.kill(worker, signal.SIGSTOP)
         with pytest.raises(subprocess.TimeoutExpired):
-            process.wait(6)
+            process.wait(4)
         process.send_signal(signal.SIGINT)
         assert_kept_as_partial(process, 130, "The run is partial")
 

@@ -18,7 +18,8 @@ import jaxprof
 from jaxprof.hosts.batch_jobs import BatchJobs, Ending, Task
 from jaxprof.tuning import elsewhere
 
-pytestmark = pytest.mark.xdist_group("cluster")
+# test_slurm_limits.py reads the end of `endless_run`, which waits for Slurm while these tests run.
+pytestmark = [pytest.mark.xdist_group("cluster"), pytest.mark.usefixtures("endless_run")]
 
 NET = """
 import os, time

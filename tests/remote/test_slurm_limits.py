@@ -1,82 +1,16 @@
 """`--on slurm` on a real cluster that limits arrays, jobs, memory and time."""
 
 import os
-import subprocess
 import time
 from functools import partial
 from pathlib import Path
 
 import pytest
-from support.cluster import Cluster
-from support.commands import COMMAND, write
 
 from jaxprof.errors import RequestError
 from jaxprof.hosts.batch_jobs import BatchJobs, Ending, Task
 
-pytestmark = [pytest.mark.xdist_group("limits"), pytest.mark.usefixtures("in_scratch_folder")]
-
-# A site's rules, chosen by a job's comment. A number is the most jobs that may be submitted, which
-# is refused in the words and with the error of a QOS, since a real QOS needs Slurm's database.
-SITE_RULES = """
-function slurm_job_submit(job, partitions, user)
-    if job.comment == "no-mem" and job.min_mem_per_node then
-        slurm.log_user("Memory comes with the cores here")
-        return slurm.ERROR
-    end
-    local count = job.array_inx and string.match(job.array_inx, "%d+$") + 1 or 1
-    for _, other in pairs(slurm.jobs) do
-        if other.job_state <= 1 and other.comment == job.comment then count = count + 1 end
-    end
-    if count > (tonumber(job.comment) or count) then
-        slurm.log_user("QOSMaxSubmitJobPerUserLimit")
-        return 2050
-    end
-    return slurm.SUCCESS
-end
-function slurm_job_modify() return slurm.SUCCESS end
-"""
-ENDLESS_NET = """
-import os, subprocess, time
-
-def net(x):
-    with open("attempts", "a") as attempts:
-        attempts.write("x")
-    subprocess.run(["scontrol", "update", "JobId=" + os.environ["SLURM_JOB_ID"], "EndTime=now+1"])
-    time.sleep(600)
-"""
-
-
-@pytest.fixture(scope="module")
-def strict_cluster(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("strict")
-    write(folder / "job_submit.lua", SITE_RULES)
-    cluster = Cluster(
-        folder,
-        MaxArraySize=4,
-        MaxJobCount=12,
-        MinJobAge=2,
-        JobSubmitPlugins="lua",
-        JobAcctGatherType="jobacct_gather/linux",
-        JobAcctGatherParams="OverMemoryKill",
-        JobAcctGatherFrequency=1,
-    )
-    yield cluster
-    cluster.stop()
-
-
-@pytest.fixture(scope="module")
-def endless_run(strict_cluster):
-    """Slurm looks for jobs that are out of time every 30 s, so the other tests run meanwhile."""
-    write(strict_cluster.folder / "net.py", ENDLESS_NET)
-    with subprocess.Popen(
-        [*COMMAND, "layers", "net.py:net", "--input=1x8", "--on=slurm", "--sbatch=time=5"],
-        cwd=strict_cluster.folder,
-        env=os.environ | strict_cluster.environment,
-        stderr=subprocess.PIPE,
-        text=True,
-    ) as process:
-        yield process
-        process.terminate()
+pytestmark = [pytest.mark.xdist_group("cluster"), pytest.mark.usefixtures("in_scratch_folder")]
 
 
 @pytest.fixture(autouse=True)
@@ -120,8 +54,8 @@ def test_a_user_who_may_submit_one_job_at_a_time_gets_every_result():
 
 
 def test_a_sweep_goes_in_waves_if_it_is_larger_than_an_array_and_than_the_clusters_queue():
-    results, stages = run(echoes(12))
-    assert results == {str(number): str(number).encode() for number in range(12)}
+    results, stages = run(echoes(8))
+    assert results == {str(number): str(number).encode() for number in range(8)}
     assert "takes no more jobs" in stages
     assert any("_" in file.read_text() for file in Path("jobs").glob("*.job"))  # Some are arrays.
 

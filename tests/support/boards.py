@@ -16,6 +16,7 @@ import pytest
 from support.board_parts import FOLDER
 
 _OF_JAX = ("jax", "jaxlib", "ml_dtypes", "numpy", "opt_einsum", "scipy")
+QUICK_COMPILES = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 INA = "sys/bus/i2c/drivers/ina3221/1-0040/hwmon/hwmon1"
 POLICY = "sys/devices/system/cpu/cpufreq/policy0"
 # A Jetson Nano's cores, with the power monitor of JetPack 5. The figures are made up.
@@ -111,7 +112,9 @@ class Board:
     def use_bare_python(self, version, libraries=None, name="python3"):
         """One that finds no package but those in `libraries`."""
         path = part(libraries) if libraries else ""
-        self.use_python(part(f"python{version}"), "-S", name=name, PYTHONPATH=path)
+        self.use_python(
+            part(f"python{version}"), "-S", name=name, PYTHONPATH=path, **QUICK_COMPILES
+        )
 
     def become_server(self, packages=_OF_JAX):
         """Its Python finds these of this environment's packages, and so no jaxprof and no Flax."""
@@ -121,7 +124,7 @@ class Board:
         for found in map(metadata.distribution, packages):
             for name in {file.parts[0] for file in found.files} - {"..", "__pycache__"}:
                 (site / name).symlink_to(found.locate_file(name))
-        self.use_python(Path(sys.executable).resolve(), "-S", PYTHONPATH=site)
+        self.use_python(Path(sys.executable).resolve(), "-S", PYTHONPATH=site, **QUICK_COMPILES)
         return ["--on", self.url, "--ssh-config", str(self.config)]
 
     def become_jetson(self, libraries="arm-2.14", cpu="cortex-a57"):
@@ -197,7 +200,7 @@ class Board:
             "log": "",
         }
         write_files(folder, files)
-        with self.config.open("a") as file:
+        with self.config.open("a") as file:  # The usual key exchange would double a login's time.
             file.write(f"""
                 Host {self.name}
                 HostName 127.0.0.1
@@ -205,6 +208,7 @@ class Board:
                 User board
                 IdentityFile {folder}/user_key
                 IdentitiesOnly yes
+                KexAlgorithms curve25519-sha256
                 IdentityAgent none
                 UserKnownHostsFile {folder}/known_hosts
                 GlobalKnownHostsFile {os.devnull}

@@ -7,7 +7,7 @@ import os
 import shutil
 import socket
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -67,8 +67,10 @@ class Cluster:
     def stop(self):
         for job, *_ in self.jobs():
             self.ask("scancel", "--signal=KILL", "--full", job)
+        with suppress(AssertionError):
+            wait_for(lambda: not self.jobs(), within_s=10)
         for daemon in self._daemons:
-            daemon.terminate()
+            daemon.kill()  # Saving its state would take the controller seconds.
         for daemon in self._daemons:
             daemon.wait()
 

@@ -6,6 +6,7 @@ No ordinary file can, so it is given an empty pipe, for which the kernel too say
 import builtins
 import os
 import sys
+import time
 
 ZONE = "/sys/class/thermal/thermal_zone2/temp"
 real_open = open
@@ -19,5 +20,7 @@ def open_with_zone(file, *arguments, **options):
 
 
 builtins.open = open_with_zone
+# The agent sleeps only to let a power sensor catch up, and these sensors are files with no lag.
+time.sleep = lambda seconds, sleep=time.sleep: sleep(seconds / 10)
 del sys.path[0]
 exec(sys.argv[2], {"__name__": "__main__"})
