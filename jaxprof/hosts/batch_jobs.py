@@ -15,7 +15,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 from pathlib import Path
@@ -38,7 +38,7 @@ _FORGOTTEN = JobState(state="", reason="", node="")
 _LATE_S = {"COMPLETED": 60.0, "COMPLETING": 20.0, _FORGOTTEN.state: 60.0}
 # Unless a cluster sets EnforcePartLimits or DenyOnLimit, such a job is accepted and waits for ever.
 _NEVER_STARTS = re.compile(
-    r"PartitionConfig|PartitionTimeLimit|MaxMemPerLimit|(QOS|Assoc)Max\w*PerJob\w*"
+    r"PartitionConfig|PartitionTimeLimit|MaxMemPerLimit|(QOS|Assoc)Max\w*Per(Job|Node)\w*"
 )
 _REFUSAL_FIX = "Check the partition, --sbatch, and that it has the GPUs that --device asks for."
 _CANNOT_START = re.compile(r"No module named|No such file|not found|Permission denied|ImportError")
@@ -168,7 +168,8 @@ class BatchJobs:
         while waiting:
             is_last_look = self._stopped.is_set()
             for name in self._finished().intersection(waiting):
-                yield waiting.pop(name), self.result_of(name) or self._unreadable(name)
+                result = self.result_of(name)
+                yield waiting.pop(name), self._unreadable(name) if result is None else result
             if is_last_look:
                 return
             now = time.monotonic()
@@ -221,13 +222,21 @@ class BatchJobs:
             tasks = [task for task in tasks if task.name not in self._jobs]
 
     def _check_can_start(self, states: Mapping[str, JobState]) -> None:
+        """Raises RequestError for a job that would wait for ever, unless less memory may help."""
         if "," in (self._partition or ""):
             return  # The reason is that of only one partition, and another may take the job.
-        for job in self._jobs.values():
+        for name, job in list(self._jobs.items()):
             found = states.get(job, _FORGOTTEN)
-            if found.state == "PENDING" and _NEVER_STARTS.fullmatch(found.reason):
+            if found.state != "PENDING" or not _NEVER_STARTS.fullmatch(found.reason):
+                continue
+            if job not in self._submitter.jobs_with_default_memory:
                 cause = f"Slurm would never start job {job}, for the reason {found.reason}."
                 raise RequestError(cause, _REFUSAL_FIX)
+            # At first Slurm says only PartitionConfig, so any reason may be the memory.
+            self._submitter.asks_for_memory = False
+            with suppress(SlurmFailed):
+                slurm.cancel_job(job)
+                del self._jobs[name]
 
     def _stage(
         self, waiting: Mapping[str, Task], states: Mapping[str, JobState], count: int
@@ -317,9 +326,10 @@ class _Submitter:
     given: sbatch_options.Options
     python: str
     limit_reached: bool = False  # Slurm would not take even one more job.
+    asks_for_memory: bool = True  # until the cluster turns down the memory that jaxprof chose
+    jobs_with_default_memory: set[str] = field(default_factory=set)
     _largest_array: int = _LARGEST_ARRAY
     _wave: int = _LARGEST_ARRAY  # how many jobs to offer next
-    _asks_for_memory: bool = True
     _has_submitted: bool = False
 
     def try_again(self) -> None:
@@ -332,7 +342,7 @@ class _Submitter:
         wave = alike[: min(self._wave, self._largest_array)]
         options = sbatch_options.with_devices(self.given, gpus, self._described.nodes)
         memory = sbatch_options.default_memory(options, gpus, self._described)
-        if not self._asks_for_memory:
+        if not self.asks_for_memory:
             memory = {}
         try:
             jobs = self._sbatch(wave, options | memory)
@@ -340,6 +350,8 @@ class _Submitter:
             self._learn_from(refusal, len(wave), asked_for_memory=bool(memory))
             return {}
         self._has_submitted = True
+        if memory:
+            self.jobs_with_default_memory.update(jobs)
         self._wave = min(2 * self._wave, _LARGEST_ARRAY)
         return {task.name: job for task, job in zip(wave, jobs, strict=True)}
 
@@ -366,7 +378,7 @@ class _Submitter:
             self._wave, self.limit_reached = 1, True
         elif asked_for_memory and not is_limit:
             # A QOS may cap a job's memory, and some clusters let no job choose it.
-            self._asks_for_memory = False
+            self.asks_for_memory = False
         else:
             if is_limit:
                 fix = "Check --sbatch account= and --sbatch qos=, or wait for the account's jobs."

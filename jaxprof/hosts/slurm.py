@@ -216,6 +216,10 @@ def cancel(job_name: str) -> None:
     _run("scancel", _own_jobs(), f"--name={job_name}")
 
 
+def cancel_job(job: str) -> None:
+    _run("scancel", job)
+
+
 def _own_jobs() -> str:
     return f"--user={os.getuid()}"  # $USER can be another's name, as after su.
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -120,6 +121,18 @@ def test_a_job_waits_for_a_node_that_is_out_of_service(cluster):
 
     jobs = BatchJobs(Path("jobs"), "gpu")
     assert list(jobs.run([Task("only", bytes, gpus=2)], stop_once_slurm_says_why)) == []
+
+
+def test_a_job_that_a_limit_on_memory_holds_back_goes_again_with_the_default(cluster, monkeypatch):
+    # As for the limit of a QOS, which jaxprof learns of only from the job's reason for waiting.
+    unlimited = replace(slurm.describe_partition("small"), most_memory_mb=None)
+    monkeypatch.setattr(slurm, "describe_partition", lambda _: unlimited)
+    tasks = [
+        Task("memory", lambda: os.environ["SLURM_MEM_PER_NODE"].encode()),
+        Task("empty", bytes),
+    ]
+    found = BatchJobs(Path("jobs"), "small").run(tasks, lambda *_: None)
+    assert {task.name: result for task, result in found} == {"memory": b"1000", "empty": b""}
 
 
 AS_NOBODY = """

@@ -121,6 +121,7 @@ class Cluster:
             f"PartitionName=one Nodes={NODES[0]} MaxTime=60",
             f"PartitionName=urgent Nodes={both} PriorityTier=2",
             f"PartitionName=unlisted Nodes={both} Hidden=YES",
+            f"PartitionName=small Nodes={both} MaxMemPerNode=2000",
             "PartitionName=gpu Nodes=gpunode",
             "PartitionName=capped Nodes=gpunode MaxMemPerNode=2000",
             "PartitionName=by-cpu Nodes=gpunode MaxMemPerCPU=2000",
