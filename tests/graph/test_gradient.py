@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 from support.commands import NET, NET_ARGS, write
 from support.commands import jaxprof as command
-from support.tracing import case_of, normal, run_in_order, traced
+from support.tracing import case_of, gradients_of, normal, quick_jit, run_in_order, traced
 
 import jaxprof
 from jaxprof.results.profile import BACKWARD, FORWARD
@@ -77,11 +77,12 @@ def passes_of(model, *inputs, **options):
 @pytest.mark.parametrize("name", MODELS)
 def test_the_backward_passes_in_order_give_the_models_gradients(name):
     model, x = MODELS[name]
-    variables = model.init(jax.random.key(0), x)
+    variables = quick_jit(model.init)(jax.random.key(0), x)
     prepared = traced(model.bind(variables), x, backward=True)
     cotangent = prepared.loaders()[prepared.graph.block.inputs[-1]]()
-    _, pull_back = jax.vjp(lambda p: model.apply(variables | {"params": p}, x), variables["params"])
-    expected = jax.tree.leaves(pull_back(jnp.asarray(cotangent)))
+    expected = gradients_of(
+        lambda p: model.apply(variables | {"params": p}, x), variables["params"], cotangent
+    )
 
     for ours, theirs in zip(run_in_order(prepared)[-len(expected) :], expected, strict=True):
         largest = np.abs(theirs).max()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.sharding import PartitionSpec
-from support.tracing import normal, traced
+from support.tracing import normal, quick_jit, traced
 
 from jaxprof.graph.counting import CountingModel
 from jaxprof.graph.interpreter import Interpreter
@@ -109,7 +109,7 @@ def graph_of(program):
 
 
 def assert_same(results, function):
-    for ours, theirs in zip(results, jax.tree.leaves(jax.jit(function)(X)), strict=True):
+    for ours, theirs in zip(results, jax.tree.leaves(quick_jit(function)(X)), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
 
 
@@ -117,7 +117,7 @@ def assert_same(results, function):
 def test_a_hook_replaces_an_operation_at_any_depth_and_without_one_nothing_changes(name):
     graph, arrays = graph_of(PROGRAMS[name])
     for interpreter, f in (Interpreter(), lax.sin), (SineAsCosine(graph.constants), lax.cos):
-        results = jax.jit(partial(interpreter.run_body, graph.whole.body))(*arrays)
+        results = quick_jit(partial(interpreter.run_body, graph.whole.body))(*arrays)
         assert_same(results, partial(PROGRAMS[name], f))
 
 
@@ -147,7 +147,7 @@ def test_a_rebuilt_scan_keeps_its_settings():
 def test_counts_pass_through_nested_control_flow_and_a_limit_stops_the_loops():
     graph, arrays = graph_of(nested)
     model = CountingModel(graph)
-    run = jax.jit(model)
+    run = quick_jit(model)
     loop, switch = (op for op in nested_ops(graph.whole.ops) if op.branches)
     assert model.branches == [*loop.branches, *switch.branches]
 

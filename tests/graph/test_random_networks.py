@@ -7,7 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.tracing import assert_faithful, count_of, normal, run_in_order, traced
+from support.tracing import (
+    assert_faithful,
+    count_of,
+    gradients_of,
+    normal,
+    quick_jit,
+    random_like,
+    run_in_order,
+    traced,
+)
 
 pytestmark = pytest.mark.one_python
 WIDTH = 6
@@ -49,14 +58,18 @@ def scanned(module):
 @pytest.mark.parametrize("seed", range(10))
 def test_both_passes_of_a_random_network(seed):
     model, x = Random(seed, depth=2), normal(2, 5, WIDTH)
-    variables = jax.jit(model.init)(jax.random.key(seed), x)
-    apply = jax.jit(lambda given: model.apply(given, x)[0])
-    assert_faithful(traced(model.bind(variables), x), apply(variables), count_of(variables))
+    variables = random_like(jax.eval_shape(model.init, jax.random.key(seed), x))
+
+    def apply(given):
+        return model.apply(given, x)[0]
+
+    output = quick_jit(apply)(variables)
+    assert_faithful(traced(model.bind(variables), x), output, count_of(variables))
 
     if variables:
         prepared = traced(model.bind(variables), x, backward=True)
         cotangent = prepared.loaders()[prepared.graph.block.inputs[-1]]()
-        expected = jax.tree.leaves(jax.vjp(apply, variables)[1](jnp.asarray(cotangent)))
+        expected = gradients_of(apply, variables, cotangent)
         scale = max(np.abs(gradient).max() for gradient in expected)
         for ours, theirs in zip(run_in_order(prepared)[-len(expected) :], expected, strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-3 * scale)

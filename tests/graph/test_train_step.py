@@ -8,7 +8,7 @@ import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
-from support.tracing import case_of, normal, run_in_order, traced
+from support.tracing import case_of, normal, quick_jit, random_like, run_in_order, traced
 
 import jaxprof
 
@@ -56,7 +56,7 @@ def nnx_step(model, optimizer, x, labels):
 
 @pytest.fixture(scope="module")
 def state():
-    params = LinenNet().init(jax.random.key(0), X)["params"]
+    params = quick_jit(LinenNet().init)(jax.random.key(0), X)["params"]
     return TrainState.create(apply_fn=LinenNet().apply, params=params, tx=optax.adam(0.1))
 
 
@@ -164,7 +164,7 @@ def test_a_gradient_inside_a_shard_map_has_its_rows_unless_that_is_in_another(st
 def test_a_recurrent_cells_layers_keep_their_names():
     model, x = nn.RNN(nn.GRUCell(4)), normal(2, 3, 4)
     step = jax.grad(lambda params, x: model.apply(params, x).sum())
-    rows = case_of(step, model.init(jax.random.key(0), x), x).rows
+    rows = case_of(step, random_like(jax.eval_shape(model.init, jax.random.key(0), x)), x).rows
     assert {row.layer for row in rows if row.params} == {
         f"cell/{a}{b}" for a in "ih" for b in "rzn"
     }
@@ -172,7 +172,7 @@ def test_a_recurrent_cells_layers_keep_their_names():
 
 def test_the_dtype_of_a_mixed_precision_step_does_not_change_with_the_batch():
     model = nn.Dense(64, dtype=jnp.bfloat16)
-    params = model.init(jax.random.key(0), normal(1, 64))["params"]
+    params = random_like(jax.eval_shape(model.init, jax.random.key(0), normal(1, 64)))["params"]
     state = TrainState.create(apply_fn=model.apply, params=params, tx=optax.adam(0.1))
     for batch in (1, 64):  # At first, the optimiser's float32 is most of the FLOPs.
         case = case_of(linen_step, state, normal(batch, 64), jnp.zeros(batch, int))
@@ -193,7 +193,7 @@ def test_constants_that_leave_a_scan_do_not_take_its_layers_names():
     def loss(params, x):
         return model.apply(params, x, None, rngs=key)[0].sum()
 
-    rows = case_of(jax.grad(loss), model.init(key, X, None), X).rows
+    rows = case_of(jax.grad(loss), random_like(jax.eval_shape(model.init, key, X, None)), X).rows
     working = [row for row in rows if row.direction == "forward" and (row.flops or 0) > 100]
     assert [row.layer for row in working] == ["dense", "norm", "drop"]
     assert [row.layer for row in rows if "#" in row.layer] == []

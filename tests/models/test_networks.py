@@ -1,5 +1,6 @@
 import importlib
 import re
+from functools import cache
 from pathlib import Path
 
 import jax
@@ -7,9 +8,22 @@ import numpy as np
 import pytest
 from flax import nnx
 from support.samples import sample
-from support.tracing import assert_faithful, case_of, rows_of, traced, weights_of
+from support.tracing import (
+    arrays_of,
+    assert_faithful,
+    case_of,
+    quick_jit,
+    rows_of,
+    traced,
+    weights_of,
+)
 
 from jaxprof.sources.catalog import BUILT_INS
+from jaxprof.sources.tracing.static_case import static_case
+
+pytestmark = pytest.mark.xdist_group("built-in networks")
+# Each network is traced once as it comes.
+default_trace = cache(traced)
 
 PARAMETERS = {
     "squeezenet": 1_248_424,
@@ -23,6 +37,10 @@ PARAMETERS = {
 }
 
 
+def default_rows(name):
+    return {row.layer: row for row in static_case(default_trace(name)).rows}
+
+
 def published(name):
     return sample(f"published/{name}").read_text()
 
@@ -33,20 +51,22 @@ def channels_first(shape):
 
 @pytest.mark.parametrize("name", BUILT_INS)
 def test_layers_reproduce_the_network(name):
-    prepared = traced(name)
+    prepared = default_trace(name)
     network = getattr(importlib.import_module(f"jaxprof.models.{name}"), BUILT_INS[name].class_name)
-    weights, (x,) = weights_of(prepared), prepared.inputs.data()
+    arrays = arrays_of(prepared)
+    weights, (x,) = weights_of(prepared, arrays), prepared.inputs.data()
     if issubclass(network, nnx.Module):
         model = nnx.eval_shape(lambda: network(rngs=nnx.Rngs(0)))
         nnx.update(model, *weights.values())
         model.eval()
-        expected = nnx.jit(lambda model, x: model(x))(model, x)
+        structure, state = nnx.split(model)
+        expected = quick_jit(lambda state, x: nnx.merge(structure, state)(x))(state, x)
     else:
-        expected = jax.jit(network().apply)(weights, x)
+        expected = quick_jit(network().apply)(weights, x)
 
     assert BUILT_INS[name].parameters == PARAMETERS[name]
     assert BUILT_INS[name].framework == prepared.model.framework
-    assert_faithful(prepared, expected, PARAMETERS[name])
+    assert_faithful(prepared, expected, PARAMETERS[name], arrays=arrays)
     # Random weights must not let the signal die: every output would then be alike.
     assert all(np.std(out) > 0.01 * np.abs(out).mean() for out in jax.tree.leaves(expected))
 
@@ -61,11 +81,11 @@ def test_squeezenet_has_caffes_layers_in_order():
     lines = re.findall(r"^(\d\d): (\S+) forward", published("ck_squeezenet_jetson_tx1.txt"), re.M)
     idle = ("input", "drop9")
     caffe = [name for _, name in sorted(lines) if name not in idle and "_split" not in name]
-    assert list(rows_of("squeezenet")) == caffe
+    assert list(default_rows("squeezenet")) == caffe
 
 
 def test_squeezenet_has_65_layers_of_which_47_differ():
-    layers = traced("squeezenet").graph.layers
+    layers = default_trace("squeezenet").graph.layers
     assert (len(layers), len({layer.piece.signature for layer in layers})) == (65, 47)
 
 
@@ -77,7 +97,7 @@ def test_vgg16_has_mlmodelscopes_shapes():
         for kind, shape in lines
         if kind != "Dropout"
     ]
-    rows = rows_of("vgg16")
+    rows = default_rows("vgg16")
     ours = [(row.kind, channels_first(row.input_shapes[0])) for row in rows.values()]
     # There the first dense layer flattens its own input.
     at = list(rows).index("flatten")
@@ -127,5 +147,5 @@ def test_tinyyolo_has_the_published_nodes(size, cells):
 @pytest.mark.parametrize("name", BUILT_INS)
 def test_names_do_not_change_with_batch_size_or_dtype(name):
     changed = case_of(name, batch="3", size="256", dtype="bfloat16")
-    assert [row.layer for row in changed.rows] == list(rows_of(name))
+    assert [row.layer for row in changed.rows] == list(default_rows(name))
     assert changed.warnings == []

@@ -1,6 +1,7 @@
 """Traces a model as jaxprof does, and runs its layers in order, each jitted by itself."""
 
 from collections import ChainMap, Counter
+from functools import cache
 
 import jax
 import jax.numpy as jnp
@@ -43,30 +44,64 @@ def as_array(array, dtype):
     return jnp.asarray(array, None if getattr(array, "dtype", None) == dtype else dtype)
 
 
-def weights_of(prepared):
+def weights_of(prepared, arrays=()):
+    """`arrays` has the weights that are loaded already, by their values in the graph."""
     weights = prepared.model.weights
-    return weights.tree([as_array(w.load(), w.like.dtype) for w in weights.items])
+    pairs = zip(weights.items, prepared.graph.block.inputs, strict=False)
+    return weights.tree(
+        [arrays[v] if v in arrays else as_array(w.load(), w.like.dtype) for w, v in pairs]
+    )
 
 
 def normal(*shape, seed=0):
     return jnp.asarray(np.random.default_rng(seed).standard_normal(shape, np.float32))
 
 
+def random_like(shapes):
+    """Weights for a tree of shapes, without the cost of compiling a model's initialisers."""
+    leaves, structure = jax.tree.flatten(shapes)
+    generator = np.random.default_rng(0)
+    return structure.unflatten([generator.normal(0, 0.4, x.shape).astype(x.dtype) for x in leaves])
+
+
+def gradients_of(function, weights, cotangent):
+    pull_back = quick_jit(lambda weights, cotangent: jax.vjp(function, weights)[1](cotangent))
+    return jax.tree.leaves(pull_back(weights, cotangent))
+
+
 def count_of(tree):
     return sum(leaf.size for leaf in jax.tree.leaves(tree))
 
 
-def run_in_order(prepared):
+@cache
+def _quick_options():
+    """XLA's older emitters compile in under half the time, in the releases that have them."""
+    options = {"xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(jnp.negative, compiler_options=options).lower(1.0).compile()
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return options
+
+
+def quick_jit(function):
+    """For a function whose values matter, and whose speed does not."""
+    return jax.jit(function, compiler_options=_quick_options())
+
+
+def arrays_of(prepared):
+    return {value: as_array(load(), value.aval.dtype) for value, load in prepared.loaders().items()}
+
+
+def run_in_order(prepared, arrays=None):
     """Unlike the timing loop, this runs every iteration of a loop layer by layer."""
-    given = {
-        value: as_array(load(), value.aval.dtype) for value, load in prepared.loaders().items()
-    }
+    given = arrays or arrays_of(prepared)
     jitted = {}
 
     def run_step(step, alive):
         if isinstance(step, Layer):
             # By signature, so that two layers wrongly taken for equal would show in the output.
-            run = jitted.setdefault(step.piece.signature, jax.jit(step.piece.evaluate))
+            run = jitted.setdefault(step.piece.signature, quick_jit(step.piece.evaluate))
             return run(*(alive[value] for value in step.piece.inputs))
 
         op = step.op
@@ -112,11 +147,11 @@ def codes(case):
     return {warning.code: warning for warning in case.warnings}
 
 
-def assert_faithful(prepared, expected, parameters, tolerance=1e-4):
+def assert_faithful(prepared, expected, parameters, tolerance=1e-4, arrays=None):
     """The layers give the model's own output, and their rows hold each parameter once."""
     expected = jax.tree.leaves(expected)
 
-    results = run_in_order(prepared)
+    results = run_in_order(prepared, arrays)
     assert len(results) >= len(expected) > 0  # Updated state follows the output.
     for ours, theirs in zip(results, expected, strict=False):
         ours, theirs = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)

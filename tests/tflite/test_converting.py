@@ -1,5 +1,6 @@
 """Real conversions, measured by the agent on this machine."""
 
+import os
 import subprocess
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from support.boards import part
 from support.commands import jaxprof as command
 from support.commands import write
 from support.tflite_models import SMALL, SMALL_ARGS, Wrapped
-from support.tracing import names_of, normal
+from support.tracing import names_of, normal, quick_jit
 
 import jaxprof
 from jaxprof.backends.tflite.converter import failures
@@ -85,7 +86,7 @@ def assert_accounted_for(case):
 
 @pytest.mark.one_python
 @pytest.mark.parametrize("name", BUILT_INS)
-def test_each_network_converts_and_each_heavy_layer_has_its_own_op(name, conversions):
+def test_each_network_converts_and_each_heavy_layer_has_its_own_op(name):
     case = on_tflite(name, in_model=True, **SMALLER[name])
     assert_accounted_for(case)
     heavy = [row for row in case.rows if row.kind in ("conv", "dense", "matmul")]
@@ -94,19 +95,13 @@ def test_each_network_converts_and_each_heavy_layer_has_its_own_op(name, convers
         assert row.alone_ms and sum(op in CONTRACTIONS for op in ops_of(row)) == 1, row.layer
     if name not in ("vit", "gpt"):
         shape = [int(length) for length in case.inputs[0].partition(":")[0].split("x")]
-        assert_same_on_runtime_2_13(str(conversions()), normal(*shape))
+        assert_same_on_runtime_2_13(str(last_conversion()), normal(*shape))
 
 
-@pytest.fixture
-def conversions(tmp_path, monkeypatch):
-    """Gives the test a cache of its own. Returns the one file in it."""
-    monkeypatch.setenv("JAXPROF_CACHE_DIR", str(tmp_path / "cache"))
-
-    def only_file():
-        (file,) = (tmp_path / "cache" / "tflite").glob("*/model.tflite")
-        return file
-
-    return only_file
+def last_conversion():
+    """The file in the cache that was used last."""
+    files = Path(os.environ["JAXPROF_CACHE_DIR"], "tflite").glob("*/model.tflite")
+    return max(files, key=lambda file: file.parent.stat().st_mtime_ns)
 
 
 def test_layers_keep_their_names_and_merged_ones_say_where():
@@ -139,12 +134,12 @@ class Twins(nn.Module):
         return nn.Conv(4, (7, 7), use_bias=False, name="wide")(x)
 
 
-def test_an_op_goes_to_the_layer_whose_weights_it_has(conversions):
+def test_an_op_goes_to_the_layer_whose_weights_it_has():
     from jaxprof.backends.tflite.flatbuffer.model_file import Graph, read_model
 
     x = normal(1, 8, 8, 4)
-    case = on_tflite(Twins().bind(Twins().init(jax.random.key(0), x)), x)
-    graph = Graph(read_model(conversions()).model)
+    case = on_tflite(Twins().bind(quick_jit(Twins().init)(jax.random.key(0), x)), x)
+    graph = Graph(read_model(last_conversion()).model)
     windows = {
         row.layer: graph.shape(graph.reads(int(row.kernels[0].name.split()[1]))[1])[1]
         for row in case.rows
@@ -166,13 +161,13 @@ class Awkward(nn.Module):
         return nn.max_pool(nn.ConvTranspose(2, (3,), (2,), name="line")(x[:, 0]), (2,), (2,))
 
 
-def test_what_the_converter_gets_wrong_is_rewritten_for_runtime_2_13(conversions):
+def test_what_the_converter_gets_wrong_is_rewritten_for_runtime_2_13():
     x = normal(1, 12, 12, 4)
     case = on_tflite(Awkward(), x)
     assert_accounted_for(case)
     assert ops_of(by_name(case)["avg_pool"]) == ["PAD", "AVERAGE_POOL_2D"]
     assert ops_of(by_name(case)["avg_pool#2"]).count("AVERAGE_POOL_2D") == 1
-    assert_same_on_runtime_2_13(str(conversions()), x)
+    assert_same_on_runtime_2_13(str(last_conversion()), x)
 
 
 class Block(nnx.Module):
@@ -306,7 +301,6 @@ def test_convert_says_how_to_scale_the_data_of_an_int8_file_and_what_stayed_floa
     ("function", "words"),
     [
         (jnp.sort, "odd (sort) cannot be converted to TFLite: Didn't find op"),
-        (lambda x: jnp.fft.fft(x).real, "odd (fft) cannot be converted"),
         (lambda x: jax.pure_callback(np.sin, x, x), "odd (pure_callback) cannot be converted"),
         (lambda x: jax.lax.while_loop(lambda y: y.sum() < 9, jnp.exp, x), "odd (while) cannot be"),
         (lambda x: x.astype("bfloat16") @ x.astype("bfloat16"), "--arg dtype=float32"),
@@ -317,6 +311,11 @@ def test_what_cannot_be_converted_is_reported_with_its_layer(function, words):
         on_tflite(Wrapped(function), normal(8, 8))
     assert words in str(caught.value) and "The layer odd" in str(caught.value)
     assert caught.value.exit_code == 2
+
+
+def test_a_fresh_process_reports_its_failure_too(fresh_converter):
+    with pytest.raises(jaxprof.JaxprofError, match=r"odd \(fft\) cannot be converted"):
+        on_tflite(Wrapped(lambda x: jnp.fft.fft(x).real), normal(8, 8))
 
 
 def test_a_loop_that_does_not_end_is_stopped_before_converting(monkeypatch):
@@ -334,39 +333,37 @@ def test_a_conversion_that_computes_something_else_is_refused():
         on_tflite(Wrapped(jnp.cbrt), normal(8, 8))
 
 
-def test_convert_writes_a_file_that_gives_jaxs_output_under_the_layers_names():
+def test_convert_writes_a_file_that_gives_jaxs_output_under_the_layers_names(fresh_converter):
     write("small.py", SMALL)
     scope = {}
     exec(SMALL, scope)
     x = normal(1, 8, 8, 3)
-    variables = scope["Net"]().init(jax.random.key(1), x)
+    variables = quick_jit(scope["Net"]().init)(jax.random.key(1), x)
     Path("weights.msgpack").write_bytes(serialization.to_bytes(variables))
     done = command("convert", *SMALL_ARGS, "--weights", "weights.msgpack", "-o", "net.tflite")
     assert done.code == 0 and "Wrote net.tflite" in done.out, done.err
-    expected = scope["Net"]().apply(variables, x)
+    expected = quick_jit(scope["Net"]().apply)(variables, x)
     np.testing.assert_allclose(run_file("net.tflite", x), expected, atol=1e-5)
     assert Interpreter("net.tflite").get_signature_runner()(input_0=x)["output_0"].shape == (1, 4)
     names = [row["layer"] for row in command("summary", "net.tflite", "--format", "csv").rows]
     assert {"conv1", "max_pool", "conv2", "head"} <= set(names)
 
 
-def test_a_conversion_is_cached_until_its_weights_or_jaxprof_change_or_it_is_damaged(
-    monkeypatch, conversions
-):
+def test_a_conversion_is_cached_until_its_weights_or_jaxprof_change_or_it_is_damaged(monkeypatch):
     started, run_converter = [], failures.run_converter
     monkeypatch.setattr(
         failures, "run_converter", lambda *a: started.append(a) or run_converter(*a)
     )
-    x, weights = normal(2, 8), normal(8, 8)
+    x, weights = normal(2, 8), normal(8, 8, seed=99)  # No other test converts these weights.
     on_tflite(lambda x: x @ weights, x)
     on_tflite(lambda x: x @ weights, x)
     assert len(started) == 1
-    conversions().write_bytes(b"cut short")
+    last_conversion().write_bytes(b"cut short")
     on_tflite(lambda x: x @ weights, x)
-    right = conversions().read_bytes()
-    conversions().write_bytes(right.replace(np.asarray(weights).T.tobytes(), bytes(256)))
+    right = last_conversion().read_bytes()
+    last_conversion().write_bytes(right.replace(np.asarray(weights).T.tobytes(), bytes(256)))
     on_tflite(lambda x: x @ weights, x)
-    assert len(started) == 3 and conversions().read_bytes() == right
+    assert len(started) == 3 and last_conversion().read_bytes() == right
     weights = weights + 1
     on_tflite(lambda x: x @ weights, x)
     assert len(started) == 4

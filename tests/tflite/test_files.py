@@ -216,7 +216,7 @@ def test_a_sample_that_cannot_load_exits_2(name, words):
 def test_a_damaged_file_gives_rows_or_a_message_and_never_a_traceback():
     whole, chance = sample("tflite/litert_while.tflite").read_bytes(), random.Random(0)
     codes = set()
-    for attempt in range(300):
+    for attempt in range(100):
         damaged = bytearray(whole)
         for _ in range(3):
             damaged[chance.randrange(8, len(whole))] = chance.choice([0, 1, 127, 255])

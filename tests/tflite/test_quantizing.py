@@ -9,7 +9,7 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 from support.commands import jaxprof as command
 from support.commands import write
-from support.tracing import normal, traced
+from support.tracing import normal, quick_jit, traced
 
 import jaxprof
 from jaxprof.backends.tflite.converter.example_data import calibration_batches, choose_examples
@@ -121,6 +121,7 @@ def model(x, y, i):
 make = lambda: (model, table[:3], table[3:6], np.array([2, 1, 0], "int32"))
 """
     _, graph, model = convert(source, "none")
+    model = quick_jit(model)
     x, y = jnp.asarray(normal(3, 4, seed=1)), jnp.asarray(normal(3, 4, seed=2))
     for indices in np.array([[0, 12, 3], [-30, -1, 10]], "int32"):
         for actual, expected in zip(run_file(x, y, indices), model(x, y, indices), strict=True):
@@ -219,7 +220,7 @@ def test_tables_are_quantised_and_what_stays_float_is_named(mode, dtype, most_by
     assert {graph.dtype(t) for t in stored if graph.shape(t) in ([2000, 32], [500, 32])} == {dtype}
     assert Path("net.tflite").stat().st_size < most_bytes  # The tied table is stored once.
     tokens = np.array([[17, 0, -2, 1200]], "int32")
-    actual, expected = run_file(tokens), model(tokens)
+    actual, expected = run_file(tokens), quick_jit(model)(tokens)
     assert max(map(error, actual[:3], expected)) < most_error
     assert error(actual[0][0, 1], expected[0][0, 1]) < most_error  # the smallest row
     assert "Weights that stayed float: left (640 B), mask (144 B).\n" in done.out
@@ -255,7 +256,7 @@ make = lambda: (model, np.random.default_rng(0).standard_normal((1, 8, 8, 4), "f
 """
     done, graph, model = convert(source, "int8")
     x = np.random.default_rng(0).standard_normal((1, 8, 8, 4), "float32")
-    assert max(map(error, run_file(x), model(x))) < 0.02
+    assert max(map(error, run_file(x), quick_jit(model)(x))) < 0.02
     (line,) = [line for line in done.out.splitlines() if "stayed float" in line]
     assert line.endswith(": masked (PADV2, EXP), product (STABLEHLO_REDUCE_WINDOW).")
     pads = {
