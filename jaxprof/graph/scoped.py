@@ -11,7 +11,7 @@ import jax
 
 from jaxprof.graph.interpreter import Environment, Interpreter, read_all
 from jaxprof.graph.layers import Layer, LayerGraph, pieces_of
-from jaxprof.graph.ops import Body, Op, nested_ops
+from jaxprof.graph.ops import Op, nested_ops
 
 # Followed by the layer's index. A layer's own name could hold any character.
 SCOPE_PREFIX = "jaxprof_layer_"
@@ -19,8 +19,6 @@ SCOPE_PREFIX = "jaxprof_layer_"
 FLOW_PREFIX = "jaxprof_flow_"
 # Followed by the loop's index in `outermost_loops`.
 LOOP_PREFIX = "jaxprof_loop_"
-
-Arrays = Environment
 
 
 def outermost_loops(graph: LayerGraph) -> list[Op]:
@@ -79,17 +77,7 @@ class ScopedModel(Interpreter):
             else:
                 super().run_ops(list(group), environment)
 
-    # The names by which backends/xla/partitioning.py overrides the two hooks.
-    def run_body(self, body: Body, *arrays: Any) -> list[Any]:
-        return self._body(body, *arrays)
-
-    def _body(self, body: Body, *arrays: Any) -> list[Any]:
-        return super().run_body(body, *arrays)
-
     def run_op(self, op: Op, environment: Environment) -> None:
-        self._run(op, environment)
-
-    def _run(self, op: Op, environment: Environment) -> None:
         for value in op.inputs:
             if value in self._fences.get(op, ()) and not value.weights:
                 # The value's next reader fences this result, as XLA would merge two equal barriers.
