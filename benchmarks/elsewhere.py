@@ -16,10 +16,9 @@ from jaxprof.request import parse_request
 from jaxprof.results.profile import Case
 from jaxprof.results.store import RunStore
 from jaxprof.runner.collecting import Collector
-from jaxprof.runner.executors.protocol import Outcome
+from jaxprof.runner.executors.outcomes import Outcome
 from jaxprof.runner.new_run import ModelFacts
 from jaxprof.runner.plan import plan
-from jaxprof.sources.model_spec import ModelSpec
 
 _NET = """
 import flax.linen as nn
@@ -90,7 +89,7 @@ def collecting() -> Iterator[Figure]:
 
 
 def _collecting_s(case: Case, count: int, folder: Path) -> float:
-    request = parse_request(ModelSpec("squeezenet"), batch=range(1, count + 1))
+    request = parse_request("squeezenet", batch=range(1, count + 1))
     specs, start, model = plan(request), time.perf_counter(), ModelFacts("squeezenet", {})
     outcomes = (Outcome(x, replace(case, batch=x.variant.batch), model=model) for x in specs)
     result = Collector(request, specs, RunStore(folder / "many")).collect(outcomes)

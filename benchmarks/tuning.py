@@ -20,10 +20,10 @@ from jaxprof.sources.catalog import BUILT_INS
 # Only options that change nothing are tried, each of which makes a compile of its own.
 _WITHOUT_EFFECT = """
 import jaxprof
-from jaxprof.tuning import session
+from jaxprof.tuning.registry import TUNERS, Tuner
 from jaxprof.tuning.xla.compiler_options import OPTIONS
 OPTIONS["cpu"] = [(f"nothing {n}", "", {"xla_dump_max_hlo_modules": n}) for n in range(1, 6)]
-session.EXPERIMENTS["xla"] = ["compiler_options"]
+TUNERS["xla"] = Tuner("jaxprof.tuning.xla", ["compiler_options"])
 found = jaxprof.tune("squeezenet", size=67, runs=3, alone=False, save=False)
 assert all(each.speedup for each in found.candidates)
 print(int(found.best is not None))

@@ -1,12 +1,10 @@
 """The functions that Python programs call."""
 
-import inspect
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from jaxprof.analysis.views import View, as_filters
@@ -14,28 +12,17 @@ from jaxprof.comparing.comparison import Comparison, compare_runs
 from jaxprof.comparing.gate import Gate
 from jaxprof.interrupts import interruptible
 from jaxprof.job.options import DEFAULT_SKIP, JobOptions
+from jaxprof.options.declaring import check_keywords, options_of
+from jaxprof.options.groups import GROUPS, ModelOptions
 from jaxprof.own_imports import OwnImports
 from jaxprof.reports.terminal.messages import show_warnings
-from jaxprof.request import EdgeOptions, RemoteOptions, Request, parse_request
 from jaxprof.results.profile import Profile
-from jaxprof.results.sampling import Sampling
 from jaxprof.results.store import DEFAULT_LOGDIR, RunStore
 from jaxprof.results.tuning import Tuning
-from jaxprof.sources.model_spec import ModelSpec
 from jaxprof.tuning.options import Limits
 
-_OF_THE_MODEL = {
-    "batch",
-    "size",
-    "dtype",
-    "weights",
-    "args",
-    "call_args",
-    "method",
-    "backward",
-    "cpu_devices",
-}
-_NOT_OF_A_REQUEST = ("model", "inputs", "resume", "logdir", "save")
+# Inputs are positional arguments here, so --input has no keyword.
+_KEYWORDS = {name for group in GROUPS for name in options_of(group)} - {"input_texts"}
 
 
 def profile(
@@ -130,11 +117,12 @@ def profile(
         KeyboardInterrupt: After saving what was measured, marked as partial.
         SystemExit: Likewise, for SIGTERM or SIGHUP, unless the program handles those itself.
     """
-    options = {name: x for name, x in locals().items() if name not in _NOT_OF_A_REQUEST}
+    options = {name: x for name, x in locals().items() if name in _KEYWORDS}
+    from jaxprof.request import parse_request
     from jaxprof.runner.resuming import run_to_resume
     from jaxprof.runner.run import run
 
-    request = _request(model, inputs, **options)
+    request = parse_request(model, *inputs, **options)
     with interruptible():
         store = RunStore(logdir)
         result = run(request, store, save, None if resume is None else run_to_resume(resume, store))
@@ -169,12 +157,12 @@ def summary(
         JaxprofError: If the model cannot be traced.
     """
     from jaxprof.analysis.bounds import find_chip
+    from jaxprof.request import parse_request
     from jaxprof.runner.run import summarise
 
-    if unknown := sorted(options.keys() - _OF_THE_MODEL):
-        raise TypeError(f"summary() got an unexpected keyword argument '{unknown[0]}'")
+    check_keywords("summary", options, _KEYWORDS & options_of(ModelOptions).keys())
     target = None if chip is None else find_chip(chip, RunStore(logdir))
-    found = summarise(_request(model, inputs, **options), memory, target)
+    found = summarise(parse_request(model, *inputs, **options), memory, target)
     show_warnings(found)
     return found
 
@@ -202,7 +190,7 @@ def tune(
         time: The limit for the experiments: seconds, or a time such as "5m".
         logdir: Where the original and the best are saved as runs.
         save: Whether they are saved.
-        **options: Those of `profile`, with one value each.
+        **options: Those of `profile`, with one value each. A search cannot be resumed.
 
     Returns:
         Its `best` is None if nothing helped. After Ctrl-C it is `partial`, with what was tried.
@@ -210,9 +198,12 @@ def tune(
     Raises:
         JaxprofError: If the original cannot be measured.
     """
+    from jaxprof.request import parse_request
     from jaxprof.tuning import run
 
-    limits, request = Limits.of(max_error, max_memory, time), _request(model, inputs, **options)
+    check_keywords("tune", options, _KEYWORDS)
+    limits = Limits.of(max_error, max_memory, time)
+    request = parse_request(model, *inputs, **options)
     with interruptible():
         return run.tune(request, limits, RunStore(logdir), save)
 
@@ -287,43 +278,3 @@ def compare(
     return compare_runs(
         profiles, gate, alone, View(depth=depth, group=group, filters=as_filters(filter))
     )
-
-
-def _request(model: Any, inputs: Sequence[Any], **options: Any) -> Request:
-    """`options` are keywords of `profile`, which also has their defaults."""
-    bound = inspect.signature(profile).bind(model, **options)
-    bound.apply_defaults()
-    given = SimpleNamespace(**bound.arguments)
-    settings = given.args or {}, given.call_args or {}, given.method
-    axes = ("batch", "size", "dtype", "threads", "data_parallel", "quantize", "accelerator")
-    return parse_request(
-        ModelSpec(model, inputs, (), given.weights, *settings, given.backward, given.cpu_devices),
-        devices=_as_list(given.device),
-        **{name: bound.arguments[name] for name in axes},
-        sampling=Sampling(
-            given.runs, given.warmup, given.alone, given.in_model, given.energy, given.power
-        ),
-        repeat=given.repeat,
-        edge=EdgeOptions(
-            [] if given.calibration is None else _as_list(given.calibration),
-            None if given.delegate is None else os.fspath(given.delegate),
-            {name: str(value) for name, value in (given.delegate_args or {}).items()},
-            None if given.ssh_config is None else os.fspath(given.ssh_config),
-            given.board_python,
-            _texts(given.keep_float),
-        ),
-        remote=RemoteOptions(
-            _texts(given.on),
-            _texts(given.remote_python),
-            _texts(given.send),
-            {name: "" if x is True else str(x) for name, x in (given.sbatch or {}).items()},
-        ),
-    )
-
-
-def _texts(value: Any) -> list[str]:
-    return [] if value is None else list(map(str, _as_list(value)))
-
-
-def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, (list, tuple, range)) else [value]

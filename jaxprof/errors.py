@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from jaxprof.results.profile import Profile
 
+# Where advice says to install a package. For an error on another machine, that machine is named.
+OWN_ENVIRONMENT = "the environment that jaxprof runs in"
+
 
 class JaxprofError(Exception):
     """Something that jaxprof was asked to do could not be done."""

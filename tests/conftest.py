@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 import tempfile
+from dataclasses import replace
 
 import hypothesis
 import pytest
@@ -70,12 +71,27 @@ def toy(monkeypatch):
     from support.toy_backend import Toy
 
     from jaxprof.backends import registry
+    from jaxprof.tuning.registry import TUNERS, Tuner
 
     made, others = Toy(), dict(registry.RUNTIMES)
     monkeypatch.delitem(registry.RUNTIMES, "xla")  # The first that takes a device gets it.
     monkeypatch.setitem(registry.RUNTIMES, "toy", made)
     monkeypatch.setitem(registry.RUNTIMES, "xla", others["xla"])
+    monkeypatch.setitem(TUNERS, "toy", Tuner("support.toy_tuner", ["rods"]))
     return made
+
+
+@pytest.fixture
+def only_experiments(monkeypatch):
+    """Has `tune` run only the named experiments of a runtime."""
+    from jaxprof.tuning.registry import TUNERS
+
+    def choose(runtime, *names):
+        together = [name for name in TUNERS[runtime].together if name in names]
+        tuner = replace(TUNERS[runtime], experiments=names, together=together)
+        monkeypatch.setitem(TUNERS, runtime, tuner)
+
+    return choose
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 import pytest
-from support.commands import NET, NET_ARGS, jaxprof_process, write
+from support.commands import FUNCTION, FUNCTION_ARGS, jaxprof_process, write
 
 import jaxprof
 from jaxprof.interrupts import interruptible
@@ -43,8 +43,8 @@ finally:
 
 @pytest.mark.parametrize("command", [["summary"], ["layers"], ["layers", "--repeat=2"]])
 def test_in_the_collectors_callback(command):
-    write("net.py", IN_THE_COLLECTOR + NET)
-    done = jaxprof_process(*command, *NET_ARGS)
+    write("net.py", IN_THE_COLLECTOR + FUNCTION)
+    done = jaxprof_process(*command, *FUNCTION_ARGS)
     assert done.code == 130 and "Traceback" not in done.err
 
 

@@ -1,19 +1,22 @@
 """What a back end is given, and what it must do. docs/architecture.md says how to add one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence, Set
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
+from urllib.parse import urlencode
 
-from jaxprof.errors import JaxprofError
-from jaxprof.request import EdgeOptions, Request
+from jaxprof.errors import JaxprofError, RequestError
+from jaxprof.options.declaring import Option
+from jaxprof.options.groups import EdgeOptions, MeasuringOptions
+from jaxprof.request import Request
 from jaxprof.results.profile import Case
 from jaxprof.results.sampling import Sampling
 from jaxprof.sources.model_spec import ModelSpec, Variant
 from jaxprof.sources.models_of_run import Models
-
-# Told the stage, and how much of it is done. It is never called while something is being timed.
-Progress = Callable[[str, float], None]
+from jaxprof.workers.places.local import HERE
+from jaxprof.workers.protocol import Address
+from jaxprof.workers.protocol import Progress as Progress
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,12 @@ class Accelerator:
     def is_gpu(self) -> bool:
         return self.name == "gpu"
 
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.dtype}" if self.dtype else self.name
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class CaseSpec:
     """One case, before it runs. The fields that are not compared are the same in a whole run."""
 
@@ -37,29 +44,43 @@ class CaseSpec:
     runtime: str  # its name in the registry
     device: str  # as --device takes it
     host: str | None = None  # if the device is on another machine
+    on: Address = HERE  # where its back end runs
     threads: int | None = None
     quantize: str | None = None
     signature: str | None = None  # of a file
-    edge: EdgeOptions = field(default_factory=EdgeOptions, compare=False)
     data_parallel: int | None = None  # how many devices its batch is split over
     accelerator: Accelerator | None = None
-    on: str | None = None  # as --on takes it, if it does not run from here
+    # The run's options, with those that this runtime does not heed at their defaults.
+    measuring: MeasuringOptions = field(default_factory=MeasuringOptions, compare=False)
+    edge: EdgeOptions = field(default_factory=EdgeOptions, compare=False)
+
+    def _settings(self) -> dict[str, Any]:
+        """What sets the case apart from the others of its device."""
+        accelerator = self.accelerator
+        settings = {
+            **vars(self.variant),
+            "signature": self.signature,
+            "quantize": self.quantize,
+            "threads": self.threads,
+            "data_parallel": self.data_parallel,
+            "accelerator": accelerator.label if accelerator else None,
+        }
+        return {name: value for name, value in settings.items() if value}
 
     @property
     def key(self) -> str:
-        """What sets it apart in its run, in words, but for where it runs."""
-        facts = vars(self.variant) | {
-            name: getattr(self, name)
-            for name in ("signature", "quantize", "threads", "data_parallel")
-        }
-        facts["accelerator"] = self.accelerator and " ".join(
-            filter(None, vars(self.accelerator).values())
-        )
-        return ", ".join([self.device, *(f"{name} {x}" for name, x in facts.items() if x)])
+        """Identifies the case in its place. Saved runs are resumed by it, so it must not change."""
+        return urlencode([("device", self.device), *sorted(self._settings().items())], doseq=True)
+
+    @property
+    def title(self) -> str:
+        """Names the case in a message."""
+        settings = (f"{name} {value}" for name, value in self._settings().items())
+        return ", ".join([self.device, *settings])
 
     @property
     def where(self) -> str:
-        return f"{self.device} on {self.on}" if self.on else self.device
+        return self.device if self.on == HERE else f"{self.device} on {self.on.label}"
 
 
 @dataclass(frozen=True)
@@ -74,7 +95,6 @@ class Axes:
     data_parallel: Sequence[int | None] = (None,)
     accelerators: Sequence[Accelerator | None] = (None,)
     dtypes: Sequence[str] | None = None  # those to cast the model to, if not the request's
-    places: Sequence[str | None] = (None,)
 
 
 class CutShort(Exception):
@@ -113,13 +133,19 @@ class Backend(Protocol):
 class Runtime(Protocol):
     """What planning needs to know of a back end. It must not start a device, or import JAX."""
 
-    def takes(self, device: Any, model: ModelSpec) -> bool: ...
+    def takes(self, device: str, model: ModelSpec) -> bool: ...
 
-    def axes(self, request: Request, devices: Sequence[Any]) -> list[Axes]:
-        """One for each of the devices that it takes, which may be none.
+    def heeds(self, device: str) -> Set[str]:
+        """The names of the options that have an effect on this device, beside those that always do.
 
-        Raises RequestError for an option that it cannot heed, or that would have no effect.
+        An option that nothing in a run heeds is refused.
         """
+
+    def refusal(self, name: str, option: Option) -> RequestError | None:
+        """For an option that nothing heeds, if one of this runtime's devices would."""
+
+    def axes(self, request: Request, device: str) -> Axes:
+        """Raises RequestError for values of the options that the device cannot take."""
 
     def start(self, plan: Sequence[CaseSpec], models: Models) -> AbstractContextManager[Backend]:
         """`plan` has the other runtimes' cases too."""

@@ -23,7 +23,7 @@ def static_cases(plan: Sequence[CaseSpec], models: Models, compiles: bool = Fals
 
         traced = [models.traced(spec.variant) for spec in plan]
         cases = [
-            replace(static_case(each), notes=[_SHARDED] * bool(each.graph.shardings))
+            replace(static_case(each), notes=[_SHARDED] if each.graph.shardings else [])
             for each in traced
         ]
         return list(map(partial(_with_memory, models), cases, plan)) if compiles else cases

@@ -118,7 +118,7 @@ def _gpu(agent: Agent, found: replies.Description) -> Check:
             chosen = [start_gpu(agent, "float32")]
     except RequestError as error:
         return Check("gpu", ABSENT, f"For TFLite: {error.cause}", error.fix)
-    names = ", ".join(each.name + " (software)" * each.is_software for each in chosen)
+    names = ", ".join(f"{x.name} (software)" if x.is_software else x.name for x in chosen)
     detail = f"{names}, with {runtime}."
     if not runtime:
         detail = f"{names}. The first run with --accelerator gpu will set up its runtime."

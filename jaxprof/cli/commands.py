@@ -13,6 +13,7 @@ from jaxprof.cli import (
     run_commands,
     tune_command,
 )
+from jaxprof.cli.option_groups import with_groups_expanded
 from jaxprof.version import __version__
 
 
@@ -62,7 +63,9 @@ def _global_options(
 
 def _add(command: Callable[..., None], *examples: str, **settings: bool) -> None:
     name = command.__name__.rstrip("_")
-    app.command(name, epilog=_epilog(*examples), context_settings=settings)(command)
+    app.command(name, epilog=_epilog(*examples), context_settings=settings)(
+        with_groups_expanded(command)
+    )
 
 
 _add(

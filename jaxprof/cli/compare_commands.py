@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from jaxprof.analysis.views import View, as_filters
 from jaxprof.cli import options
+from jaxprof.cli.option_groups import Taking
 from jaxprof.cli.output import Output
 from jaxprof.errors import RunError
 from jaxprof.reports.terminal.messages import say
@@ -23,6 +23,7 @@ class SortKey(StrEnum):
 
 
 def compare(
+    *,
     runs: Annotated[
         list[str],
         typer.Argument(metavar="RUN", help=f"The baseline first. {options.RUN} RUN@N is one case."),
@@ -67,9 +68,7 @@ def compare(
             metavar="N", help="Show only the N rows that changed most.", rich_help_panel="Output"
         ),
     ] = None,
-    depth: options.Depth = None,
-    group: options.Group = None,
-    filters: options.Filters = None,
+    table: Annotated[options.ViewOptions, Taking(only=["depth", "group", "filters"])],
     format: options.OutputFormat = None,
     file: options.OutputFile = None,
     logdir: options.Logdir = options.LOGDIR,
@@ -82,7 +81,7 @@ def compare(
 
     gate = Gate.of(fail_above, budget, fail_memory_above, max_memory)
     output, store = Output(format, file, runs), RunStore(logdir)
-    view = View(depth=depth, group=group, filters=as_filters(filters))
+    view = table.as_view()
     comparison = compare_runs([store.load(run) for run in runs], gate, alone, view)
     if comparison.tables or output.format != "table":
         try:
@@ -98,10 +97,12 @@ def compare(
     if comparison.breaches:
         raise typer.Exit(GATE_FAILED)
     if gate.is_set:
-        say("passed", f"{(why := why_it_passes(comparison))[0].upper()}{why[1:]}.")
+        why = why_it_passes(comparison)
+        say("passed", f"{why[0].upper()}{why[1:]}.")
 
 
 def report(
+    *,
     runs: Annotated[
         list[str] | None,
         typer.Argument(
@@ -112,15 +113,14 @@ def report(
         Path,
         typer.Option("--output", "-o", metavar="FILE", help="The page.", readable=False),
     ] = Path("report.html"),
-    group: options.Group = None,
-    filters: options.Filters = None,
+    table: Annotated[options.ViewOptions, Taking(only=["group", "filters"])],
     logdir: options.Logdir = options.LOGDIR,
 ) -> None:
     """Write one HTML file with charts and a searchable table. It works offline."""
     from jaxprof.reports.page.document import render_page
 
     output, store = Output(None, file, runs or ()), RunStore(logdir)
-    view = View(group=group, filters=as_filters(filters))
+    view = table.as_view()
     output.write(render_page([store.load(run) for run in runs or ["latest"]], view))
     if str(file) != "-":
         say("wrote", str(file))

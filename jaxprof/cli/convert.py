@@ -42,11 +42,11 @@ def write_tflite(request: Request, file: Path) -> None:
         progress("Tracing", 0.0)
         traced = models.traced(spec.variant).unopened()
         if spec.quantize == "int8":
-            require_calibration(traced, spec.edge.calibration_data)
+            require_calibration(traced, spec.edge.calibration)
         progress("Converting", 0.0)
         made = Deployables(models).of(spec)
         progress("Checking", 0.0)
-        checks = check_outputs(traced, made, spec.edge.calibration_data)
+        checks = check_outputs(traced, made, spec.edge.calibration)
     try:
         write_whole(file, made.file.path)
     except OSError as failure:

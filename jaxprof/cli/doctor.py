@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 def examine(device: str | None, ssh: Ssh, store: RunStore, output: Output) -> None:
     """A device that is absent is a failure only if it was asked for."""
     checks = [Check("jaxprof", OK, f"{__version__} on Python {platform.python_version()}")]
-    if target := target_of(device):
+    if device and (target := target_of(device)):
         checks += [_converter(), *board_checks(target, ssh)]
     else:
         checks += _packages()

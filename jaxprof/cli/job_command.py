@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from jaxprof.analysis.column_names import parse_columns
-from jaxprof.analysis.views import View, as_filters
+from jaxprof.analysis.views import View
 from jaxprof.cli import options
+from jaxprof.cli.option_groups import Taking
 from jaxprof.cli.output import Output
 from jaxprof.errors import JaxprofError, RequestError
 from jaxprof.job.options import DEFAULT_SKIP, JobOptions
 from jaxprof.job.script_check import check_script
+from jaxprof.options.groups import ModelOptions
 from jaxprof.reports.terminal.messages import say
 from jaxprof.results.store import RunStore
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 
 def run(
+    *,
     script: Annotated[
         str,
         typer.Argument(metavar="SCRIPT", help="A Python file, or with -m a module."),
@@ -40,14 +42,8 @@ def run(
         int,
         typer.Option(metavar="N", help="How many steps to run before tracing starts."),
     ] = DEFAULT_SKIP,
-    cpu_devices: options.CpuDevices = None,
-    sort: options.Sort = options.SortKey.order,
-    top: options.Top = None,
-    depth: options.Depth = None,
-    group: options.Group = None,
-    filters: options.Filters = None,
-    columns: options.Columns = None,
-    kernels: options.Kernels = False,
+    model_options: Annotated[ModelOptions, Taking(only=["cpu_devices"])],
+    table: options.ViewOptions,
     format: options.OutputRunFormat = None,
     file: options.OutputFile = None,
     logdir: options.Logdir = options.LOGDIR,
@@ -59,13 +55,11 @@ def run(
     from jaxprof.job.job_process import exit_as
     from jaxprof.job.supervisor import supervise
 
-    view = View(sort, top, depth, kernels, parse_columns(columns), group, as_filters(filters))
+    view = table.as_view()
     output = Output(format, file, [script])
     output.check_measurable(alone=False)
     if not is_module:
         check_script(script)
-    if cpu_devices is not None and cpu_devices < 1:
-        raise RequestError(f"--cpu-devices cannot be {cpu_devices}.", "Give 1 or more.")
     if not no_save:
         RunStore(logdir).check_writable()
     job = JobOptions(
@@ -74,13 +68,12 @@ def run(
         skip,
         steps,
         ["jaxprof", *sys.argv[1:]],
-        [script.partition(".")[0]] * is_module,
+        [script.partition(".")[0]] if is_module else [],
     )
-    devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(cpu_devices)}
-    for_python = ["-m"] if is_module else [] if script == "-" else ["--"]
-    outcome = supervise(
-        [*for_python, script, *(arguments or ())], job, devices if cpu_devices else {}
-    )
+    environment = {}
+    if cpu_devices := model_options.cpu_devices:
+        environment = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(cpu_devices)}
+    outcome = supervise([*_for_python(script, is_module), *(arguments or ())], job, environment)
     # A file or a pipe on standard output is the script's, unless the tables were asked for there.
     is_for_stdout = format is not None or file is not None or sys.stdout.isatty()
     with (
@@ -92,6 +85,13 @@ def run(
         except JaxprofError as error:
             say("error", error.cause, error.fix)
     exit_as(outcome.code)
+
+
+def _for_python(script: str, is_module: bool) -> list[str]:
+    """The arguments with which Python runs the script. A lone `-` is standard input."""
+    if is_module:
+        return ["-m", script]
+    return [script] if script == "-" else ["--", script]
 
 
 def _show(

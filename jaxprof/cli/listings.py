@@ -72,7 +72,9 @@ def list_runs(store: RunStore, output: Output, is_published: bool) -> None:
         if index == 0
         for case in main_and_minor(as_shown(profile).cases)[0] or [first]
     ]
-    models = [_name_of(run, case) + " (partial)" * run.partial for _, run, _, case in cases]
+    models = [
+        _name_of(run, case) + (" (partial)" if run.partial else "") for _, run, _, case in cases
+    ]
     columns = [
         Column("ID", [run_id for run_id, *_ in cases]),
         Column(

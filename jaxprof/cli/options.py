@@ -1,11 +1,18 @@
-"""The arguments that commands share."""
+"""The arguments that only the command line has. `options/groups.py` has those of Python too."""
 
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar
 
-from typer import Argument, Option
+import typer
+from typer import Argument
 
+from jaxprof.analysis.column_names import parse_columns
+from jaxprof.analysis.views import View
+from jaxprof.options import values
+from jaxprof.options.declaring import Option
+from jaxprof.options.groups import EdgeOptions, MeasuringOptions
 from jaxprof.results.store import DEFAULT_LOGDIR
 
 LOGDIR = Path(DEFAULT_LOGDIR)
@@ -36,9 +43,57 @@ class SortKey(StrEnum):
     comm = "comm"
 
 
-def _option(panel: str, *names: str, metavar: str = "", help: str) -> object:
+def typer_option(panel: str, *names: str, metavar: str = "", help: str) -> object:
     """Typer drops [words in brackets] from `help`, and shows a type if `metavar` is None."""
-    return Option(*names, metavar=metavar, help=help, rich_help_panel=panel, show_default=False)
+    return typer.Option(
+        *names, metavar=metavar, help=help, rich_help_panel=panel, show_default=False
+    )
+
+
+@dataclass(frozen=True)
+class ViewOptions:
+    """Which rows and columns a table shows."""
+
+    PANEL: ClassVar[str] = "Output"
+
+    sort: SortKey = Option(
+        flag="--sort",
+        metavar="KEY",
+        help="order (the default), time, flops, params or comm.",
+        typed_as=SortKey,
+    ).default(SortKey.order)
+    top: int | None = Option(
+        flag="--top", metavar="N", help="Show only the N costliest rows.", typed_as=int
+    ).default(None)
+    depth: int | None = Option(
+        flag="--depth", metavar="N", help="Roll rows up to blocks N levels deep.", typed_as=int
+    ).default(None)
+    group: str | None = Option(
+        flag="--group",
+        metavar="BY",
+        help="Add up numbered siblings (pattern), or the layers of each kind (kind).",
+    ).default(None)
+    filters: tuple[str, ...] = Option(
+        flag="--filter",
+        metavar="TEXT",
+        help="Only layers of this kind, or with this in their name, as in 'block*/mlp'.",
+        typed_as=list[str],
+        parse=values.texts,
+    ).default(())
+    columns: tuple[str, ...] = Option(
+        flag="--columns",
+        metavar="NAMES",
+        help="latency, memory, roofline, energy or communication, or single columns, as in "
+        "time,flops,bound.",
+        typed_as=list[str],
+        parse=parse_columns,
+    ).default(())
+    kernels: bool = Option(
+        flag="--kernels", help="List each layer's kernels, with their times.", typed_as=bool
+    ).default(False)
+
+    def as_view(self) -> View:
+        return View(**vars(self))
 
 
 _MODEL = "A built-in network, file.py:name, package.module:name or file.tflite."
@@ -46,270 +101,20 @@ Model = Annotated[str, Argument(metavar="MODEL", help=_MODEL, show_default=False
 ModelUnlessResumed = Annotated[
     str | None, Argument(metavar="MODEL", help=_MODEL, show_default=False)
 ]
-Inputs = Annotated[
-    list[str] | None,
-    _option(
-        "Model",
-        "--input",
-        metavar="SHAPE",
-        help="1x224x224x3, 1x128:int32 or FILE.npy. One for each positional input.",
-    ),
-]
-Batch = Annotated[
-    str | None,
-    _option(
-        "Model",
-        "--batch",
-        metavar="N",
-        help="Resize axis 0 of the inputs. A list is a sweep: 1,2,4,...,64.",
-    ),
-]
-Size = Annotated[
-    str | None,
-    _option(
-        "Model", "--size", metavar="N|HxW", help="Resize an image or a sequence. Takes a list."
-    ),
-]
-Dtype = Annotated[
-    str | None,
-    _option(
-        "Model", "--dtype", metavar="DTYPE", help="Cast weights and inputs: bfloat16. Takes a list."
-    ),
-]
-Weights = Annotated[
-    str | None,
-    _option(
-        "Model",
-        "--weights",
-        metavar="PATH",
-        help="An Orbax checkpoint, or a .msgpack, .safetensors or .npz file.",
-    ),
-]
-Args = Annotated[
-    list[str] | None,
-    _option("Model", "--arg", metavar="K=V", help="An argument for the constructor or factory."),
-]
-CallArgs = Annotated[
-    list[str] | None,
-    _option("Model", "--call-arg", metavar="K=V", help="An argument for the call: train=False."),
-]
-Method = Annotated[
-    str | None,
-    _option(
-        "Model",
-        "--method",
-        metavar="NAME",
-        help="Call this method, or signature, and not __call__.",
-    ),
-]
-Backward = Annotated[
-    bool, _option("Model", "--backward", help="Add each layer's backward pass, as in training.")
-]
-
-Devices = Annotated[
-    list[str] | None,
-    _option(
-        "Measuring",
-        "--device",
-        metavar="DEVICE",
-        help="auto (the default), cpu, gpu, gpu:N, tpu, tflite, ssh://host or "
-        "ssh://user@host:port. Repeat it to get a column for each device.",
-    ),
-]
-CpuDevices = Annotated[
-    int | None,
-    _option(
-        "Model",
-        "--cpu-devices",
-        metavar="N",
-        help="Give JAX N CPU devices, to try a sharded model without a cluster.",
-    ),
-]
-DataParallel = Annotated[
-    str | None,
-    _option(
-        "Measuring",
-        "--data-parallel",
-        metavar="N",
-        help="Split an unsharded model's batch over N devices. A list is a sweep: 1,2,4.",
-    ),
-]
-Runs = Annotated[
-    int | None,
-    _option(
-        "Measuring",
-        "--runs",
-        metavar="N",
-        help="How many samples to take of each layer. By default, until the medians are steady or "
-        "time is up.",
-    ),
-]
-Warmup = Annotated[
-    int | None,
-    _option(
-        "Measuring", "--warmup", metavar="N", help="Untimed calls before each burst of samples."
-    ),
-]
-Repeat = Annotated[
-    int,
-    _option(
-        "Measuring",
-        "--repeat",
-        metavar="N",
-        help="Measure in N fresh processes, which gives `compare` firmer verdicts.",
-    ),
-]
-Threads = Annotated[
-    str | None,
-    _option(
-        "Measuring",
-        "--threads",
-        metavar="N",
-        help="How many CPU threads to use. By default, XLA takes every core and TFLite one. Takes "
-        "a list.",
-    ),
-]
-Energy = Annotated[
-    bool,
-    _option(
-        "Measuring",
-        "--energy",
-        help="Measure power with NVML or RAPL, which takes up to half a minute.",
-    ),
-]
-Power = Annotated[
-    float | None,
-    _option(
-        "Measuring",
-        "--power",
-        metavar="WATTS",
-        help="Assume this power draw instead of reading a sensor.",
-    ),
-]
-NoAlone = Annotated[
-    bool, _option("Measuring", "--no-alone", help="Do not time each layer by itself.")
-]
-NoInModel = Annotated[
-    bool,
-    _option(
-        "Measuring", "--no-in-model", help="Do not trace the layers inside the compiled model."
-    ),
-]
-
-_ELSEWHERE = "Servers and clusters"
-On = Annotated[
-    list[str] | None,
-    _option(
-        _ELSEWHERE,
-        "--on",
-        metavar="PLACE",
-        help="Measure with XLA on ssh://host, slurm or slurm:PARTITION. Repeat it to get a column "
-        "for each machine; local is this machine.",
-    ),
-]
-RemotePython = Annotated[
-    list[str] | None,
-    _option(
-        _ELSEWHERE,
-        "--remote-python",
-        metavar="PATH",
-        help="The Python on that host that has JAX. For several hosts, repeat it as HOST=PATH.",
-    ),
-]
-Send = Annotated[
-    list[str] | None,
-    _option(
-        _ELSEWHERE,
-        "--send",
-        metavar="PATH",
-        help="A further file or folder that the model needs on the host. With host:PATH, nothing "
-        "is sent, and the model does without it.",
-    ),
-]
-Sbatch = Annotated[
-    list[str] | None,
-    _option(
-        _ELSEWHERE,
-        "--sbatch",
-        metavar="K=V",
-        help="An sbatch option for each job: time=30, mem=32G.",
-    ),
-]
 Resume = Annotated[
     str | None,
-    _option(
-        "Measuring",
+    typer_option(
+        MeasuringOptions.PANEL,
         "--resume",
         metavar="RUN",
         help="Measure only the cases that this run lacks. Without MODEL, the run's own options "
         "are used.",
     ),
 ]
-
-_EDGE = "TFLite and boards"
-Quantize = Annotated[
-    str | None,
-    _option(_EDGE, "--quantize", metavar="TYPE", help="fp16, dynamic, int8, int4 or none."),
-]
-KeepFloat = Annotated[
-    list[str] | None,
-    _option(
-        _EDGE,
-        "--keep-float",
-        metavar="PATTERN",
-        help="Do not quantise these: a layer, a module, or a pattern such as 'block*/conv1'.",
-    ),
-]
-Accelerator = Annotated[
-    str | None,
-    _option(
-        _EDGE,
-        "--accelerator",
-        metavar="NAME",
-        help="cpu (the default) or gpu. cpu,gpu measures both.",
-    ),
-]
-Calibration = Annotated[
-    list[str] | None,
-    _option(
-        _EDGE,
-        "--calibration",
-        metavar="FILE.npy",
-        help="Real examples for int8, stacked on axis 0. One file for each input.",
-    ),
-]
-Delegate = Annotated[
-    str | None,
-    _option(
-        _EDGE,
-        "--delegate",
-        metavar="PATH",
-        help="The path of an external delegate's library on the device.",
-    ),
-]
-DelegateArgs = Annotated[
-    list[str] | None,
-    _option(_EDGE, "--delegate-arg", metavar="K=V", help="An option for the delegate."),
-]
-SshConfig = Annotated[
-    str | None,
-    _option(
-        _EDGE,
-        "--ssh-config",
-        metavar="FILE",
-        help="An SSH config file to use instead of ~/.ssh/config.",
-    ),
-]
-BoardPython = Annotated[
-    str | None,
-    _option(
-        _EDGE, "--board-python", metavar="PATH", help="The board's Python; python3 by default."
-    ),
-]
 HostPython = Annotated[
     str | None,
-    _option(
-        _EDGE,
+    typer_option(
+        EdgeOptions.PANEL,
         "--board-python",
         "--remote-python",
         metavar="PATH",
@@ -319,7 +124,7 @@ HostPython = Annotated[
 
 MaxError = Annotated[
     str | None,
-    _option(
+    typer_option(
         "Limits",
         "--max-error",
         metavar="PERCENT",
@@ -329,7 +134,7 @@ MaxError = Annotated[
 ]
 MaxMemory = Annotated[
     str | None,
-    _option(
+    typer_option(
         "Limits",
         "--max-memory",
         metavar="SIZE",
@@ -338,7 +143,7 @@ MaxMemory = Annotated[
 ]
 Time = Annotated[
     str | None,
-    _option(
+    typer_option(
         "Limits",
         "--time",
         metavar="TIME",
@@ -348,7 +153,7 @@ Time = Annotated[
 ]
 Chip = Annotated[
     str | None,
-    _option(
+    typer_option(
         "Output",
         "--for",
         metavar="CHIP",
@@ -357,53 +162,9 @@ Chip = Annotated[
     ),
 ]
 
-Sort = Annotated[
-    SortKey,
-    _option(
-        "Output", "--sort", metavar="KEY", help="order (the default), time, flops, params or comm."
-    ),
-]
-Top = Annotated[
-    int | None, _option("Output", "--top", metavar="N", help="Show only the N costliest rows.")
-]
-Depth = Annotated[
-    int | None,
-    _option("Output", "--depth", metavar="N", help="Roll rows up to blocks N levels deep."),
-]
-Group = Annotated[
-    str | None,
-    _option(
-        "Output",
-        "--group",
-        metavar="BY",
-        help="Add up numbered siblings (pattern), or the layers of each kind (kind).",
-    ),
-]
-Filters = Annotated[
-    list[str] | None,
-    _option(
-        "Output",
-        "--filter",
-        metavar="TEXT",
-        help="Only layers of this kind, or with this in their name, as in 'block*/mlp'.",
-    ),
-]
-Columns = Annotated[
-    list[str] | None,
-    _option(
-        "Output",
-        "--columns",
-        metavar="NAMES",
-        help="latency, memory, roofline, energy or communication, or single columns, as in "
-        "time,flops,bound.",
-    ),
-]
-Kernels = Annotated[
-    bool, _option("Output", "--kernels", help="List each layer's kernels, with their times.")
-]
 OutputRunFormat = Annotated[
     RunFormat | None,
-    _option(
+    typer_option(
         "Output",
         "--format",
         metavar="FORMAT",
@@ -413,7 +174,7 @@ OutputRunFormat = Annotated[
 ]
 OutputFormat = Annotated[
     Format | None,
-    _option(
+    typer_option(
         "Output",
         "--format",
         metavar="FORMAT",
@@ -422,7 +183,7 @@ OutputFormat = Annotated[
 ]
 OutputFile = Annotated[
     Path | None,
-    _option(
+    typer_option(
         "Output",
         "--output",
         "-o",
@@ -432,6 +193,8 @@ OutputFile = Annotated[
 ]
 Logdir = Annotated[
     Path,
-    _option("Output", "--logdir", metavar="DIR", help="Where runs are kept; traces by default."),
+    typer_option(
+        "Output", "--logdir", metavar="DIR", help="Where runs are kept; traces by default."
+    ),
 ]
-NoSave = Annotated[bool, _option("Output", "--no-save", help="Do not save the run.")]
+NoSave = Annotated[bool, typer_option("Output", "--no-save", help="Do not save the run.")]

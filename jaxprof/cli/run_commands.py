@@ -6,41 +6,36 @@ from typing import Annotated
 
 import typer
 
-from jaxprof.analysis.column_names import parse_columns
-from jaxprof.analysis.energy import assuming, check_watts
-from jaxprof.analysis.views import View, as_filters
+from jaxprof.analysis.energy import assuming
 from jaxprof.cli import options
+from jaxprof.cli.option_groups import Taking
 from jaxprof.cli.output import Output
+from jaxprof.options.groups import MeasuringOptions
 from jaxprof.results.store import RunStore
 
 
 def show(
+    *,
     run: Annotated[
         str,
         typer.Argument(metavar="RUN", help=f"{options.RUN} RUN@N is one case."),
     ] = "latest",
-    sort: options.Sort = options.SortKey.order,
-    top: options.Top = None,
-    depth: options.Depth = None,
-    group: options.Group = None,
-    filters: options.Filters = None,
-    columns: options.Columns = None,
-    kernels: options.Kernels = False,
-    power: options.Power = None,
+    table: options.ViewOptions,
+    measuring: Annotated[MeasuringOptions, Taking(only=["power"])],
     format: options.OutputRunFormat = None,
     file: options.OutputFile = None,
     logdir: options.Logdir = options.LOGDIR,
 ) -> None:
     """Print a saved run again; the latest by default."""
-    check_watts(power)
-    view = View(sort, top, depth, kernels, parse_columns(columns), group, as_filters(filters))
+    view = table.as_view()
     output = Output(format, file, [run])
     profile = RunStore(logdir).load(run)
-    cases = [assuming(case, power) for case in profile.cases]
+    cases = [assuming(case, measuring.power) for case in profile.cases]
     output.show_profile(replace(profile, cases=cases), view)
 
 
 def import_(
+    *,
     source: Annotated[
         str,
         typer.Argument(
@@ -60,13 +55,7 @@ def import_(
             show_default=False,
         ),
     ] = None,
-    sort: options.Sort = options.SortKey.order,
-    top: options.Top = None,
-    depth: options.Depth = None,
-    group: options.Group = None,
-    filters: options.Filters = None,
-    columns: options.Columns = None,
-    kernels: options.Kernels = False,
+    table: options.ViewOptions,
     format: options.OutputRunFormat = None,
     file: options.OutputFile = None,
     logdir: options.Logdir = options.LOGDIR,
@@ -76,7 +65,7 @@ def import_(
     from jaxprof.importers.formats import import_run
     from jaxprof.runner.saving import save
 
-    view = View(sort, top, depth, kernels, parse_columns(columns), group, as_filters(filters))
+    view = table.as_view()
     output, store = Output(format, file, [source, layer_info or source]), RunStore(logdir)
     if not no_save:
         store.check_writable()

@@ -231,7 +231,8 @@ def _why_inconclusive(result: Tuning) -> str:
     if result.suggested_time_s:
         return f"it ran out of time. Give it --time {result.suggested_time_s / 60:.0f}m."
     if result.lost_jobs:
-        return f"the jobs for {first_few(result.lost_jobs)} failed. Run it again."
+        fix = result.lost_jobs_fix or "Run it again."
+        return f"the jobs for {first_few(result.lost_jobs)} failed. {fix}"
     return "no change could be tried on this model, however much time it is given."
 
 

@@ -449,7 +449,12 @@ class Plan:
     of_cases: list[str]  # the key of each of the run's cases
     failed: dict[str, str] = field(default_factory=dict)  # why each case that was given up failed
     fingerprint: str | None = None  # of the model's files
+    titles: dict[str, str] = field(default_factory=dict)  # by key, how messages name each case
     has_model_record: bool = False  # whether its files' and options' digests are saved beside it
+
+    def failures(self) -> list[tuple[str, str]]:
+        """The title of each case that was given up, and why. An older run's keys are its titles."""
+        return [(self.titles.get(key, key), reason) for key, reason in self.failed.items()]
 
 
 @dataclass(frozen=True, repr=False)

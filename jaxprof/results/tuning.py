@@ -59,6 +59,7 @@ class Tuning(rendering.Renderable):
     unchecked: str | None = None  # why no change could be checked against the original
     checked_batch: int | None = None  # if the original does not fit, the batch of the errors
     lost_jobs: list[str] = field(default_factory=list)  # the experiments whose Slurm jobs failed
+    lost_jobs_fix: str | None = None  # what to change, if the same jobs would only fail again
 
     @property
     def inconclusive(self) -> bool:

@@ -6,25 +6,23 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
-from jaxprof.analysis.energy import assuming
-from jaxprof.analysis.trust import assess
 from jaxprof.backends.protocol import CaseSpec
 from jaxprof.errors import JaxprofError, RequestError, RunError, plural
 from jaxprof.interrupts import postponing_interrupts, was_hung_up
-from jaxprof.request import LOCAL, Request
+from jaxprof.request import Request
 from jaxprof.results.merging import merged
-from jaxprof.results.profile import Case, Notice, Plan, Profile
+from jaxprof.results.profile import Case, Plan, Profile
 from jaxprof.results.secrets import MASK
 from jaxprof.results.store import RunStore, id_for_now
 from jaxprof.runner import resuming
-from jaxprof.runner.executors.protocol import Outcome
+from jaxprof.runner.executors.outcomes import Outcome
 from jaxprof.runner.model_record import ModelRecord, refuse_to_resume, refuse_unlike_places
-from jaxprof.runner.new_run import ModelFacts, new_run
-from jaxprof.runner.plan import keys_of
+from jaxprof.runner.new_run import ModelFacts, as_requested, finish_case, new_run
+from jaxprof.runner.plan import case_names
 from jaxprof.runner.programs import layer_difference
 from jaxprof.runner.saving import save
-from jaxprof.runner.submission import check_files_used
 from jaxprof.sources.model_spec import Variant
+from jaxprof.workers.protocol import Lost
 
 # Saving takes longer as a run grows. Past so many cases, those that come in a rush share one save:
 # the next is due after so many times as long as the last took.
@@ -53,14 +51,16 @@ class Collector:
     ) -> None:
         """`record` holds the cases to one model, and is needed if the run is ever to be resumed."""
         self._request, self._store, self._started = request, store, datetime.now(UTC)
-        self._has_hosts = len(request.remote.places) > 1
-        self._keys, self._record = keys_of(request, plan), record
+        self._has_hosts = len(request.places) > 1
+        names = case_names(request, plan)
+        self._keys, self._record = {spec: name.key for spec, name in names.items()}, record
+        self._titles = dict(names.values())
         self._profile = resumed and _with_whole_command(resumed, request)
         self._specs = {key: spec for spec, key in self._keys.items()}
         # For each case's key and kind of machine: what each process measured, and all as one.
         self._measured: dict[_Slot, list[Case]] = {}
         self._cases: dict[_Slot, Case] = {}
-        self._awaited = dict.fromkeys(self._keys.values(), request.repeat)
+        self._awaited = dict.fromkeys(self._keys.values(), request.measuring.repeat)
         if resumed and resumed.plan:
             self._awaited |= dict.fromkeys(resumed.plan.done, 0)
             pairs = zip(resumed.plan.of_cases, resumed.cases, strict=False)
@@ -69,7 +69,7 @@ class Collector:
         self._earlier_settings = resumed.settings if resumed else {}
         self._unreached = dict.fromkeys(spec.where for spec in self.lacking())
         self._is_resumed = resumed is not None
-        self._failed: dict[str, str] = {}
+        self._lost: dict[str, Lost] = {}  # by the case's key
         self._traces: dict[str, Case] = {}  # what each of the run's trace files was made from
         self._next_save, self._is_saved = 0.0, True
         self._errors: list[JaxprofError] = []
@@ -79,14 +79,14 @@ class Collector:
         return [spec for spec, key in self._keys.items() if self._awaited[key] > 0]
 
     def saved_variant(self) -> Variant | None:
-        """That of the run's first case, if it has one."""
+        """The variant of the run's first case, if the run has one."""
         return next((self._specs[key].variant for key, _ in self._cases), None)
 
     def open(self) -> str:
         """Saves the run before it has a case, so that it can be resumed. Returns its ID."""
         if not self._profile:
             model = ModelFacts(str(self._request.model.target), {})
-            self._profile = new_run(self._request, model, Case([]), self._started)
+            self._profile = self._new_run(model, Case([]))
             self._save()
         return self._profile.id or id_for_now()
 
@@ -103,6 +103,12 @@ class Collector:
                 self._save()
         return self._result()
 
+    def _new_run(self, model: ModelFacts, first: Case) -> Profile:
+        run = as_requested(new_run(model, first, self._started), self._request)
+        return (
+            replace(run, machine=first.machine) if self._request.places and first.machine else run
+        )
+
     def _fail(self, failure: JaxprofError | KeyboardInterrupt) -> None:
         if isinstance(failure, KeyboardInterrupt):
             self._interrupt = failure
@@ -115,7 +121,7 @@ class Collector:
         if outcome.failure:
             self._fail(outcome.failure)
         elif outcome.lost:
-            self._failed[key] = outcome.lost
+            self._lost[key] = outcome.lost
         else:
             self._awaited[key] -= 1
         if outcome.case or not outcome.failure:
@@ -124,7 +130,7 @@ class Collector:
             return
         assert outcome.model
         if not self._cases:
-            run = new_run(self._request, outcome.model, outcome.case, self._started)
+            run = self._new_run(outcome.model, outcome.case)
             if opened := self._profile:
                 run = replace(run, id=opened.id, command=opened.command, created=opened.created)
             self._profile = run
@@ -135,10 +141,8 @@ class Collector:
     def _check_is_of_the_same_model(self, outcome: Outcome) -> None:
         if not (outcome.case and outcome.model):
             return
-        files, submission = outcome.model.files, self._request.submission
-        if files and submission:  # A job of `tune` collects its own runs.
-            check_files_used(submission, files)
-        place = (outcome.spec.on or LOCAL) if self._has_hosts else None
+        files = outcome.model.files
+        place = outcome.spec.on.label if self._has_hosts else None
         if files and self._record:
             self._record.check(files, outcome.model.programs, place)
         if self._earlier:
@@ -166,7 +170,7 @@ class Collector:
             theirs = self._specs[key]
             is_twin = theirs.key == spec.key and theirs.on != spec.on
             if is_twin and (difference := layer_difference(case, other)):
-                refuse_unlike_places(spec.on or LOCAL, difference)
+                refuse_unlike_places(spec.on.label, difference)
 
     def _keep(self, key: str, case: Case) -> None:
         """Only processes on one kind of machine are pooled. Another kind's are a case apart."""
@@ -174,7 +178,7 @@ class Collector:
             self._cases = {slot: x for slot, x in self._cases.items() if slot[0] != key}
         slot = key, case.hardware
         self._measured.setdefault(slot, []).append(case)
-        self._cases[slot] = self._finished(merged(self._measured[slot]))
+        self._cases[slot] = finish_case(merged(self._measured[slot]), self._request.measuring.power)
 
     def _save(self) -> None:
         assert self._profile
@@ -194,7 +198,8 @@ class Collector:
                 keys=list(order),
                 done=done,
                 of_cases=[key for key, _ in slots],
-                failed=dict(self._failed),
+                titles=self._titles,
+                failed={key: loss.reason for key, loss in self._lost.items()},
                 fingerprint=fingerprint,
                 has_model_record=fingerprint is not None,
             ),
@@ -209,27 +214,14 @@ class Collector:
         if len(slots) >= _ALWAYS_SAVED:
             self._next_save = start + _BETWEEN_SAVES * (time.monotonic() - start)
 
-    def _finished(self, case: Case) -> Case:
-        """With the marks and warnings that every back end's cases get."""
-        case = assuming(case, self._request.sampling.assumed_watts)
-        if not case.out_of_memory:
-            return assess(case)
-        message = f"Out of memory, so it was left out: {case.out_of_memory}"
-        advice = "Try a smaller type, or a device with more memory."
-        return replace(case, warnings=[*case.warnings, Notice("out-of-memory", message, advice)])
-
     def _result(self) -> RunResult:
         profile = self._profile
         errors = [*self._errors, *_nothing_fits(profile.cases if profile else ())]
         errors += self._losses()
         failure = self._interrupt or (_as_one(errors) if errors else None)
         is_worth_resuming = isinstance(failure, RunError) or self._is_resumed or was_hung_up()
-        if (
-            profile
-            and not profile.cases
-            and self._store
-            and not (is_worth_resuming or self._failed)
-        ):
+        is_worth_keeping = is_worth_resuming or self._lost or (profile and profile.cases)
+        if profile and self._store and not is_worth_keeping:
             self._store.remove(str(profile.id))
             profile = None
         if profile is None:
@@ -242,12 +234,17 @@ class Collector:
         return RunResult(profile, failure, list(self._unreached))
 
     def _losses(self) -> Iterator[JaxprofError]:
-        if self._failed:
-            key, why = next(iter(self._failed.items()))
-            run_id = self._profile and self._profile.id
+        """One error for each thing to do about the cases that were given up."""
+        run_id = self._profile and self._profile.id
+        retry = f"`jaxprof layers --resume {run_id}` tries again." if run_id else "Run it again."
+        by_fix: dict[str, list[str]] = {}
+        for key, loss in self._lost.items():
+            by_fix.setdefault(loss.fix or retry, []).append(key)
+        for fix, keys in by_fix.items():
+            title, loss = self._titles[keys[0]], self._lost[keys[0]]
+            failed = "failed twice" if loss.attempts > 1 else "failed"
             yield RunError(
-                f"{plural(len(self._failed), 'case')} failed twice. For {key}, {why}.",
-                f"`jaxprof layers --resume {run_id}` tries again." if run_id else "Run it again.",
+                f"{plural(len(keys), 'case')} {failed}. For {title}, {loss.reason}.", fix
             )
 
 
@@ -260,7 +257,7 @@ def _with_whole_command(resumed: Profile, request: Request) -> Profile:
 
 
 def _as_one(errors: Sequence[JaxprofError]) -> JaxprofError:
-    """The gravest, which carries the others."""
+    """Returns the gravest error, which then carries the others."""
     gravest = max(reversed(errors), key=lambda error: error.exit_code)
     for error in errors:
         if error is not gravest:

@@ -264,7 +264,5 @@ def _digests_of(files: Mapping[str, FileState]) -> dict[str, str]:
 
 
 def _given_files(request: Request) -> list[Path]:
-    texts = [
-        os.fspath(x) for x in request.edge.calibration_data if isinstance(x, (str, os.PathLike))
-    ]
+    texts = [os.fspath(x) for x in request.edge.calibration if isinstance(x, (str, os.PathLike))]
     return [*given_files(request.model), *filter(None, map(local_path, texts))]

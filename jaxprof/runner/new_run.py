@@ -4,9 +4,11 @@ import sys
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
+from jaxprof.analysis.energy import assuming
+from jaxprof.analysis.trust import assess
 from jaxprof.request import Request
 from jaxprof.results.machine import machine_facts, versions_in_use
-from jaxprof.results.profile import Case, Profile
+from jaxprof.results.profile import Case, Notice, Profile
 from jaxprof.runner.programs import Program
 from jaxprof.sources.file_states import FilesUsed
 from jaxprof.sources.models_of_run import Models
@@ -34,17 +36,32 @@ def files_used(models: Models) -> FilesUsed | None:
 
 
 def with_this_machine(case: Case) -> Case:
-    """Unless its back end ran it on another."""
+    """Records the versions in use, and this machine unless the case ran on another."""
     return replace(case, machine=case.machine or machine_facts(), versions=versions_in_use())
 
 
-def new_run(request: Request, model: ModelFacts, first: Case, started: datetime) -> Profile:
+def finish_case(case: Case, assumed_watts: float | None) -> Case:
+    """Adds the marks and warnings that every back end's cases get."""
+    case = assuming(case, assumed_watts)
+    if not case.out_of_memory:
+        return assess(case)
+    message = f"Out of memory, so it was left out: {case.out_of_memory}"
+    advice = "Try a smaller type, or a device with more memory."
+    return replace(case, warnings=[*case.warnings, Notice("out-of-memory", message, advice)])
+
+
+def new_run(model: ModelFacts, first: Case, started: datetime) -> Profile:
+    """A run without cases, as the machine that measures it knows it."""
     return Profile(
         model.name,
         [],
         created=started.isoformat(timespec="seconds"),
-        command=request.command,
-        settings=request.settings() | model.settings,
+        settings=model.settings,
         versions=first.versions,
-        machine=(first.machine if request.remote.places else None) or machine_facts(),
+        machine=machine_facts(),
     )
+
+
+def as_requested(run: Profile, request: Request) -> Profile:
+    """Adds the command and the options, which only the machine that the user is at knows."""
+    return replace(run, command=request.command, settings=request.settings() | run.settings)

@@ -4,10 +4,16 @@ import hashlib
 from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
+from jaxprof.options.declaring import options_of
+from jaxprof.options.groups import GROUPS
 from jaxprof.request import Request
 
-# These say where and how a run's cases are reached, which may change.
-OF_THE_PLACE = {"on", "sbatch", "ssh_config", "board_python", "cpu_devices", "matmul_precision"}
+MAY_CHANGE = {
+    name
+    for group in GROUPS
+    for name, option in options_of(group).items()
+    if option.may_change_on_resume
+}
 # Each guess at a password costs so many hashes.
 _ITERATIONS = 10_000
 
@@ -19,11 +25,13 @@ def option_digests(request: Request, salt: str) -> dict[str, str] | None:
     if has_live_weights or not all(map(_is_array, model.inputs)):
         return None
     options = {
-        **{name: value for name, value in request.options().items() if name not in OF_THE_PLACE},
+        **{
+            name: value for name, value in request.saved_options().items() if name not in MAY_CHANGE
+        },
         "model": str(model.target),
         "inputs": [*model.inputs, *model.input_texts],
         "weights": model.weights_are_a_path,  # Which they are, their files tell.
-        "calibration": list(request.edge.calibration_data),
+        "calibration": list(request.edge.calibration),
     }
     try:
         return {name: _digest(value, salt) for name, value in options.items()}

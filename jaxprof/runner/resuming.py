@@ -9,8 +9,9 @@ from jaxprof.results.profile import Case, Profile
 from jaxprof.results.store import RunStore
 from jaxprof.runner.model_record import START_AGAIN, ModelRecord, refuse_to_resume
 from jaxprof.runner.new_run import ModelFacts
-from jaxprof.runner.old_fingerprint import files_proved_unchanged
-from jaxprof.runner.option_digests import OF_THE_PLACE
+from jaxprof.runner.older_runs import files_proved_unchanged
+from jaxprof.runner.option_digests import MAY_CHANGE
+from jaxprof.runner.plan import CaseName
 from jaxprof.runner.programs import figure_difference, flops_difference, flops_of, parameters_of
 from jaxprof.sources.model_spec import Variant
 
@@ -31,7 +32,7 @@ def run_to_resume(name: str, store: RunStore) -> Profile:
 
 
 def record_to_resume(
-    run: Profile, request: Request, keys: Sequence[str], store: RunStore
+    run: Profile, request: Request, cases: Sequence[CaseName], store: RunStore
 ) -> ModelRecord:
     """Raises RequestError unless the options, the cases and the files are those of the run."""
     assert run.plan and run.plan.fingerprint and run.created and run.id
@@ -40,24 +41,26 @@ def record_to_resume(
     record = ModelRecord(request, store)
     started = datetime.fromisoformat(run.created).timestamp() + 1  # It was rounded down.
     if run.plan.has_model_record:
-        _check_options(run, keys, record.load(run.id, started))
+        _check_options(run, cases, record.load(run.id, started))
         record.check_files_here()
     else:
         ours, theirs = request.settings(), run.settings
-        names = {*ours, *theirs} - OF_THE_PLACE
-        _check_options(run, keys, sorted(x for x in names if ours.get(x) != theirs.get(x)))
+        names = {*ours, *theirs} - MAY_CHANGE - {"matmul_precision"}  # The model sets that one.
+        _check_options(run, cases, sorted(x for x in names if ours.get(x) != theirs.get(x)))
         unchanged = files_proved_unchanged(request.model, run.id, run.plan.fingerprint, started)
         record.adopt(run.id, started, unchanged)
     return record
 
 
-def _check_options(run: Profile, keys: Sequence[str], differing: Sequence[str]) -> None:
+def _check_options(run: Profile, cases: Sequence[CaseName], differing: Sequence[str]) -> None:
     assert run.plan
+    titles = run.plan.titles | dict(cases)
+    unshared = {case.key for case in cases} ^ set(run.plan.keys)
     if of_the_model := [_OF_THE_MODEL[name] for name in differing if name in _OF_THE_MODEL]:
         refuse_to_resume(str(run.id), of_the_model)
     if differing:
         what = f"{first_few(differing)} differ"
-    elif unmatched := sorted(set(keys) ^ set(run.plan.keys)):
+    elif unmatched := sorted(titles.get(key, key) for key in unshared):
         what = f"only one of them has {first_few(unmatched)}"
     else:
         return

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import jax
 
 from jaxprof.code_owner import is_model_code
-from jaxprof.errors import JaxprofError, RequestError
+from jaxprof.errors import OWN_ENVIRONMENT, JaxprofError, RequestError
 from jaxprof.graph.shardings import DIVIDING
 
 _MOST_FRAMES = 4
@@ -55,7 +55,7 @@ def _advice(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return 'Move the script\'s own work under `if __name__ == "__main__":`.'
     if isinstance(error, ModuleNotFoundError):
-        return f"Install '{error.name}' in the environment that jaxprof runs in."
+        return f"Install '{error.name}' in {OWN_ENVIRONMENT}."
     if re.search(r"must (be an integer|have integer)|Indexer must|integer type", message):
         return "Tokens and indices need an integer input, as in --input 1x128:int32."
     if kind == "TraceContextError":

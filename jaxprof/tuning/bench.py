@@ -62,7 +62,7 @@ class Outline(Protocol):
 
     @property
     def random(self) -> list[str]:
-        """`weights` and `inputs`, if they are."""
+        """Which of `weights` and `inputs` are random."""
 
     @property
     def comparability(self) -> Comparability: ...
@@ -78,7 +78,7 @@ class Bench(Protocol):
     """Holds one case's model. For a change that fails, its methods raise `Rejected`."""
 
     def profile(self, change: Change) -> tuple[Case, ModelFacts]:
-        """As `layers` does. A case that is too large comes back as out of memory."""
+        """Measures as `layers` does. A case that is too large comes back as out of memory."""
 
     def prepare(self, can_run: bool) -> Outline:
         """Gets the original ready to be timed, unless it is too large."""
@@ -95,14 +95,18 @@ Turn = Callable[[], Sequence[float]]
 
 
 def in_alternation(original: Turn, changed: Turn, effort: Effort) -> list[tuple[float, float]]:
-    """Each goes first in every other pair, so that a steady drift favours neither."""
+    """Times pairs of turns. Each side goes first in every other pair,
+    so that a steady drift favours neither.
+    """
     pairs: list[tuple[float, float]] = []
     end = time.perf_counter() + effort.seconds
     while len(pairs) < effort.pairs or (time.perf_counter() < end and len(pairs) < _MOST_PAIRS):
-        order = -1 if len(pairs) % 2 else 1
-        before, after = [statistics.median(turn()) for turn in (original, changed)[::order]][
-            ::order
-        ]
+        if len(pairs) % 2 == 0:
+            before = statistics.median(original())
+            after = statistics.median(changed())
+        else:
+            after = statistics.median(changed())
+            before = statistics.median(original())
         pairs.append((before, after))
         if len(pairs) >= _FEWEST_PAIRS and all(new > _HOPELESS * old for old, new in pairs):
             break

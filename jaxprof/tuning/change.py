@@ -18,7 +18,7 @@ class Change:
     is_for_memory: bool = False  # Then it helps if it saves memory and costs no time.
 
     def plus(self, other: "Change") -> "Change | None":
-        """None if they set one thing differently, or edit the same text."""
+        """Both changes as one. None if they set one thing differently, or edit the same text."""
         pairs = (self.compiler_options, other.compiler_options), (self.settings, other.settings)
         if any(ours.get(name, x) != x for ours, theirs in pairs for name, x in theirs.items()):
             return None

@@ -13,9 +13,9 @@ _CONFIRMING = Effort(pairs=14, seconds=5.0)
 _PROMISING = 1.05
 
 
-def combined(search: Search[Any]) -> Tried | None:
+def combine(search: Search[Any]) -> Tried | None:
     """Starts from the best single change, and keeps each further one that improves on it."""
-    pool = sorted(filter(lambda each: _may_help(search, each), search.tried), key=_rank)
+    pool = sorted((each for each in search.tried if _may_help(search, each)), key=_rank)
     if not pool:
         return None
     best, *others = pool
@@ -38,15 +38,14 @@ def _rank(tried: Tried) -> tuple[float, float]:
 
 
 def _may_help(search: Search[Any], tried: Tried) -> bool:
-    """It may be over a limit that the original is over too, since another change can mend that."""
+    """A change may be over a limit that the original is over too: another can mend that."""
     trial, original, candidate = tried.trial, search.outline.original, tried.candidate
     if not trial or trial.error is None:
         return False
     if not (search.is_accurate(trial) or trial.error <= (1 + MARGIN) * (original.error or 0)):
         return False
-    is_nearer = (1 + MARGIN) * tried.miss < search.miss_of(original) or (
-        search.miss_of(original) and not tried.miss
-    )
+    original_miss = search.miss_of(original)
+    is_nearer = (1 + MARGIN) * tried.miss < original_miss or (original_miss and not tried.miss)
     is_faster = (candidate.low or 0) > 1 or (candidate.speedup or 0) >= _PROMISING
     return bool(is_nearer or is_faster or candidate.verdict == tuning.SMALLER)
 
@@ -58,24 +57,23 @@ def _improves(search: Search[Any], both: Tried, best: Tried, added: Tried) -> bo
         return both.miss < best.miss
     # A change that was not clearly faster by itself must clearly add to the rest.
     is_proven = (added.candidate.low or 0) > 1
-    gain = ((both.candidate.speedup if is_proven else both.candidate.low) or 1) / (
-        best.candidate.speedup or 1
-    )
+    together = both.candidate.speedup if is_proven else both.candidate.low
+    gain = (together or 1) / (best.candidate.speedup or 1)
     is_smaller = added.change.is_for_memory and search.saves_memory(both.trial, best.trial)
     return gain > 1 + MARGIN or (is_smaller and both.candidate.verdict != tuning.SLOWER)
 
 
-def confirmed(search: Search[Any], winner: Tried, processes: int) -> Tried:
+def confirm(search: Search[Any], winner: Tried, processes: int) -> Tried:
     """The best of many owes a part of its lead to luck, so its figures are taken again."""
     trials: list[Trial] = []
     search.experiment = winner.candidate.experiment
     try:
         for number in range(processes):
-            if number:
+            if number > 0:
                 search.start_afresh()
-            trials.append(search.ask("trial", winner.change, _CONFIRMING))
+            trials.append(search.run_trial(winner.change, _CONFIRMING))
     except Rejected as failure:
-        return search.failed(winner.change, failure)
+        return search.reject(winner.change, failure)
     pairs = [pair for trial in trials for pair in trial.pairs_ms]
     worst = max(trials, key=lambda trial: math.inf if trial.error is None else trial.error)
-    return search.judged(winner.change, replace(worst, pairs_ms=pairs))
+    return search.judge(winner.change, replace(worst, pairs_ms=pairs))

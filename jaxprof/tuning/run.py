@@ -2,14 +2,22 @@
 
 from dataclasses import replace
 
+from jaxprof.backends.protocol import CaseSpec
+from jaxprof.errors import RequestError
 from jaxprof.interrupts import postponing_interrupts
 from jaxprof.reports.terminal.messages import progress_bar
-from jaxprof.request import SLURM, Request
+from jaxprof.request import Request
+from jaxprof.results.profile import Profile
 from jaxprof.results.store import RunStore
 from jaxprof.results.tuning import Tuning
+from jaxprof.runner.new_run import as_requested
+from jaxprof.runner.plan import plan
 from jaxprof.runner.saving import save
 from jaxprof.tuning.options import Limits
-from jaxprof.tuning.session import Part, only_case, searched
+from jaxprof.tuning.registry import TUNERS
+from jaxprof.tuning.remote import search_remotely
+from jaxprof.tuning.session import run_search
+from jaxprof.workers.places.local import HERE
 
 
 def tune(request: Request, limits: Limits, store: RunStore, saves: bool = True) -> Tuning:
@@ -18,16 +26,35 @@ def tune(request: Request, limits: Limits, store: RunStore, saves: bool = True) 
     if saves:
         store.check_writable()
     with progress_bar() as progress:
-        if not spec.on:
-            result, _ = searched(request, limits, Part(), progress)
+        if spec.on == HERE:
+            result, _ = run_search(spec, limits, progress)
         else:
-            from jaxprof.tuning import elsewhere
+            result = search_remotely(request, spec, limits, store, progress)
 
-            search = elsewhere.on_slurm if spec.on.startswith(SLURM) else elsewhere.over_ssh
-            result = search(request, spec, limits, store, progress)
-    if not saves:
-        return result
+    def finish(run: Profile) -> Profile:
+        run = as_requested(replace(run, id=None), request)
+        return save(store, run) if saves else run
+
     with postponing_interrupts():
-        original = save(store, result.original)
-        tuned = result.tuned and save(store, result.tuned)
-    return replace(result, original=original, tuned=tuned)
+        original = finish(result.original)
+        return replace(result, original=original, tuned=result.tuned and finish(result.tuned))
+
+
+def only_case(request: Request) -> CaseSpec:
+    edge = request.edge
+    # Calibration data is for the int8 that will be tried, whatever the original is.
+    calibrates_later = bool(edge.calibration) and "int8" not in edge.quantize
+    of_original = replace(edge, calibration=()) if calibrates_later else edge
+    spec, *others = plan(replace(request, edge=of_original))
+    if others:
+        fix = "Give one device, and one value for each option. For a .tflite file, give --method."
+        raise RequestError(f"tune takes one case, and these options make {len(others) + 1}.", fix)
+    if spec.runtime not in TUNERS:
+        raise RequestError(
+            f"tune has no changes to try on {spec.device}.", "Give another --device."
+        )
+    if not calibrates_later:
+        return spec
+    as_int8 = replace(request, edge=replace(edge, quantize=("int8",)))
+    (calibrated,) = plan(as_int8)  # It refuses a device or a model that cannot be calibrated.
+    return replace(spec, edge=replace(spec.edge, calibration=calibrated.edge.calibration))

@@ -4,21 +4,21 @@ import bisect
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 from jaxprof.backends.protocol import Progress
-from jaxprof.comparing.evidence import centre
 from jaxprof.reports import units
-from jaxprof.results import tuning
+from jaxprof.results import stats, tuning
 from jaxprof.results.profile import Case
 from jaxprof.results.tuning import Candidate
-from jaxprof.tuning.bench import Effort, Outline, Rejected, Trial, Unavailable, shares_of
+from jaxprof.tuning.bench import Bench, Effort, Outline, Rejected, Trial, Unavailable, shares_of
 from jaxprof.tuning.change import Change
-from jaxprof.tuning.isolation import Caller, Lost, Overdue
 from jaxprof.tuning.options import Limits
+from jaxprof.workers.worker import Worker, WorkerLost, WorkerOverdue
 
 # An interval is widened by this, since two compiles of one program can differ by as much.
 MARGIN = 0.02
@@ -46,7 +46,7 @@ class Tried:
     change: Change
     candidate: Candidate
     trial: Trial | None = None  # None if it failed
-    miss: float = math.inf  # how many times its worst limit it is; it meets them up to 1
+    miss: float = math.inf  # the factor by which it is over its worst limit; 0 if it meets all
 
 
 class Experiment(Protocol):
@@ -59,14 +59,20 @@ class Experiment(Protocol):
 
 class Search(Generic[_Outline]):
     def __init__(
-        self, bench: Caller, case: Case, limits: Limits, profiling_s: float, progress: Progress
+        self,
+        bench: Worker[Bench],
+        case: Case,
+        limits: Limits,
+        profiling_s: float,
+        progress: Progress,
     ) -> None:
         """`case` is the original's profile."""
         self._bench, self._progress, self.case, self.limits = bench, progress, case, limits
         self.seconds = limits.seconds or max(_LEAST_S, round(_TIMES_THE_PROFILE * profiling_s))
         self._hung_s = max(_HUNG_S, _HUNG_TIMES * profiling_s)
         self._start = time.monotonic()
-        self.outline: _Outline = bench.call("prepare", not case.out_of_memory)
+        # The experiments of a back end know which kind of outline its bench gives.
+        self.outline = cast(_Outline, bench.call(Bench.prepare, not case.out_of_memory))
         self._is_prepared = True
         self._preparing_s = time.monotonic() - self._start
         self._asked_s: list[float] = []  # how long each request to the bench took
@@ -79,25 +85,25 @@ class Search(Generic[_Outline]):
         self.ends_at = math.inf  # the part of the time by which this stage must end
 
     def attempt(self, change: Change) -> Tried:
-        """Times it against the original, and lists it. Raises OutOfTime."""
+        """Times a change against the original, and lists it. Raises OutOfTime."""
         known = next((each for each in self.tried if each.change.does_the_same(change)), None)
         if known:
             return known
         try:
-            self.tried.append(self.judged(change, self.ask("trial", change, _SCREENING)))
+            self.tried.append(self.judge(change, self.run_trial(change, _SCREENING)))
         except Rejected as failure:
-            self.tried.append(self.failed(change, failure))
+            self.tried.append(self.reject(change, failure))
         self.on_trial()
         return self.tried[-1]
 
     def assess(self, change: Change) -> Trial | None:
-        """Compiles or converts it, and times nothing. If that fails, it is listed as rejected."""
+        """Compiles or converts a change, without timing it. A failure is listed as rejected."""
         try:
-            trial: Trial = self.ask("assess", change)
+            with self._turn_of(change) as within_s:
+                return self._bench.call_within(within_s, Bench.assess, change)
         except Rejected as failure:
-            self.tried.append(self.failed(change, failure))
+            self.tried.append(self.reject(change, failure))
             return None
-        return trial
 
     def leave_out(self, reason: str) -> None:
         self.not_tried.append(f"{self.experiment}: {reason}")
@@ -116,25 +122,35 @@ class Search(Generic[_Outline]):
         needed_s = (self._preparing_s + sum(self._asked_s) + rest_s) / EXPERIMENTS_END
         return 60.0 * math.ceil(max(needed_s, 2 * self.seconds, _LEAST_S) / 60)
 
-    def ask(self, method: str, change: Change, *arguments: Any) -> Any:
+    def run_trial(self, change: Change, effort: Effort) -> Trial:
+        """Raises Rejected or OutOfTime."""
+        with self._turn_of(change) as within_s:
+            return self._bench.call_within(within_s, Bench.trial, change, effort)
+
+    @contextmanager
+    def _turn_of(self, change: Change) -> Iterator[float]:
+        """Gets the bench ready for one call about a change, and gives that call's time limit."""
         if self._left_s() <= 0:
             raise OutOfTime
         self._progress(f"Trying {change.words:.60}", 1 - self._left_s(1) / self.seconds)
         if not self._is_prepared:
-            self._bench.call("prepare", not self.case.out_of_memory)
+            try:
+                self._bench.call(Bench.prepare, not self.case.out_of_memory)
+            except WorkerLost as loss:
+                raise Rejected(str(loss)) from None
             self._is_prepared = True
-        # One that has begun may use the later stages' time too.
+        # A candidate that has begun may use the later stages' time too.
         within_s = min(self._hung_s, max(self._left_s(max(self.ends_at, 1)), 0.1))
         start = time.monotonic()
         try:
-            return self._bench.call(method, change, *arguments, within_s=within_s)
-        except Lost as loss:
+            yield within_s
+        except WorkerLost as loss:
             self._is_prepared = False
-            if isinstance(loss, Overdue) and within_s < self._hung_s:
+            if isinstance(loss, WorkerOverdue) and within_s < self._hung_s:
                 unfinished = Unavailable("it had not finished when --time ran out")
-                self.tried.append(self.failed(change, unfinished))
+                self.tried.append(self.reject(change, unfinished))
                 raise OutOfTime from None
-            raise
+            raise Rejected(str(loss)) from None
         finally:
             self._asked_s.append(time.monotonic() - start)
 
@@ -152,7 +168,7 @@ class Search(Generic[_Outline]):
         return trial.error is not None and trial.error <= self.max_error
 
     def _misses(self, trial: Trial) -> dict[str, float]:
-        """Each limit that it is over, in words, and by what factor."""
+        """Each limit that a trial is over, in words, and by what factor."""
         misses, most = {}, self.limits.max_memory
         if trial.error is None or math.isnan(trial.error):
             reason = self.outline.comparability.for_any_change or "no output could be compared"
@@ -175,18 +191,16 @@ class Search(Generic[_Outline]):
         least = max(_NOTABLE_SAVING * (before or 0), _LEAST_SAVING)
         return bool(before and after and before - after >= least)
 
-    def judged(self, change: Change, trial: Trial) -> Tried:
+    def judge(self, change: Change, trial: Trial) -> Tried:
         misses, candidate = self._misses(trial), self._candidate(change, tuning.NO_GAIN)
         error = trial.error if math.isfinite(trial.error or 0) else None
         candidate = replace(candidate, error=error, memory_bytes=trial.memory_bytes)
         if trial.pairs_ms:
-            shift = centre([math.log(before / after) for before, after in trial.pairs_ms])
-            reach = shift.reach(1, MARGIN)
-            speedup, low, high = (math.exp(shift.value + x) for x in (0, -reach, reach))
+            speedup, low, high = stats.paired_ratio(trial.pairs_ms, MARGIN)
             original_ms = statistics.median(before for before, _ in trial.pairs_ms)
             candidate = replace(
                 candidate,
-                verdict=tuning.FASTER if low > 1 else tuning.SLOWER if high < 1 else tuning.NO_GAIN,
+                verdict=_verdict(low, high),
                 speedup=speedup,
                 low=low,
                 high=high,
@@ -200,7 +214,7 @@ class Search(Generic[_Outline]):
             candidate = replace(candidate, verdict=tuning.SMALLER)
         return Tried(change, candidate, trial, self.miss_of(trial))
 
-    def failed(self, change: Change, failure: Rejected) -> Tried:
+    def reject(self, change: Change, failure: Rejected) -> Tried:
         verdict = tuning.SKIPPED if isinstance(failure, Unavailable) else tuning.REJECTED
         return Tried(change, replace(self._candidate(change, verdict), reason=str(failure)))
 
@@ -227,6 +241,12 @@ class Search(Generic[_Outline]):
         return {
             x: round(gains[x] * original_ms, 6) for x in sorted(notable, key=lambda x: -gains[x])
         }
+
+
+def _verdict(lowest_speedup: float, highest_speedup: float) -> str:
+    if lowest_speedup > 1:
+        return tuning.FASTER
+    return tuning.SLOWER if highest_speedup < 1 else tuning.NO_GAIN
 
 
 def fewest(most: int, is_enough: Callable[[int], bool], guess: int = 1) -> int | None:

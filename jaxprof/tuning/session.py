@@ -1,32 +1,30 @@
 """One search, on this machine: it profiles the original, runs the experiments, and chooses."""
 
-import importlib
 import math
 import os
 import pickle
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
 from jaxprof.backends.protocol import CaseSpec, Progress
-from jaxprof.errors import OutOfMemory, RequestError, RunError
-from jaxprof.request import Request
+from jaxprof.errors import OutOfMemory, RunError
 from jaxprof.results import tuning
+from jaxprof.results.merging import merged
 from jaxprof.results.profile import Profile
-from jaxprof.results.sampling import Sampling
 from jaxprof.results.tuning import Candidate, Tuning
-from jaxprof.runner.collecting import Collector
-from jaxprof.runner.executors.protocol import Outcome
-from jaxprof.runner.plan import plan
+from jaxprof.runner.executors.tasks import at_site, facts_for_sender
+from jaxprof.runner.new_run import finish_case, new_run
 from jaxprof.tuning import choosing
 from jaxprof.tuning.bench import Bench, Rejected
 from jaxprof.tuning.change import ORIGINAL, Change
-from jaxprof.tuning.isolation import Caller, InAnotherProcess, InThisProcess, MakeBench
 from jaxprof.tuning.options import Limits
+from jaxprof.tuning.registry import TUNERS
 from jaxprof.tuning.search import (
     COMBINING_ENDS,
     EXPERIMENTS_END,
@@ -35,12 +33,8 @@ from jaxprof.tuning.search import (
     Search,
     Tried,
 )
-
-# By runtime, the modules in its folder. The cheap and the promising come first.
-EXPERIMENTS = {
-    "xla": ("donation", "remat", "compiler_options", "fusion", "scans", "precision"),
-    "tflite": ("quantization", "threads", "accelerator"),
-}
+from jaxprof.workers.protocol import Site
+from jaxprof.workers.worker import InChildProcess, InThisProcess, Worker, WorkerLost
 
 
 @dataclass(frozen=True)
@@ -53,91 +47,75 @@ class Part:
     not_tried: Sequence[str] = ()
 
 
-def searched(
-    request: Request,
+WHOLE_SEARCH = Part()
+
+
+def run_search(
+    spec: CaseSpec,
     limits: Limits,
-    part: Part,
     progress: Progress,
+    *,
+    part: Part = WHOLE_SEARCH,
+    site: Site | None = None,
     on_news: Callable[[Tuning], None] = lambda _: None,
 ) -> tuple[Tuning, list[Tried]]:
-    """Its runs are not saved. After Ctrl-C it returns what it has, unless that is nothing."""
-    spec = only_case(request)
-    make = partial(_bench_for, spec, request.sampling)
-    with closing(_caller(make, request, progress)) as bench:
-        runs, start = _Runs(bench, request, spec), time.monotonic()
+    """The result's runs are not saved. After Ctrl-C it is partial, unless nothing was measured.
+
+    `site` is given in a worker. `on_news` is given the result so far after each trial.
+    """
+    tuner = TUNERS[spec.runtime]
+    with closing(_open_worker(partial(tuner.open_bench, spec), spec, progress)) as bench:
+        profile = partial(_profile, bench, spec, site or Site(spec.model))
+        start = time.monotonic()
         try:
-            original = runs.of(ORIGINAL, may_be_too_large=limits.max_memory is not None)
+            original = profile(ORIGINAL, may_be_too_large=limits.max_memory is not None)
             profiling_s = time.monotonic() - start
             search: Search[Any] = Search(bench, original.cases[0], limits, profiling_s, progress)
-        except Rejected as failure:
+        except (Rejected, WorkerLost) as failure:
             fix = "Check that `jaxprof layers` can measure it."
             raise RunError(f"The original model failed: {failure}.", fix) from None
         search.tried, search.not_tried = list(part.tried), list(part.not_tried)
-        search.on_trial = lambda: on_news(_result(search, original, None, None, True))
+        search.on_trial = lambda: on_news(_result(search, original, is_partial=True))
         final, tuned, is_partial = None, None, False
         try:
-            names = EXPERIMENTS[spec.runtime] if part.experiments is None else part.experiments
-            _run_each(search, [_module(spec, name) for name in names])
+            names = tuner.experiments if part.experiments is None else part.experiments
+            _run_each(search, [tuner.experiment(name) for name in names])
             search.experiment, search.ends_at = "combination", COMBINING_ENDS
-            if part.chooses and (winner := choosing.combined(search)) and not winner.miss:
+            if part.chooses and (winner := choosing.combine(search)) and not winner.miss:
                 search.ends_at = math.inf
-                final = choosing.confirmed(search, winner, request.repeat)
+                final = choosing.confirm(search, winner, spec.measuring.repeat)
                 search.tried[search.tried.index(winner)] = final
             if final and _is_worth_making(search, final):
-                with suppress(Rejected):
-                    tuned = runs.of(final.change, may_be_too_large=True)
+                with suppress(Rejected, WorkerLost):
+                    tuned = profile(final.change, may_be_too_large=True)
         except KeyboardInterrupt:
             is_partial = True
-    return _result(search, original, final, tuned, is_partial), search.tried
+    return _result(search, original, final, tuned, is_partial=is_partial), search.tried
 
 
-def only_case(request: Request) -> CaseSpec:
-    # Calibration data is for the int8 that will be tried, whatever the original is.
-    is_calibrated = len(request.edge.calibration_data) and "int8" not in request.quantizations
-    edge = replace(request.edge, calibration_data=()) if is_calibrated else request.edge
-    spec, *others = plan(replace(request, edge=edge))
-    if others:
-        fix = "Give one device, and one value for each option. For a .tflite file, give --method."
-        raise RequestError(f"tune takes one case, and these options make {len(others) + 1}.", fix)
-    if is_calibrated:
-        plan(replace(request, quantizations=["int8"]))
-    return replace(spec, edge=request.edge)
-
-
-def _module(spec: CaseSpec, name: str) -> Any:
-    return importlib.import_module(f"jaxprof.tuning.{spec.runtime}.{name}")
-
-
-def _bench_for(spec: CaseSpec, sampling: Sampling, progress: Progress) -> Bench:
-    bench: Bench = _module(spec, "bench").open_bench(spec, sampling, progress)
-    return bench
-
-
-def _caller(make: MakeBench, request: Request, progress: Progress) -> Caller:
-    if request.model.is_named and os.name == "posix":
+def _open_worker(
+    open_bench: Callable[[Progress], Bench], spec: CaseSpec, progress: Progress
+) -> Worker[Bench]:
+    """In a child process where it can be, so that a candidate's crash is only a rejection."""
+    if spec.model.is_named and os.name == "posix":
         with suppress(pickle.PicklingError, TypeError, AttributeError):
-            return InAnotherProcess(make, progress)
-    return InThisProcess(make, progress)
+            return InChildProcess(open_bench, progress, plain_errors=(Rejected,))
+    return InThisProcess(open_bench, progress)
 
 
-@dataclass(frozen=True)
-class _Runs:
-    bench: Caller
-    request: Request
-    spec: CaseSpec
-
-    def of(self, change: Change, may_be_too_large: bool) -> Profile:
-        case, facts = self.bench.call("profile", change)
-        if case.out_of_memory and not may_be_too_large:
-            fix = "Give --max-memory, to find what would make it fit. Or lower --batch."
-            raise OutOfMemory(f"The model does not fit: {case.out_of_memory}", fix)
-        if change is not ORIGINAL:
-            facts = replace(facts, settings=facts.settings | {"tuned": change.words})
-        collector = Collector(replace(self.request, repeat=1), [self.spec], None)
-        result = collector.collect([Outcome(self.spec, case, model=facts)])
-        if result.failure and not case.out_of_memory:
-            raise result.failure
-        return replace(result.profile, plan=None)
+def _profile(
+    bench: Worker[Bench], spec: CaseSpec, site: Site, change: Change, may_be_too_large: bool
+) -> Profile:
+    """A run of the model with this change, as `layers` would make it."""
+    case, facts = bench.call(Bench.profile, change)
+    if case.out_of_memory and not may_be_too_large:
+        fix = "Give --max-memory, to find what would make it fit. Or lower --batch."
+        raise OutOfMemory(f"The model does not fit: {case.out_of_memory}", fix)
+    facts = facts_for_sender(facts, site)
+    if change is not ORIGINAL:
+        facts = replace(facts, settings=facts.settings | {"tuned": change.words})
+    case = finish_case(merged([at_site(case, site)]), spec.measuring.power)
+    return replace(new_run(facts, case, datetime.now(UTC)), cases=[case])
 
 
 def _run_each(search: Search[Any], experiments: Sequence[Experiment]) -> None:
@@ -147,7 +125,7 @@ def _run_each(search: Search[Any], experiments: Sequence[Experiment]) -> None:
         try:
             experiment.run(search)
         except OutOfTime:
-            which = "the rest of its candidates" if search.tried[count:] else "it"
+            which = "the rest of its candidates" if len(search.tried) > count else "it"
             search.ran_out_of_time(which)
 
 
@@ -159,9 +137,10 @@ def _is_worth_making(search: Search[Any], final: Tried) -> bool:
 def _result(
     search: Search[Any],
     original: Profile,
-    final: Tried | None,
-    tuned: Profile | None,
-    partial: bool,
+    final: Tried | None = None,
+    tuned: Profile | None = None,
+    *,
+    is_partial: bool,
 ) -> Tuning:
     best = final if final and _is_worth_making(search, final) else None
     baseline = search.outline.original
@@ -172,7 +151,9 @@ def _result(
 
     return Tuning(
         original=original,
-        candidates=ranked(search.tried, best),
+        candidates=in_rank_order(
+            (each.candidate for each in search.tried), best.candidate if best else None
+        ),
         best=best.candidate if best else None,
         tuned=tuned,
         nearest=nearest.candidate if nearest else None,
@@ -185,21 +166,24 @@ def _result(
         error_is_rounding=search.limits.max_error is None,
         random=search.outline.random,
         not_tried=search.not_tried,
-        partial=partial,
+        partial=is_partial,
         suggested_time_s=search.seconds_needed(),
         unchecked=search.outline.comparability.for_any_change,
         checked_batch=search.outline.checked_batch,
     )
 
 
-def ranked(tried: Sequence[Tried], best: Tried | None = None) -> list[Candidate]:
-    def rank(each: Tried) -> tuple[bool, bool, bool, float]:
-        own = each.candidate
+def in_rank_order(
+    candidates: Iterable[Candidate], best: Candidate | None = None
+) -> list[Candidate]:
+    """The best, then the others by their speed, then the rejected, and last the skipped."""
+
+    def rank(candidate: Candidate) -> tuple[bool, bool, bool, float]:
         return (
-            each is not best,
-            own.verdict == tuning.SKIPPED,
-            bool(own.reason),
-            -(own.speedup or 0),
+            candidate is not best,
+            candidate.verdict == tuning.SKIPPED,
+            bool(candidate.reason),
+            -(candidate.speedup or 0),
         )
 
-    return [each.candidate for each in sorted(tried, key=rank)]
+    return sorted(candidates, key=rank)

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 from support.commands import (
     COMMAND,
+    FUNCTION,
+    FUNCTION_ARGS,
     NET,
     NET_ARGS,
     in_terminal,
@@ -181,12 +183,13 @@ def test_a_pipe_from_a_terminal_gets_its_width_and_no_colour():
 
 def test_ctrl_c_keeps_what_was_measured():
     interrupt = (r"Timing[^%]* [1-9]%", lambda process: process.send_signal(signal.SIGINT))
+    write("net.py", FUNCTION)
     code, drawn = in_terminal(
-        "layers", *NET_ARGS, "--runs", "100000", columns=100, when_shown=interrupt
+        "layers", *FUNCTION_ARGS, "--runs", "20000", columns=100, when_shown=interrupt
     )
     assert code == 130 and "Traceback" not in drawn
     assert "(partial run)" in drawn and load().id in drawn
-    assert load().partial and 0 < load().rows[0].alone.samples < 100000
+    assert load().partial and 0 < load().rows[0].alone.samples < 20000
     assert "(partial)" in jaxprof("runs").out
 
 

@@ -4,22 +4,19 @@ import shlex
 
 import pytest
 import typer
-from support.commands import in_terminal, plain
+from support.commands import in_terminal, jaxprof, plain
 
 from jaxprof.cli.commands import app
 
 COMMANDS = typer.main.get_command(app).commands
 
 
-def help_of(*words):
-    code, drawn = in_terminal(*words, "--help", columns=80)
-    assert code == 0
-    return plain(drawn)
-
-
 @pytest.mark.parametrize("name", ["", *COMMANDS])
-def test_the_examples_fit_a_line_each_and_parse(name):
-    lines = help_of(*name.split()).partition("Examples:")[2].splitlines()
+def test_the_examples_fit_a_line_each_and_parse(name, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    shown = plain(jaxprof(*name.split(), "--help").out)
+    assert max(map(len, shown.splitlines())) == 80
+    lines = shown.partition("Examples:")[2].splitlines()
     examples = list(filter(None, map(shlex.split, lines)))
     assert examples
     for program, command, *arguments in examples:
@@ -28,6 +25,6 @@ def test_the_examples_fit_a_line_each_and_parse(name):
 
 
 def test_no_help_text_is_taken_for_markup():
-    shown = set(help_of("layers").split())
+    code, drawn = in_terminal("layers", "--help", columns=80)
     written = {word for each in COMMANDS["layers"].params for word in each.help.split()}
-    assert written <= shown
+    assert code == 0 and written <= set(plain(drawn).split())

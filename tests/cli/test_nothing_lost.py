@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from support.commands import COMMAND, NET, NET_ARGS, in_terminal, write
+from support.commands import COMMAND, FUNCTION, FUNCTION_ARGS, in_terminal, write
 from support.commands import jaxprof as command
 from support.runs import named_run, noisy_run, saved
 from support.tflite_models import dense_chain
@@ -28,7 +28,7 @@ def shell(line):
 @pytest.mark.parametrize(
     ("arguments", "shown", "number"),
     [
-        ([*NET_ARGS, "--runs=100000"], r"Timing[^%]* [1-9]%", signal.SIGTERM),
+        ([*FUNCTION_ARGS, "--runs=20000"], r"Timing[^%]* [1-9]%", signal.SIGTERM),
         (["a.tflite", "--runs=20000"], r"Timing[^%]* [1-9]%", signal.SIGHUP),
         (["a.tflite", "--runs=20000", "--repeat=2"], r"Timing[^%]* [1-9]%", signal.SIGTERM),
     ],
@@ -39,7 +39,7 @@ def test_a_signal_to_end_saves_a_partial_run(arguments, shown, number, monkeypat
         process.send_signal(number)
         process.send_signal(number)  # as `timeout` does
 
-    write("net.py", NET), dense_chain(Path("a.tflite")), Path("temporary").mkdir()
+    write("net.py", FUNCTION), dense_chain(Path("a.tflite")), Path("temporary").mkdir()
     monkeypatch.setenv("TMPDIR", str(Path("temporary").absolute()))
     code, drawn = in_terminal("layers", *arguments, columns=100, when_shown=(shown, end))
     assert code == 128 + number and "Traceback" not in drawn and "(partial run)" in drawn

@@ -14,7 +14,6 @@ import jaxprof
 from jaxprof.importers.formats import import_run
 from jaxprof.request import parse_request
 from jaxprof.runner.run import summarise
-from jaxprof.sources.model_spec import ModelSpec
 
 X = np.ones((128, 128), "float32")
 
@@ -43,7 +42,7 @@ def test_a_training_step_has_the_names_flops_and_passes_of_layers(style, heavy, 
     with jaxprof.record() as job:
         script["main"]()
     step, *arguments = script["make"]()
-    expected = summarise(parse_request(ModelSpec(step, arguments)))
+    expected = summarise(parse_request(step, *arguments))
     case = job.cases[0]
     assert (case.program, case.batch, case.has_backward) == ("train_step", 64, True)
     assert facts(case.rows) == facts(expected.rows)

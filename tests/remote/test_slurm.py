@@ -16,7 +16,6 @@ from support.commands import jaxprof as command
 
 import jaxprof
 from jaxprof.hosts.batch_jobs import BatchJobs, Ending, Task
-from jaxprof.tuning import elsewhere
 
 # test_slurm_limits.py reads the end of `endless_run`, which waits for Slurm while these tests run.
 pytestmark = [pytest.mark.xdist_group("cluster"), pytest.mark.usefixtures("endless_run")]
@@ -84,13 +83,15 @@ def test_resuming_collects_the_jobs_that_finished_meanwhile(cluster):
 
 
 @pytest.mark.parametrize(("action", "edited"), [("layers", "net.py"), ("tune", "config.json")])
-def test_a_job_stops_if_a_file_was_edited_while_it_was_queued(cluster, monkeypatch, action, edited):
+def test_a_job_stops_if_a_file_was_edited_while_it_was_queued(
+    cluster, only_experiments, action, edited
+):
     def edit_and_release():
         jobs = wait_for(cluster.jobs)
         write(edited, Path(edited).read_text() + "\n")
         cluster.ask("scontrol", "release", jobs[0][0])
 
-    monkeypatch.setitem(elsewhere.EXPERIMENTS, "xla", ["donation"])
+    only_experiments("xla", "donation")
     with ThreadPoolExecutor() as pool:
         pool.submit(edit_and_release)
         done = command(action, *MODEL, "--on=slurm", "--sbatch=hold")
@@ -159,8 +160,8 @@ def test_what_no_job_could_get_past_ends_the_run_with_its_cause(cluster, monkeyp
     assert command("runs", "--format=csv").rows == []
 
 
-def test_the_experiments_of_tune_are_jobs_of_their_own(cluster, monkeypatch):
-    monkeypatch.setitem(elsewhere.EXPERIMENTS, "xla", ["donation", "scans"])
+def test_the_experiments_of_tune_are_jobs_of_their_own(cluster, only_experiments):
+    only_experiments("xla", "donation", "scans")
     write("net.py", "def net(state): return state + 1")
     done = command("tune", *MODEL, "--on=slurm", "--format=json")
     assert done.code == 0 and "2 done" in done.err, done.err

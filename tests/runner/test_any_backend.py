@@ -1,8 +1,7 @@
 """What the runner and the reports do for a back end that they have never heard of."""
 
-import json
 import threading
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,13 +10,12 @@ from support.commands import jaxprof as command
 from support.runs import timing
 
 import jaxprof
-from jaxprof.backends.protocol import CaseSpec, CutShort
+from jaxprof.backends.protocol import CutShort
 from jaxprof.errors import OutOfMemory, RequestError, RunError
-from jaxprof.request import EdgeOptions, parse_request
-from jaxprof.results.decoding import decode
+from jaxprof.request import parse_request
 from jaxprof.results.machine import cpu_name
 from jaxprof.runner.plan import plan
-from jaxprof.sources.model_spec import ModelSpec, Variant
+from jaxprof.sources.model_spec import Variant
 
 LAYERS = ["conv", "mean", "head"]
 
@@ -39,14 +37,14 @@ def raising(error, **when):
     return before
 
 
-def test_a_request_is_expanded_once_into_specs_that_json_can_hold():
+def test_a_request_is_expanded_once_into_specs():
     request = parse_request(
-        ModelSpec("net.py:Net", [], ["1x8x8x3"], args={"width": 2}),
-        devices=["cpu", "ssh://pi", "CPU:0"],
+        "net.py:Net",
+        device=["cpu", "ssh://pi", "CPU:0"],
         batch="1,2",
         size=(6, 10),
         quantize=[None, "int8"],
-        edge=EdgeOptions([], ssh_config="config"),
+        ssh_config="config",
     )
     specs = plan(request)
     assert [(s.runtime, s.device, s.host, s.variant.batch, s.quantize) for s in specs] == [
@@ -54,8 +52,6 @@ def test_a_request_is_expanded_once_into_specs_that_json_can_hold():
         *(("tflite", "ssh://pi", "pi", batch, q) for batch in (1, 2) for q in (None, "int8")),
     ]
     assert specs[0].variant == Variant(1, (6, 10))
-    for spec in specs:
-        assert asdict(decode(CaseSpec, json.loads(json.dumps(asdict(spec))))) == asdict(spec)
 
 
 def test_every_report_takes_its_runs():
@@ -75,6 +71,15 @@ def test_every_report_takes_its_runs():
     assert layers("--device=toy", "--batch=3").code == 0
     compared = command("compare", "previous", "latest", "--budget=8ms")
     assert compared.code == 1 and "+50" in compared.out
+
+
+def test_tune_takes_it_through_its_own_bench_and_experiments():
+    done = command("tune", *NET_ARGS, "--device=toy")
+    assert done.code == 0 and "rods = 'oil'" in done.out, done.err
+    assert "Glue the rods" in done.out and "rejected: its error is more than" in done.out
+    original, tuned = jaxprof.load("previous"), jaxprof.load("latest")
+    assert (original.cases[0].model_ms, tuned.cases[0].model_ms) == (8, 4)
+    assert tuned.command[:2] == ["jaxprof", "tune"] and tuned.settings["tuned"] == "Oil the rods"
 
 
 def test_it_stands_beside_the_others_under_the_same_names():

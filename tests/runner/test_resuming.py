@@ -1,5 +1,6 @@
 """`--resume`, and runs whose cases come from several kinds of machine."""
 
+import gzip
 import json
 import os
 import shutil
@@ -15,17 +16,17 @@ import pytest
 from support.commands import NET, NET_ARGS, forgetting_modules_in, write
 from support.commands import jaxprof as in_this_process
 from support.runs import saved, small_run
+from support.samples import ROOT
 
 import jaxprof
-from jaxprof.request import RemoteOptions, parse_request
+from jaxprof.request import parse_request
 from jaxprof.results.store import RunStore
 from jaxprof.runner.collecting import Collector
-from jaxprof.runner.executors.protocol import Outcome
+from jaxprof.runner.executors.outcomes import Outcome
 from jaxprof.runner.new_run import ModelFacts
 from jaxprof.runner.plan import plan
 from jaxprof.runner.programs import Program
 from jaxprof.sources import file_states
-from jaxprof.sources.model_spec import ModelSpec
 
 
 def command(*arguments):
@@ -291,8 +292,7 @@ def test_another_version_of_jax_may_trace_one_model_a_little_differently():
 
 
 def test_machines_whose_layers_differ_do_not_share_a_table():
-    places = RemoteOptions(["local", "ssh://box"])
-    request = parse_request(ModelSpec("squeezenet"), devices=["cpu"], remote=places)
+    request = parse_request("squeezenet", device="cpu", on=["local", "ssh://box"])
     (here, there), (case,) = plan(request), small_run().cases
     first, *rest = case.rows
     wider = replace(case, rows=[replace(first, output_shapes=[[1, 512]]), *rest])
@@ -400,6 +400,19 @@ def test_a_run_with_only_a_fingerprint_is_resumed_unless_a_file_is_newer(cut_sho
     assert token not in (folder / "profile.json").read_text()
 
 
+def test_a_run_that_the_release_cut_short_is_finished_with_its_saved_case_kept():
+    write("net.py", "def net(x):\n    return (x * 2).sum(axis=1)\n")
+    saved_text = gzip.decompress((ROOT / "tests/data/cut_short.json.gz").read_bytes()).decode()
+    document = json.loads(saved_text)
+    assert document["plan"]["done"] == ["cpu, batch 1, size (6, 10), dtype float32"]
+    write(RunStore("traces").folder(document["id"]) / "profile.json", saved_text)
+    (first,) = jaxprof.load().cases
+    assert "only one of them has cpu, batch 3, size (6, 10)" in refused("--batch=1,2")
+    with jax.default_matmul_precision(None):  # as it was then
+        assert_resumes()
+    assert jaxprof.load().cases[0] == first and not jaxprof.load().partial
+
+
 def test_a_python_call_knows_the_files_that_an_earlier_call_imported(toy):
     def before(spec, case):
         if case.batch == 2:
@@ -436,7 +449,7 @@ def test_a_python_call_is_resumed_with_the_same_array_and_no_other(toy):
 
 def collected(arrivals, **options):
     """Each is a case's place in the plan, its node, and that node's CPU."""
-    request = parse_request(ModelSpec("squeezenet"), devices=["cpu"], **options)
+    request = parse_request("squeezenet", device="cpu", **options)
     specs, (case,) = plan(request), small_run().cases
     outcomes = [
         Outcome(

@@ -30,6 +30,14 @@ class Net(nn.Module):
         return nn.Dense(2, name="head")(x.mean(axis=(1, 2)))
 """
 NET_ARGS = ["net.py:Net", "--input", "1x8x8x3"]
+# For a process of its own, which starts sooner without Flax.
+FUNCTION = """
+import jax
+
+def net(x):
+    return jax.nn.relu(x @ x.T).sum()
+"""
+FUNCTION_ARGS = ["net.py:net", "--input", "16x16"]
 
 
 @dataclass

@@ -18,8 +18,14 @@ class Toy(Backend):
     def takes(self, device, model):
         return str(device).startswith(("toy", "auto"))
 
-    def axes(self, request, devices):
-        return [Axes(device, device.partition("://")[2] or None) for device in devices]
+    def heeds(self, device):
+        return set()
+
+    def refusal(self, name, option):
+        return None
+
+    def axes(self, request, device):
+        return Axes(device, device.partition("://")[2] or None)
 
     def start(self, plan, models):
         self._models = models

@@ -14,13 +14,12 @@ from jaxprof.graph.layers import Layer
 from jaxprof.graph.walk import walk
 from jaxprof.request import parse_request
 from jaxprof.runner.plan import plan
-from jaxprof.sources.model_spec import ModelSpec
 from jaxprof.sources.tracing.static_case import static_case
 from jaxprof.sources.tracing.variants import trace_variants
 
 
-def request_of(model, *inputs, batch=None, size=None, dtype=None, **options):
-    return parse_request(ModelSpec(model, inputs, **options), batch=batch, size=size, dtype=dtype)
+def request_of(model, *inputs, **options):
+    return parse_request(model, *inputs, **options)
 
 
 def traced(model, *inputs, **options):

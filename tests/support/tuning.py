@@ -16,12 +16,11 @@ from jaxprof.backends.xla.compile_only import compiled_without_running
 from jaxprof.request import parse_request
 from jaxprof.results.sampling import Sampling
 from jaxprof.runner.plan import plan
-from jaxprof.sources.model_spec import ModelSpec
 from jaxprof.sources.tracing.static_case import static_case
-from jaxprof.tuning.isolation import InThisProcess
 from jaxprof.tuning.options import Limits
 from jaxprof.tuning.search import Search
 from jaxprof.tuning.xla.bench import XlaBench
+from jaxprof.workers.worker import InThisProcess
 from support.commands import write
 
 LINEN = """\
@@ -156,7 +155,7 @@ def search_of(source, name, limits=None, file="users_net.py", **spec):
     """Without the profile, whose times no experiment but `fusion` reads."""
     if source:
         write(file, source)
-    (case,) = plan(parse_request(ModelSpec(f"{file}:{name}", **spec), devices=["cpu"]))
+    (case,) = plan(parse_request(f"{file}:{name}", device="cpu", **spec))
     bench = XlaBench(case, Sampling(in_model=False), lambda *_: None)
     try:
         caller = InThisProcess(lambda progress: bench, lambda *_: None)

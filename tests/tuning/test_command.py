@@ -7,14 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.commands import NET, NET_ARGS, in_terminal, jaxprof, plain, write
+from support.commands import FUNCTION, FUNCTION_ARGS, in_terminal, jaxprof, plain, write
 from support.tuning import FUNCTIONS
 
 import jaxprof as package
 from jaxprof.results.decoding import decode
-from jaxprof.runner.travelling import to_text
-from jaxprof.tuning import elsewhere, search, session
+from jaxprof.tuning import search
+from jaxprof.tuning.remote import SearchReply
 from jaxprof.tuning.xla import compiler_options
+from jaxprof.workers.serve import to_json
 
 QUICKLY = ["--runs=1", "--warmup=0", "--no-alone", "--device=cpu"]
 TOUCHY = """
@@ -40,12 +41,12 @@ def one_option(monkeypatch):
 
 @pytest.mark.one_python
 def test_the_search_goes_on_past_a_hang_a_crash_and_an_option_that_xla_lacks(
-    one_option, monkeypatch
+    one_option, monkeypatch, only_experiments
 ):
     write("touchy.py", TOUCHY)
     monkeypatch.setattr(search, "_HUNG_S", 4)
     monkeypatch.setattr(search, "_HUNG_TIMES", 0)
-    monkeypatch.setitem(session.EXPERIMENTS, "xla", ["precision", "compiler_options"])
+    only_experiments("xla", "precision", "compiler_options")
     done = jaxprof("tune", "touchy.py:model", *QUICKLY, "--max-error=1%", "--format=json")
     assert done.code == 0, done.err
     found = {each["change"]: each for each in json.loads(done.out)["candidates"]}
@@ -55,9 +56,9 @@ def test_the_search_goes_on_past_a_hang_a_crash_and_an_option_that_xla_lacks(
     assert found["no YNNPACK fusions"]["speedup"] > 0
 
 
-def test_a_memory_limit_saves_both_runs_and_one_that_nothing_meets_exits_with_1(monkeypatch):
+def test_a_memory_limit_saves_both_runs_and_one_that_nothing_meets_exits_with_1(only_experiments):
     write("users_net.py", FUNCTIONS)
-    monkeypatch.setitem(session.EXPERIMENTS, "xla", ["remat"])
+    only_experiments("xla", "remat")
     done = jaxprof("tune", "users_net.py:step", *QUICKLY, "--max-memory=6MB")
     assert done.code == 0 and "+    return lax.scan(jax.checkpoint(layer), x" in done.out
     compared = jaxprof(*shlex.split(done.out.splitlines()[-1])[1:])
@@ -68,7 +69,9 @@ def test_a_memory_limit_saves_both_runs_and_one_that_nothing_meets_exits_with_1(
     assert Path("users_net.py").read_text() == FUNCTIONS
 
 
-def test_a_live_model_that_is_too_large_is_made_to_fit_and_checked_at_a_small_batch(monkeypatch):
+def test_a_live_model_that_is_too_large_is_made_to_fit_and_checked_at_a_small_batch(
+    only_experiments,
+):
     import jax
 
     def step(params, x):
@@ -77,12 +80,12 @@ def test_a_live_model_that_is_too_large_is_made_to_fit_and_checked_at_a_small_ba
 
         return jax.grad(loss)(params)
 
-    monkeypatch.setitem(session.EXPERIMENTS, "xla", ["remat"])
+    only_experiments("xla", "remat")
     params = np.random.default_rng(0).normal(0, 0.02, (64, 8, 4096)).astype("f")
     arrays = params, jax.ShapeDtypeStruct((10**6, 8), "float32")
     code = step.__code__
     result = package.tune(step, *arrays, max_memory="500GB", device="cpu", save=False)
-    from_a_host = decode(elsewhere._News, json.loads(to_text(elsewhere._News(result)))).result
+    from_a_host = decode(SearchReply, json.loads(to_json(SearchReply(result)))).result
     assert from_a_host.candidates == result.candidates != []
     assert result.original_memory_bytes > 10**12 > 2 * result.best.memory_bytes
     assert result.best.speedup is None and result.best.error < 1e-4
@@ -92,7 +95,7 @@ def test_a_live_model_that_is_too_large_is_made_to_fit_and_checked_at_a_small_ba
         package.tune(step, *arrays, device="cpu")
 
 
-def test_a_change_that_fits_but_could_only_be_compiled_is_not_recommended(monkeypatch):
+def test_a_change_that_fits_but_could_only_be_compiled_is_not_recommended(only_experiments):
     import jax
 
     def wave(params):
@@ -102,7 +105,7 @@ def test_a_change_that_fits_but_could_only_be_compiled_is_not_recommended(monkey
 
         return jax.grad(loss)(params)
 
-    monkeypatch.setitem(session.EXPERIMENTS, "xla", ["remat"])
+    only_experiments("xla", "remat")
     result = package.tune(wave, np.ones(64, "f"), max_memory="500GB", device="cpu", save=False)
     (compiled,) = result.candidates
     assert compiled.memory_bytes < 500e9 and "could not be checked" in compiled.reason
@@ -111,9 +114,9 @@ def test_a_change_that_fits_but_could_only_be_compiled_is_not_recommended(monkey
 
 @pytest.mark.one_python
 def test_ctrl_c_keeps_the_table_so_far():
-    write("net.py", NET)
+    write("net.py", FUNCTION)
     interrupt = "Trying YNNPACK", lambda process: process.send_signal(signal.SIGINT)
-    code, drawn = in_terminal("tune", *NET_ARGS, *QUICKLY, columns=100, when_shown=interrupt)
+    code, drawn = in_terminal("tune", *FUNCTION_ARGS, *QUICKLY, columns=100, when_shown=interrupt)
     assert code == 130 and "(partial search)" in plain(drawn) and "Traceback" not in drawn
     assert "no YNNPACK fusions" in plain(drawn).partition("Speed-up")[2]
 

@@ -5,6 +5,7 @@ import io
 import json
 import random
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import pytest
 from support.runs import small_run
@@ -12,14 +13,15 @@ from support.runs import small_run
 from jaxprof.errors import RequestError
 from jaxprof.request import parse_request
 from jaxprof.runner.new_run import ModelFacts
-from jaxprof.sources.model_spec import ModelSpec
+from jaxprof.runner.plan import plan
 from jaxprof.tuning import session
 from jaxprof.tuning.bench import Advice, Effort, Rejected, Trial, in_alternation
 from jaxprof.tuning.change import Change
 from jaxprof.tuning.comparability import Comparability
-from jaxprof.tuning.isolation import Overdue
 from jaxprof.tuning.options import Limits
+from jaxprof.tuning.registry import TUNERS
 from jaxprof.tuning.search import fewest
+from jaxprof.workers.worker import WorkerOverdue
 
 
 @dataclass
@@ -69,12 +71,12 @@ class MadeUp:
 @pytest.fixture
 def tune(monkeypatch):
     def tuned(bench, **limits):
-        monkeypatch.setattr(session, "_bench_for", lambda *_: bench)
-        monkeypatch.setattr(session, "_module", lambda *_: bench)
-        monkeypatch.setitem(session.EXPERIMENTS, "xla", ["one"])
-        return session.searched(
-            parse_request(ModelSpec(abs)), Limits(**limits), session.Part(), lambda *_: None
-        )[0]
+        tuner = SimpleNamespace(
+            open_bench=lambda *_: bench, experiment=lambda name: bench, experiments=["one"]
+        )
+        monkeypatch.setitem(TUNERS, "xla", tuner)
+        (spec,) = plan(parse_request(abs))
+        return session.run_search(spec, Limits(**limits), lambda *_: None)[0]
 
     return tuned
 
@@ -152,7 +154,7 @@ def test_a_change_that_could_not_be_checked_passes_no_limit(tune, error):
     [
         ({"a": (2, 0, 0)}, {"seconds": 1e-9}),
         ({"a": (2, 0, -50)}, {"seconds": 1e-9, "max_memory": 60 * 10**6}),
-        ({"same": (1, 0, 0), "stopped": Overdue("it hung")}, {"seconds": 20}),
+        ({"same": (1, 0, 0), "stopped": WorkerOverdue("it hung")}, {"seconds": 20}),
     ],
 )
 def test_a_search_that_ran_out_of_time_is_inconclusive_and_says_what_to_give(tune, effects, limits):
@@ -165,7 +167,7 @@ def test_a_search_that_ran_out_of_time_is_inconclusive_and_says_what_to_give(tun
 
 
 def test_a_change_that_was_found_before_the_time_ran_out_is_still_recommended(tune):
-    result = tune(MadeUp({"a": (2, 0, 0), "stopped": Overdue("it hung")}), seconds=20)
+    result = tune(MadeUp({"a": (2, 0, 0), "stopped": WorkerOverdue("it hung")}), seconds=20)
     assert result.best.change == "a" and "may have been missed: it ran out" in result.render()
 
 

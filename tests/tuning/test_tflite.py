@@ -7,11 +7,9 @@ import numpy as np
 import pytest
 from support.commands import jaxprof, write
 
-from jaxprof.request import EdgeOptions, parse_request
+from jaxprof.request import parse_request
 from jaxprof.results.sampling import Sampling
 from jaxprof.runner.plan import plan
-from jaxprof.sources.model_spec import ModelSpec
-from jaxprof.tuning import session
 from jaxprof.tuning.bench import Rejected
 from jaxprof.tuning.change import Change
 from jaxprof.tuning.tflite import threads
@@ -31,9 +29,9 @@ def model():
     ("output", "reason"),
     [("jnp.log(x @ params)", "hold NaN"), ("jnp.maximum(x @ params - 9, 0)", "are all zero")],
 )
-def test_outputs_that_show_nothing_pass_no_limit(output, reason, monkeypatch):
+def test_outputs_that_show_nothing_pass_no_limit(output, reason, monkeypatch, only_experiments):
     write("net.py", NET.format(output))
-    monkeypatch.setitem(session.EXPERIMENTS, "tflite", ["quantization", "threads"])
+    only_experiments("tflite", "quantization", "threads")
     monkeypatch.setattr(threads, "_USUAL", (1, 2))
     options = "--device=tflite", "--runs=1", "--no-in-model", "--max-error=50%"
     done = jaxprof("tune", "net.py:model", *options, "--format=json")
@@ -46,10 +44,7 @@ def test_outputs_that_show_nothing_pass_no_limit(output, reason, monkeypatch):
 
 def test_int8_is_not_offered_if_an_input_lacks_calibration_data():
     write("net.py", "import numpy as np\nmodel = lambda: (lambda x, y: x * y, *np.ones((2, 1, 8)))")
-    edge = EdgeOptions(calibration_data=[np.eye(8)])
-    request = parse_request(
-        ModelSpec("net.py:model"), devices=["tflite"], quantize="int8", edge=edge
-    )
+    request = parse_request("net.py:model", device="tflite", quantize="int8", calibration=np.eye(8))
     bench = TFLiteBench(*plan(request), Sampling(), lambda *_: None)
     with closing(bench), pytest.raises(Rejected, match=r"no calibration data for input_1 \(y\)"):
         bench.assess(Change("int8", settings={"quantize": "int8"}))

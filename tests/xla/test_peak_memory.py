@@ -15,7 +15,6 @@ from support.tracing import normal, traced, weights_of
 from jaxprof.analysis.peak import by_kind
 from jaxprof.request import parse_request
 from jaxprof.runner.run import summarise
-from jaxprof.sources.model_spec import ModelSpec
 
 ROWS, WIDE = 512, 256
 ACTIVATION = 4 * ROWS * WIDE
@@ -32,7 +31,7 @@ class Wide(nn.Module):
 
 
 def compiled(model, *inputs, **options):
-    (case,) = summarise(parse_request(ModelSpec(model, inputs, **options)), compiles=True).cases
+    (case,) = summarise(parse_request(model, *inputs, **options), compiles=True).cases
     held = sum(row.at_peak_bytes for row in case.rows)
     assert 0.9 * case.memory.total <= held == sum(by_kind(case).values()) <= case.memory.total
     return case, {row.label: row.at_peak for row in case.rows}

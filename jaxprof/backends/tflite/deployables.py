@@ -37,5 +37,5 @@ class Deployables:
 
         traced = self._models.traced(spec.variant).unopened()
         return convert_model(
-            traced, spec.quantize, spec.edge.calibration_data, spec.edge.keep_float
+            traced, spec.quantize, spec.edge.calibration, spec.edge.keep_float
         )

@@ -1,40 +1,58 @@
 """Plans the cases that run on TFLite, and refuses the options that would have no effect."""
 
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import AbstractContextManager, closing
-from typing import Any
 
 from jaxprof.backends.protocol import Accelerator, Axes, Backend, CaseSpec
 from jaxprof.errors import RequestError
 from jaxprof.hosts.target import Target
+from jaxprof.options.declaring import Option
+from jaxprof.options.groups import EdgeOptions
 from jaxprof.request import Request
 from jaxprof.sources.model_spec import ModelSpec
 from jaxprof.sources.models_of_run import Models
 
 NAME = "tflite"
 INSTALL_EDGE = 'Run: pip install "jaxprof[edge]"'
+_HEEDED = frozenset(
+    {"threads", "accelerator", "quantize", "keep_float", "calibration", "delegate", "delegate_args"}
+)
+_HEEDED_ON_BOARDS = frozenset({"ssh_config", "board_python"})
 
 
-def takes(device: Any, model: ModelSpec) -> bool:
+def takes(device: str, model: ModelSpec) -> bool:
     return _target(device, model) is not None
 
 
-def target_of(device: Any) -> Target | None:
+def target_of(device: str) -> Target | None:
     """This machine for `tflite`, a board for its address, and None for any other device."""
-    text = device.strip() if isinstance(device, str) else ""
-    return Target(NAME) if text.lower() == NAME else Target.at(text)
+    return Target(NAME) if device.strip().lower() == NAME else Target.at(device)
 
 
-def _target(device: Any, model: ModelSpec) -> Target | None:
+def _target(device: str, model: ModelSpec) -> Target | None:
     return target_of(NAME if model.tflite_file and device == "auto" else device)
 
 
-def axes(request: Request, devices: Sequence[Any]) -> list[Axes]:
-    targets = [target for device in devices if (target := _target(device, request.model))]
-    _check_options(request, targets)
-    if not targets:
-        return []
+def heeds(device: str) -> Set[str]:
+    return _HEEDED | _HEEDED_ON_BOARDS if Target.at(device) else _HEEDED
+
+
+def refusal(name: str, option: Option) -> RequestError | None:
+    if name in _HEEDED_ON_BOARDS:
+        return RequestError(f"{option.flag} is for a board.", "Add --device ssh://host.")
+    if name not in _HEEDED:
+        return None
+    fix = "Add --device tflite or --device ssh://host."
+    if name == "accelerator":
+        fix += " For a GPU through XLA, use --device gpu."
+    return RequestError(f"{option.flag} applies only to TFLite.", fix)
+
+
+def axes(request: Request, device: str) -> Axes:
+    target, edge = _target(device, request.model), request.edge
+    assert target
+    _check_options(edge)
     _check_model(request)
     if not importlib.util.find_spec("ai_edge_litert"):
         raise RequestError("TFLite needs ai-edge-litert, which is not installed.", INSTALL_EDGE)
@@ -43,18 +61,22 @@ def axes(request: Request, devices: Sequence[Any]) -> list[Axes]:
         from jaxprof.backends.tflite.given_file import signatures_of
 
         signatures = signatures_of(path, request.model.method)
-    threads, modes = request.threads or (1,), request.quantizations or (None,)
-    accelerators = [
-        Accelerator(name, dtype)
-        for name in request.accelerators or ("cpu",)
-        for dtype in (request.dtypes if name == "gpu" else ()) or (None,)
-    ]
-    # A GPU computes a float32 file in float16 if it is told to.
-    dtypes = ["float32"] if request.dtypes and not path else []
-    return [
-        Axes(x.label, x.host, threads, modes, signatures, accelerators=accelerators, dtypes=dtypes)
-        for x in targets
-    ]
+    # --dtype says what a GPU computes in. The file itself stays in float32.
+    dtypes, accelerators = request.model_options.dtype, []
+    for name in edge.accelerator or ("cpu",):
+        if name == "gpu" and dtypes:
+            accelerators += [Accelerator(name, dtype) for dtype in dtypes]
+        else:
+            accelerators.append(Accelerator(name))
+    return Axes(
+        target.label,
+        target.host,
+        threads=request.measuring.threads or (1,),
+        quantizations=edge.quantize or (None,),
+        signatures=signatures,
+        accelerators=accelerators,
+        dtypes=["float32"] if dtypes and not path else [],
+    )
 
 
 def start(plan: Sequence[CaseSpec], models: Models) -> AbstractContextManager[Backend]:
@@ -63,51 +85,46 @@ def start(plan: Sequence[CaseSpec], models: Models) -> AbstractContextManager[Ba
     return closing(TFLiteBackend(plan, models))
 
 
-def _check_options(request: Request, targets: Sequence[Target]) -> None:
-    edge, flags = request.edge, request.edge_flags()
-    if "int8" not in request.quantizations and len(edge.calibration_data):
+def _check_options(edge: EdgeOptions) -> None:
+    if edge.calibration and "int8" not in edge.quantize:
         raise RequestError(
             "Only int8 is calibrated.", "Add --quantize int8, or drop --calibration."
         )
-    if any(place.startswith("ssh:") for place in request.remote.places):
-        flags.pop("ssh-config", None)
-        flags.pop("board-python", None)
     if edge.delegate_args and not edge.delegate:
         raise RequestError("--delegate-arg is for a delegate.", "Name it with --delegate PATH.")
     if edge.delegate is not None and not edge.delegate.strip():
         raise RequestError("--delegate is empty.", "Give the library's path on the device.")
-    needless = [flag for flag in flags if flag in ("ssh-config", "board-python")]
-    if needless and not any(target.host for target in targets):
-        raise RequestError(f"--{needless[0]} is for a board.", "Add --device ssh://host.")
-    if flags and not targets:
-        fix = "Add --device tflite or --device ssh://host."
-        fix += " For a GPU through XLA, use --device gpu." * ("accelerator" in flags)
-        raise RequestError(f"--{next(iter(flags))} applies only to TFLite.", fix)
-    if edge.keep_float and not any(request.quantizations):
+    if edge.keep_float and not any(edge.quantize):
         raise RequestError("--keep-float is for a quantised model.", "Add --quantize int8.")
-    if edge.delegate and "gpu" in request.accelerators:
-        cause = (
+    if edge.delegate and "gpu" in edge.accelerator:
+        raise RequestError(
             "--accelerator gpu uses LiteRT's own accelerator, and cannot be combined with "
-            "--delegate."
+            "--delegate.",
+            "Pass one of them.",
         )
-        raise RequestError(cause, "Pass one of them.")
 
 
 def _check_model(request: Request) -> None:
-    model = request.model
+    model, uses_gpu = request.model, "gpu" in request.edge.accelerator
     if model.backward:
         fix = "Drop --backward, or use --device cpu or gpu."
         raise RequestError("TFLite has no backward pass.", fix)
-    own = ("float32", "float16") if "gpu" in request.accelerators else ()
-    others = [dtype for dtype in request.dtypes if dtype not in own]
+    of_the_gpu = ("float32", "float16") if uses_gpu else ()
+    casts = [dtype for dtype in request.model_options.dtype if dtype not in of_the_gpu]
     if model.tflite_file:
-        fixed = {"dtype": others, "weights": model.weights is not None, "arg": model.args}
-        fixed |= {"call-arg": model.call_args, "quantize": request.quantizations}
-        if flag := next((flag for flag, value in fixed.items() if value), None):
+        changes = {
+            "--dtype": casts,
+            "--weights": model.weights is not None,
+            "--arg": model.args,
+            "--call-arg": model.call_args,
+            "--quantize": request.edge.quantize,
+        }
+        if flag := next((flag for flag, is_given in changes.items() if is_given), None):
             fix = "Drop it, or give the JAX model that the file was made from."
-            fix += " For fp16 on the GPU, pass --dtype float16." * bool(own and flag == "quantize")
-            raise RequestError(f"--{flag} cannot change a .tflite file.", fix)
-    elif others := [dtype for dtype in others if dtype != "float32"]:
+            if uses_gpu and flag == "--quantize":
+                fix += " For fp16 on the GPU, pass --dtype float16."
+            raise RequestError(f"{flag} cannot change a .tflite file.", fix)
+    elif others := [dtype for dtype in casts if dtype != "float32"]:
         raise RequestError(
             f"TFLite models are converted from float32, not from {' or '.join(others)}.",
             "Drop --dtype. For smaller types, pass --quantize fp16, dynamic, int8 or int4.",

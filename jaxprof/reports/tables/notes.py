@@ -68,8 +68,8 @@ def about_the_view(case: Case, view: View, count: int) -> Iterator[Note]:
 
 
 def about_the_run(profile: Profile) -> list[Note]:
-    failed = profile.plan.failed if profile.plan else {}
-    notes = [Note(f"Failed, and so left out: {key}, as {why}.") for key, why in failed.items()]
+    failures = profile.plan.failures() if profile.plan else []
+    notes = [Note(f"Failed, and so left out: {title}, as {why}.") for title, why in failures]
     if profile.credit:
         notes.append(Note(profile.credit))
     return notes

@@ -26,7 +26,7 @@ from jaxprof.results.timing import Burst, Timing
 
 _NAMES = {
     Profile: "model cases id created partial command settings versions machine credit job plan",
-    Plan: "keys done of_cases failed fingerprint has_model_record",
+    Plan: "keys done of_cases failed fingerprint has_model_record titles",
     Case: """
         rows device device_name location runtime batch size dtype threads quantize framework mode
         weights inputs whole_model dispatch_floor calibration output_error tracing tf32 deployment

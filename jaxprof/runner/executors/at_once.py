@@ -2,53 +2,68 @@
 
 import queue
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Protocol
 
-from jaxprof.backends.protocol import Progress
-from jaxprof.runner.executors.protocol import Line, Outcome, Outcomes
+from jaxprof.runner.executors.outcomes import Outcome, Outcomes
+from jaxprof.workers.protocol import Progress
 
-_LAST_WORDS_S = 5.0
+_STOPPING_S = 5.0
 _REDRAW_S = 0.1
 
 
-def at_once(lines: Sequence[Line], progress: Progress) -> Outcomes:
-    """Each outcome comes as soon as it is there. After an interrupt, lines give what they have."""
-    news: queue.Queue[Outcome | Exception | None] = queue.Queue()
+class RemoteRun(Protocol):
+    """The cases of another machine."""
+
+    def outcomes(self, progress: Progress) -> Iterable[Outcome]: ...
+
+    def stop(self) -> None:
+        """Called from another thread. `outcomes` then gives what it has, and ends."""
+
+
+def at_once(runs: Sequence[RemoteRun], progress: Progress) -> Outcomes:
+    """Each outcome comes as soon as it is there. After an interrupt, runs give what they have."""
+    news: queue.Queue[Outcome | BaseException | None] = queue.Queue()  # None when a run has ended
     stages: dict[int, tuple[float, str]] = {}
 
-    def work(number: int, line: Line) -> None:
+    def work(number: int, run: RemoteRun) -> None:
+        def note_stage(stage: str, done: float) -> None:
+            stages[number] = done, stage
+
         try:
-            for outcome in line.outcomes(
-                lambda stage, done: stages.update({number: (done, stage)})
-            ):
+            for outcome in run.outcomes(note_stage):
                 news.put(outcome)
-        except Exception as error:  # It is raised again in the main thread.
+        except (Exception, KeyboardInterrupt) as error:  # It is raised again in the main thread.
             news.put(error)
         stages.pop(number, None)
         news.put(None)
 
-    threads = [threading.Thread(target=work, args=each, daemon=True) for each in enumerate(lines)]
+    threads = [threading.Thread(target=work, args=each, daemon=True) for each in enumerate(runs)]
     for thread in threads:
         thread.start()
     running = len(threads)
     try:
         while running:
             if known := list(stages.values()):
-                done, stage = min(known)  # The one that is furthest behind.
+                done, stage = min(known)  # of the machine that is furthest behind
                 progress(stage, done)
-            with suppress(queue.Empty):
-                if isinstance(item := news.get(timeout=_REDRAW_S), Exception):
-                    raise item
-                running -= item is None
-                yield from [item] if item else ()
+            try:
+                item = news.get(timeout=_REDRAW_S)
+            except queue.Empty:
+                continue
+            if item is None:
+                running -= 1
+            elif isinstance(item, Outcome):
+                yield item
+            else:
+                raise item
     except KeyboardInterrupt as interrupt:
-        for line in lines:
-            line.stop()
+        for run in runs:
+            run.stop()
         for thread in threads:
-            thread.join(_LAST_WORDS_S)
+            thread.join(_STOPPING_S)
         for left in list(news.queue):
             if isinstance(left, Outcome) and left.case:
-                yield replace(left, failure=left.failure and interrupt)
+                yield replace(left, failure=interrupt if left.failure else None)
         raise

@@ -6,26 +6,21 @@ from dataclasses import replace
 from jaxprof.backends.protocol import Backend, CaseSpec, CutShort, Progress
 from jaxprof.errors import JaxprofError, OutOfMemory
 from jaxprof.reports.tables import memory_facts
-from jaxprof.results.sampling import Sampling
-from jaxprof.runner.executors.protocol import Outcome
+from jaxprof.runner.executors.outcomes import Outcome
+from jaxprof.workers.protocol import prefixed
 
 
 def sweep(
-    backend: Backend,
-    specs: Sequence[CaseSpec],
-    sampling: Sampling,
-    progress: Progress,
-    is_part: bool,
+    backend: Backend, specs: Sequence[CaseSpec], progress: Progress, is_part: bool
 ) -> Iterator[Outcome]:
     """Of several cases, one that is too large is recorded as such. Any other failure ends them."""
+    is_only_case = len(specs) == 1 and not is_part
     try:
         for number, spec in enumerate(specs, start=1):
-            place = f"Case {number} of {len(specs)}: " if specs[1:] else ""
-            outcome = _attempt(backend, spec, sampling, prefixed(place, progress))
+            prefix = f"Case {number} of {len(specs)}: " if len(specs) > 1 else ""
+            outcome = _attempt(backend, spec, prefixed(prefix, progress))
             if isinstance(outcome.failure, OutOfMemory):
-                outcome = _too_large(
-                    backend, outcome, outcome.failure, is_alone=not (specs[1:] or is_part)
-                )
+                outcome = _too_large(backend, outcome, outcome.failure, is_only_case)
             yield outcome
             if isinstance(outcome.failure, KeyboardInterrupt):
                 raise outcome.failure
@@ -35,10 +30,12 @@ def sweep(
         backend.disconnect(specs[0])
 
 
-def _too_large(backend: Backend, outcome: Outcome, error: OutOfMemory, is_alone: bool) -> Outcome:
+def _too_large(
+    backend: Backend, outcome: Outcome, error: OutOfMemory, is_only_case: bool
+) -> Outcome:
     """A device's only case is an error, which says what holds the memory if that is known."""
     case = replace(backend.unmeasured(outcome.spec), out_of_memory=error.shortage)
-    if not is_alone:
+    if not is_only_case:
         return Outcome(outcome.spec, case)
     if not (facts := [f"  {title}: {text}" for title, text in memory_facts.at_peak(case)]):
         return outcome
@@ -48,13 +45,9 @@ def _too_large(backend: Backend, outcome: Outcome, error: OutOfMemory, is_alone:
     return replace(outcome, failure=explained)
 
 
-def prefixed(prefix: str, progress: Progress) -> Progress:
-    return lambda stage, done: progress(prefix + stage, done)
-
-
-def _attempt(backend: Backend, spec: CaseSpec, sampling: Sampling, progress: Progress) -> Outcome:
+def _attempt(backend: Backend, spec: CaseSpec, progress: Progress) -> Outcome:
     try:
-        return Outcome(spec, backend.measure(spec, sampling, progress))
+        return Outcome(spec, backend.measure(spec, spec.measuring.sampling, progress))
     except CutShort as cut:
         return Outcome(spec, cut.case, cut.reason)
     except JaxprofError as error:

@@ -7,18 +7,17 @@ from dataclasses import dataclass, replace
 from jaxprof.backends.protocol import Backend, CaseSpec, Progress
 from jaxprof.backends.registry import RUNTIMES
 from jaxprof.errors import JaxprofError, OutOfMemory
-from jaxprof.results.sampling import Sampling
 from jaxprof.runner.executors.at_once import at_once
-from jaxprof.runner.executors.protocol import Outcome, Outcomes, Share
-from jaxprof.runner.executors.sweep import by_device, prefixed, sweep
+from jaxprof.runner.executors.outcomes import Outcome, Outcomes, Share
+from jaxprof.runner.executors.sweep import by_device, sweep
 from jaxprof.runner.new_run import files_used, model_facts, with_this_machine
 from jaxprof.runner.programs import programs_of
 from jaxprof.sources.models_of_run import Models
+from jaxprof.workers.protocol import prefixed
 
 
 @dataclass(frozen=True)
 class ThisProcess:
-    sampling: Sampling
     progress: Progress
     share: Share
 
@@ -42,19 +41,19 @@ class ThisProcess:
                 return
 
             self.progress("Tracing", 0.0)
-            model, planned = model_facts(models), self._checked(reached, backends)
+            model, planned = model_facts(models), self._check(reached, backends)
             if model.files:
                 model = replace(model, programs=programs_of(models))
             yield from (Outcome(spec) for spec in reached if spec not in planned.values())
-            for outcome in self._measured(list(planned), backends):
+            for outcome in self._measure(list(planned), backends):
                 case = outcome.case and with_this_machine(outcome.case)
                 model = replace(model, files=files_used(models))  # A call may have written one.
                 yield replace(outcome, spec=planned[outcome.spec], case=case, model=model)
 
-    def _checked(
+    def _check(
         self, specs: Sequence[CaseSpec], backends: Mapping[str, Backend]
     ) -> dict[CaseSpec, CaseSpec]:
-        """Each case as it will really run, and the first that was planned for it."""
+        """Returns each spec as it will really run, with the first that was planned for it."""
         planned: dict[CaseSpec, CaseSpec] = {}
         for done, spec in enumerate(specs):
 
@@ -64,41 +63,41 @@ class ThisProcess:
             try:
                 planned.setdefault(backends[spec.runtime].check(spec, progress), spec)
             except OutOfMemory:  # A sweep records that when it comes to the case.
-                if (
-                    sum(each.device == spec.device for each in specs) == 1
-                    and not self.share.is_part
-                ):
+                is_only_case = sum(each.device == spec.device for each in specs) == 1
+                if is_only_case and not self.share.is_part:
                     raise
                 planned[spec] = spec
         return planned
 
-    def _measured(
+    def _measure(
         self, specs: Sequence[CaseSpec], backends: Mapping[str, Backend]
     ) -> Iterator[Outcome]:
         """This machine is measured while it does nothing else, and the others all at once."""
         devices, elsewhere = by_device(specs), [spec for spec in specs if spec.host]
         for own in devices:
             if not own[0].host:
-                progress = prefixed(f"{own[0].device}: " if devices[1:] else "", self.progress)
-                yield from sweep(
-                    backends[own[0].runtime], own, self.sampling, progress, self.share.is_part
-                )
+                prefix = f"{own[0].device}: " if len(devices) > 1 else ""
+                progress = prefixed(prefix, self.progress)
+                yield from sweep(backends[own[0].runtime], own, progress, self.share.is_part)
             elif own[0] is elsewhere[0]:
-                boards = [_Board(backends[x[0].runtime], x, self) for x in by_device(elsewhere)]
+                boards = [
+                    _BoardRun(backends[of_board[0].runtime], of_board, self.share)
+                    for of_board in by_device(elsewhere)
+                ]
                 yield from at_once(boards, self.progress)
 
 
 @dataclass(frozen=True)
-class _Board:
-    """Its back end is connected to it, and has checked its cases."""
+class _BoardRun:
+    """The cases of one board, which the back end has connected to and has checked them for."""
 
     backend: Backend
     specs: list[CaseSpec]
-    run: ThisProcess
+    share: Share
 
     def outcomes(self, progress: Progress) -> Iterator[Outcome]:
         progress = prefixed(f"{self.specs[0].device}: ", progress)
-        return sweep(self.backend, self.specs, self.run.sampling, progress, self.run.share.is_part)
+        return sweep(self.backend, self.specs, progress, self.share.is_part)
 
     def stop(self) -> None:
         self.backend.disconnect(self.specs[0])

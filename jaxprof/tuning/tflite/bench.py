@@ -82,7 +82,7 @@ class TFLiteBench:
 
     def _what_is_random(self, spec: CaseSpec) -> list[str]:
         """`weights` and `inputs`, where jaxprof made them up."""
-        model, is_calibrated = spec.model, len(self._spec.edge.calibration_data) > 0
+        model, is_calibrated = spec.model, len(self._spec.edge.calibration) > 0
         if model.tflite_file:
             has_inputs = model.inputs or any(x.endswith(".npy") for x in model.input_texts)
             return [] if has_inputs or is_calibrated else ["inputs"]
@@ -109,7 +109,7 @@ class TFLiteBench:
         spec = changed_spec(self._spec, change)
         with _as_rejection():
             if spec.quantize == "int8":  # Or the error would say nothing of real inputs.
-                require_calibration(self._models.traced(spec.variant), spec.edge.calibration_data)
+                require_calibration(self._models.traced(spec.variant), spec.edge.calibration)
             made = self._backend.deployable(spec)
         own = {row.layer: row.own_error for row in made.case.rows if row.own_error is not None}
         return Trial(error=made.conversion.rms_error if made.conversion else None, own_errors=own)

@@ -28,7 +28,7 @@ def changed_spec(spec: CaseSpec, change: Change) -> CaseSpec:
         edge=replace(
             spec.edge,
             keep_float=settings.get(KEEP_FLOAT, spec.edge.keep_float),
-            calibration_data=spec.edge.calibration_data if quantize == "int8" else (),
+            calibration=spec.edge.calibration if quantize == "int8" else (),
         ),
     )
 
@@ -87,7 +87,7 @@ def _convert_flags(spec: CaseSpec) -> Iterator[str]:
         "--method": [model.method],
         "--cpu-devices": [model.cpu_devices],
         "--quantize": [spec.quantize],
-        "--calibration": [as_file(each, "examples.npy") for each in spec.edge.calibration_data],
+        "--calibration": [as_file(each, "examples.npy") for each in spec.edge.calibration],
         "--keep-float": list(spec.edge.keep_float) if spec.quantize else [],
     }
     for flag, given in values.items():

@@ -1,15 +1,24 @@
-"""A cluster's job can wait for hours, in which the user may go on editing the model."""
+"""Holds a queued job to the model that was submitted: the user may edit it while the job waits."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from jaxprof.errors import RequestError, first_few
-from jaxprof.request import Submission
 from jaxprof.sources.file_states import FileState, FilesUsed, states_of
 from jaxprof.sources.imports import project_of
 from jaxprof.sources.model_spec import ModelSpec
 from jaxprof.sources.named_files import argument_paths, given_files, shortened
+
+
+@dataclass(frozen=True)
+class Submission:
+    """The digests of a model's files, by their paths, when a cluster's job was submitted."""
+
+    required: Mapping[str, str]  # its source, inputs and weights
+    named: Mapping[str, str]  # other files that its source or its arguments name
+    time: float
 
 
 def submission_of(model: ModelSpec) -> Submission:

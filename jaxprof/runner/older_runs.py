@@ -1,12 +1,19 @@
-"""Checks a run that has no `ModelRecord`, only a fingerprint of its model's files."""
+"""Resumes a run that was cut short under a release that saved less.
+
+Such a run has sentences for its cases' keys, and a fingerprint in place of a `ModelRecord`.
+"""
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import accumulate, islice, product
 from pathlib import Path
 
+from jaxprof.backends.protocol import CaseSpec
+from jaxprof.results.profile import Profile
 from jaxprof.runner.model_record import refuse_to_resume
+from jaxprof.runner.plan import CaseName
 from jaxprof.sources.imports import project_of
 from jaxprof.sources.model_spec import ModelSpec
 from jaxprof.sources.named_files import argument_paths, given_files, shortened
@@ -16,10 +23,50 @@ _END_BYTES = 4 * 2**20
 _MOST_GUESSES = 200
 
 
+def with_current_keys(
+    run: Profile, names: Mapping[CaseSpec, CaseName], has_places: bool
+) -> Profile:
+    """Gives a plan that has no titles the keys of the cases that its sentences stood for."""
+    if not (plan := run.plan) or plan.titles:
+        return run
+    current = {_sentence_key(spec, has_places): name.key for spec, name in names.items()}
+
+    def translate(keys: list[str]) -> list[str]:
+        return [current.get(key, key) for key in keys]
+
+    return replace(
+        run,
+        plan=replace(
+            plan,
+            keys=translate(plan.keys),
+            done=translate(plan.done),
+            of_cases=translate(plan.of_cases),
+            failed={current.get(key, key): reason for key, reason in plan.failed.items()},
+            titles={key: sentence for sentence, key in current.items()},
+        ),
+    )
+
+
+def _sentence_key(spec: CaseSpec, has_places: bool) -> str:
+    """Exactly as those releases wrote it."""
+    settings = {
+        "batch": spec.variant.batch,
+        "size": spec.variant.size,
+        "dtype": spec.variant.dtype,
+        "signature": spec.signature,
+        "quantize": spec.quantize,
+        "threads": spec.threads,
+        "data_parallel": spec.data_parallel,
+        "accelerator": spec.accelerator and spec.accelerator.label,
+        "on": spec.on.label if has_places else None,
+    }
+    return ", ".join([spec.device, *(f"{name} {x}" for name, x in settings.items() if x)])
+
+
 def files_proved_unchanged(
     model: ModelSpec, run_id: str, fingerprint: str, started: float
 ) -> list[Path]:
-    """Those that the fingerprint covers whole. Raises RequestError if it does not match."""
+    """The files that the fingerprint covers whole. Raises RequestError if it does not match."""
     project = project_of(model)
     arguments = [x for x in argument_paths(model).values() if not x.name.startswith(".")]
     files = list(dict.fromkeys([*project.modules, *project.data, *given_files(model), *arguments]))
@@ -58,7 +105,7 @@ def _ends_of(file: Path) -> bytes:
 
 
 def _earlier_contents(log: Path) -> Iterator[bytes]:
-    """As `_ends_of` gives them: unchanged, absent, empty, and with ever fewer lines."""
+    """What `_ends_of` may have given for a log: as now, absent, empty, or with fewer lines."""
     yield from (_ends_of(log), b"", b"0:")
     if log.stat().st_size <= _END_BYTES // 16:
         content = log.read_bytes()

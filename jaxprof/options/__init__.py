@@ -1,0 +1,1 @@
+"""The options that the command line and Python share, each declared once."""

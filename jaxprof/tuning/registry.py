@@ -1,0 +1,46 @@
+"""For each runtime, the bench and the experiments that `tune` uses.
+
+They are named, and not imported, since a bench needs JAX and is opened in another process.
+"""
+
+import importlib
+import pkgutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from jaxprof.backends.protocol import CaseSpec, Progress
+from jaxprof.tuning.bench import Bench
+
+if TYPE_CHECKING:
+    from jaxprof.tuning.search import Experiment
+
+
+@dataclass(frozen=True)
+class Tuner:
+    package: str  # It has `bench.open_bench`, and a module for each experiment.
+    experiments: Sequence[str]  # The cheap and the promising come first.
+    together: Sequence[str] = ()  # those that build on each other, and so share a cluster's job
+
+    def open_bench(self, spec: CaseSpec, progress: Progress) -> Bench:
+        open_bench = pkgutil.resolve_name(f"{self.package}.bench:open_bench")
+        bench: Bench = open_bench(spec, spec.measuring.sampling, progress)
+        return bench
+
+    def experiment(self, name: str) -> "Experiment":
+        return importlib.import_module(f"{self.package}.{name}")
+
+    def groups(self) -> list[Sequence[str]]:
+        """The experiments, in the smallest groups that can run apart."""
+        apart = [[name] for name in self.experiments if name not in self.together]
+        return [self.together, *apart] if self.together else [*apart]
+
+
+TUNERS = {
+    "xla": Tuner(
+        "jaxprof.tuning.xla",
+        ("donation", "remat", "compiler_options", "fusion", "scans", "precision"),
+        together=("donation", "remat"),  # Remat builds on what donation saved.
+    ),
+    "tflite": Tuner("jaxprof.tuning.tflite", ("quantization", "threads", "accelerator")),
+}

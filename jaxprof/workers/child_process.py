@@ -1,0 +1,67 @@
+"""What all of jaxprof's child processes on this machine have in common."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+_PARENT_CHECK_S = 1.0
+# Until it has something to keep, a child must not answer Ctrl-C with a traceback.
+_START = """\
+import signal, sys
+signal.signal(signal.SIGINT, {on_interrupt})
+argument, sys.path[:] = sys.argv[1], sys.argv[2:]
+del sys.argv[1:]
+from {module} import {function}
+{function}(argument)
+"""
+
+
+def start_child(
+    body: Callable[[str], None],
+    argument: str,
+    temporary_folder: str,
+    *,
+    ignores_interrupts: bool,
+    descriptors: Sequence[int] = (),
+) -> subprocess.Popen[bytes]:
+    """Calls `body(argument)` in a fresh Python that finds the modules that this one does.
+
+    The child keeps its temporary files in that folder, so that they go even if it is killed.
+    """
+    code = _START.format(
+        # A handler, unlike SIG_IGN, is not inherited by the programs that the child starts.
+        on_interrupt="lambda *_: None" if ignores_interrupts else "signal.SIG_DFL",
+        module=body.__module__,
+        function=body.__name__,
+    )
+    return subprocess.Popen(
+        [sys.executable, "-c", code, argument, *sys.path],
+        stdout=2,  # What the model prints must not end up among the results.
+        pass_fds=descriptors,
+        env=os.environ | {"TMPDIR": temporary_folder},
+    )
+
+
+def end_with_parent() -> None:
+    """In a child: ends it once its parent has gone, since nobody waits for its results then."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_PARENT_CHECK_S)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def how_it_ended(exit_code: int) -> str:
+    """A clause about a child that ended before its work did."""
+    if exit_code == -signal.SIGKILL:
+        return "the system killed it, probably for lack of memory"
+    if exit_code < 0:
+        return f"it crashed ({signal.strsignal(-exit_code)})"
+    return f"it crashed (exit code {exit_code})"
