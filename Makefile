@@ -43,7 +43,7 @@ bench: $(VENV)/.installed-dev
 gpu-check:
 	$(PYTHON) -P benchmarks/gpu_check.py $(FOLDER) $(if $(STAND_IN),--stand-in)
 
-# Lets the tests reach emulated boards over SSH. It takes 500 MB, on Debian 12 for x86-64.
+# Lets the tests reach emulated boards over SSH. It takes 1 GB, on Debian 12 for x86-64.
 board:
 	$(PYTHON) tests/support/board_parts.py
 

@@ -26,6 +26,13 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Likewise under nohup.
 pytest.register_assert_rewrite("support")
 pytest_plugins = ["support.skips"]
 
+UNOPTIMISED = {
+    *("graph", "models", "sources", "tflite", "hosts", "remote", "runner", "tuning", "job", "xla"),
+    *("workers", "cli", "test_docs.py", "test_api.py"),
+}
+# In those folders, these tests compare times, so their kernels must be as fast as a user's.
+TIMED = {"test_time.py", "test_estimates.py", "test_gpu.py"}
+
 
 def pytest_runtest_logstart():
     """Each measured case collects garbage, which need not walk what earlier tests left."""
@@ -52,9 +59,9 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def quick_compiles(request, monkeypatch):
-    """These folders check values and names, for which LLVM's optimising is most of the time."""
-    folders = "graph", "models", "sources", "tflite", "hosts", "remote", "runner", "tuning"
-    if request.path.parent.name not in folders and request.path.name != "test_docs.py":
+    """Most tests check values and names, for which LLVM's optimising is most of the time."""
+    is_timed = request.path.name in TIMED or request.node.get_closest_marker("gpu")
+    if is_timed or not UNOPTIMISED & {request.path.parent.name, request.path.name}:
         yield
         return
     import jax

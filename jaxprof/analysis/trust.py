@@ -7,7 +7,6 @@ from dataclasses import replace
 from itertools import accumulate
 
 from jaxprof.analysis.difference import differences
-from jaxprof.analysis.views import BLOCK_KIND
 from jaxprof.errors import first_few
 from jaxprof.results.method import Clock, Method
 from jaxprof.results.profile import FORWARD, OTHER_ROW, Case, Kernel, Notice, Row
@@ -127,13 +126,6 @@ def is_rough(timing: Timing) -> bool:
 
 def _relative_error(timing: Timing) -> float:
     return (timing.error_ms or 0) / (timing.median_ms or math.inf)
-
-
-def is_shared(row: Row) -> bool:
-    """Whether much of its time is other layers' work. Only an older release's run has these."""
-    whole = [k for k in row.kernels if k.own_work is not None and not k.shares]
-    others_ms = sum(k.time_ms * (1 - (k.own_work or 0)) for k in whole)
-    return row.kind != BLOCK_KIND and others_ms > _NOTABLE_PART * (row.in_model_ms or 0)
 
 
 def _sharers(kernels: Iterable[Kernel]) -> tuple[str, ...]:

@@ -194,13 +194,3 @@ def beyond_doubt(series: tuple[Series, Series], machine_ratio: float | None) -> 
         return None
     middle = statistics.median(after) - statistics.median(before) - machine
     return Judgement(SLOWER if low > 0 else FASTER, math.exp(middle), math.exp(low), math.exp(high))
-
-
-class _Centre(Estimate):
-    def reach(self, tests: int, margin: float) -> float:
-        return self.half_width(tests) + math.log1p(margin)
-
-
-def centre(values: Sequence[float]) -> _Centre:
-    """Only for `tuning/search.py`, which `stats.paired_ratio` would serve."""
-    return _Centre(**vars(trimmed_mean(values)))

@@ -1,6 +1,6 @@
 """The agent's faults, and a lost link to the agent, as errors with a cause and a fix."""
 
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 from jaxprof.agent_code import wire
 from jaxprof.errors import JaxprofError, OutOfMemory, RunError
@@ -22,13 +22,13 @@ class AgentFault(Exception):
 
     def __init__(
         self,
-        kind: FaultKind | Literal["garbled"],
+        kind: FaultKind,
         detail: str,
         slice_index: int | None = None,
         death: Death | None = None,
     ) -> None:
         """`death` is given if the agent's worker process has ended."""
-        self.kind = FaultKind(kind)
+        self.kind = kind
         super().__init__(f"{self.kind.value}: {detail}")
         self.detail, self.slice_index, self.death = detail, slice_index, death
 

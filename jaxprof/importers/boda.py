@@ -8,9 +8,9 @@ from dataclasses import replace
 from jaxprof.analysis.energy import assuming
 from jaxprof.errors import first_few
 from jaxprof.importers import doubts
-from jaxprof.importers.reading import Reading, doubt, layer, numbered, shape_in, with_input
+from jaxprof.importers.reading import Reading, doubt, layer, numbered, with_input
 from jaxprof.importers.text import NUMBER, Line, fact, matches, number, table
-from jaxprof.results.profile import LAYOUT_KIND, Case, Row
+from jaxprof.results.profile import LAYOUT_KIND, Case, Row, parse_shape
 from jaxprof.results.timing import Timing
 
 _PREFIXES = {"n": -9, "u": -6, "µ": -6, "m": -3, "K": 3, "M": 6, "G": 9, "T": 12, "P": 15}
@@ -85,7 +85,7 @@ def _profile(lines: Sequence[Line]) -> tuple[Case, list[Line]]:
         ],
         warnings=warnings,
     )
-    case = with_input(case, shape_in(fact(lines, r".*node dims: ([\d*]+)=.*") or ""))
+    case = with_input(case, parse_shape(fact(lines, r".*node dims: ([\d*]+)=.*") or ""))
     watts = fact(lines, rf"-+ INPUT: POWER=({NUMBER})W -+")
     if watts and number(watts):
         case = assuming(case, number(watts))
@@ -94,7 +94,7 @@ def _profile(lines: Sequence[Line]) -> tuple[Case, list[Line]]:
 
 def _convolution(work: re.Match[str], shapes: re.Match[str] | None, times: dict[str, float]) -> Row:
     name, flops, moved, sizes, time = work.groups()
-    mnk = shape_in(sizes or "")
+    mnk = parse_shape(sizes or "")
     # The sizes give the FLOPs to more digits than are printed.
     exact = 2 * math.prod(mnk)
     time_ms = _milliseconds(time) if time else times.get(name)
@@ -103,8 +103,8 @@ def _convolution(work: re.Match[str], shapes: re.Match[str] | None, times: dict[
         flops=exact if math.isclose(exact, _amount(flops), rel_tol=0.01) else round(_amount(flops)),
         bytes=round(_amount(moved)),
         mnk=mnk if len(mnk) == 3 else None,
-        input_shapes=[shape_in(shapes[2])] if shapes else [],
-        output_shapes=[shape_in(shapes[4])] if shapes else [],
+        input_shapes=[parse_shape(shapes[2])] if shapes else [],
+        output_shapes=[parse_shape(shapes[4])] if shapes else [],
     )
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from jaxprof.errors import RequestError
 from jaxprof.importers import doubts
-from jaxprof.importers.reading import Reading, doubt, layer, numbered, shape_in, with_input
+from jaxprof.importers.reading import Reading, doubt, layer, numbered, with_input
 from jaxprof.importers.text import NUMBER, Line, fact, matches, number, sections, table, until
-from jaxprof.results.profile import BACKWARD, FORWARD, Case
+from jaxprof.results.profile import BACKWARD, FORWARD, Case, parse_shape
 from jaxprof.results.timing import Timing
 
 _HEADER = r"Average time per layer:?"
@@ -79,7 +79,7 @@ def _shapes(log: Sequence[Line]) -> tuple[dict[str, list[list[int]]], dict[str, 
     for first, *part in sections(log, r"Creating Layer .+"):
         name = first.text.split(maxsplit=2)[2]
         inputs[name] = [blobs[x[1]] for x in matches(part, r"\S+ <- (\S+)") if x[1] in blobs]
-        outputs[name] = [shape_in(x[1]) for x in matches(part, r"Top shape: ([\d ]*)\(\d+\)")]
+        outputs[name] = [parse_shape(x[1]) for x in matches(part, r"Top shape: ([\d ]*)\(\d+\)")]
         blobs |= zip((x[1] for x in matches(part, r"\S+ -> (\S+).*")), outputs[name], strict=False)
     return inputs, outputs
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 from itertools import groupby
 
 from jaxprof.importers import doubts
-from jaxprof.importers.reading import Reading, doubt, layer, numbered, shape_in, with_input
+from jaxprof.importers.reading import Reading, doubt, layer, numbered, with_input
 from jaxprof.importers.text import NUMBER, Line, fact, number, sections, table, until
-from jaxprof.results.profile import Case, Row
+from jaxprof.results.profile import Case, Row, parse_shape
 from jaxprof.results.timing import Timing
 
 _HEADER = r"#? ?config avg ?\(ms\) p50 p90 p99"
@@ -52,6 +52,6 @@ def _row(found: re.Match[str]) -> Row:
     pairs = re.findall(r"(\w+)\W? ?: ?(\[[\d, ]*\]|\d+|true)", found["settings"])
     return replace(
         layer(found["name"], found["name"], timing),
-        input_shapes=[[int(found["batch"]), *shape_in(found["shape"])]],
-        settings={name: shape_in(value.replace("true", "1")) for name, value in pairs},
+        input_shapes=[[int(found["batch"]), *parse_shape(found["shape"])]],
+        settings={name: parse_shape(value.replace("true", "1")) for name, value in pairs},
     )

@@ -177,7 +177,7 @@ def _profile(reading: Reading, format: str, name: str) -> Profile:
         reading.model or Path(name).stem,
         cases,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
-        partial=bool(unread) or len(cases) < len(reading.cases),
+        partial=reading.is_partial or bool(unread) or len(cases) < len(reading.cases),
         settings={**reading.settings, "imported_from": name},
         versions={**reading.versions, "jaxprof": __version__},
         machine=reading.machine,

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jaxprof.importers import doubts
-from jaxprof.importers.reading import Reading, layer, numbered, shape_in, with_input
+from jaxprof.importers.reading import Reading, layer, numbered, with_input
 from jaxprof.importers.text import NUMBER, Line, integer_fact, number, table
-from jaxprof.results.profile import Case
+from jaxprof.results.profile import Case, parse_shape
 from jaxprof.results.timing import Timing
 
 _GAP = r'"? ?[ ,;] ?"?'
@@ -34,7 +34,7 @@ def read(lines: Sequence[Line]) -> Reading | None:
     for place, each in enumerate(found.rows):
         index, name, kind, shape, time = (text for text in each.groups() if text is not None)
         timing = Timing(mean_ms=round(to_ms * number(time.strip('"')), 6))
-        shaped = replace(layer(name, kind, timing), input_shapes=[shape_in(shape)])
+        shaped = replace(layer(name, kind, timing), input_shapes=[parse_shape(shape)])
         rows[int(index[:12]), place] = shaped
     ordered = numbered([rows[key] for key in sorted(rows)])  # The page can be sorted by any column.
     case = Case(

@@ -10,7 +10,7 @@ from jaxprof.attribution.events import Event, Trace
 from jaxprof.errors import RequestError
 from jaxprof.importers.archive import Archive, open_archive
 from jaxprof.importers.traced_job import run_of
-from jaxprof.results.profile import Profile
+from jaxprof.results.profile import PROCESS_PREFIX, Profile
 
 RANGES = "nvtx_gpu_proj_trace/trace.parquet"
 _THREADS = "thread-metadata.parquet"
@@ -52,7 +52,7 @@ def import_nsys_jax(path: Path) -> Profile:
             by_thread = _events(dict(_ranges(archive, name)))
             if len(by_thread) > 1 and launchers.keys().isdisjoint(by_thread):
                 guessed = True
-            host = f"process {number}" if len(tables) > 1 else None
+            host = f"{PROCESS_PREFIX}{number}" if len(tables) > 1 else None
             traces.append(Trace(_by_device(by_thread, launchers), host=host))
         ran = {x.program_id for trace in traces for own in trace.events.values() for x in own}
         dumps = ((_HLO.fullmatch(name.removeprefix(root)), name) for name in archive.names)

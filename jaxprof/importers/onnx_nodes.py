@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from jaxprof.importers.reading import Reading, doubt, layer, numbered, shape_in, with_input
+from jaxprof.importers.reading import Reading, doubt, layer, numbered, with_input
 from jaxprof.importers.text import NUMBER, Line, matches, number, sections, table
-from jaxprof.results.profile import Case
+from jaxprof.results.profile import Case, parse_shape
 from jaxprof.results.timing import Timing
 
 _HEADER = r"Running for input size.*"
@@ -31,7 +31,7 @@ def read(lines: Sequence[Line]) -> Reading | None:
         ]
         whole = Timing(mean_ms=number(total[2]), samples=samples) if total else Timing()
         case = Case(numbered(rows), runtime="onnx", tool="ONNX node timings", whole_model=whole)
-        shape = shape_in(header.text)
+        shape = parse_shape(header.text)
         cases.append(with_input(case, shape))
         sizes.append(math.prod(shape))
     if any(

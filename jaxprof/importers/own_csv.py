@@ -78,11 +78,10 @@ def read(lines: Sequence[Line]) -> Reading | None:
             last_read = line.number
 
     cases = [_make_case(records) for records in by_case.values()]
-    if any(records[0].values["partial"] for records in by_case.values()):
-        cases.append(Case(rows=[]))  # An import is partial if a case of it has no rows.
+    is_partial = any(records[0].values["partial"] for records in by_case.values())
     fewest_cells = min(len(header.names), _FEWEST_CELLS_OF_A_ROW)
     inside = [line for line, count in unread if line.number < last_read or count >= fewest_cells]
-    return Reading(cases, inside)
+    return Reading(cases, inside, is_partial=is_partial)
 
 
 def explain_absence(lines: Sequence[Line]) -> None:

@@ -19,6 +19,7 @@ class Reading:
     machine: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     settings: dict[str, str] = field(default_factory=dict)
+    is_partial: bool = False  # whether the source says that its run was cut short
 
 
 def layer(name: str, kind: str | None, timing: Timing, direction: str = FORWARD) -> Row:
@@ -54,10 +55,6 @@ def with_input(case: Case, shape: Sequence[int] | None) -> Case:
         return case
     size = format_shape(shape[2:]) if len(shape) == 4 else None
     return replace(case, batch=shape[0], size=size, inputs=[format_shape(shape)])
-
-
-def shape_in(text: str) -> list[int]:
-    return [int(digits) for digits in re.findall(r"\d{1,12}", text)]
 
 
 def doubt(code: WarningCode, message: str, advice: str = "") -> Notice:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from jaxprof.errors import JaxprofError
 from jaxprof.results.machine import machine_facts
-from jaxprof.results.profile import Profile
+from jaxprof.results.profile import PROCESS_PREFIX, Profile
 from jaxprof.results.store import RunStore
 from jaxprof.runner.saving import add_traces
 
@@ -67,7 +67,7 @@ def _with_machine(profile: Profile) -> Profile:
     profile = replace(profile, machine={"os": facts["os"], "cpu": facts["cpu"]} | profile.machine)
     if part.processes == 1:
         return profile
-    cases = [replace(case, location=f"process {part.process}") for case in profile.cases]
+    cases = [replace(case, location=f"{PROCESS_PREFIX}{part.process}") for case in profile.cases]
     return replace(profile, cases=cases, job=[replace(part, host=socket.gethostname())])
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from jaxprof.results import stats
-from jaxprof.results.stats import quantile as quantile
 
 # Noise cannot be judged from fewer samples.
 FEWEST_SAMPLES = 5

@@ -9,13 +9,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from jaxprof.code_owner import LIBRARIES, is_installed
+from jaxprof.code_owner import is_installed
 from jaxprof.results.paths import expanded
 from jaxprof.sources.catalog import BUILT_INS
 from jaxprof.sources.locations import import_folders, is_file, split_name
 from jaxprof.sources.model_spec import ModelSpec
 from jaxprof.sources.named_files import ON_HOST
 
+# Even a checkout of one of these stays on this machine: each must suit the JAX that it runs with.
+_NEVER_SENT = {"jax", "jaxlib", "flax", "equinox", "optax", "orbax", "numpy", "scipy", "jaxprof"}
 # A larger file that the source merely names is more likely a data set than a part of the model.
 LARGEST_NAMED = 64 * 2**20
 _LONGEST_NAME = 300
@@ -70,9 +72,7 @@ class Project:
 
     def _find_root(self, top: str) -> Path | None:
         """The folder that holds a package on PYTHONPATH, or a package installed as editable."""
-        # A library's checkout stays on this machine, like any installed package.
-        is_library = top in LIBRARIES or top == "jaxprof"
-        if is_library or top in sys.stdlib_module_names or not top.isidentifier():
+        if top in _NEVER_SENT or top in sys.stdlib_module_names or not top.isidentifier():
             return None
         with suppress(ImportError, ValueError):
             found = importlib.util.find_spec(top)

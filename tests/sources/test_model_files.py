@@ -1,6 +1,7 @@
 """Which of the user's files a model needs."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -235,3 +236,12 @@ def test_a_checkpoint_of_links_goes_whole_but_no_other_link_in_it_is_followed():
     model = ModelSpec("squeezenet", weights="ckpt")
     assert names(model) == {"ckpt/_METADATA", "ckpt/attention.key/0"}
     assert held_back(model) == {"ckpt/a": Reason.LINK_OUT}
+
+
+def test_a_checkout_of_a_library_goes_along_unless_it_must_suit_the_hosts_jax(monkeypatch):
+    for name in ("einops", "optax"):
+        write(f"../forks/{name}/__init__.py", "")
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    monkeypatch.syspath_prepend(Path("../forks").resolve())
+    write("net.py", "import einops, optax")
+    assert names(ModelSpec("net.py:net")) == {"net.py", "../forks/einops/__init__.py"}

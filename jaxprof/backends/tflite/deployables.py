@@ -36,6 +36,4 @@ class Deployables:
         from jaxprof.backends.tflite.converter.model_data import convert_model
 
         traced = self._models.traced(spec.variant).unopened()
-        return convert_model(
-            traced, spec.quantize, spec.edge.calibration, spec.edge.keep_float
-        )
+        return convert_model(traced, spec.quantize, spec.edge.calibration, spec.edge.keep_float)

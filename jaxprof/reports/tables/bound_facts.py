@@ -6,7 +6,7 @@ from jaxprof.analysis.bounds import model_bound_ms, utilisation
 from jaxprof.reports import units
 from jaxprof.reports.sheet import Note
 from jaxprof.results.profile import Case
-from jaxprof.results.resources import Chip
+from jaxprof.results.resources import Chip, Peaks
 
 
 def totals(case: Case) -> Iterator[tuple[str, str]]:
@@ -28,6 +28,8 @@ def totals(case: Case) -> Iterator[tuple[str, str]]:
 
 def _fit(case: Case, chip: Chip) -> str:
     memory = case.memory
+    if not memory and chip.peaks == Peaks():  # Only an imported chip has no peaks.
+        return "unknown: a CSV does not keep the model's memory"
     if not memory:
         return "unknown: the model could not be compiled here"
     if not chip.memory_bytes:

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from jaxprof.cache_folder import folder_for_this_process
 from jaxprof.errors import JaxprofError, RunError, plural
-from jaxprof.hosts.faults import AgentFault, explain
+from jaxprof.hosts.faults import AgentFault, FaultKind, explain
 from jaxprof.hosts.ssh import Ssh
 from jaxprof.hosts.target import Target
 from jaxprof.reports.terminal.messages import say
@@ -36,8 +36,6 @@ from jaxprof.workers.protocol import (
 )
 from jaxprof.workers.serve import Finished, read_message, serve
 
-# Another attempt may go better after these. A full disk, say, would only be full again.
-_PASSING_FAULTS = ("closed", "silent", "killed", "died", "memory", "damaged", "garbled", "request")
 _RECONNECT_PAUSES_S = (0, 2, 5)
 _MOST_LISTED = 20
 # Every Python that jaxprof supports reads this one, whichever wrote it.
@@ -104,7 +102,7 @@ class SshHost(Place):
     def _loss(self, fault: AgentFault) -> Lost:
         """Raises JaxprofError for a fault that no later task would escape."""
         error = explain(self._target, fault)
-        if fault.kind not in _PASSING_FAULTS:
+        if not fault.is_transient:
             raise error from None
         return Lost(error.cause[0].lower() + error.cause[1:].removesuffix("."))
 
@@ -145,7 +143,7 @@ class SshHost(Place):
             if not isinstance(item, Finished):
                 yield item
         if not has_ended:
-            raise AgentFault("garbled", "it lacks its end")
+            raise AgentFault(FaultKind.GARBLED, "it lacks its end")
 
     def explain(self, failure: Failure) -> JaxprofError | KeyboardInterrupt:
         failure = failure.at(self._target.label)
