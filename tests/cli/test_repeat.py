@@ -12,12 +12,12 @@ pytestmark = pytest.mark.one_python
 
 def test_each_process_is_fresh_and_their_samples_are_kept_apart():
     write("net.py", FUNCTION + "\nimport os\nprint('built in', os.getpid())")
-    done = jaxprof_process("layers", *FUNCTION_ARGS, "--repeat", "2", "--runs", "5")
-    assert done.code == 0 and "10 samples from 2 processes" in done.out
-    assert len({line for line in done.err.splitlines() if line.startswith("built in")}) == 2
+    done = jaxprof_process("layers", *FUNCTION_ARGS, "--repeat", "3", "--runs", "5")
+    assert done.code == 0 and "15 samples from 3 processes" in done.out
+    assert len({line for line in done.err.splitlines() if line.startswith("built in")}) == 3
     run = jaxprof.load()
-    assert not run.partial and run.cases[0].calibration.processes == 2
-    assert {row.alone.processes for row in run.rows if row.is_layer} == {2}
+    assert not run.partial and run.cases[0].calibration.processes == 3
+    assert {row.alone.processes for row in run.rows if row.is_layer} == {3}
     for row in (row for row in run.rows if row.is_layer):
         assert sum(k.time_ms for k in row.kernels) == pytest.approx(row.in_model_ms or 0, abs=1e-4)
     assert "spread between processes" in jaxprof.compare(run, run).render()

@@ -240,8 +240,8 @@ def test_a_checkpoint_of_links_goes_whole_but_no_other_link_in_it_is_followed():
 
 def test_a_checkout_of_a_library_goes_along_unless_it_must_suit_the_hosts_jax(monkeypatch):
     for name in ("einops", "optax"):
-        write(f"../forks/{name}/__init__.py", "")
+        write(f"../{name}-fork/{name}/__init__.py", "")
         monkeypatch.delitem(sys.modules, name, raising=False)
-    monkeypatch.syspath_prepend(Path("../forks").resolve())
+        monkeypatch.syspath_prepend(Path(f"../{name}-fork").resolve())
     write("net.py", "import einops, optax")
-    assert names(ModelSpec("net.py:net")) == {"net.py", "../forks/einops/__init__.py"}
+    assert names(ModelSpec("net.py:net")) == {"net.py", "../einops-fork/einops/__init__.py"}
