@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from jaxprof.results import stats
 from jaxprof.results.profile import CALL_ROW, Case, Notice
-from jaxprof.results.timing import Timing, summed
+from jaxprof.results.timing import Timing, sum_bursts
 
 CONFIDENCE = stats.CONFIDENCE
 # Nobody would act differently on rows that are off by less, however certain the difference.
@@ -41,7 +41,7 @@ def interval(case: Case) -> tuple[float, float] | None:
     if not (case.tracing and case.model_ms) or case.excess is None:
         return None
     traced = [row.in_model.bursts for row in case.rows if row.layer != CALL_ROW]
-    rows = Timing.of(summed([bursts for bursts in traced if bursts], by_rank=False))
+    rows = Timing.of(sum_bursts([bursts for bursts in traced if bursts], by_rank=False))
     of_rows, of_model = rows.standard_error_ms, case.whole_model.standard_error_ms
     if of_rows is None or of_model is None:
         return None
@@ -52,7 +52,7 @@ def interval(case: Case) -> tuple[float, float] | None:
     return case.excess - margin, case.excess + margin
 
 
-def differences(case: Case) -> Iterator[Notice]:
+def difference_warnings(case: Case) -> Iterator[Notice]:
     """Warns if the rows do not add up to the whole model."""
     yield from _in_model(case)
     yield from _of_kernels_alone(case)

@@ -1,5 +1,8 @@
 """Holds each layer against what its device can do. See docs/why-slow.md."""
 
+import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from jaxprof.results.profile import Case, Row
@@ -9,7 +12,7 @@ COMPUTE, MEMORY, LAUNCH = "compute", "memory", "launch"
 
 
 @dataclass(frozen=True)
-class Place:
+class RooflinePoint:
     """Where a layer is under the roofline. None is unknown."""
 
     flops_per_byte: float | None = None
@@ -36,13 +39,13 @@ class Roofline:
             waiting_ms = case.model_ms - case.busy_ms - (case.dispatch_floor.median_ms or 0)
             self._launch_ms = waiting_ms / case.launches
 
-    def place_of(self, row: Row) -> Place:
+    def place_of(self, row: Row) -> RooflinePoint:
         if not row.is_layer:
-            return Place()
+            return RooflinePoint()
         row = on_one_device(row)
         intensity = row.flops / row.bytes if row.flops is not None and row.bytes else None
         if not row.own_ms:
-            return Place(flops_per_byte=intensity)
+            return RooflinePoint(flops_per_byte=intensity)
         flop_rate, byte_rate = flops_per_s(row), bytes_per_s(row)
         peak = bandwidth = None
         if self._peaks:
@@ -59,7 +62,7 @@ class Roofline:
             bound = LAUNCH
         elif compute is not None and memory is not None:
             bound = COMPUTE if compute > memory else MEMORY
-        return Place(
+        return RooflinePoint(
             flops_per_byte=intensity,
             flops_per_s=flop_rate,
             bytes_per_s=byte_rate,
@@ -95,3 +98,17 @@ def bytes_per_s(row: Row) -> float | None:
 
 def _per_second(amount: int | None, milliseconds: float | None) -> float | None:
     return 1000 * amount / milliseconds if amount is not None and milliseconds else None
+
+
+def main_dtype(rows: Sequence[Row]) -> str | None:
+    """The dtype of most matmuls and convolutions, by FLOPs, or else of most of the model's work.
+
+    Work on the weights alone does not grow with the batch, and would split a sweep in two.
+    """
+    model = [row for row in rows if not row.is_update]
+    work: Counter[str | None] = Counter()
+    heavy = [row for row in model if row.mnk and row.flops != 0]
+    for row in heavy or model:
+        # Until a loop's calls are counted, the FLOPs of one call must do.
+        work[row.compute_dtype] += row.flops or (2 * math.prod(row.mnk) if row.mnk else 0)
+    return max(work, key=work.__getitem__, default=None)

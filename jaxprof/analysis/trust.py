@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from jaxprof.analysis.difference import differences
+from jaxprof.analysis.difference import difference_warnings
 from jaxprof.errors import first_few
 from jaxprof.results.method import Clock, Method
 from jaxprof.results.profile import FORWARD, OTHER_ROW, Case, Kernel, Notice, Row
@@ -57,7 +57,7 @@ def assess(case: Case) -> Case:
         warnings=[
             *(warning for warning in case.warnings if warning.code not in _OWN_CODES),
             *_noise_warnings(marked),
-            *differences(marked),
+            *difference_warnings(marked),
             *_fence_warnings(marked),
             *doubtful_credit(marked),
             *_floor_warnings(marked),

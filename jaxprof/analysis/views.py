@@ -1,14 +1,16 @@
 """Views of a case's rows: chosen, rolled up to a depth, grouped, sorted, and cut to the top few."""
 
+import re
 import statistics
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from operator import attrgetter
 
-from jaxprof.analysis.groups import KIND, check_group, group_names, is_chosen
-from jaxprof.errors import RequestError
-from jaxprof.results.adding_up import BLOCK, BLOCK_OF_KERNELS, added_up
+from jaxprof.errors import RequestError, did_you_mean
 from jaxprof.results.profile import BACKWARD, OVERHEAD_ROWS, Case, Row, RowKey, is_bracketed
+from jaxprof.results.row_fields import BLOCK, BLOCK_OF_KERNELS, add_up
 from jaxprof.results.timing import Timing
 
 SORT_KEYS = ("order", "time", "flops", "params", "comm")
@@ -48,7 +50,7 @@ def check_count(flag: str, value: int | None) -> None:
 
 
 @dataclass(frozen=True)
-class Line:
+class ViewRow:
     """A row with its place in the view."""
 
     row: Row
@@ -64,7 +66,7 @@ class Line:
         return self.row
 
 
-def select(case: Case, view: View) -> tuple[list[Line], int]:
+def select(case: Case, view: View) -> tuple[list[ViewRow], int]:
     """The lines to show, and how many there were before `top` cut them."""
     rows, members = _rows_and_members(case, view)
     count = len(rows)
@@ -103,17 +105,17 @@ def _is_grouped(row: Row) -> bool:
     return row.is_layer and not is_bracketed(row.layer)
 
 
-def lines_of(case: Case, rows: Sequence[Row], is_cumulative: bool = False) -> list[Line]:
+def lines_of(case: Case, rows: Sequence[Row], is_cumulative: bool = False) -> list[ViewRow]:
     lines, running, whole = [], 0.0, case.rows_ms
     for row in rows:
         time = case.time_of(row)
         share = time / whole if whole and time is not None else None
         running += share or 0.0
-        lines.append(Line(row, share, running if is_cumulative and share is not None else None))
+        lines.append(ViewRow(row, share, running if is_cumulative and share is not None else None))
     return lines
 
 
-def times_of_members(case: Case, line: Line) -> list[float]:
+def times_of_members(case: Case, line: ViewRow) -> list[float]:
     """The times of a group's members, for those that have a time of their own."""
     return [ms for ms in map(case.time_of, line.members) if ms is not None]
 
@@ -194,8 +196,63 @@ def _with_host(row: Row, host: RowKey | None) -> Row:
 
 def _make_block(members: Sequence[Row], case: Case, **known: object) -> Row:
     rules = BLOCK_OF_KERNELS if case.method.per_kernel else BLOCK
-    block = added_up(members, rules, **known)
+    block = add_up(members, rules, **known)
     has_unknown = any(row.in_model_ms is None and not row.fused_into for row in members)
     if case.tracing and has_unknown and not case.tracing.is_complete:
         return replace(block, in_model_ms=None, in_model=Timing(), kernels=[])
     return block
+
+
+PATTERN, KIND = "pattern", "kind"
+_NUMBERED = re.compile(r"(.*?)(\d+)")
+
+
+def check_group(group: str | None, depth: int | None) -> None:
+    if group not in (None, PATTERN, KIND):
+        fix = f"{did_you_mean(str(group), [PATTERN, KIND])}Give {PATTERN} or {KIND}."
+        raise RequestError(f"--group cannot be '{group}'.", fix)
+    if group == KIND and depth:
+        raise RequestError(
+            "--group kind cannot be combined with --depth, since a block holds layers of several "
+            "kinds.",
+            "Drop one.",
+        )
+
+
+def is_chosen(row: Row, filters: Sequence[str]) -> bool:
+    """A filter is a kind, a part of a name, or such a part with wildcards."""
+    name = row.layer.lower()
+    return not filters or any(
+        text == row.kind or text in name or fnmatchcase(name, f"*{text}*")
+        for text in (each.strip().lower() for each in filters)
+    )
+
+
+def group_names(layers: Iterable[tuple[str, str]], group: str) -> dict[str, str]:
+    """Takes each layer's name and kind, and gives the name of its group."""
+    kinds = dict(layers)
+    return kinds if group == KIND else _patterns(list(kinds))
+
+
+def _patterns(names: Sequence[str]) -> dict[str, str]:
+    """Inside a repeated block, `fc1` and `fc2` are different layers, and keep their numbers."""
+    paths = {name: name.split("/") for name in names}
+    for depth in range(max(map(len, paths.values()), default=0)):
+        siblings: dict[tuple[str, ...], list[list[str]]] = defaultdict(list)
+        for path in paths.values():
+            if len(path) <= depth:
+                continue
+            is_last = len(path) == depth + 1
+            if not (is_last and any("*" in part for part in path)):
+                siblings[*path[:depth], _starred(path[depth], is_last)].append(path)
+        for (*_, starred), own in siblings.items():
+            if len({path[depth] for path in own}) > 1:
+                for path in own:
+                    path[depth] = starred
+    return {name: "/".join(path) for name, path in paths.items()}
+
+
+def _starred(part: str, is_last: bool) -> str:
+    if found := _NUMBERED.fullmatch(part):
+        return f"{found[1]}*"
+    return f"{part}#*" if is_last else part  # `relu` goes with `relu#2`, `relu#3` and so on.

@@ -7,10 +7,10 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic
 
-from jaxprof.attribution.credit import Credit, Credits
+from jaxprof.attribution.credit import Credits, KernelCredit
 from jaxprof.attribution.hlo import Instruction
 from jaxprof.attribution.origins import Label
-from jaxprof.attribution.tally import Joined, KernelSource, Tally, mean_exchanges
+from jaxprof.attribution.tally import JoinedEvents, KernelSource, Tally, mean_exchanges
 from jaxprof.attribution.traffic import Traffic, collective_of, traffic_of
 from jaxprof.results import stats
 from jaxprof.results.profile import CALL_ROW, IDLE_ROW, LAYOUT_ROW, OTHER_ROW, Kernel, Row, Span
@@ -27,7 +27,7 @@ _BRACKET_KINDS = {
 
 
 @dataclass(frozen=True)
-class Part:
+class InModelPart:
     """What one row has in the compiled model."""
 
     time_ms: float | None = None
@@ -56,8 +56,10 @@ class Part:
 class Breakdown(Generic[Label]):
     """A call's time by row: the layers' rows, and the bracketed rows such as `(idle)`."""
 
-    layers: dict[Label, Part]  # the layers with a part in any kernel, in the order they first ran
-    brackets: dict[str, Part]
+    layers: dict[
+        Label, InModelPart
+    ]  # the layers with a part in any kernel, in the order they first ran
+    brackets: dict[str, InModelPart]
 
     def bracket_rows(self, first_index: int, counted: int | None) -> list[Row]:
         """`counted` is each row's parameters and FLOPs: 0 if the layers' rows hold them all."""
@@ -91,7 +93,7 @@ def break_down(
         for member, work in credit.members.items():
             hosts[member][own_hosts.get(member, credit.row)] += work
 
-    def part_of(row: Label | str, has_idle: bool = False) -> Part:
+    def part_of(row: Label | str, has_idle: bool = False) -> InModelPart:
         def time_in(call: Tally) -> float:
             shares = by_row[row].items()
             idle = call.idle if has_idle else 0.0
@@ -100,7 +102,7 @@ def break_down(
         own = [source for source in by_row[row] if credits[source].row == row and not has_idle]
         computing = [source for source in by_row[row] if not credits[source].message_bytes]
         sending = {source: credits[source] for source in by_row[row] if source in typical.exchanges}
-        return Part(
+        return InModelPart(
             time_ms=round(time_in(typical), 6),
             timing=timing_of(bursts, time_in),
             kernels=[_kernel(s, credits[s], typical, name, s in estimates, mesh) for s in own],
@@ -112,7 +114,7 @@ def break_down(
     layers = {}
     for layer, rows in hosts.items():
         host = max(rows, key=lambda host: (rows[host], host == layer))
-        part = part_of(layer) if layer in by_row else Part()
+        part = part_of(layer) if layer in by_row else InModelPart()
         host_name = host if isinstance(host, str) else name(host)
         layers[layer] = replace(part, fused_into=None if host == layer else host_name)
     brackets = {
@@ -176,7 +178,7 @@ def typical_call(calls: Sequence[Tally]) -> Tally:
 
 def _kernel(
     source: KernelSource,
-    credit: Credit[Label],
+    credit: KernelCredit[Label],
     typical: Tally,
     name: Callable[[Label], str],
     is_estimate: bool,
@@ -219,7 +221,10 @@ def _operation(instruction: KernelSource) -> str:
 
 
 def timeline_of(
-    call: Joined, credits: Credits[Label], breakdown: Breakdown[Label], origin: int | None = None
+    call: JoinedEvents,
+    credits: Credits[Label],
+    breakdown: Breakdown[Label],
+    origin: int | None = None,
 ) -> tuple[list[Span], bool]:
     """The spans of one call, and whether there were too many to keep.
 

@@ -16,7 +16,7 @@ _MOVES_IN_A_FLOP = 4
 
 
 @dataclass(frozen=True)
-class Credit(Generic[Label]):
+class KernelCredit(Generic[Label]):
     """Where one kernel's time goes. Its members are the layers that have work in the kernel."""
 
     layer: Label | None = None
@@ -63,7 +63,7 @@ class Credit(Generic[Label]):
         return self.bracket if self.layer is None else self.layer
 
 
-Credits = Mapping[KernelSource, Credit[Label]]
+Credits = Mapping[KernelSource, KernelCredit[Label]]
 
 
 def credit_each(sources: Iterable[KernelSource], naming: Naming[Label]) -> Credits[Label]:
@@ -84,9 +84,11 @@ def credit_each(sources: Iterable[KernelSource], naming: Naming[Label]) -> Credi
     return credits
 
 
-def _credit_collective(collective: Instruction, collectives: Collectives[Label]) -> Credit[Label]:
+def _credit_collective(
+    collective: Instruction, collectives: Collectives[Label]
+) -> KernelCredit[Label]:
     sizes = collectives.bytes_by_layer(collective)
-    return Credit(
+    return KernelCredit(
         layer=max(sizes, key=sizes.__getitem__, default=None),
         message_bytes={OTHER_ROW if layer is None else layer: x for layer, x in sizes.items()},
         undone_by=collectives.undone_by(collective),
@@ -99,10 +101,10 @@ def _work_of(leaf: Instruction, label: Hashable) -> Hashable:
 
 def _credit_kernel(
     source: KernelSource, origins: Origins[Label], copies: Counter[Hashable]
-) -> Credit[Label]:
+) -> KernelCredit[Label]:
     """`copies` counts the kernels that do each piece of work."""
     if isinstance(source, Stray):
-        return Credit(bracket=LAYOUT_ROW if source.is_copy else OTHER_ROW)
+        return KernelCredit(bracket=LAYOUT_ROW if source.is_copy else OTHER_ROW)
     computed: Counter[Label] = Counter()
     moved: Counter[Label] = Counter()
     products: dict[Label, int] = {}
@@ -131,11 +133,11 @@ def _credit_kernel(
     most = max(members.values(), default=0)
     # A kernel that works out an index or a scale, and copies a whole array, is a copy.
     if not (members or unnamed) or (copied > max(most, unnamed) and not moved):
-        return Credit(bracket=LAYOUT_ROW, members=members, serves=origins.served_by(source))
+        return KernelCredit(bracket=LAYOUT_ROW, members=members, serves=origins.served_by(source))
     if unnamed > most:
-        return Credit(bracket=OTHER_ROW, members=members)
+        return KernelCredit(bracket=OTHER_ROW, members=members)
     # XLA repeats a chain of cheap layers in each kernel that needs its end, so of equals the least
     # repeated wins. Then the first does: a convolution holds its bias and the ReLU after it.
     layer = max(members, key=lambda label: (members[label], -repeats.get(label, 1)))
     order = tuple(sorted(members, key=last_seen.__getitem__))
-    return Credit(layer, members=members, products=products, product_kinds=kinds, order=order)
+    return KernelCredit(layer, members=members, products=products, product_kinds=kinds, order=order)

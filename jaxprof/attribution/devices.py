@@ -14,7 +14,7 @@ from jaxprof.results.communication import MeshDevice, Span
 _MOST_CALLS, _CHANCE, _NOTABLE_WAIT = 0.8, 0.05, 0.05
 
 
-class Load(NamedTuple):
+class DeviceLoad(NamedTuple):
     """What one device did in one call, in milliseconds."""
 
     total: float
@@ -22,18 +22,18 @@ class Load(NamedTuple):
     wait: float | None
 
     @classmethod
-    def of(cls, call: Tally) -> "Load":
+    def of(cls, call: Tally) -> "DeviceLoad":
         exposed = sum(call.times[source] for source in call.exchanges)
         waits = [each.wait_ms for each in call.exchanges.values() if each.wait_ms is not None]
         return cls(call.total, call.busy - exposed, sum(waits) if waits else None)
 
-    def changed_as(self, old: "Load", new: "Load") -> "Load":
+    def scaled_like(self, old: "DeviceLoad", new: "DeviceLoad") -> "DeviceLoad":
         """Scales each figure by the ratio of `new` to `old`."""
 
         def scale(own: float, before: float | None, after: float | None) -> float:
             return own * (after or 0) / (before or 1)
 
-        return Load(
+        return DeviceLoad(
             total=scale(self.total, old.total, new.total),
             compute=scale(self.compute, old.compute, new.compute),
             wait=None if self.wait is None else scale(self.wait, old.wait, new.wait),
@@ -82,7 +82,7 @@ def mean_device(devices: Sequence[Tally], span_ms: float) -> Tally:
 
 
 def mesh_devices(
-    names: Sequence[str], calls: Sequence[Sequence[Load]], timelines: Sequence[list[Span]]
+    names: Sequence[str], calls: Sequence[Sequence[DeviceLoad]], timelines: Sequence[list[Span]]
 ) -> list[MeshDevice]:
     """Each device's part in a typical call. Each of `calls` has a load for each device."""
     last = find_straggler(calls)
@@ -92,14 +92,16 @@ def mesh_devices(
     ]
 
 
-def mesh_device(name: str, calls: Sequence[Load], timeline: list[Span], lags: bool) -> MeshDevice:
+def mesh_device(
+    name: str, calls: Sequence[DeviceLoad], timeline: list[Span], lags: bool
+) -> MeshDevice:
     compute_ms = round(statistics.median(call.compute for call in calls), 6)
     waits = [call.wait for call in calls if call.wait is not None]
     wait_ms = round(statistics.median(waits), 6) if waits else None
     return MeshDevice(name, compute_ms=compute_ms, wait_ms=wait_ms, lags=lags, timeline=timeline)
 
 
-def find_straggler(calls: Sequence[Sequence[Load]]) -> int | None:
+def find_straggler(calls: Sequence[Sequence[DeviceLoad]]) -> int | None:
     """The index of the device that the others wait for. Each call has a load for each device."""
     waits = [[load.wait for load in call if load.wait is not None] for call in calls]
     waits = [own for own, call in zip(waits, calls, strict=True) if 1 < len(own) == len(call)]

@@ -9,7 +9,7 @@ MARK_PREFIX = "jaxprof_call_"
 
 
 @dataclass(slots=True, eq=False)
-class Event:
+class KernelEvent:
     """A kernel, a copy or a fill that ran. Times are in picoseconds."""
 
     name: str
@@ -30,7 +30,9 @@ class Event:
 
 @dataclass
 class Trace:
-    events: dict[str, list[Event]] = field(default_factory=dict)  # by --device, in launch order
+    events: dict[str, list[KernelEvent]] = field(
+        default_factory=dict
+    )  # by --device, in launch order
     device_names: dict[str, str] = field(default_factory=dict)
     marks: dict[int, tuple[int, int]] = field(default_factory=dict)  # jaxprof's own calls
     hlo: dict[int, bytes] = field(default_factory=dict)  # `HloProto`s by program ID
@@ -43,8 +45,8 @@ class Trace:
     costs: dict[tuple[int | None, str], tuple[int, int]] = field(default_factory=dict)
 
 
-def by_device(events: Iterable[Event]) -> list[list[Event]]:
-    found: dict[str, list[Event]] = {}
+def by_device(events: Iterable[KernelEvent]) -> list[list[KernelEvent]]:
+    found: dict[str, list[KernelEvent]] = {}
     for event in events:
         found.setdefault(event.device, []).append(event)
     return list(found.values())

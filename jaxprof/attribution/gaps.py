@@ -2,20 +2,20 @@
 
 from dataclasses import replace
 
-from jaxprof.attribution.hlo import Instruction, Program
-from jaxprof.attribution.tally import Joined, KernelSource, Stray, Tally
+from jaxprof.attribution.hlo import HloProgram, Instruction
+from jaxprof.attribution.tally import JoinedEvents, KernelSource, Stray, Tally
 
 
 class Gaps:
     """Gives each loop and cond of a program a source that stands for its gaps."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: HloProgram) -> None:
         flows = [each for each in program.by_name.values() if each.is_control_flow]
         self._sources = {flow: Stray(flow.name, operation="gaps") for flow in flows}
         self.flow_of: dict[KernelSource, Instruction] = {v: k for k, v in self._sources.items()}
         self._between: dict[tuple[KernelSource, KernelSource], Stray | None] = {}
 
-    def split(self, counted: Tally, call: Joined) -> Tally:
+    def split(self, counted: Tally, call: JoinedEvents) -> Tally:
         """Moves the gaps inside each loop and cond from the idle time to that loop's source."""
         if not (self._sources and call):
             return counted

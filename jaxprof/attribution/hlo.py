@@ -110,7 +110,7 @@ class Instruction:
             yield self
 
 
-class Program:
+class HloProgram:
     """Reads an `HloModule` message. Raises ValueError if its parts do not fit together."""
 
     def __init__(self, module: Any) -> None:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from jaxprof.attribution.hlo import Instruction, Program
+from jaxprof.attribution.hlo import HloProgram, Instruction
 from jaxprof.attribution.tally import KernelSource
 
 
@@ -17,7 +17,7 @@ class KernelCounts:
 class Expectation:
     """What a whole trace of one execution of a program holds."""
 
-    def __init__(self, program: Program, has_light_work: bool = True) -> None:
+    def __init__(self, program: HloProgram, has_light_work: bool = True) -> None:
         """`has_light_work` is false for a TPU, whose trace may lack light instructions' events."""
         self.regular = {instruction: times for instruction, times in program.launched() if times}
         # The runtime may skip a copy, and a custom call may be a mere marker.
@@ -45,7 +45,7 @@ class Expectation:
         return KernelCounts(missing, sum(launches[instruction] for instruction in self.regular))
 
 
-def fullest(calls: Sequence[KernelCounts]) -> list[int]:
+def most_complete_calls(calls: Sequence[KernelCounts]) -> list[int]:
     """The indices of the calls that lack the fewest events."""
     fewest = min(len(call.missing) for call in calls)
     best = {place: call.regular for place, call in enumerate(calls) if len(call.missing) == fewest}

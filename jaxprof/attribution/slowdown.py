@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from jaxprof.attribution.events import Event
+from jaxprof.attribution.events import KernelEvent
 from jaxprof.attribution.tally import KernelSource, Tally
 
 Sources = Collection[KernelSource | None]  # None stands for the idle time.
@@ -18,7 +18,7 @@ def time_in(call: Tally, sources: Sources) -> float:
     return sum(call.idle if each is None else call.times.get(each, 0.0) for each in sources)
 
 
-def scaled(call: Tally, factors: Factors) -> Tally:
+def scale_times(call: Tally, factors: Factors) -> Tally:
     times = {source: time * factors.get(source, 1.0) for source, time in call.times.items()}
     exchanges = {
         source: x.scaled_by(factors.get(source, 1.0)) for source, x in call.exchanges.items()
@@ -26,7 +26,7 @@ def scaled(call: Tally, factors: Factors) -> Tally:
     return replace(call, times=times, idle=call.idle * factors.get(None, 1.0), exchanges=exchanges)
 
 
-def gaps_fitted(call: Tally, sources: Sources, time_ms: float) -> Factors:
+def fit_gaps(call: Tally, sources: Sources, time_ms: float) -> Factors:
     """Factors that make the sources add up to `time_ms`, as far as changing only gaps can."""
     gaps = [each for each in sources if each is None or not call.launches[each]]
     gaps_ms = time_in(call, gaps)
@@ -34,7 +34,7 @@ def gaps_fitted(call: Tally, sources: Sources, time_ms: float) -> Factors:
     return dict.fromkeys(gaps, max(left_ms, 0.0) / gaps_ms if gaps_ms else 1.0)
 
 
-def all_fitted(call: Tally, sources: Sources, time_ms: float) -> Factors:
+def fit_gaps_and_kernels(call: Tally, sources: Sources, time_ms: float) -> Factors:
     """Factors that make the sources add up to `time_ms`: gaps shrink first, and then kernels.
 
     Tracing adds about as much to each launch, so a long kernel loses only that much. A short
@@ -45,7 +45,7 @@ def all_fitted(call: Tally, sources: Sources, time_ms: float) -> Factors:
         return dict.fromkeys(sources, time_ms / time_in(call, sources))
     kernels = [each for each in sources if each is not None and call.launches[each]]
     lengths = {each: call.times[each] / call.launches[each] for each in kernels if call.times[each]}
-    factors = dict(gaps_fitted(call, sources, time_ms))
+    factors = dict(fit_gaps(call, sources, time_ms))
     if time_in(call, kernels) <= time_ms:
         return factors
 
@@ -55,12 +55,12 @@ def all_fitted(call: Tally, sources: Sources, time_ms: float) -> Factors:
     low, high = 0.0, max(lengths.values()) * time_in(call, kernels) / time_ms
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
-        is_long = time_in(scaled(call, after(middle)), kernels) > time_ms
+        is_long = time_in(scale_times(call, after(middle)), kernels) > time_ms
         low, high = (middle, high) if is_long else (low, middle)
     return factors | after(high)
 
 
-def replayed_ms(events: Sequence[Event], launching_ms: float, running_ms: float) -> float:
+def replayed_ms(events: Sequence[KernelEvent], launching_ms: float, running_ms: float) -> float:
     """The time from the first kernel to the last, given that no kernel starts before its launch.
 
     The host takes `launching_ms` to launch all the kernels, and the device takes `running_ms` to

@@ -10,8 +10,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from jaxprof.attribution.command_buffers import is_command_buffer
-from jaxprof.attribution.events import Event
-from jaxprof.attribution.hlo import CONTAINERS, ENDINGS, Instruction, Program
+from jaxprof.attribution.events import KernelEvent
+from jaxprof.attribution.hlo import CONTAINERS, ENDINGS, HloProgram, Instruction
 
 # On a GPU, an event under one of these names is the loop's own bookkeeping, and not its body.
 _LOOPS = CONTAINERS - {"async-start"}
@@ -26,7 +26,7 @@ class Stray(NamedTuple):
 
 
 KernelSource = Instruction | Stray
-Joined = list[tuple[Event, KernelSource]]
+JoinedEvents = list[tuple[KernelEvent, KernelSource]]
 
 
 def collective_in(source: KernelSource) -> Instruction | None:
@@ -66,7 +66,7 @@ class Tally:
         return sum(time for source, time in self.times.items() if source in self.launches)
 
 
-def join(events: Iterable[Event], program: Program | None) -> Joined:
+def join(events: Iterable[KernelEvent], program: HloProgram | None) -> JoinedEvents:
     """Pairs the events of one execution of a program with its instructions."""
     joined = [(event, _source(event, program)) for event in events]
     # A loop's event spans its body's events. A small loop is one kernel, with no events inside.
@@ -77,7 +77,7 @@ def join(events: Iterable[Event], program: Program | None) -> Joined:
             opened.add(source)
     starts = sorted(event.start for event, _ in joined)
 
-    def holds_others(event: Event, source: KernelSource) -> bool:
+    def holds_others(event: KernelEvent, source: KernelSource) -> bool:
         if isinstance(source, Instruction):
             return source in opened
         is_loop = event.run_id is not None and source.operation in _LOOPS
@@ -86,7 +86,7 @@ def join(events: Iterable[Event], program: Program | None) -> Joined:
     return [pair for pair in joined if not holds_others(*pair)]
 
 
-def _source(event: Event, program: Program | None) -> KernelSource:
+def _source(event: KernelEvent, program: HloProgram | None) -> KernelSource:
     # A command buffer is many kernels under one name, which says nothing of their layers.
     if program and event.module in ("", program.name) and not is_command_buffer(event):
         instruction = program.by_name.get(event.hlo_op)
@@ -105,7 +105,7 @@ def _stray(name: str, is_copy: bool, hlo_op: str, framework_op: str) -> Stray:
     return Stray(name, is_copy, hlo_op.partition(".")[0] or framework_op.rpartition(":")[2])
 
 
-def tally(executions: Sequence[Joined]) -> Tally:
+def tally(executions: Sequence[JoinedEvents]) -> Tally:
     """Adds up the executions' time by source.
 
     Kernels that overlap share each instant equally, but a collective has only the instants in which
@@ -150,13 +150,13 @@ def tally(executions: Sequence[Joined]) -> Tally:
     return Tally(times=times, launches=launches, idle=idle, names=names, exchanges=exchanges)
 
 
-def span_of(execution: Joined) -> tuple[int, int]:
+def span_of(execution: JoinedEvents) -> tuple[int, int]:
     start, end = min(x.start for x, _ in execution), max(x.end for x, _ in execution)
     first, last = execution[0][0].execution or (start, end)
     return min(start, first), max(end, last)
 
 
-def _exchanges(executions: Sequence[Joined]) -> dict[KernelSource, Exchange]:
+def _exchanges(executions: Sequence[JoinedEvents]) -> dict[KernelSource, Exchange]:
     runs: dict[KernelSource, list[tuple[int, int]]] = {}
     for execution in executions:
         previous = None
@@ -172,7 +172,7 @@ def _exchanges(executions: Sequence[Joined]) -> dict[KernelSource, Exchange]:
     return {source: Exchange(sum(own), len(own), each_ms=own) for source, own in lengths.items()}
 
 
-def tally_each(steps: Iterable[Sequence[Joined]]) -> list[Tally]:
+def tally_each(steps: Iterable[Sequence[JoinedEvents]]) -> list[Tally]:
     """A tally of each step. To save memory, like steps share their counts and names."""
     tallies: list[Tally] = []
     for each in map(tally, steps):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jaxprof.attribution.events import Event, Trace
+from jaxprof.attribution.events import KernelEvent, Trace
 from jaxprof.attribution.planes import Plane, integer, shared_text
 from jaxprof.results.resources import Bandwidth, Peaks
 
@@ -16,7 +16,7 @@ class _Execution(NamedTuple):
     program_id: int | None
 
 
-def read(plane: Plane, device: str, trace: Trace) -> Iterator[Event]:
+def read(plane: Plane, device: str, trace: Trace) -> Iterator[KernelEvent]:
     """Yields the events, and puts the chip's name and peaks and instructions' costs in `trace`.
 
     `Async XLA Ops` is passed over. That line only spans, once more, each op's start and its end.
@@ -38,7 +38,7 @@ def read(plane: Plane, device: str, trace: Trace) -> Iterator[Event]:
         at = bisect.bisect(starts, start) - 1
         # An op outside every module is from an execution that began before the trace, or outlasted
         # the trace. Such ops get the odd run IDs between those of the whole executions.
-        event = Event(
+        event = KernelEvent(
             name, start, end, launched=start, hlo_op=name, program_id=program_id, run_id=2 * at + 3
         )
         if at >= 0 and start <= (around := executions[at]).span[1]:

@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 from jaxprof.attribution import tpu_plane
-from jaxprof.attribution.events import MARK_PREFIX, Event, Trace
+from jaxprof.attribution.events import MARK_PREFIX, KernelEvent, Trace
 from jaxprof.attribution.planes import ID_MASK, Plane, integer, shared_integer, shared_text
 
 _GPU_PLANE = re.compile(r"/device:GPU:(\d+)")
@@ -26,7 +26,7 @@ def read_trace(
     planes = [Plane(message, events_of) for message in space.planes]
     trace = Trace(complaints=[*space.errors, *space.warnings], planes=[p.name for p in planes])
     trace.host = next(iter(space.hostnames), None)
-    events: dict[str, list[Event]] = defaultdict(list)
+    events: dict[str, list[KernelEvent]] = defaultdict(list)
     launches: dict[int, int] = {}
     for plane in planes:
         if plane.name == "/host:metadata":
@@ -60,8 +60,8 @@ def _programs(plane: Plane) -> Iterator[tuple[int, bytes]]:
             yield key & ID_MASK if program_id is None else program_id, hlo
 
 
-def _event(name: str, start: int, end: int, stats: dict[str, Any]) -> Event:
-    return Event(
+def _event(name: str, start: int, end: int, stats: dict[str, Any]) -> KernelEvent:
+    return KernelEvent(
         name=name,
         start=start,
         end=end,
@@ -72,12 +72,12 @@ def _event(name: str, start: int, end: int, stats: dict[str, Any]) -> Event:
     )
 
 
-def _gpu_events(plane: Plane, launches: dict[int, int]) -> Iterator[Event]:
+def _gpu_events(plane: Plane, launches: dict[int, int]) -> Iterator[KernelEvent]:
     common = {key: plane.stats(entry) for key, entry in plane.event_metadata.items()}
     for line in plane.message.lines:
         if not line.name.startswith("Stream #"):  # The other lines repeat the streams' time.
             continue
-        stream: list[Event] = []
+        stream: list[KernelEvent] = []
         for name, start, end, message in plane.events(line):
             stats = common.get(message.metadata_id, {}) | plane.stats(message)
             is_transfer = "memcpy_details" in stats or "memset_details" in stats
@@ -91,7 +91,7 @@ def _gpu_events(plane: Plane, launches: dict[int, int]) -> Iterator[Event]:
         yield from _remove_overlaps(stream)
 
 
-def _remove_overlaps(stream: list[Event]) -> list[Event]:
+def _remove_overlaps(stream: list[KernelEvent]) -> list[KernelEvent]:
     """Cuts off overlaps: a kernel that starts before its stream's last kernel ends only waits."""
     stream.sort(key=attrgetter("start"))
     reached = 0
@@ -112,11 +112,11 @@ def _gpu_name(stats: dict[str, Any]) -> str:
 
 def _read_host(
     plane: Plane,
-    events: dict[str, list[Event]],
+    events: dict[str, list[KernelEvent]],
     launches: dict[int, int],
     marks: dict[int, tuple[int, int]],
 ) -> None:
-    by_flow: dict[Any, Event] = {}
+    by_flow: dict[Any, KernelEvent] = {}
     endings: list[tuple[Any, int, _Thread]] = []
     for line in plane.message.lines:
         thread = _Thread()

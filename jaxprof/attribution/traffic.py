@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from jaxprof.attribution.credit import Credit, Credits
+from jaxprof.attribution.credit import Credits, KernelCredit
 from jaxprof.attribution.origins import Label
 from jaxprof.attribution.tally import Exchange, KernelSource, Tally, collective_in
 from jaxprof.results.communication import Collective
@@ -45,7 +45,7 @@ def traffic_of(
 
 
 def collective_of(
-    source: KernelSource, credit: Credit[Label], exchange: Exchange, mesh: Mapping[str, int]
+    source: KernelSource, credit: KernelCredit[Label], exchange: Exchange, mesh: Mapping[str, int]
 ) -> Collective:
     instruction = collective_in(source)
     assert instruction and instruction.message
@@ -74,7 +74,7 @@ def with_silent_rows(rows: Sequence[Row]) -> list[Row]:
     ]
 
 
-def large_ones(sizes: Mapping[str, int], all_bytes: int) -> dict[str, int]:
+def large_replicated_arrays(sizes: Mapping[str, int], all_bytes: int) -> dict[str, int]:
     """The largest replicated arrays. `all_bytes` is the size of all arguments on one device."""
     least = max(_LARGE_BYTES, _LARGE_PART * all_bytes)
     largest = sorted(sizes.items(), key=lambda pair: -pair[1])[:_MOST_NAMED]

@@ -28,14 +28,14 @@ def static_cases(plan: Sequence[CaseSpec], models: Models, compiles: bool = Fals
         ]
         return list(map(partial(_with_memory, models), cases, plan)) if compiles else cases
 
-    from jaxprof.backends.tflite.deployables import Deployables
+    from jaxprof.backends.tflite.deployable_cache import DeployableCache
 
     if plan[0].model.input_texts or any(spec.variant != Variant() for spec in plan):
         raise RequestError(
             "A .tflite file must be run to learn its shapes for other input sizes.",
             "Drop --input, --batch and --size, or use `jaxprof layers`.",
         )
-    deployables = Deployables(models)
+    deployables = DeployableCache(models)
     return [deployables.of(spec).case for spec in plan]
 
 

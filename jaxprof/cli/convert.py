@@ -37,14 +37,14 @@ def write_tflite(request: Request, file: Path) -> None:
     with redirect_stdout(sys.stderr), progress_bar() as progress, closing(models):
         from jaxprof.backends.tflite.converter.checks import check_outputs
         from jaxprof.backends.tflite.converter.example_data import require_calibration
-        from jaxprof.backends.tflite.deployables import Deployables
+        from jaxprof.backends.tflite.deployable_cache import DeployableCache
 
         progress("Tracing", 0.0)
         traced = models.traced(spec.variant).unopened()
         if spec.quantize == "int8":
             require_calibration(traced, spec.edge.calibration)
         progress("Converting", 0.0)
-        made = Deployables(models).of(spec)
+        made = DeployableCache(models).of(spec)
         progress("Checking", 0.0)
         checks = check_outputs(traced, made, spec.edge.calibration)
     try:

@@ -88,7 +88,7 @@ def _devices(wanted: str | None) -> Iterator[Check]:
 
 
 def _tracing(device: "Device", array: Any) -> Check:
-    from jaxprof.backends.xla.recorder import ProfilerError, recording
+    from jaxprof.backends.xla.profiling.recorder import ProfilerError, recording
 
     name = f"{device.label} trace"
     try:

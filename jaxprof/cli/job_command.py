@@ -12,14 +12,13 @@ from jaxprof.cli import options
 from jaxprof.cli.option_groups import Taking
 from jaxprof.cli.output import Output
 from jaxprof.errors import JaxprofError, RequestError
-from jaxprof.job.options import DEFAULT_SKIP, JobOptions
-from jaxprof.job.script_check import check_script
+from jaxprof.job.options import DEFAULT_SKIP, JobOptions, check_script
 from jaxprof.options.groups import ModelOptions
 from jaxprof.reports.terminal.messages import say
 from jaxprof.results.store import RunStore
 
 if TYPE_CHECKING:
-    from jaxprof.job.supervisor import Outcome
+    from jaxprof.job.supervisor import JobOutcome
 
 
 def run(
@@ -95,7 +94,7 @@ def _for_python(script: str, is_module: bool) -> list[str]:
 
 
 def _show(
-    outcome: "Outcome", script: str, output: Output, view: View, follows_script: bool
+    outcome: "JobOutcome", script: str, output: Output, view: View, follows_script: bool
 ) -> None:
     from jaxprof.job.recording import NO_JAX
 

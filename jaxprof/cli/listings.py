@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from jaxprof.analysis.programs import main_and_minor
+from jaxprof.analysis.shown_cases import main_and_minor, with_device_means
 from jaxprof.cli.output import Output
 from jaxprof.errors import RequestError
 from jaxprof.reports import units
@@ -10,7 +10,6 @@ from jaxprof.reports.case_titles import devices_of
 from jaxprof.reports.sheet import Column, Sheet
 from jaxprof.reports.terminal.messages import say
 from jaxprof.results import published
-from jaxprof.results.combining import as_shown
 from jaxprof.results.profile import Case, Profile, format_shape
 from jaxprof.results.store import RunStore
 from jaxprof.sources.catalog import BUILT_INS
@@ -70,7 +69,7 @@ def list_runs(store: RunStore, output: Output, is_published: bool) -> None:
         (run_id, profile, index, case)
         for run_id, profile, index, first in cases
         if index == 0
-        for case in main_and_minor(as_shown(profile).cases)[0] or [first]
+        for case in main_and_minor(with_device_means(profile).cases)[0] or [first]
     ]
     models = [
         _name_of(run, case) + (" (partial)" if run.partial else "") for _, run, _, case in cases

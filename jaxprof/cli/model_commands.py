@@ -15,8 +15,8 @@ from jaxprof.cli.option_groups import Taking
 from jaxprof.cli.output import Output
 from jaxprof.options.groups import EdgeOptions, MeasuringOptions, ModelOptions, RemoteOptions
 from jaxprof.reports.terminal.messages import say
-from jaxprof.results.paths import expanded
 from jaxprof.results.store import RunStore
+from jaxprof.results.user_input import expand_user
 
 
 def layers(
@@ -116,7 +116,7 @@ def convert(
 
     measuring = MeasuringOptions(device=["tflite"])
     request = make_request(model, model_options=model_options, measuring=measuring, edge=edge)
-    write_tflite(request, expanded(file))
+    write_tflite(request, expand_user(file))
 
 
 def models(format: options.OutputFormat = None, file: options.OutputFile = None) -> None:

@@ -17,9 +17,9 @@ from jaxprof.reports.sheet import Sheet
 from jaxprof.reports.tables.resource_facts import no_energy
 from jaxprof.reports.terminal.layout import Screen
 from jaxprof.reports.terminal.messages import say, screen_of, show_warnings
-from jaxprof.results.paths import expanded
 from jaxprof.results.profile import Profile
 from jaxprof.results.store import RUN_FILE
+from jaxprof.results.user_input import expand_user
 from jaxprof.streams import cannot_write, check_output
 from jaxprof.whole_files import write_whole
 
@@ -32,7 +32,7 @@ class Output:
     def __init__(
         self, format: Format | RunFormat | None, file: Path | None, reads: Sequence[str] = ()
     ) -> None:
-        self._file = expanded(file) if file and str(file) != "-" else None
+        self._file = expand_user(file) if file and str(file) != "-" else None
         extension = self._file.suffix[1:].lower() if self._file else ""
         self.format = format or Format.__members__.get(extension, Format.table)
         if self._file:
@@ -104,5 +104,5 @@ def _check_is_no_input(file: Path, reads: Sequence[str]) -> None:
     for name in reads:
         for path in (Path(name), Path(name, RUN_FILE), Path(name.rpartition("@")[0])):
             with suppress(OSError):
-                if file.is_file() and expanded(path).samefile(file):
+                if file.is_file() and expand_user(path).samefile(file):
                     raise RequestError(f"-o would overwrite {name}.", "Give it another file.")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from jaxprof.analysis.energy import assuming
+from jaxprof.analysis.usage import assume_watts
 from jaxprof.cli import options
 from jaxprof.cli.option_groups import Taking
 from jaxprof.cli.output import Output
@@ -30,7 +30,7 @@ def show(
     view = table.as_view()
     output = Output(format, file, [run])
     profile = RunStore(logdir).load(run)
-    cases = [assuming(case, measuring.power) for case in profile.cases]
+    cases = [assume_watts(case, measuring.power) for case in profile.cases]
     output.show_profile(replace(profile, cases=cases), view)
 
 

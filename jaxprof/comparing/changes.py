@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from jaxprof.analysis.peak import has_peak
+from jaxprof.analysis.usage import has_memory_peak
 from jaxprof.comparing import evidence
 from jaxprof.comparing.matching import Matches
 from jaxprof.comparing.pairing import Side
@@ -17,7 +17,7 @@ MATTERS = 0.02
 
 
 @dataclass(frozen=True)
-class Change:
+class TimeChange:
     """A row in a later case, against the baseline. None is unknown."""
 
     verdict: str
@@ -36,7 +36,7 @@ class ComparedRow:
     layer: str
     direction: str
     times_ms: list[float | None]  # in each case
-    changes: list[Change]  # for each case after the first
+    changes: list[TimeChange]  # for each case after the first
     members: list[str] = field(default_factory=list)  # the other layers that the row's times hold
     other_names: list[str] = field(default_factory=list)  # the row's names in other cases
     # Set for a heavy layer that shares the named row's kernel. Its times are then those alone.
@@ -78,7 +78,7 @@ def has_every_time(case: Case, in_model: bool) -> bool:
 
 def memory_changes(table: Table, at: int) -> list[tuple[ComparedRow, int]]:
     """The rows that hold more or less at the peak in a later case, the largest change first."""
-    if not all(has_peak(table.sides[side].case) for side in (0, at + 1)):
+    if not all(has_memory_peak(table.sides[side].case) for side in (0, at + 1)):
         return []
     changes = [
         (row, (row.memory_bytes[at + 1] or 0) - (row.memory_bytes[0] or 0))
@@ -89,7 +89,7 @@ def memory_changes(table: Table, at: int) -> list[tuple[ComparedRow, int]]:
     return sorted(changed, key=lambda pair: -abs(pair[1]))
 
 
-def leading(table: Table, at: int) -> Iterator[ComparedRow]:
+def leading_changes(table: Table, at: int) -> Iterator[ComparedRow]:
     """The rows whose change is real and matters, the largest first. `at` indexes their changes."""
 
     def is_real(row: ComparedRow) -> bool:

@@ -11,7 +11,7 @@ from jaxprof.comparing.pairing import Pairing, Side, pair_cases, with_comparable
 from jaxprof.comparing.tabulating import table_of
 from jaxprof.errors import RequestError
 from jaxprof.results import rendering
-from jaxprof.results.masking import masked
+from jaxprof.results.masking import mask_profile
 from jaxprof.results.profile import Profile
 
 
@@ -44,7 +44,7 @@ def compare_runs(
     profiles: Sequence[Profile], gate: Gate, alone: bool = False, view: View | None = None
 ) -> Comparison:
     """Only the depth, the grouping and the filters of `view` are used."""
-    profiles, view = [masked(profile) for profile in profiles], view or View()
+    profiles, view = [mask_profile(profile) for profile in profiles], view or View()
     _check(with_steps(profiles), gate, alone)
     pairing = pair_cases(with_steps(with_comparable_cases(profiles)))
     tables = []

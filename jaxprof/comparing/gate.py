@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from jaxprof.comparing.changes import MODEL_ROW, SUM_ROW, UNKNOWN, Change, ComparedRow, Table
+from jaxprof.comparing.changes import MODEL_ROW, SUM_ROW, UNKNOWN, ComparedRow, Table, TimeChange
 from jaxprof.comparing.evidence import NOISY, SLOWER
 from jaxprof.comparing.pairing import Side
 from jaxprof.errors import RequestError
-from jaxprof.results.amounts import amount, byte_size
 from jaxprof.results.profile import Case
+from jaxprof.results.user_input import parse_amount, parse_byte_size
 
 _IN_MILLISECONDS = {
     "s": 1000,
@@ -26,7 +26,7 @@ class Breach:
 
     side: Side
     row: ComparedRow | None = None  # None for a breach of the budget, or of a limit on memory
-    change: Change | None = None
+    change: TimeChange | None = None
     before_ms: float | None = None
     after_ms: float | None = None
     # The memory that the case needs. For a breach of --max-memory, there is no `before_bytes`.
@@ -50,10 +50,14 @@ class Gate:
         memory_above: object = None,
         max_memory: object = None,
     ) -> Self:
-        percent = amount(fail_above, {"%": 1}, "--fail-above", "a percentage, as in 10%")
-        budget_ms = amount(budget, _IN_MILLISECONDS, "--budget", "a time and its unit, as in 30ms")
-        growth = amount(memory_above, {"%": 0.01}, "--fail-memory-above", "a percentage, as in 5%")
-        size = byte_size(max_memory, "--max-memory")
+        percent = parse_amount(fail_above, {"%": 1}, "--fail-above", "a percentage, as in 10%")
+        budget_ms = parse_amount(
+            budget, _IN_MILLISECONDS, "--budget", "a time and its unit, as in 30ms"
+        )
+        growth = parse_amount(
+            memory_above, {"%": 0.01}, "--fail-memory-above", "a percentage, as in 5%"
+        )
+        size = parse_byte_size(max_memory, "--max-memory")
         return cls(
             fail_above=None if percent is None else percent / 100,
             budget_ms=budget_ms,
@@ -138,7 +142,7 @@ class Gate:
             yield from sorted(found, key=_layers_first)
 
 
-def _is_above(change: Change, limit: float) -> bool:
+def _is_above(change: TimeChange, limit: float) -> bool:
     """A row that had no time before has no ratio, and is past any limit if it is slower."""
     return change.net_ratio > 1 + limit if change.net_ratio else change.verdict == SLOWER
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jaxprof.comparing import evidence
-from jaxprof.comparing.changes import ADDED, MATTERS, REMOVED, UNKNOWN, Change
+from jaxprof.comparing.changes import ADDED, MATTERS, REMOVED, UNKNOWN, TimeChange
 from jaxprof.comparing.differences import is_one_machine
 from jaxprof.comparing.evidence import Judgement, KernelPace, Pace, Series
 from jaxprof.comparing.grouping import Group
@@ -55,7 +55,7 @@ class Judge:
             self._part_pace = self._pace_of(notable_parts)
         self.is_net = self._pace is not None
 
-    def change(self, group: Group, is_part: bool) -> Change:
+    def change(self, group: Group, is_part: bool) -> TimeChange:
         ours, theirs = group.rows[0], group.rows[self._at]
         times, matters = (group.times[0], group.times[self._at]), self._matters(group, is_part)
         if not (ours and theirs and (group.is_layer or None not in times)):
@@ -63,19 +63,19 @@ class Judge:
             if ours or theirs:
                 verdict = REMOVED if times[0] is not None or not theirs else ADDED
             difference = (times[1] or 0) - (times[0] or 0)
-            return Change(verdict, difference_ms=round(difference, 6), matters=matters)
+            return TimeChange(verdict, difference_ms=round(difference, 6), matters=matters)
         is_by_shape = any(row.key in self._matches.by_shape for row in theirs)
         pace = self._part_pace if is_part else self._pace
         change = self._judge(times, self._series_of(group), pace, matters)
         return replace(change, matched_by="shape" if is_by_shape else "name")
 
-    def change_of_model(self) -> Change:
+    def change_of_model(self) -> TimeChange:
         before, after = (case.whole_model for case in self._cases)
         series = self._series([[before], [after]])
         times = before.typical_ms, after.typical_ms
         return self._judge(times, series, self._pace, matters=True, is_whole=True)
 
-    def change_of_sum(self, sums: Sequence[float | None]) -> Change:
+    def change_of_sum(self, sums: Sequence[float | None]) -> TimeChange:
         return self._judge((sums[0], sums[self._at]), ({}, {}), None, matters=True)
 
     def _totals_of(self, groups: Sequence[Group]) -> list[float]:
@@ -113,10 +113,10 @@ class Judge:
         pace: Pace | KernelPace | None,
         matters: bool,
         is_whole: bool = False,
-    ) -> Change:
+    ) -> TimeChange:
         before, after = times
         if before is None or after is None:
-            return Change(UNKNOWN, matters=matters)
+            return TimeChange(UNKNOWN, matters=matters)
         difference_ms = round(after - before, 6)
         if before and after:
             tests = self._notable_tests if matters else self._all_tests
@@ -129,12 +129,12 @@ class Judge:
                 found = evidence.beyond_doubt(series, self.machine_ratio if pace else None) or found
         elif any(case.tool and not ms for case, ms in zip(self._cases, times, strict=True)):
             # Another tool rounded the time to zero.
-            return Change(evidence.NOISY, difference_ms=difference_ms, matters=matters)
+            return TimeChange(evidence.NOISY, difference_ms=difference_ms, matters=matters)
         elif matters:
             found = Judgement(evidence.SLOWER if after else evidence.FASTER)
         else:
             found = Judgement(evidence.NOISY if difference_ms else evidence.SAME)
-        return Change(
+        return TimeChange(
             verdict=found.verdict,
             ratio=after / before if before else None,
             difference_ms=difference_ms,

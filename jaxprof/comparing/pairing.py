@@ -4,10 +4,9 @@ import string
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from jaxprof.analysis.programs import main_and_minor
+from jaxprof.analysis.shown_cases import main_and_minor, with_device_means
 from jaxprof.errors import RequestError, first_few
 from jaxprof.results.case_selection import SETTINGS, describe_cases
-from jaxprof.results.combining import as_shown
 from jaxprof.results.profile import Case, Profile
 
 LETTERS = string.ascii_uppercase
@@ -34,11 +33,13 @@ def with_comparable_cases(profiles: Sequence[Profile]) -> list[Profile]:
     """
     cases = [case for profile in profiles for case in profile.cases]
     if len(profiles) > 1 and all(case.devices for case in cases if case.is_imported_trace):
-        profiles = [as_shown(profile) for profile in profiles]
+        profiles = [with_device_means(profile) for profile in profiles]
     if not all(run.job or any(case.program for case in run.cases) for run in profiles):
         # A run that names no program is taken to stand for each other run's main program.
         return [_keep_programs(run, {case.program for case in run.cases[:1]}) for run in profiles]
-    main = [case for profile in profiles for case in main_and_minor(as_shown(profile).cases)[0]]
+    main = [
+        case for profile in profiles for case in main_and_minor(with_device_means(profile).cases)[0]
+    ]
     return [_keep_programs(run, {case.program for case in main}) for run in profiles]
 
 

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from jaxprof.analysis.groups import group_names, is_chosen
-from jaxprof.analysis.views import View, name_at
+from jaxprof.analysis.views import View, group_names, is_chosen, name_at
 from jaxprof.comparing.changes import MODEL_ROW, SUM_ROW, ComparedRow, Table, has_every_time
 from jaxprof.comparing.grouping import Group, groups_of, is_copy
 from jaxprof.comparing.judging import Judge

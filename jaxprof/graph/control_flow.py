@@ -17,7 +17,7 @@ from jaxprof.graph.train_step import cut_backward, cut_forward, cut_gradient, tr
 from jaxprof.results.profile import LOSS_ROW, OPTIMIZER_ROW
 
 
-def opened(graph: LayerGraph, parameters: Collection[Value]) -> LayerGraph:
+def open_control_flow(graph: LayerGraph, parameters: Collection[Value]) -> LayerGraph:
     """Returns the graph with layers inside its control flow.
 
     It also fills in each operation's `branches` and a shard_map's `body`, except inside a

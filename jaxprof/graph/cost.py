@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from jaxprof.graph import internals, primitives
-from jaxprof.graph.in_place import updates
+from jaxprof.graph.in_place import updated_inputs
 from jaxprof.graph.layers import Layer, Piece
 from jaxprof.graph.op_flops import columns_and_depth, multiply_adds, op_flops
 from jaxprof.graph.ops import Counts, Flattener, Op, Value, nested_ops, primitive_ops
@@ -88,10 +88,10 @@ def bytes_moved(piece: Piece) -> int:
     elements = {value: elements_read(value) for value in piece.inputs}
     elements |= {value: value.size for value in piece.outputs}
     writes = [op for op in piece.primitive_ops if op.primitive in primitives.UPDATES]
-    updated = updates(piece) if piece.donated else {}
+    updated = updated_inputs(piece) if piece.donated else {}
     for old, new in updated.items():
         own = [op for op in writes if op.outputs[0].shape == new.shape]
-        if own and old in piece.heirs:
+        if own and old in piece.input_output_aliases:
             written = (op.inputs[1 if op.primitive == "dynamic_update_slice" else 2] for op in own)
             elements[new] = min(sum(value.size for value in written), new.size)
             others = (op for op in piece.primitive_ops if op not in writes)

@@ -128,7 +128,7 @@ def _select_by_example(is_new: Any, new: Any, old: Any) -> Any:
     return jax.lax.select(jax.lax.broadcast_in_dim(is_new, new.shape, range(is_new.ndim)), new, old)
 
 
-def steering(piece: Piece) -> set[Value]:
+def steering_inputs(piece: Piece) -> set[Value]:
     """The inputs that decide how often any branch runs."""
     return _steering(piece.ops, set()).intersection(piece.inputs)
 

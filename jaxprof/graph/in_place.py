@@ -13,7 +13,7 @@ _RUN_ONCE = ("cond", "shard_map")
 
 def donating_pieces(graph: LayerGraph) -> dict[Step, Piece]:
     """Each step's piece, which donates what the step updates and nothing reads afterwards."""
-    aliases = graph.whole.heirs
+    aliases = graph.whole.input_output_aliases
     kept = {*graph.block.inputs, *graph.constants}.difference(aliases)
     return dict(_pieces(graph.block, kept, aliases))
 
@@ -24,7 +24,7 @@ def _pieces(
     """`kept` may not be overwritten, and `aliases` has the outputs that reuse inputs' memory."""
     for step in block.steps:
         free = {value for value in block.last_reads[step] if value not in kept}
-        pairs = [*aliases.items(), *updates(step.piece).items()]
+        pairs = [*aliases.items(), *updated_inputs(step.piece).items()]
         made = set(step.piece.outputs)
         yield step, step.piece.donating({a: b for a, b in pairs if a in free and b in made})
         if not isinstance(step, ControlFlow):
@@ -52,7 +52,9 @@ def _aliases_inside(
     return dict(zip(block.inputs[op.carried.start : op.carried.stop], block.outputs, strict=False))
 
 
-def updates(piece: Piece, is_counted: Callable[[Op], bool] = lambda _: True) -> dict[Value, Value]:
+def updated_inputs(
+    piece: Piece, is_counted: Callable[[Op], bool] = lambda _: True
+) -> dict[Value, Value]:
     """The inputs of which an output is a changed copy, such as a cache with one more entry."""
     origins = _origins(piece.ops, {value: value for value in piece.inputs}, is_counted)
     return {origins[value]: value for value in piece.outputs if value in origins}

@@ -40,7 +40,7 @@ class Piece:
         return Piece(self.ops, inputs, list(dict.fromkeys([*donors, *self.outputs])), len(donors))
 
     @property
-    def heirs(self) -> dict[Value, Value]:
+    def input_output_aliases(self) -> dict[Value, Value]:
         """For each donated input, the output that takes over its memory."""
         return dict(zip(self.inputs[: self.donated], self.outputs, strict=False))
 

@@ -23,8 +23,8 @@ class ModuleCall(str):
     method: str
     calls_modules: bool
     trace_level: object
-    caller: user_code.Place | None
-    made_at: user_code.Place | None  # where the module was constructed, if that was noted
+    caller: user_code.CodeLocation | None
+    made_at: user_code.CodeLocation | None  # where the module was constructed, if that was noted
     is_named_by_scope: bool  # The framework opened a scope for the call, so `path` names no row.
 
     @property
@@ -57,7 +57,7 @@ def module_call(
     method: str,
     label: str | None = None,
     is_named_by_scope: bool = False,
-    made_at: user_code.Place | None = None,
+    made_at: user_code.CodeLocation | None = None,
 ) -> Iterator[None]:
     """Marks the equations traced inside as the work of the module at `path`."""
     caller = _current.get()

@@ -12,7 +12,7 @@ from jaxprof.results.profile import BACKWARD, FORWARD, OPTIMIZER_ROW
 _Size = Callable[[Value], int]
 
 
-def whole(value: Value) -> int:
+def whole_bytes(value: Value) -> int:
     return value.nbytes
 
 
@@ -25,7 +25,7 @@ class Footprint:
 
 
 def footprints(
-    graph: LayerGraph, cotangents: int = 0, size: _Size = whole
+    graph: LayerGraph, cotangents: int = 0, size: _Size = whole_bytes
 ) -> dict[Layer, Footprint]:
     """The graph's last `cotangents` inputs are no activations. `size` gives an array's bytes."""
     given = sum(map(size, graph.whole.inputs))
@@ -64,7 +64,7 @@ def _live_bytes(
             yield from (
                 pair for inner in step.blocks for pair in _live_bytes(inner, live, pieces, size)
             )
-        freed = made.intersection(block.last_reads[step]).difference(piece.heirs)
+        freed = made.intersection(block.last_reads[step]).difference(piece.input_output_aliases)
         live -= sum(map(size, freed))
 
 

@@ -15,7 +15,9 @@ from jaxprof.graph.ops import Op, Value
 from jaxprof.results.communication import format_axes
 from jaxprof.results.profile import format_shape
 
-DIVIDING = "Choose a --batch that the mesh's axis divides, or another mesh, as with --cpu-devices."
+UNEVEN_SPLIT_ADVICE = (
+    "Choose a --batch that the mesh's axis divides, or another mesh, as with --cpu-devices."
+)
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,7 @@ def written_shardings(ops: Sequence[Op], requested: Mapping[Value, Any]) -> Shar
             raise RequestError(
                 f"An array of shape {format_shape(value.shape)} cannot be split as "
                 f"{sharding.spec} over {describe_mesh(sharding.mesh)}.",
-                DIVIDING,
+                UNEVEN_SPLIT_ADVICE,
             )
     return Shardings(mesh, {}).adding(requested)
 
@@ -168,7 +170,7 @@ def sharding_of(array: Any) -> Any:
     return None if is_open and not any(partitions_of(sharding)) else sharding
 
 
-def typed(shape: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+def traced_type(shape: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     """The shape as a trace takes it. Only an explicit mesh is part of an array's type."""
     sharding = sharding_of(shape)
     explicit = sharding if sharding and sharding.mesh.explicit_axes else None

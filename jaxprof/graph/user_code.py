@@ -9,14 +9,14 @@ from jaxprof.code_owner import is_model_code
 from jaxprof.graph import internals
 
 # A function's code, and the offset of the instruction that it is at.
-Place = tuple[CodeType, int]
+CodeLocation = tuple[CodeType, int]
 
 
 # A file whose code has run keeps its owner, and every frame of every operation is asked about.
 _is_model_code = cache(is_model_code)
 
 
-def stack_of(equation: internals.Equation) -> tuple[Place, ...]:
+def stack_of(equation: internals.Equation) -> tuple[CodeLocation, ...]:
     """The user's calls that led to an equation, outermost first."""
     traceback, places = equation.source_info.traceback, []
     for code, instruction in zip(*(traceback.raw_frames() if traceback else ()), strict=True):
@@ -27,7 +27,7 @@ def stack_of(equation: internals.Equation) -> tuple[Place, ...]:
     return tuple(reversed(places))
 
 
-def line_of(place: Place) -> str:
+def line_of(place: CodeLocation) -> str:
     """The place as FILE:LINE."""
     code, instruction = place
     lines = (line for start, end, line in code.co_lines() if start <= instruction < end)
@@ -36,7 +36,7 @@ def line_of(place: Place) -> str:
     return f"{shown}:{next(lines, None) or code.co_firstlineno}"
 
 
-def caller() -> Place | None:
+def caller() -> CodeLocation | None:
     """The innermost call of the user's that is running inside this trace."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code is not internals.trace.__code__:

@@ -15,7 +15,7 @@ from jaxprof.hosts.faults import AgentFault, FaultKind, explain
 from jaxprof.hosts.link import Link, LinkLost
 from jaxprof.hosts.ssh import OLD_PYTHON, RUN_FIRST_LINE, SSH_FAILED, Ssh, can_ask
 from jaxprof.hosts.target import Target, silence_s
-from jaxprof.results.decoding import decode
+from jaxprof.results.file_format.records import decode
 
 _Reply = TypeVar("_Reply")
 _Event = TypeVar("_Event")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jaxprof.hosts.replies import Condition, Description, Platform
-from jaxprof.results.deployment import Board
+from jaxprof.results.resources import Board
 
 
 def board_of(platform: Platform, found: Description, conditions: Sequence[Condition]) -> Board:

@@ -14,9 +14,9 @@ from jaxprof.hosts.faults import AgentFault, explain
 from jaxprof.hosts.packages import Packages
 from jaxprof.hosts.ssh import Ssh
 from jaxprof.hosts.target import Target
-from jaxprof.sources.model_files import files_of
+from jaxprof.sources.files.option_paths import ON_HOST, local_path, with_paths
+from jaxprof.sources.files.upload import files_of
 from jaxprof.sources.model_spec import ModelSpec
-from jaxprof.sources.named_files import ON_HOST, local_path, with_paths
 
 _LONGEST_MESSAGE = 2**29
 # These change what the model computes. Others, such as XLA_FLAGS, are a machine's own, or secret.

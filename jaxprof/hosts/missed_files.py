@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxprof.errors import RequestError, first_few
-from jaxprof.results.decoding import decode
-from jaxprof.sources.lookups import ROOT_VARIABLE, Lookup, journal_in
-from jaxprof.sources.model_files import ModelFiles
-from jaxprof.sources.named_files import ON_HOST, shortened
+from jaxprof.results.file_format.records import decode
+from jaxprof.sources.files.lookups import ROOT_VARIABLE, Lookup, journal_in
+from jaxprof.sources.files.option_paths import ON_HOST, display_path
+from jaxprof.sources.files.upload import ModelFiles
 
 _LOOKUPS = "lookups"
 # A pattern may match a whole data set.
@@ -71,10 +71,10 @@ def check_report(document: Any, files: ModelFiles, where: str) -> bool:
 def _refusal(missed: Mapping[Path, Lookup], files: ModelFiles, where: str) -> RequestError:
     def describe(path: Path) -> str:
         reason = files.held_back.get(path)
-        return f"{shortened(path)} ({reason.value})" if reason else shortened(path)
+        return f"{display_path(path)} ({reason.value})" if reason else display_path(path)
 
     first, lookup = next(iter(missed.items()))
-    name = shlex.quote(shortened(first))
+    name = shlex.quote(display_path(first))
     if not lookup.is_in_copy:
         fix = f"It looked in the host's own folders, so copy {name} there."
     elif len(missed) > 1:

@@ -11,7 +11,7 @@ from typing import Self
 
 from jaxprof.errors import RequestError
 from jaxprof.hosts.target import Target
-from jaxprof.results.paths import expanded
+from jaxprof.results.user_input import expand_user
 
 NO_PYTHON, OLD_PYTHON = "jaxprof-no-python", "jaxprof-old-python"
 SSH_FAILED = 255
@@ -33,7 +33,7 @@ class Ssh:
 
     @classmethod
     def of(cls, config: str | os.PathLike[str] | None, python: str | None) -> Self:
-        return cls(expanded(config) if config else None, python)
+        return cls(expand_user(config) if config else None, python)
 
     def __post_init__(self) -> None:
         if self.config and not (self.config.exists() and os.access(self.config, os.R_OK)):

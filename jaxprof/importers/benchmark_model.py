@@ -9,10 +9,10 @@ from pathlib import PurePosixPath
 from jaxprof.errors import RequestError
 from jaxprof.importers import doubts
 from jaxprof.importers.benchmark_tables import OpTable, OpTiming, op_tables
-from jaxprof.importers.reading import Reading, doubt, layer, numbered
+from jaxprof.importers.reading import Reading, doubt, layer, number_rows
 from jaxprof.importers.text import (
     NUMBER,
-    Line,
+    TextLine,
     fact,
     integer_fact,
     matches,
@@ -31,7 +31,7 @@ _NUMBERED = re.compile(r"\[(?:Builtin|Delegate)\]:(\d+)")
 _NOTABLE_REST = 0.01  # of a delegate's time
 
 
-def read(lines: Sequence[Line]) -> Reading | None:
+def read(lines: Sequence[TextLine]) -> Reading | None:
     logs = [until(lines, "STARTING!"), *sections(lines, "STARTING!")]
     tables = [op_tables(log) for log in logs]
     if all(each is None for each in tables):
@@ -47,7 +47,7 @@ def read(lines: Sequence[Line]) -> Reading | None:
     )
 
 
-def explain_absence(lines: Sequence[Line]) -> None:
+def explain_absence(lines: Sequence[TextLine]) -> None:
     """Raises RequestError for a log of this tool that has no table of ops."""
     if any(matches(lines, _FAILED)):
         reason = fact(until(lines, _FAILED), r"(?i)(.*\b(?:fail|error|could not|cannot|unable).*)")
@@ -63,7 +63,7 @@ def explain_absence(lines: Sequence[Line]) -> None:
         )
 
 
-def _case(log: Sequence[Line], tables: Sequence[OpTable]) -> tuple[Case, list[Line]]:
+def _case(log: Sequence[TextLine], tables: Sequence[OpTable]) -> tuple[Case, list[TextLine]]:
     main, *others = tables
     inner = next((each for each in others if each.is_delegates), None)
     runs = _runs_in_totals(main, log)
@@ -89,7 +89,7 @@ def _case(log: Sequence[Line], tables: Sequence[OpTable]) -> tuple[Case, list[Li
         warnings.append(doubt("more-tables", message, advice))
     by_type = "The source has only a summary, so each row is all the ops of one type."
     case = Case(
-        numbered(rows),
+        number_rows(rows),
         runtime="tflite",
         tool="benchmark_model",
         threads=integer_fact(log, r"Num threads: \[([1-9]\d{0,3})\]"),
@@ -100,14 +100,14 @@ def _case(log: Sequence[Line], tables: Sequence[OpTable]) -> tuple[Case, list[Li
     return case, unread
 
 
-def _whole_model(log: Sequence[Line], samples: int | None) -> Timing:
+def _whole_model(log: Sequence[TextLine], samples: int | None) -> Timing:
     if mean := fact(log, _WHOLE_MODEL_US):
         return Timing(mean_ms=round(number(mean) / 1000, 6), samples=samples)
     found = next(matches(log, rf".*Inference \(avg\): ({NUMBER}) ms \((\d{{1,9}}) runs\)"), None)
     return Timing(mean_ms=number(found[1]), samples=int(found[2])) if found else Timing()
 
 
-def _runs_in_totals(table: OpTable, log: Sequence[Line]) -> int | None:
+def _runs_in_totals(table: OpTable, log: Sequence[TextLine]) -> int | None:
     """The number of runs over which LiteRT counted calls, which it omits. None for TFLite."""
     counts = [op.calls // op.nodes for op in table.ops if op.nodes and op.calls >= op.nodes]
     if table.is_by_type:

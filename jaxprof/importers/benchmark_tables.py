@@ -5,7 +5,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jaxprof.importers.text import NUMBER, Line, fact, integer_fact, matches, number, table, until
+from jaxprof.importers.text import (
+    NUMBER,
+    TextLine,
+    fact,
+    integer_fact,
+    matches,
+    number,
+    table,
+    until,
+)
 
 _RUN_ORDER, _BY_TYPE = r"=+ Run Order =+", r"=+ Summary by node type =+"
 _CSV_HEADER = r'"?node type"?([,;]).*'
@@ -32,7 +41,7 @@ class OpTiming:
 @dataclass(frozen=True)
 class OpTable:
     ops: list[OpTiming]
-    unread: list[Line]
+    unread: list[TextLine]
     is_by_type: bool
     is_delegates: bool  # whether the table has the ops inside a delegate
     stated_count: int | None
@@ -40,7 +49,7 @@ class OpTable:
     last_ms: float | None  # `curr` in the line of timings
 
 
-def op_tables(log: Sequence[Line]) -> list[OpTable] | None:
+def op_tables(log: Sequence[TextLine]) -> list[OpTable] | None:
     """The tables in run order, or else the summaries. None if the log has neither title."""
     if header := next(matches(log, _CSV_HEADER), None):
         log = [_undo_spreadsheet(line, header[1]) for line in log]
@@ -54,7 +63,7 @@ def op_tables(log: Sequence[Line]) -> list[OpTable] | None:
     return found
 
 
-def _undo_spreadsheet(line: Line, delimiter: str) -> Line:
+def _undo_spreadsheet(line: TextLine, delimiter: str) -> TextLine:
     """Undoes a spreadsheet's quotes, padding and decimal commas. The tool writes `,` as a tab."""
     try:
         cells = next(csv.reader([line.text], delimiter=delimiter))
@@ -63,10 +72,10 @@ def _undo_spreadsheet(line: Line, delimiter: str) -> Line:
     cells = [
         x.strip().replace(",", ".") if re.fullmatch(rf" ?-?{NUMBER}%?", x) else x for x in cells
     ]
-    return Line(line.number, ",".join(cells).rstrip(",").replace("\t", ","))
+    return TextLine(line.number, ",".join(cells).rstrip(",").replace("\t", ","))
 
 
-def _table(log: Sequence[Line], start: int, end: int, title: str) -> OpTable:
+def _table(log: Sequence[TextLine], start: int, end: int, title: str) -> OpTable:
     section = log[start:end]
     has_header = len(section) > 1 and bool(section[1].match(_HEADER))
     is_csv = has_header and bool(section[1].match(_CSV_HEADER))

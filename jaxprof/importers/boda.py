@@ -5,11 +5,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from jaxprof.analysis.energy import assuming
+from jaxprof.analysis.usage import assume_watts
 from jaxprof.errors import first_few
 from jaxprof.importers import doubts
-from jaxprof.importers.reading import Reading, doubt, layer, numbered, with_input
-from jaxprof.importers.text import NUMBER, Line, fact, matches, number, table
+from jaxprof.importers.reading import Reading, doubt, layer, number_rows, with_input
+from jaxprof.importers.text import NUMBER, TextLine, fact, matches, number, table
 from jaxprof.results.profile import LAYOUT_KIND, Case, Row, parse_shape
 from jaxprof.results.timing import Timing
 
@@ -28,7 +28,7 @@ _TITLE = r"profile-(\S+)\.txt"
 _TRANSPOSE = "__inxp"
 
 
-def read(lines: Sequence[Line]) -> Reading | None:
+def read(lines: Sequence[TextLine]) -> Reading | None:
     starts, has_ended = [0], False
     for at, line in enumerate(lines):
         if has_ended and line.match(f"{_TITLE}|{_SHAPES}|{_WORK}"):
@@ -42,7 +42,7 @@ def read(lines: Sequence[Line]) -> Reading | None:
     return Reading(cases, [x for _, unread in parts for x in unread], model) if cases else None
 
 
-def _profile(lines: Sequence[Line]) -> tuple[Case, list[Line]]:
+def _profile(lines: Sequence[TextLine]) -> tuple[Case, list[TextLine]]:
     either = f"{_SHAPES}|{_WORK}"
     header = next((at for at, line in enumerate(lines) if line.match(_HEADER)), len(lines))
     first = next(
@@ -75,7 +75,7 @@ def _profile(lines: Sequence[Line]) -> tuple[Case, list[Line]]:
 
     seconds = fact(lines, rf"-+ INPUT: RUNTIME=({NUMBER})s -+")
     case = Case(
-        numbered(rows),
+        number_rows(rows),
         runtime=fact(lines, _TITLE) or "boda",
         tool="Boda",
         whole_model=_single_timing(_milliseconds(seconds)) if seconds else Timing(),
@@ -88,7 +88,7 @@ def _profile(lines: Sequence[Line]) -> tuple[Case, list[Line]]:
     case = with_input(case, parse_shape(fact(lines, r".*node dims: ([\d*]+)=.*") or ""))
     watts = fact(lines, rf"-+ INPUT: POWER=({NUMBER})W -+")
     if watts and number(watts):
-        case = assuming(case, number(watts))
+        case = assume_watts(case, number(watts))
     return case, unread + timed.unread
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from jaxprof.errors import RequestError
 from jaxprof.importers import doubts
-from jaxprof.importers.reading import Reading, doubt, layer, numbered, with_input
-from jaxprof.importers.text import NUMBER, Line, fact, matches, number, sections, table, until
+from jaxprof.importers.reading import Reading, doubt, layer, number_rows, with_input
+from jaxprof.importers.text import NUMBER, TextLine, fact, matches, number, sections, table, until
 from jaxprof.results.profile import BACKWARD, FORWARD, Case, parse_shape
 from jaxprof.results.timing import Timing
 
@@ -14,7 +14,7 @@ _HEADER = r"Average time per layer:?"
 _ROW = rf"(.+) ({FORWARD}|{BACKWARD}): ({NUMBER}) ms\.?"
 
 
-def read(lines: Sequence[Line]) -> Reading | None:
+def read(lines: Sequence[TextLine]) -> Reading | None:
     ends = [at + 1 for at, line in enumerate(lines) if line.match(r"\*+ Benchmark ends \*+")]
     logs = [lines[a:b] for a, b in zip([0, *ends], [*ends, None], strict=True)]
     parts = [_case(log, part[1:]) for log in logs for part in sections(log, _HEADER)]
@@ -24,7 +24,7 @@ def read(lines: Sequence[Line]) -> Reading | None:
     return Reading([case for case, _ in parts], [x for _, unread in parts for x in unread], model)
 
 
-def _case(log: Sequence[Line], body: Sequence[Line]) -> tuple[Case, list[Line]]:
+def _case(log: Sequence[TextLine], body: Sequence[TextLine]) -> tuple[Case, list[TextLine]]:
     found = table(until(body, r"Average Forward pass.*"), _ROW, resembles=r"(for|back)ward:")
     iterations = [number(x[1]) for x in matches(log, rf"Iteration: .* time: ({NUMBER}) ms\.?")]
     samples, kinds, (inputs, outputs) = len(iterations) or None, _kinds(log), _shapes(log)
@@ -43,7 +43,7 @@ def _case(log: Sequence[Line], body: Sequence[Line]) -> tuple[Case, list[Line]]:
             warnings.append(doubt("no-end", f"The log ends before the {direction} pass's total."))
     mean = fact(body, rf"Average Forward-Backward: ({NUMBER}) ms\.?")
     case = Case(
-        numbered(rows),
+        number_rows(rows),
         device=_device(log),
         runtime="caffe",
         tool="caffe time",
@@ -59,20 +59,22 @@ def _case(log: Sequence[Line], body: Sequence[Line]) -> tuple[Case, list[Line]]:
     return with_input(case, model_input), found.unread
 
 
-def _device(log: Sequence[Line]) -> str | None:
+def _device(log: Sequence[TextLine]) -> str | None:
     if gpu := fact(log, r"Use GPU with device ID (\d+)"):
         return f"gpu:{gpu}"
     return "cpu" if any(matches(log, r"Use CPU\.?")) else None
 
 
-def _kinds(log: Sequence[Line]) -> dict[str, str]:
+def _kinds(log: Sequence[TextLine]) -> dict[str, str]:
     """Each layer's kind, from the network's definition. A layer's later `type` is a filler's."""
     parts = (until(section[1:], r"\w+ \{") for section in sections(log, r"layers? \{"))
     pairs = ((fact(part, r'name: "(.+)"'), fact(part, r'type: "?(\w+)"?')) for part in parts)
     return {name: kind for name, kind in pairs if name and kind}
 
 
-def _shapes(log: Sequence[Line]) -> tuple[dict[str, list[list[int]]], dict[str, list[list[int]]]]:
+def _shapes(
+    log: Sequence[TextLine],
+) -> tuple[dict[str, list[list[int]]], dict[str, list[list[int]]]]:
     """Each layer's inputs and outputs."""
     blobs: dict[str, list[int]] = {}
     inputs, outputs = {}, {}
@@ -84,7 +86,7 @@ def _shapes(log: Sequence[Line]) -> tuple[dict[str, list[list[int]]], dict[str, 
     return inputs, outputs
 
 
-def explain_absence(lines: Sequence[Line]) -> None:
+def explain_absence(lines: Sequence[TextLine]) -> None:
     """Raises RequestError for a log of Caffe that has no times."""
     if any(matches(lines, r"Creating [Ll]ayer \S+|Network initialization done\.")):
         cause = "This is a log of Caffe, but it has no times for the layers."

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from jaxprof.importers import doubts
-from jaxprof.importers.reading import Reading, layer, numbered
-from jaxprof.importers.text import NUMBER, Line, fact, integer_fact, matches, number, table
+from jaxprof.importers.reading import Reading, layer, number_rows
+from jaxprof.importers.text import NUMBER, TextLine, fact, integer_fact, matches, number, table
 from jaxprof.results.profile import BACKWARD, FORWARD, Case
 from jaxprof.results.timing import Timing
 
@@ -13,7 +13,7 @@ _ROW = rf"(\d{{1,9}}): (.+) ({FORWARD}|{BACKWARD}) ({NUMBER}) ({NUMBER}) ({NUMBE
 _MACHINE = {"platform": "Platform", "os": "OS", "cpu": "CPU", "gpu": "GPU"}
 
 
-def read(lines: Sequence[Line]) -> Reading | None:
+def read(lines: Sequence[TextLine]) -> Reading | None:
     header = next((at for at, line in enumerate(lines) if line.match(_HEADER)), None)
     if header is None:
         return None
@@ -43,7 +43,7 @@ def read(lines: Sequence[Line]) -> Reading | None:
     passes = len({each[3] for each in ordered})
     layers = max((int(each[1]) + 1 for each in ordered), default=0)
     case = Case(
-        numbered(rows),
+        number_rows(rows),
         device=device,
         device_name=stated("GPU" if is_on_gpu else "CPU"),
         runtime="caffe" if "caffe" in engine.lower() else "ck",

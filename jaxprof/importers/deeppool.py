@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import groupby
 
 from jaxprof.importers import doubts
-from jaxprof.importers.reading import Reading, doubt, layer, numbered, with_input
-from jaxprof.importers.text import NUMBER, Line, fact, number, sections, table, until
+from jaxprof.importers.reading import Reading, doubt, layer, number_rows, with_input
+from jaxprof.importers.text import NUMBER, TextLine, fact, number, sections, table, until
 from jaxprof.results.profile import Case, Row, parse_shape
 from jaxprof.results.timing import Timing
 
@@ -19,7 +19,7 @@ _ROW = (
 _SUM = rf"SUM ?\(avg\) ({NUMBER})"
 
 
-def read(lines: Sequence[Line]) -> Reading | None:
+def read(lines: Sequence[TextLine]) -> Reading | None:
     cases, unread = [], []
     for section in sections(lines, _HEADER):
         body = until(section[1:], _SUM)
@@ -37,7 +37,7 @@ def _case(rows: list[Row], stated_ms: float | None) -> Case:
     if stated_ms is None:
         warnings.append(doubt("no-end", "This section has no SUM(avg), so it may be cut short."))
     case = Case(
-        numbered(rows),
+        number_rows(rows),
         runtime="deeppool",
         tool="DeepPool",
         notes=["DeepPool has no rows for activations. A row's configuration is in the JSON."],

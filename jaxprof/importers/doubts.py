@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from jaxprof.analysis.difference import NOTABLE_ALONE
 from jaxprof.errors import first_few, plural
 from jaxprof.importers.reading import doubt
-from jaxprof.importers.text import Line
+from jaxprof.importers.text import TextLine
 from jaxprof.results.profile import Case, Notice
 from jaxprof.results.timing import Timing
 
@@ -73,7 +73,7 @@ def of_percentages(percentages: Sequence[float]) -> list[Notice]:
     return [doubt("percentages-differ", message, "Shares here are worked out from the times.")]
 
 
-def of_unread(lines: Sequence[Line]) -> Iterator[Notice]:
+def of_unread(lines: Sequence[TextLine]) -> Iterator[Notice]:
     advice = "It is left out of the rows, the sums and the shares. Fix the line, and import again."
     ordered = sorted(set(lines), key=lambda line: line.number)
     for line in ordered[:_MOST_QUOTED]:

@@ -25,16 +25,16 @@ from jaxprof.importers import (
 )
 from jaxprof.importers.files import chunks_of, open_unpacked
 from jaxprof.importers.reading import Reading
-from jaxprof.importers.text import Line, decode_text, is_binary, lines_of
+from jaxprof.importers.text import TextLine, decode_text, is_binary, lines_of
 from jaxprof.results import published
 from jaxprof.results.file_format.json_file import from_json
-from jaxprof.results.file_format.unstated_method import with_method
-from jaxprof.results.paths import exists, expanded
+from jaxprof.results.file_format.upgrading import with_method
 from jaxprof.results.profile import Profile
+from jaxprof.results.user_input import exists, expand_user
 from jaxprof.version import __version__
 
 # A reader returns None for a file that is not of its format.
-READERS: dict[str, Callable[[Sequence[Line]], Reading | None]] = {
+READERS: dict[str, Callable[[Sequence[TextLine]], Reading | None]] = {
     "jaxprof's CSV": own_csv.read,
     "trtexec": trtexec.read,
     "benchmark_model": benchmark_model.read,
@@ -64,7 +64,7 @@ def import_run(source: str, layer_info: str | None = None) -> Profile:
     """`source` is a path, a published run's name, or `-` for standard input."""
     if source.startswith(published.PREFIX):
         return replace(published.load(source), id=None)
-    name = "standard input" if source == "-" else str(expanded(source))
+    name = "standard input" if source == "-" else str(expand_user(source))
     with suppress(MemoryError):  # The error is made outside, once the memory has been let go.
         return _with_layer_info(source, layer_info) if layer_info else _import_file(source, name)
     raise RunError(
@@ -79,10 +79,10 @@ def _with_layer_info(*sources: str) -> Profile:
     def text_of(source: str) -> str:
         if source == "-":
             return _text_of(cast(BufferedIOBase, sys.stdin.buffer), "standard input") or ""
-        with open_unpacked(path := expanded(source), _KNOWN) as stream:
+        with open_unpacked(path := expand_user(source), _KNOWN) as stream:
             return _text_of(stream, str(path), path.stat().st_size) or ""
 
-    texts = [(text_of(source), str(expanded(source))) for source in sources]
+    texts = [(text_of(source), str(expand_user(source))) for source in sources]
     texts.sort(key=lambda pair: '"Layers"' in pair[0][:1000])  # The layer information goes last.
     (profile, name), (layers, _) = texts
     lines = lines_of(profile)
@@ -95,7 +95,7 @@ def _with_layer_info(*sources: str) -> Profile:
 
 
 def _import_file(source: str, name: str) -> Profile:
-    path = expanded(source)
+    path = expand_user(source)
     if source == "-":
         text = _text_of(cast(BufferedIOBase, sys.stdin.buffer), name)
     elif _is_archive(path):

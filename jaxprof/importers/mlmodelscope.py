@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jaxprof.importers import doubts
-from jaxprof.importers.reading import Reading, layer, numbered, with_input
-from jaxprof.importers.text import NUMBER, Line, integer_fact, number, table
+from jaxprof.importers.reading import Reading, layer, number_rows, with_input
+from jaxprof.importers.text import NUMBER, TextLine, integer_fact, number, table
 from jaxprof.results.profile import Case, parse_shape
 from jaxprof.results.timing import Timing
 
@@ -20,7 +20,7 @@ _ROWS = (
 )
 
 
-def read(lines: Sequence[Line]) -> Reading | None:
+def read(lines: Sequence[TextLine]) -> Reading | None:
     first = next((at for at, line in enumerate(lines) if line.match(_HEADER)), None)
     if first is None:
         return None
@@ -36,7 +36,9 @@ def read(lines: Sequence[Line]) -> Reading | None:
         timing = Timing(mean_ms=round(to_ms * number(time.strip('"')), 6))
         shaped = replace(layer(name, kind, timing), input_shapes=[parse_shape(shape)])
         rows[int(index[:12]), place] = shaped
-    ordered = numbered([rows[key] for key in sorted(rows)])  # The page can be sorted by any column.
+    ordered = number_rows(
+        [rows[key] for key in sorted(rows)]
+    )  # The page can be sorted by any column.
     case = Case(
         ordered,
         runtime="mlmodelscope",

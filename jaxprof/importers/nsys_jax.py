@@ -6,7 +6,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxprof.attribution.events import Event, Trace
+from jaxprof.attribution.events import KernelEvent, Trace
 from jaxprof.errors import RequestError
 from jaxprof.importers.archive import Archive, open_archive
 from jaxprof.importers.traced_job import run_of
@@ -112,7 +112,7 @@ def _ranges(archive: Archive, name: str) -> Iterator[tuple[tuple[int, int], _Ran
             yield (process, number), _Range(text, start, end, parent, (process, thread))
 
 
-def _events(ranges: Mapping[tuple[int, int], _Range]) -> dict[_Thread, list[Event]]:
+def _events(ranges: Mapping[tuple[int, int], _Range]) -> dict[_Thread, list[KernelEvent]]:
     """An event for each thunk, which is what XLA runs for an instruction."""
     names = {each.name for each in ranges.values()}
     modules = {name: found for name in names if (found := _MODULE.fullmatch(name))}
@@ -123,7 +123,7 @@ def _events(ranges: Mapping[tuple[int, int], _Range]) -> dict[_Thread, list[Even
         around_key = key[0], each.parent or -1
         if each.name in thunks and (holder := ranges.get(around_key)):
             left_out.add(key if holder.name == each.name else around_key)
-    events: dict[_Thread, list[Event]] = {}
+    events: dict[_Thread, list[KernelEvent]] = {}
     for key, each in ranges.items():
         if each.name not in thunks or key in left_out:
             continue
@@ -134,7 +134,7 @@ def _events(ranges: Mapping[tuple[int, int], _Range]) -> dict[_Thread, list[Even
         # The autotuner's trials have no program, and neither has a call that began too early.
         if module := modules.get(around.name):
             name, start, end = thunks[each.name], 1000 * each.start_ns, 1000 * each.end_ns
-            event = Event(
+            event = KernelEvent(
                 name=name,
                 start=start,
                 end=end,
@@ -149,8 +149,8 @@ def _events(ranges: Mapping[tuple[int, int], _Range]) -> dict[_Thread, list[Even
 
 
 def _by_device(
-    by_thread: Mapping[_Thread, list[Event]], launchers: Mapping[_Thread, int]
-) -> dict[str, list[Event]]:
+    by_thread: Mapping[_Thread, list[KernelEvent]], launchers: Mapping[_Thread, int]
+) -> dict[str, list[KernelEvent]]:
     """Sorts the events by GPU. Each GPU has a thread that launches its work.
 
     A program for one GPU is launched by the thread that called it, and is given to the first GPU.
@@ -159,7 +159,7 @@ def _by_device(
     if not numbers:
         others = sorted((process, own) for process, own in by_thread if own != process)
         numbers = {thread: number for number, thread in enumerate(others)}
-    events: dict[str, list[Event]] = {}
+    events: dict[str, list[KernelEvent]] = {}
     for thread, own in by_thread.items():
         device = f"gpu:{numbers.get(thread, min(numbers.values(), default=0))}"
         events.setdefault(device, []).extend(own)

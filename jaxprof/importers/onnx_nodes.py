@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from jaxprof.importers.reading import Reading, doubt, layer, numbered, with_input
-from jaxprof.importers.text import NUMBER, Line, matches, number, sections, table
+from jaxprof.importers.reading import Reading, doubt, layer, number_rows, with_input
+from jaxprof.importers.text import NUMBER, TextLine, matches, number, sections, table
 from jaxprof.results.profile import Case, parse_shape
 from jaxprof.results.timing import Timing
 
@@ -14,7 +14,7 @@ _TOTAL = rf"Average total time over (\d{{1,9}}) runs.*: ({NUMBER}) ?ms"
 _ROW = rf"Node ['‘’](.+)['’]: ({NUMBER}) ?ms"  # noqa: RUF001 - as a word processor sets them
 
 
-def read(lines: Sequence[Line]) -> Reading | None:
+def read(lines: Sequence[TextLine]) -> Reading | None:
     parts = sections(lines, _HEADER)
     above = lines[: len(lines) - sum(map(len, parts))]
     cases, sizes = [], []
@@ -30,7 +30,7 @@ def read(lines: Sequence[Line]) -> Reading | None:
             layer(r[1], None, Timing(mean_ms=number(r[2]), samples=samples)) for r in found.rows
         ]
         whole = Timing(mean_ms=number(total[2]), samples=samples) if total else Timing()
-        case = Case(numbered(rows), runtime="onnx", tool="ONNX node timings", whole_model=whole)
+        case = Case(number_rows(rows), runtime="onnx", tool="ONNX node timings", whole_model=whole)
         shape = parse_shape(header.text)
         cases.append(with_input(case, shape))
         sizes.append(math.prod(shape))

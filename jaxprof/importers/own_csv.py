@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jaxprof.errors import RequestError, first_few
-from jaxprof.importers.reading import Reading, doubt, numbered, path_of
-from jaxprof.importers.text import Line
-from jaxprof.results.adding_up import ROW_COLUMNS
+from jaxprof.importers.reading import Reading, doubt, number_rows, path_of
+from jaxprof.importers.text import TextLine
 from jaxprof.results.communication import Mesh, MeshDevice
 from jaxprof.results.csv_columns import (
     CASE_COLUMNS,
@@ -20,6 +19,7 @@ from jaxprof.results.csv_columns import (
     unescape_formula,
 )
 from jaxprof.results.profile import BACKWARD, FORWARD, WAITING_ROWS, Case, Notice, Row
+from jaxprof.results.row_fields import ROW_COLUMNS
 
 # The columns that are read. The others are worked out again, or need what a CSV lacks.
 _CELLS = {
@@ -56,7 +56,7 @@ class _Record:
     unread_columns: list[str]  # Their cells hold no number, so their values are unknown.
 
 
-def read(lines: Sequence[Line]) -> Reading | None:
+def read(lines: Sequence[TextLine]) -> Reading | None:
     header = _find_header(lines)
     if header is None:
         return None
@@ -84,7 +84,7 @@ def read(lines: Sequence[Line]) -> Reading | None:
     return Reading(cases, inside, is_partial=is_partial)
 
 
-def explain_absence(lines: Sequence[Line]) -> None:
+def explain_absence(lines: Sequence[TextLine]) -> None:
     """Raises RequestError for jaxprof's own header without a column that is needed."""
     for line in lines[:50]:
         for delimiter in _DELIMITERS:
@@ -108,7 +108,7 @@ def _lacking_columns(names: set[str]) -> RequestError:
 # From lines to cells
 
 
-def _find_header(lines: Sequence[Line]) -> _Header | None:
+def _find_header(lines: Sequence[TextLine]) -> _Header | None:
     for position, line in enumerate(lines):
         if "layer" not in line.text.lower():
             continue
@@ -131,17 +131,17 @@ def _split_cells(text: str, delimiter: str) -> list[str]:
         return [text]
 
 
-def _split_rows(lines: Sequence[Line], header: _Header) -> Iterator[tuple[Line, list[str]]]:
+def _split_rows(lines: Sequence[TextLine], header: _Header) -> Iterator[tuple[TextLine, list[str]]]:
     """The first line of each row below the header, with the row's cells."""
     start = header.position + 1
     while start < len(lines):
         count = _count_lines_of_row(lines[start : start + _MOST_LINES_OF_A_ROW], header)
         text = " ".join(line.text for line in lines[start : start + count])
-        yield Line(lines[start].number, text), _split_cells(text, header.delimiter)
+        yield TextLine(lines[start].number, text), _split_cells(text, header.delimiter)
         start += count
 
 
-def _count_lines_of_row(lines: Sequence[Line], header: _Header) -> int:
+def _count_lines_of_row(lines: Sequence[TextLine], header: _Header) -> int:
     """A quoted cell may go on over several lines. A stray quote spoils only its own line."""
     for count in range(1, len(lines) + 1):
         text = " ".join(line.text for line in lines[:count])
@@ -164,7 +164,7 @@ def _by_name(cells: Sequence[str], header: _Header) -> dict[str, str]:
 # From cells to values
 
 
-def _has_decimal_commas(body: Sequence[tuple[Line, list[str]]], header: _Header) -> bool:
+def _has_decimal_commas(body: Sequence[tuple[TextLine, list[str]]], header: _Header) -> bool:
     for _, cells in body:
         for name, cell in zip(header.names, cells, strict=False):
             # Three digits after a comma could be thousands.
@@ -175,7 +175,7 @@ def _has_decimal_commas(body: Sequence[tuple[Line, list[str]]], header: _Header)
     return not any(re.search(r";\d+\.\d+;", line.text) for line, _ in body)
 
 
-def _parse_record(line: Line, cells: Mapping[str, str], has_decimal_commas: bool) -> _Record:
+def _parse_record(line: TextLine, cells: Mapping[str, str], has_decimal_commas: bool) -> _Record:
     """Raises ValueError for a garbled time, name or direction. Other such cells are unknown."""
     values: dict[str, object] = dict.fromkeys(_CELLS)
     unread_columns = []
@@ -232,7 +232,7 @@ def _make_case(records: Sequence[_Record]) -> Case:
         for record in records
     ]
     case = Case(
-        rows=numbered(sorted(rows, key=lambda row: row.index)),
+        rows=number_rows(sorted(rows, key=lambda row: row.index)),
         notes=["A CSV has no samples, kernels or peaks. --format json keeps the whole run."],
         warnings=list(_warnings(records)),
         **read_fields(records[0].values, CASE_COLUMNS),

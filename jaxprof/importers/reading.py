@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from jaxprof.importers.text import Line
+from jaxprof.importers.text import TextLine
 from jaxprof.results.profile import FORWARD, Case, Notice, Row, format_shape
 from jaxprof.results.timing import Timing
 from jaxprof.results.warning_codes import WarningCode
@@ -14,7 +14,7 @@ from jaxprof.results.warning_codes import WarningCode
 @dataclass(frozen=True)
 class Reading:
     cases: list[Case]
-    unread: list[Line] = field(default_factory=list)  # the lines of a table that are no rows
+    unread: list[TextLine] = field(default_factory=list)  # the lines of a table that are no rows
     model: str | None = None
     machine: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
@@ -35,7 +35,7 @@ def path_of(name: str) -> list[str]:
     return [part for part in name.split("/") if part] or [name]
 
 
-def numbered(rows: Sequence[Row]) -> list[Row]:
+def number_rows(rows: Sequence[Row]) -> list[Row]:
     """Gives each row its index, and adds #2, #3 and so on to a name that repeats."""
     counts: Counter[tuple[str, str]] = Counter()
     taken, result = {row.key for row in rows}, []

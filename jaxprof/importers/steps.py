@@ -5,29 +5,29 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from jaxprof.attribution.events import Event
-from jaxprof.attribution.hlo import Program
-from jaxprof.attribution.losses import Expectation, fullest
-from jaxprof.attribution.tally import Joined, join, span_of
+from jaxprof.attribution.events import KernelEvent
+from jaxprof.attribution.hlo import HloProgram
+from jaxprof.attribution.losses import Expectation, most_complete_calls
+from jaxprof.attribution.tally import JoinedEvents, join, span_of
 
 
 @dataclass(frozen=True)
 class TracedSteps:
     """Each step is one call. Where calls cannot be told apart, one step holds every event."""
 
-    steps: dict[int, list[Joined]]  # by the call's number, without the calls that lack events
+    steps: dict[int, list[JoinedEvents]]  # by the call's number, without the calls that lack events
     calls: int | None  # None if calls cannot be told apart
     incomplete: int = 0
 
-    def events(self) -> Iterator[Event]:
+    def events(self) -> Iterator[KernelEvent]:
         return (event for step in self.steps.values() for each in step for event, _ in each)
 
 
 def find_steps(
-    events: Sequence[Event], programs: Mapping[int, Program]
+    events: Sequence[KernelEvent], programs: Mapping[int, HloProgram]
 ) -> dict[int | None, TracedSteps]:
     """The steps of each program, by its ID. The key None has what ran outside every call."""
-    executions: dict[int, list[Joined]] = defaultdict(list)
+    executions: dict[int, list[JoinedEvents]] = defaultdict(list)
     for program_id, execution in _executions(events, programs):
         executions[program_id].append(join(execution, programs.get(program_id)))
     found: dict[int | None, TracedSteps] = {
@@ -40,7 +40,7 @@ def find_steps(
     return found
 
 
-def _steps_of(executions: list[Joined], program: Program | None) -> TracedSteps:
+def _steps_of(executions: list[JoinedEvents], program: HloProgram | None) -> TracedSteps:
     executions.sort(key=lambda execution: execution[0][0].launched)
     first = executions[0][0][0]
     whole: Sequence[int] = []
@@ -50,7 +50,7 @@ def _steps_of(executions: list[Joined], program: Program | None) -> TracedSteps:
         calls = [expected.counts_of(Counter(source for _, source in each)) for each in executions]
         # In a GPU's xplane, calls in a row of a lone library call look like one with more kernels.
         is_lone = len(expected.regular) == 1 and first.run_id is None
-        places = range(len(calls)) if is_lone else fullest(calls)
+        places = range(len(calls)) if is_lone else most_complete_calls(calls)
         whole = [place for place in places if not calls[place].missing]
         incomplete, lengths = len(executions) - len(whole), set(map(len, executions))
         if is_lone and max(lengths) > 1 and (len(lengths) > 1 or len(executions) == 1):
@@ -64,18 +64,18 @@ def _steps_of(executions: list[Joined], program: Program | None) -> TracedSteps:
     )
 
 
-def _split_lone_call(execution: Joined) -> list[Joined]:
+def _split_lone_call(execution: JoinedEvents) -> list[JoinedEvents]:
     """A lone library call's kernels may be several executions, whose gaps are not idle time."""
     is_lone = len({source for _, source in execution}) == 1
     return [[pair] for pair in execution] if is_lone else [execution]
 
 
 def _executions(
-    events: Sequence[Event], programs: Mapping[int, Program]
-) -> Iterator[tuple[int, list[Event]]]:
+    events: Sequence[KernelEvent], programs: Mapping[int, HloProgram]
+) -> Iterator[tuple[int, list[KernelEvent]]]:
     """Splits the events into executions. Without run IDs, a repeated instruction starts one."""
-    numbered: dict[tuple[int, int], list[Event]] = defaultdict(list)
-    current: dict[int, tuple[list[Event], set[str]]] = {}
+    numbered: dict[tuple[int, int], list[KernelEvent]] = defaultdict(list)
+    current: dict[int, tuple[list[KernelEvent], set[str]]] = {}
     once = {
         key: {each.name: each.opcode for each, times in program.launched() if times == 1}
         for key, program in programs.items()
@@ -102,10 +102,12 @@ def _executions(
     yield from ((key, found) for (key, _), found in numbered.items())
 
 
-def _add_strays_to_steps(steps: Sequence[list[Joined]], strays: Sequence[Joined]) -> list[Joined]:
+def _add_strays_to_steps(
+    steps: Sequence[list[JoinedEvents]], strays: Sequence[JoinedEvents]
+) -> list[JoinedEvents]:
     """Adds each stray copy to the step during which it ran, and gives the strays that are left."""
     ordered = sorted(((span_of(step[0]), step) for step in steps), key=lambda pair: pair[0])
-    starts, outside = [span[0] for span, _ in ordered], list[Joined]()
+    starts, outside = [span[0] for span, _ in ordered], list[JoinedEvents]()
     for stray in strays:
         start = stray[0][0].start
         at = bisect.bisect(starts, start) - 1

@@ -36,7 +36,7 @@ _LOG_PREFIX = re.compile(rf"(?:\s*(?:{'|'.join(_LOG_PREFIXES)})){{1,6}}")
 
 
 @dataclass(frozen=True)
-class Line:
+class TextLine:
     number: int
     text: str
 
@@ -65,14 +65,14 @@ def is_binary(text: str) -> bool:
     return len(_CONTROL.findall(text[:4000])) > 2
 
 
-def lines_of(text: str) -> list[Line]:
+def lines_of(text: str) -> list[TextLine]:
     """The lines that are not blank, each without the prefix that a logger gave it."""
     text = _ODD_SPACE.sub(" ", _INVISIBLE.sub("", text))
     lines = []
     for number, line in enumerate(re.split(r"\r*\n|\r", text), start=1):
         prefix = _LOG_PREFIX.match(line[:_LONGEST_ROW])
         if line := line[prefix.end() if prefix else 0 :].strip():
-            lines.append(Line(number, line))
+            lines.append(TextLine(number, line))
     return lines
 
 
@@ -80,37 +80,37 @@ def number(text: str) -> float:
     return float(text.replace(",", "."))
 
 
-def matches(lines: Sequence[Line], pattern: str) -> Iterator[re.Match[str]]:
+def matches(lines: Sequence[TextLine], pattern: str) -> Iterator[re.Match[str]]:
     return filter(None, (line.match(pattern) for line in lines))
 
 
-def fact(lines: Sequence[Line], pattern: str) -> str | None:
+def fact(lines: Sequence[TextLine], pattern: str) -> str | None:
     """The pattern's group, from the first line that matches."""
     return next((found[1] for found in matches(lines, pattern)), None)
 
 
-def integer_fact(lines: Sequence[Line], pattern: str) -> int | None:
+def integer_fact(lines: Sequence[TextLine], pattern: str) -> int | None:
     digits = fact(lines, pattern)
     return None if digits is None else int(digits)
 
 
-def sections(lines: Sequence[Line], start: str) -> list[Sequence[Line]]:
+def sections(lines: Sequence[TextLine], start: str) -> list[Sequence[TextLine]]:
     """Each section runs from a line that matches `start` up to the next such line."""
     starts = [at for at, line in enumerate(lines) if line.match(start)]
     return [lines[first:end] for first, end in pairwise([*starts, len(lines)])]
 
 
-def until(lines: Sequence[Line], end: str) -> Sequence[Line]:
+def until(lines: Sequence[TextLine], end: str) -> Sequence[TextLine]:
     return lines[: next((at for at, line in enumerate(lines) if line.match(end)), len(lines))]
 
 
 @dataclass(frozen=True)
 class TextTable:
     rows: list[re.Match[str]]
-    unread: list[Line]
+    unread: list[TextLine]
 
 
-def table(lines: Sequence[Line], row: str, resembles: str) -> TextTable:
+def table(lines: Sequence[TextLine], row: str, resembles: str) -> TextTable:
     """Reads the lines below a header. Past the last row, only lines like rows count as unread."""
     found = [line.match(row) for line in lines]
     end = max((at for at, each in enumerate(found) if each), default=0)

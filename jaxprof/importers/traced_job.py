@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from jaxprof.attribution.events import Trace
-from jaxprof.attribution.hlo import Program
+from jaxprof.attribution.hlo import HloProgram
 from jaxprof.importers.steps import find_steps
 from jaxprof.importers.traced_program import DeviceProgram, cases_of
 from jaxprof.protos import DecodeError, HloProto
@@ -18,7 +18,7 @@ from jaxprof.version import __version__
 def run_of(traces: Sequence[Trace], source: Path, name: str, notes: Sequence[str]) -> Profile:
     """`name` is the run's name if no program has a name."""
     groups: dict[tuple[Hashable, str], list[DeviceProgram]] = {}
-    programs: dict[Hashable, Program] = {}
+    programs: dict[Hashable, HloProgram] = {}
     for trace in traces:
         for identity, part in _parts_of(trace, programs):
             groups.setdefault((identity, part.device.partition(":")[0]), []).append(part)
@@ -60,7 +60,7 @@ def _peers(parts: list[DeviceProgram]) -> list[list[DeviceProgram]]:
 
 
 def _parts_of(
-    trace: Trace, known: dict[Hashable, Program]
+    trace: Trace, known: dict[Hashable, HloProgram]
 ) -> Iterator[tuple[Hashable, DeviceProgram]]:
     """Each program on each device, with an identity that holds on every host, as IDs do not."""
     ran = {event.program_id for events in trace.events.values() for event in events}
@@ -69,11 +69,11 @@ def _parts_of(
         for complaint in trace.complaints[:3]
     ]
     identities: dict[int | None, Hashable] = {None: None}
-    programs: dict[int, Program] = {}
+    programs: dict[int, HloProgram] = {}
     alike: Counter[Hashable] = Counter()
     for key in sorted(key for key in trace.hlo if key in ran):
         try:
-            program = Program(HloProto.FromString(trace.hlo[key]).hlo_module)
+            program = HloProgram(HloProto.FromString(trace.hlo[key]).hlo_module)
         except (DecodeError, ValueError):
             message = f"The HLO of program {key} is damaged, so its kernels have no layers."
             warnings.append(Notice("damaged-hlo", message, "Copy the trace again."))

@@ -5,19 +5,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from jaxprof.analysis.trust import doubtful_credit
-from jaxprof.attribution.breakdown import Part, break_down, timeline_of, with_hosts
+from jaxprof.attribution.breakdown import InModelPart, break_down, timeline_of, with_hosts
 from jaxprof.attribution.command_buffers import is_command_buffer
-from jaxprof.attribution.credit import Credit, Credits, credit_each
-from jaxprof.attribution.devices import Load, find_straggler, mesh_device, with_waits
-from jaxprof.attribution.events import Event, Trace
-from jaxprof.attribution.hlo import Instruction, Program
+from jaxprof.attribution.credit import Credits, KernelCredit, credit_each
+from jaxprof.attribution.devices import DeviceLoad, find_straggler, mesh_device, with_waits
+from jaxprof.attribution.events import KernelEvent, Trace
+from jaxprof.attribution.hlo import HloProgram, Instruction
 from jaxprof.attribution.tally import KernelSource, Stray, Tally, tally_each
-from jaxprof.attribution.traffic import large_ones, with_silent_rows
+from jaxprof.attribution.traffic import large_replicated_arrays, with_silent_rows
 from jaxprof.importers.scope_names import ScopeLabel, ScopeNames
 from jaxprof.importers.steps import TracedSteps
 from jaxprof.results import stats
 from jaxprof.results.communication import Mesh
-from jaxprof.results.file_format.unstated_method import with_method
+from jaxprof.results.file_format.upgrading import with_method
 from jaxprof.results.profile import (
     BACKWARD,
     FORWARD,
@@ -50,7 +50,7 @@ _Tallies = dict[DeviceProgram, dict[int, Tally]]  # by the call's number
 
 
 def cases_of(
-    parts: Sequence[DeviceProgram], program: Program | None, is_outside: bool
+    parts: Sequence[DeviceProgram], program: HloProgram | None, is_outside: bool
 ) -> list[Case]:
     """`is_outside` says that these kernels ran beside a trace's programs, and in none of them."""
     tallies = {
@@ -63,7 +63,7 @@ def cases_of(
         for part, call in zip(together, calls, strict=True):
             tallies[part][number] = call
     last = find_straggler(
-        [[Load.of(tallies[part][number]) for part in together] for number in shared]
+        [[DeviceLoad.of(tallies[part][number]) for part in together] for number in shared]
     )
     sources = dict.fromkeys(
         x for own in tallies.values() for call in own.values() for x in call.times
@@ -77,7 +77,7 @@ def cases_of(
     if devices > 1:
         mesh = Mesh(shares_cores=parts[0].device.startswith("cpu") and _share_a_host(parts))
     if mesh and program:
-        replicated = large_ones(program.replicated, program.argument_bytes)
+        replicated = large_replicated_arrays(program.replicated, program.argument_bytes)
         mesh = replace(mesh, axes=program.mesh, replicated=replicated)
 
     cases = []
@@ -101,7 +101,7 @@ def cases_of(
         case = replace(case, notes=notes, devices=devices)
         if mesh and case.tracing:
             lags = last is not None and part is together[last]
-            loads = list(map(Load.of, own.values()))
+            loads = list(map(DeviceLoad.of, own.values()))
             member = mesh_device(part.device, loads, case.tracing.timeline, lags)
             tracing, rows = replace(case.tracing, timeline=[]), case.rows
             rows = with_silent_rows(rows) if program else rows
@@ -122,18 +122,22 @@ def _share_a_host(parts: Sequence[DeviceProgram]) -> bool:
     return len({id(part.trace) for part in parts}) < len(parts)
 
 
-def _by_operation(source: KernelSource) -> Credit[ScopeLabel]:
+def _by_operation(source: KernelSource) -> KernelCredit[ScopeLabel]:
     """With no HLO at all, a kernel's row is what the trace calls its operation."""
     assert isinstance(source, Stray)
     label = ScopeLabel(FORWARD, (), source.operation or source.name)
-    return Credit(bracket=LAYOUT_ROW) if source.is_copy else Credit(label, members={label: 1})
+    return (
+        KernelCredit(bracket=LAYOUT_ROW)
+        if source.is_copy
+        else KernelCredit(label, members={label: 1})
+    )
 
 
 def _case(
     part: DeviceProgram,
     tallies: Mapping[int, Tally],
     all_credits: Credits[ScopeLabel],
-    program: Program | None,
+    program: HloProgram | None,
     timeline_call: int,
     origin: int,
 ) -> Case:
@@ -197,7 +201,7 @@ def _with_costs(rows: Sequence[Row], part: DeviceProgram) -> list[Row]:
     ]
 
 
-def _row(index: int, label: ScopeLabel, part: Part, shared_kind: str | None) -> Row:
+def _row(index: int, label: ScopeLabel, part: InModelPart, shared_kind: str | None) -> Row:
     row = Row(
         index=index,
         layer=label.name,
@@ -210,7 +214,7 @@ def _row(index: int, label: ScopeLabel, part: Part, shared_kind: str | None) -> 
     return part.added_to(row)
 
 
-def _kind_by_kernels(part: Part) -> str:
+def _kind_by_kernels(part: InModelPart) -> str:
     """A convolution or a matmul if the row has any, or else the operation that computes longest."""
     time_by_operation: Counter[str] = Counter()
     for kernel in part.kernels:
@@ -224,7 +228,7 @@ def _kind_by_kernels(part: Part) -> str:
 
 
 def _notes_on_names(
-    part: DeviceProgram, program: Program | None, names: ScopeNames, is_outside: bool
+    part: DeviceProgram, program: HloProgram | None, names: ScopeNames, is_outside: bool
 ) -> Iterator[str]:
     if part.only_copies:
         yield (
@@ -258,7 +262,7 @@ def _notes_on_steps(part: DeviceProgram, tallies: _Tallies) -> Iterator[str]:
         )
 
 
-def _warnings(events: Sequence[Event], found: TracedSteps) -> Iterator[Notice]:
+def _warnings(events: Sequence[KernelEvent], found: TracedSteps) -> Iterator[Notice]:
     if any(map(is_command_buffer, events)):
         yield Notice(
             "command-buffers",

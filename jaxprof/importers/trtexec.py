@@ -7,9 +7,9 @@ from typing import Any
 
 from jaxprof.errors import RequestError
 from jaxprof.importers import doubts, trtexec_layers
-from jaxprof.importers.reading import Reading, layer, numbered
-from jaxprof.importers.text import NUMBER, Line, fact, matches, number, sections, table, until
-from jaxprof.results.decoding import decode
+from jaxprof.importers.reading import Reading, layer, number_rows
+from jaxprof.importers.text import NUMBER, TextLine, fact, matches, number, sections, table, until
+from jaxprof.results.file_format.records import decode
 from jaxprof.results.profile import LAYOUT_KIND, Case, Row
 from jaxprof.results.timing import Timing
 
@@ -22,7 +22,7 @@ _NAME_LAST = r"Time\(ms\) Avg\.\(ms\) Median\(ms\) Time\(%\) Layer"
 _HOW_TO_PROFILE = "trtexec --dumpProfile --separateProfileRun, or --exportProfile=FILE"
 
 
-def read(lines: Sequence[Line]) -> Reading | None:
+def read(lines: Sequence[TextLine]) -> Reading | None:
     text = "\n".join(line.text for line in lines)
     found = _read_exported(text, lines) if '"averageMs"' in text else _read_printed(lines)
     if not (found and (layers := trtexec_layers.layers_in(text, lines))):
@@ -32,7 +32,7 @@ def read(lines: Sequence[Line]) -> Reading | None:
     )
 
 
-def explain_absence(lines: Sequence[Line]) -> None:
+def explain_absence(lines: Sequence[TextLine]) -> None:
     """Raises RequestError for a file of this tool that has no profile."""
     if any(matches(lines, r"&&&& FAILED TensorRT\.trtexec.*")):
         reason = fact(lines, r"(?i)(?!&&&&)(.*\b(?:error|failed|could not|cannot)\b.*)")
@@ -49,7 +49,7 @@ def explain_absence(lines: Sequence[Line]) -> None:
         raise RequestError(cause, f"Run {_HOW_TO_PROFILE}.")
 
 
-def _read_printed(lines: Sequence[Line]) -> Reading | None:
+def _read_printed(lines: Sequence[TextLine]) -> Reading | None:
     header, cases, unread = f"{_NAME_FIRST}|{_NAME_LAST}", [], []
     for log in (until(lines, "&&&& RUNNING.*"), *sections(lines, "&&&& RUNNING.*")):
         counts = [int(found[1]) for found in matches(log, _TITLE)]
@@ -60,7 +60,7 @@ def _read_printed(lines: Sequence[Line]) -> Reading | None:
     return Reading(cases, unread) if cases else None
 
 
-def _printed_case(section: Sequence[Line], samples: int | None) -> tuple[Case, list[Line]]:
+def _printed_case(section: Sequence[TextLine], samples: int | None) -> tuple[Case, list[TextLine]]:
     names = ["total", "mean", "median", "percent"]
     if "Median" not in section[0].text:
         names.remove("median")
@@ -82,14 +82,14 @@ def _printed_case(section: Sequence[Line], samples: int | None) -> tuple[Case, l
     return _case_of(rows, [number(each["percent"]) for each in found.rows]), found.unread
 
 
-def _whole_model(log: Sequence[Line]) -> Timing:
+def _whole_model(log: Sequence[TextLine]) -> Timing:
     """The whole model's time, which only a run with --separateProfileRun has."""
     pattern = rf"GPU Compute Time: .*mean = ({NUMBER}) ms, median = ({NUMBER}) ms.*"
     found = next(matches(log, pattern), None)
     return Timing(number(found[2]), mean_ms=number(found[1])) if found else Timing()
 
 
-def _read_exported(text: str, lines: Sequence[Line]) -> Reading | None:
+def _read_exported(text: str, lines: Sequence[TextLine]) -> Reading | None:
     braces = [line for line in lines for _ in range(line.text.count("{"))]
     cases, unread, end, passed = [], [], 0, 0
     while start := _START.search(text, end):
@@ -121,7 +121,7 @@ def _case(entries: Sequence[Any]) -> tuple[Case, list[int]]:
 
 def _case_of(rows: Sequence[Row], percentages: Sequence[float]) -> Case:
     return Case(
-        numbered(rows),
+        number_rows(rows),
         device="gpu",
         runtime="tensorrt",
         tool="trtexec",

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxprof.errors import RequestError, plural
-from jaxprof.importers.reading import doubt, layer, numbered, path_of, with_input
-from jaxprof.importers.text import Line
-from jaxprof.results.decoding import decode
+from jaxprof.importers.reading import doubt, layer, number_rows, path_of, with_input
+from jaxprof.importers.text import TextLine
+from jaxprof.results.file_format.records import decode
 from jaxprof.results.profile import LAYOUT_KIND, Case, Kernel, Row
 
 START = re.compile(r'\{\s*"Layers"\s*:')
@@ -24,7 +24,7 @@ class LayerInfo:
     nodes: list[str]
 
 
-def json_at(text: str, start: int, lines: Sequence[Line]) -> tuple[Any, int]:
+def json_at(text: str, start: int, lines: Sequence[TextLine]) -> tuple[Any, int]:
     advice = "Fix that line, or copy the file again."
     try:
         # TensorRT leaves control characters in its strings.
@@ -36,7 +36,7 @@ def json_at(text: str, start: int, lines: Sequence[Line]) -> tuple[Any, int]:
         raise RequestError("This trtexec file is not valid JSON.", advice) from error
 
 
-def layers_in(text: str, lines: Sequence[Line]) -> dict[str, LayerInfo]:
+def layers_in(text: str, lines: Sequence[TextLine]) -> dict[str, LayerInfo]:
     if not (start := START.search(text)):
         return {}
     entries, found = json_at(text, start.start(), lines)[0]["Layers"], {}
@@ -73,7 +73,7 @@ def add_layer_info(case: Case, layers: Mapping[str, LayerInfo]) -> Case:
         message = f"The layer information lacks {plural(lacking, 'layer')} of the profile."
         warnings.append(doubt("layers-differ", message, "Export both from the same engine."))
     shape = next(iter(rows[0].input_shapes), []) if rows else []
-    case = replace(case, rows=numbered(rows), warnings=warnings)
+    case = replace(case, rows=number_rows(rows), warnings=warnings)
     return with_input(case, shape if len(shape) > 1 else None)
 
 

@@ -12,7 +12,7 @@ from jaxprof.job.saving import JobSaver
 from jaxprof.own_imports import OwnImports
 from jaxprof.reports.render import render_profile
 from jaxprof.reports.terminal.messages import say, screen_of, show_warnings
-from jaxprof.results.masking import masked
+from jaxprof.results.masking import mask_profile
 from jaxprof.results.profile import Profile
 
 
@@ -53,7 +53,7 @@ def recorded_block(options: JobOptions) -> Iterator[Profile]:
         with OwnImports():
             if profile:  # The caller has had the run since the block began.
                 profile = replace(profile, partial=profile.partial or has_failed)
-                vars(run).update(vars(masked(saver.save_last(profile))))
+                vars(run).update(vars(mask_profile(saver.save_last(profile))))
             for problem in (*recording.problems, *saver.problems):
                 say("warning", problem.cause, problem.fix)
             if profile:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import jax
 
-from jaxprof.job.ledger import Ledger
-from jaxprof.job.stacks import StackSample, place_of
+from jaxprof.job.timing.ledger import Ledger
+from jaxprof.job.timing.stacks import StackSample, place_of
 from jaxprof.job.watcher import Watcher
-from jaxprof.results.job import FETCH, PYTHON, UNPLACED, JobPart, Line, Phase, Place
+from jaxprof.results.job import FETCH, PYTHON, UNPLACED, JobPart, Phase, SourceLine, SourceLocation
 
 _MOST_LINES = 200
 # These calls wait for the device in C++, where no stack shows the wait.
@@ -67,7 +67,7 @@ def _phases(ledger: Ledger, watcher: Watcher) -> list[Phase]:
     ]
 
 
-def _lines(ledger: Ledger, step_places: Container[Place]) -> Iterator[Line]:
+def _lines(ledger: Ledger, step_places: Container[SourceLocation]) -> Iterator[SourceLine]:
     by_stack: dict[StackSample, _LineTimes] = defaultdict(_LineTimes)
     for category, time_ms, in_steps_ms in ledger.categories():
         if category.stack is None:
@@ -84,7 +84,7 @@ def _lines(ledger: Ledger, step_places: Container[Place]) -> Iterator[Line]:
             is_in_c = stack.activity == PYTHON and stack.library is None
             is_mostly_hidden = times.hidden_ms > _MOSTLY_HIDDEN * times.idle_ms
             is_fetch = is_in_c and is_mostly_hidden and _FETCHES.search(place.text)
-            yield Line(
+            yield SourceLine(
                 place=place,
                 activity=FETCH if is_fetch else stack.activity,
                 library=stack.library,

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from jaxprof.errors import RequestError
+from jaxprof.errors import RequestError, did_you_mean
+from jaxprof.results.user_input import exists
 
 # The first step compiles, and the next may do so again or still be warming up.
 DEFAULT_SKIP = 3
@@ -23,3 +25,17 @@ class JobOptions:
             raise RequestError(f"--skip cannot be {self.skip!r}.", "Give 0 or more steps.")
         if self.steps is not None and self.steps < 1:
             raise RequestError(f"--steps cannot be {self.steps}.", "Give 1 or more.")
+
+
+def check_script(script: str) -> None:
+    path = Path(script)
+    if script == "-" or exists(script):
+        return
+    if script.rstrip("0123456789.") == "python":
+        raise RequestError(
+            f"There is no script '{script}'.", "Leave out the word python: jaxprof run train.py"
+        )
+    near = did_you_mean(script, map(str, path.parent.glob("*.py")) if len(script) < 255 else ())
+    is_module = not path.suffix.startswith(".py") and script.replace(".", "").isidentifier()
+    fix = f"For a module, use: jaxprof run -m {script}" if is_module else "Give its path."
+    raise RequestError(f"There is no script '{script}'.", near + fix)

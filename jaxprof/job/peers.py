@@ -4,7 +4,7 @@ import itertools
 from contextlib import suppress
 from typing import NamedTuple
 
-from jaxprof.job.jax_hooks import distributed_state
+from jaxprof.job.hooks.jax_hooks import distributed_state
 from jaxprof.results.store import id_for_now
 
 _KEY, _TIMEOUT_MS = "jaxprof/run", 5000

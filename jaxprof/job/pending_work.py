@@ -15,7 +15,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from jaxprof.job.stacks import StackReader, module_of
+from jaxprof.job.timing.stacks import StackReader, module_of
 
 _POLL_S, _AT_REST_S, _TELL_AFTER_S = 0.05, 1.0, 3.0
 # A daemon may be a heartbeat that never ends. For the other threads, Python itself waits on.

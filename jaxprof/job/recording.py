@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from jaxprof.errors import JaxprofError, first_line
 from jaxprof.job.options import JobOptions
-from jaxprof.job.sampler import Sampler
 from jaxprof.job.signal_handlers import raise_if_from_a_handler
-from jaxprof.job.stacks import StackReader
+from jaxprof.job.timing.sampler import Sampler
+from jaxprof.job.timing.stacks import StackReader
 from jaxprof.own_imports import OwnImports
 from jaxprof.results.machine import cpu_name, process_facts, versions_in_use
 from jaxprof.results.profile import Profile

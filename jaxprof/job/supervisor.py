@@ -25,7 +25,7 @@ _NO_TABLES = "The job ended before its per-layer tables were made."
 
 
 @dataclass(frozen=True)
-class Outcome:
+class JobOutcome:
     code: int  # the exit code, or minus the signal that ended the job
     profile: Profile | None  # None if nothing was seen of JAX
     problems: list[JaxprofError]
@@ -34,7 +34,7 @@ class Outcome:
 
 def supervise(
     arguments: Sequence[str], options: JobOptions, variables: Mapping[str, str]
-) -> Outcome:
+) -> JobOutcome:
     """`arguments` are Python's, and `variables` are added to its environment."""
     with holding_signals() as mask, tempfile.TemporaryDirectory(prefix="jaxprof-") as folder:
         channel, start = Channel(folder), JobStart(options, time.monotonic())
@@ -84,7 +84,7 @@ class _Follower:
                 return
             time.sleep(_POLL_S / 4)
 
-    def finish(self, code: int, wall_s: float) -> Outcome:
+    def finish(self, code: int, wall_s: float) -> JobOutcome:
         self._has_ended.set()
         self._thread.join()
         self._read()
@@ -105,7 +105,9 @@ class _Follower:
             )
             profile = self._saver.save_last(profile)
         problems = [*report.problems, *self._saver.problems]
-        return Outcome(code=code, profile=profile, problems=problems, was_cut_short=was_cut_short)
+        return JobOutcome(
+            code=code, profile=profile, problems=problems, was_cut_short=was_cut_short
+        )
 
 
 def _describe_failure(code: int, exception: str | None) -> str:

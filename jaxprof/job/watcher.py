@@ -13,18 +13,18 @@ from typing import Any
 import jax
 
 from jaxprof.graph import internals
-from jaxprof.job.captured import CapturedCall, CapturedProgram
-from jaxprof.job.compiles import CompileLog
-from jaxprof.job.completions import Completions
-from jaxprof.job.functions import JaxprSummary, JittedFunction, JittedFunctions, StepLimit
-from jaxprof.job.jax_hooks import CompileStage, JaxHooks, is_in_callback, name_of_compiled
-from jaxprof.job.lowering import Lowering
+from jaxprof.job.hooks.jax_hooks import CompileStage, JaxHooks, is_in_callback, name_of_compiled
+from jaxprof.job.hooks.lowering import Lowering
+from jaxprof.job.hooks.user_calls import UserCall
 from jaxprof.job.peers import Peers, join_peers
-from jaxprof.job.programs import TracedPrograms, notes_on_tables
-from jaxprof.job.sampler import Sampler
-from jaxprof.job.stacks import StackReader, place_of
-from jaxprof.job.user_calls import UserCall
-from jaxprof.job.windows import TraceWindows
+from jaxprof.job.tables.captured import CapturedCall, CapturedProgram
+from jaxprof.job.tables.programs import TracedPrograms, notes_on_tables
+from jaxprof.job.tables.windows import TraceWindows
+from jaxprof.job.timing.compiles import CompileLog
+from jaxprof.job.timing.completions import Completions
+from jaxprof.job.timing.functions import JaxprSummary, JittedFunction, JittedFunctions, StepLimit
+from jaxprof.job.timing.sampler import Sampler
+from jaxprof.job.timing.stacks import StackReader, place_of
 from jaxprof.results.job import AHEAD, COMPILING, EAGER, Compile
 from jaxprof.results.machine import cpu_name
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from jaxprof.analysis.energy import check_watts
+from jaxprof.analysis.usage import check_watts
 from jaxprof.errors import RequestError
 from jaxprof.sources import notation
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from jaxprof.analysis.column_names import GROUPS
-from jaxprof.analysis.programs import main_and_minor
+from jaxprof.analysis.shown_cases import main_and_minor, with_device_means
 from jaxprof.analysis.views import View
 from jaxprof.errors import RequestError
 from jaxprof.reports.exports.chrome_trace import chrome_trace
@@ -16,18 +16,17 @@ from jaxprof.reports.job.sheets import job_sheets
 from jaxprof.reports.sheet import Note, Sheet
 from jaxprof.reports.tables.layer_sheet import layer_sheet, title_of
 from jaxprof.reports.tables.notes import about_the_run, without_tables
-from jaxprof.reports.tables.side_by_side import comparable, side_by_side
+from jaxprof.reports.tables.side_by_side import group_comparable, side_by_side
 from jaxprof.reports.terminal.layout import Screen, render_terminal
-from jaxprof.results.combining import as_shown
 from jaxprof.results.file_format.json_file import to_json
-from jaxprof.results.masking import masked
+from jaxprof.results.masking import mask_profile
 from jaxprof.results.profile import Notice, Profile
 
 _WIDE = Screen()
 
 
 def render_profile(profile: Profile, format: str, view: View, screen: Screen = _WIDE) -> str:
-    profile = masked(profile)
+    profile = mask_profile(profile)
     if format == "json":  # Always whole, so that it can be opened as a run.
         return to_json(profile)
     if format == "chrome":
@@ -50,9 +49,11 @@ def render_profile(profile: Profile, format: str, view: View, screen: Screen = _
 
 def _case_sheets(profile: Profile, view: View) -> list[tuple[Sheet, list[Notice]]]:
     """A sheet for each case, or for several side by side, with the warnings of its cases."""
-    main, minor = main_and_minor(as_shown(profile).cases)
+    main, minor = main_and_minor(with_device_means(profile).cases)
     is_one_column = len(view.columns) < 2 and GROUPS.keys().isdisjoint(view.columns)
-    groups = comparable(main) if is_one_column and not view.kernels else [[case] for case in main]
+    groups = (
+        group_comparable(main) if is_one_column and not view.kernels else [[case] for case in main]
+    )
     sheets = []
     for cases in groups:
         if len(cases) > 1:

@@ -17,7 +17,7 @@ from jaxprof.reports.sheet import Column, Note, Sheet, printable
 from jaxprof.reports.tables.layer_sheet import header
 from jaxprof.reports.tables.notes import shown_of
 from jaxprof.reports.terminal.layout import Screen, render_terminal
-from jaxprof.results.masking import masked
+from jaxprof.results.masking import mask_profile
 from jaxprof.results.tuning import FASTER, Candidate, Tuning
 
 COLUMNS = (
@@ -120,7 +120,7 @@ def _sheet(result: Tuning, shown: Sequence[Candidate]) -> Sheet:
         if each.reason:
             failures.setdefault(f"{each.verdict}: {each.reason}.", []).append(f"#{number}")
     notes = [f"{', '.join(numbers)} {text}" for text, numbers in failures.items()]
-    profile = masked(result.original)
+    profile = mask_profile(result.original)
     return Sheet(
         columns if shown else [],
         title=f"{profile.model} (partial search)" if result.partial else profile.model,

@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxprof.results.communication import Collective
 from jaxprof.results.profile import BACKWARD, ESTIMATED_SHARE, Kernel, Row, most, total
-from jaxprof.results.timing import Timing, pool_timings, summed
+from jaxprof.results.timing import Timing, pool_timings, sum_bursts
 
 Rows = Sequence[Row]
 # Takes the rows and a field's name, and gives that field's value for the rows together.
@@ -124,7 +124,7 @@ CONCATENATED = _rule(lambda lists: [item for each in lists for item in each])
 @_rule
 def sum_in_each_call(timings: list[Timing]) -> Timing:
     """The rows were timed in the same calls, so their sum in each call was measured too."""
-    return Timing.of(summed([each.bursts for each in timings if each.bursts], by_rank=False))
+    return Timing.of(sum_bursts([each.bursts for each in timings if each.bursts], by_rank=False))
 
 
 @_rule
@@ -133,7 +133,7 @@ def sum_by_rank(given: list[Timing | None]) -> Timing | None:
     if not timings:
         return None
     return replace(
-        Timing.of(summed([each.bursts for each in timings], by_rank=True)),
+        Timing.of(sum_bursts([each.bursts for each in timings], by_rank=True)),
         compile_ms=total(each.compile_ms for each in timings),
         compile_cached=timings[0].compile_cached,
         first_call_ms=total(each.first_call_ms for each in timings),

@@ -10,9 +10,8 @@ from enum import Enum, auto
 from typing import Any
 
 from jaxprof.results.communication import Mesh, parse_axes
-from jaxprof.results.deployment import Deployment
 from jaxprof.results.profile import Tracing, format_shape, parse_shape
-from jaxprof.results.resources import ASSUMED, Chip, Held, Peaks, Power
+from jaxprof.results.resources import ASSUMED, Chip, Deployment, Held, Peaks, Power
 from jaxprof.results.timing import Timing
 
 # One line of the CSV: a value for each column, which is None where the cell is empty.

@@ -24,7 +24,7 @@ STATIC, STRUCTURE = "static value", "structure"
 
 
 @dataclass(frozen=True)
-class Place:
+class SourceLocation:
     """A line of the user's code."""
 
     file: str
@@ -48,10 +48,10 @@ class Phase:
 
 
 @dataclass(frozen=True)
-class Line:
+class SourceLine:
     """The host's time in one line, with all that it calls outside the user's code."""
 
-    place: Place
+    place: SourceLocation
     activity: str
     library: str | None  # the package that the line called, if the time was spent there
     idle_ms: float  # while the device had nothing to do
@@ -62,7 +62,7 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Change:
+class ArgumentChange:
     """What differed in an argument, so that a function was compiled again."""
 
     argument: str
@@ -76,12 +76,12 @@ class Compile:
     """Tracing, lowering and compiling a function, or `count` such compiles that are alike."""
 
     function: str | None  # None for eager operations
-    place: Place | None  # of the call
+    place: SourceLocation | None  # of the call
     start_ms: float
     python_ms: float  # tracing and lowering
     xla_ms: float  # compiling, or loading from the persistent cache
     cause: str | None = None
-    changes: list[Change] = field(default_factory=list)
+    changes: list[ArgumentChange] = field(default_factory=list)
     count: int = 1
     from_cache: int = 0  # of `count`
     step: int = 0  # how many steps came before it
@@ -148,7 +148,7 @@ class JobPart:
 
     wall_ms: float
     phases: list[Phase]
-    lines: list[Line] = field(repr=False)
+    lines: list[SourceLine] = field(repr=False)
     compiles: list[Compile] = field(repr=False)
     steps: Steps | None = field(repr=False)
     # Each phase's time in equal slices of the wall time.

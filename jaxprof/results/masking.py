@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from jaxprof.results import secrets
-from jaxprof.results.job import STATIC, Change, Compile, JobPart, Place
+from jaxprof.results.job import STATIC, ArgumentChange, Compile, JobPart, SourceLocation
 from jaxprof.results.profile import Case, Profile
 from jaxprof.results.secrets import MASK
 
@@ -25,7 +25,7 @@ _DESCRIPTIONS = ("a ", "the function ")
 _PLAIN_LITERAL = re.compile(r"\W{0,3}|(b?float|u?int|complex)\d+|bool|[fiu][1248]?|[rwa]b?")
 
 
-def masked(profile: Profile, keeps_paths_of_request: bool = False) -> Profile:
+def mask_profile(profile: Profile, keeps_paths_of_request: bool = False) -> Profile:
     """`keeps_paths_of_request` leaves the home folder in the command, which --resume runs again."""
     known = secrets.secrets_in_command(profile.command or ()) | secrets.secrets_in_environment()
     without_home = _home_remover()
@@ -108,7 +108,7 @@ def _mask_case(case: Case, mask: _Mask, without_home: _Mask) -> Case:
 
 
 def _mask_job(part: JobPart, mask: _Mask, without_home: _Mask) -> JobPart:
-    def mask_place(place: Place) -> Place:
+    def mask_place(place: SourceLocation) -> SourceLocation:
         return replace(place, file=without_home(place.file), text=mask_source_line(place.text))
 
     def mask_compile(compile: Compile) -> Compile:
@@ -124,7 +124,7 @@ def _mask_job(part: JobPart, mask: _Mask, without_home: _Mask) -> JobPart:
     )
 
 
-def _mask_change(change: Change, mask: _Mask) -> Change:
+def _mask_change(change: ArgumentChange, mask: _Mask) -> ArgumentChange:
     def mask_value(value: str) -> str:
         # With its middle cut out, a text may have lost the name that marks a secret in it.
         was_cut = re.search(r"""['"].*\S\.\.\.\S|\S\.\.\.\S.*['"]""", value)

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, TypeVar
 
+from jaxprof.errors import RequestError
 from jaxprof.results import rendering
 from jaxprof.results.communication import Collective, Mesh
 from jaxprof.results.communication import Span as Span
-from jaxprof.results.deployment import Board, Deployment
 from jaxprof.results.job import JobPart
 from jaxprof.results.method import Method
-from jaxprof.results.resources import Chip, Memory, Peaks, Power
+from jaxprof.results.resources import Board, Chip, Deployment, Memory, Peaks, Power
 from jaxprof.results.timing import Timing
 from jaxprof.results.warning_codes import WarningCode
 
@@ -542,3 +542,12 @@ def format_shape(shape: Iterable[int]) -> str:
 
 def parse_shape(text: str) -> list[int]:
     return [int(digits) for digits in re.findall(r"\d{1,12}", text)]
+
+
+# A larger model is refused, since measuring it would take hours.
+MOST_LAYERS = 50_000
+
+
+def check_layer_count(model: str, count: int, fix: str) -> None:
+    if count > MOST_LAYERS:
+        raise RequestError(f"{model} has {count:,} layers, and the limit is {MOST_LAYERS:,}.", fix)

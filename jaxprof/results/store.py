@@ -13,9 +13,9 @@ from jaxprof.errors import RequestError, RunError, did_you_mean
 from jaxprof.results import published
 from jaxprof.results.case_selection import select_cases
 from jaxprof.results.file_format.json_file import read_json, to_json
-from jaxprof.results.masking import masked
-from jaxprof.results.paths import exists, expanded
+from jaxprof.results.masking import mask_profile
 from jaxprof.results.profile import Profile
+from jaxprof.results.user_input import exists, expand_user
 from jaxprof.whole_files import write_whole
 
 DEFAULT_LOGDIR = "traces"
@@ -51,7 +51,7 @@ def _join_parts(parts: Sequence[Profile]) -> Profile:
 
 class RunStore:
     def __init__(self, logdir: str | os.PathLike[str]) -> None:
-        self.logdir = expanded(logdir)
+        self.logdir = expand_user(logdir)
         self._runs = self.logdir / "plugins" / "profile"
 
     def check_writable(self) -> None:
@@ -92,12 +92,12 @@ class RunStore:
             folder.parent.rmdir()
 
     def save(self, profile: Profile) -> None:
-        profile = masked(profile, keeps_paths_of_request=profile.plan is not None)
+        profile = mask_profile(profile, keeps_paths_of_request=profile.plan is not None)
         self.write(str(profile.id), RUN_FILE, to_json(profile).encode())
 
     def save_part(self, part: Profile, process: int) -> None:
         """Any of a job's processes may be the first to save."""
-        run_id, content = str(part.id), to_json(masked(part)).encode()
+        run_id, content = str(part.id), to_json(mask_profile(part)).encode()
         with suppress(OSError):  # `write` reports the failure.
             self.folder(run_id).mkdir(parents=True, exist_ok=True)
         self.write(run_id, _PART_FILE.format(process), content)
@@ -116,7 +116,7 @@ class RunStore:
         return sorted(file.parent.name for file in files)
 
     def read(self, run_id: str) -> Profile:
-        return masked(self.read_as_saved(run_id))
+        return mask_profile(self.read_as_saved(run_id))
 
     def read_as_saved(self, run_id: str) -> Profile:
         """For --resume, which needs the command's real paths. The result is not fit to show."""
@@ -135,11 +135,11 @@ class RunStore:
     def _load(self, run: str) -> Profile:
         if run.startswith(published.PREFIX):
             return published.load(run)
-        path, ids = expanded(run), self.ids()
+        path, ids = expand_user(run), self.ids()
         if run in ids:
             return self.read(run)
         if run not in _FROM_THE_END and exists(run):
-            return masked(_read_folder(path) if path.is_dir() else read_json(path))
+            return mask_profile(_read_folder(path) if path.is_dir() else read_json(path))
         if run in _FROM_THE_END:
             return self._load_recent(ids, _FROM_THE_END[run])
         matches = [each for each in ids if each.startswith(run)]

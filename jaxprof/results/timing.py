@@ -121,7 +121,7 @@ def pool_timings(timings: Sequence[Timing | None]) -> Timing:
     )
 
 
-def summed(parts: Sequence[Sequence[Burst]], by_rank: bool) -> list[Burst]:
+def sum_bursts(parts: Sequence[Sequence[Burst]], by_rank: bool) -> list[Burst]:
     """Adds each round's samples: those of one call, or, if they were timed apart, of one rank.
 
     By rank, the sum's median is near the medians' sum, and its spread is an upper estimate.

@@ -10,7 +10,7 @@ from jaxprof.backends.protocol import CaseSpec
 from jaxprof.errors import JaxprofError, RequestError, RunError, plural
 from jaxprof.interrupts import postponing_interrupts, was_hung_up
 from jaxprof.request import Request
-from jaxprof.results.merging import merged
+from jaxprof.results.pooling import pool_cases
 from jaxprof.results.profile import Case, Plan, Profile
 from jaxprof.results.secrets import MASK
 from jaxprof.results.store import RunStore, id_for_now
@@ -178,7 +178,9 @@ class Collector:
             self._cases = {slot: x for slot, x in self._cases.items() if slot[0] != key}
         slot = key, case.hardware
         self._measured.setdefault(slot, []).append(case)
-        self._cases[slot] = finish_case(merged(self._measured[slot]), self._request.measuring.power)
+        self._cases[slot] = finish_case(
+            pool_cases(self._measured[slot]), self._request.measuring.power
+        )
 
     def _save(self) -> None:
         assert self._profile

@@ -15,14 +15,14 @@ from typing import NoReturn
 
 from jaxprof.errors import RequestError, first_few
 from jaxprof.request import Request
-from jaxprof.results.decoding import decode
-from jaxprof.results.paths import expanded
+from jaxprof.results.file_format.records import decode
 from jaxprof.results.store import RunStore
+from jaxprof.results.user_input import expand_user
 from jaxprof.runner.option_digests import option_digests
 from jaxprof.runner.programs import Program
-from jaxprof.sources.file_states import FileState, FilesUsed, state_of, states_of
-from jaxprof.sources.imports import project_of
-from jaxprof.sources.named_files import ON_HOST, given_files, local_path, shortened
+from jaxprof.sources.files.file_states import FileState, FilesUsed, state_of, states_of
+from jaxprof.sources.files.import_graph import project_of
+from jaxprof.sources.files.option_paths import ON_HOST, display_path, given_files, local_path
 
 START_AGAIN = "Drop --resume to start a new run."
 _FILE_NAME = "model-record.json"
@@ -226,14 +226,14 @@ class ModelRecord:
             return f"{name.removeprefix(ON_HOST)} on the host"
         path = self._path(name)
         is_gone = name not in self._record.elsewhere and not os.path.lexists(path)
-        return f"{shortened(path)} is gone" if is_gone else shortened(path)
+        return f"{display_path(path)} is gone" if is_gone else display_path(path)
 
     def _name(self, path: str, place: str | None = None) -> str:
         """A file that shares no more than the home folder with the model does not move with it."""
         if path.startswith(ON_HOST):
             return f"{path} ({place})" if place else path
         with suppress(ValueError):  # It is on another drive.
-            if not expanded("~").is_relative_to(os.path.commonpath([path, self._anchor])):
+            if not expand_user("~").is_relative_to(os.path.commonpath([path, self._anchor])):
                 return os.path.join(os.curdir, os.path.relpath(path, self._anchor))  # noqa: PTH118
         return path
 

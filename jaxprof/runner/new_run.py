@@ -4,13 +4,13 @@ import sys
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
-from jaxprof.analysis.energy import assuming
 from jaxprof.analysis.trust import assess
+from jaxprof.analysis.usage import assume_watts
 from jaxprof.request import Request
 from jaxprof.results.machine import machine_facts, versions_in_use
 from jaxprof.results.profile import Case, Notice, Profile
 from jaxprof.runner.programs import Program
-from jaxprof.sources.file_states import FilesUsed
+from jaxprof.sources.files.file_states import FilesUsed
 from jaxprof.sources.models_of_run import Models
 
 
@@ -42,7 +42,7 @@ def with_this_machine(case: Case) -> Case:
 
 def finish_case(case: Case, assumed_watts: float | None) -> Case:
     """Adds the marks and warnings that every back end's cases get."""
-    case = assuming(case, assumed_watts)
+    case = assume_watts(case, assumed_watts)
     if not case.out_of_memory:
         return assess(case)
     message = f"Out of memory, so it was left out: {case.out_of_memory}"

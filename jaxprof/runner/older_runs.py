@@ -14,9 +14,9 @@ from jaxprof.backends.protocol import CaseSpec
 from jaxprof.results.profile import Profile
 from jaxprof.runner.model_record import refuse_to_resume
 from jaxprof.runner.plan import CaseName
-from jaxprof.sources.imports import project_of
+from jaxprof.sources.files.import_graph import project_of
+from jaxprof.sources.files.option_paths import argument_paths, display_path, given_files
 from jaxprof.sources.model_spec import ModelSpec
-from jaxprof.sources.named_files import argument_paths, given_files, shortened
 
 # Of a larger file, the fingerprint has only so much of each end.
 _END_BYTES = 4 * 2**20
@@ -84,7 +84,9 @@ def files_proved_unchanged(
             return [
                 x for x in files if earlier[x] == ends[x] and x.stat().st_size <= 2 * _END_BYTES
             ]
-    refuse_to_resume(run_id, list(map(shortened, newer)) or ["its name, its files or its inputs"])
+    refuse_to_resume(
+        run_id, list(map(display_path, newer)) or ["its name, its files or its inputs"]
+    )
 
 
 def _digest_of_request(model: ModelSpec) -> "hashlib._Hash":

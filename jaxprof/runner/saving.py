@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from jaxprof.analysis.shown_cases import average_devices
 from jaxprof.reports.exports.job_tracks import job_tracks
 from jaxprof.reports.exports.tracks import tracks_of
 from jaxprof.reports.exports.xplane import xplane, xplane_name
-from jaxprof.results.combining import combined
-from jaxprof.results.masking import masked
+from jaxprof.results.masking import mask_profile
 from jaxprof.results.profile import Case, Profile
 from jaxprof.results.store import RunStore
 
@@ -34,7 +34,9 @@ def add_traces(
     store: RunStore, run_id: str, profile: Profile, written: dict[str, Case] | None = None
 ) -> None:
     written = {} if written is None else written
-    wanted = {xplane_name(index, case): case for index, case in combined(profile.cases).items()}
+    wanted = {
+        xplane_name(index, case): case for index, case in average_devices(profile.cases).items()
+    }
     for name, case in wanted.items():
         if written.get(name) is not case:
             trace = xplane(tracks_of(case), name.partition(".")[0], case.is_on_gpu)
@@ -46,4 +48,4 @@ def add_traces(
             file.unlink(missing_ok=True)
             written.pop(file.name, None)
     if profile.job:
-        store.write(run_id, "job.xplane.pb", xplane(job_tracks(masked(profile).job), "job"))
+        store.write(run_id, "job.xplane.pb", xplane(job_tracks(mask_profile(profile).job), "job"))

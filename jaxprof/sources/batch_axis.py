@@ -23,7 +23,7 @@ _GIVE_SHAPES = "Drop --batch, and give each input's shape with --input."
 CACHE, SEQUENCE = "a cache", "a sequence that the model scans over"
 
 
-class Given(NamedTuple):
+class InputArray(NamedTuple):
     """An input that has at least one axis."""
 
     name: str
@@ -36,12 +36,12 @@ class Given(NamedTuple):
         return bool(self.role or _CACHE.search(self.name))
 
 
-def with_examples(inputs: Sequence[Given]) -> list[Given]:
+def batched_inputs(inputs: Sequence[InputArray]) -> list[InputArray]:
     """The inputs whose axis 0 may be the batch. The batch may share a mask or a position table."""
     arrays = [x for x in inputs if len(x.shape) > 1 and not x.has_no_batch]
     lengths = {x.shape[1] for x in arrays if len(x.shape) > 2}
 
-    def is_shared(x: Given) -> bool:
+    def is_shared(x: InputArray) -> bool:
         is_square = len(x.shape) == 2 and x.shape[0] == x.shape[1] and x.shape[0] in lengths
         is_mask = is_square or x.dtype == "bool" or _MASK.search(x.name)
         is_table = x.shape[0] in (1, *lengths) and _POSITIONS.search(x.name)
@@ -53,9 +53,9 @@ def with_examples(inputs: Sequence[Given]) -> list[Given]:
     return [x for x in arrays if not is_shared(x)] or arrays
 
 
-def batch_of(inputs: Sequence[Given]) -> int | None:
+def batch_of(inputs: Sequence[InputArray]) -> int | None:
     """None where the batch is in doubt. State can cast doubt, but gives the batch only alone."""
-    examples = with_examples(inputs)
+    examples = batched_inputs(inputs)
     if len(inputs) > 1 and all(_STATE.search(x.name) for x in examples):
         others = {x.shape[0] for x in inputs if x not in examples}
         if others - {x.shape[0] for x in examples}:
@@ -68,12 +68,12 @@ def batch_of(inputs: Sequence[Given]) -> int | None:
     return lengths.pop() if examples and len(lengths) == 1 else None
 
 
-def batch_to_resize(inputs: Sequence[Given]) -> int:
+def batch_to_resize(inputs: Sequence[InputArray]) -> int:
     """The length of axis 0 in the inputs that --batch resizes. Raises RequestError."""
     if not inputs:
         raise RequestError("The model has no array input for --batch to resize.", "Drop --batch.")
     lengths = {x.shape[0] for x in inputs if not x.has_no_batch}
-    if with_examples(inputs):
+    if batched_inputs(inputs):
         batch = batch_of(inputs)
     else:
         batch = lengths.pop() if len(lengths) == 1 else None
@@ -84,7 +84,7 @@ def batch_to_resize(inputs: Sequence[Given]) -> int:
     return batch
 
 
-def check_resized(inputs: Sequence[Given], batch: int) -> None:
+def check_resized(inputs: Sequence[InputArray], batch: int) -> None:
     """Roles show only in a trace, which is made after resizing."""
     for x in inputs:
         if x.role and x.shape[0] == batch:

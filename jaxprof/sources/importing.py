@@ -11,10 +11,10 @@ from types import ModuleType
 from typing import Any
 
 from jaxprof.errors import RequestError, did_you_mean
-from jaxprof.results.paths import expanded
+from jaxprof.results.user_input import expand_user
 from jaxprof.sources.catalog import BUILT_INS
-from jaxprof.sources.failures import reporting_model_errors
 from jaxprof.sources.locations import FORMS, import_folders, is_file, place_in_package, split_name
+from jaxprof.sources.model_errors import reporting_model_errors
 from jaxprof.sources.scripts import refuse_script
 
 
@@ -26,8 +26,8 @@ def import_target(target: str) -> Any:
 
     location, name = split_name(target)
     if is_file(location):
-        refuse_script(expanded(location), name, location, is_module=False)
-        module = _import_file(expanded(location))
+        refuse_script(expand_user(location), name, location, is_module=False)
+        module = _import_file(expand_user(location))
     else:
         module = _import_module(location)
         refuse_script(Path(getattr(module, "__file__", None) or ""), name, location, is_module=True)

@@ -12,8 +12,8 @@ from jaxprof.graph.shardings import sharding_of
 from jaxprof.results.profile import format_shape
 from jaxprof.sources import batch_axis, notation
 from jaxprof.sources.npy import is_npy, read_npy
-from jaxprof.sources.stand_ins import random_input
-from jaxprof.sources.trees import Skeleton, describe, is_float, is_random_key, split_arrays
+from jaxprof.sources.pytrees import Skeleton, is_float, is_random_key, shape_dtype_of, split_arrays
+from jaxprof.sources.random_arrays import random_input
 
 _IMAGE_CHANNELS = (1, 3, 4)
 
@@ -44,7 +44,7 @@ class Inputs:
         """`names` are the names of the parameters that take `args`."""
         try:
             skeleton, arrays = split_arrays((tuple(args), dict(kwargs)))
-            shapes = [describe(array) for array in arrays]
+            shapes = [shape_dtype_of(array) for array in arrays]
         except (TypeError, ValueError) as error:
             raise RequestError(
                 f"An input is not something that JAX can take: {first_line(error)}",
@@ -70,13 +70,13 @@ class Inputs:
 
     @property
     def shapes(self) -> list[jax.ShapeDtypeStruct]:
-        return [describe(array) for array in self.arrays]
+        return [shape_dtype_of(array) for array in self.arrays]
 
     @property
     def main_shape(self) -> tuple[int, ...]:
         """The shape of the first input that has a batch axis, or else of the first."""
         given = self._example_arrays
-        shapes = [tuple(x.shape) for x in (*batch_axis.with_examples(given), *given)]
+        shapes = [tuple(x.shape) for x in (*batch_axis.batched_inputs(given), *given)]
         for shape in shapes:
             if len(shape) > 1:
                 return shape
@@ -95,10 +95,10 @@ class Inputs:
         return batch_axis.batch_of(self._example_arrays)
 
     @property
-    def _example_arrays(self) -> list[batch_axis.Given]:
+    def _example_arrays(self) -> list[batch_axis.InputArray]:
         arrays = ((at, self.arrays[at]) for at in self.examples)
         return [
-            batch_axis.Given(self.names[at], tuple(x.shape), str(x.dtype), self.roles.get(at))
+            batch_axis.InputArray(self.names[at], tuple(x.shape), str(x.dtype), self.roles.get(at))
             for at, x in arrays
         ]
 
@@ -168,14 +168,16 @@ class Inputs:
         return self._map_examples(resize)
 
     def with_dtype(self, dtype: str) -> Self:
-        return replace(self, arrays=[describe(x, dtype) if is_float(x) else x for x in self.arrays])
+        return replace(
+            self, arrays=[shape_dtype_of(x, dtype) if is_float(x) else x for x in self.arrays]
+        )
 
     def data(self) -> list[Any]:
         generator = np.random.default_rng(0)
         return [
             _fit_data(self.originals[index], x)
             if index in self.originals
-            else random_input(describe(x), generator)
+            else random_input(shape_dtype_of(x), generator)
             for index, x in enumerate(self.arrays)
         ]
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from jaxprof.errors import RequestError, did_you_mean
-from jaxprof.results.paths import expanded
+from jaxprof.results.user_input import expand_user
 from jaxprof.sources.catalog import BUILT_INS
 
 FORMS = (
@@ -23,7 +23,7 @@ def import_folders(target: object) -> list[Path]:
     location, _ = split_name(target)
     if not is_file(location):
         return [Path.cwd()]
-    file = expanded(location).resolve()
+    file = expand_user(location).resolve()
     return [place_in_package(file)[0], file.parent, Path.cwd()]
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxprof.errors import RequestError, did_you_mean
-from jaxprof.sources.equinox_jit import FilterJit
-from jaxprof.sources.frameworks import framework_of, written_function
+from jaxprof.sources.frameworks.detection import framework_of, written_function
+from jaxprof.sources.frameworks.equinox_jit import FilterJit
 from jaxprof.sources.inputs import Inputs
-from jaxprof.sources.weights import Weights
+from jaxprof.sources.weights.weight_tree import Weights
 
 # Takes the weights' arrays, then the call's positional and keyword arguments.
 # Returns the model's output and the arrays of state that the call updated.

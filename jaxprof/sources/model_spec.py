@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from jaxprof.results.paths import expanded
+from jaxprof.results.user_input import expand_user
 from jaxprof.sources.notation import Size
 
 
@@ -29,7 +29,7 @@ class ModelSpec:
 
     @property
     def tflite_file(self) -> Path | None:
-        path = expanded(self.target) if self.is_named else None
+        path = expand_user(self.target) if self.is_named else None
         return path if path and path.suffix.lower() in (".tflite", ".lite") else None
 
     @property

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from jaxprof.errors import RequestError
-from jaxprof.sources.file_watch import FileWatch
-from jaxprof.sources.lookups import noting_lookups
+from jaxprof.sources.files.file_watch import FileWatch
+from jaxprof.sources.files.lookups import noting_lookups
 from jaxprof.sources.model_spec import ModelSpec, Variant
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxprof.errors import RequestError
-from jaxprof.results.paths import expanded
+from jaxprof.results.user_input import expand_user
 
 
 def is_npy(text: str) -> bool:
@@ -16,7 +16,7 @@ def read_npy(text: str, role: str = "input") -> Any:
     fix = "Give a file that numpy.save wrote from one array of numbers"
     fix += ", or a shape." if role == "input" else "."
     try:
-        array = np.load(expanded(text), allow_pickle=False)
+        array = np.load(expand_user(text), allow_pickle=False)
     except OSError as error:
         raise RequestError(f"Cannot read the {role} {text}: {error.strerror}.", fix) from error
     except Exception as error:  # NumPy has many ways to reject a damaged header.

@@ -10,16 +10,16 @@ import jax
 from jaxprof.errors import RequestError, did_you_mean
 from jaxprof.graph.shardings import sharding_of
 from jaxprof.sources.catalog import BUILT_INS
-from jaxprof.sources.equinox_jit import FilterJit, is_filter_jit
-from jaxprof.sources.failures import reporting_model_errors
-from jaxprof.sources.frameworks import adapter, framework_of
+from jaxprof.sources.frameworks.detection import adapter, framework_of
+from jaxprof.sources.frameworks.equinox_jit import FilterJit, is_filter_jit
+from jaxprof.sources.frameworks.keras_lines import noting_lines
+from jaxprof.sources.frameworks.modes import with_mode_argument
 from jaxprof.sources.importing import import_target
-from jaxprof.sources.keras_lines import noting_lines
 from jaxprof.sources.model import Source, parameters_of, required_parameters
-from jaxprof.sources.modes import with_mode_argument
-from jaxprof.sources.trees import split_arrays
-from jaxprof.sources.weight_args import holds_weights, separate_weights
-from jaxprof.sources.weights import PARAMETERS
+from jaxprof.sources.model_errors import reporting_model_errors
+from jaxprof.sources.pytrees import split_arrays
+from jaxprof.sources.weights.weight_args import holds_weights, separate_weights
+from jaxprof.sources.weights.weight_tree import PARAMETERS
 
 _TAKE_THEIR_WEIGHTS = ("apply", "init", "stateless_call")
 

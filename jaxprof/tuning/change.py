@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxprof.tuning.source_code import Edit, overlap
+from jaxprof.tuning.source_code import Edit, edits_overlap
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Change:
         pairs = (self.compiler_options, other.compiler_options), (self.settings, other.settings)
         if any(ours.get(name, x) != x for ours, theirs in pairs for name, x in theirs.items()):
             return None
-        if overlap(edits := [*self.edits, *other.edits]):
+        if edits_overlap(edits := [*self.edits, *other.edits]):
             return None
         return Change(
             f"{self.words}; {other.words}",

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from jaxprof.errors import RequestError
-from jaxprof.results.amounts import amount, byte_size
+from jaxprof.results.user_input import parse_amount, parse_byte_size
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
@@ -18,11 +18,11 @@ class Limits:
     @classmethod
     def of(cls, max_error: object, max_memory: object, time: object) -> Self:
         wanted = "a percentage or a fraction, as in 1% or 0.01"
-        error = amount(max_error, {"%": 0.01, "": 1}, "--max-error", wanted)
+        error = parse_amount(max_error, {"%": 0.01, "": 1}, "--max-error", wanted)
         if error and error > 1 and "%" not in str(max_error):
             cause = f"--max-error {max_error} would allow an error of {error:.0%}."
             raise RequestError(cause, f"Give {wanted}.")
-        seconds = amount(time, _SECONDS, "--time", "a time, as in 90s or 5m")
+        seconds = parse_amount(time, _SECONDS, "--time", "a time, as in 90s or 5m")
         if seconds == 0:
             raise RequestError("--time cannot be 0.", "Give a time, as in 90s or 5m.")
-        return cls(error, byte_size(max_memory, "--max-memory"), seconds)
+        return cls(error, parse_byte_size(max_memory, "--max-memory"), seconds)

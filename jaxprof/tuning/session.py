@@ -15,7 +15,7 @@ from typing import Any
 from jaxprof.backends.protocol import CaseSpec, Progress
 from jaxprof.errors import OutOfMemory, RunError
 from jaxprof.results import tuning
-from jaxprof.results.merging import merged
+from jaxprof.results.pooling import pool_cases
 from jaxprof.results.profile import Profile
 from jaxprof.results.tuning import Candidate, Tuning
 from jaxprof.runner.executors.tasks import at_site, facts_for_sender
@@ -114,7 +114,7 @@ def _profile(
     facts = facts_for_sender(facts, site)
     if change is not ORIGINAL:
         facts = replace(facts, settings=facts.settings | {"tuned": change.words})
-    case = finish_case(merged([at_site(case, site)]), spec.measuring.power)
+    case = finish_case(pool_cases([at_site(case, site)]), spec.measuring.power)
     return replace(new_run(facts, case, datetime.now(UTC)), cases=[case])
 
 

@@ -192,7 +192,7 @@ class Site:
         return [Edit(self.source, at, at, f", {name}={value}", imports)]
 
 
-def overlap(edits: Iterable[Edit]) -> bool:
+def edits_overlap(edits: Iterable[Edit]) -> bool:
     """Whether one edit would change text that another replaces."""
     return any(
         later.start < earlier.end

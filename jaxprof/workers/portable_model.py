@@ -64,7 +64,7 @@ def _weights_path(model: ModelSpec, folder: Callable[[], Path]) -> str | None:
         return str(model.weights)
     import numpy as np
 
-    from jaxprof.sources.checkpoints import flatten_weights
+    from jaxprof.sources.weights.checkpoints import flatten_weights
 
     arrays: Any = {"/".join(path): x for path, x in flatten_weights(model.weights).items()}
     file = folder() / "weights.npz"

@@ -9,7 +9,7 @@ from typing import ClassVar, Generic, Self, TypeVar
 
 from jaxprof.errors import OWN_ENVIRONMENT, JaxprofError, RequestError, RunError
 from jaxprof.options.groups import EdgeOptions, RemoteOptions
-from jaxprof.sources.file_states import FilesUsed
+from jaxprof.sources.files.file_states import FilesUsed
 from jaxprof.sources.model_spec import ModelSpec
 
 Reply = TypeVar("Reply")

@@ -6,8 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from jaxprof.errors import JaxprofError
-from jaxprof.results.decoding import decode
-from jaxprof.results.file_format.saved_fields import SAVED_FIELDS, saved
+from jaxprof.results.file_format.records import SAVED_FIELDS, decode, saved_values
 from jaxprof.workers.protocol import Failure, Progress, Reply, Site, Task, prefixed
 
 
@@ -34,7 +33,7 @@ def to_json(message: object) -> str:
     """A run's own records are written with their saved fields."""
 
     def fields(record: Any) -> Any:
-        return saved(record) if type(record) in SAVED_FIELDS else vars(record)
+        return saved_values(record) if type(record) in SAVED_FIELDS else vars(record)
 
     return json.dumps(message, default=fields, allow_nan=False)
 

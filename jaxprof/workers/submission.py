@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jaxprof.errors import RequestError, first_few
-from jaxprof.sources.file_states import FileState, FilesUsed, states_of
-from jaxprof.sources.imports import project_of
+from jaxprof.sources.files.file_states import FileState, FilesUsed, states_of
+from jaxprof.sources.files.import_graph import project_of
+from jaxprof.sources.files.option_paths import argument_paths, display_path, given_files
 from jaxprof.sources.model_spec import ModelSpec
-from jaxprof.sources.named_files import argument_paths, given_files, shortened
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def _digests(paths: Iterable[Path]) -> dict[str, str]:
 
 
 def _refuse_any(paths: Iterable[str]) -> None:
-    if changed := sorted(shortened(Path(path)) for path in paths):
+    if changed := sorted(display_path(Path(path)) for path in paths):
         raise RequestError(
             f"The model has changed since the job was submitted: {first_few(changed)}.",
             "Do not edit its files until the run ends, and keep them where the nodes can see them.",

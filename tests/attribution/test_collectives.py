@@ -8,12 +8,12 @@ from support.commands import jaxprof
 from support.xplanes import NvidiaTrace, Plane
 
 from jaxprof import load
-from jaxprof.attribution.devices import Load, find_straggler
-from jaxprof.attribution.events import Event
-from jaxprof.attribution.hlo import Program, merged_names
+from jaxprof.analysis.shown_cases import with_device_means
+from jaxprof.attribution.devices import DeviceLoad, find_straggler
+from jaxprof.attribution.events import KernelEvent
+from jaxprof.attribution.hlo import HloProgram, merged_names
 from jaxprof.attribution.tally import join, tally
 from jaxprof.protos import HloModule
-from jaxprof.results.combining import as_shown
 from jaxprof.results.communication import Collective
 
 LATE_US, SLOW_GPU = 300, 2
@@ -48,7 +48,7 @@ def imported(program, module):
 @pytest.mark.xdist_group("h100")
 def test_combined_collectives_go_to_their_layers_and_the_slow_gpu_is_named(fsdp):
     result = imported(*fsdp)
-    (case,) = as_shown(load()).cases
+    (case,) = with_device_means(load()).cases
     kernels = {"a": 64 * 128, "b": 128 * 256, "c": 256 * 64}
     gradients = {"a": kernels["a"] + 128, "b": kernels["b"] + 256, "c": kernels["c"] + 64}
     expected = kernels | {f"{name} (backward)": size for name, size in gradients.items()}
@@ -68,7 +68,7 @@ def program_with(instruction):
     add {{ a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }}
     ENTRY e {{ x = f32[8] parameter(0)  y = f32[8] sine(x)  {instruction} }}"""
     module = _hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()
-    return Program(HloModule.FromString(module))
+    return HloProgram(HloModule.FromString(module))
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_on_a_tpu_only_the_start_and_the_wait_for_the_end_are_exposed():
         "d = f32[16] all-gather-done(s)"
     )
     spans = {"s": (0, 1), "y": (1, 7), "d": (7, 10)}
-    events = [Event(n, a * 10**9, b * 10**9, 0, n, run_id=1) for n, (a, b) in spans.items()]
+    events = [KernelEvent(n, a * 10**9, b * 10**9, 0, n, run_id=1) for n, (a, b) in spans.items()]
     call, gather = tally([join(events, program)]), program.by_name["s"]
     assert (call.times[gather], call.total, gather.message.sizes) == (4, 10, [64])
     assert call.exchanges[gather][:2] == (10, 1)
@@ -116,7 +116,7 @@ def test_bus_bandwidth_goes_by_the_transfer_and_not_the_wait(kind, factor):
     ids=["always", "too-few-calls", "in-turn", "too-little"],
 )
 def test_a_device_lags_only_beyond_chance_and_by_enough(lasts, wait_ms, expected):
-    calls = [[Load(10, 8, wait_ms * (at != last)) for at in range(2)] for last in lasts]
+    calls = [[DeviceLoad(10, 8, wait_ms * (at != last)) for at in range(2)] for last in lasts]
     assert find_straggler(calls) == expected
 
 

@@ -2,8 +2,8 @@ import pytest
 from support.samples import sample
 from support.xplanes import MICROSECOND, NvidiaTrace, Plane
 
-from jaxprof.attribution.events import Event
-from jaxprof.attribution.hlo import Instruction, Program
+from jaxprof.attribution.events import KernelEvent
+from jaxprof.attribution.hlo import HloProgram, Instruction
 from jaxprof.attribution.tally import Stray, join, tally
 from jaxprof.attribution.trace_reader import read_trace
 from jaxprof.protos import HloProto, XSpace
@@ -27,7 +27,9 @@ def milliseconds(events):
 @pytest.mark.parametrize("name", REFERENCE)
 def test_real_gpu_traces_give_their_reference_figures(name):
     trace = read_trace(XSpace.FromString(sample(f"xplane/{name}.xplane.pb").read_bytes()))
-    programs = {key: Program(HloProto.FromString(hlo).hlo_module) for key, hlo in trace.hlo.items()}
+    programs = {
+        key: HloProgram(HloProto.FromString(hlo).hlo_module) for key, hlo in trace.hlo.items()
+    }
     by_device = [
         [event for event in events if not event.name.startswith("Memcpy")]
         for events in trace.events.values()
@@ -72,7 +74,7 @@ def test_a_cpu_kernel_ends_where_those_that_waited_for_it_begin():
 
 def execution(**spans):
     events = [
-        Event(name, a * 10**9, b * 10**9, 0, name, run_id=1) for name, (a, b) in spans.items()
+        KernelEvent(name, a * 10**9, b * 10**9, 0, name, run_id=1) for name, (a, b) in spans.items()
     ]
     return join(events, None)
 

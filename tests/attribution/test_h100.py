@@ -9,8 +9,8 @@ from support.xplanes import NvidiaTrace
 
 from jaxprof.attribution.losses import Expectation
 from jaxprof.attribution.trace_reader import read_trace
-from jaxprof.backends.xla.in_model import layer_parts
-from jaxprof.backends.xla.profiled_calls import ProfiledCalls
+from jaxprof.backends.xla.profiling.in_model import layer_parts
+from jaxprof.backends.xla.profiling.profiled_calls import ProfiledCalls
 
 pytestmark = pytest.mark.xdist_group("h100")
 MODELS = ["squeezenet", "resnet50", "gpt", "scanned"]

@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from jaxprof.attribution.breakdown import typical_call
-from jaxprof.attribution.events import Event
-from jaxprof.attribution.slowdown import all_fitted, gaps_fitted, replayed_ms, scaled
+from jaxprof.attribution.events import KernelEvent
+from jaxprof.attribution.slowdown import fit_gaps, fit_gaps_and_kernels, replayed_ms, scale_times
 from jaxprof.attribution.tally import Stray, Tally
 
 LONG, SHORT = Stray("long"), Stray("short")
@@ -19,15 +19,15 @@ def call_of(long, short, idle):
 
 def test_the_gaps_go_first_and_then_short_kernels_lose_far_more_than_long_ones():
     call = call_of(5.0, 2.0, 3.0)
-    assert scaled(call, all_fitted(call, SOURCES, 8.0)) == call_of(5.0, 2.0, 1.0)
-    fitted = scaled(call, all_fitted(call, SOURCES, 5.2))
+    assert scale_times(call, fit_gaps_and_kernels(call, SOURCES, 8.0)) == call_of(5.0, 2.0, 1.0)
+    fitted = scale_times(call, fit_gaps_and_kernels(call, SOURCES, 5.2))
     assert (fitted.total, fitted.idle) == (pytest.approx(5.2), 0)
     assert fitted.times == pytest.approx({LONG: 5.0, SHORT: 0.2}, abs=0.02)
 
 
 def test_a_gpus_kernels_are_never_shortened_to_fit():
     call = call_of(5.0, 2.0, 3.0)
-    assert scaled(call, gaps_fitted(call, SOURCES, 6.0)) == call_of(5.0, 2.0, 0.0)
+    assert scale_times(call, fit_gaps(call, SOURCES, 6.0)) == call_of(5.0, 2.0, 0.0)
 
 
 def test_a_typical_call_adds_up_to_the_median_though_delays_skew_the_mean():
@@ -48,5 +48,7 @@ def test_a_typical_call_adds_up_to_the_median_though_delays_skew_the_mean():
     ],
 )
 def test_a_kernel_waits_for_its_launch_and_for_the_one_before(lengths, launching_ms, span_ms):
-    events = [Event("k", 1000 * n, 1000 * n + ms, launched=700 * n) for n, ms in enumerate(lengths)]
+    events = [
+        KernelEvent("k", 1000 * n, 1000 * n + ms, launched=700 * n) for n, ms in enumerate(lengths)
+    ]
     assert replayed_ms(events, launching_ms, sum(lengths)) == pytest.approx(span_ms)

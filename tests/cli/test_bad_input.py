@@ -204,7 +204,7 @@ def test_a_path_in_an_unknown_users_home_is_a_missing_file(words):
 
 
 def test_too_many_layers_are_refused_before_any_is_compiled(monkeypatch, toy):
-    monkeypatch.setattr("jaxprof.results.limits.MOST_LAYERS", 1)
+    monkeypatch.setattr("jaxprof.results.profile.MOST_LAYERS", 1)
     for model in ("tinyyolo", dense_chain(Path("a.tflite"))):
         done = jaxprof("layers", model)
         assert done.code == 2 and "layers, and the limit is 1." in done.err and toy.measured == []

@@ -13,8 +13,8 @@ from support.commands import write
 
 from jaxprof.errors import RequestError
 from jaxprof.hosts.missed_files import check_report
-from jaxprof.sources.lookups import ROOT_VARIABLE, journal_in, noting_lookups
-from jaxprof.sources.model_files import files_of
+from jaxprof.sources.files.lookups import ROOT_VARIABLE, journal_in, noting_lookups
+from jaxprof.sources.files.upload import files_of
 from jaxprof.sources.model_spec import ModelSpec
 
 START = """

@@ -18,10 +18,10 @@ from support.jobs import DISTRIBUTED, in_two_processes
 from support.samples import sample
 
 from jaxprof import compare, load
+from jaxprof.analysis.shown_cases import with_device_means
 from jaxprof.importers import archive
 from jaxprof.importers.formats import import_run
 from jaxprof.importers.nsys_jax import RANGES
-from jaxprof.results.combining import as_shown
 
 MAXTEXT, CSV = "sharded/maxtext_fsdp4_h100.nsys-jax.zip", "--format=csv"
 pytestmark = [pytest.mark.one_python, pytest.mark.xdist_group("several")]
@@ -72,7 +72,7 @@ def test_maxtexts_collectives_land_on_its_layers_with_their_exposed_part(maxtext
         )
     ]
     assert sorted(steps)[9:11] == pytest.approx([125.40] * 2, abs=0.005)
-    case = as_shown(maxtext).cases[0]
+    case = with_device_means(maxtext).cases[0]
     assert case.in_model_ms == pytest.approx(125.40, abs=0.05) and not case.warnings
     rows = {row.label.removeprefix("Transformer/decoder/"): row for row in case.rows}
     assert not any(row.comm_ms for row in case.rows if not row.is_layer)
@@ -234,7 +234,7 @@ def test_both_hosts_of_a_real_job_are_one_table_which_names_the_slow_one():
     result = jaxprof("import", "both")
     assert [(x.location, x.devices) for x in load().cases] == [("host0", 2), ("host1", 2)]
     assert result.out.count("Sum of all rows") == 1 and re.search(r"host1 cpu\S* lags", result.out)
-    (case,) = as_shown(load()).cases
+    (case,) = with_device_means(load()).cases
     sent = {row.label: row.comm_bytes for row in case.rows if row.comm_bytes}
     assert sent == {"hidden (backward)": 4 * 33 * 64, "head (backward)": 4 * 65 * 8}
     assert sum(row.comm_wait_ms for row in case.rows) > sum(row.comm_ms for row in case.rows) / 2

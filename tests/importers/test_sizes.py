@@ -16,7 +16,7 @@ from support.xplanes import NvidiaTrace
 from jaxprof.importers import formats, xplane, xplane_reader
 from jaxprof.importers.xplane_reader import XplaneReader
 from jaxprof.protos import XSpace
-from jaxprof.results import limits
+from jaxprof.results import profile
 
 H100 = gzip.decompress((ROOT / "tests" / "data" / "h100.xplane.pb.gz").read_bytes())
 TEXT = b"Warming up\n" * 1000
@@ -56,7 +56,7 @@ def test_one_host_past_the_limit_is_refused_before_another_is_read():
 
 
 def test_too_many_ops_are_refused_before_the_file_is_parsed(monkeypatch):
-    monkeypatch.setattr(limits, "MOST_LAYERS", 15)
+    monkeypatch.setattr(profile, "MOST_LAYERS", 15)
     monkeypatch.delattr("jaxprof.backends.tflite.flatbuffer.model_file.parse")
     done = jaxprof("summary", str(sample("tflite/mlperf_resnet8_f32.tflite")))
     assert done.code == 2 and "has 16 layers, and the limit is 15" in done.err

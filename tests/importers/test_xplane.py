@@ -19,7 +19,7 @@ from support.tracing import normal
 from support.xplanes import NvidiaTrace
 
 from jaxprof import load
-from jaxprof.attribution.hlo import Program
+from jaxprof.attribution.hlo import HloProgram
 from jaxprof.importers.scope_names import ScopeNames
 from jaxprof.protos import HloModule
 
@@ -153,7 +153,7 @@ def test_an_evaluation_steps_time_is_not_the_training_steps():
 def test_the_wait_between_calls_of_one_kernel_is_not_idle(function, steps):
     (module,) = jax.jit(function).lower(X).compile().runtime_executable().hlo_modules()
     message = HloModule.FromString(module.as_serialized_hlo_module_proto())
-    *_, (kernel, _) = Program(message).launched()
+    *_, (kernel, _) = HloProgram(message).launched()
     trace = NvidiaTrace(message.name)
     trace.embed(message.SerializeToString())
     for _ in range(5):
@@ -242,7 +242,7 @@ def test_eight_gpus_are_eight_cases_and_a_step_that_lost_its_labels_is_left_out(
 def h100_trace(name, rename=lambda name: name):
     text = sample(f"gpu/{name}.hlo.txt").read_text()
     module = _hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()
-    program = Program(HloModule.FromString(module))
+    program = HloProgram(HloModule.FromString(module))
     trace = NvidiaTrace(program.name)
     trace.embed(module)
     for _ in range(3):

@@ -19,7 +19,7 @@ from support.jobs import time_of
 
 import jaxprof
 from jaxprof.attribution.trace_reader import read_trace
-from jaxprof.job import program_cases, windows
+from jaxprof.job.tables import program_cases, windows
 
 X = np.ones((128, 128), "float32")
 

@@ -12,7 +12,7 @@ from flax import nnx
 from support.jobs import words
 
 import jaxprof
-from jaxprof.results.job import Change
+from jaxprof.results.job import ArgumentChange
 
 X = np.ones((8, 4), "float32")
 
@@ -54,7 +54,7 @@ def test_a_recompile_names_the_argument_and_its_old_and_new_value(batch, config,
     second = (batch() if callable(batch) else batch, config)
     (first, again), _ = compiles_of(step, ({"x": X}, Config()), second, ({"x": X}, Config()))
     assert (first.is_again, first.changes) == (False, [])
-    assert (again.is_again, again.changes) == (True, [Change(*change)])
+    assert (again.is_again, again.changes) == (True, [ArgumentChange(*change)])
     assert again.xla_ms > 0 and again.place.function == "compiles_of"
 
 
@@ -63,9 +63,9 @@ def test_a_number_is_static_only_where_jit_takes_it_so():
         return x * scale
 
     (_, again), _ = compiles_of(jax.jit(step), (X, 1.0), (X, 2.0), (X, np.float32(2)))
-    assert again.changes == [Change("scale", "dtype", "weak float32", "float32")]
+    assert again.changes == [ArgumentChange("scale", "dtype", "weak float32", "float32")]
     (_, again), _ = compiles_of(eqx.filter_jit(step), (X, 1.0), (X, 2.0))
-    assert again.changes == [Change("scale", "static value", "1.0", "2.0")]
+    assert again.changes == [ArgumentChange("scale", "static value", "1.0", "2.0")]
 
 
 def test_a_modules_mode_is_named_by_its_attribute():
@@ -73,7 +73,7 @@ def test_a_modules_mode_is_named_by_its_attribute():
     step = nnx.jit(lambda model, x: model(x))
     (_, again), _ = compiles_of(step, (model, X), lambda: (model.eval() or model, X))
     assert again.changes == [
-        Change("model.layers[0].deterministic", "static value", "False", "True")
+        ArgumentChange("model.layers[0].deterministic", "static value", "False", "True")
     ]
 
 

@@ -7,7 +7,7 @@ from support.commands import jaxprof as command
 from support.jobs import DISTRIBUTED, in_two_processes, words
 
 import jaxprof
-from jaxprof.results.combining import as_shown
+from jaxprof.analysis.shown_cases import with_device_means
 
 LOOP = """
 def load():
@@ -26,7 +26,7 @@ def test_each_process_writes_a_part_and_the_slow_one_is_named():
     assert [(part.process, part.steps.count) for part in job.job] == [(0, 16), (1, 16)]
     assert not job.partial and "Wall time" not in second
     assert "process 1 of 2" in first and "while Python is in load (job.py:" in words(first)
-    (case,) = as_shown(job).cases
+    (case,) = with_device_means(job).cases
     sent = {row.label: row.comm_bytes for row in case.rows if row.comm_bytes}
     assert sent == {"hidden (backward)": 4 * 33 * 64, "head (backward)": 4 * 65 * 8}
     assert (case.devices, len(case.mesh.members)) == (2, 2)

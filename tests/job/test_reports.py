@@ -16,7 +16,7 @@ from support.runs import saved
 from xprof.convert import raw_to_tool_data
 
 import jaxprof
-from jaxprof.results.job import Place
+from jaxprof.results.job import SourceLocation
 from jaxprof.results.store import RunStore
 from jaxprof.runner.saving import save
 
@@ -93,7 +93,7 @@ def test_tensorboard_has_the_jobs_steps_compiles_and_phases(job):
 
 def test_the_report_has_the_timeline_and_leads_to_the_layers(job):
     (part,) = job.job
-    hostile = Place("<b>x.py", 1, "<img src=x>", "</script>")
+    hostile = SourceLocation("<b>x.py", 1, "<img src=x>", "</script>")
     lines = [replace(line, place=hostile) for line in part.lines]
     run = saved(replace(job, job=[replace(part, lines=lines)]), "job.json")
     assert command("report", run, "-o", "report.html").code == 0

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxprof
-from jaxprof.job import twin_compiling
+from jaxprof.job.tables import twin_compiling
 
 X = np.ones((64, 64), "float32")
 

@@ -14,8 +14,8 @@ from support.jobs import words
 
 import jaxprof
 from jaxprof.job import watcher
-from jaxprof.job.ledger import Category, Ledger
-from jaxprof.job.step_times import StepTimes
+from jaxprof.job.timing.ledger import Category, Ledger
+from jaxprof.job.timing.step_times import StepTimes
 from jaxprof.results.job import FETCH, PYTHON
 
 

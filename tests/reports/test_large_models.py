@@ -12,8 +12,7 @@ from support.commands import write
 from support.runs import noisy_run, saved
 
 import jaxprof
-from jaxprof.analysis.groups import group_names
-from jaxprof.analysis.views import View
+from jaxprof.analysis.views import View, group_names
 from jaxprof.reports.exports.csv_format import COLUMNS
 from jaxprof.reports.render import render_profile
 from jaxprof.reports.terminal.layout import Screen

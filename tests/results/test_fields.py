@@ -10,10 +10,10 @@ from support import strategies
 from support.runs import row, steady
 
 from jaxprof.analysis.views import View, rows_in
-from jaxprof.results.adding_up import BLOCK, PARTS, PROCESSES, ROW_FIELDS, added_up
-from jaxprof.results.file_format.saved_fields import SAVED_FIELDS
-from jaxprof.results.merging import merged
+from jaxprof.results.file_format.records import SAVED_FIELDS
+from jaxprof.results.pooling import pool_cases
 from jaxprof.results.profile import Case, Row, Tracing
+from jaxprof.results.row_fields import BLOCK, PARTS, PROCESSES, ROW_FIELDS, add_up
 from jaxprof.results.timing import Burst, Timing
 
 ADDITIVE = (
@@ -37,7 +37,7 @@ def test_weights_add_up_over_a_block_but_not_over_one_layers_parts_or_processes(
     other = replace(one, alone=Timing.of([Burst(0, 0, [3.0] * 5)]), in_model_ms=3.0)
     assert [
         (made.weight_bytes, made.flops, made.alone_ms, made.in_model_ms)
-        for made in (added_up([one, other], rules) for rules in (BLOCK, PARTS, PROCESSES))
+        for made in (add_up([one, other], rules) for rules in (BLOCK, PARTS, PROCESSES))
     ] == [(80, 4000, 4, 4), (40, 4000, 4, 4), (40, 2000, 2, 2)]
 
 
@@ -61,7 +61,7 @@ def test_totals_are_the_same_in_every_view_and_over_repeated_processes(case):
     expected = pytest.approx(totals(case.rows))
     for view in (View(depth=1), View(depth=2), View(group="kind"), View(group="pattern")):
         assert totals(rows_in(case, view)) == expected
-    assert totals(merged([case, case, case]).rows) == expected
+    assert totals(pool_cases([case, case, case]).rows) == expected
 
 
 @given(st.lists(st.none() | strategies.counts, min_size=2, max_size=4))
@@ -69,5 +69,5 @@ def test_a_count_is_unknown_if_that_of_any_part_is(counts):
     parts = [row(0, "a", Timing(), params=count, flops=count, bytes=count) for count in counts]
     expected = None if None in counts else sum(counts)
     for rules in (PARTS, BLOCK):
-        whole = added_up(parts, rules)
+        whole = add_up(parts, rules)
         assert whole.params == whole.flops == whole.bytes == expected

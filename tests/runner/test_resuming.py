@@ -26,7 +26,7 @@ from jaxprof.runner.executors.outcomes import Outcome
 from jaxprof.runner.new_run import ModelFacts
 from jaxprof.runner.plan import plan
 from jaxprof.runner.programs import Program
-from jaxprof.sources import file_states
+from jaxprof.sources.files import file_states
 
 
 def command(*arguments):

@@ -8,9 +8,9 @@ import pytest
 from support.commands import write
 
 from jaxprof.errors import RequestError
-from jaxprof.sources.model_files import files_of
+from jaxprof.sources.files.privacy import Reason
+from jaxprof.sources.files.upload import files_of
 from jaxprof.sources.model_spec import ModelSpec
-from jaxprof.sources.private_files import Reason
 
 NET = """
 import importlib, json, numpy, shared_code

@@ -12,11 +12,11 @@ import jax
 import numpy as np
 from jaxprof.models import resnet50
 
-from jaxprof.attribution.hlo import Program
-from jaxprof.backends.xla.compiler import Job, memory_of
-from jaxprof.backends.xla.fenced import job_with_fences
-from jaxprof.backends.xla.peak_memory import assigned, bytes_at_peak
-from jaxprof.backends.xla.profiled_model import WITHOUT_COMMAND_BUFFERS
+from jaxprof.attribution.hlo import HloProgram
+from jaxprof.backends.xla.compiling.compiler import CompileJob, memory_of
+from jaxprof.backends.xla.memory.peak_memory import buffer_assignment_of, bytes_at_peak
+from jaxprof.backends.xla.profiling.fenced import job_with_fences
+from jaxprof.backends.xla.profiling.profiled_model import WITHOUT_COMMAND_BUFFERS
 from jaxprof.graph.scoped import ScopedModel
 from jaxprof.protos import HloModule
 from jaxprof.sources.model_spec import ModelSpec, Variant
@@ -100,7 +100,7 @@ def compiled_for_h100(names, folder):
     _in_cuda_environment(names, folder)
     modules = {name: HloModule.FromString((folder / name).read_bytes()) for name in names}
     return {
-        name: (None if name == "fsdp" else graph_of(name), Program(module))
+        name: (None if name == "fsdp" else graph_of(name), HloProgram(module))
         for name, module in modules.items()
     }
 
@@ -123,7 +123,7 @@ def _compile(target, folder, *names):
             continue
         graph = graph_of(name)
         shapes = [jax.ShapeDtypeStruct(v.shape, v.aval.dtype) for v in graph.whole.inputs]
-        job = Job(graph.whole, ScopedModel(graph))
+        job = CompileJob(graph.whole, ScopedModel(graph))
         if name == "fenced":
             job = job_with_fences(graph, [x for x in graph.layers if "dense" in x.kind], "gpu")
         lowered = jax.jit(job.function, in_shardings=h100).lower(*shapes)
@@ -144,7 +144,7 @@ def _peak(name, h100):
     # Without a GPU to tune on, XLA finds no tiles for ViT's matmuls at this batch in Triton.
     options = WITHOUT_COMMAND_BUFFERS | {"xla_gpu_enable_triton_gemm": name != "vit+backward"}
     compiled = lowered.compile(options)
-    held = bytes_at_peak(traced, *assigned(lowered, compiled, options))
+    held = bytes_at_peak(traced, *buffer_assignment_of(lowered, compiled, options))
     return {"held": held, "total": memory_of(compiled).total}
 
 

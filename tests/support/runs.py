@@ -4,7 +4,7 @@ import random
 from pathlib import Path
 
 from jaxprof.analysis.trust import assess
-from jaxprof.results.file_format.unstated_method import with_method
+from jaxprof.results.file_format.upgrading import with_method
 from jaxprof.results.profile import Case, Kernel, Profile, Row, Span, Tracing
 from jaxprof.results.timing import Burst, Timing
 

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import jax
 
-from jaxprof.backends.xla import backend, recorder
+from jaxprof.backends.xla import backend
 from jaxprof.backends.xla.devices import Device, find_device
+from jaxprof.backends.xla.profiling import recorder
 from support.xplanes import MICROSECOND, Plane
 
 

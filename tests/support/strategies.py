@@ -5,9 +5,8 @@ from dataclasses import fields, replace
 from hypothesis import strategies as st
 
 from jaxprof.results.communication import Mesh
-from jaxprof.results.deployment import Deployment
 from jaxprof.results.profile import BACKWARD, FORWARD, Case, Row, Tracing
-from jaxprof.results.resources import Chip, Held, Peaks, Power
+from jaxprof.results.resources import Chip, Deployment, Held, Peaks, Power
 from jaxprof.results.timing import Burst, Timing
 
 _HOSTILE_PIECES = [

@@ -12,7 +12,7 @@ from pathlib import Path
 import jax
 from flax import nnx
 
-from jaxprof.backends.xla.compile_only import compiled_without_running
+from jaxprof.backends.xla.memory.peak_memory import compile_without_running
 from jaxprof.request import parse_request
 from jaxprof.results.sampling import Sampling
 from jaxprof.runner.plan import plan
@@ -77,7 +77,7 @@ def fingerprint(compiled):
 
 def measured(search, change):
     with search.bench._placed(search.bench._changed(change, search.bench._traced)) as placed:
-        return fingerprint(compiled_without_running(*placed).compiled)
+        return fingerprint(compile_without_running(*placed).compiled)
 
 
 def applied(patch):

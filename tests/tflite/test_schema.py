@@ -9,7 +9,7 @@ from ai_edge_litert import schema_py_generated as schema
 from support.tflite_models import Builder
 
 import jaxprof
-from jaxprof.backends.tflite.flatbuffer import op_flops
+from jaxprof.backends.tflite.flatbuffer import op_costs
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph, subgraph_fields
 
 POINTS = re.compile("index|indices|offset|buffer|subgraph|computation|scales|zeroPoints", re.I)
@@ -60,12 +60,12 @@ def test_a_blockwise_weight_keeps_its_scales_in_a_slice():
 
 def test_every_builtin_op_is_counted_or_listed_in_the_docs():
     docs = (Path(__file__).parents[2] / "docs" / "tflite.md").read_text()
-    source = Path(op_flops.__file__).read_text()
-    sets = (op_flops.MOVES, op_flops._LOGIC, op_flops._STEPS, op_flops._REDUCTIONS)
-    counted = {*op_flops._RECURRENT, *re.findall(r'"(\w+)"', source)}.union(*sets)
+    source = Path(op_costs.__file__).read_text()
+    sets = (op_costs.MOVES, op_costs._LOGIC, op_costs._STEPS, op_costs._REDUCTIONS)
+    counted = {*op_costs._RECURRENT, *re.findall(r'"(\w+)"', source)}.union(*sets)
     kinds = {name for name in vars(schema.BuiltinOperator) if name.isupper()}
-    assert kinds - counted - op_flops.UNKNOWN == {"PLACEHOLDER_FOR_GREATER_OP_CODES"}
-    assert [kind for kind in op_flops.UNKNOWN if f"`{kind}`" not in docs] == []
+    assert kinds - counted - op_costs.UNKNOWN == {"PLACEHOLDER_FOR_GREATER_OP_CODES"}
+    assert [kind for kind in op_costs.UNKNOWN if f"`{kind}`" not in docs] == []
 
 
 @pytest.mark.parametrize(
@@ -82,4 +82,4 @@ def test_flops_come_from_the_shapes(kind, reads, result, expected):
     built = Builder()
     built.op(kind, [built.tensor("x", shape) for shape in reads], [built.tensor("y", result)])
     graph = Graph(built.model)
-    assert op_flops.flops(graph, 0, graph.shape) == expected
+    assert op_costs.flops(graph, 0, graph.shape) == expected

@@ -11,7 +11,7 @@ from support.commands import FUNCTION, FUNCTION_ARGS, in_terminal, jaxprof, plai
 from support.tuning import FUNCTIONS
 
 import jaxprof as package
-from jaxprof.results.decoding import decode
+from jaxprof.results.file_format.records import decode
 from jaxprof.tuning import search
 from jaxprof.tuning.remote import SearchReply
 from jaxprof.tuning.xla import compiler_options

@@ -20,7 +20,7 @@ from support.tracing import (
 )
 
 import jaxprof
-from jaxprof.graph.counting import steering
+from jaxprof.graph.counting import steering_inputs
 from jaxprof.sources.tracing.static_case import static_case
 
 W, X = normal(32, 32) / 6, normal(4, 32, seed=1)
@@ -62,7 +62,7 @@ def test_calls_and_flops_are_unknown_until_it_has_run():
 
 def test_only_what_reaches_a_predicate_is_not_fed_back():
     graph = traced(*sampler(steps=7)).graph
-    assert [value.shape for value in steering(graph.whole)] == [()]
+    assert [value.shape for value in steering_inputs(graph.whole)] == [()]
 
     def later(a, b, c):  # `b` reaches the condition in the second iteration.
         return lax.while_loop(
@@ -70,7 +70,7 @@ def test_only_what_reaches_a_predicate_is_not_fed_back():
         )
 
     whole = traced(later, jnp.zeros(()), jnp.ones(2), jnp.ones(3)).graph.whole
-    assert sorted(value.shape for value in steering(whole)) == [(), (2,)]
+    assert sorted(value.shape for value in steering_inputs(whole)) == [(), (2,)]
 
 
 def test_a_switch_in_a_scan_counts_each_branch_and_one_that_never_ran_costs_nothing():

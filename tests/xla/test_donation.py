@@ -14,7 +14,7 @@ from support.programs import WIDTH, decoding_arguments, write
 from support.tracing import case_of, codes, measured, normal, traced
 
 import jaxprof
-from jaxprof.backends.xla.feed import Feed
+from jaxprof.backends.xla.timing.feed import Feed
 
 CACHE_BYTES = 1024 * WIDTH * 4
 FAST = {"xla_cpu_enable_fast_math": True}

@@ -14,7 +14,7 @@ from support.runs import steady
 from support.tracing import normal, traced
 
 import jaxprof
-from jaxprof.backends.xla import energy, nvml
+from jaxprof.backends.xla.timing import energy, nvml
 
 counters = importlib.import_module("jaxprof.edge.counters")
 

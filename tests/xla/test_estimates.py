@@ -9,7 +9,7 @@ from support.programs import KERNEL_BY_KERNEL
 from support.tracing import codes, measured, normal, traced, weights_of
 
 import jaxprof
-from jaxprof.backends.xla import fenced, in_model
+from jaxprof.backends.xla.profiling import fenced, in_model
 
 
 class Convolutions(nn.Module):

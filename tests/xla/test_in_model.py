@@ -12,12 +12,12 @@ from support.commands import jaxprof as command
 from support.tracing import codes, normal, traced
 
 import jaxprof
-from jaxprof.backends.xla import in_model, recorder
+from jaxprof.backends.xla.compiling.programs import Programs
 from jaxprof.backends.xla.devices import Device
-from jaxprof.backends.xla.precision import uses_tf32
-from jaxprof.backends.xla.profiled_model import WITHOUT_COMMAND_BUFFERS
-from jaxprof.backends.xla.programs import Programs
-from jaxprof.backends.xla.stopwatch import Stopwatch
+from jaxprof.backends.xla.numerics import uses_tf32
+from jaxprof.backends.xla.profiling import in_model, recorder
+from jaxprof.backends.xla.profiling.profiled_model import WITHOUT_COMMAND_BUFFERS
+from jaxprof.backends.xla.timing.stopwatch import Stopwatch
 
 X, W = normal(64, 256), normal(256, 256, seed=1) / 16
 MLP = nn.Sequential([nn.Dense(256), nn.relu, nn.Dense(3)])

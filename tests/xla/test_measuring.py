@@ -11,10 +11,11 @@ import pytest
 from support.tracing import normal, traced
 
 import jaxprof
-from jaxprof.backends.xla import cache, rounds, stopwatch
-from jaxprof.backends.xla.compiler import Job, compile_all
+from jaxprof.backends.xla.compiling import cache
+from jaxprof.backends.xla.compiling.compiler import CompileJob, compile_all
 from jaxprof.backends.xla.devices import find_device
 from jaxprof.backends.xla.numerics import check_outputs
+from jaxprof.backends.xla.timing import rounds, stopwatch
 from jaxprof.graph.walk import walk
 from jaxprof.results.sampling import BUDGET_S, SLOW_BUDGET_S, Sampling
 from jaxprof.results.timing import Burst
@@ -86,7 +87,7 @@ def test_only_live_activations_are_held():
 
 
 def test_equal_layers_compile_once():
-    jobs = [Job(layer.piece) for layer in traced(MLP, X).graph.layers]
+    jobs = [CompileJob(layer.piece) for layer in traced(MLP, X).graph.layers]
     executables = compile_all(jobs, find_device("cpu"), lambda done: None)
     assert (len(executables), len({id(each) for each in executables.values()})) == (5, 3)
 

@@ -12,7 +12,7 @@ from support.h100 import peaks_on_h100
 from support.samples import sample
 from support.tracing import normal, traced, weights_of
 
-from jaxprof.analysis.peak import by_kind
+from jaxprof.analysis.usage import peak_bytes_by_kind
 from jaxprof.request import parse_request
 from jaxprof.runner.run import summarise
 
@@ -33,7 +33,12 @@ class Wide(nn.Module):
 def compiled(model, *inputs, **options):
     (case,) = summarise(parse_request(model, *inputs, **options), compiles=True).cases
     held = sum(row.at_peak_bytes for row in case.rows)
-    assert 0.9 * case.memory.total <= held == sum(by_kind(case).values()) <= case.memory.total
+    assert (
+        0.9 * case.memory.total
+        <= held
+        == sum(peak_bytes_by_kind(case).values())
+        <= case.memory.total
+    )
     return case, {row.label: row.at_peak for row in case.rows}
 
 
@@ -50,7 +55,10 @@ def test_a_training_step_has_each_kind_on_its_own_layer():
     assert held["b"]["weights"] == 4 * WIDE * WIDE == held["b"]["optimizer state"] / 2
     assert held["a"]["weights"] == 4 * 8 * WIDE and held["tanh_a"]["inputs"] == x.nbytes
     assert held["tanh_b"]["saved activations"] >= ACTIVATION
-    assert by_kind(case)["gradients"] >= ACTIVATION and by_kind(case).get("outputs", 0) < 1000
+    assert (
+        peak_bytes_by_kind(case)["gradients"] >= ACTIVATION
+        and peak_bytes_by_kind(case).get("outputs", 0) < 1000
+    )
 
 
 def test_optimizer_state_that_comes_beside_a_module_is_no_input():
@@ -61,7 +69,7 @@ def test_optimizer_state_that_comes_beside_a_module_is_no_input():
         updates, state = tx.update(gradients, state)
         return optax.apply_updates(model, updates), state
 
-    kinds = by_kind(compiled(step, model, tx.init(model), normal(4, 8))[0])
+    kinds = peak_bytes_by_kind(compiled(step, model, tx.init(model), normal(4, 8))[0])
     assert kinds["optimizer state"] == 2 * kinds["weights"] + 4 and kinds["inputs"] == 4 * 4 * 8
 
 
@@ -73,8 +81,8 @@ def test_what_a_scan_stacks_for_its_backward_pass_is_saved():
         return jax.lax.scan(layer, x, ws)[0]
 
     case, _ = compiled(model, normal(12, WIDE, WIDE), normal(ROWS, WIDE), backward=True)
-    assert by_kind(case)["saved activations"] >= 12 * ACTIVATION
-    assert by_kind(case)["gradients"] >= 12 * 4 * WIDE * WIDE
+    assert peak_bytes_by_kind(case)["saved activations"] >= 12 * ACTIVATION
+    assert peak_bytes_by_kind(case)["gradients"] >= 12 * 4 * WIDE * WIDE
 
 
 def test_a_saving_that_live_promises_and_xla_does_not_deliver_is_flagged():

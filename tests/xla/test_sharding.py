@@ -18,9 +18,9 @@ from support.tracing import case_of, codes, measured, traced
 
 import jaxprof
 from jaxprof.analysis.roofline import Roofline
+from jaxprof.backends.xla.compiling.partitioning import infer_shardings
+from jaxprof.backends.xla.compiling.programs import Programs
 from jaxprof.backends.xla.devices import find_device
-from jaxprof.backends.xla.partitioning import infer_shardings
-from jaxprof.backends.xla.programs import Programs
 from jaxprof.errors import RequestError
 
 MODELS = ROOT / "benchmarks" / "sharded_transformer.py"

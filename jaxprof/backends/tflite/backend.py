@@ -7,10 +7,10 @@ from pathlib import Path
 
 from jaxprof.backends.protocol import Backend, CaseSpec, Progress
 from jaxprof.backends.tflite.deployable import Deployable
-from jaxprof.backends.tflite.deployables import Deployables
+from jaxprof.backends.tflite.deployable_cache import DeployableCache
 from jaxprof.backends.tflite.device import TFLiteDevice
 from jaxprof.backends.tflite.timing.agent_files import write_agent_files
-from jaxprof.backends.tflite.timing.replies import VulkanDevice, Whole
+from jaxprof.backends.tflite.timing.replies import VulkanDevice, WholeModelTurn
 from jaxprof.errors import RunError
 from jaxprof.hosts.board_setup import File
 from jaxprof.results.profile import Case
@@ -20,7 +20,7 @@ from jaxprof.sources.models_of_run import Models
 
 class TFLiteBackend(Backend):
     def __init__(self, plan: Sequence[CaseSpec], models: Models) -> None:
-        self._models, self._deployables = models, Deployables(models)
+        self._models, self._deployables = models, DeployableCache(models)
         if plan[0].model.tflite_file:  # A bad file is found more quickly than a connection is made.
             for spec in plan:
                 self._deployables.of(spec)
@@ -55,7 +55,7 @@ class TFLiteBackend(Backend):
 
     def whole(
         self, spec: CaseSpec, sampling: Sampling, seconds: float, with_outputs: bool = False
-    ) -> Whole:
+    ) -> WholeModelTurn:
         """Times only the whole model of a case that was checked, for about that long."""
         device = self._devices[spec.device]
         device.set_up(spec, sampling, lambda *_: None)

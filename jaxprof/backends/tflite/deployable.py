@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from jaxprof.backends.tflite.converter.conversion import Conversion
-from jaxprof.backends.tflite.flatbuffer import op_bytes, op_flops
+from jaxprof.backends.tflite.flatbuffer import op_costs
 from jaxprof.backends.tflite.flatbuffer.file_rows import running_ops
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph, ModelFile
 from jaxprof.backends.tflite.flatbuffer.slices import Slice, slices_of
@@ -39,14 +39,14 @@ class Deployable:
         runs = groupby(running_ops(self.graph), key=slice_of.__getitem__)
         return [(index, max(ops)) for index, ops in runs]
 
-    def live_bytes(self, shape: op_flops.Shapes) -> list[int | None]:
+    def live_bytes(self, shape: op_costs.Shapes) -> list[int | None]:
         """During each slice: all weights, and the activations that are yet to be read."""
         graph, sizes = self.graph, []
         stored = filter(graph.is_stored, {tensor for op in graph.ops for tensor in graph.reads(op)})
-        weights, alive = op_bytes.size_of(graph, stored, shape), set(graph.subgraph.inputs)
+        weights, alive = op_costs.size_of(graph, stored, shape), set(graph.subgraph.inputs)
         kept = {*graph.subgraph.inputs, *graph.subgraph.outputs}
         for index, each in enumerate(self.slices):
             alive.update(each.outputs)
-            sizes.append(total([weights, op_bytes.size_of(graph, alive, shape)]))
+            sizes.append(total([weights, op_costs.size_of(graph, alive, shape)]))
             alive = {t for t in alive if t in kept or self.last_users[t] > index}
         return sizes

@@ -14,7 +14,7 @@ from jaxprof.backends.tflite.timing.faults import explain
 from jaxprof.backends.tflite.timing.gpu_setup import start_gpu, vulkan_devices
 from jaxprof.backends.tflite.timing.peak_kernels import AgentKernels
 from jaxprof.backends.tflite.timing.readings import NoProfiler, Readings
-from jaxprof.backends.tflite.timing.replies import VulkanDevice, Whole
+from jaxprof.backends.tflite.timing.replies import VulkanDevice, WholeModelTurn
 from jaxprof.backends.tflite.timing.rounds import Rounds, time_whole
 from jaxprof.backends.tflite.timing.runtime_setup import RuntimeSetup
 from jaxprof.backends.tflite.timing.slice_rows import SliceRows
@@ -25,10 +25,9 @@ from jaxprof.hosts.board_setup import File, take_turn, upload
 from jaxprof.hosts.board_state import board_of, machine_of
 from jaxprof.hosts.faults import AgentFault, FaultKind
 from jaxprof.hosts.ssh import Ssh
-from jaxprof.results.deployment import Deployment
 from jaxprof.results.method import SLICES_ON_TFLITE
 from jaxprof.results.profile import Case, Notice
-from jaxprof.results.resources import Power
+from jaxprof.results.resources import Deployment, Power
 from jaxprof.results.sampling import Sampling
 
 
@@ -139,7 +138,7 @@ class TFLiteDevice:
 
     def whole(
         self, files: Mapping[str, File], spec: CaseSpec, seconds: float, with_outputs: bool
-    ) -> Whole:
+    ) -> WholeModelTurn:
         assert spec.accelerator
         try:
             if spec.accelerator.is_gpu:

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxprof.analysis.dtypes import main_dtype
+from jaxprof.analysis.roofline import main_dtype
 from jaxprof.backends.tflite.deployable import Deployable
 from jaxprof.backends.tflite.flatbuffer.file_rows import file_rows
 from jaxprof.backends.tflite.flatbuffer.interpreting import to_input_type
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph, ModelFile, read_model
 from jaxprof.errors import RequestError, did_you_mean, plural
-from jaxprof.results.limits import check_layer_count
-from jaxprof.results.profile import Case, format_shape
+from jaxprof.results.profile import Case, check_layer_count, format_shape
 from jaxprof.sources import batch_axis, notation
 from jaxprof.sources.model_spec import Variant
 from jaxprof.sources.npy import is_npy, read_npy
@@ -55,7 +54,7 @@ def with_inputs(
 def _case(graph: Graph, inputs: Sequence[Any]) -> Case:
     rows = file_rows(graph, graph.shape)
     given = _with_axes(graph, [x.shape for x in inputs])
-    examples = batch_axis.with_examples(list(given.values()))
+    examples = batch_axis.batched_inputs(list(given.values()))
     # Axis 0 of a fixed matrix need not be a batch.
     is_sure = any(
         len(x.shape) > 2 or _shape_signature(graph, tensor)[0] in (-1, 1)
@@ -74,12 +73,12 @@ def _case(graph: Graph, inputs: Sequence[Any]) -> Case:
     )
 
 
-def _with_axes(graph: Graph, shapes: Sequence[Sequence[int]]) -> dict[int, batch_axis.Given]:
+def _with_axes(graph: Graph, shapes: Sequence[Sequence[int]]) -> dict[int, batch_axis.InputArray]:
     updates = (graph.reads(op) for op in graph.ops if "DYNAMIC_UPDATE_SLICE" in graph.kind(op))
     caches = (x[0] for x in updates if len(x) > 1 and graph.shape(x[1])[:1] < graph.shape(x[0])[:1])
     roles = dict.fromkeys(caches, batch_axis.CACHE)
     return {
-        tensor: batch_axis.Given(
+        tensor: batch_axis.InputArray(
             graph.name(tensor), tuple(shape), graph.dtype(tensor), roles.get(tensor)
         )
         for tensor, shape in _paired(graph, shapes)

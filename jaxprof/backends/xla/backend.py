@@ -8,7 +8,7 @@ from jaxprof.analysis.roofline import on_one_device
 from jaxprof.backends.peaks import peaks_for
 from jaxprof.backends.protocol import Backend, CaseSpec, CutShort, Progress
 from jaxprof.backends.xla.cases import measured_case, unmeasured_case
-from jaxprof.backends.xla.compile_only import COMPILE_ERRORS, with_compiled_memory
+from jaxprof.backends.xla.compiling.partitioning import infer_shardings
 from jaxprof.backends.xla.devices import (
     Device,
     check_threads,
@@ -17,13 +17,16 @@ from jaxprof.backends.xla.devices import (
     how_to_get,
     limiting_threads,
 )
+from jaxprof.backends.xla.memory.peak_memory import (
+    COMPILE_ERRORS,
+    with_compiled_memory,
+    with_peak_memory,
+)
 from jaxprof.backends.xla.meshes import with_case_mesh
 from jaxprof.backends.xla.numerics import References
-from jaxprof.backends.xla.partitioning import infer_shardings
-from jaxprof.backends.xla.peak_kernels import XlaKernels
-from jaxprof.backends.xla.peak_memory import with_peak_memory
-from jaxprof.backends.xla.rounds import measure
 from jaxprof.backends.xla.runtime import NAME
+from jaxprof.backends.xla.timing.roofline_kernels import XlaKernels
+from jaxprof.backends.xla.timing.rounds import measure
 from jaxprof.errors import OutOfMemory, RequestError, RunError, first_line
 from jaxprof.free_memory import release_memory
 from jaxprof.results.profile import Case, Notice
@@ -83,7 +86,7 @@ class XlaBackend(Backend):
             with self.placed(traced, spec, progress) as placed:
                 return self._measure_placed(*placed, sampling, progress)
         except (RuntimeError, MemoryError, ValueError, NotImplementedError) as error:
-            if is_shortage(error):
+            if is_out_of_memory(error):
                 raise _out_of_memory(spec.device, error) from error
             raise RunError(
                 f"The model failed on {spec.device}: {first_line(error)}",
@@ -128,7 +131,7 @@ class XlaBackend(Backend):
             case = with_peak_memory(case, traced, found.program)
             release_memory()  # Otherwise the peak kernels' arrays would add to the weights.
             per_device = replace(case, rows=list(map(on_one_device, case.rows)))
-            peaks = case.peaks or peaks_for(per_device, XlaKernels(device.by_itself), progress)
+            peaks = case.peaks or peaks_for(per_device, XlaKernels(device.without_mesh), progress)
             if case.mesh and case.mesh.shares_cores:
                 peaks = peaks.shared_by(len(device.members))
             return replace(case, peaks=peaks)
@@ -141,7 +144,7 @@ class XlaBackend(Backend):
             yield Notice("gpu-unused", message, how_to_get("gpu"))
 
 
-def is_shortage(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError | OutOfMemory) or _NO_MEMORY in str(error)
 
 

@@ -6,16 +6,15 @@ from functools import partial
 from typing import Any
 
 from jaxprof.attribution.breakdown import with_hosts
-from jaxprof.attribution.traffic import large_ones, with_silent_rows
+from jaxprof.attribution.traffic import large_replicated_arrays, with_silent_rows
 from jaxprof.backends.xla.devices import Device
-from jaxprof.backends.xla.in_model import InModel
-from jaxprof.backends.xla.numerics import Errors, NotFinite
-from jaxprof.backends.xla.precision import uses_tf32
-from jaxprof.backends.xla.rounds import Measurement
+from jaxprof.backends.xla.numerics import Errors, NotFinite, uses_tf32
+from jaxprof.backends.xla.profiling.in_model import InModel
 from jaxprof.backends.xla.runtime import NAME
+from jaxprof.backends.xla.timing.rounds import Measurement
 from jaxprof.graph.device_costs import part_of_bytes, split_of
 from jaxprof.graph.layers import Layer, LayerGraph
-from jaxprof.graph.memory import whole
+from jaxprof.graph.memory import whole_bytes
 from jaxprof.graph.ops import Counts
 from jaxprof.graph.shardings import Shardings
 from jaxprof.results.communication import Mesh, MeshDevice, Span
@@ -26,7 +25,7 @@ from jaxprof.results.timing import Timing
 from jaxprof.sources.tracing.departures import departure
 from jaxprof.sources.tracing.static_case import parts_of, rows_of, static_case
 from jaxprof.sources.tracing.tracer import TracedModel
-from jaxprof.sources.weights import PARAMETERS
+from jaxprof.sources.weights.weight_tree import PARAMETERS
 
 # Fusion and TF32 change rounding. These tolerances are above that, and far below a wrong result.
 _OUTPUT_TOLERANCE = {"bfloat16": 0.2, "float16": 0.05}
@@ -61,7 +60,7 @@ def _mesh(traced: TracedModel, shardings: Shardings, platform: str) -> Mesh:
         axes=shardings.axes,
         members=[],
         shares_cores=platform == "cpu",
-        replicated=large_ones(replicated, held),
+        replicated=large_replicated_arrays(replicated, held),
     )
 
 
@@ -143,7 +142,7 @@ def _rows(
     `add_measurement` gives a layer's row every figure but the times in the model.
     """
     shardings, layers = traced.graph.shardings, traced.graph.layers
-    unmeasured = parts_of(traced, counts, shardings.device_bytes if shardings else whole)
+    unmeasured = parts_of(traced, counts, shardings.device_bytes if shardings else whole_bytes)
     parts = list(map(add_measurement, unmeasured, layers))
     if shardings:
         parts = list(map(partial(_with_device_costs, shardings), parts, layers))
@@ -199,7 +198,7 @@ def _resharded_state(graph: LayerGraph) -> Iterator[Notice]:
     if shardings and any(
         old.is_like(new)
         and not shardings.of(old).is_equivalent_to(shardings.of(new), len(old.shape))
-        for old, new in graph.whole.heirs.items()
+        for old, new in graph.whole.input_output_aliases.items()
     ):
         yield departure(
             "resharded-state",

@@ -40,10 +40,10 @@ class Device:
         return [known[each] for each in self.shardings.mesh.devices.flat]
 
     @property
-    def by_itself(self) -> "Device":
+    def without_mesh(self) -> "Device":
         return replace(self, shardings=None)
 
-    def meshed(self) -> AbstractContextManager[Any]:
+    def mesh_context(self) -> AbstractContextManager[Any]:
         """Gives the abstract meshes in a trace their devices."""
         return jax.set_mesh(self.shardings.mesh) if self.shardings else nullcontext()
 

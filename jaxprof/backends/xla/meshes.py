@@ -11,7 +11,7 @@ from jaxprof.backends.protocol import CaseSpec
 from jaxprof.backends.xla.devices import Device, devices_of
 from jaxprof.errors import RequestError
 from jaxprof.graph.ops import Value
-from jaxprof.graph.shardings import DIVIDING, Shardings, describe_mesh, too_few_devices
+from jaxprof.graph.shardings import UNEVEN_SPLIT_ADVICE, Shardings, describe_mesh, too_few_devices
 from jaxprof.sources.tracing.static_case import static_case
 from jaxprof.sources.tracing.tracer import TracedModel
 
@@ -59,7 +59,7 @@ def _data_parallel_shardings(traced: TracedModel, device: Device, count: int) ->
             "Give each input the batch as its axis 0, with --input or --batch.",
         )
     if batch % count:
-        raise RequestError(f"A batch of {batch} cannot be split over {what}.", DIVIDING)
+        raise RequestError(f"A batch of {batch} cannot be split over {what}.", UNEVEN_SPLIT_ADVICE)
     mesh = Mesh(np.array([each.jax_device for each in present[:count]]), (_DATA_AXIS,))
     graph, weights = traced.graph, len(traced.model.weights.items)
     inputs = graph.block.inputs

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxprof.analysis.peak import by_kind
+from jaxprof.analysis.usage import peak_bytes_by_kind
 from jaxprof.comparing import evidence
 from jaxprof.comparing.changes import ComparedRow, Table, has_every_time
 from jaxprof.comparing.differences import differences
@@ -46,7 +46,7 @@ def totals(table: Table) -> Iterator[tuple[str, str]]:
         yield "Sum of shared rows", each_side(sums(shared))
     if any(table.model.memory_bytes):
         yield "Memory", each_side(list(map(units.byte_count, table.model.memory_bytes)))
-    kinds = [by_kind(side.case) for side in table.sides]
+    kinds = [peak_bytes_by_kind(side.case) for side in table.sides]
     if all(kinds):
         for kind in Held:
             sizes = [units.byte_count(each.get(kind, 0)) for each in kinds]

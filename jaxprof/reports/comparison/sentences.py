@@ -7,10 +7,10 @@ from jaxprof.comparing.changes import (
     MATTERS,
     MODEL_ROW,
     SUM_ROW,
-    Change,
     ComparedRow,
     Table,
-    leading,
+    TimeChange,
+    leading_changes,
     memory_changes,
 )
 from jaxprof.comparing.comparison import Comparison
@@ -40,7 +40,7 @@ def lead(table: Table, at: int) -> Iterator[str]:
     before, after = (table.model.memory_bytes[side] for side in (0, at + 1))
     if before and after and abs(after / before - 1) >= _NOTABLE_MEMORY:
         yield f"Memory, A to {letter}: {_memory_growth(table, at, before, after)}"
-    rows = list(leading(table, at))
+    rows = list(leading_changes(table, at))
     if not rows:
         if any(row.changes[at].ratio for row in table.rows):
             yield f"No layer with {MATTERS:.0%} of the time shows a clear change in {letter}."
@@ -78,7 +78,7 @@ def _difference(rows: Sequence[ComparedRow], at: int) -> str:
     return units.signed_duration(sum(change.difference_ms or 0 for change in changes))
 
 
-def _change_text(change: Change) -> str:
+def _change_text(change: TimeChange) -> str:
     if change.ratio is None:
         return change.verdict
     text, net = _ratio_text(change.ratio), change.net_ratio or change.ratio

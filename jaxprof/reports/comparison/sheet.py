@@ -4,7 +4,15 @@ from collections.abc import Sequence
 
 from jaxprof.analysis.views import check_count, check_sort
 from jaxprof.comparing import evidence
-from jaxprof.comparing.changes import ADDED, REMOVED, UNKNOWN, Change, ComparedRow, Table, leading
+from jaxprof.comparing.changes import (
+    ADDED,
+    REMOVED,
+    UNKNOWN,
+    ComparedRow,
+    Table,
+    TimeChange,
+    leading_changes,
+)
 from jaxprof.errors import first_few
 from jaxprof.reports import units
 from jaxprof.reports.case_titles import devices_of
@@ -24,7 +32,7 @@ def select_rows(table: Table, sort: str, top: int | None) -> list[ComparedRow]:
     """The rows to show. Sorted by change, the rows with a real change come first."""
     check_sort(sort, SORT_KEYS)
     check_count("top", top)
-    real = {id(row) for at in range(len(table.matches)) for row in leading(table, at)}
+    real = {id(row) for at in range(len(table.matches)) for row in leading_changes(table, at)}
 
     def by_change(row: ComparedRow) -> tuple[int, float]:
         is_clear = any(each.verdict in (evidence.SLOWER, evidence.FASTER) for each in row.changes)
@@ -84,7 +92,7 @@ def _time(row: ComparedRow, index: int) -> str:
 
 
 def _change_columns(
-    table: Table, at: int, changes: Sequence[Change], is_narrow: bool
+    table: Table, at: int, changes: Sequence[TimeChange], is_narrow: bool
 ) -> list[Column]:
     letter = table.sides[at + 1].letter
     prefix = f"{letter} " if len(table.matches) > 1 else ""
@@ -92,7 +100,7 @@ def _change_columns(
     def title(name: str) -> str:
         return prefix + name.lower() if prefix else name
 
-    def verdict(change: Change) -> str:
+    def verdict(change: TimeChange) -> str:
         if change.verdict in (ADDED, REMOVED) and table.is_foreign(at):
             return f"only in {letter if change.verdict == ADDED else 'A'}"
         return _SHORT.get(change.verdict, change.verdict) if is_narrow else change.verdict

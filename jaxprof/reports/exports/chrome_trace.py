@@ -4,14 +4,14 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from jaxprof.analysis.shown_cases import with_device_means
 from jaxprof.reports.exports.job_tracks import job_tracks
 from jaxprof.reports.exports.tracks import Track, tracks_of
-from jaxprof.results.combining import as_shown
 from jaxprof.results.profile import Profile
 
 
 def chrome_trace(profile: Profile) -> str:
-    groups = [(case.label, tracks_of(case)) for case in as_shown(profile).cases]
+    groups = [(case.label, tracks_of(case)) for case in with_device_means(profile).cases]
     if profile.job:
         groups.append(("the job", job_tracks(profile.job)))
     events = [

@@ -7,15 +7,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from jaxprof.analysis import sweeps
 from jaxprof.analysis.bounds import utilisation
 from jaxprof.analysis.difference import interval
-from jaxprof.analysis.energy import gflops_per_watt
 from jaxprof.analysis.roofline import Roofline
-from jaxprof.analysis.views import Line, View, rows_in, select, times_of_members
+from jaxprof.analysis.usage import gflops_per_watt
+from jaxprof.analysis.views import View, ViewRow, rows_in, select, times_of_members
 from jaxprof.reports.sheet import printable
 from jaxprof.reports.tables.columns import peak_row
-from jaxprof.results.adding_up import ROW_COLUMNS
 from jaxprof.results.csv_columns import CASE_COLUMNS, Cell, cells_of, escape_formula, write_fields
 from jaxprof.results.profile import Case, Profile
 from jaxprof.results.resources import Held
+from jaxprof.results.row_fields import ROW_COLUMNS
 
 # The order that earlier releases promised. The column of a new field comes after these.
 _ORDER = (
@@ -102,7 +102,7 @@ def _case_values(case: Case) -> dict[str, object]:
     }
 
 
-def _row_values(case: Case, line: Line, view: View) -> dict[str, object]:
+def _row_values(case: Case, line: ViewRow, view: View) -> dict[str, object]:
     """The row's own fields, and then what is worked out from them."""
     row, member_times = line.row, times_of_members(case, line)
     values: dict[str, object] = {}

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from jaxprof.errors import RequestError, first_few
 from jaxprof.results.profile import Case, Profile, Row
-from jaxprof.results.timing import Timing, summed
+from jaxprof.results.timing import Timing, sum_bursts
 
 _HEADER = "#config avg(ms) p50 p90 p99"
 # DeepPool's own profiles have no lines for these.
@@ -59,7 +59,7 @@ def _timed_layers(case: Case) -> Iterator[tuple[Row, Timing]]:
             yield first, first.alone
         elif first.alone.bursts:
             bursts = [row.alone.bursts for row in (first, *others)]
-            yield first, Timing.of(summed(bursts, by_rank=True))
+            yield first, Timing.of(sum_bursts(bursts, by_rank=True))
 
 
 def _configuration(row: Row, case: Case) -> str:

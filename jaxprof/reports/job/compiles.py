@@ -6,7 +6,7 @@ from dataclasses import replace
 from jaxprof.errors import plural
 from jaxprof.reports import units
 from jaxprof.reports.sheet import Column, Note, Sheet
-from jaxprof.results.job import ANEW, STATIC, UNEXPLAINED, Change, Compile, JobPart
+from jaxprof.results.job import ANEW, STATIC, UNEXPLAINED, ArgumentChange, Compile, JobPart
 
 # More compiles of one function for one sort of cause are a single row.
 _MOST_ALIKE, _MOST_ROWS, _MOST_EAGER_LINES = 3, 20, 2
@@ -41,7 +41,7 @@ def cause_of(record: Compile) -> str:
     return text
 
 
-def _describe_change(change: Change) -> str:
+def _describe_change(change: ArgumentChange) -> str:
     what = "static value" if change.what == STATIC else change.what
     return f"{change.argument}: {what} {change.old} → {change.new}"
 

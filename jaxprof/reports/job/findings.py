@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from jaxprof.analysis.shown_cases import with_device_means
 from jaxprof.errors import plural
 from jaxprof.reports import units
 from jaxprof.reports.job.compiles import add_up_compiles, cause_of
-from jaxprof.results.combining import as_shown
 from jaxprof.results.job import (
     ANEW,
     DTYPE,
@@ -20,7 +20,7 @@ from jaxprof.results.job import (
     STRUCTURE,
     Compile,
     JobPart,
-    Line,
+    SourceLine,
     shown_part,
 )
 from jaxprof.results.profile import Profile
@@ -117,7 +117,7 @@ def _steady_ms(part: JobPart) -> float:
 
 
 def _idle_lines(part: JobPart) -> Iterator[_Saving]:
-    groups: dict[tuple[str, str, str, str | None], list[Line]] = {}
+    groups: dict[tuple[str, str, str, str | None], list[SourceLine]] = {}
     for line in part.lines:
         jit = line.library if _is_in_a_jit(line) else None
         key = line.place.file, line.place.function, line.activity, jit
@@ -142,7 +142,7 @@ def _idle_lines(part: JobPart) -> Iterator[_Saving]:
         yield _Saving(idle_ms, f"{text} {_step_saving_text(idle_ms, part)}")
 
 
-def _is_in_a_jit(line: Line) -> bool:
+def _is_in_a_jit(line: SourceLine) -> bool:
     return line.activity == PYTHON and line.library in ("flax", "equinox") and line.calls_step
 
 
@@ -168,7 +168,7 @@ def _eager_work(part: JobPart) -> Iterator[_Saving]:
 
 def _blocking_fetch(part: JobPart) -> Iterator[_Saving]:
     """A fetch that blocks Python, whose work for the next step could overlap the device's."""
-    waits: Sequence[Line] = [line for line in part.lines if line.activity == FETCH]
+    waits: Sequence[SourceLine] = [line for line in part.lines if line.activity == FETCH]
     line = max(waits, key=lambda each: each.hidden_in_steps_ms, default=None)
     if line is None or not part.steps or part.steps.ahead_ms > line.hidden_in_steps_ms / 2:
         return
@@ -203,7 +203,7 @@ def _heaviest_layer(profile: Profile, part: JobPart) -> Iterator[_Saving]:
     starved_ms = sum(line.idle_in_steps_ms for line in part.lines if line.library in _LOADERS)
     if starved_ms > _NOTABLE_IN_STEPS * _steady_ms(part):  # The loader sets the pace.
         return
-    cases = as_shown(profile).cases
+    cases = with_device_means(profile).cases
     if not cases:
         return
     case = cases[0]

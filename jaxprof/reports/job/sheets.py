@@ -18,8 +18,8 @@ from jaxprof.results.job import (
     PYTHON,
     UNPLACED,
     JobPart,
-    Line,
     Phase,
+    SourceLine,
     Steps,
     shown_part,
 )
@@ -140,7 +140,7 @@ def _process_sheet(parts: Sequence[JobPart]) -> Sheet | None:
 def _line_sheet(part: JobPart) -> Sheet | None:
     step_ms = sum(phase.in_steps_ms for phase in part.phases)
 
-    def weight(line: Line) -> float:
+    def weight(line: SourceLine) -> float:
         """The line's share of the job or of the steps, whichever is larger."""
         waited_ms = line.hidden_in_steps_ms if line.activity == FETCH else 0.0
         in_steps_ms = line.idle_in_steps_ms + min(waited_ms, part.idle_in_steps_ms)
@@ -177,7 +177,7 @@ def _shorten(code: str) -> str:
     return code if len(code) <= _LONGEST_CODE else f"{code[: _LONGEST_CODE - 3]}..."
 
 
-def _activity_text(line: Line) -> str:
+def _activity_text(line: SourceLine) -> str:
     if line.activity == PYTHON:
         return f"Python in {line.library}" if line.library else "Python"
     return _ACTIVITIES.get(line.activity, line.activity)

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxprof.analysis.bounds import model_bound_ms, utilisation
-from jaxprof.analysis.peak import by_kind, has_peak
 from jaxprof.analysis.roofline import Roofline
+from jaxprof.analysis.shown_cases import with_device_means
 from jaxprof.analysis.sweeps import series_along
-from jaxprof.analysis.views import Line, View, select
+from jaxprof.analysis.usage import has_memory_peak, peak_bytes_by_kind
+from jaxprof.analysis.views import View, ViewRow, select
 from jaxprof.comparing.matching import family_of
 from jaxprof.comparing.pairing import LETTERS
 from jaxprof.reports import units
@@ -28,7 +29,6 @@ from jaxprof.reports.tables.findings import findings, most_at_stake
 from jaxprof.reports.tables.layer_sheet import header, title_of
 from jaxprof.reports.tables.notes import about_the_view, notes_on
 from jaxprof.reports.tables.time_columns import alone_mark, in_model_mark
-from jaxprof.results.combining import as_shown
 from jaxprof.results.profile import BACKWARD, Case, Profile, Row, total
 from jaxprof.results.resources import Peaks
 from jaxprof.results.timing import Timing
@@ -42,14 +42,14 @@ _Data = dict[str, Any]
 
 
 def page_data(profiles: Sequence[Profile], view: View) -> _Data:
-    runs = [_run(as_shown(profile), view) for profile in profiles]
+    runs = [_run(with_device_means(profile), view) for profile in profiles]
     if len(runs) > 1:
         for letter, run in zip(LETTERS, runs, strict=False):
             run["letter"] = letter
     data: _Data = _compact({"runs": runs, "beside": list(side_by_side_tables(profiles, view))})
     for run, profile in zip(data["runs"], profiles, strict=True):
         run["csv"] = profile_csv(profile, View())
-        shown = as_shown(profile)
+        shown = with_device_means(profile)
         if shown.cases == profile.cases and view == View():
             continue  # The second CSV would be the same, and takes seconds for a large run.
         if (shown_csv := profile_csv(shown, view)) != run["csv"]:
@@ -102,7 +102,7 @@ def _case(profile: Profile, case: Case, title: str, view: View) -> _Data:
     names = ["time", "error"] if any(row.error for row in case.rows) else ["time"]
     if any(row.own_error is not None for row in case.rows):
         names.append("own_error")
-    if has_peak(case):
+    if has_memory_peak(case):
         names.append("at_peak")
     if case.power:
         names.append("joules")
@@ -123,7 +123,7 @@ def _case(profile: Profile, case: Case, title: str, view: View) -> _Data:
         ),
         "warnings": [(warning.message, warning.advice) for warning in case.warnings],
         "time": _time_title(case),
-        "heldKinds": list(by_kind(case).items()),
+        "heldKinds": list(peak_bytes_by_kind(case).items()),
         "rowsMs": case.rows_ms,
         "rows": [_row(line, case, roofline) for line in lines],
         "atStake": [label for _, label, _ in most_at_stake(case)],
@@ -189,7 +189,7 @@ def _cards(case: Case) -> Iterator[tuple[str, str, str]]:
         yield "Energy", units.energy(case.energy_mj), assumed
 
 
-def _row(line: Line, case: Case, roofline: Roofline) -> _Data:
+def _row(line: ViewRow, case: Case, roofline: Roofline) -> _Data:
     row, place, is_layer = line.row, roofline.place_of(line.rated), line.row.is_layer
     return {
         "count": len(line.members) or None,

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from jaxprof.analysis.shown_cases import with_device_means
 from jaxprof.analysis.views import View
 from jaxprof.comparing.comparison import compare_runs
 from jaxprof.comparing.gate import Gate
@@ -14,8 +15,7 @@ from jaxprof.reports.comparison.sentences import doubts_of
 from jaxprof.reports.comparison.sheet import comparison_sheet, select_rows
 from jaxprof.reports.exports.csv_format import profile_csv
 from jaxprof.reports.sheet import Column, Note, Sheet, printable
-from jaxprof.reports.tables.side_by_side import comparable, side_by_side
-from jaxprof.results.combining import as_shown
+from jaxprof.reports.tables.side_by_side import group_comparable, side_by_side
 from jaxprof.results.profile import Profile
 
 _MOST_BARS = 12
@@ -32,7 +32,7 @@ def side_by_side_tables(profiles: Sequence[Profile], view: View) -> Iterator[_Da
         except RequestError as error:
             yield {"lead": [f"These runs are not compared. {error.cause} {error.fix}"]}
         return
-    for cases in comparable(as_shown(profiles[0]).cases):
+    for cases in group_comparable(with_device_means(profiles[0]).cases):
         if len(cases) < 2:
             continue
         run = replace(profiles[0], cases=cases, job=[])

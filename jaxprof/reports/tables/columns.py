@@ -6,10 +6,9 @@ from functools import cached_property
 from pathlib import PurePath
 
 from jaxprof.analysis.column_names import GROUPS
-from jaxprof.analysis.energy import gflops_per_watt
-from jaxprof.analysis.peak import has_peak
-from jaxprof.analysis.roofline import Place, Roofline
-from jaxprof.analysis.views import BLOCK_KIND, Line, times_of_members
+from jaxprof.analysis.roofline import Roofline, RooflinePoint
+from jaxprof.analysis.usage import gflops_per_watt, has_memory_peak
+from jaxprof.analysis.views import BLOCK_KIND, ViewRow, times_of_members
 from jaxprof.reports import units
 from jaxprof.reports.sheet import Column
 from jaxprof.reports.tables import communication, time_columns
@@ -54,7 +53,7 @@ def _applies(name: str, case: Case) -> bool:
     if name in communication.COLUMNS:
         return case.mesh is not None or case.communicates
     if name == "at_peak":
-        return has_peak(case)
+        return has_memory_peak(case)
     if name == "saved":
         return case.has_backward
     return name in _KNOWN_WITHOUT_RUNNING or (
@@ -76,7 +75,7 @@ def _usual_names(case: Case) -> list[str]:
         "flops": any(row.params is not None or row.flops for row in rows),
         "bytes": has_shapes and not is_measured,
         "lower_bound": case.chip,
-        "at_peak": case.out_of_memory and has_peak(case),
+        "at_peak": case.out_of_memory and has_memory_peak(case),
         "type": case.method.per_kernel and (case.quantize or len(types) > 1),
         "time": is_measured,
         **dict.fromkeys(("compute", "comm", "exposed", "comm_bytes"), case.communicates),
@@ -113,7 +112,7 @@ def _known_names(case: Case) -> list[str]:
 class Columns:
     """Makes the columns for `lines`. `all_rows` are all the case's rows at the view's depth."""
 
-    def __init__(self, case: Case, lines: Sequence[Line], all_rows: Sequence[Row]) -> None:
+    def __init__(self, case: Case, lines: Sequence[ViewRow], all_rows: Sequence[Row]) -> None:
         self._case, self._lines, self._all_rows = case, lines, all_rows
         self._rows = [line.row for line in lines]
 
@@ -220,7 +219,7 @@ class Columns:
         return time_columns.column(name, self._case, self._lines)
 
     @cached_property
-    def _roofline_points(self) -> list[Place]:
+    def _roofline_points(self) -> list[RooflinePoint]:
         return list(map(Roofline(self._case).place_of, (line.rated for line in self._lines)))
 
     def _calls(self, row: Row) -> str:
@@ -235,7 +234,7 @@ class Columns:
     def _timed_cells(self, cell: Callable[[Row], str]) -> list[str]:
         return [cell(row) if _has_own_time(row) else "-" for row in self._rows]
 
-    def _roofline_cells(self, cell: Callable[[Place], str]) -> list[str]:
+    def _roofline_cells(self, cell: Callable[[RooflinePoint], str]) -> list[str]:
         return [
             cell(place) if row.is_layer and _has_own_time(row) else "-"
             for row, place in zip(self._rows, self._roofline_points, strict=True)
@@ -263,7 +262,7 @@ class Columns:
         return Column(title, cells, numeric=True, hide_rank=hide_rank, marks=marks)
 
 
-def _range(case: Case, line: Line) -> str:
+def _range(case: Case, line: ViewRow) -> str:
     times = times_of_members(case, line)
     if len(times) < 2:
         return "-"

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from jaxprof.reports import units
-from jaxprof.results.deployment import Board
 from jaxprof.results.profile import Case
+from jaxprof.results.resources import Board
 
 
 def processor(board: Board) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from jaxprof.analysis import peak
+from jaxprof.analysis import usage
 from jaxprof.reports import units
 from jaxprof.reports.sheet import Note
 from jaxprof.reports.tables.columns import PEAK_MARK, peak_row
@@ -42,14 +42,14 @@ def provenance(case: Case, memory: Memory) -> str:
 
 
 def at_peak(case: Case) -> Iterator[tuple[str, str]]:
-    if not (kinds := peak.by_kind(case)):
+    if not (kinds := usage.peak_bytes_by_kind(case)):
         return
     parts = [f"{units.byte_count(size)} {kind}" for kind, size in kinds.items()]
     gaps = case.memory.total - sum(kinds.values()) if case.memory else 0
     if case.memory and gaps > case.memory.total / 100:
         parts.append(f"{units.byte_count(gaps)} in gaps between buffers")
     yield "At the peak", ", ".join(parts)
-    largest = peak.holders(case)[:_MOST_HOLDERS]
+    largest = usage.rows_at_peak(case)[:_MOST_HOLDERS]
     yield (
         "Most held by",
         ", ".join(f"{x.label} {units.byte_count(x.at_peak_bytes)}" for x in largest),
@@ -61,9 +61,9 @@ def notes(case: Case, names: Collection[str]) -> Iterator[Note]:
         yield Note(
             "At peak is the memory that the layer's buffers take when the compiled model's "
             "memory use is highest."
-            if peak.has_peak(case)
+            if usage.has_memory_peak(case)
             else "At peak is unknown: this case has no record of XLA's buffers.",
-            is_legend=peak.has_peak(case),
+            is_legend=usage.has_memory_peak(case),
         )
     if "live" not in names:
         return

@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from jaxprof.analysis.groups import PATTERN
-from jaxprof.analysis.programs import traced_ms
+from jaxprof.analysis.shown_cases import traced_ms
 from jaxprof.analysis.trust import ROUGH
-from jaxprof.analysis.views import View, rows_in
+from jaxprof.analysis.views import PATTERN, View, rows_in
 from jaxprof.errors import first_few
 from jaxprof.reports import units
 from jaxprof.reports.case_titles import program_of

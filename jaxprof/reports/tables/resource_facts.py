@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from jaxprof.analysis.column_names import need_power
-from jaxprof.analysis.energy import gflops_per_watt
+from jaxprof.analysis.usage import gflops_per_watt
 from jaxprof.reports import units
 from jaxprof.reports.sheet import Note
 from jaxprof.reports.tables.time_columns import ESTIMATE_MARK

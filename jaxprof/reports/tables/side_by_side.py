@@ -6,7 +6,7 @@ from itertools import chain
 
 from jaxprof.analysis import sweeps
 from jaxprof.analysis.bounds import utilisation
-from jaxprof.analysis.views import Line, View, lines_of, rows_in, select
+from jaxprof.analysis.views import View, ViewRow, lines_of, rows_in, select
 from jaxprof.errors import first_few, plural
 from jaxprof.reports import units
 from jaxprof.reports.case_titles import by_machine, titles_of, unlike_machines
@@ -33,7 +33,7 @@ _SAME_IN_A_SWEEP = ("kind", "calls", "params")
 _EXTRAS = {"type": "type", "joules": "energy", "error": "error"}
 
 
-def comparable(cases: Sequence[Case]) -> list[list[Case]]:
+def group_comparable(cases: Sequence[Case]) -> list[list[Case]]:
     """Groups the cases that ran the same model."""
     groups: dict[Hashable, list[Case]] = {}
     for index, case in enumerate(cases):
@@ -98,7 +98,7 @@ def side_by_side(profile: Profile, cases: Sequence[Case], view: View) -> Sheet:
 
 
 def _rows_of_all_cases(
-    lines: Sequence[Line], first: Sequence[Row], tables: dict[str, list[Row]], view: View
+    lines: Sequence[ViewRow], first: Sequence[Row], tables: dict[str, list[Row]], view: View
 ) -> tuple[list[Row], dict[tuple[str, str], int]]:
     """The first case's rows, then the rows that only other cases have; and each row's number."""
     numbers = {row.key: row.index for row in first}

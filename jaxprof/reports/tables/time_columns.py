@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from jaxprof.analysis.trust import is_rough
-from jaxprof.analysis.views import BLOCK_KIND, Line
+from jaxprof.analysis.views import BLOCK_KIND, ViewRow
 from jaxprof.errors import plural
 from jaxprof.reports import units
 from jaxprof.reports.sheet import Column, Remark, Sheet
@@ -21,20 +21,20 @@ _TITLES = {"median": "Time", "mean": "Mean", "min": "Min"}
 _Cell = TypeVar("_Cell")
 
 
-def column(name: str, case: Case, lines: Sequence[Line]) -> Column:
-    def cells(cell: Callable[[Line], str]) -> list[str]:
+def column(name: str, case: Case, lines: Sequence[ViewRow]) -> Column:
+    def cells(cell: Callable[[ViewRow], str]) -> list[str]:
         return [
             "-" if line.row.layer == UNUSED_ROW or _is_all_fused(line.row) else cell(line)
             for line in lines
         ]
 
-    def spread(line: Line) -> str:
+    def spread(line: ViewRow) -> str:
         timing = line.row.in_model if case.tracing else line.row.alone
         is_sum = (line.row.kind == BLOCK_KIND or len(line.members) > 1) and not timing.bursts
         is_nothing = case.time_of(line.row) == 0
         return "-" if is_sum or is_nothing else units.percent(timing.spread, 0)
 
-    def per_call(line: Line) -> str:
+    def per_call(line: ViewRow) -> str:
         row = line.row
         is_absent = (
             not row.is_layer or row.calls == 0 or (row.calls is None and row.kind == BLOCK_KIND)
@@ -130,7 +130,7 @@ def fusion_remarks(rows: Sequence[Row], all_rows: Sequence[Row]) -> list[Remark 
     return remarks if any(remarks) else None
 
 
-def with_kernels(sheet: Sheet, case: Case, lines: Sequence[Line]) -> Sheet:
+def with_kernels(sheet: Sheet, case: Case, lines: Sequence[ViewRow]) -> Sheet:
     """Adds a line for each kernel beneath its row."""
     whole = case.rows_ms
     cells: dict[str, Callable[[Kernel], str]] = {

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
+from jaxprof.analysis.shown_cases import with_device_means
 from jaxprof.reports.case_titles import titles_of
 from jaxprof.reports.sheet import printable
 from jaxprof.reports.terminal.layout import Screen
-from jaxprof.results.combining import as_shown
 from jaxprof.results.profile import Notice, Profile
 from jaxprof.results.warning_codes import WarningCode
 
@@ -70,7 +70,7 @@ def say(label: str, message: str, advice: str = "") -> None:
 def show_warnings(profile: Profile) -> None:
     """Prints a warning that several cases share once, and likewise a routine warning in a sweep."""
     titles: dict[Notice, list[str]] = {}
-    cases = as_shown(profile).cases
+    cases = with_device_means(profile).cases
     for title, case in zip(titles_of(cases), cases, strict=True):
         for warning in case.warnings:
             titles.setdefault(warning, []).append(title)

@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 
 from jaxprof.errors import RequestError
-from jaxprof.results.decoding import decode
-from jaxprof.results.file_format.saved_fields import saved
+from jaxprof.results.file_format.records import decode, saved_values
 from jaxprof.results.file_format.upgrading import upgrade
 from jaxprof.results.profile import Profile
 
@@ -19,8 +18,8 @@ _WHAT_TO_GIVE = (
 
 
 def to_json(profile: Profile) -> str:
-    document = {"format_version": FORMAT_VERSION, **saved(profile)}
-    return json.dumps(document, default=saved, allow_nan=False) + "\n"
+    document = {"format_version": FORMAT_VERSION, **saved_values(profile)}
+    return json.dumps(document, default=saved_values, allow_nan=False) + "\n"
 
 
 def read_json(file: Path) -> Profile:

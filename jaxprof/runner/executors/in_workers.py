@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jaxprof.backends.protocol import CaseSpec
 from jaxprof.errors import JaxprofError, RequestError, RunError
-from jaxprof.results.merging import is_same_model
+from jaxprof.results.pooling import is_same_model
 from jaxprof.runner.executors.outcomes import Outcome, Share
 from jaxprof.runner.executors.tasks import job_name, measuring_task
 from jaxprof.workers.protocol import Failure, Lost, Place, Progress

@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from jaxprof.errors import RequestError, first_line
-from jaxprof.graph.control_flow import opened
+from jaxprof.graph.control_flow import open_control_flow
 from jaxprof.graph.gradient import gradient_of
 from jaxprof.graph.op_flops import is_float
 from jaxprof.graph.train_step import cut_train_step, hidden_gradient, takes_gradient, trains
 from jaxprof.results.profile import Notice
 from jaxprof.sources.catalog import BUILT_INS
+from jaxprof.sources.frameworks.modes import ModeSwitch
 from jaxprof.sources.model import mode_name
-from jaxprof.sources.modes import ModeSwitch
 from jaxprof.sources.notation import TRAINING_SWITCHES
 from jaxprof.sources.tracing.departures import departure
 from jaxprof.sources.tracing.tracer import TracedModel
@@ -40,7 +40,7 @@ def with_passes(traced: TracedModel, backward: bool, switch: ModeSwitch | None) 
 
 
 def _open_control_flow(traced: TracedModel) -> TracedModel:
-    graph = opened(traced.graph, traced.parameters())
+    graph = open_control_flow(traced.graph, traced.parameters())
     return replace(traced, graph=graph, unopened_graph=traced.graph)
 
 

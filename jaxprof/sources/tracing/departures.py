@@ -10,7 +10,7 @@ from jaxprof.graph.jit_calls import JitCall
 from jaxprof.graph.layers import LayerGraph
 from jaxprof.results.profile import DEPARTURE, Notice
 from jaxprof.sources.model import Model, Source
-from jaxprof.sources.trees import is_array
+from jaxprof.sources.pytrees import is_array
 
 # XLA gains nothing worth measuring from knowing smaller constants.
 _NOTABLE_CONSTANTS = 2**20

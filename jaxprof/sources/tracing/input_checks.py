@@ -7,7 +7,7 @@ from jaxprof.graph.ops import nested_ops
 from jaxprof.graph.shardings import mapped_by_pmap
 from jaxprof.results.profile import Notice, format_shape
 from jaxprof.sources.catalog import BUILT_INS
-from jaxprof.sources.frameworks import framework_of
+from jaxprof.sources.frameworks.detection import framework_of
 from jaxprof.sources.inputs import Inputs
 from jaxprof.sources.model import Source
 from jaxprof.sources.model_spec import Variant

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jaxprof.graph.in_place import updates, writes_part_of_axis_0
+from jaxprof.graph.in_place import updated_inputs, writes_part_of_axis_0
 from jaxprof.graph.layers import LayerGraph
 from jaxprof.graph.ops import Value, nested_ops, primitive_ops
 from jaxprof.sources.batch_axis import CACHE, SEQUENCE
@@ -35,7 +35,7 @@ def is_one_image(graph: LayerGraph, shape: Shape) -> bool:
 
 def input_roles(graph: LayerGraph, weight_count: int) -> dict[int, str]:
     """By position, the inputs whose axis 0 is not a batch. The graph takes its weights first."""
-    caches, scanned = updates(graph.whole, writes_part_of_axis_0), set(_scanned(graph))
+    caches, scanned = updated_inputs(graph.whole, writes_part_of_axis_0), set(_scanned(graph))
     return {
         at: CACHE if value in caches else SEQUENCE
         for at, value in enumerate(graph.block.inputs[weight_count:])

@@ -4,17 +4,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from jaxprof.analysis.dtypes import main_dtype
+from jaxprof.analysis.roofline import main_dtype
 from jaxprof.errors import first_few
 from jaxprof.graph import cost, naming, user_code
 from jaxprof.graph.in_place import donating_pieces
 from jaxprof.graph.layers import Layer, Piece
-from jaxprof.graph.memory import Footprint, footprints, whole
+from jaxprof.graph.memory import Footprint, footprints, whole_bytes
 from jaxprof.graph.ops import Counts, Value
 from jaxprof.graph.settings import settings_of
 from jaxprof.graph.shardings import mapped_by_pmap
-from jaxprof.results.adding_up import PARTS, added_up
 from jaxprof.results.profile import OPTIMIZER_ROW, UNUSED_ROW, Case, Notice, Row, format_shape
+from jaxprof.results.row_fields import PARTS, add_up
 from jaxprof.sources.notation import FLOAT_DTYPES
 from jaxprof.sources.tracing.input_checks import describe_inputs
 from jaxprof.sources.tracing.tracer import TracedModel
@@ -52,7 +52,7 @@ def static_case(traced: TracedModel) -> Case:
 
 
 def parts_of(
-    traced: TracedModel, counts: Counts | None = None, size: Callable[[Value], int] = whole
+    traced: TracedModel, counts: Counts | None = None, size: Callable[[Value], int] = whole_bytes
 ) -> list[Row]:
     """A row for each of the graph's layers. `size` gives the memory that an array takes.
 
@@ -73,7 +73,7 @@ def rows_of(parts: Sequence[Row], traced: TracedModel) -> list[Row]:
     groups: dict[str, list[Row]] = {}
     for part in parts:
         groups.setdefault(part.label, []).append(part)
-    rows = [added_up(same, PARTS) if len(same) > 1 else same[0] for same in groups.values()]
+    rows = [add_up(same, PARTS) if len(same) > 1 else same[0] for same in groups.values()]
     rows.sort(key=lambda row: row.index)
     if unused := sum(traced.parameter_counts().values()) - sum(p.params or 0 for p in parts):
         rows.append(

@@ -17,21 +17,21 @@ from jaxprof.graph.cut import cut
 from jaxprof.graph.jit_calls import JitCall, donations, jit_calls
 from jaxprof.graph.layers import LayerGraph
 from jaxprof.graph.ops import Value
-from jaxprof.graph.shardings import mapped_by_pmap, sharding_of, typed
+from jaxprof.graph.shardings import mapped_by_pmap, sharding_of, traced_type
 from jaxprof.results.profile import Notice
-from jaxprof.sources import function_model, instances, linen_model
-from jaxprof.sources.checkpoints import restore
-from jaxprof.sources.failures import ModelError, reporting_model_errors
-from jaxprof.sources.frameworks import adapter, framework_of, imported_base_classes
+from jaxprof.sources.frameworks import function_model, linen_model, module_paths
+from jaxprof.sources.frameworks.detection import adapter, framework_of, imported_base_classes
+from jaxprof.sources.frameworks.modes import ModeSwitch, noting_modes
 from jaxprof.sources.inputs import Inputs
 from jaxprof.sources.model import Model, Source, mode_of
+from jaxprof.sources.model_errors import ModelError, reporting_model_errors
 from jaxprof.sources.model_spec import Variant
-from jaxprof.sources.modes import ModeSwitch, noting_modes
-from jaxprof.sources.stand_ins import random_input
+from jaxprof.sources.pytrees import TreePath, nnx_objects_in, split_arrays
+from jaxprof.sources.random_arrays import random_input
 from jaxprof.sources.tracing import input_checks, input_layout
 from jaxprof.sources.tracing.departures import departures
-from jaxprof.sources.trees import TreePath, nnx_objects_in, split_arrays
-from jaxprof.sources.weights import PARAMETERS, changed_arrays
+from jaxprof.sources.weights.checkpoints import restore
+from jaxprof.sources.weights.weight_tree import PARAMETERS, changed_arrays
 
 
 @dataclass(frozen=True)
@@ -204,7 +204,7 @@ def _shapes_of(model: Model, inputs: Inputs) -> list[jax.ShapeDtypeStruct]:
 
 def _with_mesh_type(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     """An explicit mesh is part of an array's type, which a model may read."""
-    mesh, like = jax.sharding.get_abstract_mesh(), typed(like)
+    mesh, like = jax.sharding.get_abstract_mesh(), traced_type(like)
     if like.sharding or not mesh.explicit_axes:
         return like
     whole = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
@@ -224,7 +224,7 @@ def _trace(model: Model, inputs: Inputs) -> tuple[internals.Program, _TraceFacts
         arguments = inputs.arguments(arrays[count:])
         with ExitStack() as marks:  # One model may hold modules of several frameworks.
             others = sorted({"keras", "haiku"} & imported_base_classes().keys())
-            for framework in (linen_model, instances, *map(adapter, others)):
+            for framework in (linen_model, module_paths, *map(adapter, others)):
                 marks.enter_context(framework.marking_calls(model.on_root))
             output, state = model.apply(arrays[:count], *arguments)
         outputs = split_arrays(output)[1]

@@ -9,17 +9,18 @@ import jax
 
 from jaxprof.errors import RequestError
 from jaxprof.graph.renaming import rename_by_cost
-from jaxprof.results.limits import check_layer_count
-from jaxprof.results.paths import expanded
-from jaxprof.sources import checkpoints, modes, weight_args
-from jaxprof.sources.frameworks import framework_of
+from jaxprof.results.profile import check_layer_count
+from jaxprof.results.user_input import expand_user
+from jaxprof.sources.frameworks import modes
+from jaxprof.sources.frameworks.detection import framework_of
 from jaxprof.sources.inputs import Inputs, read_input
 from jaxprof.sources.model_spec import ModelSpec, Variant
+from jaxprof.sources.pytrees import TreePath
 from jaxprof.sources.resolve import resolve, resolve_call
 from jaxprof.sources.tracing import input_checks, input_layout
 from jaxprof.sources.tracing.backward import with_passes
 from jaxprof.sources.tracing.tracer import TracedModel, Tracer
-from jaxprof.sources.trees import TreePath
+from jaxprof.sources.weights import checkpoints, weight_args
 
 
 def trace_variants(spec: ModelSpec, variants: Sequence[Variant]) -> list[TracedModel]:
@@ -161,7 +162,7 @@ def _read_weights(spec: ModelSpec) -> dict[TreePath, Any]:
     if spec.weights is None:
         return {}
     if spec.weights_are_a_path:
-        return checkpoints.read_checkpoint(expanded(spec.weights))
+        return checkpoints.read_checkpoint(expand_user(spec.weights))
     if arrays := checkpoints.flatten_weights(spec.weights):
         return arrays
     raise RequestError("`weights` holds no arrays.", "Give a path, or a tree of arrays.")

@@ -16,7 +16,7 @@ from jaxprof.backends.tflite.backend import TFLiteBackend
 from jaxprof.backends.tflite.converter.conversion import REFERENCES
 from jaxprof.backends.tflite.converter.convert import USUAL_ERROR
 from jaxprof.backends.tflite.converter.example_data import require_calibration
-from jaxprof.backends.tflite.timing.replies import Whole
+from jaxprof.backends.tflite.timing.replies import WholeModelTurn
 from jaxprof.errors import JaxprofError, RequestError
 from jaxprof.results.profile import Case
 from jaxprof.results.sampling import Sampling
@@ -46,7 +46,7 @@ class TFLiteBench:
         self._models = Models(spec.model, [spec.variant])
         self._backend = TFLiteBackend([spec], self._models)
         self._backend.connect(spec)
-        self._expected: Whole | None = None
+        self._expected: WholeModelTurn | None = None
         self._comparability = Comparability()
 
     def close(self) -> None:
@@ -89,7 +89,7 @@ class TFLiteBench:
         random = self._models.traced(spec.variant).random
         return [each for each in random if each != "inputs"] if is_calibrated else random
 
-    def _expected_values(self, spec: CaseSpec, original: Whole) -> list[Any]:
+    def _expected_values(self, spec: CaseSpec, original: WholeModelTurn) -> list[Any]:
         """The outputs that say whether changes can be checked.
 
         They are JAX's, since an int8 model has neither NaN nor a zero of 0. A .tflite file has
@@ -151,7 +151,7 @@ class TFLiteBench:
     def _turn(self, spec: CaseSpec) -> list[float]:
         return self._backend.whole(spec, self._sampling, TURN_S).samples
 
-    def _check_outputs(self, spec: CaseSpec, found: Whole) -> Trial:
+    def _check_outputs(self, spec: CaseSpec, found: WholeModelTurn) -> Trial:
         """A converted model is held against JAX, and a file against how the original ran it."""
         assert self._expected
         if self._comparability.for_any_change:

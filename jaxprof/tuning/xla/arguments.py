@@ -11,8 +11,8 @@ from jaxprof.graph.jit_calls import JitCall, donations
 from jaxprof.graph.layers import pieces_of
 from jaxprof.graph.ops import Value
 from jaxprof.sources.model import parameters_of
+from jaxprof.sources.pytrees import is_array, nnx_objects_in, split_arrays
 from jaxprof.sources.tracing.tracer import TracedModel
-from jaxprof.sources.trees import is_array, nnx_objects_in, split_arrays
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +97,9 @@ def donate_arguments(traced: TracedModel, positions: Collection[int]) -> TracedM
     old, new = _shapes(given), _shapes(results)
     pairs = donations([JitCall(old, new)], old, new)
     (whole,) = pieces_of([graph.whole.ops], graph.block.outputs)
-    aliases = {old: new for old, new in graph.whole.heirs.items() if old in graph.constants}
+    aliases = {
+        old: new for old, new in graph.whole.input_output_aliases.items() if old in graph.constants
+    }
     aliases |= {given[at]: results[result] for at, result in pairs.items()}
     return replace(traced, graph=replace(graph, whole=whole.donating(aliases)))
 

@@ -11,19 +11,17 @@ import jax
 
 from jaxprof.backends.branch_counts import count_branches
 from jaxprof.backends.protocol import CaseSpec, CutShort, Progress
-from jaxprof.backends.xla.allocator import keep_freed_memory
-from jaxprof.backends.xla.backend import XlaBackend, is_shortage
-from jaxprof.backends.xla.compile_only import COMPILE_ERRORS, compiled_without_running
-from jaxprof.backends.xla.compiler import Executable, Job, compile_one, piece_of
+from jaxprof.backends.xla.backend import XlaBackend, is_out_of_memory
+from jaxprof.backends.xla.compiling.compiler import CompileJob, Executable, compile_one, piece_of
 from jaxprof.backends.xla.devices import Device
-from jaxprof.backends.xla.feed import Feed
-from jaxprof.backends.xla.in_model import layer_parts
-from jaxprof.backends.xla.memory_check import check_memory
-from jaxprof.backends.xla.placement import place
-from jaxprof.backends.xla.precision import uses_tf32
-from jaxprof.backends.xla.profiled_model import ProfiledModel
-from jaxprof.backends.xla.recorder import ProfilerError
-from jaxprof.backends.xla.stopwatch import Stopwatch
+from jaxprof.backends.xla.memory.memory_check import check_memory
+from jaxprof.backends.xla.memory.peak_memory import COMPILE_ERRORS, compile_without_running
+from jaxprof.backends.xla.numerics import uses_tf32
+from jaxprof.backends.xla.profiling.in_model import layer_parts
+from jaxprof.backends.xla.profiling.profiled_model import ProfiledModel
+from jaxprof.backends.xla.profiling.recorder import ProfilerError
+from jaxprof.backends.xla.timing.feed import Feed, place
+from jaxprof.backends.xla.timing.stopwatch import Stopwatch, keep_freed_memory
 from jaxprof.errors import JaxprofError, OutOfMemory, first_line
 from jaxprof.free_memory import release_memory
 from jaxprof.graph.counting import CountingModel
@@ -59,7 +57,7 @@ class _LoadedModel:
     """A compiled model with its arrays."""
 
     traced: TracedModel
-    job: Job
+    job: CompileJob
     program: Executable
     given: dict[Value, Any]
 
@@ -126,7 +124,7 @@ class XlaBench:
                 if self._original and can_run:
                     program = self._original.loaded.program
                 else:
-                    program = compiled_without_running(traced, device)
+                    program = compile_without_running(traced, device)
         reference = Reference(Comparability("the original does not fit, even with a small batch"))
         checked_batch = None
         if self._original:
@@ -155,7 +153,7 @@ class XlaBench:
     def assess(self, change: Change) -> Trial:
         with _as_rejection(), self._placed(self._changed(change, self._traced)) as (traced, device):
             _check_options(change, device)
-            return Trial(_bytes_of(compiled_without_running(traced, device)))
+            return Trial(_bytes_of(compile_without_running(traced, device)))
 
     def trial(self, change: Change, effort: Effort) -> Trial:
         assert self._outline
@@ -231,7 +229,7 @@ class XlaBench:
     ) -> _LoadedModel:
         """The model shares the arrays of `like`, so that only the change sets the two apart."""
         graph = traced.graph
-        job = Job(graph.whole, ScopedModel(graph), graph.compiler_options)
+        job = CompileJob(graph.whole, ScopedModel(graph), graph.compiler_options)
         program = compile_one(job, device)
         known = {}
         if like:
@@ -279,7 +277,7 @@ def _as_rejection() -> Iterator[None]:
         yield
     except (JaxprofError, SyntaxError, TypeError, *COMPILE_ERRORS) as error:
         said = error.cause.splitlines()[0] if isinstance(error, JaxprofError) else first_line(error)
-        what = "it ran out of memory" if is_shortage(error) else "it failed"
+        what = "it ran out of memory" if is_out_of_memory(error) else "it failed"
         raise Rejected(f"{what}: {said:.300}".rstrip(".")) from None
 
 
@@ -291,7 +289,8 @@ def _check_options(change: Change, device: Device) -> None:
     for name, value in change.compiler_options.items():
         try:
             compile_one(
-                Job(piece_of(lambda x: x + 1, ()), options={name: value}, is_local=True), device
+                CompileJob(piece_of(lambda x: x + 1, ()), options={name: value}, is_local=True),
+                device,
             )
         except RuntimeError as error:
             if "INVALID_ARGUMENT" in str(error):
@@ -307,5 +306,5 @@ def _count_branches(model: _LoadedModel, device: Device) -> Any:
     graph = model.traced.graph
     if not (counting := CountingModel(graph)).branches:
         return {}
-    counter = compile_one(Job(counting.piece, counting, graph.compiler_options), device)
+    counter = compile_one(CompileJob(counting.piece, counting, graph.compiler_options), device)
     return count_branches(graph, counting, counter.run, model.feed().given)

@@ -13,9 +13,9 @@ from jaxprof.graph import internals
 from jaxprof.graph.ops import nested_ops
 from jaxprof.sources.inputs import is_state
 from jaxprof.sources.model import is_left_to_jaxprof, parameters_of
+from jaxprof.sources.pytrees import nnx_objects_in, split_arrays
 from jaxprof.sources.tracing.tracer import TracedModel
-from jaxprof.sources.trees import nnx_objects_in, split_arrays
-from jaxprof.sources.weights import PARAMETERS
+from jaxprof.sources.weights.weight_tree import PARAMETERS
 from jaxprof.tuning.xla.arguments import Argument, call_arguments, takes_module
 from jaxprof.tuning.xla.linen_state import LinenState, linen_state
 from jaxprof.tuning.xla.lines_to_paste import OWN_NAMES, CallingConvention, Parameter, weight_names
@@ -41,7 +41,7 @@ def convention_of(traced: TracedModel) -> CallingConvention:
             filter_donate="none" if filter_donate else None,
         )
 
-    aliases = traced.graph.whole.heirs
+    aliases = traced.graph.whole.input_output_aliases
     donated = [
         each for each in arguments if each.position is not None and aliases.keys() & each.values
     ]
@@ -208,7 +208,7 @@ def _obstacle(
     """Why a new jit around the call would not be the program that was measured, if it would not."""
     is_own_jit = bool(calling.function) and _is_jitted(traced)
     # A constant that is donated is a `jax.Ref`, which any jit updates in place.
-    given_away = traced.graph.whole.heirs.keys() - traced.graph.constants.keys()
+    given_away = traced.graph.whole.input_output_aliases.keys() - traced.graph.constants.keys()
     if traced.graph.compiler_options and not calling.is_unwrapped:
         return "the model's own jit has compiler options, so another jit cannot go around it"
     covered = {value for each in donated for value in each.values}

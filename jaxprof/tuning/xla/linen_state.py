@@ -9,9 +9,9 @@ from flax.core import DenyList
 from flax.core.scope import intersect_filters
 
 from jaxprof.graph import internals
-from jaxprof.sources.linen_model import LinenModel
+from jaxprof.sources.frameworks.linen_model import LinenModel
+from jaxprof.sources.pytrees import split_arrays
 from jaxprof.sources.tracing.tracer import TracedModel
-from jaxprof.sources.trees import split_arrays
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxprof.agent_code import deviation
-from jaxprof.graph.counting import CountingModel, steering
+from jaxprof.graph.counting import CountingModel, steering_inputs
 from jaxprof.graph.op_flops import is_float
 from jaxprof.graph.ops import Value
 from jaxprof.graph.shardings import is_unreduced
@@ -187,7 +187,7 @@ def _sample_calls(
     graph, arrays = model.traced.graph, dict(model.given)
     values = arrays_of(graph)
     # Given its own result, a while loop might have nothing left to do, or might not end.
-    fixed = steering(graph.whole) if CountingModel(graph).loops else set()
+    fixed = steering_inputs(graph.whole) if CountingModel(graph).loops else set()
     carried = {values[old]: new for old, new in state.successors.items()}
     carried = {old: new for old, new in carried.items() if old in arrays and old not in fixed}
     for number in range(1, numbers[-1] + 1):

@@ -11,7 +11,7 @@ from jaxprof.results.profile import FORWARD, Case
 from jaxprof.results.tuning import SLOWER
 from jaxprof.tuning.change import Change
 from jaxprof.tuning.search import Search, fewest
-from jaxprof.tuning.source_code import HAIKU, JAX, LINEN, NNX, Edit, Site, overlap
+from jaxprof.tuning.source_code import HAIKU, JAX, LINEN, NNX, Edit, Site, edits_overlap
 from jaxprof.tuning.xla.outline import BlockSite, XlaOutline
 
 NAME = "remat"
@@ -105,7 +105,7 @@ def recompute(outline: XlaOutline, blocks: Sequence[BlockSite]) -> Change | None
             index, new = _index_of(loop, site)
             text = f"({text} if {index} < {len(chosen)} else {site.source.text_of(site.node)})"
         new += site.replace(text, imports)
-        if not overlap([*edits, *new]):  # One block's call may be an argument of another's.
+        if not edits_overlap([*edits, *new]):  # One block's call may be an argument of another's.
             edits += new
             names += [block.name for block in (chosen if loop else own)]
     return _change(outline, f"recompute {first_few(names)}", edits) if edits else None

@@ -15,9 +15,9 @@ from jaxprof.graph import cost
 from jaxprof.graph.layers import Layer
 from jaxprof.graph.marks import ModuleCall
 from jaxprof.graph.ops import Op, nested_ops
-from jaxprof.graph.user_code import Place, stack_of
+from jaxprof.graph.user_code import CodeLocation, stack_of
 from jaxprof.results.profile import FORWARD
-from jaxprof.sources.frameworks import framework_of
+from jaxprof.sources.frameworks.detection import framework_of
 from jaxprof.sources.tracing.tracer import TracedModel
 from jaxprof.tuning.callers import CallerFinder, Definition, definition_around
 from jaxprof.tuning.source_code import Site, SourceFile, read_source
@@ -63,7 +63,7 @@ class SiteFinder:
                     classes = (x for x in source.parents if isinstance(x, ast.ClassDef))
                     yield from (Definition(source, x) for x in classes if x.name == owner.__name__)
 
-    def at(self, place: Place | None) -> Site | None:
+    def at(self, place: CodeLocation | None) -> Site | None:
         """None if the place's source cannot be read, or has changed since it was imported."""
         if not (place and (source := self._source(place[0].co_filename))):
             return None
@@ -118,7 +118,7 @@ class SiteFinder:
             blocking_caller=blocking_caller,
         )
 
-    def _call_around(self, ops: Sequence[Op]) -> Place | None:
+    def _call_around(self, ops: Sequence[Op]) -> CodeLocation | None:
         """The innermost call that holds all these operations, unless it holds work in no block."""
         shared = tuple(_common_prefix([self._stack(op) for op in ops]))
         outside = (layer.piece.ops[-1] for layer in self._layers if not layer.path)
@@ -152,7 +152,7 @@ def _kind_of(own: ModuleCall | None, inside: Sequence[ModuleCall]) -> tuple[str 
     return (framework_of(own.module_type), own.method) if own else (None, "__call__")
 
 
-def _common_prefix(stacks: Sequence[Sequence[Place]]) -> list[Place]:
+def _common_prefix(stacks: Sequence[Sequence[CodeLocation]]) -> list[CodeLocation]:
     levels = takewhile(lambda same: len(set(same)) == 1, zip(*stacks, strict=False))
     return [same[0] for same in levels]
 

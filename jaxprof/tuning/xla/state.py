@@ -11,9 +11,9 @@ from jaxprof.graph.layers import LayerGraph
 from jaxprof.graph.ops import Op, Value
 from jaxprof.sources.inputs import is_state
 from jaxprof.sources.model import is_left_to_jaxprof
+from jaxprof.sources.pytrees import nnx_objects_in
 from jaxprof.sources.tracing.tracer import TracedModel
-from jaxprof.sources.trees import nnx_objects_in
-from jaxprof.sources.weights import PARAMETERS
+from jaxprof.sources.weights.weight_tree import PARAMETERS
 from jaxprof.tuning.xla.arguments import Argument, call_arguments
 
 _STATE_NAME = re.compile(

@@ -17,7 +17,7 @@ from jaxprof.hosts import batch_jobs
 from jaxprof.hosts.batch_jobs import BatchJobs
 from jaxprof.interrupts import was_hung_up
 from jaxprof.reports.terminal.messages import say
-from jaxprof.sources.file_states import FilesUsed
+from jaxprof.sources.files.file_states import FilesUsed
 from jaxprof.workers.portable_model import make_portable
 from jaxprof.workers.protocol import (
     Address,

@@ -15,11 +15,11 @@ from jaxprof.hosts.faults import AgentFault, FaultKind, explain
 from jaxprof.hosts.ssh import Ssh
 from jaxprof.hosts.target import Target
 from jaxprof.reports.terminal.messages import say
-from jaxprof.results.paths import expanded
-from jaxprof.sources.file_states import FileState, FilesUsed, state_of
-from jaxprof.sources.model_files import ModelFiles
+from jaxprof.results.user_input import expand_user
+from jaxprof.sources.files.file_states import FileState, FilesUsed, state_of
+from jaxprof.sources.files.option_paths import ON_HOST, display_path, given_files
+from jaxprof.sources.files.upload import ModelFiles
 from jaxprof.sources.model_spec import ModelSpec
-from jaxprof.sources.named_files import ON_HOST, given_files, shortened
 from jaxprof.workers.portable_model import make_portable
 from jaxprof.workers.protocol import (
     Address,
@@ -73,7 +73,7 @@ class SshHost(Place):
         assert target.host
         config = setup.edge.ssh_config
         python = setup.remote.python_on(target.host) or setup.edge.board_python
-        ssh = Ssh(expanded(config) if config else None, python, "--remote-python")
+        ssh = Ssh(expand_user(config) if config else None, python, "--remote-python")
         model = make_portable(setup.model, folder_for_this_process)
         self._target, self._stopped = target, threading.Event()
         self._host = JaxHost(target, ssh, model, setup.remote.send)
@@ -183,11 +183,11 @@ def _say_what_is_sent(files: ModelFiles, where: str) -> None:
 
     def describe(path: Path, inside: list[Path]) -> str:
         count = "" if inside == [path] else f" ({plural(len(inside), 'file')})"
-        return shortened(path) + count
+        return display_path(path) + count
 
     if sent := [describe(path, inside) for path, inside in files.data.items()]:
         say("note", f"Sending to {where}: {listing(sent)}.")
-    if held := [f"{shortened(path)} ({why.value})" for path, why in files.held_back.items()]:
+    if held := [f"{display_path(path)} ({why.value})" for path, why in files.held_back.items()]:
         advice = "If the model needs one of these, name it with --send."
         say("note", f"Held back from {where}: {listing(held)}.", advice)
 

@@ -13,7 +13,7 @@ from jaxprof.errors import RequestError, first_few
 from jaxprof.graph.ops import Value
 from jaxprof.results.profile import format_shape
 from jaxprof.sources.npy import read_npy
-from jaxprof.sources.stand_ins import random_input
+from jaxprof.sources.random_arrays import random_input
 from jaxprof.sources.tracing.tracer import TracedModel
 
 _RANDOM_BATCHES = 4

@@ -37,18 +37,18 @@ def cut(graph: Graph, ops: Sequence[int], inputs: Sequence[int], outputs: Sequen
     return model
 
 
-def whole(graph: Graph) -> Any:
+def whole_model(graph: Graph) -> Any:
     """A model with `graph` as its first subgraph, since only that runs when a file is invoked."""
     return cut(graph, graph.ops, graph.subgraph.inputs, graph.subgraph.outputs)
 
 
-def fenced(graph: Graph, after: Iterable[int]) -> tuple[Any, list[int]]:
+def add_fences(graph: Graph, after: Iterable[int]) -> tuple[Any, list[int]]:
     """The whole model with a fence after each op in `after`, and the fences' positions.
 
     A fence is an op that no delegate takes. The profiler names each fence, so its other events
     fall into known stretches of the graph.
     """
-    model, ends = whole(graph), set(after)
+    model, ends = whole_model(graph), set(after)
     subgraph, code = model.subgraphs[0], schema.OperatorCodeT()
     code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.RANK
     model.operatorCodes = [*model.operatorCodes, code]

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 
-from jaxprof.backends.tflite.flatbuffer import op_bytes, op_flops
+from jaxprof.backends.tflite.flatbuffer import op_costs
 from jaxprof.backends.tflite.flatbuffer.cutting import reachable
 from jaxprof.backends.tflite.flatbuffer.model_file import CONTRACTIONS, Graph
 from jaxprof.backends.tflite.flatbuffer.slices import stored_as, unpacked_weights
@@ -22,7 +22,7 @@ def running_ops(graph: Graph) -> list[int]:
     return sorted(set(graph.ops) - set(unpacked_weights(graph).values()))
 
 
-def file_rows(graph: Graph, shape: op_flops.Shapes) -> list[Row]:
+def file_rows(graph: Graph, shape: op_costs.Shapes) -> list[Row]:
     unpackers, rows = unpacked_weights(graph), []
     occurrences: Counter[str] = Counter()
     counted: set[tuple[int, int]] = set()
@@ -46,12 +46,12 @@ def file_rows(graph: Graph, shape: op_flops.Shapes) -> list[Row]:
                 output_shapes=[shape(t) for t in writes],
                 compute_dtype=graph.main_dtype(writes or reads),
                 params=sum(weights[key] for key in weights.keys() - counted),
-                flops=op_flops.flops(graph, op, shape),
-                bytes=op_bytes.bytes_moved(graph, op, reads, writes, shape),
+                flops=op_costs.flops(graph, op, shape),
+                bytes=op_costs.bytes_moved(graph, op, reads, writes, shape),
                 mnk=_matrix_sizes(graph, op, shape),
                 settings=_settings(graph, op, shape),
-                weight_bytes=op_bytes.size_of(graph, filter(graph.is_stored, reads), shape),
-                output_bytes=op_bytes.size_of(graph, writes, shape),
+                weight_bytes=op_costs.size_of(graph, filter(graph.is_stored, reads), shape),
+                output_bytes=op_costs.size_of(graph, writes, shape),
             )
         )
         counted.update(weights)
@@ -86,10 +86,10 @@ def layer_name(tensor_name: str) -> str:
     return f"_{name}" if name.startswith("(") else name.replace("#", "_")
 
 
-def _matrix_sizes(graph: Graph, op: int, shape: op_flops.Shapes) -> list[int] | None:
+def _matrix_sizes(graph: Graph, op: int, shape: op_costs.Shapes) -> list[int] | None:
     """M, N and K of the op as a matmul, as a JAX layer's row has them."""
     kind = graph.kind(op)
-    work = op_flops.flops(graph, op, shape) if kind in CONTRACTIONS else None
+    work = op_costs.flops(graph, op, shape) if kind in CONTRACTIONS else None
     if not work or not (columns := math.prod(shape(graph.writes(op)[0])[-1:])):
         return None
     outputs, weights = (math.prod(shape(t)) for t in (graph.writes(op)[0], graph.reads(op)[1]))
@@ -97,14 +97,14 @@ def _matrix_sizes(graph: Graph, op: int, shape: op_flops.Shapes) -> list[int] | 
     return [work // (2 * columns * depth), columns, depth] if depth else None
 
 
-def _settings(graph: Graph, op: int, shape: op_flops.Shapes) -> dict[str, list[int]]:
+def _settings(graph: Graph, op: int, shape: op_costs.Shapes) -> dict[str, list[int]]:
     try:
         return _read_settings(graph, op, shape)
     except (IndexError, AttributeError, ValueError):  # The op is malformed.
         return {}
 
 
-def _read_settings(graph: Graph, op: int, shape: op_flops.Shapes) -> dict[str, list[int]]:
+def _read_settings(graph: Graph, op: int, shape: op_costs.Shapes) -> dict[str, list[int]]:
     kind, options = graph.kind(op), graph.subgraph.operators[op].builtinOptions
     reads = list(map(shape, graph.reads(op)))
     if kind == "FULLY_CONNECTED":

@@ -12,7 +12,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from jaxprof.errors import RequestError
-from jaxprof.results.limits import check_layer_count
+from jaxprof.results.profile import check_layer_count
 
 IDENTIFIER = b"TFL3"
 CONTRACTIONS = frozenset(

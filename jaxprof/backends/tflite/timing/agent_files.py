@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxprof.backends.tflite.converter.conversion import REFERENCES
 from jaxprof.backends.tflite.deployable import Deployable
-from jaxprof.backends.tflite.flatbuffer.cutting import cut, fenced, whole
+from jaxprof.backends.tflite.flatbuffer.cutting import add_fences, cut, whole_model
 from jaxprof.backends.tflite.flatbuffer.model_file import ModelFile
 from jaxprof.backends.tflite.flatbuffer.writer import parts_of
 from jaxprof.backends.tflite.timing.probes import probes
@@ -30,8 +30,8 @@ def write_agent_files(deployable: Deployable, folder: Path) -> dict[str, Path]:
             "inputs": graph.subgraph.inputs,
             "outputs": graph.subgraph.outputs,
         }
-        bare = data.add_model(whole(graph))
-        with_fences, fences = fenced(graph, [last for _, last in deployable.stretches[:-1]])
+        bare = data.add_model(whole_model(graph))
+        with_fences, fences = add_fences(graph, [last for _, last in deployable.stretches[:-1]])
         plan = {
             "whole": {"parts": bare if graph.index else None, **fed},  # None is the file itself.
             "bare": {"parts": bare, **fed},

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from jaxprof.backends.tflite.deployable import Deployable
 from jaxprof.backends.tflite.flatbuffer.model_file import CONTRACTIONS
-from jaxprof.backends.tflite.flatbuffer.op_flops import MOVES
+from jaxprof.backends.tflite.flatbuffer.op_costs import MOVES
 from jaxprof.backends.tflite.timing.profiled_events import ProfiledEvent, events_of
 from jaxprof.backends.tflite.timing.readings import Readings
 from jaxprof.backends.tflite.timing.slice_rows import bracketed_row

@@ -67,7 +67,7 @@ class Deviation:
 
 
 @dataclass(frozen=True)
-class Whole:
+class WholeModelTurn:
     """One turn of calls of the whole model."""
 
     samples: list[float]

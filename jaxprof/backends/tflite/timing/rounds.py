@@ -11,7 +11,13 @@ from jaxprof.backends.tflite.deployable import Deployable
 from jaxprof.backends.tflite.timing.placement import Placement, place
 from jaxprof.backends.tflite.timing.profiled_events import slice_times
 from jaxprof.backends.tflite.timing.readings import NoProfiler, Readings
-from jaxprof.backends.tflite.timing.replies import Opened, ProfiledCalls, RoundEvent, Verdict, Whole
+from jaxprof.backends.tflite.timing.replies import (
+    Opened,
+    ProfiledCalls,
+    RoundEvent,
+    Verdict,
+    WholeModelTurn,
+)
 from jaxprof.hosts import replies
 from jaxprof.hosts.agent import Agent
 from jaxprof.hosts.faults import AgentFault, FaultKind
@@ -114,14 +120,16 @@ class Rounds:
         readings.profiles.append(calls)
 
 
-def time_whole(agent: Agent, job: Mapping[str, Any], seconds: float, with_outputs: bool) -> Whole:
+def time_whole(
+    agent: Agent, job: Mapping[str, Any], seconds: float, with_outputs: bool
+) -> WholeModelTurn:
     """Times one turn of calls of the whole model, which lasts about `seconds`."""
     opened = agent.ask("open", Opened, **job)
     if opened.fallback and opened.fallback.ops_on_gpu == 0:
         raise AgentFault(FaultKind.NO_OP_ON_GPU, " ".join(opened.fallback.refusals))
     size = min(math.ceil(1000 * seconds / max(opened.second_call_ms, 1e-3)), _MOST_CALLS_IN_A_TURN)
     pace = {**_pace(0, Sampling(), opened), "size": size}
-    found = agent.ask("whole", Whole, with_outputs=with_outputs, **pace)
+    found = agent.ask("whole", WholeModelTurn, with_outputs=with_outputs, **pace)
     if not found.samples:
         raise AgentFault(FaultKind.GARBLED, "a turn lacks its times")
     return replace(found, memory_peak=opened.memory_peak)

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from jaxprof.backends.tflite.deployable import Deployable
-from jaxprof.backends.tflite.flatbuffer import op_bytes, op_flops
+from jaxprof.backends.tflite.flatbuffer import op_costs
 from jaxprof.backends.tflite.flatbuffer.file_rows import file_rows, running_ops
 from jaxprof.backends.tflite.flatbuffer.model_file import CONTRACTIONS
 from jaxprof.backends.tflite.flatbuffer.slices import stored_as, unpacked_weights
 from jaxprof.backends.tflite.timing.replies import Deviation
 from jaxprof.results.profile import ESTIMATED_SHARE, LAYOUT_ROW, OTHER_ROW, Kernel, Row, most
-from jaxprof.results.timing import Burst, Timing, summed
+from jaxprof.results.timing import Burst, Timing, sum_bursts
 
 
 def bracketed_row(index: int, name: str) -> Row:
@@ -120,7 +120,7 @@ class SliceRows:
         for op in (piece.main, *piece.ops):
             if (layer := self._op_layers.get(op)) is not None:
                 return self._layers[layer].layer
-        return LAYOUT_ROW if self._graph.kind(piece.main) in op_flops.MOVES else OTHER_ROW
+        return LAYOUT_ROW if self._graph.kind(piece.main) in op_costs.MOVES else OTHER_ROW
 
     def _members(self, index: int) -> list[str]:
         """The layers that a slice does some of the work of."""
@@ -146,7 +146,7 @@ class SliceRows:
             pairs = zip(indices, times, strict=True)
             row = replace(
                 row,
-                alone=Timing.of(summed([result.bursts for result in results], by_rank=True)),
+                alone=Timing.of(sum_bursts([result.bursts for result in results], by_rank=True)),
                 kernels=[replace(self.kernels[i], time_ms=time) for i, time in pairs],
             )
         if self._model_w is None or not sum(times):
@@ -160,11 +160,11 @@ class SliceRows:
         graph, pieces = self._graph, [self._deployable.slices[index] for index in indices]
         read = {tensor for piece in pieces for tensor in piece.inputs}
         outputs = [tensor for piece in pieces for tensor in piece.outputs if tensor not in read]
-        of_all_calls = op_bytes.size_of(graph, outputs, self._shape)
+        of_all_calls = op_costs.size_of(graph, outputs, self._shape)
         stored = (tensor for index in indices for tensor in self._constants(index))
         return replace(
             row,
-            weight_bytes=op_bytes.size_of(graph, stored, self._shape),
+            weight_bytes=op_costs.size_of(graph, stored, self._shape),
             output_bytes=of_all_calls and of_all_calls // (row.calls or 1),
             live_bytes=most(self._live[index] for index in indices),
         )
@@ -194,7 +194,7 @@ class SliceRows:
         pieces = [self._deployable.slices[index] for index in indices]
         read, made = {t for p in pieces for t in p.inputs}, {t for p in pieces for t in p.outputs}
         counts = [
-            op_bytes.bytes_moved(
+            op_costs.bytes_moved(
                 self._graph,
                 piece.main,
                 [*(t for t in piece.inputs if t not in made), *self._constants(index)],

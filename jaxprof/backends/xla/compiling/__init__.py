@@ -1,0 +1,1 @@
+"""Compiles a model and its layers for a device or a mesh."""

@@ -1,0 +1,1 @@
+"""What a compiled model's memory holds, and whether a case fits."""

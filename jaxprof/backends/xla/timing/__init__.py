@@ -1,0 +1,1 @@
+"""Runs compiled programs in rounds, and measures their time and energy."""

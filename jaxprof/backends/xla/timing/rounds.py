@@ -1,0 +1,243 @@
+"""Measures a model in rounds, so that drift in the machine's speed reaches every figure alike."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxprof.backends.branch_counts import count_branches
+from jaxprof.backends.protocol import Progress
+from jaxprof.backends.xla.compiling.compiler import CompileJob, Executable
+from jaxprof.backends.xla.compiling.programs import Programs
+from jaxprof.backends.xla.devices import Device
+from jaxprof.backends.xla.memory.memory_check import check_memory, peak_bytes
+from jaxprof.backends.xla.numerics import LayerValues, OutputCheck, check_outputs
+from jaxprof.backends.xla.profiling.in_model import InModel, InModelTimer
+from jaxprof.backends.xla.timing.alone import AloneTimer
+from jaxprof.backends.xla.timing.energy import PowerReading, read_power
+from jaxprof.backends.xla.timing.feed import Feed, place
+from jaxprof.backends.xla.timing.stopwatch import Stopwatch, counts_page_faults, keep_freed_memory
+from jaxprof.errors import first_few
+from jaxprof.graph.layers import Layer, LayerGraph
+from jaxprof.graph.ops import Counts, Value
+from jaxprof.results.profile import Notice
+from jaxprof.results.resources import Memory
+from jaxprof.results.sampling import Sampling
+from jaxprof.results.timing import Timing
+
+# A call below this is slower after a pause, in which threads fall asleep and clocks drop.
+_SHORT_CALL_S = 0.1
+
+
+@dataclass(frozen=True)
+class Measurement:
+    alone: dict[Layer, Timing]  # by the host's clock; empty if layers were not timed alone
+    alone_on_device: dict[Layer, Timing] | None
+    in_model: InModel | None
+    whole_model: Timing
+    dispatch_floor: Timing
+    calibration: Timing
+    outputs: OutputCheck | None
+    values: LayerValues
+    program: Executable
+    memory: Memory | None
+    temporaries: dict[Layer, int]
+    power: PowerReading | None  # None unless power was asked for
+    warnings: list[Notice]
+    counts: Counts
+    interrupted: bool
+
+
+def measure(
+    graph: LayerGraph,
+    loaders: Mapping[Value, Callable[[], Any]],
+    device: Device,
+    sampling: Sampling,
+    progress: Progress,
+    keeps_values: bool = False,
+) -> Measurement:
+    """After Ctrl-C, returns what has been measured, unless that is nothing. Raises MemoryError."""
+    with jax.default_device(device.jax_device):
+        rounds = _Rounds(graph, loaders, device, sampling, progress, keeps_values)
+        try:
+            rounds.run()
+        except KeyboardInterrupt:
+            if not rounds.whole_model.bursts:
+                raise
+            return rounds.measurement(interrupted=True)
+        return rounds.measurement(interrupted=False)
+
+
+def _load_arrays(
+    loaders: Mapping[Value, Callable[[], Any]], device: Device, progress: Progress
+) -> dict[Value, Any]:
+    """Loads the largest array first, since each is in memory twice while it is copied."""
+    given: dict[Value, Any] = {}
+    for value in sorted(loaders, key=lambda value: -value.nbytes):
+        progress("Loading weights", len(given) / len(loaders))
+        given[value] = place(loaders[value](), value, device)
+    return given
+
+
+def _feed_of_ones(job: CompileJob, device: Device) -> Feed:
+    device = device.without_mesh if job.is_local else device
+    return Feed([place(np.ones(value.shape), value, device) for value in job.piece.inputs])
+
+
+class _Rounds:
+    def __init__(
+        self,
+        graph: LayerGraph,
+        loaders: Mapping[Value, Callable[[], Any]],
+        device: Device,
+        sampling: Sampling,
+        progress: Progress,
+        keeps_values: bool,
+    ) -> None:
+        self._sampling, self._progress, self._device = sampling, progress, device
+        check_memory(graph, device, {}, sampling.alone)
+        keep_freed_memory()
+
+        self._programs = programs = Programs(
+            graph, device, sampling.alone, lambda done: progress("Compiling", done)
+        )
+        sizes = programs.memory()
+        check_memory(graph, device, sizes, sampling.alone)
+        self._memory, self._earlier_peak = programs.model.memory, peak_bytes(device)
+        self._temporaries = {
+            layer: sizes[layer.piece].temporaries for layer in graph.layers if layer.piece in sizes
+        }
+
+        given = _load_arrays(loaders, device, progress)
+        arrays = [given[value] for value in graph.whole.inputs]
+        self._feed = Feed(arrays, graph.whole)
+        self._counts: Counts = {}
+        if programs.counter:
+            progress("Counting iterations", 0.0)
+            self._counts = count_branches(graph, programs.counting, programs.counter.run, arrays)
+
+        self.whole_model = Stopwatch(
+            programs.model, sampling, counts_page_faults=counts_page_faults(device)
+        )
+        self._in_model, self._alone = None, None
+        if sampling.in_model:
+            self._in_model = InModelTimer(graph, self._feed, self._counts, device, sampling)
+        if sampling.alone:
+            self._alone = AloneTimer(graph, given, programs.steps, self._counts, device, sampling)
+        self._probes = [
+            (Stopwatch(program, sampling), _feed_of_ones(job, device))
+            for job, program in programs.probes
+        ]
+        self._outputs: OutputCheck | None = None
+        self._values = LayerValues(keeps_values)
+        self._power: PowerReading | None = None
+        self._model_s = 0.0
+        self._start = time.perf_counter()
+
+    def run(self) -> None:
+        while not self._is_done():
+            self._show_progress(len(self.whole_model.bursts))
+            self._run_round(len(self.whole_model.bursts))
+        if self._sampling.reads_power:
+            whole = self.whole_model.executable
+            self._power = read_power(self._device, whole, self._feed, self._alone, self._progress)
+
+    def measurement(self, interrupted: bool) -> Measurement:
+        floor, calibration = (probe.timing() for probe, _ in self._probes)
+        whole_model = self.whole_model.timing()
+        in_model = self._in_model.result() if self._in_model else None
+        return Measurement(
+            alone=self._alone.host_timings() if self._alone else {},
+            alone_on_device=self._alone.device_timings() if self._alone else None,
+            in_model=in_model,
+            whole_model=whole_model,
+            dispatch_floor=floor,
+            calibration=calibration,
+            outputs=self._outputs,
+            values=self._values,
+            program=self._programs.model,
+            memory=self._memory,
+            temporaries=self._temporaries,
+            power=self._power,
+            warnings=self._tracing_failures(in_model),
+            counts=self._counts,
+            interrupted=interrupted,
+        )
+
+    def _run_round(self, number: int) -> None:
+        warm_s = self.whole_model.warm_up(self._feed)
+        self._model_s = self._model_s or warm_s or 0.0
+        if number == 0:
+            self._after_first_calls()
+        size = self._sampling.burst_size(number, self._model_s)
+        expected = self._time_whole_model(number, size)
+        for probe, operands in self._probes:
+            probe.warm_up(operands)
+            probe.burst(operands, size)
+
+        if self._alone:
+            watch = self._values.watch if number == 0 else None
+            chained = self._alone.run_round(
+                size, lambda done: self._show_progress(number + done), watch
+            )
+            if not self._outputs:
+                self._outputs = check_outputs(chained, expected)
+        elif not self._outputs:  # The outputs have nothing to be compared with, but may hold NaN.
+            self._outputs = replace(check_outputs(expected, expected), error=None)
+
+    def _after_first_calls(self) -> None:
+        if self._memory and (peak := peak_bytes(self._device)) != self._earlier_peak:
+            self._memory = replace(self._memory, device_peak=peak)  # The counter cannot be reset.
+        if self._in_model:
+            start = time.perf_counter()
+            self._in_model.prepare(self._programs, self._model_s)
+            self._start += time.perf_counter() - start  # Compiling is not sampling.
+            if self._model_s < _SHORT_CALL_S:
+                self.whole_model.warm_up(self._feed)
+
+    def _time_whole_model(self, number: int, size: int) -> list[Any]:
+        """Times untraced and traced calls in turn. Returns the outputs, if yet to be checked."""
+        turn = self._in_model.calls_in_a_turn(self._model_s, size) if self._in_model else size
+        outputs: list[Any] = []
+        try:
+            for done in range(0, size, turn):
+                outputs = self.whole_model.burst(self._feed, min(turn, size - done))
+                if self._outputs or done + turn < size:
+                    outputs.clear()
+                if self._in_model:
+                    self._in_model.turn(min(turn, size - done), number)
+        finally:
+            self.whole_model.merge_bursts(number)
+        if self._in_model:
+            if self._in_model.failure and not self._alone and number == 0:
+                raise self._in_model.failure
+            self._in_model.end_round(size, number)
+        if self._feed.donated and not self._outputs:
+            return self._feed.first_outputs(self.whole_model.executable.run)
+        return outputs
+
+    def _show_progress(self, rounds: float) -> None:
+        self._progress("Timing", self._sampling.progress(rounds, time.perf_counter() - self._start))
+
+    def _is_done(self) -> bool:
+        stopwatches = self._alone.stopwatches.values() if self._alone else ()
+        layers = [stopwatch.bursts for stopwatch in stopwatches]
+        seconds = time.perf_counter() - self._start
+        return self._sampling.is_done(seconds, self.whole_model.bursts, layers)
+
+    def _tracing_failures(self, in_model: InModel | None) -> list[Notice]:
+        notices = []
+        if self._in_model and (failure := self._in_model.failure):
+            loss = "Tracing stopped early." if in_model else "There are no in-model times."
+            notices.append(Notice("no-trace", f"{loss} {failure.cause}", failure.fix))
+        if self._alone and (failure := self._alone.device_clock_failure):
+            message = "The times alone are by the host's clock, and include each launch and wait."
+            notices.append(Notice("host-clock", f"{message} {failure.cause}", failure.fix))
+        elif self._alone and (lost := self._alone.layers_without_device_time()):
+            message = f"The time alone of {first_few(lost)} is unknown: the trace lost its events."
+            advice = "The profiler's buffers may be full: lower --runs."
+            notices.append(Notice("lost-events-alone", message, advice, layers=tuple(lost)))
+        return notices

@@ -1,0 +1,1 @@
+"""Listens to a running JAX, through its private modules."""

@@ -1,0 +1,259 @@
+"""Makes a case of each program in a job's traces, with the rows that `layers` gives it.
+
+This runs the user's Python again, so it belongs in a copy of the job's process.
+"""
+
+import io
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any
+
+import jax
+
+from jaxprof.analysis.trust import doubtful_credit
+from jaxprof.attribution.command_buffers import BranchLegend, Legend, needs_legend
+from jaxprof.attribution.events import KernelEvent, Trace
+from jaxprof.attribution.hlo import HloProgram
+from jaxprof.attribution.trace_reader import read_trace
+from jaxprof.backends.xla.cases import traced_case
+from jaxprof.backends.xla.compiling.compiler import memory_of
+from jaxprof.backends.xla.devices import Device, devices_of
+from jaxprof.backends.xla.profiling.in_model import in_model_of
+from jaxprof.backends.xla.profiling.profiled_calls import ProfiledCalls
+from jaxprof.backends.xla.profiling.profiled_model import program_of
+from jaxprof.errors import RunError, first_line
+from jaxprof.importers.steps import find_steps
+from jaxprof.job.tables.captured import MOST_TABLE_CALLS, CapturedProgram, ProgramTable
+from jaxprof.job.tables.lasting_effects import without_lasting_effects
+from jaxprof.job.tables.twin_compiling import HIDDEN_KERNELS, Twin, TwinRequest
+from jaxprof.job.tables.twin_labels import copy_labels, is_same, label_twin, layer_scopes
+from jaxprof.job.timing.functions import JittedFunctions
+from jaxprof.job.timing.step_times import in_rounds
+from jaxprof.protos import HloModule, XSpace
+from jaxprof.results.profile import Case
+from jaxprof.sources.model_errors import ModelError
+from jaxprof.sources.tracing.tracer import TracedModel
+from jaxprof.sources.tracing.variants import trace_call
+
+# Each table costs a compile, so a function's rarer programs get none.
+_NOTABLE_CALLS = 0.25
+_MOST_TABLES = 8
+
+
+@dataclass
+class _TracedProgram:
+    number: int
+    captured: CapturedProgram
+    program: HloProgram
+    windows: list[dict[str, list[KernelEvent]]] = field(
+        default_factory=list
+    )  # its events, by device
+    complaints: list[str] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        """The number of events. Among one function's programs, it stands for that of the calls."""
+        return sum(len(events) for window in self.windows for events in window.values())
+
+
+def program_tables(
+    traces: Sequence[bytes],
+    captured: Mapping[int, CapturedProgram],
+    functions: JittedFunctions,
+    compile_twin: Callable[[TwinRequest], Twin],
+    skipped: Collection[int],
+) -> Iterator[ProgramTable]:
+    """`skipped` has the numbers of the programs that have a table already."""
+    found = _traced_programs(traces, captured)
+    calls: Counter[str] = Counter()
+    for each in found:
+        calls[each.captured.function] += each.size
+
+    def importance(each: _TracedProgram) -> tuple[bool, float, int]:
+        function = functions.by_name[each.captured.function]
+        return function is functions.step, function.busy_s, each.size
+
+    named = set()
+    for each in sorted(found, key=importance, reverse=True)[:_MOST_TABLES]:
+        name = each.captured.function
+        share = each.size / calls[name]
+        is_wanted = name not in named or share >= _NOTABLE_CALLS
+        named.add(name)
+        if is_wanted and each.number not in skipped:
+            table = ProgramTable(
+                number=each.number, function=name, is_usual=share > 1 - _NOTABLE_CALLS
+            )
+            yield _fill_table(table, each, compile_twin)
+
+
+def _fill_table(
+    table: ProgramTable, found: _TracedProgram, compile_twin: Callable[[TwinRequest], Twin]
+) -> ProgramTable:
+    """The table with the program's case, or with the reason why there is none."""
+    try:
+        with jax.enable_x64(found.captured.arguments.has_64_bits):
+            return replace(table, case=_case_of(found, compile_twin))
+    except ModelError as error:
+        cause = error.__cause__ or error
+        failure = f"Tracing it again raised {type(cause).__name__}: {first_line(cause)}"
+        return replace(table, failure=failure)
+    except Exception as error:  # Whatever the error is, the other tables stand.
+        return replace(table, failure=first_line(error))
+
+
+def _traced_programs(
+    contents: Sequence[bytes], captured: Mapping[int, CapturedProgram]
+) -> list[_TracedProgram]:
+    """A program's ID is that of the kernels after its mark. A cached program has no other ID."""
+    found: dict[tuple[int, str], list[_TracedProgram]] = {}
+    for content in contents:
+        trace = read_trace(XSpace.FromString(content))
+        for number, (marked, _) in trace.marks.items():
+            if number in captured and (compiled := captured[number].lowering.compiled()):
+                program = program_of(compiled)
+                if (key := _id_after(marked, trace, program.name)) is not None:
+                    found.setdefault((key, program.name), []).append(
+                        _TracedProgram(number, captured[number], program)
+                    )
+        for identity, (each, *_) in found.items():
+            window = {
+                device: own
+                for device, events in trace.events.items()
+                if (own := [x for x in events if (x.program_id, x.module) == identity])
+            }
+            if window:
+                each.windows.append(window)
+            each.complaints += trace.complaints
+    return [
+        each
+        for each, *same_id in found.values()
+        if all(is_same(each.program, other.program) for other in same_id)
+    ]
+
+
+def _id_after(moment: int, trace: Trace, module: str) -> int | None:
+    events = (event for own in trace.events.values() for event in own)
+    later = (x for x in events if x.launched >= moment and x.module == module)
+    first = min(later, key=lambda event: event.launched, default=None)
+    return first.program_id if first else None
+
+
+def _calls_in(
+    window: Mapping[str, list[KernelEvent]], program: HloProgram
+) -> list[list[KernelEvent]]:
+    """The events of each whole call, on all of this process's devices together."""
+    key = next(iter(window.values()))[0].program_id
+    by_device = [find_steps(events, {key or 0: program})[key] for events in window.values()]
+    whole = [steps for steps in by_device if steps.calls == by_device[0].calls]
+    if not by_device[0].calls or len(whole) < len(by_device):
+        return []
+    numbers = [at for at in whole[0].steps if all(at in steps.steps for steps in whole)]
+    return [
+        [event for steps in whole for part in steps.steps[at] for event, _ in part]
+        for at in numbers
+    ]
+
+
+def _case_of(found: _TracedProgram, compile_twin: Callable[[TwinRequest], Twin]) -> Case:
+    lowering, traced = found.captured.lowering, _trace_again(found.captured)
+    labels = list(found.windows[0])
+    device = _device_of(lowering.compiled(), labels[0].partition(":")[0])
+    scopes = layer_scopes(lowering, traced.graph)
+    is_hidden = any(needs_legend(own) for window in found.windows for own in window.values())
+    twin = compile_twin(TwinRequest(found.number, is_hidden))
+    if twin.failure:
+        raise RunError(twin.failure)
+    label_twin(program := HloProgram(HloModule.FromString(twin.hlo)), scopes)
+    if is_hidden:
+        whole = _name_graphed_calls(
+            found.windows, read_trace(XSpace.FromString(twin.trace)), program
+        )
+    else:
+        copy_labels(program, found.program)
+        program = found.program
+        whole = [call for window in found.windows for call in _calls_in(window, program)]
+    if not whole:
+        raise RunError("The trace holds no whole call of it.")
+    calls = ProfiledCalls(traced.graph, program, {}, labels)
+    for number, own in enumerate(in_rounds(whole[:MOST_TABLE_CALLS])):
+        calls.add(number, own, found.complaints)
+    in_model = in_model_of(traced.graph, calls.kernels(), {}, labels)
+    case = traced_case(traced, device, in_model)
+    if found.captured.arguments.hides_parameters:
+        case = replace(case, rows=[replace(row, params=None) for row in case.rows])
+    doubts = [*case.warnings, *doubtful_credit(case)]
+    return replace(case, memory=memory_of(lowering.compiled()), weights=None, warnings=doubts)
+
+
+def _device_of(compiled: Any, platform: str) -> Device:
+    used, devices = compiled.runtime_executable().local_devices(), devices_of(platform)
+    return next(each for each in devices if each.jax_device in used)
+
+
+def _trace_again(captured: CapturedProgram) -> TracedModel:
+    """Most of the trace's warnings are about how `layers` would run it, so they are dropped."""
+    arguments, mesh = captured.arguments, captured.lowering.mesh
+    args, kwargs = arguments.skeleton.fill(arguments.shapes)
+    _forget_trace_counts()
+    with (
+        jax.set_mesh(mesh),
+        jax.check_tracer_leaks(False),
+        jax.no_tracing(False),
+        without_lasting_effects(),
+        redirect_stdout(io.StringIO()),
+        redirect_stderr(io.StringIO()),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        traced = trace_call(arguments.make_jitted(), args, kwargs)
+    return replace(traced, warnings=[x for x in traced.warnings if x.code == "hidden-gradient"])
+
+
+def _forget_trace_counts() -> None:
+    """The `assert_max_traces` of Equinox and of Chex would refuse a second trace."""
+    counts = getattr(sys.modules.get("equinox.debug._max_traces"), "_traces", {})
+    counts.update(dict.fromkeys(counts, 0))
+    if chex := sys.modules.get("chex"):
+        chex.clear_trace_counter()
+
+
+def _name_graphed_calls(
+    windows: Sequence[Mapping[str, Sequence[KernelEvent]]], plain: Trace, program: HloProgram
+) -> list[list[KernelEvent]]:
+    """Names the kernels of calls that ran in command buffers (CUDA graphs). Raises RunError.
+
+    Each window has the job's events by device. As in `layers`, the names come from one call of
+    the same program without command buffers, which is `plain`.
+    """
+    legends = {
+        device: [event for event in events if event.module == program.name]
+        for device, events in plain.events.items()
+    }
+    calls = []
+    for window in windows:
+        each = [
+            _graphed_calls_on_device(events, legends.get(at, []), program)
+            for at, events in window.items()
+        ]
+        calls += [list(chain(*parts)) for parts in zip(*each, strict=False) if all(parts)]
+    if not calls:
+        raise RunError(HIDDEN_KERNELS)
+    return calls
+
+
+def _graphed_calls_on_device(
+    events: Sequence[KernelEvent], plain: Sequence[KernelEvent], program: HloProgram
+) -> list[list[KernelEvent]]:
+    """Splits one device's events into calls. A window begins and ends between calls."""
+    if not plain:
+        return []
+    legend, starts = Legend(plain), range(0, len(events), len(plain))
+    calls = [legend.named(events[start : start + len(plain)]) for start in starts]
+    has_branches = any(each.opcode == "conditional" for each in program.by_name.values())
+    if has_branches and not all(calls):  # The calls that fit would be of only one branch.
+        return BranchLegend(plain, program).calls_in(events)
+    return calls

@@ -1,0 +1,169 @@
+"""The programs that were traced: held until their layers are named, and then only as tables."""
+
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from jaxprof.analysis.difference import difference_warnings
+from jaxprof.errors import first_line, plural
+from jaxprof.job.hooks.lowering import Lowering
+from jaxprof.job.signal_handlers import raise_if_from_a_handler
+from jaxprof.job.tables.captured import MOST_TABLE_CALLS, CapturedProgram, ProgramTable
+from jaxprof.job.tables.forked_copy import CopyFailed, run_in_copy
+from jaxprof.job.tables.twin_compiling import Twin, TwinRequest, compile_twin
+from jaxprof.job.tables.windows import TraceWindows, is_too_long
+from jaxprof.job.timing.functions import JittedFunction, JittedFunctions
+from jaxprof.own_imports import OwnImports
+from jaxprof.results.profile import Case
+from jaxprof.results.timing import FEWEST_SAMPLES
+
+_MOST_HELD = 48
+_INTERRUPTED = "Naming its layers was interrupted."
+_NEEDS_THE_DEVICE = (
+    "It could not be traced again apart from the job, as when it computes arrays while it is "
+    "traced."
+)
+_NOTABLE_SHARE = 0.05
+
+
+class TracedPrograms:
+    def __init__(self, functions: JittedFunctions) -> None:
+        self.held: dict[int, CapturedProgram] = {}  # by the number of its mark in a trace
+        self.failures: dict[str, str] = {}  # why a function has no table
+        self.named: set[str] = set()  # the functions whose programs have been through naming
+        self._functions, self._numbers = functions, itertools.count()
+        self._tables: list[tuple[JittedFunction, ProgramTable]] = []
+
+    @property
+    def are_held(self) -> bool:
+        return bool(self.held)
+
+    def wants(self, function: str, lowering: Lowering) -> bool:
+        is_held = any(x.lowering.computation is lowering.computation for x in self.held.values())
+        return not is_held and function not in self.named and len(self.held) < _MOST_HELD
+
+    def hold(self, program: CapturedProgram) -> int:
+        self.held[number := next(self._numbers)] = program
+        return number
+
+    def name_layers(self, functions: set[str], traces: Sequence[bytes], is_job_over: bool) -> None:
+        """Makes the tables of these functions' programs, and lets go of all that they hold."""
+        programs = {number: x for number, x in self.held.items() if x.function in functions}
+        self.held = {number: x for number, x in self.held.items() if number not in programs}
+        self.named |= functions
+        reason = None
+        try:
+            for table in self._make_tables(programs, traces, is_job_over):
+                self._add(table)
+        except CopyFailed:
+            reason = _NEEDS_THE_DEVICE
+        except KeyboardInterrupt:
+            reason = _INTERRUPTED
+            if not is_job_over:
+                raise
+        except Exception as error:
+            reason = _INTERRUPTED  # if the next line raises
+            raise_if_from_a_handler(error)
+            reason = f"The traces could not be read: {first_line(error)}"
+        finally:
+            if reason:
+                for name in sorted(functions - {function.name for function, _ in self._tables}):
+                    self.failures.setdefault(name, reason)
+
+    def _make_tables(
+        self, programs: Mapping[int, CapturedProgram], traces: Sequence[bytes], is_job_over: bool
+    ) -> Iterator[ProgramTable]:
+        done: set[int] = set()
+
+        def tables(ask: Callable[[TwinRequest], Twin]) -> Iterator[ProgramTable]:
+            # Python may be exiting, when `concurrent.futures` would refuse to load.
+            threading._SHUTTING_DOWN = False  # type: ignore[attr-defined]
+            with OwnImports():
+                from jaxprof.job.tables.program_cases import program_tables
+
+            return program_tables(traces, programs, self._functions, ask, skipped=done)
+
+        def serve(request: TwinRequest) -> Twin:
+            lowering = programs[request.number].lowering
+            return compile_twin(lowering, request.needs_legend, is_job_over)
+
+        try:
+            for table in run_in_copy(tables, serve):
+                done.add(table.number)
+                yield table
+        except CopyFailed:
+            if not is_job_over:
+                raise
+            # The job is over, so nothing is left to see what its Python does a second time.
+            yield from tables(serve)
+
+    def _add(self, table: ProgramTable) -> None:
+        function = self._functions.by_name[table.function]
+        is_first = all(other is not function for other, _ in self._tables)
+        name = function.name if is_first else self._functions.unique(function.name)
+        if table.case:
+            self._tables.append((function, replace(table, case=replace(table.case, program=name))))
+        else:
+            self.failures[name] = table.failure or ""
+
+    def cases(self) -> list[Case]:
+        """The step's case comes first, and then the others by their function's time."""
+        step = self._functions.step
+        tables = sorted(self._tables, key=lambda pair: (pair[0] is not step, -pair[0].busy_s))
+        return [
+            _with_whole_time(table.case, function) if table.is_usual else table.case
+            for function, table in tables
+            if table.case
+        ]
+
+
+def _with_whole_time(case: Case, function: JittedFunction) -> Case:
+    """Adds the time of a whole call, which is known if calls returned before the device ended."""
+    if function.untraced.count < max(FEWEST_SAMPLES, (function.calls - MOST_TABLE_CALLS) / 2):
+        return case
+    tracing = case.tracing and replace(case.tracing, whole_model=function.traced.timing())
+    case = replace(case, whole_model=function.untraced.timing(), tracing=tracing)
+    advice = "Use the rows only as proportions. If the job's first steps are slower, raise --skip."
+    doubts = [replace(each, advice=advice) for each in difference_warnings(case)]
+    return replace(case, warnings=[*case.warnings, *doubts])
+
+
+def notes_on_tables(
+    functions: JittedFunctions,
+    windows: TraceWindows,
+    programs: TracedPrograms,
+    gave_way: bool,
+    skip: int,
+    wall_s: float,
+) -> Iterator[str]:
+    """Says why each function that matters has no per-layer table.
+
+    `gave_way` is true if the script started a profiler of its own.
+    """
+    step = functions.step
+
+    def reason(function: JittedFunction) -> str:
+        if is_too_long(function):
+            return "one call runs too many kernels to trace. Give `jaxprof layers` its loop's body"
+        if windows.traced[function]:
+            if function.name not in programs.named:
+                return "it was compiled where jaxprof could not see its source"
+            return "the trace holds no whole call of it"
+        if gave_way or windows.was_refused:
+            return "JAX's profiler was in use"
+        if step and step.calls <= skip:
+            return f"the job ended after {plural(step.calls, 'step')}, and --skip is {skip}"
+        if function.calls == 1:
+            return "it ran once, and a first call is traced only with --skip 0"
+        return "it did not run while a trace could be taken"
+
+    if gave_way:
+        yield "The script started JAX's profiler itself, so jaxprof did not trace while that ran."
+    for name, cause in programs.failures.items():
+        yield f"{name} has no per-layer table. {cause}"
+    known = {case.program for case in programs.cases()}.union(programs.failures)
+    for each in functions.by_name.values():
+        matters = each.busy_s > _NOTABLE_SHARE * wall_s or each is step
+        if matters and each.calls and each.name not in known:
+            yield f"{each.name} has no per-layer table: {reason(each)}."

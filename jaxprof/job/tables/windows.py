@@ -1,0 +1,175 @@
+"""When to trace: a few steady calls of each function that matters, and no more."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from jaxprof.attribution.events import MARK_PREFIX
+from jaxprof.job.timing.functions import JittedFunction, JittedFunctions
+
+_MOST_CALLS, _FEWEST_CALLS, _ENOUGH_CALLS = 25, 3, 5
+# A trace is held in memory, where each kernel takes some hundred bytes.
+_WINDOW_S, _MOST_OPERATIONS, _LONGEST_WHILE_S = 5.0, 500_000, 5.0
+_MOST_WINDOWS, _WINDOWS_FOR_ONE = 12, 5
+_NOTABLE_SHARE = 0.01
+# A function that is not called in this many steps, or calls of any other, will not be soon.
+_STEPS_TO_WAIT, _CALLS_TO_WAIT, _LONGEST_PAUSE_S = 2, 50, 30.0
+# The device may be what hangs.
+_PAUSE_AFTER_A_FAILURE_S = 3.0
+
+
+@dataclass
+class _Member:
+    """A function that the open trace is for."""
+
+    wanted: int  # how many more of its calls
+    # When it was last called: by the number of steps, and of all calls in the window.
+    at_step: int = 0
+    at_call: int = 0
+
+
+@dataclass
+class _Window:
+    """One trace, from its start to its stop."""
+
+    session: Any
+    deadline_s: float = 0.0
+    calls: int = 0
+    members: dict[JittedFunction, _Member] = field(default_factory=dict)
+
+
+class TraceWindows:
+    def __init__(
+        self,
+        functions: JittedFunctions,
+        skip: int,
+        start_profiler: Callable[[Any], Any],
+        drain: Callable[[float], bool],
+    ) -> None:
+        self.traces: list[bytes] = []
+        self.is_allowed, self.was_refused = True, False
+        self._functions, self._skip = functions, skip
+        self._start_profiler, self._drain = start_profiler, drain
+        self._open: _Window | None = None
+        self.traced: Counter[JittedFunction] = Counter()
+        self.finished: set[JittedFunction] = set()  # the functions whose tables have been made
+        self._windows: Counter[JittedFunction] = Counter()
+        self._lock = threading.RLock()
+
+    @property
+    def is_open(self) -> bool:
+        return self._open is not None
+
+    def must_see_next_call(self, function: JittedFunction) -> bool:
+        """Whether the next call must be seen before it runs, so as to start or to stop a trace."""
+        if self._open:
+            is_new = function not in self._open.members
+            return is_too_long(function) or (is_new and self.wants(function))
+        return function.calls < min(self._skip, 3) or self.wants(function) or is_too_long(function)
+
+    def wants(self, function: JittedFunction) -> bool:
+        step = self._functions.step
+        has_enough = self.traced[function] >= _ENOUGH_CALLS or function in self.finished
+        if has_enough or not self.is_allowed:
+            return False
+        is_steady = (
+            function.calls >= min(self._skip, 1) and (step.calls if step else 0) >= self._skip
+        )
+        has_room = self._windows[function] < _WINDOWS_FOR_ONE and (
+            len(self.traces) < _MOST_WINDOWS or (function is step and not self._windows[function])
+        )
+        return is_steady and has_room and self._matters(function) and not is_too_long(function)
+
+    def _matters(self, function: JittedFunction) -> bool:
+        step = self._functions.step
+        if step is None or step is function or (function.summary and function.summary.has_products):
+            return True
+        return function.busy_s > _NOTABLE_SHARE * step.busy_s
+
+    def before_call(self, function: JittedFunction, now_s: float) -> None:
+        with self._lock:
+            if is_too_long(function):
+                return self.close()
+            if not self.wants(function):
+                return
+            if not self._open:
+                self._drain(self._patience_s())
+                session = self._start_profiler(profiler_options())
+                if session:
+                    self._open = _Window(session)
+                else:
+                    self.was_refused = True
+            if self._open and function not in self._open.members:
+                self._windows[function] += 1
+                self._open.members[function] = _Member(_calls_to_trace(function))
+                self._open.deadline_s = now_s + self._patience_s()
+
+    def mark(self, number: int) -> None:
+        """Puts a mark in the trace, after which the next call's kernels are the first."""
+        self._drain(self._patience_s())
+        with jax.profiler.TraceAnnotation(f"{MARK_PREFIX}{number}"):
+            pass
+
+    def is_done_after(self, function: JittedFunction) -> bool:
+        """Counts a call that was made in the open window, and returns whether that has enough."""
+        window, step = self._open, self._functions.step
+        if window is None or step is None:
+            return False
+        window.calls += 1
+        if member := window.members.get(function):
+            self.traced[function] += 1
+            member.wanted -= 1
+            member.at_step, member.at_call = step.calls, window.calls
+        return all(
+            each.wanted <= 0
+            or step.calls - each.at_step >= _STEPS_TO_WAIT
+            or window.calls - each.at_call >= _CALLS_TO_WAIT
+            for each in window.members.values()
+        )
+
+    def is_overdue(self, now_s: float) -> bool:
+        window = self._open
+        return window is not None and 0 < window.deadline_s < now_s
+
+    def close(self, is_patient: bool = True) -> None:
+        """Stops the trace. Only a thread that calls JAX may do so, and it lets the device finish.
+
+        Stopping a trace while a GPU works can crash the job.
+        """
+        with self._lock:
+            if window := self._open:
+                self._drain(self._patience_s(is_patient))
+                self._open = None
+                self.traces.append(window.session.stop())
+
+    def _patience_s(self, is_patient: bool = True) -> float:
+        longest = max((x.call_s for x in self._functions.by_name.values()), default=0.0)
+        pause_s = _LONGEST_PAUSE_S if is_patient else _PAUSE_AFTER_A_FAILURE_S
+        return pause_s + (_FEWEST_CALLS + 1) * longest
+
+
+def profiler_options() -> Any:
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # Python's tracer would slow every Python call.
+    options.enable_hlo_proto = False
+    return options
+
+
+def is_too_long(function: JittedFunction) -> bool:
+    """Whether one call's trace could take more memory than the job can spare."""
+    summary = function.summary
+    if summary is None:
+        return False
+    return summary.operations > _MOST_OPERATIONS or (
+        summary.has_while and function.call_s > _LONGEST_WHILE_S
+    )
+
+
+def _calls_to_trace(function: JittedFunction) -> int:
+    by_time = max(int(_WINDOW_S / (function.call_s or 1e-9)), _FEWEST_CALLS)
+    by_size = _MOST_OPERATIONS // max(function.summary.operations if function.summary else 1, 1)
+    return max(min(_MOST_CALLS, by_time, by_size), 1)

@@ -1,0 +1,70 @@
+"""The job's compiles, each with the line that caused it and, for a recompile, the reason."""
+
+from collections import defaultdict, deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+
+from jaxprof.job.hooks.user_calls import FunctionIdentity, UserCall
+from jaxprof.job.timing.signatures import Signature, changes_between, signature_of
+from jaxprof.results.job import ANEW, CHANGED, FIRST, UNEXPLAINED, ArgumentChange, Compile
+
+_SIGNATURES_KEPT, _MOST_CHANGES = 8, 20
+# Past this many of one function, a compile is added to the last entry with the same cause.
+_MOST_LISTED = 40
+
+
+@dataclass
+class _History:
+    """One function's last few calls that compiled, and how many entries the function has."""
+
+    calls: deque[tuple[FunctionIdentity, Signature]] = field(
+        default_factory=lambda: deque(maxlen=_SIGNATURES_KEPT)
+    )
+    listed: int = 0
+
+
+class CompileLog:
+    def __init__(self) -> None:
+        self._found: dict[Hashable, Compile] = {}
+        self._histories: dict[str, _History] = defaultdict(_History)
+
+    def listed(self) -> list[Compile]:
+        return sorted(self._found.copy().values(), key=lambda each: each.start_ms)
+
+    def add_eager(self, done: Compile) -> None:
+        """Adds up a line's eager compiles: one entry before the steps, and one among them."""
+        self._add((done.place, done.step > 1), done)
+
+    def add(self, done: Compile, call: UserCall | None) -> None:
+        """`call` is None if the compile has its cause already."""
+        history = self._histories[str(done.function)]
+        if call:
+            signature = signature_of(call)
+            cause, found = _cause(history, call.identity, signature)
+            done = replace(done, cause=cause, changes=found[:_MOST_CHANGES])
+            history.calls.append((call.identity, signature))
+        history.listed = min(history.listed + 1, _MOST_LISTED)
+        self._add((done.function, done.cause, history.listed), done)
+
+    def _add(self, key: Hashable, done: Compile) -> None:
+        if old := self._found.get(key):
+            done = replace(
+                old,
+                python_ms=round(old.python_ms + done.python_ms, 3),
+                xla_ms=round(old.xla_ms + done.xla_ms, 3),
+                count=old.count + done.count,
+                from_cache=old.from_cache + done.from_cache,
+            )
+        self._found[key] = done
+
+
+def _cause(
+    history: _History, function: FunctionIdentity, signature: Signature
+) -> tuple[str, list[ArgumentChange]]:
+    if not history.calls:
+        return FIRST, []
+    same = [old for identity, old in reversed(history.calls) if identity.matches(function)]
+    if not same:
+        return ANEW, []
+    nearest = min((changes_between(old, signature) for old in same), key=len)
+    return (CHANGED, nearest) if nearest else (UNEXPLAINED, [])

@@ -1,0 +1,125 @@
+"""Records to JSON and back: the fields that are saved of each, and the checks on reading them.
+
+Each saved name is also an attribute that users may read. Names may be added, and none may go.
+A type that drops a field keeps it as a property, and `upgrading.py` fills whatever took its place.
+"""
+
+from typing import Any, TypeVar
+
+from jaxprof.results.communication import Collective, Mesh, MeshDevice, Span
+from jaxprof.results.job import (
+    ArgumentChange,
+    Compile,
+    JobPart,
+    Phase,
+    Round,
+    SlowStep,
+    SourceLine,
+    SourceLocation,
+    StepGroup,
+    Steps,
+)
+from jaxprof.results.method import Method
+from jaxprof.results.profile import Case, Kernel, Loop, Notice, Plan, Profile, Row, Tracing
+from jaxprof.results.resources import Bandwidth, Board, Chip, Deployment, Memory, Peaks, Power
+from jaxprof.results.row_fields import ROW_FIELDS
+from jaxprof.results.timing import Burst, Timing
+
+_NAMES = {
+    Profile: "model cases id created partial command settings versions machine credit job plan",
+    Plan: "keys done of_cases failed fingerprint has_model_record titles",
+    Case: """
+        rows device device_name location runtime batch size dtype threads quantize framework mode
+        weights inputs whole_model dispatch_floor calibration output_error tracing tf32 deployment
+        board power energy_missing memory peaks reference out_of_memory tool notes warnings method
+        machine versions loops compiler_options program devices mesh accelerator chip host""",
+    Row: " ".join(ROW_FIELDS),
+    Timing: """
+        median_ms iqr_ms mean_ms min_ms max_ms p50_ms p90_ms p99_ms samples compile_ms
+        stated_error_ms compile_cached first_call_ms bursts""",
+    Burst: "process round samples_ms page_faults",
+    Kernel: """
+        name operation time_ms launches device_kernels also_holds serves own_work shares fenced_ms
+        is_estimate collective""",
+    Collective: "kind bytes devices axes time_ms wait_ms undone_by",
+    Mesh: "axes members shares_cores replicated",
+    MeshDevice: "name compute_ms wait_ms lags timeline",
+    Loop: "layer iterations each is_estimate",
+    Tracing: """
+        calls whole_model changed_settings timeline timeline_is_cut is_complete slowdown
+        untraced_error_ms""",
+    Span: "row kernel start_ns duration_ns",
+    Notice: "code message advice layers value cause",
+    Method: """
+        runtime_name is_jaxs_own errors_against_jax name_separator clock keeps_fusion per_kernel
+        floor_is_subtracted loops_are_scaled""",
+    Deployment: """
+        runtime model_bytes signature delegate load_ms memory_peak_bytes memory_before_bytes
+        conversion_error measuring_ms adapter adapter_is_software shaders_ms""",
+    Board: """
+        machine python model os cpu cores power_mode governor clocks_mhz most_clocks_mhz
+        temperature_before_c temperature_after_c throttled""",
+    Power: "source idle_w model_w is_assumed",
+    Memory: "arguments outputs temporaries device_peak donated compiled_for devices",
+    Chip: "name source peaks memory_bytes",
+    Peaks: "flops_per_s bandwidths is_stated",
+    Bandwidth: "size bytes_per_s",
+    JobPart: """
+        wall_ms phases lines compiles steps timeline slice_ms device has_cache process processes
+        host notes""",
+    Phase: "name time_ms in_steps_ms calls",
+    SourceLocation: "file line function text",
+    SourceLine: """
+        place activity library idle_ms hidden_ms idle_in_steps_ms hidden_in_steps_ms calls_step""",
+    Compile: "function place start_ms python_ms xla_ms cause changes count from_cache step",
+    ArgumentChange: "argument what old new",
+    Steps: "function count timing groups slow rounds only_traced ahead_ms shared",
+    StepGroup: "start_ms count total_ms is_traced",
+    SlowStep: "number time_ms cause",
+    Round: "steps times_ms",
+}
+SAVED_FIELDS: dict[type, list[str]] = {kind: names.split() for kind, names in _NAMES.items()}
+
+
+def saved_values(record: object) -> dict[str, object]:
+    return {name: getattr(record, name) for name in SAVED_FIELDS[type(record)]}
+
+
+_Record = TypeVar("_Record")
+_ABSOLUTE_ZERO_C, _TOO_LARGE = -273, 1e30
+
+
+def decode(expected: type[_Record], value: Any) -> _Record:
+    """Builds a record from JSON that may be damaged, checking it against its annotations.
+
+    Raises ValueError, with the place of the first fault.
+    """
+    import msgspec
+
+    try:
+        record = msgspec.convert(value, expected)
+    except (msgspec.ValidationError, OverflowError) as error:
+        raise ValueError(error) from None
+    if expected is not object:
+        _check_figures(record, "the value")
+    return record
+
+
+def _least_value(field_name: str) -> float:
+    """Only a temperature, or the value of a warning, can be negative."""
+    if field_name == "value":
+        return -_TOO_LARGE
+    return _ABSOLUTE_ZERO_C if field_name.endswith("_c") else 0
+
+
+def _check_figures(value: Any, name: str) -> None:
+    if type(value) in (int, float):
+        if not _least_value(name) <= value < _TOO_LARGE:
+            raise ValueError(f"in '{name}', {value!r:.40} is not a count or a time")
+    elif type(value) in (list, dict):
+        for item in value.values() if type(value) is dict else value:
+            _check_figures(item, name)
+    elif hasattr(value, "__dataclass_fields__"):
+        for field, item in vars(value).items():
+            if item is not None:
+                _check_figures(item, field)

@@ -1,0 +1,1 @@
+"""The files that a model is built from: which they are, and which may go to a host."""

@@ -1,0 +1,1 @@
+"""An adapter for each framework, which makes a `Model` and marks its modules' calls."""

@@ -1,0 +1,1 @@
+"""A model's weights: from its arguments, from a checkpoint, or newly initialised."""
