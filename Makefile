@@ -7,7 +7,8 @@ BIN := $(VENV)/bin
 QUICK := analysis attribution/test_events.py attribution/test_real_gpu.py cli/test_bad_input.py \
 	comparing edge graph/test_cost.py graph/test_signature.py importers reports/test_columns.py \
 	reports/test_formats.py reports/test_in_model_table.py reports/test_terminal.py results runner \
-	sources/test_notation.py test_api.py test_layering.py test_promises.py tflite/test_files.py
+	sources/test_notation.py test_api.py test_layering.py test_options.py test_promises.py \
+	tflite/test_files.py workers
 
 .PHONY: run test quick lint lint-js bench gpu-check board h100-compiler clean
 

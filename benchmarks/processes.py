@@ -70,7 +70,7 @@ def measured(*arguments: str, folder: Path) -> Case:
 
 
 def cases_of(count: int, *arguments: str) -> list[Case]:
-    """Of so many runs, which share a compilation cache."""
+    """Folders for so many runs, which share a compilation cache."""
     with tempfile.TemporaryDirectory() as folder:
         return [measured(*arguments, folder=Path(folder)) for _ in range(count)]
 

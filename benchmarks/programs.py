@@ -44,7 +44,7 @@ def _layers(weights: Sequence[jax.Array], x: jax.Array) -> jax.Array:
 
 
 def decoding_step() -> Program:
-    """It writes one entry of a cache of 32 MB."""
+    """A step that writes one entry of a cache of 32 MB."""
 
     @partial(jax.jit, donate_argnames="cache")
     def step(weights: Any, x: jax.Array, cache: jax.Array) -> jax.Array:

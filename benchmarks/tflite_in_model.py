@@ -29,7 +29,7 @@ def tflite_in_model() -> Iterator[Figure]:
                     for case in cases
                 )
     worst = max(unplaced, key=unplaced.__getitem__)
-    detail = f"the most of {RUNS * len(unplaced)} runs" + f", {worst}" * bool(unplaced[worst])
+    detail = f"the most of {RUNS * len(unplaced)} runs" + (f", {worst}" if unplaced[worst] else "")
     yield Figure("Time on neither a layer nor `(layout)`", unplaced[worst], 0.01, detail)
 
 

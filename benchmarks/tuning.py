@@ -122,7 +122,7 @@ def peak_buffers() -> Iterator[Figure]:
 
 def _held_on_cpu(name: str, folder: Path) -> float:
     model, _, backward = name.partition("+")
-    options = ["--backward", "--batch=8"] * bool(backward)
+    options = ["--backward", "--batch=8"] if backward else []
     command("summary", model, *options, "-o", "summary.json", folder=folder)
     (case,) = jaxprof.load(folder / "summary.json").cases
     return sum(known(row.at_peak_bytes) for row in case.rows) / known(case.memory_bytes)

@@ -87,6 +87,14 @@ def test_the_reference_names_every_flag_and_csv_column():
     assert {*flags, *columns} - named == set()
 
 
+def test_the_architecture_names_only_files_and_folders_that_exist():
+    folders = "jaxprof", "edge", "models", "tests", "benchmarks"
+    paths = [f"/{file.relative_to(ROOT)}" for x in folders for file in (ROOT / x).rglob("*.py")]
+    named = set(re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text()))
+    examples = {"statistics.py", "models/NAME.py"}
+    assert {x for x in named - examples if not any(f"/{x}" in path for path in paths)} == set()
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_links_lead_to_a_file_and_a_heading(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):

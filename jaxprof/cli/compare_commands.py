@@ -16,7 +16,7 @@ from jaxprof.results.store import RunStore
 GATE_FAILED = 1
 
 
-class SortKey(StrEnum):
+class ComparisonSortKey(StrEnum):
     change = "change"
     order = "order"
     time = "time"
@@ -59,9 +59,9 @@ def compare(
         bool, typer.Option("--alone", metavar="", help="Compare the times alone.")
     ] = False,
     sort: Annotated[
-        SortKey,
+        ComparisonSortKey,
         typer.Option(metavar="KEY", help="change, order or time.", rich_help_panel="Output"),
-    ] = SortKey.change,
+    ] = ComparisonSortKey.change,
     top: Annotated[
         int | None,
         typer.Option(

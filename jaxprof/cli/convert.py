@@ -20,7 +20,7 @@ from jaxprof.sources.models_of_run import Models
 from jaxprof.whole_files import write_whole
 
 if TYPE_CHECKING:
-    from jaxprof.backends.tflite.converter.checks import Check
+    from jaxprof.backends.tflite.converter.checks import OutputCheck
     from jaxprof.backends.tflite.deployable import Deployable
     from jaxprof.backends.tflite.flatbuffer.model_file import Graph
 
@@ -75,7 +75,7 @@ def _contents(file: Path, made: "Deployable") -> Iterator[str]:
         yield f"  output_{position}: {_described(graph, tensor)}{state}"
 
 
-def _errors(checks: Sequence["Check"]) -> Iterator[str]:
+def _errors(checks: Sequence["OutputCheck"]) -> Iterator[str]:
     for check in checks:
         if check.error is None:
             yield f"Not checked: JAX's output is all zero or not finite on {check.data}."

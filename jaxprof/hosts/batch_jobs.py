@@ -80,7 +80,7 @@ _FIXES = {
 
 
 @dataclass(frozen=True)
-class Task:
+class BatchTask:
     name: str  # letters, digits and hyphens, and the same when a run is resumed
     work: Callable[[], bytes]
     gpus: int = 0
@@ -88,7 +88,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Lost:
+class LostJob:
     """A task that was given up, and how its last job ended."""
 
     ending: Ending
@@ -157,8 +157,8 @@ class BatchJobs:
         (self._folder / f"{name}.result").unlink(missing_ok=True)
 
     def run(
-        self, tasks: Sequence[Task], progress: Callable[[str, float], None]
-    ) -> Iterator[tuple[Task, bytes | Lost]]:
+        self, tasks: Sequence[BatchTask], progress: Callable[[str, float], None]
+    ) -> Iterator[tuple[BatchTask, bytes | LostJob]]:
         """Takes over any jobs of these tasks that an earlier command left in the queue."""
         waiting = {task.name: task for task in tasks}
         states = (self._ask_states() or {}) if self._folder.exists() else {}
@@ -205,13 +205,13 @@ class BatchJobs:
     def _finished(self) -> set[str]:
         return {file.stem for file in self._folder.glob("*.result")}
 
-    def _take_over(self, waiting: Mapping[str, Task], states: Mapping[str, JobState]) -> None:
+    def _take_over(self, waiting: Mapping[str, BatchTask], states: Mapping[str, JobState]) -> None:
         for file in self._folder.glob("*.job"):
             job = file.read_text()
             if file.stem in waiting and states.get(job, _FORGOTTEN).state in _ALIVE:
                 self._jobs[file.stem] = job
 
-    def _submit(self, tasks: Sequence[Task]) -> None:
+    def _submit(self, tasks: Sequence[BatchTask]) -> None:
         while tasks and not self._submitter.limit_reached:
             with self._submitting:
                 if self._stopped.is_set():
@@ -239,7 +239,7 @@ class BatchJobs:
                 del self._jobs[name]
 
     def _stage(
-        self, waiting: Mapping[str, Task], states: Mapping[str, JobState], count: int
+        self, waiting: Mapping[str, BatchTask], states: Mapping[str, JobState], count: int
     ) -> str:
         own = [states[job] for name in waiting if (job := self._jobs.get(name, "")) in states]
         running = sum(each.state not in _QUEUED for each in own)
@@ -250,13 +250,13 @@ class BatchJobs:
             return f"{stage} (Slurm takes no more jobs for now)"
         return stage
 
-    def _unreadable(self, name: str) -> Lost:
+    def _unreadable(self, name: str) -> LostJob:
         job = self._jobs.get(name, "of an earlier command")
-        return Lost(Ending.UNREADABLE, attempts=self._attempts[name] + 1, job=job)
+        return LostJob(Ending.UNREADABLE, attempts=self._attempts[name] + 1, job=job)
 
     def _losses(
-        self, waiting: Mapping[str, Task], states: Mapping[str, JobState]
-    ) -> list[tuple[str, Lost]]:
+        self, waiting: Mapping[str, BatchTask], states: Mapping[str, JobState]
+    ) -> list[tuple[str, LostJob]]:
         """The tasks to give up. Any other whose job has failed is left to be submitted again."""
         finished, losses = self._finished(), []
         for name in [x for x in waiting if x in self._jobs and x not in finished]:
@@ -277,7 +277,7 @@ class BatchJobs:
         now = time.monotonic()
         return now - self._ended.setdefault(job, now) < _LATE_S.get(state, 0)
 
-    def _diagnose(self, name: str, job: str, found: JobState) -> Lost:
+    def _diagnose(self, name: str, job: str, found: JobState) -> LostJob:
         """Says how a job ended. Raises RequestError if no job could have fared better."""
         log, logged = self._folder / f"{job}_0_log.out", None
         with suppress(OSError):
@@ -289,7 +289,7 @@ class BatchJobs:
         has_started = (self._folder / f"{name}.started").exists()
         if found.state in ("FAILED", "COMPLETED") and not has_started:
             self._check_start(logged, f" on {found.node}" if found.node else "")
-        return Lost(
+        return LostJob(
             ending,
             attempts=self._attempts[name],
             job=job,
@@ -335,7 +335,7 @@ class _Submitter:
     def try_again(self) -> None:
         self.limit_reached = False
 
-    def submit_some(self, tasks: Sequence[Task]) -> dict[str, str]:
+    def submit_some(self, tasks: Sequence[BatchTask]) -> dict[str, str]:
         """Offers Slurm one wave. Returns the jobs' IDs by their tasks' names, if it was taken."""
         gpus = self._gpus_of(tasks[0])
         alike = [task for task in tasks if self._gpus_of(task) == gpus]
@@ -359,7 +359,7 @@ class _Submitter:
     def _described(self) -> Partition:
         return slurm.describe_partition(self.partition)
 
-    def _gpus_of(self, task: Task) -> int:
+    def _gpus_of(self, task: BatchTask) -> int:
         if (asked := sbatch_options.gpus_asked_for(self.given)) is not None:
             return asked
         if task.gpus_are_optional and not any(node.gpus for node in self._described.nodes):
@@ -390,7 +390,7 @@ class _Submitter:
             return self._has_submitted or slurm.user_has_jobs()
         return True
 
-    def _sbatch(self, tasks: Sequence[Task], options: sbatch_options.Options) -> list[str]:
+    def _sbatch(self, tasks: Sequence[BatchTask], options: sbatch_options.Options) -> list[str]:
         # Or importing it would configure logging anew, which closes the program's own handlers.
         os.environ.setdefault("SUBMITIT_LOG_LEVEL", "NOCONFIG")
         from submitit.core.utils import DelayedSubmission, JobPaths
@@ -417,7 +417,7 @@ class _Submitter:
             self._pickle_of(task).rename(JobPaths(self.folder, job).submitted_pickle)
         return jobs
 
-    def _pickle_of(self, task: Task) -> Path:
+    def _pickle_of(self, task: BatchTask) -> Path:
         return self.folder / f"{task.name}.pkl"
 
     def _script(self) -> str:
@@ -427,7 +427,7 @@ class _Submitter:
         return f"SUBMITIT_EXECUTOR=slurm {command}"
 
 
-def _run_in_job(folder: str, task: Task) -> None:
+def _run_in_job(folder: str, task: BatchTask) -> None:
     # submitit's handlers would outlast a cancellation, and put the job back in the queue.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)

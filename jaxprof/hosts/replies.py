@@ -70,7 +70,7 @@ class Room:
 
 
 @dataclass(frozen=True)
-class Clock:
+class ClockSpeed:
     governor: str | None
     khz: int | None
     most_khz: int | None
@@ -80,7 +80,7 @@ class Clock:
 class Condition:
     """A machine's clocks, temperature and signs of throttling at one moment."""
 
-    clocks: list[Clock]
+    clocks: list[ClockSpeed]
     temperature_c: float | None
     slowed_by: list[str] | None  # None if the board does not say
     events: dict[str, int]

@@ -1,4 +1,4 @@
-"""How a job is to be recorded."""
+"""How a job is to be recorded, and the check of its script before anything starts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

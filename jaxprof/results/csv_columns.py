@@ -41,7 +41,7 @@ class Cell(Enum):
 
 
 @dataclass(frozen=True)
-class Columns:
+class CsvColumns:
     """The columns of one field."""
 
     cells: Mapping[str, Cell]
@@ -49,15 +49,15 @@ class Columns:
     read: Callable[[Values], Any]  # takes the whole line, and gives the field's value
 
 
-def one_column(name: str, cell: Cell, if_empty: object = None) -> Columns:
-    return Columns(
+def one_column(name: str, cell: Cell, if_empty: object = None) -> CsvColumns:
+    return CsvColumns(
         cells={name: cell},
         write=lambda value: {name: value},
         read=lambda values: if_empty if values[name] is None else values[name],
     )
 
 
-def write_fields(record: object, table: Mapping[str, Columns]) -> dict[str, object]:
+def write_fields(record: object, table: Mapping[str, CsvColumns]) -> dict[str, object]:
     """The values that a row or a case has for the table's columns. Unknown ones may be absent."""
     values: dict[str, object] = {}
     for name, columns in table.items():
@@ -67,15 +67,15 @@ def write_fields(record: object, table: Mapping[str, Columns]) -> dict[str, obje
     return values
 
 
-def read_fields(values: Values, table: Mapping[str, Columns]) -> dict[str, Any]:
+def read_fields(values: Values, table: Mapping[str, CsvColumns]) -> dict[str, Any]:
     return {name: columns.read(values) for name, columns in table.items()}
 
 
-def cells_of(table: Mapping[str, Columns]) -> dict[str, Cell]:
+def cells_of(table: Mapping[str, CsvColumns]) -> dict[str, Cell]:
     return {name: cell for columns in table.values() for name, cell in columns.cells.items()}
 
 
-def _timing_columns(**columns: str) -> Columns:
+def _timing_columns(**columns: str) -> CsvColumns:
     """Takes the name of the column for each of a timing's attributes."""
     cells = {"samples": Cell.WHOLE, "compile_cached": Cell.FLAG}
 
@@ -84,7 +84,7 @@ def _timing_columns(**columns: str) -> Columns:
         # The error comes from the samples, which a CSV lacks.
         return Timing(stated_error_ms=fields.pop("error_ms", None), **fields)
 
-    return Columns(
+    return CsvColumns(
         cells={column: cells.get(name, Cell.NUMBER) for name, column in columns.items()},
         write=lambda timing: {column: getattr(timing, name) for name, column in columns.items()},
         read=read,
@@ -94,8 +94,8 @@ def _timing_columns(**columns: str) -> Columns:
 # The fields of a row that are not one plain cell. `ROW_FIELDS` has all of a row's fields.
 
 
-def shapes(column: str) -> Columns:
-    return Columns(
+def shapes(column: str) -> CsvColumns:
+    return CsvColumns(
         cells={column: Cell.TEXT},
         write=lambda shapes: {column: " ".join(map(format_shape, shapes))},
         read=lambda values: [parse_shape(text) for text in (values[column] or "").split()],
@@ -122,22 +122,22 @@ _STATISTICS = (
 ALONE = _timing_columns(
     median_ms="alone_ms", error_ms="alone_error_ms", **{name: name for name in _STATISTICS}
 )
-ALONE_ON_HOST = Columns(
+ALONE_ON_HOST = CsvColumns(
     cells={"alone_on_host_ms": Cell.NUMBER},
     write=lambda timing: {"alone_on_host_ms": timing.median_ms},
     read=lambda values: None if (ms := values["alone_on_host_ms"]) is None else Timing(ms),
 )
-IN_MODEL = Columns(
+IN_MODEL = CsvColumns(
     cells={"in_model_iqr_ms": Cell.NUMBER, "in_model_error_ms": Cell.NUMBER},
     write=lambda timing: {"in_model_iqr_ms": timing.iqr_ms, "in_model_error_ms": timing.error_ms},
     read=_read_in_model,
 )
-MNK = Columns(
+MNK = CsvColumns(
     cells=dict.fromkeys("mnk", Cell.WHOLE),
     write=lambda sizes: dict(zip("mnk", sizes, strict=False)),
     read=_read_mnk,
 )
-AT_PEAK = Columns(
+AT_PEAK = CsvColumns(
     cells={kind.column: Cell.WHOLE for kind in Held},
     write=lambda sizes: {kind.column: sizes.get(kind, 0) for kind in Held} if sizes else {},
     read=lambda values: {kind.value: values[kind.column] for kind in Held if values[kind.column]},
@@ -190,7 +190,7 @@ _CASE_TEXTS = (
     *("device", "runtime", "size", "dtype", "quantize", "mode", "tool", "program", "location"),
     "accelerator",
 )
-CASE_COLUMNS: dict[str, Columns] = {
+CASE_COLUMNS: dict[str, CsvColumns] = {
     **{name: one_column(name, Cell.TEXT) for name in _CASE_TEXTS},
     **{name: one_column(name, Cell.WHOLE) for name in ("batch", "threads", "devices")},
     "whole_model": _timing_columns(
@@ -200,28 +200,28 @@ CASE_COLUMNS: dict[str, Columns] = {
         samples="model_samples",
     ),
     "dispatch_floor": _timing_columns(median_ms="dispatch_floor_ms"),
-    "tracing": Columns(
+    "tracing": CsvColumns(
         cells={"traced_calls": Cell.WHOLE},
         write=lambda tracing: {"traced_calls": tracing.calls},
         read=lambda values: Tracing(values["traced_calls"]),
     ),
-    "power": Columns(
+    "power": CsvColumns(
         cells={"power_source": Cell.TEXT, "idle_watts": Cell.NUMBER, "model_watts": Cell.NUMBER},
         write=_write_power,
         read=_read_power,
     ),
-    "deployment": Columns(
+    "deployment": CsvColumns(
         cells={"signature": Cell.TEXT, "load_ms": Cell.NUMBER, "peak_memory_bytes": Cell.WHOLE},
         write=_write_deployment,
         read=_read_deployment,
     ),
-    "chip": Columns(
+    "chip": CsvColumns(
         cells={"bound_for": Cell.TEXT}, write=lambda chip: {"bound_for": chip.name}, read=_read_chip
     ),
-    "mesh": Columns(
+    "mesh": CsvColumns(
         cells={"mesh": Cell.TEXT}, write=lambda mesh: {"mesh": mesh.shape}, read=_read_mesh
     ),
-    "out_of_memory": Columns(
+    "out_of_memory": CsvColumns(
         cells={"out_of_memory": Cell.FLAG},
         write=lambda message: {"out_of_memory": True},
         read=lambda values: "the CSV says so." if values["out_of_memory"] else None,

@@ -25,7 +25,7 @@ from jaxprof.results.aggregation import (
     Rule,
     among,
 )
-from jaxprof.results.csv_columns import Cell, Columns, one_column
+from jaxprof.results.csv_columns import Cell, CsvColumns, one_column
 from jaxprof.results.profile import FORWARD, Row
 
 
@@ -38,7 +38,7 @@ class RowField:
     processes: Rule = FIRST  # for one layer in several processes, or on several devices
     block_of_kernels: Rule | None = None  # in place of `block`, where rows are sums of kernels
     # A `Cell` is one column with the field's name. With None, the field does not come back.
-    csv: Cell | Columns | None
+    csv: Cell | CsvColumns | None
 
 
 # Every field here is saved, in this order. None may be renamed or go.

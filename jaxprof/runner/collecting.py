@@ -19,7 +19,7 @@ from jaxprof.runner.executors.outcomes import Outcome
 from jaxprof.runner.model_record import ModelRecord, refuse_to_resume, refuse_unlike_places
 from jaxprof.runner.new_run import ModelFacts, as_requested, finish_case, new_run
 from jaxprof.runner.plan import case_names
-from jaxprof.runner.programs import layer_difference
+from jaxprof.runner.program_digests import layer_difference
 from jaxprof.runner.saving import save
 from jaxprof.sources.model_spec import Variant
 from jaxprof.workers.protocol import Lost

@@ -19,7 +19,7 @@ from jaxprof.results.file_format.records import decode
 from jaxprof.results.store import RunStore
 from jaxprof.results.user_input import expand_user
 from jaxprof.runner.option_digests import option_digests
-from jaxprof.runner.programs import Program
+from jaxprof.runner.program_digests import ProgramDigest
 from jaxprof.sources.files.file_states import FileState, FilesUsed, state_of, states_of
 from jaxprof.sources.files.import_graph import project_of
 from jaxprof.sources.files.option_paths import ON_HOST, display_path, given_files, local_path
@@ -40,7 +40,9 @@ class SavedRecord:
     built: set[str] = field(default_factory=set)  # the variants whose files are all known
     # For each written file, the digests with which the model has found it or left it.
     written_digests: dict[str, set[str]] = field(default_factory=dict)
-    programs: dict[str, list[Program]] = field(default_factory=dict)  # by variant and environment
+    programs: dict[str, list[ProgramDigest]] = field(
+        default_factory=dict
+    )  # by variant and environment
 
 
 class ModelRecord:
@@ -59,7 +61,7 @@ class ModelRecord:
 
     @property
     def fingerprint(self) -> str | None:
-        """Of the model's source, inputs and weights. None if the run cannot be resumed."""
+        """A digest of the model's source, inputs and weights. None if it cannot be resumed."""
         if self._record.options is None:
             return None
         digests = sorted(state.digest for state in self._at_start.values())
@@ -105,7 +107,9 @@ class ModelRecord:
         changed = [name for name, x in now.items() if not x or x.digest != record.digests[name]]
         self._refuse_any([*changed, *self._new_among(self._at_start, is_all_known=True)])
 
-    def check(self, used: FilesUsed, programs: Mapping[str, Program], place: str | None) -> None:
+    def check(
+        self, used: FilesUsed, programs: Mapping[str, ProgramDigest], place: str | None
+    ) -> None:
         """Raises RequestError if a process built another model than those before it.
 
         `place` is given if the run compares machines, each of which may have files of its own.
@@ -131,7 +135,9 @@ class ModelRecord:
                 if difference:
                     self._refuse([difference])
 
-    def add(self, used: FilesUsed, programs: Mapping[str, Program], place: str | None) -> None:
+    def add(
+        self, used: FilesUsed, programs: Mapping[str, ProgramDigest], place: str | None
+    ) -> None:
         """Takes in a build that has passed `check`."""
         if self._last_added == (used, place):
             return

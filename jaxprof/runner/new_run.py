@@ -9,7 +9,7 @@ from jaxprof.analysis.usage import assume_watts
 from jaxprof.request import Request
 from jaxprof.results.machine import machine_facts, versions_in_use
 from jaxprof.results.profile import Case, Notice, Profile
-from jaxprof.runner.programs import Program
+from jaxprof.runner.program_digests import ProgramDigest
 from jaxprof.sources.files.file_states import FilesUsed
 from jaxprof.sources.models_of_run import Models
 
@@ -21,7 +21,9 @@ class ModelFacts:
     name: str
     settings: dict[str, str]
     files: FilesUsed | None = None  # if the model's spec asks for them
-    programs: dict[str, Program] = field(default_factory=dict)  # of each variant, beside `files`
+    programs: dict[str, ProgramDigest] = field(
+        default_factory=dict
+    )  # of each variant, beside `files`
 
 
 def model_facts(models: Models) -> ModelFacts:

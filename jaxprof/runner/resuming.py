@@ -12,7 +12,12 @@ from jaxprof.runner.new_run import ModelFacts
 from jaxprof.runner.older_runs import files_proved_unchanged
 from jaxprof.runner.option_digests import MAY_CHANGE
 from jaxprof.runner.plan import CaseName
-from jaxprof.runner.programs import figure_difference, flops_difference, flops_of, parameters_of
+from jaxprof.runner.program_digests import (
+    figure_difference,
+    flops_difference,
+    flops_of,
+    parameters_of,
+)
 from jaxprof.sources.model_spec import Variant
 
 _OF_THE_MODEL = {"model": "its name", "inputs": "its inputs", "weights": "its weights"}

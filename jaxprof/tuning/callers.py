@@ -15,7 +15,7 @@ from itertools import islice
 from pathlib import Path
 
 from jaxprof.code_owner import installed_package
-from jaxprof.tuning.source_code import Site, SourceFile
+from jaxprof.tuning.source_code import SourceFile, SourceSite
 
 # Methods that run because their class is used, and that no caller names.
 _IMPLICIT_METHOD = re.compile(r"__\w+__|setup|build|call")
@@ -56,7 +56,7 @@ class CallerFinder:
         self._own, self._entries, self._read = {*traced, *entries}, entries, read
         self._uses, self._files = cache(self._find_uses), cache(self._files_that_mention)
 
-    def other_caller(self, site: Site) -> str | None:
+    def other_caller(self, site: SourceSite) -> str | None:
         """Another place that reaches the site, as FILE:LINE. None if only the tuned call does."""
         start = definition_around(site.source, site.node)
         if start is None:

@@ -120,7 +120,7 @@ class Edit:
 
 
 @dataclass(frozen=True)
-class Site:
+class SourceSite:
     """An expression in the user's code."""
 
     source: SourceFile
@@ -157,9 +157,9 @@ class Site:
         )
         return not (is_target or is_in_literal or isinstance(node, _CANNOT_BE_WRAPPED))
 
-    def at(self, node: ast.expr) -> "Site":
+    def at(self, node: ast.expr) -> "SourceSite":
         """The site of another node in the same file."""
-        return Site(self.source, span_of(node))
+        return SourceSite(self.source, span_of(node))
 
     def replace(self, text: str, *imports: str) -> list[Edit]:
         return [Edit(self.source, *self.source.bounds(self.node), text, imports)]

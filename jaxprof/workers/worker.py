@@ -108,7 +108,7 @@ class _Returned:
 
 
 class InChildProcess(Worker[Held]):
-    """It needs POSIX. Calls and results are pickled, since both ends are this user's own."""
+    """A worker for POSIX. Calls and results are pickled, since both ends are this user's own."""
 
     def __init__(
         self,

@@ -15,7 +15,7 @@ from support.commands import COMMAND, write
 from support.commands import jaxprof as command
 
 import jaxprof
-from jaxprof.hosts.batch_jobs import BatchJobs, Ending, Task
+from jaxprof.hosts.batch_jobs import BatchJobs, BatchTask, Ending
 
 # test_slurm_limits.py reads the end of `endless_run`, which waits for Slurm while these tests run.
 pytestmark = [pytest.mark.xdist_group("cluster"), pytest.mark.usefixtures("endless_run")]
@@ -117,7 +117,7 @@ def test_a_job_that_is_killed_cancelled_or_pre_empted_or_loses_its_node_is_tried
         return job.encode()
 
     names = "killed", "cancelled", "pre-empted", "node"
-    tasks = [Task(name, partial(work, name)) for name in names]
+    tasks = [BatchTask(name, partial(work, name)) for name in names]
     jobs = BatchJobs(Path("jobs"))
     results = {task.name: result for task, result in jobs.run(tasks, lambda *_: None)}
     jobs.stop()

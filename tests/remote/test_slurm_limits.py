@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from jaxprof.errors import RequestError
-from jaxprof.hosts.batch_jobs import BatchJobs, Ending, Task
+from jaxprof.hosts.batch_jobs import BatchJobs, BatchTask, Ending
 
 pytestmark = [pytest.mark.xdist_group("cluster"), pytest.mark.usefixtures("in_scratch_folder")]
 
@@ -27,7 +27,7 @@ def run(tasks, **settings):
 
 
 def echoes(count):
-    return [Task(str(number), partial(str.encode, str(number))) for number in range(count)]
+    return [BatchTask(str(number), partial(str.encode, str(number))) for number in range(count)]
 
 
 def test_a_job_that_runs_out_of_memory_is_not_tried_again_and_its_fix_names_mem():
@@ -38,13 +38,13 @@ def test_a_job_that_runs_out_of_memory_is_not_tried_again_and_its_fix_names_mem(
         time.sleep(600)
         return held
 
-    lost = run([Task("hog", hog)], mem="200M")[0]["hog"]
+    lost = run([BatchTask("hog", hog)], mem="200M")[0]["hog"]
     assert (lost.ending, lost.attempts) == (Ending.OUT_OF_MEMORY, 1) and "--sbatch mem=" in lost.fix
     assert Path("attempts").read_text() == "x"
 
 
 def test_a_cluster_that_lets_no_job_choose_its_memory_gives_its_default():
-    task = Task("memory", lambda: os.environ["SLURM_MEM_PER_NODE"].encode())
+    task = BatchTask("memory", lambda: os.environ["SLURM_MEM_PER_NODE"].encode())
     assert run([task], comment="no-mem")[0] == {"memory": b"1000"}
 
 

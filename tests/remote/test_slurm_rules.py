@@ -18,7 +18,7 @@ from support.commands import write
 
 from jaxprof.errors import RequestError
 from jaxprof.hosts import slurm
-from jaxprof.hosts.batch_jobs import BatchJobs, Task
+from jaxprof.hosts.batch_jobs import BatchJobs, BatchTask
 
 pytestmark = [pytest.mark.xdist_group("cluster"), pytest.mark.usefixtures("in_scratch_folder")]
 
@@ -67,7 +67,7 @@ def test_a_gpu_case_gets_its_gpus_and_their_share_of_the_node(
 ):
     job = asked_for("--on=slurm:gpu", *options)
     assert job["TresPerNode"].replace("gres/", "gres:") == gres and job["OverSubscribe"] == "OK"
-    assert (job["CPUs/Task"], job["MinMemoryNode"]) == (cpus, memory)
+    assert (job["CPUs/BatchTask"], job["MinMemoryNode"]) == (cpus, memory)
 
 
 def test_a_partition_that_has_rules_on_memory_is_asked_for_no_more(asked_for):
@@ -109,7 +109,7 @@ def test_no_variable_hides_a_job_or_keeps_it_from_running_or_being_cancelled(clu
 
     jobs = BatchJobs(Path("jobs"), "main")
     jobs.check()
-    assert list(jobs.run([Task("only", work)], stop_once_running)) == []
+    assert list(jobs.run([BatchTask("only", work)], stop_once_running)) == []
     wait_for(lambda: not cluster.jobs(), within_s=20)
     assert len(list(Path("jobs").glob("*_log.out"))) == 1
 
@@ -120,7 +120,7 @@ def test_a_job_waits_for_a_node_that_is_out_of_service(cluster):
             jobs.stop()
 
     jobs = BatchJobs(Path("jobs"), "gpu")
-    assert list(jobs.run([Task("only", bytes, gpus=2)], stop_once_slurm_says_why)) == []
+    assert list(jobs.run([BatchTask("only", bytes, gpus=2)], stop_once_slurm_says_why)) == []
 
 
 def test_a_job_that_a_limit_on_memory_holds_back_goes_again_with_the_default(cluster, monkeypatch):
@@ -128,8 +128,8 @@ def test_a_job_that_a_limit_on_memory_holds_back_goes_again_with_the_default(clu
     unlimited = replace(slurm.describe_partition("small"), most_memory_mb=None)
     monkeypatch.setattr(slurm, "describe_partition", lambda _: unlimited)
     tasks = [
-        Task("memory", lambda: os.environ["SLURM_MEM_PER_NODE"].encode()),
-        Task("empty", bytes),
+        BatchTask("memory", lambda: os.environ["SLURM_MEM_PER_NODE"].encode()),
+        BatchTask("empty", bytes),
     ]
     found = BatchJobs(Path("jobs"), "small").run(tasks, lambda *_: None)
     assert {task.name: result for task, result in found} == {"memory": b"1000", "empty": b""}
@@ -139,7 +139,7 @@ AS_NOBODY = """
 import os, pickle, pwd, sys, time
 from pathlib import Path
 import submitit.core.utils
-from jaxprof.hosts.batch_jobs import BatchJobs, Task
+from jaxprof.hosts.batch_jobs import BatchJobs, BatchTask
 
 nobody = pwd.getpwnam("nobody")
 os.setgroups([]), os.setgid(nobody.pw_gid), os.setuid(nobody.pw_uid)
@@ -152,7 +152,7 @@ def stop_once_running(stage, _):
         jobs.stop()
 
 jobs.check()
-assert list(jobs.run([Task("only", bytes)], stop_once_running)) == []
+assert list(jobs.run([BatchTask("only", bytes)], stop_once_running)) == []
 """
 
 

@@ -25,7 +25,7 @@ from jaxprof.runner.collecting import Collector
 from jaxprof.runner.executors.outcomes import Outcome
 from jaxprof.runner.new_run import ModelFacts
 from jaxprof.runner.plan import plan
-from jaxprof.runner.programs import Program
+from jaxprof.runner.program_digests import ProgramDigest
 from jaxprof.sources.files import file_states
 
 
@@ -283,7 +283,7 @@ def test_the_saved_cases_vouch_for_a_run_that_has_no_record_of_its_program(cut_s
 
 
 def test_another_version_of_jax_may_trace_one_model_a_little_differently():
-    before = Program("jax 1", {}, parameters=72, flops=1000, operations="a", scalars="a")
+    before = ProgramDigest("jax 1", {}, parameters=72, flops=1000, operations="a", scalars="a")
     now = replace(before, environment="jax 2", flops=1010, operations="b")
     assert now.difference_from(before, compares_machines=False) is None
     assert replace(now, flops=2000).difference_from(before, compares_machines=False)

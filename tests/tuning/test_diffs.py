@@ -11,7 +11,7 @@ from support.runs import small_run
 
 from jaxprof.results.tuning import FASTER, Candidate, Tuning
 from jaxprof.tuning.diffs import diff_of
-from jaxprof.tuning.source_code import JAX, Site, read_source, span_of
+from jaxprof.tuning.source_code import JAX, SourceSite, read_source, span_of
 
 BEFORE = "from flax import nnx\ndef f(é):  # ü\n    return 'é' and g(é)\n"
 AFTER = "from flax import nnx\nimport jax\ndef f(é):  # ü\n    return 'é' and jax.f(g(é))\n"
@@ -37,7 +37,7 @@ def diff_for(file):
     """Wraps the last call of the file."""
     source = read_source(str(file))
     call = [node for node in source.parents if isinstance(node, ast.Call)][-1]
-    return diff_of(Site(source, span_of(call)).wrap("jax.f(", ")", JAX))
+    return diff_of(SourceSite(source, span_of(call)).wrap("jax.f(", ")", JAX))
 
 
 def result_with(patch, folder):

@@ -13,7 +13,7 @@ from jaxprof.workers.protocol import prefixed
 def sweep(
     backend: Backend, specs: Sequence[CaseSpec], progress: Progress, is_part: bool
 ) -> Iterator[Outcome]:
-    """Of several cases, one that is too large is recorded as such. Any other failure ends them."""
+    """A case that is too large is recorded as such, if there are others. Other failures end all."""
     is_only_case = len(specs) == 1 and not is_part
     try:
         for number, spec in enumerate(specs, start=1):

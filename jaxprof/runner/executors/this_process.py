@@ -11,7 +11,7 @@ from jaxprof.runner.executors.at_once import at_once
 from jaxprof.runner.executors.outcomes import Outcome, Outcomes, Share
 from jaxprof.runner.executors.sweep import by_device, sweep
 from jaxprof.runner.new_run import files_used, model_facts, with_this_machine
-from jaxprof.runner.programs import programs_of
+from jaxprof.runner.program_digests import programs_of
 from jaxprof.sources.models_of_run import Models
 from jaxprof.workers.protocol import prefixed
 

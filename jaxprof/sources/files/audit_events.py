@@ -34,17 +34,17 @@ _BOOKKEEPING = ("linecache", "importlib.metadata", "jax._src.compilation_cache")
 _BUILDS_THE_MODEL = "jaxprof.sources.models_of_run"
 _IMPORTS_THE_MODEL = "jaxprof.sources.importing"
 
-_listeners: list["Listener"] = []
+_listeners: list["FileListener"] = []
 _native_hooks = threading.Lock()  # held while safetensors and h5py are wrapped
 
 
-class Listener(Protocol):
+class FileListener(Protocol):
     def on_event(self, event: str, arguments: tuple[Any, ...], frame: FrameType) -> None:
         """Takes an audit event, with the frame that raised it. The file is not yet open."""
 
 
 @contextmanager
-def listening(listener: Listener) -> Iterator[None]:
+def listening(listener: FileListener) -> Iterator[None]:
     add_listener(listener)
     try:
         with auditing_native_opens():
@@ -53,12 +53,12 @@ def listening(listener: Listener) -> Iterator[None]:
         remove_listener(listener)
 
 
-def add_listener(listener: Listener) -> None:
+def add_listener(listener: FileListener) -> None:
     _add_audit_hook()
     _listeners.append(listener)
 
 
-def remove_listener(listener: Listener) -> None:
+def remove_listener(listener: FileListener) -> None:
     if listener in _listeners:
         _listeners.remove(listener)
 

@@ -8,7 +8,7 @@ from jaxprof.tuning.bench import Advice, Trial
 from jaxprof.tuning.change import Change
 from jaxprof.tuning.comparability import Comparability
 from jaxprof.tuning.diffs import diff_of
-from jaxprof.tuning.source_code import Site
+from jaxprof.tuning.source_code import SourceSite
 from jaxprof.tuning.xla.lines_to_paste import (
     CallingConvention,
     JitSettings,
@@ -23,7 +23,7 @@ DONATE, DTYPE, PRECISION = "donate_argnums", "dtype", "matmul_precision"
 
 @dataclass(frozen=True)
 class LayerSite:
-    site: Site
+    site: SourceSite
     framework: str | None  # if the site calls a framework's own layer, such as a Dense
     other_caller: str | None  # a place outside the tuned call that also runs the site
 
@@ -34,7 +34,7 @@ class BlockSite:
 
     name: str
     depth: int
-    site: Site
+    site: SourceSite
     framework: str | None
     method: str
     layers: list[str]
@@ -44,7 +44,7 @@ class BlockSite:
 
 @dataclass(frozen=True)
 class ScanSite:
-    site: Site  # of the call of `scan`, or of the decorator
+    site: SourceSite  # of the call of `scan`, or of the decorator
     length: int
     unroll: int
 

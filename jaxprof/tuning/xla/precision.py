@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from jaxprof.errors import first_few
 from jaxprof.tuning.change import Change
 from jaxprof.tuning.search import Search
-from jaxprof.tuning.source_code import JAX, JNP, Edit, Site
+from jaxprof.tuning.source_code import JAX, JNP, Edit, SourceSite
 from jaxprof.tuning.xla.outline import DTYPE, PRECISION, XlaOutline
 
 NAME = "precision"
@@ -70,7 +70,7 @@ def in_bfloat16(outline: XlaOutline, layers: Sequence[str]) -> Change | None:
     return Change(f"bfloat16 in {first_few(names)}", _WHY, edits=edits) if edits else None
 
 
-def _bfloat16_edits(site: Site, framework: str | None) -> list[Edit]:
+def _bfloat16_edits(site: SourceSite, framework: str | None) -> list[Edit]:
     """A Linen layer that is made where it is called gets a dtype, which convolutions heed too."""
     node = site.node
     maker = node.func if framework == "linen" and isinstance(node, ast.Call) else None

@@ -11,7 +11,7 @@ from jaxprof.results.profile import FORWARD, Case
 from jaxprof.results.tuning import SLOWER
 from jaxprof.tuning.change import Change
 from jaxprof.tuning.search import Search, fewest
-from jaxprof.tuning.source_code import HAIKU, JAX, LINEN, NNX, Edit, Site, edits_overlap
+from jaxprof.tuning.source_code import HAIKU, JAX, LINEN, NNX, Edit, SourceSite, edits_overlap
 from jaxprof.tuning.xla.outline import BlockSite, XlaOutline
 
 NAME = "remat"
@@ -75,7 +75,7 @@ def _rank_blocks(search: Search[XlaOutline], depth: int) -> list[BlockSite]:
 
     The blocks of one line stay in the model's order.
     """
-    by_site: dict[Site, list[BlockSite]] = {}
+    by_site: dict[SourceSite, list[BlockSite]] = {}
     for block in search.outline.blocks:
         if block.depth == depth and not block.blocking_caller:
             by_site.setdefault(block.site, []).append(block)
@@ -169,7 +169,7 @@ def _unused_names(stem: str, used: set[str]) -> Iterator[str]:
     return (name for name in names if name not in used)
 
 
-def _loop_around(site: Site) -> ast.For | None:
+def _loop_around(site: SourceSite) -> ast.For | None:
     """The `for` that runs the site once in each iteration, if its function has just one."""
     scopes = ast.FunctionDef, ast.Lambda, ast.Module
     outer = takewhile(lambda node: not isinstance(node, scopes), site.source.ancestors(site.node))
@@ -178,7 +178,7 @@ def _loop_around(site: Site) -> ast.For | None:
     return found[0] if len(found) == 1 and isinstance(found[0], ast.For) else None
 
 
-def _index_of(loop: ast.For, site: Site) -> tuple[str, list[Edit]]:
+def _index_of(loop: ast.For, site: SourceSite) -> tuple[str, list[Edit]]:
     """The name that counts the loop's iterations from 0, and any edits that add this name."""
     over, target = loop.iter, loop.target
     if isinstance(over, ast.Call) and len(over.args) == 1 and not over.keywords:

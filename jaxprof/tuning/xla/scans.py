@@ -5,7 +5,7 @@ import ast
 from jaxprof.results.tuning import SLOWER
 from jaxprof.tuning.change import Change
 from jaxprof.tuning.search import Search
-from jaxprof.tuning.source_code import Edit, Site
+from jaxprof.tuning.source_code import Edit, SourceSite
 from jaxprof.tuning.xla.outline import XlaOutline
 
 NAME = "scans"
@@ -34,7 +34,7 @@ def run(search: Search[XlaOutline]) -> None:
                     break
 
 
-def unrolling_edits(site: Site, count: int) -> list[Edit]:
+def unrolling_edits(site: SourceSite, count: int) -> list[Edit]:
     """The edits that unroll a loop. Empty if no edit would hold for all of the loop's callers."""
     call = site.node
     if not isinstance(call, ast.Call):  # a bare decorator

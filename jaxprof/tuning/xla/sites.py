@@ -20,7 +20,7 @@ from jaxprof.results.profile import FORWARD
 from jaxprof.sources.frameworks.detection import framework_of
 from jaxprof.sources.tracing.tracer import TracedModel
 from jaxprof.tuning.callers import CallerFinder, Definition, definition_around
-from jaxprof.tuning.source_code import Site, SourceFile, read_source
+from jaxprof.tuning.source_code import SourceFile, SourceSite, read_source
 from jaxprof.tuning.xla.outline import BlockSite, LayerSite, ScanSite
 
 _DEEPEST_BLOCK = 4
@@ -63,7 +63,7 @@ class SiteFinder:
                     classes = (x for x in source.parents if isinstance(x, ast.ClassDef))
                     yield from (Definition(source, x) for x in classes if x.name == owner.__name__)
 
-    def at(self, place: CodeLocation | None) -> Site | None:
+    def at(self, place: CodeLocation | None) -> SourceSite | None:
         """None if the place's source cannot be read, or has changed since it was imported."""
         if not (place and (source := self._source(place[0].co_filename))):
             return None
@@ -134,15 +134,15 @@ class SiteFinder:
                     yield ScanSite(call, op.repeats, int(op.equation.params["unroll"]))
 
 
-def site_of_instruction(source: SourceFile, code: CodeType, instruction: int) -> Site | None:
+def site_of_instruction(source: SourceFile, code: CodeType, instruction: int) -> SourceSite | None:
     """The expression that a bytecode instruction belongs to, if there is one."""
     line, last_line, column, last_column = next(islice(code.co_positions(), instruction // 2, None))
     span: Any = line, column, last_line, last_column
     if span in source.expressions:
-        return Site(source, span)
+        return SourceSite(source, span)
     # A method's call that spans lines is said to start at the method's name.
     calls = (x for x, node in source.expressions.items() if isinstance(node, ast.Call))
-    return next((Site(source, each) for each in calls if each[2:] == span[2:]), None)
+    return next((SourceSite(source, each) for each in calls if each[2:] == span[2:]), None)
 
 
 def _kind_of(own: ModuleCall | None, inside: Sequence[ModuleCall]) -> tuple[str | None, str]:
@@ -166,7 +166,7 @@ def _refers_to(node: ast.expr, *names: str) -> bool:
     return getattr(node, "attr", getattr(node, "id", None)) in names
 
 
-def _call_of_scan(site: Site) -> Site | None:
+def _call_of_scan(site: SourceSite) -> SourceSite | None:
     """Flax's `scan` gives a function or a class, which runs the loop from another line."""
     if isinstance(site.node, ast.Call) and _refers_to(site.node, "scan", "fori_loop"):
         return site

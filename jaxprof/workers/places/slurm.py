@@ -94,14 +94,14 @@ class Cluster(Place):
     ) -> Iterator[tuple[Task[Reply], Reply | Failure | Lost]]:
         by_name = {task.name: task for task in tasks}
         jobs = [
-            batch_jobs.Task(
+            batch_jobs.BatchTask(
                 task.name, partial(run_task, task, self._site), task.gpus, task.gpus_are_optional
             )
             for task in tasks
         ]
         for job, result in self._jobs.run(jobs, _also_in_logs(self._label, progress)):
             task = by_name[job.name]
-            if isinstance(result, batch_jobs.Lost):
+            if isinstance(result, batch_jobs.LostJob):
                 yield task, Lost(result.reason, result.fix or "", result.attempts)
             elif has_ended(messages := list(read_messages(task, result))):
                 yield from ((task, each) for each in messages if not isinstance(each, Finished))

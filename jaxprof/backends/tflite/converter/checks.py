@@ -33,18 +33,18 @@ _DATA = {
 
 
 @dataclass(frozen=True)
-class Check:
+class OutputCheck:
     data: str
     error: float | None  # as in the tables: the RMS of the difference over that of JAX's values
 
 
 def check_outputs(
     traced: TracedModel, deployable: Deployable, calibration: Sequence[Any]
-) -> list[Check]:
+) -> list[OutputCheck]:
     """Checks on all of the calibration data, if any, and on the input that the tables use."""
     assert deployable.conversion
     examples = choose_examples(traced, calibration)
-    checks = [Check(_describe(list(examples.values())), deployable.conversion.rms_error)]
+    checks = [OutputCheck(_describe(list(examples.values())), deployable.conversion.rms_error)]
     if calibration:
         checks.insert(0, _check_on_calibration_data(traced, deployable, examples))
     return checks
@@ -61,7 +61,7 @@ def _describe(examples: Sequence[ExampleInput]) -> str:
 
 def _check_on_calibration_data(
     traced: TracedModel, deployable: Deployable, examples: Mapping[Value, ExampleInput]
-) -> Check:
+) -> OutputCheck:
     flat, errors = FlatModel(traced.graph, as_written=True), OutputErrors(deployable.graph)
     stacks = calibration_batches(list(examples.values()))
     with _without_native_log():
@@ -84,7 +84,7 @@ def _check_on_calibration_data(
                     "Name that op's layer with --keep-float, or try --quantize dynamic.",
                 ) from error
             errors.add(interpreter, model(*on_device, *batch))
-    return Check("all of the calibration data", errors.largest("rms"))
+    return OutputCheck("all of the calibration data", errors.largest("rms"))
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""An op's FLOPs from its shapes, by the conventions in docs/method.md."""
+"""An op's FLOPs and bytes from its shapes, by the conventions in docs/method.md."""
 
 import math
 import re

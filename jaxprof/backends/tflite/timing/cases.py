@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from jaxprof.backends.tflite.deployable import Deployable
 from jaxprof.backends.tflite.timing import gpu_facts
-from jaxprof.backends.tflite.timing.in_model import InModel
+from jaxprof.backends.tflite.timing.in_model import InModelOps
 from jaxprof.backends.tflite.timing.profiled_events import slice_times
 from jaxprof.backends.tflite.timing.readings import Readings
 from jaxprof.backends.tflite.timing.slice_rows import SliceResult, SliceRows
@@ -27,9 +27,9 @@ def measured_case(deployable: Deployable, setting: Case, readings: Readings) -> 
     slice_rows = SliceRows(deployable, dict(_slice_results(deployable, readings)), readings.model_w)
     rows, tracing = slice_rows.rows(readings.times_alone), None
     if readings.profiles:
-        rows, tracing = InModel(deployable, readings, slice_rows.owners, slice_rows.kernels).fill(
-            rows
-        )
+        rows, tracing = InModelOps(
+            deployable, readings, slice_rows.owners, slice_rows.kernels
+        ).fill(rows)
     floor, calibration = map(Timing.of, readings.probes)
     chained = [d.most for e in readings.first_events.values() for d in e.against_whole]
     error = deployable.conversion.error if deployable.conversion else None

@@ -23,7 +23,7 @@ from jaxprof.results.profile import (
 from jaxprof.results.timing import Burst, Timing
 
 
-class InModel:
+class InModelOps:
     """`owners` has the row of each slice, and `kernels` each slice's kernel without a time."""
 
     def __init__(

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 
 from jaxprof.backends.tflite.timing.placement import Placement
-from jaxprof.backends.tflite.timing.replies import Adapter, Opened, ProfiledCalls, RoundEvent
+from jaxprof.backends.tflite.timing.replies import Adapter, Opened, ProfilerReply, RoundEvent
 from jaxprof.hosts import replies
 from jaxprof.results.timing import Burst
 
@@ -37,7 +37,7 @@ class Readings:
     first_events: dict[int, RoundEvent] = field(default_factory=dict)
     has_used_profiler: bool = False
     legend: list[list[str]] = field(default_factory=list)  # for each of the graph's stretches
-    profiles: list[ProfiledCalls] = field(default_factory=list)  # by round
+    profiles: list[ProfilerReply] = field(default_factory=list)  # by round
     conditions: list[replies.Condition] = field(default_factory=list)  # before, then by round
     idle_w: float | None = None
     model_w: float | None = None

@@ -53,7 +53,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class ProfiledCalls:
+class ProfilerReply:
     names: list[str]  # of the events, which are the same in each call
     times_us: list[list[float]]
     whole_ms: list[float]

@@ -13,7 +13,7 @@ from jaxprof.backends.tflite.timing.profiled_events import slice_times
 from jaxprof.backends.tflite.timing.readings import NoProfiler, Readings
 from jaxprof.backends.tflite.timing.replies import (
     Opened,
-    ProfiledCalls,
+    ProfilerReply,
     RoundEvent,
     Verdict,
     WholeModelTurn,
@@ -101,7 +101,7 @@ class Rounds:
         try:
             if uses_cpu and not readings.legend:
                 readings.legend = self.agent.ask("legend", list[list[str]])
-            calls = self.agent.ask("profile", ProfiledCalls, **pace)
+            calls = self.agent.ask("profile", ProfilerReply, **pace)
             if uses_cpu and len(readings.legend) != len(self.deployable.stretches):
                 raise AgentFault(
                     FaultKind.PROFILER, "LiteRT's profiler skips some of the model's ops"

@@ -21,7 +21,7 @@ from jaxprof.backends.xla.profiling.profiled_model import ProfiledModel, as_prof
 from jaxprof.backends.xla.profiling.recorder import ProfilerError
 from jaxprof.backends.xla.timing.feed import Feed
 from jaxprof.backends.xla.timing.stopwatch import Stopwatch
-from jaxprof.backends.xla.timing.untraced import LoopTimer, Pace
+from jaxprof.backends.xla.timing.untraced import LoopTimer, UntracedPace
 from jaxprof.graph import cost
 from jaxprof.graph.layers import Layer, LayerGraph
 from jaxprof.graph.ops import Counts, Op
@@ -57,7 +57,7 @@ class InModelTimer:
         self._real: ProfiledModel | None = None
         self._fenced: ProfiledModel | None = None
         self._loops: dict[int, LoopTimer] = {}
-        self._pace: Pace | None = None
+        self._pace: UntracedPace | None = None
         self._warnings: list[Notice] = []
         self.failure: ProfilerError | None = None
 
@@ -84,7 +84,7 @@ class InModelTimer:
         if device.platform == "gpu" or (
             device.platform == "cpu" and tracing_overhead.has_short_kernels(first, self._loops)
         ):
-            self._pace = Pace(programs.model, programs.empty)
+            self._pace = UntracedPace(programs.model, programs.empty)
         if layers := layers_to_fence(first):
             parted = job_with_fences(graph, layers, device.platform)
             try:

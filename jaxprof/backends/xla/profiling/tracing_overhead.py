@@ -15,7 +15,7 @@ from jaxprof.attribution.slowdown import (
 )
 from jaxprof.attribution.tally import KernelSource, Tally
 from jaxprof.backends.xla.profiling.profiled_calls import KernelTimes
-from jaxprof.backends.xla.timing.untraced import Pace
+from jaxprof.backends.xla.timing.untraced import UntracedPace
 from jaxprof.results.timing import Timing
 
 # On a CPU, tracing adds a microsecond or two to each kernel, which matters only below this time.
@@ -55,7 +55,7 @@ def has_short_kernels(kernels: KernelTimes, loops: Collection[int]) -> bool:
 
 
 def correct_on_cpu(
-    kernels: KernelTimes, loops: Mapping[int, Timing], pace: Pace | None
+    kernels: KernelTimes, loops: Mapping[int, Timing], pace: UntracedPace | None
 ) -> Corrected:
     """`loops` has the time of each loop that was timed by itself."""
     found = Corrected(kernels)
@@ -73,7 +73,7 @@ def correct_on_cpu(
     return found
 
 
-def correct_on_gpu(kernels: KernelTimes, pace: Pace) -> Corrected:
+def correct_on_gpu(kernels: KernelTimes, pace: UntracedPace) -> Corrected:
     """A GPU times its kernels itself. Tracing slows their launches, which only widens the gaps."""
     found, typical = Corrected(kernels), kernels.typical
     sources, events = _outside(kernels, ()), by_device(event for event, _ in kernels.example)[0]

@@ -46,7 +46,7 @@ def _with_unused_callback(array: Any) -> Any:
 
 
 @dataclass
-class Pace:
+class UntracedPace:
     """How long the host takes to launch a program, and how often queued calls of it end."""
 
     program: Executable

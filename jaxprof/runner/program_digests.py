@@ -26,7 +26,7 @@ _FLOPS_BETWEEN_VERSIONS = 0.05
 
 
 @dataclass(frozen=True)
-class Program:
+class ProgramDigest:
     """One variant of a model, as it was traced."""
 
     # The versions and the devices. Where these differ, one model may trace to other operations.
@@ -37,7 +37,7 @@ class Program:
     operations: str  # a digest of them, with their shapes, types and options
     scalars: str  # a digest of the numbers in its code. A seed taken from the clock changes that.
 
-    def difference_from(self, earlier: "Program", compares_machines: bool) -> str | None:
+    def difference_from(self, earlier: "ProgramDigest", compares_machines: bool) -> str | None:
         """A model may choose its kernels by the machine, which can change its FLOPs."""
         is_comparable = self.environment == earlier.environment
         for name, value in self.settings.items():
@@ -54,7 +54,7 @@ class Program:
         return None
 
 
-def programs_of(models: Models) -> dict[str, Program]:
+def programs_of(models: Models) -> dict[str, ProgramDigest]:
     """By the `repr` of each variant."""
     return {repr(variant): _program(traced) for variant, traced in models.all_traced().items()}
 
@@ -92,7 +92,7 @@ def layer_difference(case: Case, other: Case) -> str | None:
     return f"the shapes or parameters of {first_few(unlike)} differ" if unlike else None
 
 
-def _program(traced: "TracedModel") -> Program:
+def _program(traced: "TracedModel") -> ProgramDigest:
     import jax
     import numpy as np
 
@@ -103,7 +103,7 @@ def _program(traced: "TracedModel") -> Program:
     equations = [x for op in graph.whole.ops for x in internals.nested_equations(op.equation)]
     literals = [atom for each in equations for atom in each.invars if internals.is_literal(atom)]
     versions = {name: x for name, x in versions_in_use().items() if name != "jaxprof"}
-    return Program(
+    return ProgramDigest(
         environment=repr((versions, jax.default_backend(), jax.device_count())),
         settings={name: str(jax.config.values[name]) for name in _SETTINGS},
         parameters=parameters_of(case),
