@@ -67,7 +67,7 @@ def test_a_gpu_case_gets_its_gpus_and_their_share_of_the_node(
 ):
     job = asked_for("--on=slurm:gpu", *options)
     assert job["TresPerNode"].replace("gres/", "gres:") == gres and job["OverSubscribe"] == "OK"
-    assert (job["CPUs/BatchTask"], job["MinMemoryNode"]) == (cpus, memory)
+    assert (job["CPUs/Task"], job["MinMemoryNode"]) == (cpus, memory)
 
 
 def test_a_partition_that_has_rules_on_memory_is_asked_for_no_more(asked_for):
