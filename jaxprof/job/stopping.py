@@ -32,10 +32,15 @@ class Stopper:
         self.cut_short: list[str] = []  # the daemons that were still working when the wait ran out
         self._say, self._is_finishing, self._exit_now = say, is_finishing, exit_now
         self._has_waited = False
+        self._work_has_ended = threading.Event()
 
     def stop(self) -> NoReturn:
         """Is called before a step, so that the script's `finally` finds its arrays undonated."""
         self.stops += 1
+        if self.stops == 1:
+            # They start now, since some releases of Python 3.12 start no thread once it is exiting.
+            HiddenThread(self._leave_stuck_threads, lambda error: None)
+            HiddenThread(self._end_stuck_children, lambda error: None)
         if self.stops > _STOPS_TO_TRY:
             self._wait_for_work()
             wait_until_the_rest_are_stuck()
@@ -67,16 +72,18 @@ class Stopper:
                 "Ctrl-C stops waiting."
             )
 
-        is_first, self._has_waited = not self._has_waited, True
+        self._has_waited = True
         self.cut_short = wait_for_work_to_end(on_waiting)
-        if is_first:
-            HiddenThread(self._end_what_is_stuck, lambda error: None)
+        self._work_has_ended.set()
 
-    def _end_what_is_stuck(self) -> None:
+    def _leave_stuck_threads(self) -> None:
         """A loader that waits for ever at its full queue would keep Python from exiting."""
+        self._work_has_ended.wait()
         if wait_until_the_rest_are_stuck() and not self._is_finishing():
-            HiddenThread(end_stuck_children, lambda error: None)
             self._exit_without_joining()
+
+    def _end_stuck_children(self) -> None:
+        self._work_has_ended.wait()
         end_stuck_children()
 
     def _exit_without_joining(self) -> NoReturn:
