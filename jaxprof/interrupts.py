@@ -50,8 +50,10 @@ def interruptible(only_once: bool = False) -> Iterator[None]:
 
 def was_hung_up() -> bool:
     """Whether the interrupt in hand is the terminal's closing, and not the user's wish to stop."""
-    handler = getattr(signal.getsignal(signal.SIGINT), "__self__", None)
-    return isinstance(handler, _Handler) and handler.last_signal == getattr(signal, "SIGHUP", 0)
+    if not hasattr(signal, "SIGHUP"):
+        return False
+    handler = getattr(signal.getsignal(signal.SIGHUP), "__self__", None)
+    return isinstance(handler, _Handler) and handler.last_signal == signal.SIGHUP
 
 
 @contextmanager

@@ -91,6 +91,7 @@ def make_request(
     if model_options.cpu_devices is not None:
         notation.parse_count("--cpu-devices", str(model_options.cpu_devices))
     _check_model_is_named(request)
+    _check_remote_python(request)
     _check_size(request)
     return request
 
@@ -124,6 +125,15 @@ def _check_model_is_named(request: Request) -> None:
                 'Put it in a file, and give its name: "net.py:Net", or "net.py:make" for a '
                 "function that returns (model, *inputs).",
             )
+
+
+def _check_remote_python(request: Request) -> None:
+    hosts = [place.host_name for place in request.places if place.host_name]
+    if hosts and request.remote.remote_python and not any(map(request.remote.python_on, hosts)):
+        raise RequestError(
+            f"--remote-python {request.remote.remote_python[0]} is for no host of this run.",
+            f"Give a path, or {hosts[0]}=PATH.",
+        )
 
 
 def _check_size(request: Request) -> None:

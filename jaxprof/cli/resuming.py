@@ -31,6 +31,8 @@ def resume_with_saved_options(context: typer.Context, run: Profile | None) -> No
     replaced = _NEVER_REUSED | {name for name in now if _was_typed(context, name)}
     if "on" in replaced:
         replaced |= _OF_ONE_MACHINE | _no_longer_heeded(before, now["on"])
+    elif "sbatch" in replaced:  # A new limit is added to the run's other settings. The last counts.
+        now = now | {"sbatch": [*(before["sbatch"] or ()), *now["sbatch"]]}
     assert context.command.callback
     context.invoke(context.command.callback, **before | {name: now[name] for name in replaced})
 

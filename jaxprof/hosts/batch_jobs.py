@@ -130,6 +130,7 @@ class BatchJobs:
             given=sbatch_options.parse_options(settings or {}),
             python=python or sys.executable,
         )
+        self._asked_for = repr((self._partition, sorted((settings or {}).items()), python))
         self._stopped, self._submitting = threading.Event(), threading.Lock()
         self._jobs: dict[str, str] = {}  # the ID of each task's present job, by the task's name
         self._attempts = Counter[str]()  # by the task's name, for the jobs that have failed
@@ -206,9 +207,16 @@ class BatchJobs:
         return {file.stem for file in self._folder.glob("*.result")}
 
     def _take_over(self, waiting: Mapping[str, BatchTask], states: Mapping[str, JobState]) -> None:
+        """A job that still waits for other resources than are asked for now is cancelled."""
         for file in self._folder.glob("*.job"):
-            job = file.read_text()
-            if file.stem in waiting and states.get(job, _FORGOTTEN).state in _ALIVE:
+            job, _, asked_for = file.read_text().partition("\n")
+            state = states.get(job, _FORGOTTEN).state
+            if file.stem not in waiting or state not in _ALIVE:
+                continue
+            if state == "PENDING" and asked_for != self._asked_for:
+                with suppress(SlurmFailed):
+                    slurm.cancel_job(job)
+            else:
                 self._jobs[file.stem] = job
 
     def _submit(self, tasks: Sequence[BatchTask]) -> None:
@@ -218,7 +226,7 @@ class BatchJobs:
                     return
                 for name, job in self._submitter.submit_some(tasks).items():
                     self._jobs[name] = job
-                    (self._folder / f"{name}.job").write_text(job)
+                    (self._folder / f"{name}.job").write_text(f"{job}\n{self._asked_for}")
             tasks = [task for task in tasks if task.name not in self._jobs]
 
     def _check_can_start(self, states: Mapping[str, JobState]) -> None:

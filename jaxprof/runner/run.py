@@ -49,10 +49,13 @@ def run(
 
     def outcomes(progress: Progress) -> Outcomes:
         if resumed and folder.exists():
-            yield from left_by_jobs(collector.lacking(), folder, cancels_the_rest=not queues_jobs)
+            # Only a run in one place may have moved, so in any other a job's result is the queue's.
+            is_in_one_place = len(request.places) <= 1
+            queued = [x for x in collector.lacking() if is_in_one_place or x.on.OUTLIVES_COMMAND]
+            yield from left_by_jobs(queued, folder, cancels_the_rest=not queues_jobs)
         if lacking := collector.lacking():
             share = Share(len(lacking) < len(specs), collector.saved_variant())
-            setup = request.setup(folder, can_be_resumed=True)
+            setup = request.setup(folder, can_be_resumed=saves or resumed is not None)
             yield from measure_cases(lacking, setup, share, progress)
 
     is_folder_needed = False  # for a failed job's log, or for jobs that go on
@@ -60,7 +63,8 @@ def run(
         with progress_bar() as progress, closing(outcomes(progress)) as found:
             result = collector.collect(found)
         has_failed = isinstance(result.failure, RunError)
-        is_folder_needed = was_hung_up() or has_failed or bool(resumed and result.profile.partial)
+        may_go_on = (saves and was_hung_up()) or bool(resumed and result.profile.partial)
+        is_folder_needed = has_failed or may_go_on
         return result
     finally:
         if has_jobs_folder and not is_folder_needed:

@@ -1,23 +1,44 @@
 """What all of jaxprof's child processes on this machine have in common."""
 
+import io
 import os
+import pickle
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any
 
 _PARENT_CHECK_S = 1.0
 # Until it has something to keep, a child must not answer Ctrl-C with a traceback.
 _START = """\
 import signal, sys
 signal.signal(signal.SIGINT, {on_interrupt})
-argument, sys.path[:] = sys.argv[1], sys.argv[2:]
+argument, temporary_folder, *sys.path = sys.argv[1:]
 del sys.argv[1:]
+from jaxprof.workers.child_process import end_with_parent
+end_with_parent(temporary_folder)
 from {module} import {function}
 {function}(argument)
 """
+
+
+class _ChildPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, (type, FunctionType)) and value.__module__ == "__main__":
+            raise pickle.PicklingError(f"{value.__name__} is defined in the main script")
+        return NotImplemented
+
+
+def pickle_for_child(value: object) -> bytes:
+    """Raises PicklingError, TypeError or AttributeError for what a child could not read."""
+    stream = io.BytesIO()
+    _ChildPickler(stream).dump(value)
+    return stream.getvalue()
 
 
 def start_child(
@@ -39,20 +60,22 @@ def start_child(
         function=body.__name__,
     )
     return subprocess.Popen(
-        [sys.executable, "-c", code, argument, *sys.path],
+        # With -P, a file in the working folder cannot stand in for `signal`.
+        [sys.executable, "-P", "-c", code, argument, temporary_folder, *sys.path],
         stdout=2,  # What the model prints must not end up among the results.
         pass_fds=descriptors,
         env=os.environ | {"TMPDIR": temporary_folder},
     )
 
 
-def end_with_parent() -> None:
+def end_with_parent(temporary_folder: str) -> None:
     """In a child: ends it once its parent has gone, since nobody waits for its results then."""
     parent = os.getppid()
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(_PARENT_CHECK_S)
+        shutil.rmtree(temporary_folder, ignore_errors=True)  # It holds the model's arguments.
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -172,6 +172,11 @@ class Address(ABC):
     def label(self) -> str:
         """As --on takes it."""
 
+    @property
+    def host_name(self) -> str | None:
+        """What stands for HOST in --remote-python HOST=PATH."""
+        return None
+
     @abstractmethod
     def open(self, setup: Setup) -> Place:
         """Raises JaxprofError if the place cannot be reached or used."""

@@ -4,7 +4,6 @@ This process leaves JAX alone meanwhile, and so holds none of a GPU's memory.
 """
 
 import os
-import pickle
 import subprocess
 import sys
 import tempfile
@@ -18,7 +17,11 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
 from jaxprof.errors import JaxprofError
-from jaxprof.workers.child_process import end_with_parent, how_it_ended, start_child
+from jaxprof.workers.child_process import (
+    how_it_ended,
+    pickle_for_child,
+    start_child,
+)
 from jaxprof.workers.protocol import Failure, Progress
 
 _CLOSING_S = 5.0
@@ -120,7 +123,7 @@ class InChildProcess(Worker[Held]):
 
         Raises PicklingError, TypeError or AttributeError if `make` cannot be sent.
         """
-        self._first_message, self._progress = pickle.dumps((make, plain_errors)), progress
+        self._first_message, self._progress = pickle_for_child((make, plain_errors)), progress
         self._child: subprocess.Popen[bytes] | None = None
         self._is_busy = False
 
@@ -184,7 +187,6 @@ def answer_calls(descriptor: str) -> None:
     """The body of a worker's process."""
     pipe = Connection(int(descriptor))
     os.set_inheritable(pipe.fileno(), False)
-    end_with_parent()
     make, plain_errors = pipe.recv()
     worker = InThisProcess(make, lambda stage, done: pipe.send(_Stage(stage, done)))
     with suppress(EOFError, ConnectionError):

@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from support.boards import wait_for
@@ -15,7 +16,10 @@ from support.commands import COMMAND, write
 from support.commands import jaxprof as command
 
 import jaxprof
+from jaxprof.errors import RunError
+from jaxprof.hosts import slurm
 from jaxprof.hosts.batch_jobs import BatchJobs, BatchTask, Ending
+from jaxprof.workers.places.ssh import SshAddress
 
 # test_slurm_limits.py reads the end of `endless_run`, which waits for Slurm while these tests run.
 pytestmark = [pytest.mark.xdist_group("cluster"), pytest.mark.usefixtures("endless_run")]
@@ -80,6 +84,43 @@ def test_resuming_collects_the_jobs_that_finished_meanwhile(cluster):
     run = jaxprof.load()
     assert run.cases[0].location.startswith("node") and not run.partial
     assert "--resume=latest" not in run.command
+
+
+def hang_up_once_queued(cluster, *options):
+    """As a script's background job, which ignores SIGINT. Returns the jobs that were queued."""
+    words = [*COMMAND, "layers", *MODEL, *options]
+    process = subprocess.Popen(["sh", "-c", 'trap "" INT; exec "$@"', "sh", *words])
+    wait_for(lambda: list(Path("traces").rglob("*.job")))
+    jobs = cluster.jobs()
+    process.send_signal(signal.SIGHUP)
+    assert process.wait() == 129
+    return jobs
+
+
+def test_a_run_that_is_not_saved_leaves_no_job_and_no_file_when_the_terminal_closes(cluster):
+    assert hang_up_once_queued(cluster, "--on=slurm", "--sbatch=hold", "--no-save")
+    assert not cluster.jobs() and not Path("traces/slurm").exists()
+
+
+def test_resuming_adds_to_the_settings_and_replaces_a_job_that_waits_with_the_old_ones(cluster):
+    settings = "--sbatch=begin=now+3600", "--sbatch=comment=mine"
+    ((first, *_),) = hang_up_once_queued(cluster, "--on=slurm", *settings)
+    assert cluster.describe(first)["JobState"] == "PENDING"
+    submit, jobs = slurm.submit, []
+    with mock.patch.object(slurm, "submit", lambda *x: jobs.append(submit(*x)) or jobs[-1]):
+        done = command("layers", "--resume=latest", "--sbatch=begin=now")
+    assert done.code == 0 and cluster.describe(jobs[0])["Comment"] == "mine", done.err
+    assert cluster.describe(first)["JobState"] == "CANCELLED"
+
+
+def test_a_jobs_result_is_not_taken_for_another_places_on_resuming(cluster):
+    places = "--on=slurm", "--on=ssh://box"
+    unreachable = RunError("It is off.")
+    with mock.patch.object(SshAddress, "open", side_effect=unreachable):
+        assert command("layers", *MODEL, *places).code == 3
+        assert list(Path("traces/slurm").rglob("*.result"))
+        done = command("layers", "--resume=latest")
+    assert done.code == 3 and "It is off." in done.err and len(jaxprof.load().cases) == 1
 
 
 @pytest.mark.parametrize(("action", "edited"), [("layers", "net.py"), ("tune", "config.json")])

@@ -1,6 +1,8 @@
 """Work for child processes, which must be able to import it."""
 
+import os
 import signal
+import time
 from dataclasses import dataclass
 
 from jaxprof.errors import RequestError
@@ -16,6 +18,9 @@ def count_then(ending, site, send, progress):
     send(Number(2))
     if ending == "die":
         signal.raise_signal(signal.SIGKILL)
+    if ending == "outlive":
+        os.kill(os.getppid(), signal.SIGKILL)
+        time.sleep(60)
     if ending == "fail":
         raise RequestError("It cannot be built.", "Mend it.") from ModuleNotFoundError()
 

@@ -2,9 +2,12 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 
 import pytest
 from support.tasks import Counter, Number, Refused, count_then
@@ -79,3 +82,27 @@ def test_a_worker_keeps_its_object_until_a_call_ends_the_process():
             worker.call_within(0.1, Counter.apply, time.sleep, 60)
         with pytest.raises(ProcessLookupError):
             os.kill(process, 0)
+
+
+def test_a_file_in_the_working_folder_does_not_stand_in_for_a_module_of_pythons():
+    Path("signal.py").write_text("")
+    assert list(replies_of("return")) == [Number(1), Number(2)]
+
+
+def test_what_the_main_script_defines_is_refused_before_a_child_fails_to_find_it(monkeypatch):
+    def activation(): ...
+
+    activation.__module__, activation.__qualname__ = "__main__", "activation"
+    monkeypatch.setattr("__main__.activation", activation, raising=False)
+    with pytest.raises(RequestError, match="activation is defined in the main script"):
+        list(replies_of(activation))
+
+
+def test_a_child_whose_parent_is_killed_ends_and_leaves_no_file(monkeypatch):
+    Path("temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(Path("temporary").absolute()))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+    parent = "from workers.test_child_processes import replies_of; list(replies_of('outlive'))"
+    # The child shares the pipe, so this returns once it has ended too.
+    done = subprocess.run([sys.executable, "-c", parent], capture_output=True, timeout=50)
+    assert done.returncode == -signal.SIGKILL and not any(Path("temporary").iterdir())

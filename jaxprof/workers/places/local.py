@@ -17,7 +17,7 @@ from jaxprof.errors import RequestError, RunError
 from jaxprof.interrupts import interruptible, postponing_interrupts
 from jaxprof.reports.terminal.messages import progress_bar
 from jaxprof.streams import guarded_streams
-from jaxprof.workers.child_process import end_with_parent, start_child
+from jaxprof.workers.child_process import pickle_for_child, start_child
 from jaxprof.workers.protocol import (
     Address,
     Failure,
@@ -72,7 +72,7 @@ class ChildProcesses(Place):
 
     def _run_in_child(self, task: Task[Reply]) -> Iterator[Reply | Failure]:
         try:
-            pickled = pickle.dumps((task, self._site))
+            pickled = pickle_for_child((task, self._site))
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             cause = f"An argument cannot be sent to another process: {error}."
             raise RequestError(cause, "Put it in a factory, or drop repeat.") from error
@@ -109,7 +109,6 @@ def _wait_for(child: subprocess.Popen[bytes]) -> KeyboardInterrupt | None:
 
 def run_task(folder: str) -> None:
     """The body of each process. It writes each reply as it comes, so that a crash loses none."""
-    end_with_parent()
     task, site = pickle.loads(Path(folder, _TASK_FILE).read_bytes())
 
     def write(message: str) -> None:

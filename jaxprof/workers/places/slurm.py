@@ -58,6 +58,10 @@ class SlurmAddress(Address):
     def label(self) -> str:
         return f"slurm:{self.partition}" if self.partition else "slurm"
 
+    @property
+    def host_name(self) -> str:
+        return "slurm"
+
     def open(self, setup: Setup) -> Place:
         return Cluster(self, setup)
 
@@ -75,7 +79,8 @@ class Cluster(Place):
     def __init__(self, address: SlurmAddress, setup: Setup) -> None:
         folder, remote = setup.jobs_folder, setup.remote
         self._label, self._can_be_resumed = address.label, setup.can_be_resumed
-        self._jobs = BatchJobs(folder, address.partition, remote.sbatch, remote.python_on("slurm"))
+        python = remote.python_on(address.host_name)
+        self._jobs = BatchJobs(folder, address.partition, remote.sbatch, python)
         self._jobs.check()
 
         def shared_folder() -> Path:

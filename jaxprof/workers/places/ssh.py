@@ -58,6 +58,10 @@ class SshAddress(Address):
     def label(self) -> str:
         return self.target.label
 
+    @property
+    def host_name(self) -> str | None:
+        return self.target.host
+
     def open(self, setup: Setup) -> Place:
         return SshHost(self.target, setup)
 
