@@ -244,9 +244,8 @@ class Collector:
             by_fix.setdefault(loss.fix or retry, []).append(key)
         for fix, keys in by_fix.items():
             title, loss = self._titles[keys[0]], self._lost[keys[0]]
-            failed = "failed twice" if loss.attempts > 1 else "failed"
             yield RunError(
-                f"{plural(len(keys), 'case')} {failed}. For {title}, {loss.reason}.", fix
+                f"{plural(len(keys), 'case')} {loss.verb}. For {title}, {loss.reason}.", fix
             )
 
 

@@ -103,9 +103,8 @@ class _SharedSearch:
                 raise
             failure = error.cause if isinstance(error, JaxprofError) else None
         if not self._replies:
-            has_fix = any(loss.fix for loss in self.losses.values())
             cause = f"No job gave a result. For {self._not_tried[0]}."
-            raise RunError(cause, "" if has_fix else "Run it again.")
+            raise RunError(cause, "" if self._first_fix() else "Run it again.")
         return self._with_facts_of_all(final or self._unconfirmed(failure))
 
     def _run(self, parts: Mapping[str, Part]) -> None:
@@ -130,9 +129,11 @@ class _SharedSearch:
 
     def _note_loss(self, name: str, loss: Lost) -> None:
         self.losses[name] = loss
-        failed = "failed twice" if loss.attempts > 1 else "failed"
         fix = f". {loss.fix.removesuffix('.')}" if loss.fix else ""
-        self._not_tried.append(f"{name}: its job {failed} ({loss.reason}){fix}")
+        self._not_tried.append(f"{name}: its job {loss.verb} ({loss.reason}){fix}")
+
+    def _first_fix(self) -> str | None:
+        return next((loss.fix for loss in self.losses.values() if loss.fix), None)
 
     def _unconfirmed(self, failure: str | None) -> Tuning:
         candidates = [each for reply in self._replies for each in reply.result.candidates]
@@ -156,7 +157,7 @@ class _SharedSearch:
             not_tried=not_tried,
             suggested_time_s=max(times_s, default=None),
             lost_jobs=list(self.losses),
-            lost_jobs_fix=next((loss.fix for loss in self.losses.values() if loss.fix), None),
+            lost_jobs_fix=self._first_fix(),
         )
 
 

@@ -112,6 +112,11 @@ class Lost:
     fix: str = ""  # what to change, if the same task would only be lost again
     attempts: int = 1  # how often the place has run the task
 
+    @property
+    def verb(self) -> str:
+        """For a sentence about the task."""
+        return "failed twice" if self.attempts > 1 else "failed"
+
 
 class Place(ABC):
     """Runs tasks on one model, from when it is opened until it is stopped."""

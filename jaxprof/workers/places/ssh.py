@@ -34,7 +34,7 @@ from jaxprof.workers.protocol import (
     Task,
     prefixed,
 )
-from jaxprof.workers.serve import Finished, read_message, serve
+from jaxprof.workers.serve import Finished, has_ended, read_message, serve
 
 _RECONNECT_PAUSES_S = (0, 2, 5)
 _MOST_LISTED = 20
@@ -139,14 +139,14 @@ class SshHost(Place):
             news.put(None)
 
         threading.Thread(target=wait, daemon=True).start()
-        has_ended = False
+        latest: list[object] = []
         while (item := news.get()) is not None:
             if isinstance(item, Exception):
                 raise item
-            has_ended = isinstance(item, (Finished, Failure))
+            latest = [item]
             if not isinstance(item, Finished):
                 yield item
-        if not has_ended:
+        if not has_ended(latest):
             raise AgentFault(FaultKind.GARBLED, "it lacks its end")
 
     def explain(self, failure: Failure) -> JaxprofError | KeyboardInterrupt:
