@@ -24,6 +24,7 @@ from benchmarks.elsewhere import collecting, second_run_on_a_host, two_nodes
 from benchmarks.figure import Figure
 from benchmarks.in_model import accounting, backward, planted, second_column
 from benchmarks.job_peers import JobPeer, job_peers
+from benchmarks.job_sums import job_sums
 from benchmarks.jobs import job_costs, job_shares, own_share, planted_job, step_overhead
 from benchmarks.large_traces import large_traces
 from benchmarks.largest import largest_batch
@@ -65,6 +66,7 @@ BENCHMARKS: dict[str, Callable[..., Iterator[Figure | Peer | JobPeer | PeerGain 
         unchanged_jobs,
         planted_job,
         job_shares,
+        job_sums,
         job_peers,
         capture_time,
         long_call,

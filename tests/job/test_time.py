@@ -15,6 +15,7 @@ from support.jobs import words
 import jaxprof
 from jaxprof.job import watcher
 from jaxprof.job.timing import completions
+from jaxprof.job.timing.functions import JittedFunctions
 from jaxprof.job.timing.ledger import Category, Ledger
 from jaxprof.job.timing.step_times import StepTimes
 from jaxprof.results.job import FETCH, PYTHON
@@ -226,3 +227,49 @@ def test_a_job_that_waits_for_each_short_step_is_timed_by_its_calls(x, monkeypat
     assert steps.count == 180 and len(waits) < 150
     assert steps.groups[119].total_ms > 400
     assert 500 < sum(each.total_ms for each in steps.groups) < whole_ms + 1000
+
+
+class Result:
+    """An array whose waiting thread wakes only when it is told to."""
+
+    def __init__(self):
+        self.ready, self.woken = threading.Event(), threading.Event()
+        self.is_ready, self.is_deleted = self.ready.is_set, lambda: False
+        self.block_until_ready = self.woken.wait
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_an_end_that_is_seen_late_does_not_shorten_the_next_step(waits):
+    clock, faults, step = [0.0], [], JittedFunctions().named("decode", 0.0)
+    calls = completions.Completions(lambda: clock[0], faults.append)
+    first, late, following = Result(), Result(), Result()
+
+    def call(result):
+        calls.add(step, result, is_traced=False, own_s=0.0, is_naming=False)
+
+    def end(result, at_s):
+        clock[0] = at_s
+        result.ready.set()
+
+    call(first)
+    end(first, 0.01)
+    first.woken.set()
+    calls.drain(1.0)
+    call(late)
+    if waits:  # The job sees the end itself, and the thread wakes during the next call.
+        end(late, 0.02)
+        call(following)
+        clock[0] = 0.029
+        late.woken.set()
+        while step.steps.count < 2 and not faults:
+            time.sleep(0.001)
+        end(following, 0.03)
+    else:
+        call(following)
+        end(late, 0.02)
+        end(following, 0.03)
+        late.woken.set()
+    following.woken.set()
+    calls.stop()
+    timing = step.steps.result("decode", [], lambda number: None).timing
+    assert (timing.samples, timing.min_ms, timing.max_ms, faults) == (2, 10.0, 10.0, [])

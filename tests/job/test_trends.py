@@ -53,7 +53,7 @@ class MadeUpJob:
             peers=Peers(),
             windows=SimpleNamespace(is_allowed=True, is_open=False),
             later=SimpleNamespace(is_busy=False, ask=self._trace),
-            programs=SimpleNamespace(cases=lambda: [case_of(LAYERS)]),
+            programs=SimpleNamespace(cases=lambda as_traced: [case_of(LAYERS)]),
             compiles=SimpleNamespace(listed=lambda: self.compiles),
         )
         is_users = StackReader().is_users

@@ -39,6 +39,7 @@ class LaterWindow:
     on_done: Callable[["LaterWindow"], None] = lambda window: None
     steps: int | None = None  # the calls to trace of each function; by default as at the start
     lead_in_s: float = 0.0  # Untraced calls come first for this long, to time a whole call.
+    as_traced: bool = False  # The rows keep tracing's slowdown, to be held against another trace's.
     is_cancelled: bool = False  # The asker may set this. An open trace ends at the next call.
 
     stage: WindowStage = WindowStage.QUEUED
@@ -243,7 +244,7 @@ class LaterWindows:
                     programs.name_layers(
                         programs.functions_held, serving.series.traces, is_job_over=False
                     )
-                    window.cases = programs.cases()
+                    window.cases = programs.cases(window.as_traced)
                     self._name_start({case.program for case in window.cases})
         finally:
             window.notes = list(_notes(serving))

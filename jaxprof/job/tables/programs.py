@@ -13,10 +13,11 @@ from jaxprof.job.serving.one_program import with_prefill_apart
 from jaxprof.job.signal_handlers import raise_if_from_a_handler
 from jaxprof.job.tables.captured import MOST_TABLE_CALLS, CapturedProgram, ProgramTable
 from jaxprof.job.tables.forked_copy import CopyFailed, run_in_copy
+from jaxprof.job.tables.tracing_slowdown import without_slowdown
 from jaxprof.job.tables.twin_compiling import Twin, TwinRequest, Twins, platform_of
 from jaxprof.job.tables.windows import TraceWindows, is_too_long
 from jaxprof.job.timing.functions import JittedFunction, JittedFunctions
-from jaxprof.job.timing.step_times import Reservoir
+from jaxprof.job.timing.step_times import NearbyCalls, Reservoir
 from jaxprof.own_imports import OwnImports
 from jaxprof.results.profile import Case
 from jaxprof.results.timing import FEWEST_SAMPLES, Timing
@@ -32,6 +33,10 @@ _LONG_CALL = (
     "its loop is long, and only a function's first calls on a CPU are traced from inside. "
     "`jaxprof layers --script` times its layers from a few iterations"
 )
+_SHORT_CALL = (
+    "No row holds the time that it takes to start a call and to learn of its end, which counts in "
+    "a call this short."
+)
 _NOTABLE_SHARE = 0.05
 
 
@@ -40,6 +45,7 @@ class _CallTimes(NamedTuple):
 
     untraced: Timing
     traced: Timing
+    nearby: Timing  # the untraced calls around the traced ones
 
 
 class TracedPrograms:
@@ -53,6 +59,8 @@ class TracedPrograms:
         self.named: set[str] = set()  # the functions whose programs have been through naming
         self._functions, self._numbers = functions, itertools.count()
         self._tables: list[tuple[JittedFunction, ProgramTable]] = []
+        # By a table's number: the times by which it was last corrected, and the result.
+        self._corrected: dict[int, tuple[tuple[Timing, Timing], Case]] = {}
         self._calls_before: dict[JittedFunction, int] = {}
         self._first_times: dict[JittedFunction, _CallTimes | None] = {}
         self._kept_times: dict[JittedFunction, _CallTimes | None] | None = None
@@ -87,6 +95,7 @@ class TracedPrograms:
         """These tables' times of a whole call are of the calls from now on."""
         for function in list(self._functions.by_name.values()):
             function.untraced, function.traced = Reservoir(), Reservoir()
+            function.nearby = NearbyCalls()
             self._calls_before[function] = function.calls
 
     def note_first_call_times(self) -> None:
@@ -110,7 +119,9 @@ class TracedPrograms:
         calls = function.calls - self._calls_before.get(function, 0) - function.untraced.skipped
         if function.untraced.count < max(FEWEST_SAMPLES, (calls - MOST_TABLE_CALLS) / 2):
             return None
-        return _CallTimes(function.untraced.timing(), function.traced.timing())
+        return _CallTimes(
+            function.untraced.timing(), function.traced.timing(), function.nearby.times.timing()
+        )
 
     def why_no_table(self, function: JittedFunction) -> str:
         """For a function that was traced, and whose naming did not fail."""
@@ -182,28 +193,47 @@ class TracedPrograms:
         else:
             self.failures[name] = table.failure or ""
 
-    def cases(self) -> list[Case]:
-        """The step's case comes first, and then the others by their function's time."""
+    def cases(self, as_traced: bool = False) -> list[Case]:
+        """The step's case comes first, and then the others by their function's time.
+
+        With `as_traced`, the rows keep tracing's slowdown.
+        """
         step = self._functions.step
         tables = sorted(self._tables, key=lambda pair: (pair[0] is not step, -pair[0].busy_s))
-        return [
-            _with_whole_time(table.case, self._call_times(function), self._is_start)
-            if table.is_usual
-            else table.case
-            for function, table in tables
-            if table.case
-        ]
+        cases = []
+        for function, table in tables:
+            if not (case := table.case):
+                continue
+            if table.is_usual and (times := self._call_times(function)):
+                if not as_traced:
+                    case = self._correct(table.number, case, function, times)
+                case = _with_whole_time(case, times, self._is_start)
+            cases.append(case)
+        return cases
+
+    def _correct(
+        self, number: int, case: Case, function: JittedFunction, times: _CallTimes
+    ) -> Case:
+        """Each report of a running job asks again, so the result is kept until its times change."""
+        basis, kept = (times.traced, times.nearby), self._corrected.get(number)
+        if kept is None or kept[0] != basis:
+            has_while = bool(function.summary and function.summary.has_while)
+            kept = self._corrected[number] = basis, without_slowdown(case, *basis, has_while)
+        return kept[1]
 
 
-def _with_whole_time(case: Case, times: _CallTimes | None, is_start: bool) -> Case:
-    if times is None:
-        return case
+def _with_whole_time(case: Case, times: _CallTimes, is_start: bool) -> Case:
     tracing = case.tracing and replace(case.tracing, whole_model=times.traced)
     case = replace(case, whole_model=times.untraced, tracing=tracing)
     advice = "Use the rows only as proportions."
+    if tracing and tracing.slowdown:
+        advice = f"This is what remains after tracing's slowdown was taken out. {advice}"
     if is_start:
         advice += " If the job's first steps are unlike its others, raise --skip."
-    doubts = [replace(each, advice=advice) for each in difference_warnings(case)]
+    doubts = [
+        replace(each, advice=_SHORT_CALL if each.cause == "dispatch" else advice)
+        for each in difference_warnings(case)
+    ]
     return replace(case, warnings=[*case.warnings, *doubts])
 
 
@@ -238,7 +268,7 @@ def notes_on_tables(
         yield "The script started JAX's profiler itself, so jaxprof did not trace while that ran."
     for name, cause in programs.failures.items():
         yield f"{name} has no per-layer table. {cause}"
-    known = {case.program for case in programs.cases()}.union(programs.failures)
+    known = {case.program for case in programs.cases(as_traced=True)}.union(programs.failures)
     for each in functions.by_name.values():
         matters = each.busy_s > _NOTABLE_SHARE * wall_s or each is step
         if matters and each.calls and each.name not in known:

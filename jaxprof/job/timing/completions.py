@@ -1,5 +1,6 @@
 """JAX dispatches ahead, so a call ends when its results are ready. A thread waits for them."""
 
+import _thread
 import time
 import weakref
 from collections import deque
@@ -14,12 +15,14 @@ from jaxprof.job.timing.functions import JittedFunction
 from jaxprof.results.job import EAGER
 
 _POLL_S, _LONGEST_POLL_S, _POLLS = 0.0005, 0.01, 500
+_LONGEST_WAIT_S = 0.05
 _WARM_UP_CALLS, _LONG_CALL_S = 3, 1.0
 # Waking a thread for each call costs a short step a percent or two. A job that waits for each call
 # itself needs none: once it has done so for some calls in a row, its calls mark its steps.
 _SHORT_S, _FIRST_CALLS, _WAITED_IN_A_ROW = 0.025, 100, 20
 _TIMED_ONE_IN = 9  # The thread still times this share of such calls, for the device's time.
 _SMALL_BYTES = 2**16
+_CALLS_AHEAD = 8  # A function's next call is looked for among this many pending ones.
 
 
 class _Call(NamedTuple):
@@ -31,6 +34,7 @@ class _Call(NamedTuple):
     is_naming: bool = False
     was_running: bool = True  # If not, the program ran within the call, and its start is unknown.
     is_counted: bool = False  # Its step was counted as it was called.
+    found_idle: bool = False  # The calls before it had ended when it was made.
 
 
 class _UsualCall(NamedTuple):
@@ -48,6 +52,7 @@ class Completions:
         self._waited = 0  # how many calls in a row found the device idle
         self._usual: dict[JittedFunction, _UsualCall] = {}
         self._unwatched: tuple[str, Callable[[], Any]] | None = None  # a name and its result
+        self._emptied = _thread.allocate_lock()  # It is released when no call is pending any more.
         self._is_stopping = False
         self._thread = HiddenThread(self._wait_for_each, on_fault)
         self.ident = self._thread.ident
@@ -66,8 +71,10 @@ class Completions:
             if is_running(eager):
                 self._queue(_Call(None, eager, now))
         pending, was_running = tuple(self._pending), is_running(result)
-        call = _Call(function, result, now, is_traced, own_s, is_naming, was_running)
         self._note_whether_idle(pending, now)
+        call = _Call(
+            function, result, now, is_traced, own_s, is_naming, was_running, False, self._waited > 0
+        )
         is_in_order = not pending or all(each.is_counted for each in pending)
         if is_in_order and self._can_count_at_once(function, call):
             self._count_at_once(function, call)
@@ -131,7 +138,11 @@ class Completions:
         while self.running() or (self._pending and self._thread.is_running):
             if self._now() >= end:
                 return False
-            time.sleep(_POLL_S)
+            if self._pending and self._thread.is_running:
+                # Polling would take a core from the calls that wait, which may be traced ones.
+                self._emptied.acquire(timeout=_LONGEST_WAIT_S)
+            else:
+                time.sleep(_POLL_S)
         return True
 
     def stop(self) -> None:
@@ -144,6 +155,8 @@ class Completions:
         while self._wake_ups.get():
             self._wait_for(self._pending[0])
             self._pending.popleft()
+            if not self._pending and self._emptied.locked():
+                self._emptied.release()
 
     def _poll(self, call: _Call) -> bool:
         """Python aborts if it exits while a thread waits in JAX. False if the recording ends."""
@@ -161,15 +174,26 @@ class Completions:
         try:
             call.result.block_until_ready()
             ended = self._now()
+            if len(self._pending) > 1 and (following := self._pending[1]).found_idle:
+                ended = min(ended, following.dispatched_s)  # This thread may have woken late.
         except Exception:  # The array was donated to the next call, or holds an error for the job.
             pass
         self._free_s = ended
         if function := call.function:
             if not call.is_counted:
-                _count_step(function, call, ended)
+                _count_step(function, call, None if self._is_overtaken(function) else ended)
             if call.was_running and began is not None and ended is not None:
                 function.last_call_s = ended - max(began, call.dispatched_s)
                 function.add_call_time(function.last_call_s, call.is_traced)
+
+    def _is_overtaken(self, function: JittedFunction) -> bool:
+        """Whether the function's next call has ended too, while this thread waited for its turn.
+
+        The end that was just seen is then late, which would leave the next step no time at all.
+        """
+        later = (self._pending[at] for at in range(1, min(len(self._pending), _CALLS_AHEAD)))
+        following = next((each for each in later if each.function is function), None)
+        return following is not None and not following.is_counted and _is_done(following.result)
 
 
 def _count_step(function: JittedFunction, call: _Call, ended_s: float | None) -> None:

@@ -19,7 +19,7 @@ from jaxprof.job.serving.variants import Arguments, Variants
 from jaxprof.job.timing.loop_pace import pace_of
 from jaxprof.job.timing.peak_time import time_at_peak_ms
 from jaxprof.job.timing.products import flops_by_dtype, live_equations, products_in
-from jaxprof.job.timing.step_times import Reservoir, StepTimes
+from jaxprof.job.timing.step_times import NearbyCalls, Reservoir, StepTimes
 
 _MOST_FUNCTIONS, _OTHERS = 200, "other jitted functions"
 _MOST_USES, _IDENTITIES_KEPT = 16, 4
@@ -91,7 +91,8 @@ class JittedFunction:
     last_call_s: float = 0.0
     untraced: Reservoir = field(default_factory=Reservoir)
     traced: Reservoir = field(default_factory=Reservoir)
-    # The same for the whole job, if the function may serve. Each table starts those above anew.
+    nearby: NearbyCalls = field(default_factory=NearbyCalls)
+    # Those for the whole job, if the function may serve. Each table starts those above anew.
     all_untraced: Reservoir = field(default_factory=Reservoir)
     all_traced: Reservoir = field(default_factory=Reservoir)
     variants: "Variants[JittedFunction] | None" = None  # if it may both prefill and decode
@@ -130,6 +131,7 @@ class JittedFunction:
     def add_call_time(self, seconds: float, is_traced: bool) -> None:
         self.waited_s += seconds
         (self.traced if is_traced else self.untraced).add(seconds)
+        self.nearby.add(seconds, is_traced)
         if self.summary and self.summary.use:
             (self.all_traced if is_traced else self.all_untraced).add(seconds)
         if on_timed := self.on_timed:

@@ -3,6 +3,7 @@
 import heapq
 import math
 import random
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -12,6 +13,7 @@ from jaxprof.results.timing import FEWEST_SAMPLES, Burst, Timing
 
 _MOST_GROUPS = _MOST_SAMPLES = 1000
 _SLOWEST_KEPT, _ROUNDS = 50, 8
+_NEARBY_CALLS = 50  # on each side of a trace
 # A slow step is also past the median by three interquartile ranges and by 1 ms.
 _SLOW_RANGES, _SLOW_MS = 3, 1.0
 # jaxprof has held a step up if its own work took this share of the step, and this long.
@@ -40,6 +42,26 @@ class Reservoir:
     def timing(self) -> Timing:
         times = [round(1000 * seconds, 6) for _, seconds in sorted(self._kept)]
         return Timing.of([Burst(0, *pair) for pair in enumerate(in_rounds(times))])
+
+
+class NearbyCalls:
+    """The untraced calls just before and after each trace, which met the same machine and job."""
+
+    def __init__(self) -> None:
+        self.times = Reservoir()
+        self._before: deque[float] = deque(maxlen=_NEARBY_CALLS)
+        self._to_come = 0
+
+    def add(self, seconds: float, is_traced: bool) -> None:
+        if is_traced:
+            while self._before:
+                self.times.add(self._before.popleft())
+            self._to_come = _NEARBY_CALLS
+        elif self._to_come:
+            self._to_come -= 1
+            self.times.add(seconds)
+        else:
+            self._before.append(seconds)
 
 
 def in_rounds(items: Sequence[_Item]) -> list[list[_Item]]:

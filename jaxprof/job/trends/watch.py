@@ -155,11 +155,12 @@ class TrendWatch:
         pause_s = max(_PAUSE_S, _PAUSE_SHARE * (now - self._asked_at_s))
         if calls := calls_for_a_pause(slowed, pause_s):
             self._windows, self._is_tracing, self._asked_at_s = self._windows + 1, True, now
-            self._watcher.later.ask(LaterWindow("the step slowed", self._on_window, calls))
+            window = LaterWindow("the step slowed", self._on_window, calls, as_traced=True)
+            self._watcher.later.ask(window)
 
     def _on_window(self, window: LaterWindow) -> None:
         if window.cases and not self._traced:
-            self._traced.append(_Traced(0, self._watcher.programs.cases()))
+            self._traced.append(_Traced(0, self._watcher.programs.cases(as_traced=True)))
         if window.cases:
             self._traced.append(_Traced(window.traced_steps.start, window.cases))
         self._is_tracing, self._check_at_s = False, 0.0

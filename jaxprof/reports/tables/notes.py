@@ -198,7 +198,7 @@ def _estimate_notes(case: Case) -> Iterator[Note]:
     elif slowdown:
         yield note(
             "slowed",
-            f"tracing made short kernels {slowdown:.1f} times as slow, so their time was measured "
+            f"tracing made its kernels {slowdown:.1f} times as slow, so their time was measured "
             "untraced, and shared among them.",
         )
     if not (excerpt or shared or slowdown or any(kernel.shares for kernel in kernels)):
