@@ -35,7 +35,7 @@ from benchmarks.peers import Peer, peers
 from benchmarks.real_program import bias, own_loop, shared_kernel, short_kernels
 from benchmarks.refusals import refusals
 from benchmarks.resources import peaks, sweep, swept_weights, temporaries
-from benchmarks.row_sums import row_sums
+from benchmarks.row_sums import row_sums, tflite_alone
 from benchmarks.scaling import scaling
 from benchmarks.script_steps import script_step, tuned_script
 from benchmarks.sharding import more_devices, planted_resharding, sharded_steps
@@ -90,6 +90,7 @@ BENCHMARKS: dict[str, Callable[..., Iterator[Figure | Peer | JobPeer | PeerGain 
         tflite_planted,
         tflite_second_column,
         tflite_sums,
+        tflite_alone,
         tflite_conversions,
         second_run,
         agent_memory,

@@ -17,7 +17,7 @@ from .deviation import deviation
 from .plan_files import PlanFiles
 from .power import Meter
 from .runtime import Runtime
-from .stopwatch import burst, net_burst, warm_up
+from .stopwatch import Call, Step, burst, net_bursts, warm_up
 from .wire import Fault, FaultKind, Message, Send
 
 if TYPE_CHECKING:
@@ -95,16 +95,17 @@ class Job:
             self._run_slice(index, alive)
 
     def round(self, pace: Message, send: Send) -> None:
-        """Times the whole model in turns, with a share of the slices after each turn.
+        """Times the slices, and among them the whole model, unless the profiler has done that.
 
         The first round also says what ran each slice, and how far off its outputs are.
         """
         is_first = pace["number"] == 0
         count = len(self._plan["slices"]) if is_first or pace["alone"] else 0
-        turns = max(min(pace["turns"], count), 1)
+        turns = max(min(pace["turns"], count), 1) if pace["whole"] else 1
         sizes = [len(range(turn, pace["size"], turns)) for turn in range(turns)]
         with _blame(FaultKind.MODEL):
-            send({"whole": self._time_alone(self._whole, pace, sizes[0])})
+            if pace["whole"]:
+                send({"whole": self._time_alone(self._whole, pace, sizes[0])})
             probes = self._floor, self._plan["calibration"]
             send({"probes": [self._time_alone(probe, pace, pace["size"]) for probe in probes]})
 
@@ -128,22 +129,25 @@ class Job:
         # Other threads would fall asleep meanwhile, and have caches of their own.
         is_one_core = pace["alone"] and self.runtime.threads == 1 and not self.gpu
         caches = Caches(self._plan["working_bytes"] if is_one_core else 0)
+        group: Dict[int, Step] = {}
+        sizes: List[int] = []
         for index in indices:
+            piece = self._plan["slices"][index]
+            read_bytes = sum(alive[tensor].nbytes for tensor in piece["inputs"])
             model, outputs, is_external = self._run_slice(index, alive, is_first)
-            result: Message = {"slice": index}
-            with _blame(FaultKind.SLICE, index):
-                if pace["alone"]:
-                    own_bytes = sum(size for _, _, size in self._plan["slices"][index]["parts"])
-                    prepare = caches.preparer(model.views(), own_bytes)
-                    warm_up(model.invoke, pace)
-                    empty_call = empty_calls[index in self.on_gpu]
-                    result["samples"] = net_burst(model.invoke, pace["size"], prepare, empty_call)
-                    del prepare
             if is_first:
-                result["ran_by"] = "external" if is_external else model.ran_by()
-                result.update(self._check_outputs(outputs))
-            report(result)
+                ran_by = "external" if is_external else model.ran_by()
+                report({"slice": index, "ran_by": ran_by, **self._check_outputs(outputs)})
+            if pace["alone"]:
+                prepare = caches.preparer(model.views())
+                group[index] = Step(prepare, model.invoke, empty_calls[index in self.on_gpu])
+                own_bytes = sum(size for _, _, size in piece["parts"])
+                sizes.append(own_bytes + read_bytes + sum(x.nbytes for x in outputs.values()))
+                del prepare
             del model, outputs
+            if group and (caches.is_full(sizes) or index == indices[-1]):
+                _time_group(group, caches.filler(sizes), pace, report)
+                group, sizes = {}, []
 
     def _check_outputs(self, outputs: Tensors) -> Message:
         finals = [(outputs[i], self._expected.pop(i)) for i in outputs if i in self._expected]
@@ -228,6 +232,19 @@ class Job:
                 expected = self.files.array(reference)
                 errors[tensor] = deviation(actual, expected, reference["scale"], reference["zero"])
         return errors
+
+
+def _time_group(group: Dict[int, Step], before_pass: Call, pace: Message, report: Send) -> None:
+    def call_all() -> None:
+        for index, step in group.items():
+            with _blame(FaultKind.SLICE, index):
+                step.call()
+
+    warm_up(call_all, pace)
+    with _blame(FaultKind.MODEL):
+        samples = net_bursts(list(group.values()), pace["size"], before_pass)
+    for index, own in zip(group, samples):
+        report({"slice": index, "samples": own})
 
 
 def _is_finite(array: Any) -> bool:

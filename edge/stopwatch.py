@@ -3,7 +3,7 @@
 import gc
 import time
 from contextlib import contextmanager
-from typing import Callable, Iterator, List
+from typing import Callable, Iterator, List, NamedTuple
 
 from .wire import Message
 
@@ -24,17 +24,32 @@ def burst(call: Call, size: int) -> List[float]:
         return [round(_time_call(call), 6) for _ in range(size)]
 
 
-def net_burst(call: Call, size: int, prepare: Call, empty_call: Call) -> List[float]:
-    """Times calls, less an empty call's time, which a model pays once and not for each op."""
-    empty, full = [], []
+class Step(NamedTuple):
+    prepare: Call  # is not timed
+    call: Call
+    empty_call: Call
+
+
+def net_bursts(steps: List[Step], size: int, before_pass: Call) -> List[List[float]]:
+    """Passes through the steps `size` times, and returns each step's times.
+
+    An empty call's time is taken off, since a model pays that once and not for each op.
+    """
+    empty: List[List[float]] = [[] for _ in steps]
+    full: List[List[float]] = [[] for _ in steps]
     with _gc_disabled():
         for _ in range(size):
-            prepare()
-            _time_call(empty_call)  # Python's own code may have gone cold.
-            empty.append(_time_call(empty_call))
-            full.append(_time_call(call))
-    overhead = sorted(empty)[(size - 1) // 2]
-    return [round(max(each - overhead, _RESOLUTION * overhead), 6) for each in full]
+            before_pass()
+            for step, own_empty, own_full in zip(steps, empty, full):
+                step.prepare()
+                _time_call(step.empty_call)  # Python's own code may have gone cold.
+                own_empty.append(_time_call(step.empty_call))
+                own_full.append(_time_call(step.call))
+    overheads = [sorted(each)[(size - 1) // 2] for each in empty]
+    return [
+        [round(max(each - overhead, _RESOLUTION * overhead), 6) for each in times]
+        for times, overhead in zip(full, overheads)
+    ]
 
 
 def _time_call(call: Call) -> float:

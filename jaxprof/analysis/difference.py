@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 
 from jaxprof.results import stats
+from jaxprof.results.drift import rows_against_model, summed_rows
 from jaxprof.results.profile import CALL_ROW, Case, Notice
-from jaxprof.results.timing import Timing, sum_bursts
+from jaxprof.results.timing import Timing, paired_log_ratio
 
 CONFIDENCE = stats.CONFIDENCE
 # Nobody would act differently on rows that are off by less, however certain the difference.
@@ -40,8 +41,12 @@ def interval(case: Case) -> tuple[float, float] | None:
     """The confidence interval of `case.excess`. None if there are too few samples to give one."""
     if not (case.tracing and case.model_ms) or case.excess is None:
         return None
-    traced = [row.in_model.bursts for row in case.rows if row.layer != CALL_ROW]
-    rows = Timing.of(sum_bursts([bursts for bursts in traced if bursts], by_rank=False))
+    if paired := rows_against_model(case):
+        if paired.variance is None:
+            return None
+        margin = stats.rough_t_quantile(paired.dof) * math.sqrt(paired.variance)
+        return (1 + case.excess) * math.exp(-margin) - 1, (1 + case.excess) * math.exp(margin) - 1
+    rows = Timing.of(summed_rows(case))
     of_rows, of_model = rows.standard_error_ms, case.whole_model.standard_error_ms
     if of_rows is None or of_model is None:
         return None
@@ -60,13 +65,12 @@ def difference_warnings(case: Case) -> Iterator[Notice]:
 
 def _in_model(case: Case) -> Iterator[Notice]:
     bounds, excess, model_ms = interval(case), case.excess or 0, case.model_ms or 0
-    traced_ms = case.tracing.whole_model.median_ms if case.tracing else None
     if not bounds or bounds[0] <= 0 <= bounds[1] or abs(excess) < NOTABLE_IN_MODEL:
         return
     message = (
         f"The in-model rows add up to {_more_or_less(excess)}, which is more than noise explains."
     )
-    if traced_ms:
+    if traced_ms := _traced_ms(case):
         cause = _cause(case, traced_ms, model_ms, excess)
         message += f" Traced calls took {traced_ms / model_ms:.2f} times as long as untraced ones."
     elif case.accelerator == "gpu":
@@ -74,6 +78,14 @@ def _in_model(case: Case) -> Iterator[Notice]:
     else:
         return
     yield Notice("rows-differ", message, _ADVICE[cause], value=excess, cause=cause)
+
+
+def _traced_ms(case: Case) -> float | None:
+    """A traced call's time, at the same speed of the machine as the rows'."""
+    assert case.tracing and case.model_ms
+    traced = case.tracing.whole_model
+    ratio = case.tracing.is_paired and paired_log_ratio(traced.bursts, case.whole_model.bursts)
+    return math.exp(ratio.value) * case.model_ms if ratio else traced.median_ms
 
 
 def _cause(case: Case, traced_ms: float, model_ms: float, excess: float) -> str:

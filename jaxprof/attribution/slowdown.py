@@ -1,8 +1,9 @@
 """Shares a time that was measured without tracing among kernels that were traced."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from jaxprof.attribution.events import KernelEvent
 from jaxprof.attribution.tally import KernelSource, Tally
@@ -58,6 +59,23 @@ def fit_gaps_and_kernels(call: Tally, sources: Sources, time_ms: float) -> Facto
         is_long = time_in(scale_times(call, after(middle)), kernels) > time_ms
         low, high = (middle, high) if is_long else (low, middle)
     return factors | after(high)
+
+
+def queued_gaps_ms(events: Sequence[KernelEvent]) -> float:
+    """The gaps before kernels that were already in the device's queue, which no host can shorten.
+
+    A CUDA graph's kernels share one launch, and its first kernel waits for that launch to end.
+    """
+    ordered = sorted(events, key=lambda event: event.start)
+    in_launch = Counter(event.launched for event in ordered)
+    ends = accumulate((event.end for event in ordered), max)
+    gaps = (
+        max(event.start - busy_until, 0)
+        for (earlier, event), busy_until in zip(pairwise(ordered), ends, strict=False)
+        if event.launched == earlier.launched
+        or (in_launch[event.launched] == 1 and event.launched < earlier.start)
+    )
+    return sum(gaps) / 1e9
 
 
 def replayed_ms(events: Sequence[KernelEvent], launching_ms: float, running_ms: float) -> float:

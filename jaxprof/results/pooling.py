@@ -44,7 +44,8 @@ def _pool_tracings(cases: Sequence[Case]) -> Tracing:
     return replace(
         complete[0],
         calls=sum(tracing.calls or 0 for tracing in complete),
-        whole_model=pool_timings([tracing.whole_model for tracing in complete]),
+        whole_model=pool_timings([x.tracing.whole_model if x.tracing else None for x in cases]),
+        is_paired=all(tracing.is_paired for tracing in complete),
     )
 
 

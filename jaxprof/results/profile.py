@@ -112,6 +112,8 @@ class Tracing:
     slowdown: float | None = None
     untraced_error_ms: float = 0.0  # the standard error of the untraced times
     excerpt: Excerpt | None = None
+    # Whether each traced call has an untraced one of its round, by which the rows lose their drift.
+    is_paired: bool = False
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from jaxprof.results import stats
-from jaxprof.results.timing import Burst
+from jaxprof.results.timing import Burst, paired_log_ratio
 
 # Sampling goes on this long if the medians do not settle. Past it, drift in the machine limits
 # them more than the number of samples does.
@@ -20,6 +20,9 @@ FEWEST_ROUNDS = 3
 STEADY_ERROR = 0.02
 # The steady rows must hold this much of the time; the smallest rows never settle.
 STEADY_SHARE = 0.9
+# On a noisy machine, sampling goes on until the ratio of traced to untraced calls has this standard
+# error, within these limits. A shorter call's ratio is decided by its dispatch, and not by noise.
+_PAIRED_ERROR, _PAIRING_BUDGET_S, _MOST_PAIRS, _SHORTEST_PAIRED_MS = 0.008, 10.0, 200, 2.0
 
 # A layer bound by memory takes about five calls to settle in the caches, and is up to twice as slow
 # until then. A long call is warm after one.
@@ -70,8 +73,15 @@ class Sampling:
         return rounds / self._planned_rounds(self.runs)
 
     def is_done(
-        self, seconds: float, model: Sequence[Burst], layers: Sequence[Sequence[Burst]]
+        self,
+        seconds: float,
+        model: Sequence[Burst],
+        layers: Sequence[Sequence[Burst]],
+        traced: Sequence[Burst] = (),
     ) -> bool:
+        """`traced` has the model's traced calls, if they are paired with its untraced ones."""
+        if self.runs is None and seconds < _PAIRING_BUDGET_S and _needs_more_pairs(traced, model):
+            return False
         if self.progress(len(model), seconds) >= 1:
             return True
         if self.runs is not None or len(model) < USUAL_ROUNDS:
@@ -97,6 +107,14 @@ def worth_metering(times_ms: Mapping[_Key, float], reading_s: float) -> list[_Ke
             break
         chosen.append(key)
     return chosen
+
+
+def _needs_more_pairs(traced: Sequence[Burst], untraced: Sequence[Burst]) -> bool:
+    times = [each for burst in traced for each in burst.samples_ms]
+    if not 0 < len(times) < _MOST_PAIRS or statistics.median(times) < _SHORTEST_PAIRED_MS:
+        return False
+    ratio = paired_log_ratio(traced, untraced)
+    return bool(ratio and (ratio.variance or 0.0) > _PAIRED_ERROR**2)
 
 
 def _estimate_median(bursts: Sequence[Burst]) -> tuple[float, bool]:

@@ -21,6 +21,8 @@ _MOST_DOF = 1000
 # A wider interval of a logarithm would overflow as a ratio, and says no more.
 _WIDEST_LOG_INTERVAL = 50
 
+_FIRST_T_QUANTILES = {1: 12.71, 2: 4.30, 3: 3.18}
+
 _Item = TypeVar("_Item")
 
 
@@ -140,8 +142,8 @@ def t_quantile(dof: float, tests: int = 1) -> float:
 
 
 def rough_t_quantile(dof: float) -> float:
-    """`t_quantile` for one test without SciPy, to within 0.02 from four degrees of freedom."""
-    return 1.96 + 2.37 / dof + 3.5 / dof**2
+    """`t_quantile` for one test without SciPy, to within 0.02 for whole degrees of freedom."""
+    return _FIRST_T_QUANTILES.get(round(dof), 1.96 + 2.37 / dof + 3.5 / dof**2)
 
 
 def binomial_tail(successes: int, trials: int, chance: float) -> float:

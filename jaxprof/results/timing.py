@@ -1,5 +1,6 @@
 """Timed samples, and the figures that sum them up."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -132,3 +133,25 @@ def sum_bursts(parts: Sequence[Sequence[Burst]], by_rank: bool) -> list[Burst]:
         samples = zip(*(order(burst.samples_ms) for burst in same_round), strict=False)
         sums.append(replace(same_round[0], samples_ms=[round(sum(each), 6) for each in samples]))
     return sums
+
+
+def paired_log_ratio(first: Sequence[Burst], second: Sequence[Burst]) -> stats.Estimate | None:
+    """The typical logarithm of a call's time over that of the same call in the other's round.
+
+    Where rounds differ more than their calls explain, the variance goes by the rounds. There is
+    none with too few pairs.
+    """
+    partners = {(burst.process, burst.round): burst.samples_ms for burst in second}
+    rounds = []
+    for burst in first:
+        pairs = zip(burst.samples_ms, partners.get((burst.process, burst.round), ()), strict=False)
+        if ratios := [math.log(one / other) for one, other in pairs if one and other]:
+            rounds.append(ratios)
+    if not (ratios := [ratio for each in rounds for ratio in each]):
+        return None
+    by_calls = stats.trimmed_mean(ratios)
+    if len(ratios) < FEWEST_SAMPLES:
+        return stats.Estimate(by_calls.value)
+    by_rounds = stats.trimmed_mean([stats.trimmed_mean(each).value for each in rounds])
+    wider = max(by_calls, by_rounds, key=lambda each: each.variance or 0.0)
+    return replace(wider, value=by_calls.value)

@@ -8,6 +8,7 @@ from jaxprof.analysis.fixes import with_fixes
 from jaxprof.analysis.trust import assess
 from jaxprof.analysis.usage import assume_watts
 from jaxprof.request import Request
+from jaxprof.results.drift import without_drift
 from jaxprof.results.machine import machine_facts, versions_in_use
 from jaxprof.results.profile import Case, Notice, Profile
 from jaxprof.runner.program_digests import ProgramDigest
@@ -47,7 +48,7 @@ def finish_case(case: Case, assumed_watts: float | None) -> Case:
     """Adds the marks and warnings that every back end's cases get."""
     case = assume_watts(case, assumed_watts)
     if not case.out_of_memory:
-        return with_fixes(assess(case))
+        return with_fixes(assess(without_drift(case)))
     message = f"Out of memory, so it was left out: {case.out_of_memory}"
     advice = "Try a smaller type, or a device with more memory."
     return replace(case, warnings=[*case.warnings, Notice("out-of-memory", message, advice)])

@@ -12,11 +12,21 @@ from support.samples import ROOT
 
 from jaxprof import load
 from jaxprof.attribution.command_buffers import Legend, is_command_buffer, needs_legend
+from jaxprof.attribution.slowdown import queued_gaps_ms
 from jaxprof.attribution.tally import join, tally
 from jaxprof.attribution.trace_reader import read_trace
 from jaxprof.protos import XSpace
 
 DATA = ROOT / "tests" / "data"
+
+
+def marked_calls(name):
+    content = gzip.decompress((DATA / f"{name}.xplane.pb.gz").read_bytes())
+    trace = read_trace(XSpace.FromString(content))
+    return [
+        [event for event in trace.events["gpu:0"] if start <= event.launched <= end]
+        for start, end in trace.marks.values()
+    ]
 
 
 def test_each_kernel_of_jaxs_trace_goes_to_its_layer():
@@ -47,12 +57,7 @@ def test_the_gaps_that_tracing_widens_do_not_hide_the_layers():
 
 
 def test_a_real_command_buffer_runs_its_kernels_in_one_order_and_without_gaps():
-    content = gzip.decompress((DATA / "h200_command_buffer.xplane.pb.gz").read_bytes())
-    trace = read_trace(XSpace.FromString(content))
-    first, *calls = (
-        [event for event in trace.events["gpu:0"] if start <= event.launched <= end]
-        for start, end in trace.marks.values()
-    )
+    first, *calls = marked_calls("h200_command_buffer")
     assert len(first) == 204 and len(calls) == 11 and all(map(is_command_buffer, first))
     assert all(a.end <= b.start for a, b in pairwise(first))  # Nearly all overlap in the file.
     # Had the trace seen the graph recorded, they would have their names, and later traces not.
@@ -64,3 +69,16 @@ def test_a_real_command_buffer_runs_its_kernels_in_one_order_and_without_gaps():
         counted = tally([join(named, None)])
         assert counted.total == pytest.approx(0.585, rel=0.03) and counted.idle < 0.01
     assert legend.named(calls[0][1:]) == legend.named(calls[0][::-1]) == []
+
+
+def test_the_wait_for_a_traced_graphs_launch_is_no_gap_of_the_devices():
+    for call in marked_calls("h200_vit"):
+        assert tally([join(call, None)]).idle > 0.2 and queued_gaps_ms(call) < 0.01
+
+
+def test_a_trace_that_saw_its_graph_recorded_names_the_kernels_of_every_call():
+    assert jaxprof("import", str(DATA / "h100_recorded_graph.xplane.pb.gz")).code == 0
+    case = next(case for case in load().cases if case.program == "_layers")
+    times = {row.layer: row.in_model_ms for row in case.rows if row.in_model_ms}
+    assert case.tracing.calls == 4
+    assert times == pytest.approx({f"layer{n}": 0.0022 for n in range(6)}, rel=0.15)

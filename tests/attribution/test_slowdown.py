@@ -6,7 +6,13 @@ import pytest
 
 from jaxprof.attribution.breakdown import typical_call
 from jaxprof.attribution.events import KernelEvent
-from jaxprof.attribution.slowdown import fit_gaps, fit_gaps_and_kernels, replayed_ms, scale_times
+from jaxprof.attribution.slowdown import (
+    fit_gaps,
+    fit_gaps_and_kernels,
+    queued_gaps_ms,
+    replayed_ms,
+    scale_times,
+)
 from jaxprof.attribution.tally import Stray, Tally
 
 LONG, SHORT = Stray("long"), Stray("short")
@@ -52,3 +58,10 @@ def test_a_kernel_waits_for_its_launch_and_for_the_one_before(lengths, launching
         KernelEvent("k", 1000 * n, 1000 * n + ms, launched=700 * n) for n, ms in enumerate(lengths)
     ]
     assert replayed_ms(events, launching_ms, sum(lengths)) == pytest.approx(span_ms)
+
+
+def test_only_a_gap_before_a_queued_kernel_is_the_devices_own():
+    # The start, end and launch of each kernel. The last two are one CUDA graph.
+    times = [(10, 50, 0), (52, 60, 5), (90, 95, 80), (300, 310, 85), (313, 320, 85)]
+    events = [KernelEvent("k", *(10**9 * ms for ms in each)) for each in times]
+    assert queued_gaps_ms(events) == 2 + 3

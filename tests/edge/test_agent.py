@@ -8,12 +8,15 @@ import math
 import os
 import subprocess
 import time
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from jaxprof.edge.caches import Caches
+from jaxprof.edge.stopwatch import Step, net_bursts
 from support.boards import part, write_files
 from support.commands import jaxprof as command
 from support.samples import ROOT
@@ -234,7 +237,10 @@ def test_thread_counts_are_cases_side_by_side():
     assert titles[-4:] == ["1", "thread", "200", "threads"] and "200 threads ran on" in done.err
 
 
-def test_the_whole_models_calls_are_spread_among_the_slices(monkeypatch):
+@pytest.mark.parametrize(
+    ("in_model", "order"), [(False, [2, "slice", 1, "slice"]), (True, [3, "slice"])]
+)
+def test_the_whole_model_takes_turns_with_the_profiler_or_the_slices(monkeypatch, in_model, order):
     heard, add, pace = [], rounds.Readings.add, rounds._pace
     monkeypatch.setattr(rounds, "_pace", lambda *given: {**pace(*given), "turns": 2})
 
@@ -243,9 +249,30 @@ def test_the_whole_models_calls_are_spread_among_the_slices(monkeypatch):
         add(readings, number, event)
 
     monkeypatch.setattr(rounds.Readings, "add", listen)
-    (case,) = jaxprof.profile(dense_chain(Path("a.tflite")), runs=15, save=False).cases
-    assert [kind for kind, _ in groupby(filter(None, heard))] == [2, "slice", 1, "slice"] * 5
+    file = dense_chain(Path("a.tflite"))
+    (case,) = jaxprof.profile(file, runs=15, in_model=in_model, save=False).cases
+    assert [kind for kind, _ in groupby(filter(None, heard))] == order * 5
+    assert not in_model or case.tracing.is_paired
     assert [len(burst.samples_ms) for burst in case.whole_model.bursts] == [3] * 5
+
+
+def test_evicting_the_caches_costs_as_much_as_the_model_and_not_that_for_each_op():
+    megabyte = 2**20
+    caches, groups, sizes = Caches(100 * megabyte), [], []
+    for _ in range(300):
+        sizes.append(megabyte // 3)
+        if caches.is_full(sizes):
+            groups.append(sizes)
+            sizes = []
+    assert [len(group) for group in groups] == [64] * 4
+    assert caches.is_full([20 * megabyte] * 2) and Caches(0).is_full([1])
+
+
+def test_each_op_of_a_group_is_called_between_two_calls_of_the_others():
+    order = []
+    steps = [Step(partial(order.append, f"warm {x}"), partial(order.append, x), int) for x in "ab"]
+    samples = net_bursts(steps, 3, partial(order.append, "fill"))
+    assert order == ["fill", "warm a", "a", "warm b", "b"] * 3 and list(map(len, samples)) == [3, 3]
 
 
 @pytest.mark.parametrize(("warmup", "calls"), [(None, 200), (3, 3), (0, 0)])

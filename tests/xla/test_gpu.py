@@ -1,5 +1,7 @@
 """These need a GPU. `make gpu-check` runs them."""
 
+import difflib
+
 import jax
 import pytest
 from support.commands import jaxprof as command
@@ -7,13 +9,28 @@ from support.programs import sampler
 from support.tracing import measured
 
 import jaxprof
+from jaxprof.attribution.command_buffers import Legend, kernel_of
 from jaxprof.sources.catalog import BUILT_INS
 
 pytestmark = pytest.mark.gpu
 
 
+@pytest.fixture
+def misfits(monkeypatch):
+    """How the kernels of a command buffer differed from those of the program without it."""
+    found, fits = [], Legend.fits
+
+    def noting(legend, call):
+        kernels = (list(map(str, each)) for each in (legend._kernels, map(kernel_of, call)))
+        found.extend(line[:200] for line in difflib.unified_diff(*kernels, n=1))
+        return fits(legend, call)
+
+    monkeypatch.setattr(Legend, "fits", noting)
+    return found
+
+
 @pytest.mark.parametrize("name", BUILT_INS)
-def test_each_network_runs_with_the_same_rows_as_on_paper(name):
+def test_each_network_runs_with_the_same_rows_as_on_paper(name, misfits):
     (case,) = jaxprof.profile(name, device="gpu", runs=5, save=False).cases
     assert case.device == "gpu:0"
     assert case.output_error < 1e-2
@@ -24,7 +41,7 @@ def test_each_network_runs_with_the_same_rows_as_on_paper(name):
     assert all(row.in_model_ms is not None or row.fused_into for row in layers)
     other, idle, call = case.rows[-3:]
     assert other.in_model_ms < 0.01 * case.busy_ms and idle.in_model_estimated and call.in_model_ms
-    assert case.tracing.changed_settings == {}
+    assert case.tracing.changed_settings == {}, misfits
     summary = command("summary", name, "--format", "csv").rows
     assert [row.layer for row in layers] == [row["layer"] for row in summary]
 
@@ -59,7 +76,11 @@ def test_the_backward_pass_has_its_times_memory_and_peaks():
 @pytest.mark.gpu(hardware=True)
 @pytest.mark.needs_idle_gpu
 def test_nvml_reads_more_power_under_a_model_than_at_rest():
-    (case,) = jaxprof.profile("squeezenet", device="gpu", batch=32, energy=True, runs=5).cases
+    square = jax.numpy.ones((4096, 4096))
+    run = jaxprof.profile(
+        lambda x: jax.numpy.tanh(x @ x), square, device="gpu", energy=True, runs=5
+    )
+    (case,) = run.cases
     assert case.energy_missing is None
     assert case.power.source == "NVML" and case.power.model_w > case.power.idle_w > 0
 

@@ -123,9 +123,9 @@ def test_everything_runs_on_the_device_that_was_asked_for(monkeypatch):
     devices, call = set(), stopwatch.Stopwatch._call
 
     def spy(self, feed):
-        nanoseconds, outputs = call(self, feed)
-        devices.update(device for array in (*feed.given, *outputs) for device in array.devices())
-        return nanoseconds, outputs
+        timed = call(self, feed)
+        devices.update(each for array in (*feed.given, *timed.outputs) for each in array.devices())
+        return timed
 
     def model(w, x):
         with jax.named_scope("no-inputs"):

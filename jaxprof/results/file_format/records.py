@@ -71,7 +71,7 @@ _NAMES = {
     Loop: "layer iterations each is_estimate",
     Tracing: """
         calls whole_model changed_settings timeline timeline_is_cut is_complete slowdown
-        untraced_error_ms excerpt""",
+        untraced_error_ms excerpt is_paired""",
     Excerpt: "windows share stopped_after_ms",
     Span: "row kernel start_ns duration_ns",
     Notice: "code message advice layers value cause",

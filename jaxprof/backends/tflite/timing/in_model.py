@@ -131,5 +131,5 @@ class InModelOps:
                     Span(index_of[owner], kernel.name, reached_ns, round(1000 * time_us))
                 )
                 reached_ns += timeline[-1].duration_ns
-        whole = [Burst(0, n, each.whole_ms) for n, each in enumerate(profiles) if each.whole_ms]
-        return Tracing(len(calls), Timing.of(whole), timeline=timeline)
+        whole = self._readings.profiled_calls
+        return Tracing(len(calls), Timing.of(whole), is_paired=bool(whole), timeline=timeline)

@@ -47,6 +47,11 @@ class Readings:
     def times_alone(self) -> bool:
         return self.alone or self.no_profiler is not None
 
+    @property
+    def profiled_calls(self) -> list[Burst]:
+        """The whole model's times under the profiler. On a GPU there are none."""
+        return [Burst(0, n, each.whole_ms) for n, each in enumerate(self.profiles) if each.whole_ms]
+
     def add(self, number: int, event: RoundEvent) -> None:
         """`number` is the round's. Raises ValueError for an event that makes no sense."""
         if event.whole:

@@ -57,6 +57,7 @@ class ProfilerReply:
     names: list[str]  # of the events, which are the same in each call
     times_us: list[list[float]]
     whole_ms: list[float]
+    plain_ms: list[float]  # of the calls without the profiler, if those took turns with these
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ from jaxprof.results.sampling import Sampling, worth_metering
 # The whole model's calls are spread among the slices, so that a slow spell reaches both alike.
 _MOST_TURNS = 5
 _MOST_CALLS_IN_A_TURN = 200
+# How long the profiled model and the plain one each run, before changing over.
+_ALTERNATING_MS = 50
 # Intel's vector units rest while a slice loads, and then run at a third of their speed this long.
 _LEAST_WARM_S = 0.002
 
@@ -56,7 +58,8 @@ class Rounds:
             return time.perf_counter() - start
 
         def is_done() -> bool:
-            return sampling.is_done(seconds(), readings.whole, list(readings.slices.values()))
+            slices = list(readings.slices.values())
+            return sampling.is_done(seconds(), readings.whole, slices, readings.profiled_calls)
 
         while not turns.all_are_done(is_done()):
             start = start if number else time.perf_counter()
@@ -65,7 +68,7 @@ class Rounds:
             if self._uses_profiler:
                 self._profile(pace)
                 turns.pass_on()
-            pace["alone"] = readings.times_alone
+            pace |= {"alone": readings.times_alone, "whole": len(readings.whole) == number}
             readings.conditions.append(
                 agent.ask("round", replies.Condition, (RoundEvent, keep), **pace)
             )
@@ -104,11 +107,12 @@ class Rounds:
     def _profile(self, pace: Mapping[str, Any]) -> None:
         readings, placement = self.readings, self.readings.placement
         readings.has_used_profiler = True
+        is_here = not self.agent.target.host  # A board has no memory to spare.
         uses_cpu = not placement or len(placement.on_gpu) < readings.slice_count
         try:
             if uses_cpu and not readings.legend:
                 readings.legend = self.agent.ask("legend", list[list[str]])
-            calls = self.agent.ask("profile", ProfilerReply, **pace)
+            calls = self.agent.ask("profile", ProfilerReply, may_alternate=is_here, **pace)
             if uses_cpu and len(readings.legend) != len(self.deployable.stretches):
                 raise AgentFault(
                     FaultKind.PROFILER, "LiteRT's profiler skips some of the model's ops"
@@ -125,6 +129,7 @@ class Rounds:
         if {len(each) for each in calls.times_us} != {len(calls.names)}:
             raise AgentFault(FaultKind.GARBLED, "a profile lacks some of its times")
         readings.profiles.append(calls)
+        readings.add(pace["number"], RoundEvent(whole=calls.plain_ms))
 
 
 def time_whole(
@@ -152,6 +157,7 @@ def _pace(number: int, sampling: Sampling, opened: Opened) -> dict[str, float]:
         "number": number,
         "size": size,
         "turns": max(int(min(affordable, size, _MOST_TURNS)), 1),
+        "calls_in_a_turn": math.ceil(_ALTERNATING_MS / max(opened.second_call_ms, 1e-3)),
         "warm_calls": warm_calls,
         "warm_s": warm_s,
         "least_warm_s": _LEAST_WARM_S if sampling.warmup is None else 0,

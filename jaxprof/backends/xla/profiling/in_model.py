@@ -23,7 +23,7 @@ from jaxprof.backends.xla.profiling.recorder import ProfilerError
 from jaxprof.backends.xla.profiling.whole_loops import as_whole_call, stretched
 from jaxprof.backends.xla.timing.feed import Feed
 from jaxprof.backends.xla.timing.stopwatch import Stopwatch
-from jaxprof.backends.xla.timing.untraced import LoopTimer, UntracedPace
+from jaxprof.backends.xla.timing.untraced import EmptyCall, LoopTimer, UntracedPace
 from jaxprof.graph import cost
 from jaxprof.graph.layers import Layer, LayerGraph
 from jaxprof.graph.ops import Counts, Op, nested_ops
@@ -33,7 +33,7 @@ from jaxprof.results.communication import MeshDevice
 from jaxprof.results.profile import CALL_ROW, IDLE_ROW, Excerpt, Loop, Notice, Tracing
 from jaxprof.results.resources import Peaks
 from jaxprof.results.sampling import Sampling
-from jaxprof.results.timing import Timing
+from jaxprof.results.timing import Burst, Timing
 
 # A CPU's speed drifts within a second, so turns are short. But each trace takes some ms to end.
 _SHORTEST_TURN_S = 0.03
@@ -72,11 +72,10 @@ class InModelTimer:
         self._warnings: list[Notice] = []
         self.failure: ProfilerError | None = None
 
-    def prepare(self, programs: Programs, model_s: float) -> None:
+    def prepare(self, programs: Programs, untraced: Stopwatch, model_s: float) -> None:
         """Traces a first call, and compiles whatever else the trace shows to be needed."""
         graph, device, sampling = self._graph, self._device, self._sampling
-        self._empty_call = Stopwatch(programs.empty, sampling)
-        self._empty_call.warm_up(Feed(self._feed.given))
+        self._empty_call = EmptyCall(programs.empty, untraced, self._feed.given, device)
         try:
             real = self._profile(programs.job, programs.model)
             first = _no_slower_than(real.calls.kernels_of(real.first_call), 1000 * model_s)
@@ -91,11 +90,8 @@ class InModelTimer:
             self.failure = failure
             return
         self._real = real
-        # A TPU runs a whole program from one launch, so tracing does not widen its gaps.
-        if device.platform == "gpu" or (
-            device.platform == "cpu" and tracing_overhead.has_short_kernels(first, self._loops)
-        ):
-            self._pace = UntracedPace(programs.model, programs.empty)
+        if device.platform == "cpu" and tracing_overhead.has_short_kernels(first, self._loops):
+            self._pace = UntracedPace(programs.model)
         if layers := layers_to_fence(first):
             parted = job_with_fences(graph, layers, device.platform)
             try:
@@ -109,6 +105,13 @@ class InModelTimer:
         graph, device, sampling = self._graph, self._device, self._sampling
         return ProfiledModel(graph, self._counts, job, compiled, self._feed, device, sampling)
 
+    @property
+    def paired_calls(self) -> list[Burst]:
+        """The traced calls, if their kernels share the speed of the host's untraced calls."""
+        is_one_cpu = self._device.platform == "cpu" and not self._device.shardings
+        is_plain = is_one_cpu and not (self._cuts.loops or self.failure)
+        return self._real.stopwatch.bursts if self._real and is_plain else []
+
     def calls_in_a_turn(self, model_s: float, size: int) -> int:
         """How many of a round's calls to time untraced, and then traced, before changing over."""
         if self._device.platform != "cpu" or not model_s:
@@ -116,14 +119,10 @@ class InModelTimer:
         return min(math.ceil(_SHORTEST_TURN_S / model_s), size)
 
     def turn(self, size: int, round_number: int) -> None:
-        """Times empty calls, then traced calls.
-
-        A turn comes straight after the untraced calls, so an empty call finds the caches as cold.
-        """
+        """Times empty calls, then traced calls. It must come straight after untraced calls."""
         if self.failure or not self._real:
             return
-        self._empty_call.burst(Feed(self._feed.given), size)
-        self._empty_call.merge_bursts(round_number)
+        self._empty_call.turn(size, round_number)
         if self._pace:
             self._pace.turn(self._feed)
         for loop in self._loops.values():
@@ -168,7 +167,7 @@ class InModelTimer:
             excerpt = Excerpt(0, self._cuts.size(ops, is_short=True) / self._cuts.size(ops))
         stretch = kernels.typical.total / short.total if cuts and short.total else 1.0
         labels = [each.label for each in self._device.members]
-        call = self._empty_call.timing()
+        call = self._empty_call.stopwatch.timing()
         dispatch = InModelPart(call.median_ms, Timing.of(call.bursts))
         found = in_model_of(self._graph, kernels, self._counts, labels, corrected.estimates)
         found.breakdown.layers.update(
@@ -191,6 +190,7 @@ class InModelTimer:
             changed_settings=dict(self._real.changed_settings),
             slowdown=corrected.traced_ms / corrected.untraced_ms if corrected.untraced_ms else None,
             untraced_error_ms=stretch * corrected.error_ms,
+            is_paired=bool(self.paired_calls) and not corrected.estimates,
         )
         loops = [
             self._loop(op, number, corrected)
@@ -210,8 +210,9 @@ class InModelTimer:
     def _correct_overhead(self, kernels: KernelTimes) -> tracing_overhead.Corrected:
         if not kernels.is_complete:
             return tracing_overhead.Corrected(kernels)
-        if self._pace and self._device.platform != "cpu":
-            return tracing_overhead.correct_on_gpu(kernels, self._pace)
+        # A TPU runs a whole program from one launch, so tracing does not widen its gaps.
+        if self._device.platform == "gpu":
+            return tracing_overhead.correct_on_gpu(kernels, self._empty_call.launching())
         loops = {number: loop.timing() for number, loop in self._loops.items()}
         return tracing_overhead.correct_on_cpu(kernels, loops, self._pace)
 

@@ -10,6 +10,7 @@ from jaxprof.attribution.slowdown import (
     Sources,
     fit_gaps,
     fit_gaps_and_kernels,
+    queued_gaps_ms,
     replayed_ms,
     time_in,
 )
@@ -73,16 +74,12 @@ def correct_on_cpu(
     return found
 
 
-def correct_on_gpu(kernels: KernelTimes, pace: UntracedPace) -> Corrected:
+def correct_on_gpu(kernels: KernelTimes, launching: Timing) -> Corrected:
     """A GPU times its kernels itself. Tracing slows their launches, which only widens the gaps."""
     found, typical = Corrected(kernels), kernels.typical
     sources, events = _outside(kernels, ()), by_device(event for event, _ in kernels.example)[0]
-    running_ms = typical.busy
-    if pace.is_set_by_device:
-        running_ms = pace.period.median_ms or running_ms
-    span_ms = replayed_ms(events, pace.launching.median_ms or 0.0, running_ms)
-    measured = pace.period if pace.is_set_by_device else pace.launching
-    found.fit(fit_gaps(typical, sources, span_ms), sources, measured)
+    span_ms = replayed_ms(events, launching.median_ms or 0.0, typical.busy + queued_gaps_ms(events))
+    found.fit(fit_gaps(typical, sources, span_ms), sources, Timing())
     return found
 
 

@@ -275,7 +275,7 @@ class _Rounds:
             self._memory = replace(self._memory, device_peak=peak)  # The counter cannot be reset.
         if self._in_model:
             start = time.perf_counter()
-            self._in_model.prepare(self._programs, self._model_s)
+            self._in_model.prepare(self._programs, self.whole_model, self._model_s)
             self._start += time.perf_counter() - start  # Compiling is not sampling.
             if self._model_s < _SHORT_CALL_S:
                 self.whole_model.warm_up(self._feed)
@@ -310,7 +310,8 @@ class _Rounds:
         stopwatches = self._alone.stopwatches.values() if self._alone else ()
         layers = [stopwatch.bursts for stopwatch in stopwatches]
         seconds = time.perf_counter() - self._start
-        return self._sampling.is_done(seconds, self.whole_model.bursts, layers)
+        traced = self._in_model.paired_calls if self._in_model else ()
+        return self._sampling.is_done(seconds, self.whole_model.bursts, layers, traced)
 
     def _unknown_branches(self) -> list[Notice]:
         if not (conds := self._cuts.unknown_conds()):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from time import perf_counter_ns
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -33,6 +33,12 @@ def page_faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
+class _Call(NamedTuple):
+    returned_ns: int
+    ready_ns: int
+    outputs: list[Any]
+
+
 @dataclass
 class Stopwatch:
     executable: Executable
@@ -41,16 +47,18 @@ class Stopwatch:
     counts_page_faults: bool = False
     first_call_ms: float | None = None
     bursts: list[Burst] = field(default_factory=list)
+    # For each sample, when the call returned. The rest of it was the wait for its results.
+    returned_ms: list[float] = field(default_factory=list)
 
     def warm_up(self, feed: Feed) -> float | None:
         """Makes the warm-up calls. Returns the last call's seconds, or None if none was made."""
         nanoseconds = None
         if self.first_call_ms is None:
-            nanoseconds = self._call(feed)[0]
+            nanoseconds = self._call(feed).ready_ns
             self.first_call_ms = nanoseconds / 1e6
         calls, spent = 0, 0
         while not self.sampling.is_warm(calls, spent / 1e9):
-            nanoseconds = self._call(feed)[0]
+            nanoseconds = self._call(feed).ready_ns
             calls, spent = calls + 1, spent + nanoseconds
         return None if nanoseconds is None else nanoseconds / 1e9
 
@@ -71,7 +79,8 @@ class Stopwatch:
                 outputs.clear()  # Freeing the outputs is no part of the next call.
                 feed.take()
                 with mark():
-                    nanoseconds, outputs = self._call(feed)
+                    returned_ns, nanoseconds, outputs = self._call(feed)
+                self.returned_ms.append(returned_ns / 1e6)
                 samples.append(nanoseconds * self.calls / 1e6)
         finally:
             if was_collecting:
@@ -101,17 +110,18 @@ class Stopwatch:
             first_call_ms=self.first_call_ms,
         )
 
-    def _call(self, feed: Feed) -> tuple[int, list[Any]]:
+    def _call(self, feed: Feed) -> _Call:
         run, arrays = self.executable.run, feed.take()
         start = perf_counter_ns()
         outputs = run(*arrays)
+        returned = perf_counter_ns()
         for output in outputs:
             output.block_until_ready()
         if not outputs:
             jax.effects_barrier()
         nanoseconds = perf_counter_ns() - start
         feed.give_back(outputs)
-        return nanoseconds, outputs
+        return _Call(returned - start, nanoseconds, outputs)
 
 
 # glibc maps a larger block afresh each time, whatever has been freed before.

@@ -1,9 +1,11 @@
 """What tracing cannot show, or would slow: the call itself, the program's pace, and short loops."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from time import perf_counter
+from functools import partial
+from time import perf_counter, sleep
 from typing import Any
 
 import jax
@@ -23,8 +25,8 @@ from jaxprof.results.timing import Burst, Timing
 _MOST_QUEUED, _FEWEST_QUEUED, _QUEUE_S = 8, 2, 0.05
 # These times are differences, so even with --runs 1, one delay must not decide them.
 _FEWEST_IN_A_TURN = 3
-# Queued calls that take this much longer than it takes to queue one are waiting for the device.
-_DEVICE_SETS_PACE = 1.1
+# A host that waits any longer falls asleep, and the deeper the longer it waits, up to a point.
+_SHORTEST_SLEEP_S, _LONGEST_SLEEP_S = 0.0001, 0.01
 
 
 def empty_job(piece: Piece) -> CompileJob:
@@ -45,51 +47,71 @@ def _with_unused_callback(array: Any) -> Any:
     return jax.lax.cond(False, lambda: jax.pure_callback(abs, array, array), lambda: array)
 
 
+class EmptyCall:
+    """Times the part of the model's call that lies before its first kernel and after its last."""
+
+    def __init__(
+        self, empty: Executable, model: Stopwatch, arrays: Sequence[Any], device: Device
+    ) -> None:
+        self._model, self._feed, self._host_waits = model, Feed(arrays), device.platform != "cpu"
+        self.stopwatch = Stopwatch(empty, model.sampling)
+        self.stopwatch.warm_up(self._feed)
+
+    def turn(self, size: int, round_number: int) -> None:
+        """Comes straight after the model's untraced calls, and so finds the caches as cold.
+
+        Waking the host after its wait for a GPU can take longer than all else in a call. So each
+        empty call comes after a sleep as long as that wait.
+        """
+        pause_s = min(self._waiting_ms(size) / 1000, _LONGEST_SLEEP_S) if self._host_waits else 0
+        self.stopwatch.burst(self._feed, size, partial(_after_sleeping, pause_s))
+        self.stopwatch.merge_bursts(round_number)
+
+    def launching(self) -> Timing:
+        """How much longer the host takes to launch the model than the empty program."""
+        empty_ms = statistics.median(self.stopwatch.returned_ms)
+        return _timing_of([max(each - empty_ms, 0.0) for each in self._model.returned_ms])
+
+    def _waiting_ms(self, calls: int) -> float:
+        ready, returned = self._model.bursts[-1].samples_ms, self._model.returned_ms[-calls:]
+        return statistics.median(ready) - statistics.median(returned)
+
+
+@contextmanager
+def _after_sleeping(seconds: float) -> Iterator[None]:
+    if seconds > _SHORTEST_SLEEP_S:
+        sleep(seconds)
+    yield
+
+
 @dataclass
 class UntracedPace:
-    """How long the host takes to launch a program, and how often queued calls of it end."""
+    """How often queued calls of a program end."""
 
     program: Executable
-    empty: Executable
-    launching_ms: list[float] = field(default_factory=list)  # beyond the empty program's time
-    returning_ms: list[float] = field(default_factory=list)
     period_ms: list[float] = field(default_factory=list)
 
     def turn(self, feed: Feed) -> None:
-        for _ in range(_FEWEST_IN_A_TURN):
-            returned_s, one_s = _time_queued_calls(self.program.run, feed, 1)
+        for _ in range(_FEWEST_IN_A_TURN if feed.can_queue else 0):
+            one_s = _time_queued_calls(self.program.run, feed, 1)
             count = max(min(round(_QUEUE_S / one_s), _MOST_QUEUED), _FEWEST_QUEUED)
-            if feed.can_queue:
-                several_s = _time_queued_calls(self.program.run, feed, 1 + count)[1]
-                self.period_ms.append(1000 * (several_s - one_s) / count)
-            empty_s = _time_queued_calls(self.empty.run, Feed(feed.given), 1)[0]
-            self.returning_ms.append(1000 * returned_s)
-            self.launching_ms.append(1000 * (returned_s - empty_s))
+            several_s = _time_queued_calls(self.program.run, feed, 1 + count)
+            self.period_ms.append(1000 * (several_s - one_s) / count)
 
     @property
     def period(self) -> Timing:
         return _timing_of(self.period_ms)
 
-    @property
-    def launching(self) -> Timing:
-        return _timing_of(self.launching_ms)
 
-    @property
-    def is_set_by_device(self) -> bool:
-        returning_ms = statistics.median(self.returning_ms)
-        return (self.period.median_ms or 0) > _DEVICE_SETS_PACE * returning_ms
-
-
-def _time_queued_calls(run: Run, feed: Feed, count: int) -> tuple[float, float]:
-    """The seconds until the last call returns, and until its results are ready."""
+def _time_queued_calls(run: Run, feed: Feed, count: int) -> float:
+    """The seconds until the last call's results are ready."""
     feed.take()
     start = perf_counter()
     for _ in range(count):
         outputs = feed.call(run)
-    returned = perf_counter()
     for output in outputs:
         output.block_until_ready()
-    return returned - start, perf_counter() - start
+    return perf_counter() - start
 
 
 class LoopTimer:
