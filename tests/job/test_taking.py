@@ -21,7 +21,7 @@ import jaxprof
 from jaxprof.job.taking.main_module import script_in
 from jaxprof.job.taking.recorded_steps import as_model
 from jaxprof.sources.model_spec import Variant
-from jaxprof.tuning.xla.arguments import arguments_sharing_arrays
+from jaxprof.sources.tracing.call_arguments import arguments_sharing_arrays
 
 X = np.ones((16, 16), "float32")
 QUICKLY = ("--runs", "2", "--warmup", "0", "--no-in-model")

@@ -11,10 +11,10 @@ import pytest
 from support.tracing import normal, traced
 from support.tuning import search_of
 
+from jaxprof.sources.tracing.call_arguments import arguments_sharing_arrays
 from jaxprof.tuning.change import Change
 from jaxprof.tuning.options import Limits
 from jaxprof.tuning.xla import precision
-from jaxprof.tuning.xla.arguments import arguments_sharing_arrays
 from jaxprof.tuning.xla.reference import Runnable, measure_reference
 
 

@@ -35,13 +35,14 @@ from jaxprof.results.tuning import load_module
 from jaxprof.runner.new_run import ModelFacts, model_facts, with_this_machine
 from jaxprof.sources.model_spec import Variant
 from jaxprof.sources.models_of_run import Models
+from jaxprof.sources.tracing.call_arguments import donate_arguments
+from jaxprof.sources.tracing.carried_state import arrays_of
 from jaxprof.sources.tracing.static_case import static_case
 from jaxprof.sources.tracing.tracer import TracedModel
 from jaxprof.tuning.bench import TURN_S, Effort, Rejected, Trial, Unavailable, in_alternation
 from jaxprof.tuning.change import ORIGINAL, Change
 from jaxprof.tuning.comparability import Comparability
 from jaxprof.tuning.xla.applying_rules import apply_rules
-from jaxprof.tuning.xla.arguments import donate_arguments
 from jaxprof.tuning.xla.outline import (
     DONATE,
     DTYPE,
@@ -56,7 +57,6 @@ from jaxprof.tuning.xla.outline_builder import RuleTargets, build_outline
 from jaxprof.tuning.xla.patching import patch_functions
 from jaxprof.tuning.xla.racing import run_race
 from jaxprof.tuning.xla.reference import Arrays, Reference, Runnable, measure_reference
-from jaxprof.tuning.xla.state import arrays_of
 
 _MOST_CALLS_IN_A_TURN = 200
 _TRACED_CALLS = 3

@@ -14,9 +14,9 @@ from jaxprof.graph.ops import Value, nested_ops
 from jaxprof.sources.inputs import is_state
 from jaxprof.sources.model import is_left_to_jaxprof, parameters_of
 from jaxprof.sources.pytrees import nnx_objects_in, split_arrays
+from jaxprof.sources.tracing.call_arguments import Argument, call_arguments, takes_module
 from jaxprof.sources.tracing.tracer import TracedModel
 from jaxprof.sources.weights.weight_tree import PARAMETERS
-from jaxprof.tuning.xla.arguments import Argument, call_arguments, takes_module
 from jaxprof.tuning.xla.linen_state import LinenState, linen_state
 from jaxprof.tuning.xla.lines_to_paste import (
     HOLDS_PARAMS,

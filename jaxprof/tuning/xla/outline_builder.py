@@ -11,15 +11,15 @@ from jaxprof.graph import internals, primitives
 from jaxprof.graph.ops import Value
 from jaxprof.graph.rewrite_sites import RewriteSite, SiteKey, find_sites, layers_with_work_on
 from jaxprof.rewriting.engine import IN_A_LOOP
+from jaxprof.sources.tracing.call_arguments import arguments_sharing_arrays, call_arguments
+from jaxprof.sources.tracing.carried_state import arrays_of
 from jaxprof.sources.tracing.tracer import TracedModel
 from jaxprof.tuning.bench import Trial
-from jaxprof.tuning.xla.arguments import arguments_sharing_arrays, call_arguments
 from jaxprof.tuning.xla.calling_convention import convention_of, held_params
 from jaxprof.tuning.xla.lines_to_paste import CallingConvention
 from jaxprof.tuning.xla.outline import RuleSite, XlaOutline
 from jaxprof.tuning.xla.reference import Reference
 from jaxprof.tuning.xla.sites import SiteFinder
-from jaxprof.tuning.xla.state import arrays_of
 
 
 @dataclass(frozen=True)

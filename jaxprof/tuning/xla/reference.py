@@ -18,10 +18,10 @@ from jaxprof.graph.counting import CountingModel, steering_inputs
 from jaxprof.graph.op_flops import is_float
 from jaxprof.graph.ops import Value
 from jaxprof.graph.shardings import is_unreduced
+from jaxprof.sources.tracing.carried_state import CarriedState, arrays_of, carried_state
 from jaxprof.sources.tracing.tracer import TracedModel
 from jaxprof.tuning.bench import Rejected
 from jaxprof.tuning.comparability import MASKED, NAN_OUTPUTS, Comparability, comparability_of
-from jaxprof.tuning.xla.state import CarriedState, arrays_of, carried_state
 
 _MOST_VALUES = 2**17  # of each array
 # What another order of sums does to a well-behaved model, with room to spare.

@@ -12,9 +12,9 @@ from jaxprof.graph.ops import Op, Value
 from jaxprof.sources.inputs import is_state
 from jaxprof.sources.model import is_left_to_jaxprof
 from jaxprof.sources.pytrees import nnx_objects_in
+from jaxprof.sources.tracing.call_arguments import Argument, call_arguments
 from jaxprof.sources.tracing.tracer import TracedModel
 from jaxprof.sources.weights.weight_tree import PARAMETERS
-from jaxprof.tuning.xla.arguments import Argument, call_arguments
 
 _STATE_NAME = re.compile(
     r"(\w+_)?((?<!hidden_)states?|(k|v|kv)?caches?|kv|carry|stats|buffers?)", re.IGNORECASE
