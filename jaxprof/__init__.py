@@ -7,7 +7,7 @@ from jaxprof.own_imports import OwnImports
 from jaxprof.version import __version__
 
 if TYPE_CHECKING:
-    from jaxprof.api import compare, load, profile, record, summary, tune
+    from jaxprof.api import compare, convert, load, profile, record, summary, tune
     from jaxprof.comparing.comparison import Comparison
     from jaxprof.errors import JaxprofError
     from jaxprof.results.profile import Profile
@@ -18,6 +18,7 @@ __all__ = [
     "Profile",
     "__version__",
     "compare",
+    "convert",
     "load",
     "profile",
     "record",

@@ -12,16 +12,19 @@ from typing import Any
 from jaxprof.analysis.views import View, as_filters
 from jaxprof.comparing.comparison import Comparison, compare_runs
 from jaxprof.comparing.gate import Gate
+from jaxprof.converting.result import ConvertedFile
+from jaxprof.errors import RequestError
 from jaxprof.interrupts import interruptible
 from jaxprof.job.options import DEFAULT_SKIP, JobOptions
 from jaxprof.largest.goal import LargestOptions
 from jaxprof.options.declaring import check_keywords, options_of, parse_group
 from jaxprof.options.groups import GROUPS, ModelOptions
 from jaxprof.own_imports import OwnImports
-from jaxprof.reports.terminal.messages import show_warnings
+from jaxprof.reports.terminal.messages import say, show_warnings
 from jaxprof.results.profile import Profile
 from jaxprof.results.store import DEFAULT_LOGDIR, RunStore
 from jaxprof.results.tuning import Tuning
+from jaxprof.results.user_input import expand_user, parse_seconds
 from jaxprof.tuning.options import Limits
 
 # Inputs are positional arguments here, so --input has no keyword.
@@ -51,8 +54,11 @@ def profile(
     repeat: int = 1,
     alone: bool = True,
     in_model: bool = True,
+    rate: float | None = None,
+    duration: float | str | None = None,
     quantize: str | Sequence[str | None] | None = None,
     keep_float: str | Sequence[str] | None = None,
+    rules: str | Sequence[str] | None = None,
     accelerator: str | Sequence[str] | None = None,
     calibration: Any = None,
     delegate: str | os.PathLike[str] | None = None,
@@ -99,8 +105,13 @@ def profile(
         repeat: The number of fresh processes to measure in. Above 1, `model` must be a name.
         alone: Whether each layer is timed by itself.
         in_model: Whether each layer is timed inside the compiled model.
-        quantize: "fp16", "dynamic", "int8" or "int4". This and the next seven apply to TFLite.
+        rate: Calls a second, for a sustained run of the whole model. Each case has it as
+            `sustained`.
+        duration: How long that lasts: seconds, or a time such as "10m". Without `rate`, it runs
+            flat out.
+        quantize: "fp16", "dynamic", "int8" or "int4". This and those up to `on` are for TFLite.
         keep_float: Layers, modules or patterns such as "block*/conv1", which are not quantised.
+        rules: Those of `tune` to apply before converting: "one_hot_gather", or "phases:LAYER".
         accelerator: "cpu" or "gpu".
         calibration: Examples for int8: an array or a .npy file, or a list with one for each input.
         delegate: An external delegate's library, by its path on the device.
@@ -115,7 +126,8 @@ def profile(
         largest: "batch", "size" or the name of one of `args`. The run has the largest value of it
             that meets the next two, and the run's `largest.value` is that value.
         max_memory: For `largest`: bytes on each device, or a size such as "16GB".
-        budget: For `largest`: the whole model's time, such as "30ms".
+        budget: For `largest`: the whole model's time, such as "30ms". For a sustained run: its
+            p99. If that is over it, a `JaxprofError` has the run as its `profile`.
         resume: A partial run of this same call. Only the cases that it lacks are measured.
         logdir: Where the run is saved.
         save: Whether it is saved.
@@ -134,12 +146,14 @@ def profile(
     from jaxprof.job.taking.recorded_steps import as_model
     from jaxprof.largest.run import run_largest
     from jaxprof.request import parse_request
+    from jaxprof.runner.budget import hold_to_budget
     from jaxprof.runner.resuming import run_to_resume
     from jaxprof.runner.run import run
 
     request = parse_request(as_model(model), *inputs, **options)
     limits = {"largest": largest, "max_memory": max_memory, "budget": budget}
-    goal = parse_group(LargestOptions, limits).for_layers(request, resumes=resume is not None)
+    search = parse_group(LargestOptions, limits)
+    goal = search.for_layers(request, resumes=resume is not None)
     with interruptible():
         store = RunStore(logdir)
         resumed = None if resume is None else run_to_resume(resume, store)
@@ -153,6 +167,8 @@ def profile(
             raise result.failure
     if "ipykernel" not in sys.modules:  # A notebook shows them under the table.
         show_warnings(result.profile)
+    if search.budget and not goal:
+        hold_to_budget(result.profile, search.budget)
     return result.profile
 
 
@@ -249,6 +265,39 @@ def tune(
     return result
 
 
+def convert(
+    model: Any, *inputs: Any, output: str | os.PathLike[str], **options: Any
+) -> ConvertedFile:
+    """Writes a checked .tflite file, as `jaxprof convert` does.
+
+    Args:
+        model: As `profile` takes it. For a file with several signatures that share their weights,
+            a list of names, or a dict such as `{"prefill": (f, prompt), "decode": (f, token)}`.
+        *inputs: As `profile` takes them, for each model that has none of its own.
+        output: The file.
+        **options: Those of `jaxprof convert`, such as `quantize` and `weights`. A dict by
+            signature, as in `calibration={"decode": tokens}`, gives each its own value, except for
+            `args`, `call_args` and `weights`.
+
+    Returns:
+        Each signature's inputs, outputs, states, errors and costs. It prints as the command does.
+
+    Raises:
+        JaxprofError: If a model cannot be converted. The file is then left as it was.
+    """
+    from jaxprof.converting.models import from_python
+    from jaxprof.converting.options import EDGE_OPTIONS
+    from jaxprof.converting.run import convert_to_file
+
+    known = {*options_of(ModelOptions), *EDGE_OPTIONS} - {"dtype", "backward"}
+    check_keywords("convert", options, _KEYWORDS & known)
+    with interruptible():
+        written = convert_to_file(from_python(model, inputs, options), expand_user(output))
+    for warning in written.warnings:
+        say("warning", warning.message, warning.advice)
+    return written
+
+
 def record(
     *,
     skip: int = DEFAULT_SKIP,
@@ -289,39 +338,84 @@ def load(
 
 
 def compare(
-    *runs: Profile | str | os.PathLike[str],
+    *runs: Any,
+    against: str | None = None,
     fail_above: str | None = None,
     budget: str | None = None,
     fail_memory_above: str | None = None,
     max_memory: int | str | None = None,
     fail_flops_above: str | None = None,
     fail_on_recompile: bool = False,
-    alone: bool = False,
+    alone: bool | None = None,
     depth: int | None = None,
     group: str | None = None,
     filter: str | Sequence[str] | None = None,
     logdir: str | os.PathLike[str] = DEFAULT_LOGDIR,
+    **options: Any,
 ) -> Comparison:
     """Compares runs with the first, layer by layer, as `jaxprof compare` does.
 
+    With `against`, it first measures a model in the working tree and in a git revision, as
+    `jaxprof layers --against` does: `compare("net.py:Net", x, against="main", fail_above="5%")`.
+
     Args:
-        *runs: Runs, or anything that `load` takes. One run compares its own cases.
+        *runs: Runs, or anything that `load` takes. One run compares its own cases. With `against`,
+            a model's name and its inputs, as `profile` takes them.
+        against: A branch, a tag or a commit.
         fail_above: A percentage, such as "10%". What is clearly slower by more is in `failures`.
         budget: A time, such as "30ms". A model that takes longer is in `failures`.
         fail_memory_above: A percentage. A model whose memory grows by more is in `failures`.
         max_memory: Bytes, or a size such as "16GB". A model that needs more is in `failures`.
         fail_flops_above: A percentage. A model or layer whose FLOPs grow by more is in `failures`.
         fail_on_recompile: Whether a job's new recompiles are in `failures`.
-        alone: Whether the times alone are compared, and not those in the model.
+        alone: Whether the times alone are compared, and not those in the model. With `against`,
+            whether they are measured, as for `profile`.
         depth: Rolls rows up to blocks this many levels deep.
         group: Adds up numbered siblings ("pattern"), or the layers of each kind ("kind").
         filter: Only the layers of this kind, or with this in their name, are shown and gated.
-        logdir: Where runs that are given by their IDs are kept.
+        logdir: Where runs that are given by their IDs are kept, and where `against` saves its two.
+        **options: With `against`: `time` (seconds, or a time such as "5m"), `save`, and the options
+            of `profile` other than `largest` and `resume`.
+
+    Raises:
+        JaxprofError: With `against`, also if the time is up before there is a verdict.
     """
-    profiles = [run if isinstance(run, Profile) else load(run, logdir=logdir) for run in runs]
     gate = Gate.of(
         fail_above, budget, fail_memory_above, max_memory, fail_flops_above, fail_on_recompile
     )
-    return compare_runs(
-        profiles, gate, alone, View(depth=depth, group=group, filters=as_filters(filter))
-    )
+    view = View(depth=depth, group=group, filters=as_filters(filter))
+    if against is not None:
+        return _compare_against(runs, against, gate, view, logdir, {**options, "alone": alone})
+    check_keywords("compare", options, ())
+    profiles = [run if isinstance(run, Profile) else load(run, logdir=logdir) for run in runs]
+    return compare_runs(profiles, gate, bool(alone), view)
+
+
+def _compare_against(
+    model_and_inputs: Sequence[Any],
+    revision: str,
+    gate: Gate,
+    view: View,
+    logdir: str | os.PathLike[str],
+    options: dict[str, Any],
+) -> Comparison:
+    from jaxprof.against.options import DEFAULT_TIME_S
+    from jaxprof.against.run import run_against
+    from jaxprof.request import parse_request
+
+    seconds = parse_seconds(options.pop("time", None), "--time") or DEFAULT_TIME_S
+    saves = options.pop("save", True)
+    check_keywords("compare", options, _KEYWORDS)
+    if not model_and_inputs or gate.on_recompile:
+        raise RequestError(
+            "against takes a model, and no job's options.",
+            'Call it as in compare("net.py:Net", x, against="main", fail_above="5%").',
+        )
+    request = parse_request(*model_and_inputs, **options)
+    with interruptible():
+        result = run_against(request, revision, gate, view, seconds, RunStore(logdir), saves)
+        if result.failure:
+            if saves:
+                print("What was measured is saved as the two latest runs.", file=sys.stderr)
+            raise result.failure
+    return result.comparison

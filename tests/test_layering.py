@@ -30,7 +30,8 @@ ORDER = (
         "request",
         "backends",
     ),
-    *("runner", "largest", "job", "tuning", "against", "api", "cli", "__init__", "__main__"),
+    *("runner", "largest", "job", "tuning", "against", "converting"),
+    *("api", "cli", "__init__", "__main__"),
 )
 # The one exception serves the results' public `render` methods, and imports when they are called.
 RENDERING = "results/rendering.py"

@@ -117,6 +117,7 @@ _add(
     model_commands.convert,
     "convert squeezenet -o squeezenet.tflite --quantize fp16",
     "convert vgg16 -o vgg16.tflite --quantize int8 --calibration images.npy",
+    "convert lm.py:prefill lm.py:decode -o lm.tflite --quantize dynamic",
 )
 _add(
     run_commands.show,

@@ -16,9 +16,11 @@ from jaxprof.cli import options
 from jaxprof.cli.option_groups import Taking
 from jaxprof.cli.output import Output
 from jaxprof.cli.script_options import ScriptOptions
+from jaxprof.converting.options import EDGE_OPTIONS
 from jaxprof.errors import RequestError
 from jaxprof.largest.goal import LargestOptions
 from jaxprof.options.groups import EdgeOptions, MeasuringOptions, ModelOptions, RemoteOptions
+from jaxprof.reports.sheet import printable
 from jaxprof.reports.terminal.messages import say
 from jaxprof.results.store import RunStore
 from jaxprof.results.user_input import expand_user
@@ -54,6 +56,7 @@ def layers(
     from jaxprof.cli.resuming import resume_with_saved_options, say_it_is_complete, what_is_left
     from jaxprof.job.taking.dispatch import run_on_model
     from jaxprof.request import make_request
+    from jaxprof.runner.budget import hold_to_budget
     from jaxprof.runner.resuming import run_to_resume
 
     if script.script is not None and resume is not None:
@@ -82,7 +85,10 @@ def layers(
     if against.against is not None:
         from jaxprof.cli.against_command import layers_against
 
-        return layers_against(request, against, search, view, output, None if no_save else store)
+        measuring.refuse_sustained_run(
+            "--against", "Make a run of each revision, and compare them."
+        )
+        return layers_against(request, against, search, view, output, store, not no_save)
     goal = search.for_layers(request, resumes=resumed is not None)
     try:
         # What the model prints must not end up among the results.
@@ -102,6 +108,8 @@ def layers(
         say("interrupted", what_is_left(result.profile, result.unreached))
     if result.failure:
         raise result.failure
+    if search.budget and not goal:
+        say("passed", hold_to_budget(result.profile, search.budget))
 
 
 def summary(
@@ -144,21 +152,24 @@ def summary(
 
 
 def convert(
-    model: options.Model,
+    models: options.Models,
     file: Annotated[
         Path,
         typer.Option("--output", "-o", metavar="FILE", help="The .tflite file.", readable=False),
     ],
     model_options: Annotated[ModelOptions, Taking(without=["dtype", "backward"])],
-    edge: Annotated[EdgeOptions, Taking(only=["quantize", "keep_float", "calibration"])],
+    edge: Annotated[EdgeOptions, Taking(only=EDGE_OPTIONS)],
 ) -> None:
-    """Convert a model to TFLite, check it against JAX, and write the file."""
-    from jaxprof.cli.convert import write_tflite
-    from jaxprof.request import make_request
+    """Convert models to TFLite, check them against JAX, and write one file."""
+    from jaxprof.converting.models import from_command_line
+    from jaxprof.converting.run import convert_to_file
+    from jaxprof.converting.text import describe
 
-    measuring = MeasuringOptions(device=["tflite"])
-    request = make_request(model, model_options=model_options, measuring=measuring, edge=edge)
-    write_tflite(request, expand_user(file))
+    written = convert_to_file(from_command_line(models, model_options, edge), expand_user(file))
+    for line in describe(written):
+        print(printable(line))
+    for warning in written.warnings:
+        say("warning", warning.message, warning.advice)
 
 
 def models(format: options.OutputFormat = None, file: options.OutputFile = None) -> None:

@@ -103,7 +103,8 @@ class ViewOptions:
 
 
 _MODEL = "A built-in network, file.py:name, package.module:name or file.tflite."
-Model = Annotated[str, Argument(metavar="MODEL", help=_MODEL, show_default=False)]
+_MODELS = f"{_MODEL} Each of several is a signature, named after its function or by NAME=MODEL."
+Models = Annotated[list[str], Argument(metavar="MODEL...", help=_MODELS, show_default=False)]
 OptionalModel = Annotated[str | None, Argument(metavar="MODEL", help=_MODEL, show_default=False)]
 Resume = Annotated[
     str | None,

@@ -71,7 +71,7 @@ def find_sites(
                 site.matches.setdefault(rule, (match, program))
                 if key not in seen:
                     seen.add(key)
-                    site.places.append(_layers_of(match, program, graph.layers))
+                    site.places.append(layers_of(match, program, graph.layers))
 
     jaxpr = simplified(scoped_jaxpr(graph).jaxpr)
     weights = list(variables_for(prepared, jaxpr, graph))
@@ -95,7 +95,7 @@ def layers_with_work_on(graph: LayerGraph, weights: Collection[Value]) -> list[L
     return list(dict.fromkeys(graph.layers[x] for each in inside for x in _layer_numbers(each)))
 
 
-def _layers_of(match: Match, program: Program, layers: Sequence[Layer]) -> list[Layer]:
+def layers_of(match: Match, program: Program, layers: Sequence[Layer]) -> list[Layer]:
     own = equations_between(program, match.inputs, match.outputs)
     inside = [each for equation in own for each in internals.nested_equations(equation)]
     numbers = [x for each in inside for x in _layer_numbers(each)]

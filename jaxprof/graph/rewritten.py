@@ -1,7 +1,8 @@
 """The layer graph of a model after rules have rewritten it. Its layers keep their names."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jaxprof.graph.layers import Block, ControlFlow, Layer, LayerGraph, Piece, S
 from jaxprof.graph.ops import Body, Flattener, Op, Value, nested_ops
 from jaxprof.graph.passes import assign_to_neighbours, group_by_owner, users_of
 from jaxprof.graph.scoped import FLOW_PREFIX, SCOPE_PREFIX
+from jaxprof.rewriting.program import variables
 
 
 class _Flattener(Flattener):
@@ -41,6 +43,23 @@ def rewritten_graph(
     return LayerGraph(
         block, whole.donating(aliases), flattener.constants, graph.compiler_options, shardings
     )
+
+
+def run_ahead(ahead: Any, weights: list[Value], load: Callable[[Value], Any]) -> dict[Value, Any]:
+    """Runs the work on the weights alone.
+
+    Each result counts as the weights that it is made of, so layers keep their parameters.
+    """
+    made_of: dict[Any, frozenset[Value]] = {
+        variable: value.weights for variable, value in zip(ahead.invars, weights, strict=True)
+    }
+    for equation in ahead.eqns:
+        sources = frozenset().union(*(made_of[x] for x in variables(equation.invars)))
+        made_of.update(dict.fromkeys(equation.outvars, sources))
+    arrays = jax.jit(partial(jax.core.eval_jaxpr, ahead, []))(*map(load, weights))
+    return {
+        Value(x.aval, made_of[x]): array for x, array in zip(ahead.outvars, arrays, strict=True)
+    }
 
 
 class _Cutter:

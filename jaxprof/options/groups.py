@@ -9,8 +9,10 @@ from typing import Any, ClassVar
 from jaxprof.errors import RequestError
 from jaxprof.options import values
 from jaxprof.options.declaring import Option
-from jaxprof.results.sampling import Sampling
+from jaxprof.results.sampling import Sampling, Schedule
 from jaxprof.sources import notation
+
+_DEFAULT_DURATION_S = 60.0
 
 
 @dataclass(frozen=True)
@@ -214,13 +216,40 @@ class MeasuringOptions:
         parse=bool,
         is_always_heeded=True,
     ).default(True)
+    rate: float | None = Option(
+        flag="--rate",
+        metavar="N",
+        help="After the table, call the whole model N times a second, and count missed deadlines.",
+        parse=values.rate,
+    ).default(None)
+    duration: float | None = Option(
+        flag="--duration",
+        metavar="TIME",
+        help="How long that sustained run lasts, as in 10m; 1m by default. Without --rate, it runs "
+        "flat out.",
+        parse=values.duration,
+    ).default(None)
 
     def __post_init__(self) -> None:
+        if self.repeat > 1:
+            self.refuse_sustained_run("--repeat", "For more calls, raise --duration.")
         if not (self.alone or self.in_model):
             raise RequestError(
                 "--no-alone and --no-in-model leave no layer's time to measure.",
                 "Pass at most one of them. `jaxprof summary` lists the layers without timing.",
             )
+
+    def refuse_sustained_run(self, other: str, fix: str) -> None:
+        if self.schedule:
+            flag = "--rate" if self.rate else "--duration"
+            raise RequestError(f"A sustained run ({flag}) does not go with {other}.", fix)
+
+    @property
+    def schedule(self) -> Schedule | None:
+        """The sustained run, if one is asked for."""
+        if self.rate is None and self.duration is None:
+            return None
+        return Schedule(self.rate, self.duration or _DEFAULT_DURATION_S)
 
     @property
     def sampling(self) -> Sampling:
@@ -260,6 +289,14 @@ class EdgeOptions:
         flag="--keep-float",
         metavar="PATTERN",
         help="Do not quantise these: a layer, a module, or a pattern such as 'block*/conv1'.",
+        typed_as=list[str],
+        parse=values.texts,
+        saved_as=", ".join,
+    ).default(())
+    rules: Sequence[str] = Option(
+        flag="--rule",
+        metavar="RULE",
+        help="Apply one of tune's rules before converting: one_hot_gather, or phases:LAYER.",
         typed_as=list[str],
         parse=values.texts,
         saved_as=", ".join,

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         "conversion-differs",
         "needs-litert",
         "random-quantization",
+        "state-scales-differ",
         "training-mode",
         "unchecked-conversion",
         # Running it

@@ -12,6 +12,7 @@ class Rule:
     by_hand: str  # a sentence on how to make the change in the model's code
     # About the speed-up of a layer that suits the rule. It orders the rules, and is never shown.
     usual_gain: float
+    # JAX's, and "tflite" if the rule can help a model that is then converted.
     platforms: tuple[str, ...] = ("cpu", "gpu", "tpu")
     is_exact: bool = True  # False if more than rounding may differ, which needs --max-error
     # False where random arrays, or the layer without its neighbours, would give a misleading time.

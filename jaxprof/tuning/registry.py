@@ -49,5 +49,5 @@ TUNERS = {
         together=(("donation", "remat"), ("rules", "compiler_options", "rules_with_options")),
         can_emit=True,
     ),
-    "tflite": Tuner("jaxprof.tuning.tflite", ("quantization", "threads", "accelerator")),
+    "tflite": Tuner("jaxprof.tuning.tflite", ("quantization", "rules", "threads", "accelerator")),
 }

@@ -304,7 +304,7 @@ def test_convert_says_how_to_scale_the_data_of_an_int8_file_and_what_stayed_floa
     assert "random weights" in done.out and "% on random data.\n" in done.out
     assert "Ops that stayed float: leaky_relu (" in done.out
     scale, zero = Interpreter("net.tflite").get_input_details()[0]["quantization"]
-    assert f"input_0: 1x8x8x3 int8, scale {scale:.8g}, zero point {zero}\n" in done.out
+    assert f"input_0: 1x8x8x3 int8, scale {scale:.8g}, zero point {zero} (x)\n" in done.out
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ class Deployable:
     case: Case  # all that is known without running it
     conversion: Conversion | None = None
     signature: str | None = None  # if the file has several
-    state_outputs: int = 0  # how many of the last outputs are updated state
+    quantization: str | None = None  # in words, for a file that was given
 
     @cached_property
     def slices(self) -> list[Slice]:

@@ -18,7 +18,13 @@ class DeployableCache:
 
     def of(self, spec: CaseSpec) -> Deployable:
         """A model that is too large to convert is tried only once, and raises each time."""
-        key = spec.variant, spec.quantize, spec.signature, *spec.edge.keep_float
+        key = (
+            spec.variant,
+            spec.quantize,
+            spec.signature,
+            tuple(spec.edge.rules),
+            *spec.edge.keep_float,
+        )
         if key not in self._made:
             try:
                 self._made[key] = self._make(spec)
@@ -36,7 +42,13 @@ class DeployableCache:
         from jaxprof.backends.tflite.converter.model_data import convert_model
 
         traced = self._models.traced(spec.variant).unopened()
-        return convert_model(traced, spec.quantize, spec.edge.calibration, spec.edge.keep_float)
+        return convert_model(
+            traced,
+            spec.quantize,
+            spec.edge.calibration,
+            spec.edge.keep_float,
+            rules=spec.edge.rules,
+        )
 
 
 def _copy(error: OutOfMemory) -> OutOfMemory:

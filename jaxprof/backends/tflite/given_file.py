@@ -11,6 +11,7 @@ from jaxprof.backends.tflite.deployable import Deployable
 from jaxprof.backends.tflite.flatbuffer.file_rows import file_rows
 from jaxprof.backends.tflite.flatbuffer.interpreting import to_input_type
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph, ModelFile, read_model
+from jaxprof.backends.tflite.flatbuffer.number_types import describe_quantization
 from jaxprof.errors import RequestError, did_you_mean, plural
 from jaxprof.results.profile import Case, check_layer_count, format_shape
 from jaxprof.sources import batch_axis, notation
@@ -48,7 +49,8 @@ def with_inputs(
         )
     check_layer_count(str(file.path), len(graph.ops), "Convert a part of the model.")
     inputs = _inputs(graph, given, variant.batch, variant.size)
-    return Deployable(file, graph, inputs, _case(graph, inputs), signature=shown)
+    case, quantization = _case(graph, inputs), describe_quantization(graph)
+    return Deployable(file, graph, inputs, case, signature=shown, quantization=quantization)
 
 
 def _case(graph: Graph, inputs: Sequence[Any]) -> Case:

@@ -3,8 +3,9 @@
 import importlib.util
 from collections.abc import Sequence, Set
 from contextlib import AbstractContextManager, closing
+from pathlib import Path
 
-from jaxprof.backends.protocol import Accelerator, Axes, Backend, CaseSpec
+from jaxprof.backends.protocol import Accelerator, Axes, Backend, CaseSpec, Sharing
 from jaxprof.errors import RequestError
 from jaxprof.hosts.target import Target
 from jaxprof.options.declaring import Option
@@ -16,7 +17,16 @@ from jaxprof.sources.models_of_run import Models
 NAME = "tflite"
 INSTALL_EDGE = 'Run: pip install "jaxprof[edge]"'
 _HEEDED = frozenset(
-    {"threads", "accelerator", "quantize", "keep_float", "calibration", "delegate", "delegate_args"}
+    {
+        "threads",
+        "accelerator",
+        "quantize",
+        "keep_float",
+        "rules",
+        "calibration",
+        "delegate",
+        "delegate_args",
+    }
 )
 _HEEDED_ON_BOARDS = frozenset({"ssh_config", "board_python"})
 
@@ -35,7 +45,8 @@ def _target(device: str, model: ModelSpec) -> Target | None:
 
 
 def heeds(device: str) -> Set[str]:
-    return _HEEDED | _HEEDED_ON_BOARDS if Target.at(device) else _HEEDED
+    heeded = _HEEDED | {"rate", "duration"}
+    return heeded | _HEEDED_ON_BOARDS if Target.at(device) else heeded
 
 
 def refusal(name: str, option: Option) -> RequestError | None:
@@ -79,6 +90,12 @@ def axes(request: Request, device: str) -> Axes:
     )
 
 
+def sharing(spec: CaseSpec, scratch: Path) -> Sharing | None:
+    """A board has one agent. Here an agent locks the machine for a run, and one lock is enough."""
+    lock = {"JAXPROF_LOCK_FILE": str(scratch / "lock")}
+    return None if spec.host else Sharing(variables_of_second=lock)
+
+
 def start(plan: Sequence[CaseSpec], models: Models) -> AbstractContextManager[Backend]:
     from jaxprof.backends.tflite.backend import TFLiteBackend
 
@@ -119,6 +136,7 @@ def _check_model(request: Request) -> None:
             "--sweep": model.sweep,
             "--call-arg": model.call_args,
             "--quantize": request.edge.quantize,
+            "--rule": request.edge.rules,
         }
         if flag := next((flag for flag, is_given in changes.items() if is_given), None):
             fix = "Drop it, or give the JAX model that the file was made from."

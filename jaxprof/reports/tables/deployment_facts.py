@@ -11,6 +11,13 @@ def processor(board: Board) -> str:
     return "ARM CPU" if board.is_arm else "CPU"
 
 
+def number_types(case: Case) -> str | None:
+    """How the model is quantised, or else its dtype."""
+    if case.deployment and case.deployment.quantization:
+        return case.deployment.quantization
+    return f"{case.quantize} quantised" if case.quantize else case.dtype
+
+
 def header_lines(case: Case) -> list[list[str | None]]:
     if not case.board:
         return []

@@ -135,7 +135,7 @@ def _setting_facts(case: Case) -> list[str | None]:
         None if case.device_name else threads,
         f"on {case.location}" if case.location not in (None, "local") and not case.board else None,
         f"signature {case.signature}" if case.signature else None,
-        f"{case.quantize} quantised" if case.quantize else case.dtype,
+        deployment_facts.number_types(case),
         "float32 products in TF32" if case.tf32 else None,
         *(f'{name}="{value}"' for name, value in case.compiler_options.items()),
         f"batch {case.batch or units.UNKNOWN}" if case.batch or inputs else None,

@@ -23,6 +23,7 @@ RULES = [
         "One wide matmul reads its input once, and has less overhead than several narrow ones.",
         by_hand="Concatenate the weights of the layers that share an input, and split the result.",
         usual_gain=1.35,
+        platforms=("cpu", "gpu", "tpu", "tflite"),
         needs_prepared_weights=True,
     )
 ]

@@ -26,6 +26,7 @@ RULES = [
         by_hand="Use an embedding layer, or `table[indices]` with zeros for an index that is"
         " negative or out of range.",
         usual_gain=10,
+        platforms=("cpu", "gpu", "tpu", "tflite"),
     )
 ]
 

@@ -18,6 +18,7 @@ RULES = [
         by_hand="Multiply each input by the whole kernel in one matmul, and add up the windows "
         "where they overlap.",
         usual_gain=4,
+        platforms=("cpu", "gpu", "tpu", "tflite"),
     )
 ]
 

@@ -24,6 +24,7 @@ RULES = [
         by_hand="Join the window's slices of the input along the channels, and multiply by the "
         "kernel as a matrix. For a 1x1 window, that is a dense layer.",
         usual_gain=1.5,
+        platforms=("cpu", "gpu", "tpu", "tflite"),
     )
 ]
 

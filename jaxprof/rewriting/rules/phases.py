@@ -26,6 +26,7 @@ RULES = [
         by_hand="For a stride of s, convolve with each of `kernel[i::s, j::s]`, and interleave "
         "the results.",
         usual_gain=3,
+        platforms=("cpu", "gpu", "tpu", "tflite"),
     )
 ]
 

@@ -18,6 +18,7 @@ RULES = [
         by_hand="Take a strided slice for each place in the window, and add the slices up, or"
         " keep the larger with `jnp.where(new > old, new, old)`.",
         usual_gain=2,
+        platforms=("cpu", "gpu", "tpu", "tflite"),
     )
 ]
 

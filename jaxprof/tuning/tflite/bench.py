@@ -13,6 +13,7 @@ import numpy as np
 from jaxprof.agent_code import deviation
 from jaxprof.backends.protocol import CaseSpec, CutShort, Progress
 from jaxprof.backends.tflite.backend import TFLiteBackend
+from jaxprof.backends.tflite.converter.applying_rules import rule_places
 from jaxprof.backends.tflite.converter.conversion import REFERENCES
 from jaxprof.backends.tflite.converter.convert import USUAL_ERROR
 from jaxprof.backends.tflite.converter.example_data import require_calibration
@@ -59,6 +60,7 @@ class TFLiteBench:
         with nullcontext() if change is ORIGINAL else _as_rejection():
             case = self._measure(spec, self._sampling)
         settings = {"quantize": spec.quantize, "keep_float": ", ".join(spec.edge.keep_float)}
+        settings["rules"] = ", ".join(spec.edge.rules)
         own = {name: value for name, value in settings.items() if value}
         return with_this_machine(case), replace(facts, settings=facts.settings | own)
 
@@ -79,6 +81,9 @@ class TFLiteBench:
             spec=self._spec,
             cores=board.cores if board else None,
             comparability=self._comparability,
+            rule_places={}
+            if spec.model.tflite_file
+            else rule_places(self._models.traced(spec.variant).unopened()),
         )
 
     def _what_is_random(self, spec: CaseSpec) -> list[str]:

@@ -3,23 +3,26 @@
 import os
 import re
 import shlex
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from jaxprof.backends.protocol import Accelerator, CaseSpec
 from jaxprof.results.secrets import mask_text
+from jaxprof.rewriting.rule import Rule
 from jaxprof.tuning.bench import Advice, Trial
 from jaxprof.tuning.change import Change
 from jaxprof.tuning.comparability import Comparability
 
 # A change's settings.
 THREADS, ACCELERATOR, QUANTIZE, KEEP_FLOAT = "threads", "accelerator", "quantize", "keep_float"
+RULE_PREFIX = "rule "  # before a rule's name, for its values of --rule
 
 
 def changed_spec(spec: CaseSpec, change: Change) -> CaseSpec:
     settings = change.settings
     quantize = settings.get(QUANTIZE, spec.quantize)
+    rules = [text for name, x in settings.items() if name.startswith(RULE_PREFIX) for text in x]
     return replace(
         spec,
         threads=settings.get(THREADS, spec.threads),
@@ -27,6 +30,7 @@ def changed_spec(spec: CaseSpec, change: Change) -> CaseSpec:
         quantize=quantize,
         edge=replace(
             spec.edge,
+            rules=(*spec.edge.rules, *rules),
             keep_float=settings.get(KEEP_FLOAT, spec.edge.keep_float),
             calibration=spec.edge.calibration if quantize == "int8" else (),
         ),
@@ -42,6 +46,8 @@ class TFLiteOutline:
     cores: int | None
     comparability: Comparability
     checked_batch: int | None = None
+    # For each rule that fits, the layers at each of its places.
+    rule_places: Mapping[Rule, Sequence[Sequence[str]]] = field(default_factory=dict)
 
     def advice(self, change: Change) -> Advice:
         spec = changed_spec(self.spec, change)
@@ -88,6 +94,7 @@ def _convert_flags(spec: CaseSpec) -> Iterator[str]:
         "--cpu-devices": [model.cpu_devices],
         "--quantize": [spec.quantize],
         "--calibration": [as_file(each, "examples.npy") for each in spec.edge.calibration],
+        "--rule": list(spec.edge.rules),
         "--keep-float": list(spec.edge.keep_float) if spec.quantize else [],
     }
     for flag, given in values.items():

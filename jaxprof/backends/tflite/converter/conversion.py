@@ -82,6 +82,7 @@ class Conversion:
     # These two are RMS differences in the outputs, as fractions of the outputs' own RMS.
     rms_error: float | None
     own_errors: list[float | None]  # for each layer, if only that layer is quantised
+    builtin_ops: list[int] | None  # the ops that XNNPACK leaves to TFLite, on this machine
 
     def save(self, folder: Path) -> None:
         (folder / _RECORD).write_text(json.dumps(asdict(self)))

@@ -38,6 +38,7 @@ class ConversionInput:
     examples: Sequence[Any] = ()  # for each input, batches to calibrate on
     quantize: str | None = None
     float_layers: Sequence[int] = ()  # the layers that are not to be quantised
+    expected: Sequence[Any] = ()  # if rules made the graph, the outputs of the model as written
 
 
 def convert(source: ConversionInput) -> tuple[Path, Conversion]:
@@ -93,7 +94,8 @@ def _wrong_output_error(graph: LayerGraph, conversion: Conversion) -> RunError:
 
 def _cache_key(source: ConversionInput) -> str:
     """A digest of all that the result depends on, this back end's own code included."""
-    flat, values = FlatModel(source.graph), [*source.weights, *source.inputs]
+    flat = FlatModel(source.graph, quantize=source.quantize)
+    values = [*source.weights, *source.inputs]
 
     def model(*arrays: Any) -> list[Any]:
         return flat.evaluate(dict(zip(values, arrays, strict=True)), list(source.inputs))
@@ -115,7 +117,7 @@ def _cache_key(source: ConversionInput) -> str:
 
 
 def _convert_into(source: ConversionInput, result: Path) -> None:
-    graph, flat = source.graph, FlatModel(source.graph)
+    graph, flat = source.graph, FlatModel(source.graph, quantize=source.quantize)
 
     def model(*arrays: Any) -> list[Any]:
         inputs = dict(zip(source.inputs, arrays, strict=True))
@@ -147,6 +149,17 @@ def _convert_into(source: ConversionInput, result: Path) -> None:
             raise failures.explain(graph, flat.calls, done, export_alone, work)
 
 
+def outputs_of(
+    graph: LayerGraph, weights: Mapping[Value, Any], inputs: Mapping[Value, Any]
+) -> list[Any]:
+    """JAX's outputs of the model as it is written."""
+    flat = FlatModel(graph, as_written=True)
+    with on_one_cpu(weights) as own:
+        given = {**own, **inputs}
+        model = jax.jit(lambda *x: flat.evaluate(dict(zip(given, x, strict=True)), list(inputs)))
+        return list(map(np.asarray, model(*given.values())))
+
+
 def is_key(value: Value) -> bool:
     return bool(jax.numpy.issubdtype(value.aval.dtype, jax.dtypes.prng_key))
 
@@ -173,6 +186,7 @@ def _save_arrays(source: ConversionInput, work: Path) -> None:
         operands = [given[value] for value in source.graph.whole.inputs]
         count_branches(source.graph, counting, jax.jit(counting), operands)
     outputs, of_calls = jax.jit(every_output)(*given.values())
+    outputs = list(source.expected) or outputs
     named = {"input": source.inputs.values(), "output": outputs, "calibration": source.examples}
     named |= {f"layer-{number}": arrays for number, arrays in enumerate(of_calls)}
     for prefix, arrays in named.items():

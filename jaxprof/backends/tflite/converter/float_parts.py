@@ -13,8 +13,10 @@ from jaxprof.errors import RequestError
 from jaxprof.results.profile import LAYOUT_ROW, Case
 
 
-def kept_layers(patterns: Sequence[str], names: Sequence[str]) -> list[int]:
-    """The positions in `names` of the layers that `--keep-float` names.
+def kept_layers(
+    patterns: Sequence[str], names: Sequence[str], flag: str = "--keep-float"
+) -> list[int]:
+    """The positions in `names` of the layers that the option `flag` names.
 
     A pattern is a layer's name or a module's, with * and ? as wildcards.
     """
@@ -25,7 +27,7 @@ def kept_layers(patterns: Sequence[str], names: Sequence[str]) -> list[int]:
             if not found:
                 nearest = difflib.get_close_matches(pattern, dict.fromkeys(names), n=5, cutoff=0)
                 raise RequestError(
-                    f"--keep-float '{pattern}' matches no layer.",
+                    f"{flag} '{pattern}' matches no layer.",
                     f"The nearest are: {', '.join(nearest)}. `jaxprof summary` lists them all.",
                 )
             kept.update(found)

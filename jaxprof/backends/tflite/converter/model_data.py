@@ -6,8 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from jaxprof.backends.tflite.converter.applying_rules import apply_rules
 from jaxprof.backends.tflite.converter.conversion import MODEL, Conversion
-from jaxprof.backends.tflite.converter.convert import USUAL_ERROR, ConversionInput, convert, is_key
+from jaxprof.backends.tflite.converter.convert import (
+    USUAL_ERROR,
+    ConversionInput,
+    convert,
+    is_key,
+    outputs_of,
+)
 from jaxprof.backends.tflite.converter.example_data import (
     DataOrigin,
     ExampleInput,
@@ -36,11 +43,15 @@ def convert_model(
     quantize: str | None,
     calibration: Sequence[Any],
     keep_float: Sequence[str] = (),
+    rules: Sequence[str] = (),
 ) -> Deployable:
     if traced.is_train_step:
         cause = f"{traced.name} takes a gradient, and TFLite only runs a forward pass."
         raise RequestError(cause, "Give the model itself, or use --device cpu or gpu.")
     dropped = list(_dropped_shardings(traced))
+    original = traced
+    if rules:
+        traced = apply_rules(traced, rules)
     names = [layer.name for layer in traced.graph.layers]
     kept = kept_layers(keep_float, names) if quantize else []
     _check_memory(traced.graph)
@@ -56,6 +67,9 @@ def convert_model(
             examples=batches,
             quantize=quantize,
             float_layers=kept,
+            expected=outputs_of(original.graph, load_weights(original, inputs), inputs)
+            if rules
+            else (),
         )
     )
     file = read_model(folder / MODEL)
@@ -70,15 +84,7 @@ def convert_model(
         for t, x in zip(graph.subgraph.inputs, inputs.values(), strict=True)
     ]
     case = replace(case, rows=rows, warnings=warnings, notes=notes)
-    state_outputs = max(len(graph.subgraph.outputs) - traced.output_count, 0)
-    return Deployable(
-        file=file,
-        graph=graph,
-        inputs=fed,
-        case=case,
-        conversion=conversion,
-        state_outputs=state_outputs,
-    )
+    return Deployable(file=file, graph=graph, inputs=fed, case=case, conversion=conversion)
 
 
 def load_weights(traced: TracedModel, inputs: Collection[Value]) -> dict[Value, Any]:

@@ -26,7 +26,8 @@ from jaxprof.backends.tflite.converter.own_errors import own_errors
 from jaxprof.backends.tflite.converter.quantizing import calibrate, quantize
 from jaxprof.backends.tflite.converter.references import OutputErrors, write_references
 from jaxprof.backends.tflite.flatbuffer import model_file
-from jaxprof.backends.tflite.flatbuffer.interpreting import run_once
+from jaxprof.backends.tflite.flatbuffer.interpreting import ops_outside_delegates, run_once
+from jaxprof.backends.tflite.flatbuffer.joining import share_buffers
 from jaxprof.backends.tflite.flatbuffer.model_file import CONVERSIONS, Graph
 from jaxprof.backends.tflite.flatbuffer.op_versions import declare_versions
 from jaxprof.backends.tflite.flatbuffer.writer import write_model
@@ -59,12 +60,16 @@ def main(work: Path, result: Path) -> None:
     graph_edits.add_signature(graph)
 
     final = _quantize(graph, op_map, job, work) if job.quantize else graph
+    share_buffers(final.model)
     write_model(final.model, result / MODEL)
     float_op_of = _pair_ops(final, graph)
     owners = [op_map.owners.get(float_op_of[op]) if op in float_op_of else None for op in final.ops]
     scopes = ["" if call is None else f"{CALL_PREFIX}{call}" for call in owners]
     errors = OutputErrors(final)
-    errors.add(_run_or_exit(result / MODEL, final, scopes, inputs), expected)
+    deployed = _run_or_exit(result / MODEL, final, scopes, inputs)
+    errors.add(deployed, expected)
+    builtin_ops = ops_outside_delegates(deployed, final)
+    del deployed  # It holds a packed copy of the weights.
     layer_errors: dict[int, float] = {}
     if job.quantize:
         twins = {float_op: op for op, float_op in float_op_of.items()}
@@ -94,6 +99,7 @@ def main(work: Path, result: Path) -> None:
         first_unmatched=next((call.layer for call in unmatched if call.varies), None),
         rms_error=errors.largest("rms"),
         own_errors=[layer_errors.get(layer) for layer in layers],
+        builtin_ops=builtin_ops,
     ).save(result)
 
 

@@ -25,8 +25,8 @@ def cut(graph: Graph, ops: Sequence[int], inputs: Sequence[int], outputs: Sequen
         model.subgraphs.append(_subgraph(inner, inner.ops, *ends))
     places = {index: place for place, index in enumerate(called, start=1)}
     for operator in (each for subgraph in model.subgraphs for each in subgraph.operators):
-        operator.builtinOptions = _renumber_calls(operator.builtinOptions, places)
-        operator.builtinOptions2 = _renumber_calls(operator.builtinOptions2, places)
+        operator.builtinOptions = renumber_calls(operator.builtinOptions, places)
+        operator.builtinOptions2 = renumber_calls(operator.builtinOptions2, places)
 
     model.metadata = [copy.copy(m) for m in source.metadata or () if m.name == _KEPT_METADATA]
     kept: dict[int, int] = {}
@@ -119,7 +119,7 @@ def _subgraph(
     return made
 
 
-def _renumber_calls(options: Any, places: dict[int, int]) -> Any:
+def renumber_calls(options: Any, places: dict[int, int]) -> Any:
     """A copy of the options that calls each subgraph at its new place."""
     if options is None:
         return None

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxprof.backends.tflite.flatbuffer.file_rows import running_ops
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph
 
 
@@ -38,3 +39,22 @@ def invoke(interpreter: Any, graph: Graph, inputs: Sequence[Any]) -> None:
     for tensor, array in zip(graph.subgraph.inputs, inputs, strict=True):
         interpreter.set_tensor(tensor, to_input_type(graph, tensor, array))
     interpreter.invoke()
+
+
+def ops_outside_delegates(interpreter: Any, graph: Graph) -> list[int] | None:
+    """The ops that TFLite's own kernels run. None if this runtime does not list its nodes.
+
+    A delegate's node stands for all the ops between its inputs and its outputs.
+    """
+    if not hasattr(interpreter, "_get_ops_details"):
+        return None
+    makers = {tensor: op for op in graph.ops for tensor in graph.writes(op)}
+    delegated: set[int] = set()
+    for node in interpreter._get_ops_details()[len(graph.ops) :]:
+        inputs, waiting = set(map(int, node["inputs"])), list(map(int, node["outputs"]))
+        while waiting:
+            op = makers.get(tensor := waiting.pop())
+            if op is not None and tensor not in inputs and op not in delegated:
+                delegated.add(op)
+                waiting += graph.reads(op)
+    return [op for op in running_ops(graph) if op not in delegated]

@@ -40,6 +40,7 @@ def measured_case(deployable: Deployable, setting: Case, readings: Readings) -> 
         memory_before_bytes=opened.memory_before,
         model_bytes=deployable.file.content.size,
         signature=deployable.signature,
+        quantization=deployable.quantization,
         conversion_error=error if error is not None and math.isfinite(error) else None,
         measuring_ms=round(1000 * (time.monotonic() - readings.start), 3),
     )

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxprof.backends.tflite.converter.conversion import CALL_PREFIX, LayerCall
-from jaxprof.backends.tflite.converter.lowering import gelu, rules
+from jaxprof.backends.tflite.converter.lowering import caches, gelu, rules
 from jaxprof.backends.tflite.converter.lowering.windows import WindowRewriter
 from jaxprof.graph import cost, internals, primitives
 from jaxprof.graph.interpreter import Environment, Interpreter, ScanStep, read, read_all
@@ -28,9 +28,12 @@ class FlatModel(Interpreter):
     """Nested calls are inlined and scans unrolled, or the converter would lose their scopes.
 
     With `as_written`, nothing is rewritten, so that the conversion can be checked against it.
+    `quantize` is the mode that the file will have.
     """
 
-    def __init__(self, graph: LayerGraph, as_written: bool = False) -> None:
+    def __init__(
+        self, graph: LayerGraph, as_written: bool = False, quantize: str | None = None
+    ) -> None:
         super().__init__(graph.constants)
         self._graph, self._rewrites = graph, not as_written
         self._indices = {layer: index for index, layer in enumerate(graph.layers)}
@@ -42,6 +45,10 @@ class FlatModel(Interpreter):
         # made it.
         self._sources: dict[int, tuple[Any, set[int]]] = {}
         self._windows = WindowRewriter()
+        self._rules = [self._windows.rewrite, caches.scatter_as_updates, *rules.RULES]
+        if quantize != "int8":
+            self._rules.insert(0, caches.multiply_in_stored_order)
+        self._tables = _embedding_tables(graph)
         self._gelu_arguments: dict[Op, Value] = {}
         self._cell_counts: set[Op] = set()
         self._random_values: set[Value] = set()
@@ -121,6 +128,8 @@ class FlatModel(Interpreter):
                 return internals.bind_without_mesh(op.equation, operands)
         if self._rewrites and (result := self._rewrite(op, operands)) is not None:
             return [result]
+        if self._rewrites and op.primitive == "dot_general" and self._reads_a_table(op):
+            return self._bind_apart(op, operands)
         # TFLite has no keys, so what is drawn from a key becomes a constant.
         is_random = op.primitive in primitives.RANDOM or bool(self._random_values & set(op.inputs))
         if is_random:
@@ -131,10 +140,20 @@ class FlatModel(Interpreter):
     def _rewrite(self, op: Op, operands: list[Any]) -> Any:
         """The result from the first rule that applies to the operation, or else None."""
         settings = internals.without_shardings(op.equation)
-        for rule in (self._windows.rewrite, *rules.RULES):
+        for rule in self._rules:
             if (result := rule(op.primitive, operands, settings)) is not None:
                 return result
         return None
+
+    def _reads_a_table(self, op: Op) -> bool:
+        is_table = [not self._tables.isdisjoint(value.weights) for value in op.inputs]
+        return any(is_table) and not all(value.weights for value in op.inputs)
+
+    def _bind_apart(self, op: Op, operands: list[Any]) -> list[Any]:
+        """Keeps the converter from folding a scale into a tied table, and so storing it twice."""
+        barrier = jax.lax.optimization_barrier
+        fenced = [x if v.weights else barrier(x) for v, x in zip(op.inputs, operands, strict=True)]
+        return list(map(barrier, internals.bind_without_mesh(op.equation, fenced)))
 
     def run_cond(self, op: Op, operands: list[Any]) -> list[Any]:
         """Runs every branch, and selects the results of the branch that the cond takes.
@@ -172,6 +191,13 @@ class FlatModel(Interpreter):
         """Notes that the calls which made `origins` also made `array`, and returns `array`."""
         self._sources[id(array)] = array, self._made_by(origins)
         return array
+
+
+def _embedding_tables(graph: LayerGraph) -> set[Value]:
+    lookups = (
+        op for op in graph.whole.primitive_ops if op.primitive in ("gather", "dynamic_slice")
+    )
+    return {weight for op in lookups for weight in op.inputs[0].weights}
 
 
 def _constant_folding(is_on: bool) -> AbstractContextManager[Any]:

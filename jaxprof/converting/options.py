@@ -1,0 +1,3 @@
+"""The options of TFLite that `convert` takes, on the command line and in Python."""
+
+EDGE_OPTIONS = ("quantize", "keep_float", "rules", "calibration")
