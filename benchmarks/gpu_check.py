@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 LIMIT_S = 580
-_TEST_FILES = ("xla/test_gpu.py", "job/test_command_buffers.py")
+_TEST_FILES = ("xla/test_gpu.py", "job/test_command_buffers.py", "against/test_on_gpu.py")
 # A machine with a GPU may lack these, and nothing can be installed there.
 _NOT_NEEDED = ("chardet", "msgspec", "platformdirs")
 # A CPU is given longer, since it stands in for the GPU only to find faults.

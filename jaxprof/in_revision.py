@@ -18,7 +18,8 @@ from typing import Any
 from jaxprof.code_owner import Owner, owner_of
 from jaxprof.errors import RequestError
 
-VARIABLE = "JAXPROF_REVISION"  # holds the working tree's folder and the copy's, as JSON
+# Holds, as JSON, the working tree's folder, the copy's, and the names of the revision's packages.
+VARIABLE = "JAXPROF_REVISION"
 # For each audit event that changes files, the positions of its paths.
 _CHANGING = {"os.mkdir": [0], "os.remove": [0], "os.rmdir": [0], "os.rename": [0, 1]}
 _WRITING = os.O_WRONLY | os.O_RDWR
@@ -27,8 +28,9 @@ _OWN = (Owner.JAXPROF, Owner.BUILT_IN_MODEL)
 
 def enter() -> None:
     """Does nothing in a process that is not for another revision."""
-    if folders := os.environ.get(VARIABLE):
-        revision = InRevision(*map(Path, json.loads(folders)))
+    if text := os.environ.get(VARIABLE):
+        tree, copy, *packages = json.loads(text)
+        revision = InRevision(Path(tree), Path(copy), packages)
         sys.path[:] = [str(revision.counterpart(each) or each) for each in sys.path]
         sys.meta_path.insert(0, revision)
         sys.addaudithook(revision.on_event)
@@ -41,9 +43,22 @@ def check_imports(needs_own_code: bool) -> None:
             finder.check(needs_own_code)
 
 
+def lacks(module: str) -> bool:
+    """Whether a module that could not be imported belongs to the project, and not to a library."""
+    return any(isinstance(each, InRevision) and module in each.lacked for each in sys.meta_path)
+
+
+def packages_in(copy: Path, start: Path) -> list[str]:
+    """The packages that the project would install. `start` is the copy's working folder."""
+    homes = (copy, copy / "src", start, start / "src")
+    files = (file for home in homes for file in home.glob("*/__init__.py"))
+    return sorted({file.parent.name for file in files if file.resolve().is_relative_to(copy)})
+
+
 class InRevision:
-    def __init__(self, tree: Path, copy: Path) -> None:
-        self._tree, self._copy, self._start = tree, copy, Path.cwd()
+    def __init__(self, tree: Path, copy: Path, packages: Sequence[str]) -> None:
+        self._tree, self._copy, self._packages = tree, copy, packages
+        self.lacked: set[str] = set()
         self._files_run: set[str] = set()
         self._files_read: set[str] = set()
 
@@ -63,13 +78,24 @@ class InRevision:
             return None
         others = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+        if not spec and self._is_the_projects(name, path):
+            self.lacked.add(name)
         if not (spec and spec.has_location and (own := self.counterpart(str(spec.origin)))):
             return spec
         is_package = spec.submodule_search_locations is not None
         folder = own.parent.parent if is_package else own.parent
         if found := PathFinder.find_spec(name, [str(folder)]):
             return found
+        self.lacked.add(name)
         raise ModuleNotFoundError(f"No module named '{name}' in this revision", name=name)
+
+    def _is_the_projects(self, name: str, path: Sequence[str] | None) -> bool:
+        """Whether a missing module is in a package of the revision, or in the working tree."""
+        folders = [Path(each).resolve() for each in path or sys.path]
+        own = [each.relative_to(self._copy) for each in folders if each.is_relative_to(self._copy)]
+        if path:
+            return bool(own)
+        return PathFinder.find_spec(name, [str(self._tree / each) for each in own]) is not None
 
     def on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "exec":
@@ -144,7 +170,4 @@ class InRevision:
 
     def _installed_copy(self, file: str) -> str | None:
         package = file.rpartition(f"-packages{os.sep}")[2].partition(os.sep)[0]
-        homes = (self._copy, self._copy / "src", self._start, self._start / "src")
-        files = (home / package / "__init__.py" for home in homes if package)
-        is_own = any(x.is_file() and x.resolve().is_relative_to(self._copy) for x in files)
-        return package if is_own else None
+        return package if package in self._packages else None

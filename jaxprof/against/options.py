@@ -6,8 +6,7 @@ from typing import ClassVar
 
 from jaxprof.errors import RequestError
 from jaxprof.options.declaring import Option, given_values, options_of
-from jaxprof.results.user_input import parse_percentage
-from jaxprof.tuning.options import parse_seconds
+from jaxprof.results.user_input import parse_percentage, parse_seconds
 
 DEFAULT_TIME_S = 300.0
 
@@ -41,7 +40,7 @@ class AgainstOptions:
     seconds: float = Option(
         flag="--time",
         metavar="TIME",
-        help="Start no more processes after this long; 5m by default.",
+        help="Stop after this long, with exit code 2 if there is no verdict; 5m by default.",
         parse=partial(parse_seconds, flag="--time"),
     ).default(DEFAULT_TIME_S)
 

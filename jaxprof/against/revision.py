@@ -1,6 +1,7 @@
 """Copies a git revision to a temporary folder. The repository is only read."""
 
 import os
+import stat
 import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,6 +16,8 @@ _SETTINGS = (
     *("core.sparseCheckout=false", "index.sparse=false", "submodule.recurse=false"),
 )
 _SUBMODULE_MODE = "160000"
+_ROOT = "tree"  # the folder that stands for / in a copy
+_FOR_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ def _unknown(name: str, tree: Path) -> RequestError:
 
 def copy_revision(revision: Revision, folder: Path) -> Path:
     """Returns the copy's root. What lies beside the repository lies beside the copy too."""
-    copy = folder.joinpath("tree", *revision.tree.parts[1:])
+    copy = path_in_copy(folder, revision.tree)
     try:
         _copy_commit(revision.tree, revision.commit, copy, folder / "index")
     except subprocess.CalledProcessError as error:
@@ -72,6 +75,29 @@ def copy_revision(revision: Revision, folder: Path) -> Path:
                 if not os.path.lexists(own / each.name):
                     (own / each.name).symlink_to(each)
     return copy
+
+
+def path_in_copy(folder: Path, path: Path) -> Path:
+    return folder.joinpath(_ROOT, *path.parts[1:])
+
+
+def original_path(folder: Path, path: Path) -> Path:
+    """What a path of the copy in `folder` stands for. Any other path stays as it is."""
+    root = folder / _ROOT
+    return Path(os.sep, path.relative_to(root)) if path.is_relative_to(root) else path
+
+
+def copy_permissions(tree: Path, copy: Path) -> None:
+    """git does not know who may read a file, and a private file must not be sent to a host."""
+    for parent, folders, files in os.walk(copy):
+        for path in (Path(parent, name) for name in (*folders, *files)):
+            if path.is_symlink():
+                continue
+            try:
+                others = (tree / path.relative_to(copy)).stat().st_mode & _FOR_OTHERS
+            except OSError:  # Only the revision has it.
+                others = stat.S_IRGRP | stat.S_IROTH
+            path.chmod(path.stat().st_mode & stat.S_IRWXU | others)
 
 
 def _copy_commit(tree: Path, commit: str, copy: Path, index: Path) -> None:

@@ -1,114 +1,145 @@
 """Measures pairs of processes until the verdict is settled, or the time is up."""
 
-import json
-import os
-import tempfile
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
 
-from jaxprof import in_revision
-from jaxprof.against.model_in_revision import request_in_copy
-from jaxprof.against.pair import in_short_turns, one_after_the_other
-from jaxprof.against.revision import Revision, copy_revision
+from jaxprof.against.pair import in_short_turns, one_after_the_other, sharing_of
 from jaxprof.against.settling import unsettled
-from jaxprof.against.side import Side
+from jaxprof.against.side import Side, TimeIsUp
 from jaxprof.analysis.views import View
-from jaxprof.backends.protocol import CaseSpec, Progress
-from jaxprof.comparing.comparison import compare_runs
-from jaxprof.comparing.evidence import FEWEST_PAIRS, TURNS_SETTING
+from jaxprof.backends.protocol import Progress, Sharing
+from jaxprof.comparing.comparison import Comparison, compare_runs
+from jaxprof.comparing.evidence import TURNS_SETTING
 from jaxprof.comparing.gate import Gate
-from jaxprof.errors import RequestError
-from jaxprof.interrupts import postponing_interrupts
-from jaxprof.request import Request
+from jaxprof.errors import JaxprofError, OutOfMemory, RequestError
 from jaxprof.results.pooling import is_same_model, pool_cases
 from jaxprof.results.profile import Case, Profile
+from jaxprof.results.sampling import USUAL_ROUNDS
 from jaxprof.results.store import id_for_now
 from jaxprof.runner.new_run import finish_case
-from jaxprof.runner.plan import plan
 
-WORKING_TREE = "the working tree"
+_NO_ROOM = "This device takes only one process"
+_ALONE_ONCE = "The times alone are from the first pair of processes only."
 
 
 @dataclass(frozen=True)
-class Standing:
-    """What is known after some pairs."""
+class Goal:
+    """When there are enough pairs."""
 
-    runs: list[Profile]  # the revision's and the working tree's
-    pairs: int
-
-
-def takes_short_turns(request: Request) -> bool:
-    return all(map(_has_room_for_two, plan(request)))
+    gate: Gate
+    view: View
+    fewest_pairs: int
+    seconds: float
 
 
-def _has_room_for_two(spec: CaseSpec) -> bool:
-    """A process takes most of a GPU's memory and all of a TPU, and a board has one agent."""
-    if spec.host or spec.device.startswith(("gpu", "tpu")):
-        return False
-    may_find_one = os.environ.get("JAX_PLATFORMS") != "cpu" and spec.device == "auto"
-    return not (may_find_one and any(map(find_spec, ("jax_plugins", "libtpu"))))
+@dataclass(frozen=True)
+class Pair:
+    """What two processes measured."""
+
+    base: Profile  # the revision's
+    new: Profile
+    why_long_turns: str | None = None  # a clause, if each turn was a whole process
 
 
-def measure_against(
-    request: Request, revision: Revision, gate: Gate, view: View, seconds: float, progress: Progress
-) -> Generator[Standing, None, None]:
-    """Yields after each pair, from the fewest on that give a verdict."""
-    start, fewest = time.monotonic(), max(request.measuring.repeat, FEWEST_PAIRS)
-    request = replace(request, measuring=replace(request.measuring, repeat=1))
-    measure_pair = in_short_turns if takes_short_turns(request) else one_after_the_other
-    temporary = tempfile.TemporaryDirectory(prefix="jaxprof-")
-    try:
-        folder = Path(temporary.name).resolve()
-        sides, turns_id = _sides(request, revision, folder), id_for_now()
-        pairs: list[list[Profile]] = []
-        while True:
-            share = max(len(pairs) / (len(pairs) + 1), (time.monotonic() - start) / seconds)
-            progress(f"Measuring pair {len(pairs) + 1}", min(share, 1))
-            order = -1 if len(pairs) % 2 else 1
-            pairs.append(measure_pair(sides[::order], folder)[::order])
-            _check_same_inputs(pairs[-1], revision)
-            if len(pairs) < fewest:
-                continue
-            before, after = zip(*pairs, strict=True)
-            runs = [
-                _pooled(before, revision.label, turns_id),
-                _pooled(after, WORKING_TREE, turns_id),
-            ]
-            comparison = compare_runs(runs, gate, view=view)
-            yield Standing(runs, len(pairs))
-            if not any(unsettled(comparison)) or time.monotonic() - start > seconds:
-                return
-    finally:
-        with postponing_interrupts():
-            temporary.cleanup()
+def measure_pairs(
+    sides: Sequence[Side],
+    goal: Goal,
+    folder: Path,
+    send: Callable[[Pair], None],
+    progress: Progress,
+) -> None:
+    """Raises TimeIsUp if the time ends a pair. `folder` is for temporary files."""
+    deadline = time.monotonic() + goal.seconds
+    device, pairs = _Device(sharing_of(sides[0].request, folder), folder, deadline), list[Pair]()
+    while True:
+        used = 1 - (deadline - time.monotonic()) / goal.seconds
+        progress(f"Measuring pair {len(pairs) + 1}", min(max(1 - 1 / (len(pairs) + 1), used), 1))
+        order = -1 if len(pairs) % 2 else 1
+        base, new = device.measure(sides[::order])[::order]
+        _check_same_inputs(base, new, sides)
+        pairs.append(Pair(base, new, device.why_long_turns))
+        send(pairs[-1])
+        runs = pooled_runs(pairs, [side.name for side in sides])
+        if len(pairs) == 1:
+            sides = _for_later_pairs(sides, runs, goal.view)
+        has_enough = len(pairs) >= goal.fewest_pairs
+        if has_enough and not any(unsettled(compare_runs(runs, goal.gate, view=goal.view))):
+            return
 
 
-def _sides(request: Request, revision: Revision, folder: Path) -> list[Side]:
-    copy, here = copy_revision(revision, folder), Path.cwd()
-    there = copy / here.relative_to(revision.tree)
-    own = request_in_copy(request, revision, copy)
-    there.mkdir(parents=True, exist_ok=True)
-    variables = {in_revision.VARIABLE: json.dumps([str(revision.tree), str(copy)])}
-    return [Side(revision.name, own, there, variables), Side(WORKING_TREE, request, here, {})]
+class _Device:
+    """Measures pairs in short turns, until two processes turn out not to fit."""
+
+    def __init__(self, sharing: Sharing | None, folder: Path, deadline: float) -> None:
+        self._sharing, self._folder, self._deadline = sharing, folder, deadline
+        self.why_long_turns = None if sharing else _NO_ROOM
+
+    def measure(self, sides: Sequence[Side]) -> list[Profile]:
+        if self._sharing and not self.why_long_turns:
+            try:
+                runs = in_short_turns(sides, self._sharing, self._folder, self._deadline)
+                if not (trouble := _trouble_in(runs)):
+                    return runs
+            except OutOfMemory:
+                trouble = "ran out of memory"
+            except JaxprofError as error:
+                # On a full GPU, a library may just fail to start. A real fault will come again.
+                if isinstance(error, TimeIsUp) or not self._sharing.loads_in_turn:
+                    raise
+                trouble = "failed"
+            self.why_long_turns = f"One side {trouble} beside the other"
+        return one_after_the_other(sides, self._folder, self._deadline)
 
 
-def _check_same_inputs(pair: Sequence[Profile], revision: Revision) -> None:
-    for old, new in zip(*(run.cases for run in pair), strict=False):
-        if old.is_built and new.is_built and old.inputs != new.inputs:
+def _trouble_in(runs: Sequence[Profile]) -> str | None:
+    if any(case.out_of_memory for run in runs for case in run.cases):
+        return "ran out of memory"
+    # JAX takes the CPU if a GPU admits only one process.
+    first, second = ([case.device for case in run.cases] for run in runs)
+    return None if first == second else "got another device"
+
+
+def _for_later_pairs(sides: Sequence[Side], runs: Sequence[Profile], view: View) -> list[Side]:
+    """Later pairs leave out what no verdict rests on: power, and mostly the times alone."""
+    measuring = replace(sides[0].request.measuring, energy=False)
+    if measuring.alone and not any(case.out_of_memory for run in runs for case in run.cases):
+        comparison = compare_runs(runs, Gate(), view=view)
+        measuring = replace(measuring, alone=_judges_times_alone(comparison))
+    # A run goes on until it is steady by itself, but here another pair tells more than more rounds.
+    if measuring.runs is None and len(runs[0].cases) == 1:
+        usual = runs[0].cases[0].whole_model.bursts[:USUAL_ROUNDS]
+        measuring = replace(measuring, runs=sum(len(each.samples_ms) for each in usual) or None)
+    return [replace(side, request=replace(side.request, measuring=measuring)) for side in sides]
+
+
+def _judges_times_alone(comparison: Comparison) -> bool:
+    has_parts = any(row.part_of and row.changes[0].matters for row in comparison.rows)
+    return has_parts or not all(all(table.in_model) for table in comparison.tables)
+
+
+def _check_same_inputs(base: Profile, new: Profile, sides: Sequence[Side]) -> None:
+    for before, after in zip(base.cases, new.cases, strict=False):
+        if before.is_built and after.is_built and before.inputs != after.inputs:
             raise RequestError(
-                f"The inputs differ: {', '.join(old.inputs)} in {revision.name}, and "
-                f"{', '.join(new.inputs)} in {WORKING_TREE}.",
+                f"The inputs differ: {', '.join(before.inputs)} in {sides[0].name}, and "
+                f"{', '.join(after.inputs)} in {sides[1].name}.",
                 "Give both the same, with --input, --batch or --size.",
             )
 
 
-def _pooled(runs: Sequence[Profile], name: str, turns_id: str) -> Profile:
+def pooled_runs(pairs: Sequence[Pair], names: Sequence[str]) -> list[Profile]:
+    """The revision's run and the working tree's."""
+    length = "process" if any(pair.why_long_turns for pair in pairs) else "short"
+    settings = {TURNS_SETTING: id_for_now(), "turn_length": length}
+    sides = [pair.base for pair in pairs], [pair.new for pair in pairs]
+    return [_pooled(runs, name, settings) for runs, name in zip(sides, names, strict=True)]
+
+
+def _pooled(runs: Sequence[Profile], name: str, settings: dict[str, str]) -> Profile:
     cases = [_pooled_case(same, name) for same in zip(*(run.cases for run in runs), strict=True)]
-    settings = runs[0].settings | {TURNS_SETTING: turns_id, "revision": name}
-    return replace(runs[0], cases=cases, settings=settings)
+    return replace(runs[0], cases=cases, settings=runs[0].settings | settings | {"revision": name})
 
 
 def _pooled_case(cases: Sequence[Case], name: str) -> Case:
@@ -119,4 +150,7 @@ def _pooled_case(cases: Sequence[Case], name: str) -> Case:
             f"In {name}, the model had different layers in another process.",
             "Make it the same each time that it is built.",
         )
-    return finish_case(pool_cases(cases), None)
+    case = finish_case(pool_cases(cases), None)
+    if cases[0].has_alone and not cases[-1].has_alone:
+        return replace(case, notes=[*case.notes, _ALONE_ONCE])
+    return case

@@ -1,9 +1,10 @@
 """What a back end is given, and what it must do. docs/architecture.md says how to add one."""
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
 from urllib.parse import urlencode
 
 from jaxprof.errors import JaxprofError, RequestError
@@ -18,6 +19,9 @@ from jaxprof.sources.models_of_run import Models
 from jaxprof.workers.places.local import HERE
 from jaxprof.workers.protocol import Address
 from jaxprof.workers.protocol import Progress as Progress
+
+if TYPE_CHECKING:
+    from jaxprof.backends.sustained import Interim
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,16 @@ class Axes:
 
 
 @dataclass(frozen=True)
+class Sharing:
+    """How two processes can use one device, and take short turns on it."""
+
+    variables: Mapping[str, str] = field(default_factory=dict)  # for both processes
+    variables_of_second: Mapping[str, str] = field(default_factory=dict)
+    # Whether loading and compiling use the device too, so that only one process may work at a time.
+    loads_in_turn: bool = False
+
+
+@dataclass(frozen=True)
 class WholeModel:
     """A case's figures, without those of its layers."""
 
@@ -130,6 +144,10 @@ class Backend(Protocol):
         Returns the case as it will really run. Those that come out equal are measured once.
         """
         return spec
+
+    def send_interim_to(self, listener: "Callable[[CaseSpec, Interim], None]") -> None:
+        """Called in a worker, which may be lost. A back end that takes --on then sends its news."""
+        return
 
     def measure(self, spec: CaseSpec, sampling: Sampling, progress: Progress) -> Case:
         """Raises OutOfMemory for a case that is too large, and CutShort to keep a part of one."""
@@ -167,6 +185,9 @@ class Runtime(Protocol):
 
     def axes(self, request: Request, device: str) -> Axes:
         """Raises RequestError for values of the options that the device cannot take."""
+
+    def sharing(self, spec: CaseSpec, scratch: Path) -> Sharing | None:
+        """None if the device takes only one process. `scratch` lasts as long as the processes."""
 
     def start(self, plan: Sequence[CaseSpec], models: Models) -> AbstractContextManager[Backend]:
         """`plan` has the other runtimes' cases too."""

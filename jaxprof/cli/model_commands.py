@@ -85,9 +85,6 @@ def layers(
     if against.against is not None:
         from jaxprof.cli.against_command import layers_against
 
-        measuring.refuse_sustained_run(
-            "--against", "Make a run of each revision, and compare them."
-        )
         return layers_against(request, against, search, view, output, store, not no_save)
     goal = search.for_layers(request, resumes=resumed is not None)
     try:

@@ -30,6 +30,7 @@ class TimeChange:
     high: float | None = None
     matters: bool = False
     matched_by: str | None = None  # name or shape
+    single_high: float | None = None  # `high`, if no other row were judged. It is not exported.
 
 
 @dataclass(frozen=True)

@@ -88,8 +88,9 @@ class PairedPace:
         self, raw: Estimate, series: tuple[Series, Series], tests: int, basis: str, is_whole: bool
     ) -> "Judgement | None":
         """The model has half of the chance of a false alarm, and the rows share the other half."""
-        paired = paired_log_ratio(*series)
-        return judge(paired, 2 if is_whole else 2 * tests, basis) if paired else None
+        if paired := paired_log_ratio(*series):
+            return judge(paired, 2 if is_whole else 2 * tests, basis)
+        return judge(raw, tests, ROUNDS)  # Only one pair has this time, as for a layer alone.
 
 
 def _subtract(series: Series, pace: Series) -> Series:
@@ -191,6 +192,7 @@ class Judgement:
     ratio: float | None = None  # without the machine's part
     low: float | None = None
     high: float | None = None
+    single_high: float | None = None  # `high`, if this were the only test
 
 
 def judge(log_ratio: Estimate, tests: int, basis: str) -> Judgement:
@@ -206,7 +208,7 @@ def judge(log_ratio: Estimate, tests: int, basis: str) -> Judgement:
         verdict = FASTER
     else:
         verdict = SAME if max(high, 1 / low) <= 1 + WIDEST_SAME else NOISY
-    return Judgement(verdict, ratio, low, high)
+    return Judgement(verdict, ratio, low, high, ratio_interval(log_ratio, MARGINS[basis]).high)
 
 
 def beyond_doubt(series: tuple[Series, Series], machine_ratio: float | None) -> Judgement | None:

@@ -154,5 +154,6 @@ class Judge:
             net_ratio=found.ratio,
             low=found.low,
             high=found.high,
+            single_high=found.single_high,
             matters=matters,
         )

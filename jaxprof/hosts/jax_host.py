@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from jaxprof.hosts.packages import Packages
 from jaxprof.hosts.ssh import Ssh
 from jaxprof.hosts.target import Target
 from jaxprof.sources.files.option_paths import ON_HOST, local_path, with_paths
-from jaxprof.sources.files.upload import files_of
+from jaxprof.sources.files.upload import ProjectCopy, files_of, files_with_copy
 from jaxprof.sources.model_spec import ModelSpec
 
 _LONGEST_MESSAGE = 2**29
@@ -30,9 +31,17 @@ _VARIABLES_OF_THE_PROGRAM = (
 
 
 class JaxHost:
-    def __init__(self, target: Target, ssh: Ssh, model: ModelSpec, extra: Sequence[str]) -> None:
+    def __init__(
+        self,
+        target: Target,
+        ssh: Ssh,
+        model: ModelSpec,
+        extra: Sequence[str],
+        copy: ProjectCopy | None = None,
+    ) -> None:
         """Connects, and checks the host's Python. `extra` has further paths to send."""
-        self.target, self._model, self.files = target, model, files_of(model, extra)
+        self.target, self._model, self._copy = target, model, copy
+        self.files = files_with_copy(model, extra, copy) if copy else files_of(model, extra)
         self._contents = {path.as_posix(): File(path) for path in self.files.files}
         self._agent, self._is_fresh = Agent(target, ssh), True
         try:
@@ -57,14 +66,15 @@ class JaxHost:
     def run(
         self,
         entry: str,
-        job_of: Callable[[ModelSpec], Mapping[str, Any]],
+        job_of: Callable[[ModelSpec, ModelSpec | None], Mapping[str, Any]],
         on_message: Callable[[Any], None],
         progress: Callable[[str, float], None],
     ) -> None:
         """Sends jaxprof and the model's files, and calls `entry`, a `module:function`, there.
 
-        `job_of` is given the model with the host's paths. `on_message` is given each JSON message,
-        with this machine's paths again, and raises ValueError for a message that makes no sense.
+        `job_of` is given the model and its copy's, with the host's paths. `on_message` is given
+        each JSON message, with this machine's paths again, and raises ValueError for a message
+        that makes no sense.
 
         Raises AgentFault, and RequestError if the model missed a file that this machine has.
         """
@@ -116,12 +126,16 @@ class JaxHost:
                 except RecursionError:
                     raise ValueError("it is nested too deeply") from None
 
+        model, in_copy = with_paths(self._model, path_on_host), None
+        if self._copy:
+            with chdir(self._copy.folder):
+                in_copy = with_paths(self._copy.model, path_on_host)
         agent.ask(
             "run",
             object,
             (replies.News, on_news),
             entry=f"{missed_files.__name__}:run_and_report",
-            job={**job_of(with_paths(self._model, path_on_host)), "root": root, "entry": entry},
+            job={**job_of(model, in_copy), "root": root, "entry": entry},
             runtimes=runtimes,
             paths=[root + each.as_posix() for each in self.files.roots if self.files.modules],
             folder=root + here if self.files.modules else None,

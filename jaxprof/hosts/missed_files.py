@@ -16,7 +16,7 @@ from typing import Any
 from jaxprof.errors import RequestError, first_few
 from jaxprof.results.file_format.records import decode
 from jaxprof.sources.files.lookups import ROOT_VARIABLE, Lookup, journal_in
-from jaxprof.sources.files.option_paths import ON_HOST, display_path
+from jaxprof.sources.files.option_paths import ON_HOST
 from jaxprof.sources.files.upload import ModelFiles
 
 _LOOKUPS = "lookups"
@@ -71,10 +71,10 @@ def check_report(document: Any, files: ModelFiles, where: str) -> bool:
 def _refusal(missed: Mapping[Path, Lookup], files: ModelFiles, where: str) -> RequestError:
     def describe(path: Path) -> str:
         reason = files.held_back.get(path)
-        return f"{display_path(path)} ({reason.value})" if reason else display_path(path)
+        return f"{files.display(path)} ({reason.value})" if reason else files.display(path)
 
     first, lookup = next(iter(missed.items()))
-    name = shlex.quote(display_path(first))
+    name = shlex.quote(files.display(first))
     if not lookup.is_in_copy:
         fix = f"It looked in the host's own folders, so copy {name} there."
     elif len(missed) > 1:
@@ -83,6 +83,6 @@ def _refusal(missed: Mapping[Path, Lookup], files: ModelFiles, where: str) -> Re
         fix = f"Add --send {name}."
     return RequestError(
         f"On {where}, the model looked for what only this machine has: "
-        f"{first_few(list(map(describe, missed)))}.",
+        f"{first_few(list(dict.fromkeys(map(describe, missed))))}.",
         f"{fix} If the model is the same without it, add --send {ON_HOST}{name}.",
     )

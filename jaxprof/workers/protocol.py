@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import ClassVar, Generic, Self, TypeVar
@@ -10,6 +10,7 @@ from typing import ClassVar, Generic, Self, TypeVar
 from jaxprof.errors import OWN_ENVIRONMENT, JaxprofError, RequestError, RunError
 from jaxprof.options.groups import EdgeOptions, RemoteOptions
 from jaxprof.sources.files.file_states import FilesUsed
+from jaxprof.sources.files.upload import ProjectCopy
 from jaxprof.sources.model_spec import ModelSpec
 
 Reply = TypeVar("Reply")
@@ -27,11 +28,16 @@ class Site:
     """What a running task knows of its place. A place with more to say makes a subclass."""
 
     model: ModelSpec  # with the paths that its files have there
+    model_in_copy: ModelSpec | None = field(default=None, kw_only=True)  # of `Setup.copy`, likewise
 
     @property
     def location(self) -> str | None:
         """The machine's name, for a case's record. None leaves that to the back end."""
         return None
+
+    def path_of(self, path: str) -> Path:
+        """Where the place has what the sender has at this absolute path."""
+        return Path(path)
 
     def check_model(self) -> None:
         """Raises RequestError if the model there is no longer the one that was asked for."""
@@ -157,6 +163,7 @@ class Setup:
     remote: RemoteOptions
     jobs_folder: Path  # for the files of work that is queued
     can_be_resumed: bool  # whether a later command can collect what this one leaves running
+    copy: ProjectCopy | None = None
 
 
 class Address(ABC):
@@ -166,6 +173,8 @@ class Address(ABC):
     HEEDS: ClassVar[frozenset[str]] = frozenset()  # the names of the options that are for it
     # Whether work there can go on after this command, so that the run needs an ID from the start.
     OUTLIVES_COMMAND: ClassVar[bool] = False
+    # Whether files are read where they lie, so that any that are made for it go in `jobs_folder`.
+    SHARES_FILES: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod

@@ -9,19 +9,27 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import pytest
 from support.commands import COMMAND, jaxprof_process, write
 from support.commands import jaxprof as command
 from support.jobs import words
-from support.runs import noisy_run
+from support.repositories import commit, git
+from support.runs import noisy_run, row
 from support.samples import ROOT
 
 import jaxprof
-from jaxprof.against import pair, session
+from jaxprof.against import pair, run, session
 from jaxprof.against.revision import copy_revision, find_revision
 from jaxprof.against.settling import unsettled
+from jaxprof.against.side import TimeIsUp
+from jaxprof.backends.protocol import Sharing
+from jaxprof.backends.xla import runtime
+from jaxprof.comparing import evidence
+from jaxprof.request import parse_request
+from jaxprof.results.timing import Timing
 
 QUICKLY = ("--runs", "5", "--no-alone")
 NET = """
@@ -33,18 +41,6 @@ def net(x):
         return x @ np.load("weights/w.npy")[:, :WIDTH]
 """
 ARGS = ["net.py:net", "--input", "64x256"]
-
-
-def git(*arguments):
-    who = "-c", "user.name=Test", "-c", "user.email=test@example.invalid"
-    return subprocess.run(["git", *who, *arguments], check=True, capture_output=True).stdout
-
-
-def commit(files):
-    for name, text in files.items():
-        write(name, text)
-    git("add", *files)
-    git("commit", "-m", "A change")
 
 
 def contents(folder="."):
@@ -98,9 +94,13 @@ def test_the_guides_command_fails_a_slower_change_in_a_shallow_clone(repository,
 def test_two_tflite_agents_take_turns_and_do_not_wait_for_each_others_lock(repository, monkeypatch):
     write("src/project/sizes.py", "WIDTH = 32\n")
     monkeypatch.syspath_prepend(Path("src").absolute())
-    monkeypatch.setattr(session, "FEWEST_PAIRS", 1)
+    monkeypatch.setattr(run, "FEWEST_PAIRS", 2)
     done = command("layers", *ARGS, "--runs=5", "--device=tflite", "--against=main", "--format=csv")
     assert int(done.rows[-1]["base_flops"]) == 2 * int(done.rows[-1]["flops"])
+    (case,) = jaxprof.load().cases
+    (row,) = (row for row in case.rows if row.layer == "product")
+    assert (row.alone.processes, row.in_model.processes) == (1, 2)
+    assert "from the first pair" in case.notes[-1]
 
 
 SCRIPT = """
@@ -129,7 +129,7 @@ def test_a_scripts_revision_cannot_change_the_files_that_it_shares(repository, m
     write("src/project/sizes.py", "WIDTH = 32\n")
     before = contents()
     monkeypatch.syspath_prepend(Path("src").absolute())
-    monkeypatch.setattr(session, "FEWEST_PAIRS", 1)
+    monkeypatch.setattr(run, "FEWEST_PAIRS", 1)
     script = "--script", str(Path("train.py").absolute())
     done = command("layers", *QUICKLY, "--against=HEAD", "--format=json", *script)
     assert done.code == 0, done.err
@@ -145,7 +145,7 @@ def test_a_scripts_revision_cannot_change_the_files_that_it_shares(repository, m
         (["--against=--all"], "git knows no revision '--all'"),
         (["--fail-above", "5%"], "--fail-above is for --against"),
         (["--against", "main", "--format", "chrome"], "cannot be written as chrome"),
-        (["--against", "main", "--on", "slurm"], "--on does not go with --against"),
+        (["--against", "main", "--on=slurm", "--on=local"], "both sides on one machine"),
     ],
 )
 def test_bad_options_are_refused(repository, arguments, said):
@@ -168,17 +168,27 @@ PLAIN = "import numpy as np\nmake = lambda: (lambda x: x @ x.T, np.ones(({}, 4),
 @pytest.mark.parametrize(
     ("old", "said"),
     [
-        ("import missing", "In main: "),
+        ("import missing", "Install 'missing'"),
+        ("import added", "That revision lacks the project's module 'added'"),
         (PLAIN.format(2), "The inputs differ: 2x4:float32 in main, and 4x4:float32 in the"),
         ("import runpy; make = runpy.run_path('TREE/net.py')['make']", "compared with itself"),
         ("open('TREE/net.py').close()\n" + PLAIN.format(4), "and not the revision's own version"),
         ("import project\n" + PLAIN.format(4), "an installed copy of project"),
     ],
-    ids=["does not load", "other inputs", "runs the working tree", "reads it", "installed"],
+    ids=[
+        "does not load",
+        "lacks a module",
+        "other inputs",
+        "runs the working tree",
+        "reads it",
+        "installed",
+    ],
 )
 def test_a_revision_that_cannot_be_compared_is_refused(repository, monkeypatch, old, said):
     commit({"net.py": old.replace("TREE", str(Path.cwd()))})
     write("net.py", PLAIN.format(4))
+    write("added.py", "")
+    git("add", "added.py")
     write("../site-packages/project/__init__.py", "")
     monkeypatch.syspath_prepend(repository / "site-packages")
     done = command("layers", "net.py:make", "--runs=1", "--no-in-model", "--against", "main")
@@ -234,19 +244,29 @@ def test_a_child_whose_parent_was_killed_before_it_started_ends(tmp_path):
     assert not (tmp_path / "x").exists()
 
 
-def test_the_sides_alternate_and_end_their_rounds_together(tmp_path, monkeypatch):
+@pytest.mark.parametrize("loads_in_turn", [False, True])
+def test_the_sides_alternate_and_end_their_rounds_together(tmp_path, monkeypatch, loads_in_turn):
     """Stand-ins go through the real pipes: one has more turns, and the other wants more rounds."""
     log = tmp_path / "log"
     program = f"""
-import os, sys
+import os, sys, time
 from jaxprof import turns
 name, rounds = sys.argv[1], 0
+
+def load():
+    if {loads_in_turn}:
+        time.sleep(0.2 if (name == "a") == (rounds == 0) else 0)
+        with open({str(log)!r}, "a") as file:
+            file.write(name.upper())
+
+load()
 while not turns.all_are_done(rounds >= (1 if name == "a" else 2)):
     rounds += 1
     for _ in range(3 if name == "a" else 2):
         turns.pass_on()
         with open({str(log)!r}, "a") as file:
             file.write(name)
+load()
 """
 
     class StandIn:
@@ -254,15 +274,19 @@ while not turns.all_are_done(rounds >= (1 if name == "a" else 2)):
             arguments = [sys.executable, "-c", program, side.name]
             environment = os.environ | side.variables
             self.child = subprocess.Popen(arguments, env=environment, stdout=subprocess.PIPE)
-            self.pipe, self.stop, self.result = self.child.stdout, self.stop, lambda: side.name
+            self.result = lambda _: side.name
 
-        def stop(self):
+        def has_ended_before(self, descriptors, _):
+            return wait([*descriptors, self.child.stdout]) == [self.child.stdout]
+
+        def close(self):
             self.child.communicate()
 
     monkeypatch.setattr(pair, "SideProcess", StandIn)
     sides = [pair.Side(name, None, tmp_path, {}) for name in "ab"]
-    assert pair.in_short_turns(sides, tmp_path) == ["a", "b"]
-    assert log.read_text() == "babaa" + "ababa"
+    sharing, loading = Sharing(loads_in_turn=loads_in_turn), "AB" if loads_in_turn else ""
+    assert pair.in_short_turns(sides, sharing, tmp_path, deadline=0) == ["a", "b"]
+    assert log.read_text() == loading + "babaa" + "ababa" + loading[::-1]
 
 
 TIMES = {f"layer{index}": 1.0 for index in range(8)}
@@ -286,11 +310,111 @@ def test_pairing_sees_5_percent_through_a_drift_of_30():
     assert not unchanged.failures and not list(unsettled(unchanged))
 
 
-def test_a_verdict_that_is_not_settled_in_time_exits_with_2(repository, monkeypatch):
-    runs = iter(in_turns(1, noise=0.3) * 3)
-    monkeypatch.setattr(session, "in_short_turns", lambda *_: [next(runs), next(runs)])
+@pytest.mark.parametrize(
+    ("pairs", "said"),
+    [(3, "cannot judge. After 3 pairs"), (2, "Only 2 pairs of processes of the 3")],
+)
+def test_a_verdict_that_is_not_settled_in_time_exits_with_2(repository, monkeypatch, pairs, said):
+    runs = in_turns(1, noise=0.3) * pairs
+
+    def measure_pair(*_):
+        if not runs:
+            raise TimeIsUp("The time was up.")
+        return [runs.pop(0), runs.pop(0)]
+
+    monkeypatch.setattr(session, "in_short_turns", measure_pair)
     monkeypatch.setattr(session, "pool_cases", lambda cases: cases[0])
-    limits = "--fail-above=2%", "--time=0.001s"
-    done = command("layers", *ARGS, "--device=cpu", "--against=main", *limits, "--format=json")
-    assert done.code == 2 and "The gate cannot judge. After 3 pairs" in words(done.err)
-    assert json.loads(done.out)["passed"] is None
+    done = command("layers", *ARGS, "--against=main", "--fail-above=2%", "--format=json")
+    assert done.code == 2 and said in words(done.err)
+    assert json.loads(done.out)["passed"] is None and jaxprof.load("previous").cases
+
+
+def test_time_ends_a_side_that_hangs_while_loading(repository):
+    commit({"net.py": "import time\ntime.sleep(99)"})
+    done = command("layers", *ARGS, "--against=main", "--time=0.5s")
+    assert done.code == 2 and "while the model was being loaded or compiled in main" in words(
+        done.err
+    )
+    assert not list((repository / "temporary").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("device", "platforms", "installed", "expected"),
+    [
+        ("cpu", "", "jax_plugins", "at once"),
+        ("gpu", "", "", "in turn"),
+        ("auto", "", "jax_plugins", "in turn"),
+        ("auto", "cuda,cpu", "jax_plugins libtpu", "in turn"),
+        ("auto", "cpu", "jax_plugins libtpu", "at once"),
+        ("auto", "", "libtpu", None),
+        ("tpu", "", "", None),
+        ("ssh://board", "", "", None),
+    ],
+)
+def test_a_runtime_says_how_its_device_is_shared(
+    monkeypatch, tmp_path, device, platforms, installed, expected
+):
+    monkeypatch.setenv("JAX_PLATFORMS", platforms)
+    monkeypatch.setenv("JAXPROF_CACHE_DIR", "relative")
+    monkeypatch.setattr(runtime, "find_spec", lambda name: name if name in installed else None)
+    found = pair.sharing_of(parse_request("squeezenet", device=device), tmp_path)
+    assert (found and ("in turn" if found.loads_in_turn else "at once")) == expected
+    assert not found or found.variables == {
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "JAXPROF_CACHE_DIR": str(tmp_path / "relative"),
+    }
+
+
+CROWDED = """
+import os
+import jax, numpy as np
+
+def net(x):
+    if os.environ.get("SHARES"):
+        raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+    return x @ np.ones((4, {}), "f")
+"""
+
+
+def test_from_python_sides_that_do_not_fit_together_take_long_turns(
+    repository, monkeypatch, capsys
+):
+    import numpy as np
+
+    commit({"net.py": CROWDED.format(2)})
+    write("net.py", CROWDED.format(8))
+    monkeypatch.setattr(run, "FEWEST_PAIRS", 1)
+    monkeypatch.setattr(runtime, "sharing", lambda *_: Sharing({"SHARES": "1"}))
+    x = np.ones((3, 4), "float32")
+    found = jaxprof.compare(
+        "net.py:net", x, against="main", fail_flops_above="5%", runs=1, in_model=False, save=False
+    )
+    assert "The model has more FLOPs in B" in found.failures[-1]
+    assert found.tables[0].sides[0].profile.settings["turn_length"] == "process"
+    assert "One side ran out of memory beside the other" in words(capsys.readouterr().err)
+    assert not Path("traces").exists()
+
+
+def test_python_refuses_a_live_model_and_options_that_have_no_use(repository):
+    with pytest.raises(jaxprof.JaxprofError, match="a live object cannot be compared"):
+        jaxprof.compare(abs, against="main")
+    with pytest.raises(TypeError, match="'batch'"):
+        jaxprof.compare("latest", batch=2)
+
+
+def test_a_time_that_only_one_pair_has_is_judged_as_between_single_runs():
+    before, after = ({(0, at): ms + at / 1e4 for at in range(5)} for ms in (0, 0.04))
+    raw = evidence.log_ratio_of(before, after)
+    found = evidence.PairedPace().judge(raw, (before, after), 1, evidence.PAIRS, is_whole=False)
+    assert found.verdict == evidence.SAME
+
+
+def test_a_footnote_explains_only_the_marks_of_the_rows_that_are_shown():
+    def fused(run):
+        (case,) = run.cases
+        rows = [*case.rows, row(2, "member", Timing(), fused_into="large")]
+        return replace(run, cases=[replace(case, rows=rows)])
+
+    runs = [fused(noisy_run({"larger": 9.0, "large": 5.0})) for _ in range(2)]
+    found = jaxprof.compare(*runs)
+    assert "+N:" in found.render() and "+N:" not in found.render(sort="time", top=1)

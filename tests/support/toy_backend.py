@@ -27,6 +27,9 @@ class Toy(Backend):
     def axes(self, request, device):
         return Axes(device, device.partition("://")[2] or None)
 
+    def sharing(self, spec, scratch):
+        return None
+
     def start(self, plan, models):
         self._models = models
         return nullcontext(self)

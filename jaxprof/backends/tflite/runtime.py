@@ -13,6 +13,7 @@ from jaxprof.options.groups import EdgeOptions
 from jaxprof.request import Request
 from jaxprof.sources.model_spec import ModelSpec
 from jaxprof.sources.models_of_run import Models
+from jaxprof.sources.notation import LEAST_ERROR
 
 NAME = "tflite"
 INSTALL_EDGE = 'Run: pip install "jaxprof[edge]"'
@@ -23,7 +24,11 @@ _HEEDED = frozenset(
         "quantize",
         "keep_float",
         "rules",
+        "keep_int16",
+        "ranges",
         "calibration",
+        "data",
+        "preprocess",
         "delegate",
         "delegate_args",
     }
@@ -102,11 +107,22 @@ def start(plan: Sequence[CaseSpec], models: Models) -> AbstractContextManager[Ba
     return closing(TFLiteBackend(plan, models))
 
 
+def has_ranges(quantize: str | None, ranges: str) -> bool:
+    """int8 has ranges for its activations, and int4 can clip its weights for the least error."""
+    return quantize == "int8" or (quantize == "int4" and ranges == LEAST_ERROR)
+
+
 def _check_options(edge: EdgeOptions) -> None:
     if edge.calibration and "int8" not in edge.quantize:
         raise RequestError(
             "Only int8 is calibrated.", "Add --quantize int8, or drop --calibration."
         )
+    if edge.keep_int16 and "int8" not in edge.quantize:
+        raise RequestError("--keep-int16 is for an int8 model.", "Add --quantize int8.")
+    if edge.ranges and not any(has_ranges(mode, edge.ranges) for mode in edge.quantize):
+        raise RequestError(f"--ranges {edge.ranges} is for an int8 model.", "Add --quantize int8.")
+    if edge.preprocess is not None and not (edge.data or edge.calibration):
+        raise RequestError("--preprocess is for pictures.", "Give their folder with --data.")
     if edge.delegate_args and not edge.delegate:
         raise RequestError("--delegate-arg is for a delegate.", "Name it with --delegate PATH.")
     if edge.delegate is not None and not edge.delegate.strip():

@@ -1,10 +1,14 @@
 """Plans the cases that run on JAX's own devices."""
 
+import os
 import re
 from collections.abc import Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
+from pathlib import Path
 
-from jaxprof.backends.protocol import Axes, Backend, CaseSpec
+from jaxprof.backends.protocol import Axes, Backend, CaseSpec, Sharing
+from jaxprof.cache_folder import cache_folder
 from jaxprof.errors import RequestError
 from jaxprof.options.declaring import Option
 from jaxprof.request import Request
@@ -32,7 +36,7 @@ def label_of(device: str) -> str | None:
 
 
 def heeds(device: str) -> Set[str]:
-    return _HEEDED
+    return _HEEDED | {"rate", "duration"}
 
 
 def refusal(name: str, option: Option) -> RequestError | None:
@@ -56,6 +60,30 @@ def axes(request: Request, device: str) -> Axes:
         threads=request.measuring.threads or (None,),
         data_parallel=request.measuring.data_parallel or (None,),
     )
+
+
+def sharing(spec: CaseSpec, scratch: Path) -> Sharing | None:
+    """A process takes all of a TPU, and by default three quarters of a GPU's memory.
+
+    A GPU's autotuner times kernels while compiling, and JAX keeps its choices in the compilation
+    cache. So the process that compiles second gets the first's kernels for the same layers.
+    """
+    if _may_use(spec, "tpu", "libtpu"):
+        return None
+    cache = cache_folder(NAME)
+    variables = {
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "JAXPROF_CACHE_DIR": str(cache.parent if cache else scratch),
+    }
+    return Sharing(variables, loads_in_turn=_may_use(spec, "gpu", "jax_plugins"))
+
+
+def _may_use(spec: CaseSpec, platform: str, package: str) -> bool:
+    """JAX is not started, so `auto` may be any platform whose package is installed."""
+    if spec.device != "auto":
+        return spec.device.startswith(platform)
+    allowed = re.sub("cuda|rocm", "gpu", os.environ.get("JAX_PLATFORMS", "").lower()) or platform
+    return platform in allowed and not spec.model.cpu_devices and find_spec(package) is not None
 
 
 def start(plan: Sequence[CaseSpec], models: Models) -> AbstractContextManager[Backend]:

@@ -102,7 +102,7 @@ def _layers(side: Side) -> list[Row]:
     return [row for row in side.case.rows if row.is_layer and not is_copy(row, side.case)]
 
 
-def notes(table: Table) -> Iterator[str]:
+def notes(table: Table, shown: Sequence[ComparedRow]) -> Iterator[str]:
     for at, side in enumerate(table.sides[1:]):
         found, letter, drift = table.matches[at], side.letter, table.machine_ratios[at]
         if found.by_shape:
@@ -124,11 +124,11 @@ def notes(table: Table) -> Iterator[str]:
         yield (
             "Net is the ratio after correcting for changes in the machine's speed. Verdicts use it."
         )
-    if any(row.members for row in table.rows):
+    if any(row.members for row in shown):
         yield "+N: the row holds N more layers, which share a kernel or a loop with it in a run."
-    if any(row.estimated for row in table.rows):
+    if any(row.estimated for row in shown):
         yield f"{ESTIMATE_MARK} An estimate: a share of a time that was measured for several rows."
-    if any(row.part_of for row in table.rows):
+    if any(row.part_of for row in shown):
         yield (
             "(alone): a matmul or convolution of such a row, compared by its time when run "
             "alone. Totals leave it out."

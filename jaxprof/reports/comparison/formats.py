@@ -71,7 +71,7 @@ def _records(number: int, table: Table, rows: list[ComparedRow]) -> Iterator[dic
                 "layer": row.layer,
                 "base_ms": row.times_ms[0],
                 "ms": row.times_ms[at + 1],
-                **vars(row.changes[at]),
+                **{name: x for name, x in vars(row.changes[at]).items() if name != "single_high"},
                 "other_names": row.other_names,
                 "members": row.members,
                 "part_of": row.part_of,
@@ -119,9 +119,10 @@ def _markdown(
     blocks += ["".join(f"- {markdown_text(text)}\n" for text in (*gate, *doubts_of(comparison)))]
     for table, rows in shown:
         first = rows if is_cut else rows[:_OPEN_ROWS]
-        blocks.append(render_markdown(comparison_sheet(table, first, is_narrow=False)))
         most_folded = _FOLDED_ROWS // len(shown) // len(table.matches)
-        if rest := rows[len(first) : len(first) + most_folded]:
+        rest = rows[len(first) : len(first) + most_folded]
+        blocks.append(render_markdown(comparison_sheet(table, first, False, folded=rest)))
+        if rest:
             sheet = comparison_sheet(table, rest, is_narrow=False)
             folded = render_markdown(
                 replace(sheet, title="", header=[], lead=[], totals=[], notes=[])

@@ -50,7 +50,10 @@ def select_rows(table: Table, sort: str, top: int | None) -> list[ComparedRow]:
     return [row for row in table.rows if id(row) in kept] if sort == "order" else ranked
 
 
-def comparison_sheet(table: Table, rows: Sequence[ComparedRow], is_narrow: bool) -> Sheet:
+def comparison_sheet(
+    table: Table, rows: Sequence[ComparedRow], is_narrow: bool, folded: Sequence[ComparedRow] = ()
+) -> Sheet:
+    """The notes explain the marks of `rows`, and of the `folded` rows that are shown below."""
     columns = [Column("Layer", list(map(_name, rows)), wraps=True, is_key=True)]
     if any(row.direction != FORWARD for row in table.rows):
         passes = ["-" if row.layer in OVERHEAD_ROWS else row.direction for row in rows]
@@ -75,7 +78,7 @@ def comparison_sheet(table: Table, rows: Sequence[ComparedRow], is_narrow: bool)
         totals=list(comparison_footer.totals(table)),
         notes=[
             *shown_of(len(rows), len(table.rows)),
-            *map(Note, dict.fromkeys(comparison_footer.notes(table))),
+            *map(Note, dict.fromkeys(comparison_footer.notes(table, [*rows, *folded]))),
         ],
     )
 

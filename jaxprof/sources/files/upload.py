@@ -5,7 +5,7 @@ jaxprof finds in the source, in an argument or inside a folder must pass a `Priv
 """
 
 import glob
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -19,6 +19,7 @@ from jaxprof.sources.files.option_paths import (
     ON_HOST,
     absolute,
     argument_paths,
+    display_path,
     files_at,
     given_paths,
 )
@@ -38,6 +39,11 @@ class ModelFiles:
     held_back: dict[Path, Reason] = field(default_factory=dict)
     folders: list[Path] = field(default_factory=list)  # in the folders of `data`, even if empty
     done_without: list[Path] = field(default_factory=list)  # named by --send host:PATH
+    # For a file in a copy of the project: the path that the user knows it by.
+    original: Callable[[Path], Path] = Path
+
+    def display(self, path: Path) -> str:
+        return display_path(self.original(path))
 
     @property
     def files(self) -> list[Path]:
@@ -60,8 +66,17 @@ class ModelFiles:
             if lookup.is_in_copy:
                 if path not in self.copied:
                     yield path
-            elif _is_in_any(path, project):
+            elif _is_in_any(self.original(path), project):
                 yield path
+
+
+@dataclass(frozen=True)
+class ProjectCopy:
+    """Another version of the model's project, which goes to a place beside the model."""
+
+    model: ModelSpec  # which holds only plain values
+    folder: Path  # that its relative paths start from
+    list_files: Callable[[], ModelFiles]  # called only for a place that cannot see them
 
 
 def _is_in_any(path: Path, folders: Iterable[Path]) -> bool:
@@ -77,10 +92,12 @@ def _is_pythons_own(path: Path) -> bool:
     )
 
 
-def files_of(model: ModelSpec, extra: Sequence[str] = ()) -> ModelFiles:
-    """`extra` has the files and folders of --send."""
+def files_of(
+    model: ModelSpec, extra: Sequence[str] = (), original: Callable[[Path], Path] = Path
+) -> ModelFiles:
+    """`extra` has the files and folders of --send. `original` is for a copy of the project."""
     project = project_of(model)
-    found = ModelFiles(project.roots)
+    found = ModelFiles(project.roots, original=original)
     try:
         for text in extra:
             if text.startswith(ON_HOST):
@@ -102,6 +119,30 @@ def files_of(model: ModelSpec, extra: Sequence[str] = ()) -> ModelFiles:
     return found
 
 
+def files_with_copy(model: ModelSpec, extra: Sequence[str], copy: ProjectCopy) -> ModelFiles:
+    """The model's files and the copy's. --send may name a file that only the copy has."""
+    theirs = copy.list_files()
+    in_copy = set(map(theirs.original, theirs.data))
+    own = files_of(
+        model, [x for x in extra if exists(x) or absolute(expand_user(x)) not in in_copy]
+    )
+    return ModelFiles(
+        # Imports start from the originals, and a process in the copy is led from there to its own.
+        list(dict.fromkeys([*own.roots, *map(theirs.original, theirs.roots)])),
+        [*own.modules, *theirs.modules],
+        own.data | theirs.data,
+        own.held_back | theirs.held_back,
+        [*own.folders, *theirs.folders, copy.folder],
+        [*own.done_without, *theirs.done_without],
+        theirs.original,
+    )
+
+
+def _with_originals(found: ModelFiles, *folders: Path) -> list[Path]:
+    """A link from a copy of the project to the original does not lead out of the project."""
+    return [*folders, *map(found.original, folders)]
+
+
 def _add_named(found: ModelFiles, path: Path, is_checkpoint: bool) -> None:
     if not path.is_dir():
         found.data[path] = [path]
@@ -109,7 +150,7 @@ def _add_named(found: ModelFiles, path: Path, is_checkpoint: bool) -> None:
     if Path.home().resolve().is_relative_to(path.resolve()):
         cause = f"{path} holds your whole home folder, so it is not sent."
         raise RequestError(cause, "Name the files or folders in it that the model needs.")
-    roots = [*found.roots, Path.cwd(), path]
+    roots = _with_originals(found, *found.roots, Path.cwd(), path)
     if is_checkpoint:
         # In Hugging Face's cache, each file of a checkpoint is a link into one folder of blobs.
         metadata = (path / "_METADATA").resolve()
@@ -146,7 +187,7 @@ def _add_discovered(found: ModelFiles, project: Project, model: ModelSpec) -> No
     allowed = {file.resolve() for file in found.files}
     if project.model_file:
         allowed.add(project.model_file.resolve())
-    roots = [*project.roots, Path.cwd()]
+    roots = _with_originals(found, *project.roots, Path.cwd())
     # Under a umask of 077 the model's own file is private, and then a mode singles out no file.
     readers = readers_of(project.model_file) if project.model_file else Readers.GROUP
     for_code = PrivacyFilter(roots, readers)

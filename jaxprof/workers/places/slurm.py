@@ -46,6 +46,7 @@ class SlurmAddress(Address):
     FORMS = ("slurm", "slurm:PARTITION")
     HEEDS = frozenset({"remote_python", "sbatch"})
     OUTLIVES_COMMAND = True
+    SHARES_FILES = True
 
     partition: str | None = None  # or several, with commas
 
@@ -88,7 +89,8 @@ class Cluster(Place):
             return folder.absolute()
 
         model = replace(make_portable(setup.model, shared_folder), records_files=True)
-        self._site = _NodeSite(model, submission_of(model))
+        in_copy = setup.copy.model if setup.copy else None
+        self._site = _NodeSite(model, submission_of(model), model_in_copy=in_copy)
 
     def stop(self) -> None:
         """When the terminal closes, the jobs go on if --resume can collect them."""

@@ -17,7 +17,7 @@ from jaxprof.hosts.target import Target
 from jaxprof.reports.terminal.messages import say
 from jaxprof.results.user_input import expand_user
 from jaxprof.sources.files.file_states import FileState, FilesUsed, state_of
-from jaxprof.sources.files.option_paths import ON_HOST, display_path, given_files
+from jaxprof.sources.files.option_paths import ON_HOST, given_files
 from jaxprof.sources.files.upload import ModelFiles
 from jaxprof.sources.model_spec import ModelSpec
 from jaxprof.workers.portable_model import make_portable
@@ -80,7 +80,7 @@ class SshHost(Place):
         ssh = Ssh(expand_user(config) if config else None, python, "--remote-python")
         model = make_portable(setup.model, folder_for_this_process)
         self._target, self._stopped = target, threading.Event()
-        self._host = JaxHost(target, ssh, model, setup.remote.send)
+        self._host = JaxHost(target, ssh, model, setup.remote.send, setup.copy)
         _say_what_is_sent(self._host.files, target.label)
 
     def stop(self) -> None:
@@ -124,8 +124,8 @@ class SshHost(Place):
         """The agent is waited for in a thread, so that each reply is handed on at once."""
         news: queue.Queue[Reply | Failure | Finished | Exception | None] = queue.Queue()
 
-        def job_of(model: ModelSpec) -> dict[str, str]:
-            pickled = pickle.dumps((task, model, self._target.host), _PICKLE_PROTOCOL)
+        def job_of(model: ModelSpec, in_copy: ModelSpec | None) -> dict[str, str]:
+            pickled = pickle.dumps((task, model, in_copy, self._target.host), _PICKLE_PROTOCOL)
             return {"task": base64.b64encode(pickled).decode()}
 
         def on_message(document: Any) -> None:
@@ -182,16 +182,17 @@ class SshHost(Place):
 
 def _say_what_is_sent(files: ModelFiles, where: str) -> None:
     def listing(names: list[str]) -> str:
+        names = list(dict.fromkeys(names))
         more = len(names) - _MOST_LISTED
         return ", ".join(names[:_MOST_LISTED]) + (f" and {more:,} more" if more > 0 else "")
 
     def describe(path: Path, inside: list[Path]) -> str:
         count = "" if inside == [path] else f" ({plural(len(inside), 'file')})"
-        return display_path(path) + count
+        return files.display(path) + count
 
     if sent := [describe(path, inside) for path, inside in files.data.items()]:
         say("note", f"Sending to {where}: {listing(sent)}.")
-    if held := [f"{display_path(path)} ({why.value})" for path, why in files.held_back.items()]:
+    if held := [f"{files.display(x)} ({why.value})" for x, why in files.held_back.items()]:
         advice = "If the model needs one of these, name it with --send."
         say("note", f"Held back from {where}: {listing(held)}.", advice)
 
@@ -205,6 +206,9 @@ class _HostSite(Site):
     def location(self) -> str:
         return self.host
 
+    def path_of(self, path: str) -> Path:
+        return Path(self.root + path)
+
     def files_for_sender(self, used: FilesUsed) -> FilesUsed:
         # The sender knows its inputs and weights, some of which it wrote only to send them.
         given = {str(file) for file in given_files(self.model) if file.is_relative_to(self.root)}
@@ -213,5 +217,5 @@ class _HostSite(Site):
 
 def run_task(job: Mapping[str, Any], write: Callable[[str], None], progress: Progress) -> None:
     """On the host, inside the agent. The host trusts this machine, which sent it all its code."""
-    task, model, host = pickle.loads(base64.b64decode(job["task"]))
-    serve(task, _HostSite(model, host, job["root"]), write, progress)
+    task, model, in_copy, host = pickle.loads(base64.b64decode(job["task"]))
+    serve(task, _HostSite(model, host, job["root"], model_in_copy=in_copy), write, progress)
