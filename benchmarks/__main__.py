@@ -29,6 +29,7 @@ from benchmarks.jobs import job_costs, job_shares, own_share, planted_job, step_
 from benchmarks.large_traces import large_traces
 from benchmarks.largest import largest_batch
 from benchmarks.long_calls import long_call
+from benchmarks.on_data import many_pictures, shipped_resnet
 from benchmarks.on_gpu import GpuCase, on_gpu
 from benchmarks.on_tflite import agent_memory, second_run, tflite_conversions, tflite_sums
 from benchmarks.peers import Peer, peers
@@ -39,7 +40,9 @@ from benchmarks.row_sums import row_sums, tflite_alone
 from benchmarks.scaling import scaling
 from benchmarks.script_steps import script_step, tuned_script
 from benchmarks.sharding import more_devices, planted_resharding, sharded_steps
+from benchmarks.shipped_files import distilgpt2_dynamic, minilm_dynamic
 from benchmarks.slowdowns import slower_layer, slower_loader, unchanged_jobs
+from benchmarks.sustained import sustained
 from benchmarks.tflite_in_model import tflite_in_model, tflite_planted, tflite_second_column
 from benchmarks.tune_peers import PeerGain, against_enzyme, against_tflite
 from benchmarks.tune_speed import tune_backward, tune_decoding, tune_networks, tune_slow_models
@@ -92,8 +95,11 @@ BENCHMARKS: dict[str, Callable[..., Iterator[Figure | Peer | JobPeer | PeerGain 
         tflite_sums,
         tflite_alone,
         tflite_conversions,
+        minilm_dynamic,
+        distilgpt2_dynamic,
         second_run,
         agent_memory,
+        sustained,
         tune_slow_models,
         tune_networks,
         tune_backward,
@@ -102,6 +108,8 @@ BENCHMARKS: dict[str, Callable[..., Iterator[Figure | Peer | JobPeer | PeerGain 
         against_tflite,
         tune_false_alarms,
         tune_outlier,
+        shipped_resnet,
+        many_pictures,
         peak_buffers,
         second_run_on_a_host,
         two_nodes,

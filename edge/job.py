@@ -14,6 +14,7 @@ from . import memory
 from .caches import Caches
 from .counters import Counter
 from .deviation import deviation
+from .pacing import OnWindow, Pacer
 from .plan_files import PlanFiles
 from .power import Meter
 from .runtime import Runtime
@@ -79,6 +80,13 @@ class Job:
             "errors": list(self._errors(outputs).values()),
             "outputs": list(map(_sample_values, outputs.values())),
         }
+
+    def sustain(self, pacer: Pacer, pace: Message, on_window: OnWindow) -> None:
+        with _blame(FaultKind.MODEL):
+            model = self._load(self._whole)
+            model.invoke()
+            warm_up(model.invoke, pace)
+            pacer.run(model.invoke, on_window)
 
     def survey(self, with_kernels: bool, send: Send) -> None:
         """Asks the GPU about each slice, while the CPU gives them their inputs."""

@@ -5,7 +5,7 @@ import os
 import resource
 import sys
 from contextlib import suppress
-from typing import Iterator, Optional
+from typing import Iterator, Optional, Tuple
 
 from . import sensors
 
@@ -20,7 +20,7 @@ _CGROUP_FILES = {
 def available(with_swap: bool = True) -> Optional[int]:
     """The least that the machine, this process's container and its own limit leave."""
     free, swap = (sensors.table_entry("/proc/meminfo", n) for n in ("MemAvailable", "SwapFree"))
-    rooms = list(_left_by_cgroups())
+    rooms = [left for _, left in _cgroups()]
     if free is not None:
         if with_swap and swap:
             free += swap
@@ -31,8 +31,19 @@ def available(with_swap: bool = True) -> Optional[int]:
     return max(min(rooms), 0) if rooms else None
 
 
-def _left_by_cgroups() -> Iterator[int]:
-    """Each group's limit holds for the groups below it. Cached files give way, so count as free."""
+def total() -> Optional[int]:
+    """The machine's memory, or the limit of this process's container if that is lower."""
+    kilobytes = sensors.table_entry("/proc/meminfo", "MemTotal")
+    if kilobytes is None:
+        return None
+    return min([1024 * kilobytes, *(limit for limit, _ in _cgroups())])
+
+
+def _cgroups() -> Iterator[Tuple[int, int]]:
+    """The limit of each group that this process is in or below, and what is left of it.
+
+    Cached files give way, so count as free.
+    """
     for line in (sensors.text(_OWN_CGROUPS) or "").splitlines():
         _, controllers, path = (line + "::").split(":")[:3]
         if controllers not in _CGROUP_FILES:
@@ -45,7 +56,7 @@ def _left_by_cgroups() -> Iterator[int]:
             if limit is not None and used is not None:
                 names = (f"{prefix}inactive_file", f"{prefix}active_file")
                 cached = [sensors.table_entry(f"{folder}/memory.stat", n) or 0 for n in names]
-                yield limit - used + sum(cached)
+                yield limit, limit - used + sum(cached)
 
 
 def _status_bytes(name: str) -> Optional[int]:

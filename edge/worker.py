@@ -74,6 +74,8 @@ class _Worker:
             "meter": {"source": meter.source, "lag_s": meter.lag_s} if meter else None,
             "has_unreadable_sensors": not self._meter and power.has_unreadable_sensors(),
             "no_meter": no_meter,
+            "memory_total": memory.total(),
+            "memory_free": memory.available(with_swap=False),
         }
 
     def do_resources(self) -> Message:
@@ -154,6 +156,25 @@ class _Worker:
     def do_whole(self, with_outputs: bool, **pace: Any) -> Message:
         assert self._job
         return self._job.whole(pace, with_outputs)
+
+    def do_sustain(self, reads_power: bool, pace: Message, **schedule: Any) -> bool:
+        """Returns whether the sensors were read."""
+        from . import monitor
+        from .pacing import Pacer
+
+        assert self._job
+        pacer = Pacer(**schedule)
+        # Before the model is loaded: after a fork, the first write to each page is slow.
+        with monitor.forked(schedule["window_s"], reads_power) as sensors:
+
+            def send_window(window: Message, slack_s: float) -> None:
+                readings = sensors.take(pacer.origin) if sensors else []
+                self.send({"window": window, "readings": readings})
+
+            if sensors:
+                sensors.wait_for_first()
+            self._job.sustain(pacer, pace, send_window)
+        return sensors is not None
 
     def do_power(self, slices: List[int]) -> None:
         assert self._job and self._meter

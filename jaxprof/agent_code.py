@@ -6,10 +6,10 @@ They are installed as `jaxprof.edge`, but a type checker finds them where they l
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["counters", "deviation", "identity", "memory", "wire"]
+__all__ = ["counters", "deviation", "identity", "memory", "monitor", "pacing", "wire"]
 
 if TYPE_CHECKING:
-    from edge import counters, deviation, identity, memory, wire
+    from edge import counters, deviation, identity, memory, monitor, pacing, wire
 else:
 
     def __getattr__(name: str) -> object:

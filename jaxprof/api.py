@@ -60,7 +60,11 @@ def profile(
     keep_float: str | Sequence[str] | None = None,
     rules: str | Sequence[str] | None = None,
     accelerator: str | Sequence[str] | None = None,
+    keep_int16: str | Sequence[str] | None = None,
+    ranges: str | None = None,
     calibration: Any = None,
+    data: Any = None,
+    preprocess: Any = None,
     delegate: str | os.PathLike[str] | None = None,
     delegate_args: Mapping[str, Any] | None = None,
     ssh_config: str | os.PathLike[str] | None = None,
@@ -113,7 +117,12 @@ def profile(
         keep_float: Layers, modules or patterns such as "block*/conv1", which are not quantised.
         rules: Those of `tune` to apply before converting: "one_hot_gather", or "phases:LAYER".
         accelerator: "cpu" or "gpu".
-        calibration: Examples for int8: an array or a .npy file, or a list with one for each input.
+        keep_int16: As `keep_float`, for the layers that get 16-bit activations in an int8 model.
+        ranges: How int8's ranges are found: "min-max", "percentile" or "least-error".
+        calibration: Examples for int8, in any form of `data`. By default, a sample of `data`.
+        data: Examples to judge the model on, which gives each case a `quality`: a folder of
+            pictures, a .npy or .npz file, an array, a dict of arrays, or a list by input.
+        preprocess: A function from a PIL image to one example, or its "file.py:name".
         delegate: An external delegate's library, by its path on the device.
         delegate_args: Its options.
         ssh_config: A file for ssh to read in place of ~/.ssh/config.
@@ -221,6 +230,7 @@ def tune(
     model: Any,
     *inputs: Any,
     max_error: float | str | None = None,
+    min_agreement: float | str | None = None,
     max_memory: int | str | None = None,
     time: float | str | None = None,
     emit: str | os.PathLike[str] | None = None,
@@ -237,9 +247,11 @@ def tune(
         model: As `profile` takes it.
         *inputs: Likewise.
         max_error: The largest error to allow, such as 0.01 or "1%". By default, only rounding.
+        min_agreement: On TFLite, the least share of `data` whose top class must stay the float
+            model's, such as "99%". The result's `model_file` is the fastest file that meets it.
         max_memory: Bytes, or a size such as "16GB".
         time: The limit for the experiments: seconds, or a time such as "5m".
-        emit: A file for the best change, as a module that needs no jaxprof.
+        emit: A file for the best change, as a module that needs no jaxprof, or a .tflite file.
         logdir: Where the original and the best are saved as runs.
         save: Whether they are saved.
         **options: Those of `profile`, with one value each. A search cannot be resumed.
@@ -256,7 +268,7 @@ def tune(
     from jaxprof.tuning import run
 
     check_keywords("tune", options, _KEYWORDS)
-    limits = Limits.of(max_error, max_memory, time)
+    limits = Limits.of(max_error, max_memory, time, min_agreement)
     request = parse_request(as_model(model), *inputs, **options)
     with interruptible():
         result = run.tune(request, limits, RunStore(logdir), save, Path(emit) if emit else None)

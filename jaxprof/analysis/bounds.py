@@ -32,13 +32,18 @@ def _chip_of_run(text: str, store: RunStore) -> Chip:
         raise RequestError(f"{text} has several devices.", f"Choose one, as in {text}@0.")
     first, all_peaks = cases[0], [case.peaks for case in cases if case.peaks]
     rates = {dtype: rate for peaks in all_peaks for dtype, rate in peaks.flops_per_s.items()}
-    known = chip_of(first.device_name)
-    return Chip(
+    known, recorded = chip_of(first.device_name), first.device_memory
+    chip = Chip(
         first.device_name or first.device or "that device",
         f"the peaks of run {run.id or text}",
         replace(max(all_peaks, key=lambda peaks: len(peaks.bandwidths)), flops_per_s=rates),
         known.memory_bytes if known else None,
         known.memory_fraction if known else None,
+    )
+    if not recorded or (known and first.is_on_gpu):  # JAX's part of a GPU goes by today's settings.
+        return chip
+    return replace(
+        chip, memory_bytes=recorded.total, memory_fraction=None, recorded_usable=recorded.usable
     )
 
 

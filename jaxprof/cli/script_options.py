@@ -11,9 +11,8 @@ from typer.core import TyperCommand
 from jaxprof.errors import RequestError, did_you_mean
 from jaxprof.options import values
 from jaxprof.options.declaring import Option
-from jaxprof.results.user_input import exists, expand_user
+from jaxprof.results.user_input import exists, expand_user, parse_seconds
 from jaxprof.sources.script_step import DEFAULT_WAIT_S, ScriptStep
-from jaxprof.tuning.options import parse_seconds
 
 _SCRIPTS_OWN = "--script-arguments"
 _EXAMPLE = "--script train.py -- --lr 3e-4"

@@ -28,19 +28,25 @@ _ABOUT_THE_MODEL = (
     "training-mode",
     "random-quantization",
     "calibrated-on-input",
+    "damaged-pictures",
+    "one-class",
 )
 
 
 def tune(
     model: options.OptionalModel = None,
     max_error: options.MaxError = None,
+    min_agreement: options.MinAgreement = None,
     max_memory: options.MaxMemory = None,
     time: options.Time = None,
     *,
     script: ScriptOptions,
     model_options: ModelOptions,
     measuring: Annotated[
-        MeasuringOptions, Taking(help={"repeat": "Confirm the best in N fresh processes."})
+        MeasuringOptions,
+        Taking(
+            without=["rate", "duration"], help={"repeat": "Confirm the best in N fresh processes."}
+        ),
     ],
     edge: EdgeOptions,
     remote: RemoteOptions,
@@ -59,7 +65,9 @@ def tune(
     from jaxprof.request import make_request
 
     check_count("top", top)
-    limits, output = Limits.of(max_error, max_memory, time), Output(format, file)
+    if file and file.suffix == ".tflite" and not emit:  # As for `convert`, and never the table.
+        emit, file = file, None
+    limits, output = Limits.of(max_error, max_memory, time, min_agreement), Output(format, file)
     request = make_request(
         script.target(model),
         model_options=model_options,
@@ -81,7 +89,7 @@ def tune(
         if warning.code in _ABOUT_THE_MODEL:
             say("warning", warning.message, warning.advice)
     if result.emit_failure:
-        raise RunError(result.emit_failure, "The output has the code in its place.")
+        raise RunError(result.emit_failure, "The output says how to get it all the same.")
     if emit and not result.is_emitted:
         why = "the diff is the whole change" if result.best else "no change is recommended"
         say("note", f"{emit} was not written, since {why}.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from jaxprof.analysis.views import View
 from jaxprof.comparing.changes import ComparedRow, Table
 from jaxprof.comparing.flops_gate import MoreFlops, more_flops
-from jaxprof.comparing.gate import Breach, Gate
+from jaxprof.comparing.gate import Breach, Gate, budgeted_ms
 from jaxprof.comparing.job_steps import STEP, with_starts_of_jobs, with_steps
 from jaxprof.comparing.pairing import Pairing, Side, pair_cases, with_comparable_cases
 from jaxprof.comparing.recompiles import NewRecompile, new_recompiles
@@ -102,7 +102,7 @@ def _find_breaches(
         raise RequestError(cause, "Choose cases that were measured, as in latest@batch=1.")
 
     breaches += [
-        Breach(side, after_ms=side.case.whole_model.typical_ms)
+        Breach(side, after_ms=budgeted_ms(side.case))
         for side in candidates
         if gate.is_over_budget(side.case)
     ]

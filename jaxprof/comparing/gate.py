@@ -10,6 +10,7 @@ from jaxprof.comparing.pairing import Side
 from jaxprof.comparing.work import CountChange
 from jaxprof.errors import RequestError
 from jaxprof.results.profile import Case
+from jaxprof.results.timing import FEWEST_FOR_P99
 from jaxprof.results.user_input import parse_amount, parse_budget, parse_byte_size, parse_percentage
 
 
@@ -102,12 +103,7 @@ class Gate:
     def is_over_budget(self, case: Case) -> bool:
         if self.budget_ms is None or case.out_of_memory:
             return False
-        if case.whole_model.typical_ms is None:
-            raise RequestError(
-                "--budget needs the whole model's time, which this run lacks.",
-                "Use a run of `jaxprof layers`, or drop --budget.",
-            )
-        return case.whole_model.typical_ms > self.budget_ms
+        return budgeted_ms(case) > self.budget_ms
 
     def check_can_judge(self, table: Table) -> None:
         """A gate that has nothing to look at must not pass."""
@@ -137,6 +133,25 @@ class Gate:
                     breach = Breach(side, row, change, *times, flops=flops if is_backed else None)
                     found.append(breach)
             yield from sorted(found, key=_layers_first)
+
+
+def budgeted_ms(case: Case) -> float:
+    """The time that a budget holds: a sustained run's p99, or else the model's typical time."""
+    if case.sustained:
+        latency = case.sustained.latency
+        if latency.p99_ms is None:
+            raise RequestError(
+                f"--budget holds a sustained run's p99, which needs {FEWEST_FOR_P99} calls, and "
+                f"this run has {case.sustained.calls.samples or 0}.",
+                "Raise --duration.",
+            )
+        return latency.p99_ms
+    if case.whole_model.typical_ms is None:
+        raise RequestError(
+            "--budget needs the whole model's time, which this run lacks.",
+            "Use a run of `jaxprof layers`, or drop --budget.",
+        )
+    return case.whole_model.typical_ms
 
 
 def _has(breach: Breach, verdict: str) -> bool:

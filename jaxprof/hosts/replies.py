@@ -47,6 +47,8 @@ class Description:
     has_unreadable_sensors: bool
     no_meter: str | None = None  # why RAPL cannot be read, if RAPL was asked for
     litert: str | None = None  # the version of ai-edge-litert that is installed
+    memory_total: int | None = None
+    memory_free: int | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,17 @@ class Condition:
     temperature_c: float | None
     slowed_by: list[str] | None  # None if the board does not say
     events: dict[str, int]
+
+
+@dataclass(frozen=True)
+class SensorReading:
+    """All of a machine's sensors, so many seconds into a sustained run."""
+
+    at_s: float
+    condition: Condition
+    watts: float | None
+    power_source: str | None
+    memory_bytes: int | None  # of the process that runs the model
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """What `--largest` is asked for, checked against the rest of the request before anything loads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -9,6 +9,7 @@ from jaxprof.options.declaring import Option
 from jaxprof.results.largest import Largest
 from jaxprof.results.resources import Chip
 from jaxprof.results.user_input import parse_budget, parse_byte_size
+from jaxprof.runner.budget import check_budget
 from jaxprof.sources.script_step import ScriptStep
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class LargestOptions:
     budget: float | None = Option(
         flag="--budget",
         metavar="TIME",
-        help="The longest that the model may take, as in 30ms.",
+        help="The longest that the model may take, as in 30ms. In a sustained run, it holds p99.",
         parse=parse_budget,
     ).default(None)
 
@@ -80,6 +81,12 @@ class LargestOptions:
                 "A search with --largest cannot be resumed.",
                 "Drop --resume. To start near the answer, give --batch, --size or --arg.",
             )
+        if self.largest:
+            fix = "Find the value first, and then make a sustained run with it."
+            request.measuring.refuse_sustained_run("--largest", fix)
+        if (schedule := request.measuring.schedule) and self.budget is not None:
+            check_budget(schedule, self.budget)
+            return replace(self, budget=None).for_layers(request, resumes)
         return self._goal(request, self.max_memory, "--max-memory 4GB or --budget 30ms")
 
     def _goal(

@@ -301,15 +301,46 @@ class EdgeOptions:
         parse=values.texts,
         saved_as=", ".join,
     ).default(())
-    # For each input, an array or a .npy file.
+    keep_int16: Sequence[str] = Option(
+        flag="--keep-int16",
+        metavar="PATTERN",
+        help="In an int8 model, give these layers 16-bit activations.",
+        typed_as=list[str],
+        parse=values.texts,
+        saved_as=", ".join,
+    ).default(())
+    ranges: str | None = Option(
+        flag="--ranges",
+        metavar="METHOD",
+        help="How int8's ranges are found: min-max (the default), percentile or least-error.",
+        parse=notation.parse_ranges,
+    ).default(None)
+    # These two hold arrays, mappings of arrays, and the paths of files and folders.
     calibration: Sequence[Any] = Option(
         flag="--calibration",
-        metavar="FILE.npy",
-        help="Real examples for int8, stacked on axis 0. One file for each input.",
+        metavar="PATH",
+        help="Real examples for int8, as --data takes them. By default, a sample of --data.",
         typed_as=list[str],
         parse=values.several,
         saved_as=values.file_names,
     ).default(())
+    data: Sequence[Any] = Option(
+        flag="--data",
+        metavar="PATH",
+        help="Examples to judge the model on: a folder of pictures, a .npz file, or a .npy file "
+        "for each input.",
+        typed_as=list[str],
+        parse=values.several,
+        saved_as=values.file_names,
+    ).default(())
+    preprocess: Any = Option(
+        flag="--preprocess",
+        metavar="FILE.py:NAME",
+        help="A function from a PIL image to one example, for the pictures of --data and "
+        "--calibration.",
+        parse=values.function_or_name,
+        saved_as=values.function_name,
+    ).default(None)
     delegate: str | None = Option(
         flag="--delegate",
         metavar="PATH",

@@ -8,10 +8,14 @@ from typing import Any, TypeVar
 
 from jaxprof.analysis.usage import check_watts
 from jaxprof.errors import RequestError
+from jaxprof.results.user_input import parse_amount, parse_seconds
 from jaxprof.sources import notation
 
 _Value = TypeVar("_Value")
 _MOST_PROCESSES = 100
+# A system's timer wakes a process about 100 µs late, so it could keep no higher rate.
+_HIGHEST_RATE = 5000
+_LONGEST_DURATION_H = 168
 
 
 def several(given: Any) -> tuple[Any, ...]:
@@ -113,6 +117,23 @@ def watts(given: float) -> float:
     return given
 
 
+def rate(given: Any) -> float:
+    wanted = f"calls a second, above 0 and up to {_HIGHEST_RATE:,}, as in 30"
+    found = parse_amount(given, {"": 1, "hz": 1, "fps": 1, "/s": 1}, "--rate", wanted)
+    if not found or found > _HIGHEST_RATE:
+        fix = f"Give {wanted}. Without --rate, --duration runs flat out."
+        raise RequestError(f"--rate cannot be '{given}'.", fix)
+    return found
+
+
+def duration(given: Any) -> float:
+    seconds = round(parse_seconds(given, "--duration") or 0, 3)
+    if not 0 < seconds <= _LONGEST_DURATION_H * 3600:
+        fix = f"Give a time of up to {_LONGEST_DURATION_H}h, as in 90s or 10m."
+        raise RequestError(f"--duration cannot be '{given}'.", fix)
+    return seconds
+
+
 def text_values(given: Mapping[str, Any]) -> dict[str, str]:
     return {name: str(value) for name, value in given.items()}
 
@@ -124,6 +145,19 @@ def sbatch_pairs(words: Iterable[str]) -> dict[str, str]:
 
 def sbatch_values(given: Mapping[str, Any]) -> dict[str, str]:
     return {name: "" if value is True else str(value) for name, value in given.items()}
+
+
+def function_or_name(given: Any) -> Any:
+    if not (callable(given) or (isinstance(given, str) and given.rpartition(":")[0])):
+        raise RequestError(
+            f"--preprocess cannot be {given!r:.60}.",
+            "Give a file and a function in it, as in --preprocess prepare.py:preprocess.",
+        )
+    return given
+
+
+def function_name(given: Any) -> str:
+    return given if isinstance(given, str) else getattr(given, "__name__", type(given).__name__)
 
 
 def file_names(given: Iterable[Any]) -> str:

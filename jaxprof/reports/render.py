@@ -8,6 +8,7 @@ from jaxprof.analysis.column_names import GROUPS
 from jaxprof.analysis.shown_cases import main_and_minor, with_device_means
 from jaxprof.analysis.views import View
 from jaxprof.errors import RequestError
+from jaxprof.reports.case_titles import titles_of
 from jaxprof.reports.exports.chrome_trace import chrome_trace
 from jaxprof.reports.exports.csv_format import profile_csv, records_csv
 from jaxprof.reports.exports.deeppool import deeppool
@@ -17,6 +18,7 @@ from jaxprof.reports.sheet import Note, Sheet
 from jaxprof.reports.tables.layer_sheet import layer_sheet, title_of
 from jaxprof.reports.tables.notes import about_the_run, without_tables
 from jaxprof.reports.tables.side_by_side import group_comparable, side_by_side
+from jaxprof.reports.tables.sustained import sustained_sheets
 from jaxprof.reports.terminal.layout import Screen, render_terminal
 from jaxprof.results.file_format.json_file import to_json
 from jaxprof.results.masking import mask_profile
@@ -35,9 +37,9 @@ def render_profile(profile: Profile, format: str, view: View, screen: Screen = _
         return profile_csv(profile, view)
     if format == "deeppool":
         return deeppool(profile)
-    sheets = _case_sheets(profile, view)
+    can_draw = format != "table" or screen.unicode
+    sheets = _case_sheets(profile, view, can_draw)
     if profile.job:  # Last, since that is what stays on a screen.
-        can_draw = format != "table" or screen.unicode
         sheets += [(sheet, []) for sheet in job_sheets(profile, can_draw).values()]
     if not sheets:  # The run's jobs had not finished.
         notes = [Note("No case has been measured yet."), *about_the_run(profile)]
@@ -47,7 +49,7 @@ def render_profile(profile: Profile, format: str, view: View, screen: Screen = _
     return "\n".join(_render_sheet(sheet, format, screen) for sheet, _ in sheets)
 
 
-def _case_sheets(profile: Profile, view: View) -> list[tuple[Sheet, list[Notice]]]:
+def _case_sheets(profile: Profile, view: View, can_draw: bool) -> list[tuple[Sheet, list[Notice]]]:
     """A sheet for each case, or for several side by side, with the warnings of its cases."""
     main, minor = main_and_minor(with_device_means(profile).cases)
     is_one_column = len(view.columns) < 2 and GROUPS.keys().isdisjoint(view.columns)
@@ -63,6 +65,9 @@ def _case_sheets(profile: Profile, view: View) -> list[tuple[Sheet, list[Notice]
         if minor and cases is groups[-1]:
             sheet = replace(sheet, notes=[*sheet.notes, without_tables(minor)])
         sheets.append((sheet, [warning for case in cases for warning in case.warnings]))
+        for case, title in zip(cases, titles_of(cases), strict=True):
+            if case.sustained:
+                sheets += [(x, []) for x in sustained_sheets(case.sustained, title, can_draw)]
     return sheets
 
 

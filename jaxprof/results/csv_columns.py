@@ -5,13 +5,15 @@ The writer and the reader both go by these declarations, so what one writes the 
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
 from jaxprof.results.communication import Mesh, parse_axes
 from jaxprof.results.profile import Tracing, format_shape, format_sweep, parse_shape
+from jaxprof.results.quality import Estimate, Quality
 from jaxprof.results.resources import ASSUMED, Chip, Deployment, Held, Peaks, Power
+from jaxprof.results.sustained import Sustained, Throttling
 from jaxprof.results.timing import Timing
 from jaxprof.results.user_input import split_outside_brackets
 
@@ -203,6 +205,83 @@ def _read_sweep(values: Values) -> dict[str, str]:
     return sweep
 
 
+_WHOLE_MODEL = _timing_columns(
+    median_ms="model_ms", iqr_ms="model_iqr_ms", mean_ms="model_mean_ms", samples="model_samples"
+)
+
+
+def write_tail(tail: Timing) -> Values:
+    """Takes a case's `tail`, which is of its sustained run if it has one."""
+    return {"model_p99_ms": tail.supported_p99_ms, "model_max_ms": tail.max_ms}
+
+
+def _with_tail(timing: Timing, values: Values) -> Timing:
+    return replace(timing, p99_ms=values["model_p99_ms"], max_ms=values["model_max_ms"])
+
+
+def _read_whole_model(values: Values) -> Timing:
+    timing: Timing = _WHOLE_MODEL.read(values)
+    return timing if values["sustained_s"] else _with_tail(timing, values)
+
+
+def _write_sustained(run: Sustained) -> Values:
+    return {
+        "missed_deadlines": run.missed,
+        "rate": run.rate,
+        "sustained_s": run.duration_s,
+        "sustained_calls": run.calls.samples,
+        "sustained_median_ms": run.calls.median_ms,
+        "response_p99_ms": run.responses.p99_ms,
+        "throttled_at_s": run.throttling.began_s if run.throttling else None,
+    }
+
+
+def _read_sustained(values: Values) -> Sustained | None:
+    if not values["sustained_s"]:
+        return None
+    calls = Timing(values["sustained_median_ms"], samples=values["sustained_calls"])
+    began_s = values["throttled_at_s"]
+    return Sustained(
+        rate=values["rate"],
+        duration_s=values["sustained_s"],
+        calls=_with_tail(calls, values),
+        responses=Timing(p99_ms=values["response_p99_ms"]),
+        missed=values["missed_deadlines"],
+        no_sensors="a CSV does not keep them",
+        is_throttled=None if began_s is None else True,
+        throttling=None if began_s is None else Throttling(began_s),
+    )
+
+
+_ESTIMATES = {
+    name: (name, f"{name}_low", f"{name}_high")
+    for name in ("agreement", "accuracy", "float_accuracy", "cosine")
+}
+
+
+def _write_quality(quality: Quality) -> Values:
+    values = {"examples": quality.examples, "calibrated_examples": quality.calibrated}
+    for name, columns in _ESTIMATES.items():
+        if found := getattr(quality, name):
+            values |= zip(columns, (found.value, found.low, found.high), strict=True)
+    return values
+
+
+def _read_quality(values: Values) -> Quality | None:
+    if not values["examples"]:
+        return None
+    figures = {name: [values[x] for x in columns] for name, columns in _ESTIMATES.items()}
+    known: dict[str, Any] = {name: Estimate(*x) for name, x in figures.items() if None not in x}
+    count, calibrated = values["examples"], values["calibrated_examples"] or 0
+    return Quality("the data", count, labelled=count, calibrated=calibrated, **known)
+
+
+_QUALITY = CsvColumns(
+    cells={column: Cell.NUMBER for columns in _ESTIMATES.values() for column in columns}
+    | dict.fromkeys(("examples", "calibrated_examples"), Cell.WHOLE),
+    write=_write_quality,
+    read=_read_quality,
+)
 _CASE_TEXTS = (
     *("device", "runtime", "size", "dtype", "quantize", "mode", "tool", "program", "location"),
     "accelerator",
@@ -210,12 +289,7 @@ _CASE_TEXTS = (
 CASE_COLUMNS: dict[str, CsvColumns] = {
     **{name: one_column(name, Cell.TEXT) for name in _CASE_TEXTS},
     **{name: one_column(name, Cell.WHOLE) for name in ("batch", "threads", "devices")},
-    "whole_model": _timing_columns(
-        median_ms="model_ms",
-        iqr_ms="model_iqr_ms",
-        mean_ms="model_mean_ms",
-        samples="model_samples",
-    ),
+    "whole_model": replace(_WHOLE_MODEL, read=_read_whole_model),
     "dispatch_floor": _timing_columns(median_ms="dispatch_floor_ms"),
     "tracing": CsvColumns(
         cells={"traced_calls": Cell.WHOLE},
@@ -244,4 +318,15 @@ CASE_COLUMNS: dict[str, CsvColumns] = {
         read=lambda values: "the CSV says so." if values["out_of_memory"] else None,
     ),
     "sweep": CsvColumns(cells={"sweep": Cell.TEXT}, write=_write_sweep, read=_read_sweep),
+    "quality": _QUALITY,
+    "sustained": CsvColumns(
+        cells={
+            **dict.fromkeys(("model_p99_ms", "model_max_ms"), Cell.NUMBER),
+            **dict.fromkeys(("missed_deadlines", "sustained_calls"), Cell.WHOLE),
+            **dict.fromkeys(("rate", "sustained_s", "sustained_median_ms"), Cell.NUMBER),
+            **dict.fromkeys(("response_p99_ms", "throttled_at_s"), Cell.NUMBER),
+        },
+        write=_write_sustained,
+        read=_read_sustained,
+    ),
 }

@@ -13,7 +13,9 @@ from jaxprof.results.job import JobPart
 from jaxprof.results.largest import Largest
 from jaxprof.results.method import Method
 from jaxprof.results.patterns import Patterns
-from jaxprof.results.resources import Board, Chip, Deployment, Memory, Peaks, Power
+from jaxprof.results.quality import Quality
+from jaxprof.results.resources import Board, Chip, Deployment, DeviceMemory, Memory, Peaks, Power
+from jaxprof.results.sustained import Sustained
 from jaxprof.results.timing import Timing
 from jaxprof.results.warning_codes import WarningCode
 
@@ -301,6 +303,10 @@ class Case:
     patterns: Patterns = field(default_factory=Patterns, repr=False)
     # The swept arguments of the constructor or factory, with each value as it would be typed.
     sweep: dict[str, str] = field(default_factory=dict)
+    sustained: Sustained | None = field(default=None, repr=False)
+    device_memory: DeviceMemory | None = field(default=None, repr=False)
+    quality: Quality | None = field(default=None, repr=False)  # on --data
+    preprocessing: str | None = None  # how pictures became its input, in words
 
     @property
     def is_built(self) -> bool:
@@ -433,6 +439,13 @@ class Case:
     def model_ms(self) -> float | None:
         """The median time of the whole model."""
         return self.whole_model.median_ms
+
+    @property
+    def tail(self) -> Timing:
+        """The calls that give the model's p99 and longest call. A scaled excerpt has none."""
+        if self.sustained:
+            return self.sustained.calls
+        return Timing() if self.tracing and self.tracing.excerpt else self.whole_model
 
     @property
     def layers_ms(self) -> float | None:

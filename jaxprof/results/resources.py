@@ -87,6 +87,14 @@ class Peaks:
 
 
 @dataclass(frozen=True)
+class DeviceMemory:
+    """What a device had for a model, in bytes."""
+
+    usable: int  # what was free before the run, or on an accelerator what JAX may take
+    total: int | None = None
+
+
+@dataclass(frozen=True)
 class Chip:
     """A device that need not be at hand."""
 
@@ -96,12 +104,13 @@ class Chip:
     memory_bytes: int | None = None
     memory_fraction: float | None = None  # the part of a GPU's memory that JAX takes
     memory_variable: str | None = None  # the environment variable that set that part, if one did
+    recorded_usable: int | None = None  # what a run found that it could use of the memory
 
     @property
     def usable(self) -> int | None:
         """The bytes that a JAX program can have, against which a fit is judged."""
-        if self.memory_bytes is None:
-            return None
+        if self.recorded_usable or self.memory_bytes is None:
+            return self.recorded_usable
         return int(self.memory_bytes * (self.memory_fraction or 1))
 
 
@@ -123,6 +132,7 @@ class Deployment:
     adapter: str | None = None  # the GPU that ran the model
     adapter_is_software: bool | None = None
     shaders_ms: float | None = None  # loading the model on the GPU, and the first call's extra time
+    quantization: str | None = None  # of a file that was given, in words
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,26 @@ _BURST_SIZES = ((0.05, 10), (0.2, 5), (2.0, 3), (math.inf, 2))
 _POWER_BUDGET_S = 30.0
 _LEAST_METERED_SHARE = 0.005
 
+# A sustained run hands over its calls, and reads the sensors, this many times, within these limits.
+_WINDOWS, _SHORTEST_WINDOW_S, _LONGEST_WINDOW_S = 200, 0.25, 3.0
+
 _Key = TypeVar("_Key")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The calls of a sustained run."""
+
+    rate: float | None  # in calls a second; None is flat out
+    duration_s: float
+
+    @property
+    def window_s(self) -> float:
+        return min(max(self.duration_s / _WINDOWS, _SHORTEST_WINDOW_S), _LONGEST_WINDOW_S)
+
+    @property
+    def stage(self) -> str:
+        return f"Sustained run of {self.duration_s:,g} s"
 
 
 @dataclass(frozen=True)

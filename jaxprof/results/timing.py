@@ -10,6 +10,8 @@ from jaxprof.results import stats
 
 # Noise cannot be judged from fewer samples.
 FEWEST_SAMPLES = 5
+# With fewer, the slowest 1% is not even one sample.
+FEWEST_FOR_P99 = 100
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,11 @@ class Timing:
         if self.median_ms is not None:
             return self.median_ms
         return self.min_ms if self.mean_ms is None else self.mean_ms
+
+    @property
+    def supported_p99_ms(self) -> float | None:
+        """`p99_ms`, unless it is known to come from too few samples."""
+        return self.p99_ms if (self.samples or FEWEST_FOR_P99) >= FEWEST_FOR_P99 else None
 
     @property
     def processes(self) -> int:

@@ -14,6 +14,7 @@ _BYTES = {
     **{"g": 10**9, "gb": 10**9, "gib": 2**30},
     **{"t": 10**12, "tb": 10**12, "tib": 2**40},
 }
+_IN_SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 _IN_MILLISECONDS = {
     "s": 1000,
     "ms": 1,
@@ -47,6 +48,13 @@ def parse_byte_size(text: object, flag: str) -> int | None:
 def parse_budget(text: object) -> float | None:
     """In milliseconds."""
     return parse_amount(text, _IN_MILLISECONDS, "--budget", "a time and its unit, as in 30ms")
+
+
+def parse_seconds(given: object, flag: str) -> float | None:
+    seconds = parse_amount(given, _IN_SECONDS, flag, "a time, as in 90s or 5m")
+    if seconds == 0:
+        raise RequestError(f"{flag} cannot be 0.", "Give a time, as in 90s or 5m.")
+    return seconds
 
 
 def expand_user(path: str | os.PathLike[str]) -> Path:

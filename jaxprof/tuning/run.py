@@ -18,11 +18,13 @@ from jaxprof.results.user_input import expand_user
 from jaxprof.runner.new_run import as_requested
 from jaxprof.runner.plan import plan
 from jaxprof.runner.saving import save
+from jaxprof.tuning.model_file import with_model_file
 from jaxprof.tuning.module_file import check_module_file, with_module_file
 from jaxprof.tuning.options import Limits
 from jaxprof.tuning.registry import TUNERS
 from jaxprof.tuning.remote import search_remotely
 from jaxprof.tuning.session import run_search
+from jaxprof.whole_files import check_writable
 from jaxprof.workers.places.local import HERE
 
 
@@ -30,15 +32,13 @@ def tune(
     request: Request, limits: Limits, store: RunStore, saves: bool = True, emit: Path | None = None
 ) -> Tuning:
     """After Ctrl-C it returns what it has, as partial, unless that is nothing."""
+    request.measuring.refuse_sustained_run("tune", "Give it to `jaxprof layers`, with the change.")
     spec = only_case(request)
+    _check_agreement(spec, limits)
     if emit:
-        emit, limits = expand_user(emit), replace(limits, wants_module=True)
-        if not TUNERS[spec.runtime].can_emit:
-            cause = f"--emit writes JAX code, which {spec.device} does not run."
-            raise RequestError(
-                cause, "Drop --emit: tune prints the command that converts the best."
-            )
-        check_module_file(emit)
+        emit = expand_user(emit)
+        _check_emit(spec, emit)
+        limits = replace(limits, wants_module=TUNERS[spec.runtime].can_emit)
     if saves:
         store.check_writable()
     if spec.on != HERE:
@@ -59,7 +59,29 @@ def tune(
     with postponing_interrupts():
         original = finish(result.original)
         result = replace(result, original=original, tuned=result.tuned and finish(result.tuned))
-        return with_module_file(result, emit, store)
+        return with_model_file(with_module_file(result, emit, store), emit, store)
+
+
+def _check_agreement(spec: CaseSpec, limits: Limits) -> None:
+    if limits.min_agreement and spec.model.tflite_file:
+        cause = "--min-agreement needs the float model, and a .tflite file cannot be quantised."
+        raise RequestError(cause, "Give the JAX model that the file was made from.")
+    if limits.min_agreement and not spec.edge.data:
+        fix = "Give --data, with --device tflite or --device ssh://host."
+        raise RequestError("--min-agreement needs examples to judge on.", fix)
+
+
+def _check_emit(spec: CaseSpec, file: Path) -> None:
+    tuner = TUNERS[spec.runtime]
+    if tuner.can_emit:
+        return check_module_file(file)
+    if spec.model.tflite_file:
+        raise RequestError("tune does not change a .tflite file.", "Drop --emit.")
+    if file.suffix != tuner.file_suffix:
+        cause = f"--emit {file.name} would be JAX code, which {spec.device} does not run."
+        fix = f"Give a file such as model{tuner.file_suffix}." if tuner.file_suffix else "Drop it."
+        raise RequestError(cause, fix)
+    check_writable(file, "--emit")
 
 
 def _search_here(limits: Limits, request: Request, on_news: Callable[[Tuning], None]) -> Tuning:
@@ -71,7 +93,10 @@ def only_case(request: Request) -> CaseSpec:
     edge = request.edge
     # Calibration data is for the int8 that will be tried, whatever the original is.
     calibrates_later = bool(edge.calibration) and "int8" not in edge.quantize
-    of_original = replace(edge, calibration=()) if calibrates_later else edge
+    of_original = edge
+    if calibrates_later:
+        preprocess = edge.preprocess if edge.data else None
+        of_original = replace(edge, calibration=(), preprocess=preprocess)
     spec, *others = plan(replace(request, edge=of_original))
     if others:
         fix = "Give one device, and one value for each option. For a .tflite file, give --method."
@@ -84,4 +109,4 @@ def only_case(request: Request) -> CaseSpec:
         return spec
     as_int8 = replace(request, edge=replace(edge, quantize=("int8",)))
     (calibrated,) = plan(as_int8)  # It refuses a device or a model that cannot be calibrated.
-    return replace(spec, edge=replace(spec.edge, calibration=calibrated.edge.calibration))
+    return replace(spec, edge=replace(calibrated.edge, quantize=spec.edge.quantize))

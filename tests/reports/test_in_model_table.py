@@ -59,6 +59,7 @@ def test_the_whole_table_with_its_kernels():
         "  model",
         "Sum of all rows  7.60 ms in a call, from 5 traced",
         "Whole model      8.00 ms untraced, spread 0%, 5 samples",
+        "Slowest calls    longest 8.00 ms; p99 needs 100 samples",
         "Difference       -400 us (-5.0%; 95% interval -5.0% to -5.0%), rows against",
         "  the model",
         "Throughput       250 examples/s",

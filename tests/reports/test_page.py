@@ -10,8 +10,10 @@ from support.browser import chromium, opened
 from support.commands import NET, NET_ARGS, write
 from support.commands import jaxprof as command
 from support.runs import named_run, noisy_run, row, run_of, saved, small_run, steady, traced_run
+from support.sustained import heating, log_of
 
 from jaxprof.results import published
+from jaxprof.results.sustained import Aftermath, SlowerLayer
 from jaxprof.results.timing import Timing
 
 pytestmark = [pytest.mark.one_python, pytest.mark.xdist_group("browser")]
@@ -241,3 +243,20 @@ def test_compute_is_held_against_communication_by_module(report):
         assert name == "fire2" and figures.startswith("4.00 ms compute, 1.00 ms^")
     with report(run) as page:
         assert "communication" not in sections(page)
+
+
+def test_a_sustained_run_has_a_curve_for_each_sensor_that_was_read(report):
+    def without_power(at_s):
+        return replace(heating(240)(at_s), watts=None)
+
+    run = small_run()
+    log = log_of(lambda now: 0.02 if now < 240 else 0.04, 30, 600, without_power)
+    after = Aftermath(8.0, 12.0, [SlowerLayer("stem", 1.0, 2.5)])
+    with report(replace(run, cases=[log.added_to(run.cases[0], after)])) as page:
+        section = page.locator("#sustained")
+        expect(section.locator("svg")).to_have_count(5)
+        expect(section.locator("rect.throttled")).to_have_count(5)
+        section.get_by_label("Temperature over time").press("End")
+        expect(section).to_contain_text("Temperature at 10:00: 85 °C, throttled")
+        expect(section).to_contain_text("no sensor could be read: Power")
+        expect(section.locator("tbody")).to_contain_text("+150%")

@@ -29,6 +29,7 @@ def test_the_whole_table():
         "------------------------------------------------------------------------",
         "Sum of 4 layers  10.0 ms alone, 1.25 times the whole model",
         "Whole model      8.00 ms, spread 0%, 5 samples",
+        "Slowest calls    longest 8.00 ms; p99 needs 100 samples",
         "Throughput       250 examples/s",
         "",
         "Showing 2 of 4 rows.",

@@ -20,7 +20,7 @@ def open_with_zone(file, *arguments, **options):
 
 
 builtins.open = open_with_zone
-# The agent sleeps only to let a power sensor catch up, and these sensors are files with no lag.
+# These sensors are files with no lag to wait for. A paced run sleeps again until its call is due.
 time.sleep = lambda seconds, sleep=time.sleep: sleep(seconds / 10)
 del sys.path[0]
 exec(sys.argv[2], {"__name__": "__main__"})

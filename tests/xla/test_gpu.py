@@ -106,3 +106,21 @@ def test_tune_tries_the_gpus_options_and_the_peak_adds_up(only_experiments):
     (case,) = found.original.cases
     held = sum(row.at_peak_bytes for row in case.rows if row.at_peak_bytes)
     assert held == pytest.approx(case.memory.total, rel=0.1)
+
+
+@pytest.mark.gpu(hardware=True)
+def test_a_sustained_run_has_the_gpus_clock_temperature_and_power():
+    square = jax.numpy.ones((512, 512))
+    run = jaxprof.profile(
+        lambda x: x @ x, square, device="gpu", runs=5, rate=100, duration=3, save=False
+    )
+    (case,) = run.cases
+    found = case.sustained
+    assert found.no_sensors is None and found.calls.samples + found.dropped == 300
+    assert 0 < found.calls.median_ms <= found.calls.p99_ms <= found.calls.max_ms
+    ranges = {"clock_mhz": (100, 5000), "temperature_c": (5, 110), "watts": (5, 2000)}
+    for name, (low, high) in (ranges | {"memory_bytes": (1e6, 1e13)}).items():
+        known = [value for each in found.periods if (value := getattr(each, name)) is not None]
+        assert len(known) > 2 and all(low < value < high for value in known), (name, known)
+    assert found.is_throttled is not None and case.device_memory.usable > 1e9
+    assert "GPU clock" in run.render() and "Power is from NVML" in run.render()

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from jaxprof.analysis.hot_layers import aftermath, sampling_when_hot
 from jaxprof.backends.peaks import peaks_for
 from jaxprof.backends.protocol import CaseSpec, CutShort, Progress
+from jaxprof.backends.sustained import SustainedLog
 from jaxprof.backends.tflite.deployable import Deployable
 from jaxprof.backends.tflite.runtime import NAME, target_of
 from jaxprof.backends.tflite.timing.cases import measured_case
@@ -18,6 +20,7 @@ from jaxprof.backends.tflite.timing.replies import VulkanDevice, WholeModelTurn
 from jaxprof.backends.tflite.timing.rounds import Rounds, time_whole
 from jaxprof.backends.tflite.timing.runtime_setup import RuntimeSetup
 from jaxprof.backends.tflite.timing.slice_rows import SliceRows
+from jaxprof.backends.tflite.timing.sustained import sustain
 from jaxprof.errors import JaxprofError, RunError
 from jaxprof.hosts import replies
 from jaxprof.hosts.agent import Agent
@@ -27,7 +30,7 @@ from jaxprof.hosts.faults import AgentFault, FaultKind
 from jaxprof.hosts.ssh import Ssh
 from jaxprof.results.method import SLICES_ON_TFLITE
 from jaxprof.results.profile import Case, Notice
-from jaxprof.results.resources import Deployment, Power
+from jaxprof.results.resources import Deployment, DeviceMemory, Power
 from jaxprof.results.sampling import Sampling
 
 
@@ -102,6 +105,37 @@ class TFLiteDevice:
         spec: CaseSpec,
         sampling: Sampling,
         progress: Progress,
+    ) -> Case:
+        case = self._measure_layers(deployable, files, spec, sampling, progress)
+        if not (schedule := spec.measuring.schedule):
+            return case
+        agent, log = self._agent, SustainedLog(schedule, "CPU")
+        try:
+            job = self._job(files, spec, progress)
+            sustain(agent, schedule, sampling, log, progress)
+            if not (hot_sampling := sampling_when_hot(case, sampling)):
+                return log.added_to(case)
+            readings = Readings(len(deployable.slices), hot_sampling.alone)
+            if case.adapter:
+                readings.adapter = start_gpu(agent, _dtype_on_gpu(spec))
+            Rounds(agent, deployable, hot_sampling, readings, progress).measure(job, meter=None)
+            hot = measured_case(deployable, self.placed(deployable.case, spec), readings)
+            return log.added_to(case, aftermath(case, hot))
+        except AgentFault as fault:
+            self._ready_for = None
+            error = explain(agent.target, fault)
+            # Never OutOfMemory, for which the case would be recorded as one that did not run.
+            raise CutShort(log.added_to(case), RunError(error.cause, error.fix)) from None
+        except KeyboardInterrupt as interrupt:
+            raise CutShort(log.added_to(case), interrupt) from None
+
+    def _measure_layers(
+        self,
+        deployable: Deployable,
+        files: Mapping[str, File],
+        spec: CaseSpec,
+        sampling: Sampling,
+        progress: Progress,
         no_profiler: NoProfiler | None = None,
     ) -> Case:
         self.set_up(spec, sampling, progress)
@@ -128,7 +162,7 @@ class TFLiteDevice:
         except AgentFault as fault:
             self._ready_for = None  # The system may have killed the agent for memory.
             if readings.has_used_profiler and (why := _blame_profiler(fault)):
-                return self.measure(deployable, files, spec, sampling, progress, why)
+                return self._measure_layers(deployable, files, spec, sampling, progress, why)
             reason = explain(agent.target, fault, SliceRows(deployable, {}, None).owners)
         except KeyboardInterrupt as interrupt:
             reason = interrupt
@@ -161,6 +195,7 @@ class TFLiteDevice:
         machine, target = self._machine, self._agent.target
         assert machine and spec.accelerator
         found, warnings = machine.description, list(case.warnings)
+        free = found.memory_free
         if found.has_unreadable_sensors:
             warnings.append(Notice("unreadable-sensors", *replies.UNREADABLE_SENSORS))
         notes = [f"{reason}, so another was used." for reason in machine.rejected_runtimes]
@@ -179,6 +214,7 @@ class TFLiteDevice:
             machine=machine_of(found) if target.host else {},
             power=Power(found.meter.source) if found.meter and conditions else None,
             energy_missing=found.no_meter,
+            device_memory=DeviceMemory(free, found.memory_total) if free else None,
             notes=[*case.notes, *notes],
             warnings=warnings,
         )

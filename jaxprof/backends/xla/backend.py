@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from jaxprof.analysis.roofline import on_one_device
 from jaxprof.backends.peaks import peaks_for
 from jaxprof.backends.protocol import Backend, CaseSpec, CutShort, Progress, WholeModel
+from jaxprof.backends.sustained import Interim
 from jaxprof.backends.xla.cases import measured_case, on_device, unmeasured_case
 from jaxprof.backends.xla.compiling.partitioning import infer_shardings
 from jaxprof.backends.xla.devices import (
@@ -17,6 +19,7 @@ from jaxprof.backends.xla.devices import (
     how_to_get,
     limiting_threads,
 )
+from jaxprof.backends.xla.memory.memory_check import memory_of
 from jaxprof.backends.xla.memory.peak_memory import (
     COMPILE_ERRORS,
     compile_without_running,
@@ -29,6 +32,7 @@ from jaxprof.backends.xla.patterns import with_patterns
 from jaxprof.backends.xla.runtime import NAME
 from jaxprof.backends.xla.timing.roofline_kernels import XlaKernels
 from jaxprof.backends.xla.timing.rounds import measure
+from jaxprof.backends.xla.timing.sustained import with_sustained_run
 from jaxprof.backends.xla.timing.whole import time_whole
 from jaxprof.errors import (
     NO_MEMORY,
@@ -63,6 +67,10 @@ class XlaBackend(Backend):
         dtypes = {spec.variant.dtype for spec in own}
         self._references = References() if len(devices) > 1 or len(dtypes) > 1 else None
         self._has_measured = False
+        self._listener: Callable[[CaseSpec, Interim], None] = lambda *_: None
+
+    def send_interim_to(self, listener: Callable[[CaseSpec, Interim], None]) -> None:
+        self._listener = listener
 
     def check(self, spec: CaseSpec, progress: Progress) -> CaseSpec:
         device = find_device(spec.device)
@@ -93,7 +101,12 @@ class XlaBackend(Backend):
         traced = self._models.traced(spec.variant)
         case = self.measured(traced, spec, sampling, progress)
         try:
-            return with_patterns(case, traced)
+            case = with_patterns(case, traced)
+            if not (schedule := spec.measuring.schedule):
+                return case
+            tell = partial(self._listener, spec)
+            with self._running(traced, spec, progress) as placed:
+                return with_sustained_run(case, *placed, schedule, sampling, progress, tell)
         except KeyboardInterrupt as interrupt:
             raise CutShort(case, interrupt) from None
 
@@ -151,7 +164,7 @@ class XlaBackend(Backend):
     def _measure_placed(
         self, traced: TracedModel, device: Device, sampling: Sampling, progress: Progress
     ) -> Case:
-        references = self._references
+        references, device_memory = self._references, memory_of(device)
         found = measure(
             traced.graph,
             traced.loaders(),
@@ -166,7 +179,8 @@ class XlaBackend(Backend):
             errors = dict(references.errors(traced, found.values))
             reference = references.add(traced, label, found.values)
         case = measured_case(traced, device, found, errors, reference)
-        case = replace(case, warnings=[*self._unused_gpu_notices(device), *case.warnings])
+        warnings = [*self._unused_gpu_notices(device), *case.warnings]
+        case = replace(case, warnings=warnings, device_memory=device_memory)
         if found.interrupted:
             raise CutShort(case, KeyboardInterrupt())
         try:

@@ -15,12 +15,14 @@ from jaxprof.comparing.changes import (
 )
 from jaxprof.comparing.comparison import AnyBreach, Comparison
 from jaxprof.comparing.flops_gate import MoreFlops
+from jaxprof.comparing.gate import budgeted_ms
 from jaxprof.comparing.pairing import Side
 from jaxprof.comparing.recompiles import NewRecompile
 from jaxprof.errors import first_few, plural
 from jaxprof.reports import units
 from jaxprof.reports.comparison.work import describe_change, work_sentences
 from jaxprof.reports.job.compiles import cause_of
+from jaxprof.results.profile import Case
 from jaxprof.results.warning_codes import WarningCode
 
 _MOST_LEADING = 3
@@ -146,11 +148,9 @@ def why_it_passes(comparison: Comparison) -> str:
     if gate.fail_above is not None:
         facts.append(f"nothing that matters is clearly over {100 * gate.fail_above:g}% slower")
     if gate.budget_ms is not None:
-        longest = max(
-            (s.case.whole_model.typical_ms or 0 for s in comparison.candidates), default=0
-        )
+        slowest = max((side.case for side in comparison.candidates), key=budgeted_ms)
         facts.append(
-            f"the model takes {units.duration(longest)} of {units.duration(gate.budget_ms)}"
+            f"the model takes {budgeted_time(slowest)} of {units.duration(gate.budget_ms)}"
         )
     if gate.memory_above is not None:
         facts.append(f"the memory has not grown by over {100 * gate.memory_above:g}%")
@@ -162,6 +162,13 @@ def why_it_passes(comparison: Comparison) -> str:
         most = max((side.case.memory_bytes or 0 for side in comparison.candidates), default=0)
         facts.append(f"it needs {units.byte_count(most)} of {units.byte_count(gate.max_memory)}")
     return ", and ".join(facts)
+
+
+def budgeted_time(case: Case) -> str:
+    time = units.duration(budgeted_ms(case))
+    if not case.sustained:
+        return time
+    return f"{time} (p99{', from when an input is due' if case.sustained.rate else ''})"
 
 
 def _side_name(side: Side) -> str:
@@ -204,9 +211,8 @@ def _failure(breach: AnyBreach, comparison: Comparison) -> str:
         size, most = map(units.byte_count, (breach.after_bytes, comparison.gate.max_memory))
         return f"{run} needs {size} of memory, and the limit is {most}."
     if not (breach.row and breach.change):
-        return (
-            f"{run} takes {after}, and the budget is {units.duration(comparison.gate.budget_ms)}."
-        )
+        budget = units.duration(comparison.gate.budget_ms)
+        return f"{run} takes {budgeted_time(breach.side.case)}, and the budget is {budget}."
     times = f"{units.duration(breach.before_ms)} to {after}"
     if breach.change.ratio is not None:
         times += f" ({_change_text(breach.change)})"

@@ -12,7 +12,14 @@ from jaxprof.analysis.usage import gflops_per_watt
 from jaxprof.analysis.views import View, ViewRow, rows_in, select, times_of_members
 from jaxprof.reports.sheet import printable
 from jaxprof.reports.tables.columns import peak_row
-from jaxprof.results.csv_columns import CASE_COLUMNS, Cell, cells_of, escape_formula, write_fields
+from jaxprof.results.csv_columns import (
+    CASE_COLUMNS,
+    Cell,
+    cells_of,
+    escape_formula,
+    write_fields,
+    write_tail,
+)
 from jaxprof.results.largest import Largest
 from jaxprof.results.profile import Case, Profile
 from jaxprof.results.resources import Held
@@ -94,6 +101,7 @@ def _case_values(case: Case) -> dict[str, object]:
     return {
         "out_of_memory": False,
         **write_fields(case, CASE_COLUMNS),
+        **write_tail(case.tail),
         "throughput": case.throughput,
         "processes": case.whole_model.processes or None,
         "model_energy_mj": case.energy_mj,

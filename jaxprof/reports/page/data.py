@@ -18,6 +18,7 @@ from jaxprof.reports.exports.csv_format import profile_csv
 from jaxprof.reports.job.commands import program_option, tune_command
 from jaxprof.reports.page.job_data import job_data
 from jaxprof.reports.page.sheets import note_texts, side_by_side_tables
+from jaxprof.reports.page.sustained_data import sustained_cards, sustained_data
 from jaxprof.reports.sheet import Note, printable
 from jaxprof.reports.tables import (
     communication,
@@ -133,6 +134,7 @@ def _case(profile: Profile, case: Case, title: str, view: View) -> _Data:
         "heldKinds": list(peak_bytes_by_kind(case).items()),
         "rowsMs": case.rows_ms,
         "rows": [_row(line, case, roofline) for line in lines],
+        "sustained": sustained_data(case.sustained) if case.sustained else None,
         "atStake": most_at_stake(case),
         "peaks": _peaks(case.peaks) if case.peaks else None,
     }
@@ -168,6 +170,8 @@ def _cards(case: Case) -> Iterator[tuple[str, str, str]]:
     elif model.statistic:
         spread = "" if model.spread is None else f", spread {units.percent(model.spread, 0)}"
         yield "Whole model", units.duration(model.typical_ms), model.statistic + spread
+    if case.sustained:
+        yield from sustained_cards(case.sustained)
     if case.throughput:
         yield "Throughput", units.number(case.throughput), footer.throughput_unit(case)
     layers = len({row.layer for row in case.rows if row.is_layer})

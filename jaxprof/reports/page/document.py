@@ -23,6 +23,7 @@ _SCRIPTS = (
     "tables.js",
     "layers.js",
     "job.js",
+    "sustained.js",
     "main.js",
 )
 

@@ -51,6 +51,9 @@ def _fit(case: Case, chip: Chip) -> str:
 def usable_memory(chip: Chip) -> str:
     """What a fit is judged against, as in "the 64.4 GB that JAX takes (75% of 80 GiB)"."""
     usable, whole = units.byte_count(chip.usable), f"{(chip.memory_bytes or 0) / 2**30:g} GiB"
+    if chip.recorded_usable:
+        of_all = f" (of {units.byte_count(chip.memory_bytes)})" if chip.memory_bytes else ""
+        return f"the {usable} that the run could use{of_all}"
     if not chip.memory_fraction or chip.memory_fraction == 1:
         return f"{usable} ({whole})"
     return f"the {usable} that JAX takes ({100 * chip.memory_fraction:g}% of {whole})"

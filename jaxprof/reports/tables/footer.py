@@ -10,6 +10,7 @@ from jaxprof.reports.tables import (
     communication,
     deployment_facts,
     memory_facts,
+    quality_facts,
     resource_facts,
 )
 from jaxprof.reports.tables.time_columns import ESTIMATE_MARK
@@ -23,6 +24,7 @@ from jaxprof.results.profile import (
     total,
 )
 from jaxprof.results.stats import CONFIDENCE
+from jaxprof.results.timing import FEWEST_FOR_P99, Timing
 
 
 def totals(case: Case, names: Collection[str]) -> Iterator[tuple[str, str]]:
@@ -36,6 +38,7 @@ def totals(case: Case, names: Collection[str]) -> Iterator[tuple[str, str]]:
     else:
         yield "Whole model", units.duration(case.model_ms)
         yield from (*departures(case), *deployment_facts.totals(case))
+    yield from quality_facts.totals(case.quality)
     yield from communication.totals(case)
     yield from bound_facts.totals(case)
     yield from memory_facts.totals(case, names)
@@ -161,6 +164,8 @@ def _whole_model(case: Case) -> Iterator[tuple[str, str]]:
         if model.processes > 1:
             text += f" from {model.processes} processes"
     yield "Whole model", text
+    if not case.sustained and case.tail.max_ms and (model.samples or 0) > 1:
+        yield "Slowest calls", tail(case.tail)
     yield from departures(case)
     # Rows that were brought down to a call's time say nothing by adding up to it.
     is_fitted = excerpt and excerpt.windows and (case.excess or 0) > -NOTABLE_IN_MODEL
@@ -177,6 +182,13 @@ def _whole_model(case: Case) -> Iterator[tuple[str, str]]:
             f"{units.duration(case.busy_ms)} in kernels, {share} of the untraced model",
         )
     yield "Throughput", throughput(case)
+
+
+def tail(calls: Timing) -> str:
+    longest = f"longest {units.duration(calls.max_ms)}"
+    if calls.supported_p99_ms is None:
+        return f"{longest}; p99 needs {FEWEST_FOR_P99} samples"
+    return f"p99 {units.duration(calls.p99_ms)}, {longest}"
 
 
 def _loops(case: Case) -> Iterator[tuple[str, str]]:

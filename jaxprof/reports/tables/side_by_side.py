@@ -17,6 +17,7 @@ from jaxprof.reports.tables import (
     deployment_facts,
     footer,
     memory_facts,
+    quality_facts,
     resource_facts,
 )
 from jaxprof.reports.tables.columns import Columns, key_columns, names_in_view, shown_names
@@ -268,6 +269,8 @@ def _summary(case: Case, sweeps_arguments: bool) -> str:
         return "; ".join([*size, *memory])
     difference = "" if case.excess is None else f" ({footer.difference(case, case.excess)})"
     facts = [f"whole model {footer.whole_model_time(case)}"]
+    if not case.sustained and (p99_ms := case.tail.supported_p99_ms):
+        facts.append(f"p99 {units.duration(p99_ms)}")
     if case.throughput:
         facts.append(footer.throughput(case))
     if used := utilisation(case):
@@ -282,6 +285,7 @@ def _summary(case: Case, sweeps_arguments: bool) -> str:
         each = " each" if case.mesh else ""
         facts.append(f"memory {units.byte_count(case.memory.total)}{each}")
     facts += deployment_facts.summary(case)
+    facts += quality_facts.summary(case.quality)
     if any(warning.code == "not-finite" for warning in case.warnings):
         facts.append("values that are not finite")
     elif errors := [row.error for row in case.rows if row.error is not None]:

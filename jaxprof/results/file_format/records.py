@@ -34,9 +34,20 @@ from jaxprof.results.largest import Largest, TriedValue
 from jaxprof.results.method import Method
 from jaxprof.results.patterns import Fix, FixSite, MappedSwitch, Patterns, Promotion, SavingScan
 from jaxprof.results.profile import Case, Excerpt, Kernel, Loop, Notice, Plan, Profile, Row, Tracing
-from jaxprof.results.resources import Bandwidth, Board, Chip, Deployment, Memory, Peaks, Power
+from jaxprof.results.quality import Estimate, Quality, WorstExample
+from jaxprof.results.resources import (
+    Bandwidth,
+    Board,
+    Chip,
+    Deployment,
+    DeviceMemory,
+    Memory,
+    Peaks,
+    Power,
+)
 from jaxprof.results.row_fields import ROW_FIELDS
 from jaxprof.results.serving import Serving
+from jaxprof.results.sustained import Aftermath, Period, SlowerLayer, Sustained, Throttling
 from jaxprof.results.timing import Burst, Timing
 
 _NAMES = {
@@ -50,7 +61,13 @@ _NAMES = {
         weights inputs whole_model dispatch_floor calibration output_error tracing tf32 deployment
         board power energy_missing memory peaks reference out_of_memory tool notes warnings method
         machine versions loops compiler_options program devices mesh accelerator chip host
-        patterns sweep""",
+        quality preprocessing
+        patterns sweep sustained device_memory""",
+    Quality: """
+        data examples agreement accuracy float_accuracy labelled labels no_accuracy cosine error
+        is_finite worst changed calibrated is_held_out""",
+    Estimate: "value low high",
+    WorstExample: "name error",
     Row: " ".join(ROW_FIELDS),
     Timing: """
         median_ms iqr_ms mean_ms min_ms max_ms p50_ms p90_ms p99_ms samples compile_ms
@@ -80,13 +97,23 @@ _NAMES = {
         floor_is_subtracted loops_are_scaled""",
     Deployment: """
         runtime model_bytes signature delegate load_ms memory_peak_bytes memory_before_bytes
-        conversion_error measuring_ms adapter adapter_is_software shaders_ms""",
+        conversion_error measuring_ms adapter adapter_is_software shaders_ms quantization""",
     Board: """
         machine python model os cpu cores power_mode governor clocks_mhz most_clocks_mhz
         temperature_before_c temperature_after_c throttled""",
     Power: "source idle_w model_w is_assumed",
     Memory: "arguments outputs temporaries device_peak donated compiled_for devices",
-    Chip: "name source peaks memory_bytes memory_fraction memory_variable",
+    Chip: "name source peaks memory_bytes memory_fraction memory_variable recorded_usable",
+    DeviceMemory: "usable total",
+    Sustained: """
+        rate duration_s calls planned_s responses missed dropped first_tenth last_tenth periods
+        processor power_source no_sensors is_throttled throttling aftermath""",
+    Period: """
+        start_s end_s calls median_ms max_ms missed clock_mhz temperature_c watts memory_bytes
+        is_throttled""",
+    Throttling: "began_s causes temperature_c share before during missed_before missed_during",
+    Aftermath: "model_before_ms model_after_ms slower",
+    SlowerLayer: "layer before_ms after_ms is_estimate",
     Peaks: "flops_per_s bandwidths is_stated",
     Bandwidth: "size bytes_per_s",
     Capture: "at_ms first_step traced_steps job start",
@@ -156,8 +183,8 @@ def decode(expected: type[_Record], value: Any) -> _Record:
 
 
 def _least_value(field_name: str) -> float:
-    """Only a temperature, or the value of a warning, can be negative."""
-    if field_name == "value":
+    """Only a temperature, the value of a warning, or a cosine can be negative."""
+    if field_name in ("value", "low", "high"):
         return -_TOO_LARGE
     return _ABSOLUTE_ZERO_C if field_name.endswith("_c") else 0
 

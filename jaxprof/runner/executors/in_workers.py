@@ -1,16 +1,17 @@
 """Measures cases in other processes, in any place: those of --repeat, and all of --on."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from jaxprof.backends.protocol import CaseSpec
 from jaxprof.errors import JaxprofError, RequestError, RunError
 from jaxprof.results.pooling import is_same_model
+from jaxprof.runner.executors.interim import InterimCase
 from jaxprof.runner.executors.outcomes import Outcome, Share
-from jaxprof.runner.executors.tasks import job_name, measuring_task
-from jaxprof.workers.protocol import Failure, Lost, Place, Progress
+from jaxprof.runner.executors.tasks import CaseReply, job_name, measuring_task
+from jaxprof.workers.protocol import Failure, Lost, Place, Progress, Task
 
 _ATTEMPTS = 2
 
@@ -82,22 +83,54 @@ class InWorkers:
             share = self._share
             if len(given) < len(self._specs):
                 share = share.split(len(self._specs))
-            task = measuring_task(list(given.values()), share, name=str(number), title=title)
+            task = measuring_task(
+                list(given.values()), share, name=str(number), title=title, sends_interim=True
+            )
             loss = Lost("its process ended without a result")
-            for _, result in self._place.run([task], progress):
-                if isinstance(result, Failure):
-                    raise self._place.explain(result)
+            for result in self._results(task, given, progress):
                 if isinstance(result, Lost):
                     loss = result
-                elif (spec := given.get(result.key)) and spec in waiting:
+                elif (spec := result.spec) in waiting:
                     waiting.remove(spec)
                     if result.failure:
                         waiting = [each for each in waiting if each.device != spec.device]
-                    yield result.as_outcome(spec, self._place)
+                    yield result
             if waiting and waiting[0].key in given and not self._is_stopped:
                 losses[waiting[0]] += 1
                 if losses[waiting[0]] == _ATTEMPTS:
                     yield Outcome(waiting.pop(0), lost=replace(loss, attempts=_ATTEMPTS))
+
+    def _results(
+        self, task: Task[CaseReply], specs: Mapping[str, CaseSpec], progress: Progress
+    ) -> Iterator[Outcome | Lost]:
+        """A sustained run that does not end is kept as far as it got, and is not tried again."""
+        running: InterimCase | None = None
+        reason = "its process ended"
+        try:
+            for _, result in self._place.run([task], progress):
+                if isinstance(result, Failure):
+                    raise self._place.explain(result)
+                if isinstance(result, Lost):
+                    reason = result.reason
+                    yield result
+                elif (spec := specs.get(result.key)) and not result.interim:
+                    running = None
+                    yield result.as_outcome(spec, self._place)
+                elif spec and result.case and spec.measuring.schedule:
+                    running = InterimCase(result.as_outcome(spec, self._place))
+                elif running and result.interim and spec == running.spec:
+                    running.add(result.interim)
+        except (JaxprofError, KeyboardInterrupt) as failure:
+            if not running:
+                raise
+            self.stop()
+            yield running.cut_short(failure)
+            if isinstance(failure, KeyboardInterrupt):
+                raise
+        else:
+            if running:
+                cause = f"The sustained run on {running.spec.where} was cut short: {reason}."
+                yield running.cut_short(RunError(cause, "What it had measured is kept."))
 
 
 def _of_sound_devices(outcomes: Sequence[Outcome]) -> list[Outcome]:

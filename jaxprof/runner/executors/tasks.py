@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from jaxprof.backends.protocol import CaseSpec
+from jaxprof.backends.sustained import Interim
 from jaxprof.results.profile import Case
 from jaxprof.runner.executors.outcomes import Outcome, Share
 from jaxprof.runner.executors.this_process import ThisProcess
@@ -61,6 +62,7 @@ class CaseReply:
     case: Case | None = None
     model: ModelFacts | None = None
     failure: Failure | None = None
+    interim: Interim | None = None  # if the case is still being measured
 
     def __post_init__(self) -> None:
         if self.case and not self.model:
@@ -79,9 +81,15 @@ class CaseReply:
 
 
 def measuring_task(
-    specs: Sequence[CaseSpec], share: Share, *, name: str, title: str = ""
+    specs: Sequence[CaseSpec],
+    share: Share,
+    *,
+    name: str,
+    title: str = "",
+    sends_interim: bool = False,
 ) -> Task[CaseReply]:
-    return task_for(specs, partial(_measure, share), CaseReply, name=name, title=title)
+    work = partial(_measure, share, sends_interim)
+    return task_for(specs, work, CaseReply, name=name, title=title)
 
 
 def job_name(spec: CaseSpec, process: int) -> str:
@@ -91,12 +99,13 @@ def job_name(spec: CaseSpec, process: int) -> str:
 
 def _measure(
     share: Share,
+    sends_interim: bool,
     specs: Sequence[CaseSpec],
     site: Site,
     send: Callable[[CaseReply], None],
     progress: Progress,
 ) -> None:
-    for outcome in ThisProcess(progress, share).run(specs):
+    def reply(outcome: Outcome, interim: Interim | None = None) -> None:
         case, model = outcome.case, outcome.model
         send(
             CaseReply(
@@ -104,8 +113,12 @@ def _measure(
                 case=case and at_site(case, site),
                 model=model and facts_for_sender(model, site),
                 failure=Failure.of(outcome.failure) if outcome.failure else None,
+                interim=interim,
             )
         )
+
+    for outcome in ThisProcess(progress, share, reply if sends_interim else None).run(specs):
+        reply(outcome)
 
 
 def at_site(case: Case, site: Site) -> Case:

@@ -1,12 +1,14 @@
 """Measures from this process: it reaches every device, checks every case, and only then times."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from jaxprof.backends.protocol import Backend, CaseSpec, Progress
 from jaxprof.backends.registry import RUNTIMES
+from jaxprof.backends.sustained import Interim
 from jaxprof.errors import JaxprofError, OutOfMemory
 from jaxprof.runner.executors.at_once import at_once
 from jaxprof.runner.executors.outcomes import Outcome, Outcomes, Share
@@ -21,6 +23,8 @@ from jaxprof.workers.protocol import prefixed
 class ThisProcess:
     progress: Progress
     share: Share
+    # In a worker: takes a sustained run's news. The first of a case comes with its outcome so far.
+    on_interim: Callable[[Outcome, Interim], None] | None = None
 
     def run(self, specs: Sequence[CaseSpec]) -> Outcomes:
         with ExitStack() as in_use:
@@ -67,12 +71,29 @@ class ThisProcess:
                     Sweep(backends[own[0].runtime], own, self.share.is_part, counts[device], after)
                 )
                 counts[device] += len(own)
+            for backend in backends.values() if self.on_interim else ():
+                backend.send_interim_to(partial(self._pass_on, planned, model, models))
             for outcome in self._measure(sweeps):
                 spec, case = planned[outcome.spec], outcome.case and with_this_machine(outcome.case)
                 model = replace(model, files=files_used(models))  # A call may have written one.
                 if outcome.failure:
                     waiting = [each for each in waiting if each.device != spec.device]
                 yield replace(outcome, spec=spec, case=case, model=model)
+
+    def _pass_on(
+        self,
+        planned: Mapping[CaseSpec, CaseSpec],
+        model: ModelFacts,
+        models: Models,
+        spec: CaseSpec,
+        interim: Interim,
+    ) -> None:
+        assert self.on_interim
+        outcome = Outcome(planned[spec])
+        if interim.case:
+            facts = replace(model, files=files_used(models))
+            outcome = replace(outcome, case=with_this_machine(interim.case), model=facts)
+        self.on_interim(outcome, replace(interim, case=None))
 
     def _check_stage(
         self,

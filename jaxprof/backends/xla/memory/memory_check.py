@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 
+from jaxprof import agent_code
 from jaxprof.backends.xla.devices import Device
-from jaxprof.free_memory import require_memory
+from jaxprof.free_memory import free_bytes, require_memory
 from jaxprof.graph.layers import LayerGraph, Piece
 from jaxprof.graph.memory import footprints
 from jaxprof.graph.ops import Value
-from jaxprof.results.resources import Memory
+from jaxprof.results.resources import DeviceMemory, Memory
 
 
 def check_memory(
@@ -48,3 +49,11 @@ def check_memory(
 def peak_bytes(device: Device) -> int | None:
     peak = (device.jax_device.memory_stats() or {}).get("peak_bytes_in_use")
     return None if peak is None else int(peak)
+
+
+def memory_of(device: Device) -> DeviceMemory | None:
+    if device.platform == "cpu":
+        free = free_bytes()
+        return DeviceMemory(free, agent_code.memory.total()) if free else None
+    limit = (device.jax_device.memory_stats() or {}).get("bytes_limit")
+    return DeviceMemory(int(limit)) if limit else None

@@ -72,12 +72,16 @@ def measure(
     sampling: Sampling,
     progress: Progress,
     keeps_values: bool = False,
+    first: Callable[[Feed], None] | None = None,
 ) -> Measurement:
-    """After Ctrl-C, returns what has been measured, unless that is nothing. Raises MemoryError."""
+    """After Ctrl-C, returns what has been measured, unless that is nothing. Raises MemoryError.
+
+    `first` is given the model's arrays once all is compiled, straight before the first round.
+    """
     with jax.default_device(device.jax_device), ExitStack() as cut:
         rounds = _Rounds(graph, loaders, device, sampling, progress, keeps_values, cut)
         try:
-            rounds.run()
+            rounds.run(first)
         except KeyboardInterrupt:
             if not rounds.whole_model.bursts:
                 raise
@@ -207,7 +211,8 @@ class _Rounds:
         self._programs = Programs(graph, self._device, self._sampling.alone, on_progress)
         return self._programs
 
-    def run(self) -> None:
+    def run(self, first: Callable[[Feed], None] | None) -> None:
+        self._first = first
         while not turns.all_are_done(self._is_done()):
             if not self.whole_model.bursts:
                 self._start = time.perf_counter()
@@ -252,6 +257,9 @@ class _Rounds:
         self._model_s = self._model_s or warm_s or 0.0
         if number == 0:
             self._after_first_calls()
+            if self._first:
+                self._first(self._feed)
+                self.whole_model.warm_up(self._feed)
         size = self._sampling.burst_size(number, self._model_s)
         expected = self._time_whole_model(number, size)
         for probe, operands in self._probes:

@@ -60,7 +60,7 @@ function caseSections(run, found) {
   if (halves.length > 1) {
     for (const half of halves.slice(0, 2)) half.classList.add("half");
   }
-  return [icicleSection(found), communicationSection(found), halves.slice(0, 2), sweepSection(run), layersSection(run, found), halves.slice(2)];
+  return [sustainedSection(found), icicleSection(found), communicationSection(found), halves.slice(0, 2), sweepSection(run), layersSection(run, found), halves.slice(2)];
 }
 
 function programsSection(run) {
