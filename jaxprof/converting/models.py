@@ -52,8 +52,8 @@ def from_python(
     requests = {}
     for name, target in targets.items():
         own = {option: values[name] for option, values in separate.items() if name in values}
-        call = target if isinstance(target, tuple) else (target, *inputs)
-        requests[name] = parse_request(*call, device="tflite", **shared, **own)
+        called, *arrays = target if isinstance(target, tuple) else (target, *inputs)
+        requests[name] = parse_request(called, *arrays, device="tflite", **shared, **own)
     return requests
 
 

@@ -115,7 +115,8 @@ def make():
     done = command("convert", "net.py:make", "--input", "x.npy", "-o", "net.tflite", "--batch", "4")
     assert done.code == 0 and "is in training mode" in done.err and "model.eval()" in done.err
     outputs = [line for line in done.out.splitlines() if "output_" in line]
-    assert [line.endswith("updated state") for line in outputs] == [False, True, True]
+    assert ["(updated state" in line for line in outputs] == [False, True, True]
+    assert "mean, a constant in the file)" in outputs[1].replace("/value", "")
 
 
 def test_tune_keeps_the_fewest_layers_in_float_and_its_command_writes_that_file(monkeypatch):

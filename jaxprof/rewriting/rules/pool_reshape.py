@@ -15,7 +15,6 @@ RULES = [
         by_hand="Reshape each pooled axis to (positions, window), and reduce over the windows."
         " `max` then shares a gradient among ties, where the pool gives it to the first.",
         usual_gain=1.5,
-        platforms=("cpu", "gpu", "tpu", "tflite"),
     )
 ]
 

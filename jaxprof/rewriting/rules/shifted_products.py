@@ -23,7 +23,6 @@ RULES = [
         "vectorised loop.",
         by_hand="Pad the input, multiply a slice of it by each weight of the window, and add up.",
         usual_gain=10,
-        platforms=("cpu", "gpu", "tpu", "tflite"),
     )
 ]
 

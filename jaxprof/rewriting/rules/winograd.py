@@ -32,7 +32,7 @@ RULES = [
         "For a 3x3 window, they take 4 multiplications for each output in place of 9.",
         _BY_HAND,
         usual_gain=1.6,
-        platforms=("cpu", "tflite"),
+        platforms=("cpu",),
     ),
     Rule(
         "winograd_6x6",
@@ -40,7 +40,7 @@ RULES = [
         "For a 3x3 window, they take 2.25 multiplications for each output in place of 9.",
         _BY_HAND,
         usual_gain=2,
-        platforms=("cpu", "tflite"),
+        platforms=("cpu",),
     ),
 ]
 

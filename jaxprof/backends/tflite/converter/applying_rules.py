@@ -6,10 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from jaxprof.backends.tflite.converter.convert import is_key
 from jaxprof.backends.tflite.converter.float_parts import kept_layers
 from jaxprof.errors import RequestError, RunError, did_you_mean, first_line
 from jaxprof.graph import internals
 from jaxprof.graph.layers import Layer, LayerGraph
+from jaxprof.graph.ops import Value
 from jaxprof.graph.rewrite_sites import (
     find_sites,
     in_mesh_of,
@@ -31,7 +33,7 @@ PLATFORM = "tflite"  # among a rule's `platforms`
 def rule_places(traced: TracedModel) -> dict[Rule, list[list[str]]]:
     """For each rule that fits the model, the names of the layers at each of its places."""
     found: dict[Rule, list[list[str]]] = {}
-    for site in find_sites(traced.graph, PLATFORM, traced.parameters()):
+    for site in find_sites(traced.graph, PLATFORM, _fixed_arrays(traced)):
         names = [[layer.name for layer in place] for place in site.places if place]
         for rule in site.matches:
             found.setdefault(rule, []).extend(names)
@@ -53,7 +55,7 @@ def apply_rules(traced: TracedModel, texts: Sequence[str]) -> TracedModel:
         return None
 
     closed = scoped_jaxpr(graph)
-    weights = variables_for(traced.parameters(), closed.jaxpr, graph)
+    weights = variables_for(_fixed_arrays(traced), closed.jaxpr, graph)
     with in_mesh_of(graph), warnings.catch_warnings():
         warnings.simplefilter("error", RuleFailed)
         try:
@@ -68,6 +70,13 @@ def apply_rules(traced: TracedModel, texts: Sequence[str]) -> TracedModel:
         raise RequestError(f"--rule {unused[0]} fits no operation of {traced.name}.", fix)
     program = internals.as_program(jaxpr, closed.consts)
     return replace(traced, graph=rewritten_graph(graph, program, stored), unopened_graph=None)
+
+
+def _fixed_arrays(traced: TracedModel) -> list[Value]:
+    """In a file, state and closed-over arrays are as constant as parameters are."""
+    graph = traced.graph
+    fixed = [*graph.block.inputs[: len(traced.model.weights.items)], *graph.constants]
+    return [value for value in fixed if not is_key(value)]
 
 
 def _parse(text: str, graph: LayerGraph) -> tuple[Finder, set[Layer] | None]:

@@ -61,15 +61,17 @@ def add_signature(graph: Graph) -> None:
     graph.model.signatureDefs = [signature]
 
 
-def use_embedding_lookups(graph: Graph) -> None:
+def use_embedding_lookups(graph: Graph, only_tied: bool = False) -> None:
     """Makes each read of a table's rows an EMBEDDING_LOOKUP.
 
     The converter gives a GATHER_ND or a SLICE, whose table the quantiser packs only in a model that
-    is int8 throughout.
+    is int8 throughout. There it has one scale, and so is not the bytes that a dense layer tied to
+    it reads, which have a scale for each row. `only_tied` changes only such tables.
     """
+    dense = {graph.reads(op)[1] for op in graph.ops if graph.kind(op) == "FULLY_CONNECTED"}
     operators = []
     for op in graph.ops:
-        if _reads_rows(graph, op):
+        if _reads_rows(graph, op) and (not only_tied or graph.reads(op)[0] in dense):
             operators += _lookup(graph, op)
         else:
             operators.append(graph.subgraph.operators[op])

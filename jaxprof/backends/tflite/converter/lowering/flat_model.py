@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
 
 from jaxprof.backends.tflite.converter.conversion import CALL_PREFIX, LayerCall
 from jaxprof.backends.tflite.converter.lowering import caches, gelu, rules
@@ -128,6 +130,8 @@ class FlatModel(Interpreter):
                 return internals.bind_without_mesh(op.equation, operands)
         if self._rewrites and (result := self._rewrite(op, operands)) is not None:
             return [result]
+        if self._rewrites and op.primitive == "while" and _never_loops(op, operands):
+            return operands[sum(internals.while_layout(op.equation)) :]
         if self._rewrites and op.primitive == "dot_general" and self._reads_a_table(op):
             return self._bind_apart(op, operands)
         # TFLite has no keys, so what is drawn from a key becomes a constant.
@@ -151,7 +155,7 @@ class FlatModel(Interpreter):
 
     def _bind_apart(self, op: Op, operands: list[Any]) -> list[Any]:
         """Keeps the converter from folding a scale into a tied table, and so storing it twice."""
-        barrier = jax.lax.optimization_barrier
+        barrier: Any = jax.lax.optimization_barrier
         fenced = [x if v.weights else barrier(x) for v, x in zip(op.inputs, operands, strict=True)]
         return list(map(barrier, internals.bind_without_mesh(op.equation, fenced)))
 
@@ -207,6 +211,15 @@ def _constant_folding(is_on: bool) -> AbstractContextManager[Any]:
 
 def _is_constant(array: Any) -> bool:
     return not internals.is_traced(array)
+
+
+def _never_loops(op: Op, operands: Sequence[Any]) -> bool:
+    """Whether constants alone end a while loop before it starts, as they do a rule's fallback."""
+    own, of_body = internals.while_layout(op.equation)
+    condition = core.jaxpr_as_fun(op.equation.params["cond_jaxpr"])
+    with _constant_folding(True):
+        (goes_on,) = condition(*operands[:own], *operands[own + of_body :])
+    return _is_constant(goes_on) and not np.asarray(goes_on).any()
 
 
 def _take_slice(array: Any, index: int) -> Any:

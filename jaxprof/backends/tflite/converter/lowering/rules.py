@@ -12,8 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxprof.graph import internals
+
 # BATCH_MATMUL takes five axes in all.
 _MOST_BATCH_AXES = 3
+_MOST_AXES = 5  # that PAD and SLICE take
 
 
 def crop_transposed_conv(primitive: str, operands: list[Any], settings: Mapping[str, Any]) -> Any:
@@ -85,4 +88,49 @@ def clamp_gather(primitive: str, operands: list[Any], settings: Mapping[str, Any
     return lax.select(is_inside, result, lax.full_like(result, settings["fill_value"]))
 
 
-RULES = crop_transposed_conv, merge_batch_axes, clamp_gather
+def merge_untouched_axes(primitive: str, operands: list[Any], settings: Mapping[str, Any]) -> Any:
+    """Pads or slices an array with too many axes, by joining neighbours that stay as they are."""
+    if primitive not in ("pad", "slice") or jnp.ndim(x := operands[0]) <= _MOST_AXES:
+        return None
+    if primitive == "pad":
+        changes = list(settings["padding_config"])
+        is_untouched = [not any(each) for each in changes]
+    else:
+        steps = settings["strides"] or [1] * x.ndim
+        changes = list(
+            zip(settings["start_indices"], settings["limit_indices"], steps, strict=True)
+        )
+        is_untouched = [each == (0, n, 1) for each, n in zip(changes, x.shape, strict=True)]
+    groups: list[list[int]] = []
+    for axis in range(x.ndim):
+        if axis and is_untouched[axis] and is_untouched[axis - 1]:
+            groups[-1].append(axis)
+        else:
+            groups.append([axis])
+    merged = x.reshape([math.prod(x.shape[axis] for axis in group) for group in groups])
+    own = [changes[group[0]] for group in groups]
+    if primitive == "pad":
+        result = lax.pad(merged, operands[1], own)
+    else:
+        whole = zip(groups, own, merged.shape, strict=True)
+        result = merged[tuple(slice(*each) if len(g) == 1 else slice(n) for g, each, n in whole)]
+    lengths = zip(groups, result.shape, strict=True)
+    return result.reshape([n if len(g) == 1 else x.shape[axis] for g, n in lengths for axis in g])
+
+
+def keep_cast_of_booleans(primitive: str, operands: list[Any], settings: Mapping[str, Any]) -> Any:
+    """The converter would fold `0 > int(mask)` into boolean zeros, which it then refuses."""
+    if primitive != "convert_element_type" or not internals.is_traced(mask := operands[0]):
+        return None
+    if mask.dtype != bool or not jnp.issubdtype(settings["new_dtype"], jnp.integer):
+        return None
+    return lax.optimization_barrier(mask.astype(settings["new_dtype"]))
+
+
+RULES = (
+    crop_transposed_conv,
+    merge_batch_axes,
+    clamp_gather,
+    merge_untouched_axes,
+    keep_cast_of_booleans,
+)
