@@ -24,6 +24,7 @@ ORDER = (
         "rewriting",
         "graph",
         "sources",
+        "data",
         "options",
         "hosts",
         "workers",

@@ -137,6 +137,16 @@ MaxError = Annotated[
         "differ, which rules out bfloat16 and quantisation.",
     ),
 ]
+MinAgreement = Annotated[
+    str | None,
+    typer_option(
+        "Limits",
+        "--min-agreement",
+        metavar="PERCENT",
+        help="On TFLite: write the fastest file whose top class is the float model's on this share "
+        "of --data, as in 99%.",
+    ),
+]
 MaxMemory = Annotated[
     str | None,
     typer_option(
@@ -161,9 +171,9 @@ Emit = Annotated[
     typer_option(
         "Output",
         "--emit",
-        metavar="FILE.py",
-        help="Write the best change as a module that needs no jaxprof. Its tuned(function) gives "
-        "the faster function.",
+        metavar="FILE",
+        help="Write the best change as a .py module that needs no jaxprof, whose tuned(function) "
+        "gives the faster function. On TFLite, write the best .tflite file.",
     ),
 ]
 Chip = Annotated[

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxprof.results.profile import Notice
+from jaxprof.results.quality import Quality
 
 if TYPE_CHECKING:
     from jaxprof.backends.tflite.converter.checks import OutputCheck
@@ -53,6 +54,8 @@ class Signature:
     added_copies: Sequence[AddedCopy]
     float_parts: "FloatParts"
     needs_litert_for: Sequence[str]  # the kinds of op that tflite-runtime lacks
+    quality: Quality | None  # on --data
+    preprocessing: str | None  # how pictures became its input, in words
 
 
 @dataclass(frozen=True, repr=False)

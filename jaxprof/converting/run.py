@@ -81,12 +81,13 @@ def _convert(spec: CaseSpec, progress: Progress) -> tuple["Deployable", Signatur
 
         progress("Tracing", 0.0)
         traced = models.traced(spec.variant).unopened()
+        deployables = DeployableCache(models)
         if spec.quantize == "int8":
-            require_calibration(traced, spec.edge.calibration)
+            require_calibration(traced, deployables.calibration(spec))
         progress("Converting", 0.0)
-        made = DeployableCache(models).of(spec)
+        made = deployables.of(spec)
         progress("Checking", 0.0)
-        checks = check_outputs(traced, made, spec.edge.calibration)
+        checks = check_outputs(traced, made, deployables.calibration(spec))
         return made, signature_of(traced, made, checks)
 
 

@@ -55,6 +55,8 @@ def signature_of(traced: TracedModel, made: Deployable, checks: Sequence[OutputC
         outside_xnnpack=None if outside is None else list(map(graph.kind, outside)),
         added_copies=list(_added_copies(traced, made)),
         float_parts=float_parts(made.case, graph, conversion),
+        quality=made.case.quality,
+        preprocessing=made.case.preprocessing,
         needs_litert_for=sorted(set(map(graph.kind, newer_ops(graph)))),
     )
 

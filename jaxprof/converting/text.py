@@ -8,6 +8,7 @@ from jaxprof.converting.models import DEFAULT_SIGNATURE
 from jaxprof.converting.result import ConvertedFile, Port, Signature
 from jaxprof.errors import first_few, plural
 from jaxprof.reports import units
+from jaxprof.reports.tables import quality_facts
 from jaxprof.results.profile import format_shape
 
 if TYPE_CHECKING:
@@ -29,7 +30,10 @@ def describe(file: ConvertedFile) -> Iterator[str]:
         if not is_plain:
             yield from ("", f"Signature {name}:")
         yield from _ports(signature)
+        if signature.preprocessing:
+            yield f"Pictures: {signature.preprocessing}."
         yield from _errors(signature.checks)
+        yield from (f"{name}: {text}." for name, text in quality_facts.totals(signature.quality))
         yield from _state_copies(signature)
         yield from _costs(signature)
     if not is_plain:

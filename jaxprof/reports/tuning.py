@@ -14,6 +14,7 @@ from jaxprof.reports import units
 from jaxprof.reports.exports.csv_format import records_csv
 from jaxprof.reports.exports.markup import markdown_text, render_html, render_markdown
 from jaxprof.reports.sheet import Column, Note, Sheet, printable
+from jaxprof.reports.tables import quality_facts
 from jaxprof.reports.tables.layer_sheet import header
 from jaxprof.reports.tables.notes import shown_of
 from jaxprof.reports.terminal.layout import Screen, render_terminal
@@ -24,8 +25,9 @@ COLUMNS = (
     *("change", "experiment", "verdict", "reason", "best", "speedup", "low", "high", "time_ms"),
     *("error", "memory_bytes", "compiler_options", "keep_float", "gains_ms"),
     *("compile_ms", "rules"),
+    *("agreement", "agreement_low", "agreement_high", "held_out", "file_bytes"),
 )
-_RANDOM_MARK = "*"
+_RANDOM_MARK, _HELD_OUT_MARK = "*", "†"
 _WIDE = Screen()
 
 
@@ -64,11 +66,15 @@ def _json(result: Tuning) -> str:
             "error": result.original_error,
             "memory_bytes": result.original_memory_bytes,
             "compile_ms": result.original_compile_ms,
+            "quality": result.original_quality and asdict(result.original_quality),
+            "file_bytes": result.original_file_bytes,
         },
         "candidates": list(map(asdict, result.candidates)),
         "best": asdict(result.best) | {"run": tuned_run} if result.best else None,
         "nearest": asdict(result.nearest) if result.nearest else None,
         "module_file": result.module_file,
+        "model_file": result.model_file,
+        "min_agreement": result.min_agreement,
         "meets_limits": result.meets_limits,
         "max_error": result.max_error,
         "max_memory_bytes": result.max_memory_bytes,
@@ -84,7 +90,12 @@ def _json(result: Tuning) -> str:
 
 
 def _record(each: Candidate, is_best: bool) -> dict[str, object]:
+    judged: dict[str, object] = {}
+    if each.quality and (share := each.quality.agreement):
+        judged = {"agreement": share.value, "agreement_low": share.low}
+        judged |= {"agreement_high": share.high, "held_out": each.quality.is_held_out}
     return asdict(each) | {
+        **judged,
         "best": is_best,
         "error": None if each.error is None else f"{each.error:.6g}",
         "compiler_options": json.dumps(each.compiler_options) if each.compiler_options else None,
@@ -117,6 +128,15 @@ def _sheet(result: Tuning, shown: Sequence[Candidate]) -> Sheet:
         ),
         Column("Verdict", [each.verdict for each in shown]),
     ]
+    if any(each.file_bytes for each in shown):
+        times = cells(units.duration(each.time_ms) for each in shown)
+        sizes = cells(units.byte_count(each.file_bytes) for each in shown)
+        columns.insert(2, Column("Time", times, numeric=True, hide_rank=1))
+        columns.insert(-2, Column("File", sizes, numeric=True))
+    if any(each.quality and each.quality.agreement for each in shown):
+        held_out = [_HELD_OUT_MARK if _is_held_out(each) else "" for each in shown]
+        shares = cells(map(_agreement, shown))
+        columns.insert(-3, Column("Agreement", shares, numeric=True, marks=held_out))
     if any(each.compile_ms for each in shown):
         times = cells(units.duration(each.compile_ms, 2) for each in shown)
         columns.insert(-1, Column("Compile", times, numeric=True))
@@ -138,6 +158,15 @@ def _sheet(result: Tuning, shown: Sequence[Candidate]) -> Sheet:
             *map(Note, [*notes, *_notes(result)]),
         ],
     )
+
+
+def _is_held_out(candidate: Candidate) -> bool:
+    return bool(candidate.quality and candidate.quality.is_held_out)
+
+
+def _agreement(candidate: Candidate) -> str:
+    share = candidate.quality.agreement if candidate.quality else None
+    return quality_facts.percent(share.value) if share else units.UNKNOWN
 
 
 def _change_text(candidate: Candidate, shown: Sequence[Candidate]) -> str:
@@ -182,6 +211,9 @@ def _totals(result: Tuning) -> Iterator[tuple[str, str]]:
             parts.append(f"error {units.error(error)}")
         return ", ".join(parts)
 
+    def file_size(size: int | None) -> str:
+        return f", a file of {units.byte_count(size)}" if size else ""
+
     original = facts(
         result.original_ms,
         result.original_memory_bytes,
@@ -190,13 +222,16 @@ def _totals(result: Tuning) -> Iterator[tuple[str, str]]:
     )
     if result.original.cases[0].out_of_memory:
         original += ", which does not fit"
-    yield "Original", original
+    yield "Original", original + file_size(result.original_file_bytes)
     if best := result.best:
         afresh = ", measured afresh" if best.speedup else ""
-        yield "Best", facts(best.time_ms, best.memory_bytes, best.error, best.compile_ms) + afresh
+        figures = facts(best.time_ms, best.memory_bytes, best.error, best.compile_ms)
+        yield "Best", figures + file_size(best.file_bytes) + afresh
         if best.verdict == FASTER and best.gains_ms:
             gains = [f"{layer} {units.duration(ms, 2)}" for layer, ms in best.gains_ms.items()]
             yield "Gained", f"an estimated {first_few(gains)}"
+    if result.meets_limits:
+        yield from quality_facts.totals(result.quality)
 
 
 def _notes(result: Tuning) -> Iterator[str]:
@@ -214,9 +249,12 @@ def _notes(result: Tuning) -> Iterator[str]:
             if result.error_is_rounding
             else f"The limit is {limit}"
         )
+        if result.max_error is None:
+            limit = "It has no limit"
         has_backward = any(case.has_backward for case in result.original.cases)
         compared = "outputs or gradients" if has_backward else "outputs"
         yield f"Error is the RMS difference of the {compared}, over their RMS. {limit}."
+    yield from _data_notes(result)
     if result.random and any(each.error is not None for each in result.candidates):
         flags = {"weights": "--weights PATH", "inputs": "--input FILE.npy"}
         fix = f"pass {' and '.join(flags[name] for name in result.random)}"
@@ -226,6 +264,42 @@ def _notes(result: Tuning) -> Iterator[str]:
             f"be larger. To measure those, {fix}."
         )
     yield from (f"Not tried, {reason}." for reason in result.not_tried)
+
+
+def _data_notes(result: Tuning) -> Iterator[str]:
+    judged = [each.quality for each in result.candidates if each.quality]
+    if searched := [each for each in judged if not each.is_held_out]:
+        text = f"Candidates were judged on {searched[0].examples:,} examples of {searched[0].data}"
+        if calibrated := max(each.calibrated for each in searched):
+            text += f", and int8 was also calibrated on {calibrated:,} of those"
+        yield f"{text}. The CSV has each agreement's interval."
+    if any(map(_is_held_out, result.candidates)):
+        yield f"{_HELD_OUT_MARK} On the held-out examples."
+    if result.best and any(_is_held_out(each) and each.reason for each in result.candidates):
+        yield (
+            "Another file failed on the held-out examples first, so the best's interval is a "
+            "little hopeful."
+        )
+
+
+def _agreement_blocks(result: Tuning) -> Iterator[_Block]:
+    least, quality = result.min_agreement, result.quality
+    if least and result.meets_limits and quality and quality.is_held_out and quality.agreement:
+        who = "It" if result.best else "The original"
+        text = (
+            f"{who} agrees with the float model on "
+            f"{quality_facts.with_interval(quality.agreement)} of {quality.examples:,} examples "
+            "that the search did not see."
+        )
+        if quality.agreement.low < least:
+            text += (
+                f" That interval reaches below {100 * least:g}%. To be surer, give more examples "
+                "or a higher limit."
+            )
+        yield _Block(text)
+    if result.model_file:
+        which = "the file that was measured" if result.best else "the original, converted"
+        yield _Block(f"Wrote {result.model_file}, which is {which}.")
 
 
 def verdict_of(result: Tuning) -> str:
@@ -273,6 +347,7 @@ def _why_inconclusive(result: Tuning) -> str:
 
 def _advice(result: Tuning) -> Iterator[_Block]:
     yield _Block(verdict_of(result))
+    yield from _agreement_blocks(result)
     if not (chosen := result.best or result.nearest):
         return
     if result.best and result.inconclusive and not result.partial:
@@ -287,7 +362,7 @@ def _advice(result: Tuning) -> Iterator[_Block]:
     elif chosen.lines and result.original.cases[0].method.is_jaxs_own:
         yield _Block("Paste this where you call the model:", "python", chosen.lines)
     elif chosen.lines:  # A model for another runtime is converted and measured by commands.
-        yield _Block("Run:", "sh", chosen.lines)
+        yield _Block("To make it again, run:" if result.model_file else "Run:", "sh", chosen.lines)
     yield from _edit_in_place_of_rules(result)
     if result.tuned and result.tuned.id:
         command = f"jaxprof compare {result.original.id} {result.tuned.id}\n"

@@ -9,6 +9,7 @@ from typing import Any
 from jaxprof.errors import RequestError
 from jaxprof.results import rendering
 from jaxprof.results.profile import Profile
+from jaxprof.results.quality import Quality
 
 FASTER, SLOWER, NO_GAIN = "faster", "slower", "no clear gain"
 SMALLER = "less memory"
@@ -49,6 +50,8 @@ class Candidate:
     rules: list[str] = field(default_factory=list)  # the names of those that it applies
     module: str = ""  # the text of the file that --emit writes
     module_lines: str = ""  # what to paste in place of `lines`, with that file
+    quality: Quality | None = None  # on the search's part of --data; the best's on the other
+    file_bytes: int | None = None  # of a converted model
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,7 +67,7 @@ class Tuning(rendering.Renderable):
     original_ms: float | None  # as it was timed beside `best`, or else by itself
     original_error: float | None
     original_memory_bytes: int | None
-    max_error: float
+    max_error: float | None  # None if only the agreement is limited
     max_memory_bytes: int | None
     error_is_rounding: bool  # no --max-error was given
     random: list[str]  # `weights` and `inputs`, if the errors come from random ones
@@ -81,6 +84,15 @@ class Tuning(rendering.Renderable):
     is_emitted: bool = False  # --emit wrote that file
     emit_failure: str | None = None  # why --emit could not write its file
     is_from_host: bool = False  # The search ran over SSH or on Slurm.
+    min_agreement: float | None = None
+    original_quality: Quality | None = None
+    original_file_bytes: int | None = None
+    model_file: str | None = None  # where the chosen .tflite was written: by --emit, or with a run
+
+    @property
+    def quality(self) -> Quality | None:
+        """Of the model to ship, which is the original if no change is recommended."""
+        return self.best.quality if self.best else self.original_quality
 
     @cached_property
     def faster(self) -> ModuleType:

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
         # Converting it for TFLite
         "calibrated-on-input",
         "conversion-differs",
+        "damaged-pictures",
         "needs-litert",
+        "one-class",
         "random-quantization",
         "state-scales-differ",
         "training-mode",

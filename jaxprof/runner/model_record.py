@@ -270,5 +270,9 @@ def _digests_of(files: Mapping[str, FileState]) -> dict[str, str]:
 
 
 def _given_files(request: Request) -> list[Path]:
-    texts = [os.fspath(x) for x in request.edge.calibration if isinstance(x, (str, os.PathLike))]
+    edge = request.edge
+    given = [*edge.calibration, *edge.data]
+    if isinstance(edge.preprocess, str):
+        given.append(edge.preprocess.rpartition(":")[0])
+    texts = [os.fspath(x) for x in given if isinstance(x, (str, os.PathLike))]
     return [*given_files(request.model), *filter(None, map(local_path, texts))]

@@ -34,6 +34,8 @@ def option_digests(request: Request, salt: str) -> dict[str, str] | None:
         "weights": model.weights_are_a_path,  # Which they are, their files tell.
         "calibration": list(request.edge.calibration),
     }
+    if request.edge.data:
+        options["data"] = list(request.edge.data)
     if model.sweep:
         options["sweep"] = {name: list(map(write_setting, x)) for name, x in model.sweep.items()}
     try:

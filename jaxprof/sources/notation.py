@@ -25,6 +25,10 @@ TRAINING_SWITCHES = {
     **dict.fromkeys(("deterministic", "inference", "use_running_average"), False),
 }
 _QUANTIZATIONS = ("none", "fp16", "dynamic", "int8", "int4")
+# What --keep-float calls the inputs and the outputs of an int8 file.
+INPUT_TENSORS, OUTPUT_TENSORS = "(input)", "(output)"
+RANGES = ("min-max", "percentile", "least-error")
+MIN_MAX, PERCENTILE, LEAST_ERROR = RANGES
 _ACCELERATORS = ("cpu", "gpu")
 _QUANTIZATION_WORDS = {"float16": "fp16", "f16": "fp16", "float32": "none", "fp32": "none"}
 # Names that people may try to sweep as a model's arguments, and the flags that sweep those things.
@@ -108,6 +112,14 @@ def parse_quantization(text: str) -> str | None:
         fix = f"{did_you_mean(name, _QUANTIZATIONS)}Choose from: {', '.join(_QUANTIZATIONS)}."
         raise RequestError(f"Cannot quantise to '{name}'.", fix)
     return None if name == "none" else name
+
+
+def parse_ranges(given: Any) -> str:
+    name = str(given).strip().lower()
+    if name not in RANGES:
+        fix = f"{did_you_mean(name, RANGES)}Choose from: {', '.join(RANGES)}."
+        raise RequestError(f"--ranges cannot be '{given}'.", fix)
+    return name
 
 
 def parse_accelerator(text: str) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from jaxprof.results.profile import Case
+from jaxprof.results.quality import Quality
 from jaxprof.runner.new_run import ModelFacts
 from jaxprof.tuning.change import Change
 from jaxprof.tuning.comparability import Comparability
@@ -37,6 +38,7 @@ class Effort:
     seconds: float  # it goes on for this long
     wants_layers: bool = True
     rival: Change | None = None  # another change to time it against, if the bench can
+    is_final: bool = False  # Then it is judged on the examples that were held out.
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,10 @@ class Trial:
     own_errors: Mapping[str, float] = field(default_factory=dict)  # by layer, if it is quantised
     rival_pairs_ms: Sequence[tuple[float, float]] = ()  # the rival's time and its own
     compile_ms: float | None = None
+    quality: Quality | None = None  # on a part of --data
+    held_out_examples: int = 0  # of --data
+    file: str | None = None  # the path of a converted model
+    file_bytes: int | None = None
 
 
 class Advice(NamedTuple):

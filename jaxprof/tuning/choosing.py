@@ -6,8 +6,16 @@ from typing import Any
 
 from jaxprof.results import tuning
 from jaxprof.tuning.bench import Effort, Rejected, Trial
-from jaxprof.tuning.change import combination
-from jaxprof.tuning.search import MARGIN, WORTH_THE_TROUBLE, OutOfTime, Search, Tried
+from jaxprof.tuning.change import ORIGINAL, combination
+from jaxprof.tuning.search import (
+    COMBINING_ENDS,
+    MARGIN,
+    PRUNING_ENDS,
+    WORTH_THE_TROUBLE,
+    OutOfTime,
+    Search,
+    Tried,
+)
 
 _CONFIRMING = Effort(pairs=14, seconds=5.0)
 # A short screening can miss a gain of this size, so it gets its chance in a combination.
@@ -80,6 +88,41 @@ def _may_help(search: Search[Any], tried: Tried) -> bool:
     return bool(is_nearer or is_faster or candidate.verdict == tuning.SMALLER)
 
 
+def choose(search: Search[Any], processes: int) -> Tried | None:
+    """The confirmed winner. One that fails on held-out examples gives way to the next best."""
+    while True:
+        search.experiment, search.ends_at = "combination", COMBINING_ENDS
+        winner = combine(search)
+        if not winner or winner.miss:
+            return None
+        search.ends_at = PRUNING_ENDS
+        winner = prune(search, winner)
+        search.ends_at = math.inf
+        final = confirm(search, winner, processes)
+        search.tried[search.tried.index(winner)] = final
+        if not (final.trial and final.trial.quality) or search.is_accurate(final.trial):
+            return final
+        _reject_its_file(search, final.trial)
+
+
+def _reject_its_file(search: Search[Any], failed: Trial) -> None:
+    """The same file with other threads would fail the same way."""
+    for at, each in enumerate(search.tried):
+        if each.trial and each.trial.file == failed.file:
+            search.experiment = each.candidate.experiment
+            trial = replace(each.trial, quality=failed.quality, error=failed.error)
+            search.tried[at] = search.judge(each.change, trial)
+
+
+def confirm_original(search: Search[Any]) -> Trial | None:
+    """The original on the held-out examples, for when it is the file to ship. None if it fails."""
+    search.ends_at = math.inf
+    try:
+        return search.run_trial(ORIGINAL, Effort(0, 0, wants_layers=False, is_final=True))
+    except Rejected:
+        return None
+
+
 def confirm(search: Search[Any], winner: Tried, processes: int) -> Tried:
     """The best of many owes a part of its lead to luck, so its figures are taken again."""
     trials: list[Trial] = []
@@ -88,7 +131,7 @@ def confirm(search: Search[Any], winner: Tried, processes: int) -> Tried:
         for number in range(processes):
             if number > 0 or search.needs_fresh_process:
                 search.start_afresh()
-            trials.append(search.run_trial(winner.change, _CONFIRMING))
+            trials.append(search.run_trial(winner.change, replace(_CONFIRMING, is_final=True)))
     except Rejected as failure:
         return search.reject(winner.change, failure)
     pairs = [pair for trial in trials for pair in trial.pairs_ms]

@@ -23,6 +23,7 @@ class Tuner:
     # The groups of those that build on each other, and so share a cluster's job.
     together: Sequence[Sequence[str]] = ()
     can_emit: bool = False  # Its advice has a module for --emit.
+    file_suffix: str | None = None  # of the converted models that it can write with --emit
 
     def open_bench(self, spec: CaseSpec, progress: Progress) -> Bench:
         open_bench = pkgutil.resolve_name(f"{self.package}.bench:open_bench")
@@ -49,5 +50,9 @@ TUNERS = {
         together=(("donation", "remat"), ("rules", "compiler_options", "rules_with_options")),
         can_emit=True,
     ),
-    "tflite": Tuner("jaxprof.tuning.tflite", ("quantization", "rules", "threads", "accelerator")),
+    "tflite": Tuner(
+        "jaxprof.tuning.tflite",
+        ("quantization", "rules", "threads", "accelerator"),
+        file_suffix=".tflite",
+    ),
 }

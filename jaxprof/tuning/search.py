@@ -11,9 +11,11 @@ from functools import cache
 from typing import Any, Generic, Protocol, TypeVar, cast
 
 from jaxprof.backends.protocol import Progress
+from jaxprof.errors import RequestError, plural
 from jaxprof.reports import units
 from jaxprof.results import stats, tuning
 from jaxprof.results.profile import Case
+from jaxprof.results.quality import examples_to_support
 from jaxprof.results.tuning import Candidate
 from jaxprof.tuning.bench import Bench, Effort, Outline, Rejected, Trial, Unavailable, shares_of
 from jaxprof.tuning.change import Change
@@ -25,6 +27,7 @@ MARGIN = 0.02
 _SCREENING = Effort(pairs=6, seconds=1.5)
 # By default the search gets this long, or so many times as long as profiling the model took.
 _LEAST_S, _TIMES_THE_PROFILE = 75.0, 6
+_FOR_AGREEMENT = 4  # times as long, since it judges dozens of models on the data
 # A candidate counts as hung after this long, or so many times as long as that.
 _HUNG_S, _HUNG_TIMES = 30.0, 10
 # A saving counts from this part of the model's memory, and this many bytes.
@@ -58,6 +61,7 @@ class Tried:
     trial: Trial | None = None  # None if it failed
     miss: float = math.inf  # the factor by which it is over its worst limit; 0 if it meets all
     rival: "Tried | None" = None  # the other change that it was timed against
+    was_attempted: bool = True  # False if it was only assessed
 
     def has_pairs_with(self, other: "Tried") -> bool:
         return self.rival is other and bool(self.trial and self.trial.rival_pairs_ms)
@@ -85,7 +89,8 @@ class Search(Generic[_Outline]):
     ) -> None:
         """`case` is the original's profile."""
         self._bench, self._progress, self.case, self.limits = bench, progress, case, limits
-        self.seconds = limits.seconds or max(_LEAST_S, round(_TIMES_THE_PROFILE * profiling_s))
+        usual_s = max(_LEAST_S, round(_TIMES_THE_PROFILE * profiling_s))
+        self.seconds = limits.seconds or usual_s * (_FOR_AGREEMENT if limits.min_agreement else 1)
         self._hung_s = max(_HUNG_S, _HUNG_TIMES * profiling_s)
         # Whether large buffers fault in each call depends on what the process has freed before. So
         # that it is as in the user's script, the search and the confirming each get a new process.
@@ -103,6 +108,9 @@ class Search(Generic[_Outline]):
         self._asked_s: list[float] = []  # how long each request to the bench took
         self._unfinished_stages = 0
         self.max_error = self.outline.rounding if limits.max_error is None else limits.max_error
+        if limits.min_agreement:
+            _check_support(self.outline.original, limits.min_agreement)
+            self.max_error = math.inf if limits.max_error is None else limits.max_error
         self.tried: list[Tried] = []
         self.not_tried: list[str] = []
         self.experiment = ""
@@ -117,7 +125,7 @@ class Search(Generic[_Outline]):
         chose `rival` over this change may have been lucky, so they are not used a second time.
         """
         known = next((each for each in self.tried if each.change.does_the_same(change)), None)
-        if known and not (rival and rival.has_pairs_with(known)):
+        if known and known.was_attempted and not (rival and rival.has_pairs_with(known)):
             return known
         try:
             trial = self.run_trial(
@@ -126,7 +134,8 @@ class Search(Generic[_Outline]):
             tried = replace(self.judge(change, trial), rival=rival)
         except Rejected as failure:
             tried = self.reject(change, failure)
-        self.tried = [*(each for each in self.tried if each is not known), tried]
+        others = (each for each in self.tried if not each.change.does_the_same(change))
+        self.tried = [*others, tried]
         self.on_trial()
         return tried
 
@@ -162,6 +171,14 @@ class Search(Generic[_Outline]):
         except Rejected as failure:
             self.tried.append(self.reject(change, failure))
             return None
+
+    def list_if_rejected(self, change: Change, trial: Trial) -> None:
+        """Shows a change that was only assessed, if that showed it to be too inaccurate."""
+        is_listed = any(each.change.does_the_same(change) for each in self.tried)
+        if not (is_listed or self.is_accurate(trial)):
+            tried, misses = self.judge(change, trial), self._inaccuracies(trial)
+            candidate = replace(tried.candidate, reason=", and ".join(misses))
+            self.tried.append(Tried(change, candidate, was_attempted=False))
 
     def leave_out(self, reason: str) -> None:
         self.not_tried.append(f"{self.experiment}: {reason}")
@@ -223,20 +240,32 @@ class Search(Generic[_Outline]):
         return max(self._misses(trial).values(), default=0.0)
 
     def is_accurate(self, trial: Trial) -> bool:
-        return trial.error is not None and trial.error <= self.max_error
+        return not self._inaccuracies(trial)
 
-    def _misses(self, trial: Trial) -> dict[str, float]:
-        """Each limit that a trial is over, in words, and by what factor."""
-        misses, most = {}, self.limits.max_memory
+    def _inaccuracies(self, trial: Trial) -> dict[str, float]:
+        misses, least = {}, self.limits.min_agreement
         if trial.error is None or math.isnan(trial.error):
             reason = self.outline.comparability.for_any_change or "no output could be compared"
             misses[f"it could not be checked, since {reason}"] = math.inf
-        elif trial.error > self.max_error:
+        elif trial.error > self.max_error or math.isinf(trial.error):
             limit = "rounding explains" if self.limits.max_error is None else "--max-error"
             words = f"its error is more than {limit}, {units.error(self.max_error)}"
             if math.isinf(trial.error):
                 words = "its outputs differ from the original's in where they are finite or zero"
-            misses[words] = trial.error / self.max_error if self.max_error else math.inf
+            is_comparable = self.max_error and math.isfinite(trial.error)
+            misses[words] = trial.error / self.max_error if is_comparable else math.inf
+        elif least and not (trial.quality and trial.quality.agreement):
+            misses["its agreement is unknown"] = math.inf
+        quality = trial.quality
+        if least and quality and quality.agreement and quality.agreement.value < least:
+            where = " on the held-out examples" if quality.is_held_out else ""
+            words = f"its agreement{where} is less than --min-agreement, {100 * least:g}%"
+            misses[words] = (1 - quality.agreement.value) / (1 - least)
+        return misses
+
+    def _misses(self, trial: Trial) -> dict[str, float]:
+        """Each limit that a trial is over, in words, and by what factor."""
+        misses, most = self._inaccuracies(trial), self.limits.max_memory
         if most is not None and trial.memory_bytes is None:
             misses["its memory is unknown"] = math.inf
         elif most is not None and trial.memory_bytes and trial.memory_bytes > most:
@@ -255,6 +284,7 @@ class Search(Generic[_Outline]):
         candidate = replace(
             candidate, error=error, memory_bytes=trial.memory_bytes, compile_ms=trial.compile_ms
         )
+        candidate = replace(candidate, quality=trial.quality, file_bytes=trial.file_bytes)
         if trial.pairs_ms:
             speedup, low, high = stats.paired_ratio(trial.pairs_ms, MARGIN)
             original_ms = statistics.median(before for before, _ in trial.pairs_ms)
@@ -305,6 +335,28 @@ class Search(Generic[_Outline]):
         return {
             x: round(gains[x] * original_ms, 6) for x in sorted(notable, key=lambda x: -gains[x])
         }
+
+
+def _check_support(original: Trial, least: float) -> None:
+    """Refuses a --min-agreement that the data could not confirm, even with no disagreement."""
+    if not original.quality:
+        return
+    if not original.quality.agreement:
+        raise RequestError(
+            "--min-agreement goes by the top class, and the model's first output has no classes.",
+            "Have it return scores on its last axis, or give --max-error.",
+        )
+    needed, held_out = examples_to_support(least), original.held_out_examples
+    if held_out < needed:
+        cause = (
+            f"Too few examples for --min-agreement {100 * least:g}%: confirming it takes "
+            f"{needed:,} that the search does not see, and {original.quality.data} leaves "
+            f"{held_out:,}."
+        )
+        fix = f"Give --data at least {plural(2 * needed, 'different example')}, or a lower limit."
+        if held_out < original.quality.examples - 1:
+            fix += " Those that are in --calibration too cannot be held out."
+        raise RequestError(cause, fix)
 
 
 def _gain_over(more: Tried, less: Tried) -> stats.RatioInterval:

@@ -21,14 +21,12 @@ from jaxprof.results.tuning import Candidate, Tuning
 from jaxprof.runner.executors.tasks import at_site, facts_for_sender
 from jaxprof.runner.new_run import finish_case, new_run
 from jaxprof.tuning import choosing
-from jaxprof.tuning.bench import Bench, Rejected
+from jaxprof.tuning.bench import Bench, Rejected, Trial
 from jaxprof.tuning.change import ORIGINAL, Change
 from jaxprof.tuning.options import Limits
 from jaxprof.tuning.registry import TUNERS
 from jaxprof.tuning.search import (
-    COMBINING_ENDS,
     EXPERIMENTS_END,
-    PRUNING_ENDS,
     USUAL_STAKE,
     Experiment,
     OutOfTime,
@@ -79,23 +77,20 @@ def run_search(
             raise RunError(f"The original model failed: {failure}.", fix) from None
         search.tried, search.not_tried = list(part.tried), list(part.not_tried)
         search.on_trial = lambda: on_news(_result(search, original, is_partial=True))
-        final, tuned, is_partial = None, None, False
+        final, tuned, baseline, is_partial = None, None, None, False
         try:
             names = tuner.experiments if part.experiments is None else part.experiments
             _run_each(search, [tuner.experiment(name) for name in names])
-            search.experiment, search.ends_at = "combination", COMBINING_ENDS
-            if part.chooses and (winner := choosing.combine(search)) and not winner.miss:
-                search.ends_at = PRUNING_ENDS
-                winner = choosing.prune(search, winner)
-                search.ends_at = math.inf
-                final = choosing.confirm(search, winner, spec.measuring.repeat)
-                search.tried[search.tried.index(winner)] = final
+            if part.chooses:
+                final = choosing.choose(search, spec.measuring.repeat)
             if final and _is_worth_making(search, final):
                 with suppress(Rejected, WorkerLost):
                     tuned = profile(final.change, may_be_too_large=True)
+            elif limits.min_agreement and not search.miss_of(search.outline.original):
+                baseline = choosing.confirm_original(search) or Trial()
         except KeyboardInterrupt:
             is_partial = True
-    return _result(search, original, final, tuned, is_partial=is_partial), search.tried
+    return _result(search, original, final, tuned, baseline, is_partial=is_partial), search.tried
 
 
 def _open_worker(
@@ -155,15 +150,18 @@ def _result(
     original: Profile,
     final: Tried | None = None,
     tuned: Profile | None = None,
+    baseline: Trial | None = None,
     *,
     is_partial: bool,
 ) -> Tuning:
+    """`baseline` is the original on held-out examples, if it was judged on those."""
     best = final if final and _is_worth_making(search, final) else None
-    baseline = search.outline.original
+    baseline = baseline or search.outline.original
     is_met = bool(best) or not search.miss_of(baseline)
     nearer = [each for each in search.tried if 0 < each.miss < search.miss_of(baseline)]
     nearest = None if is_met else min(nearer, key=lambda each: each.miss, default=None)
     pairs = best.trial.pairs_ms if best and best.trial else ()
+    chosen = best.trial if best else baseline
 
     return Tuning(
         original=original,
@@ -177,9 +175,9 @@ def _result(
         original_ms=statistics.median(ms for ms, _ in pairs) if pairs else search.case.model_ms,
         original_error=baseline.error if math.isfinite(baseline.error or 0) else None,
         original_memory_bytes=baseline.memory_bytes,
-        max_error=search.max_error,
+        max_error=search.max_error if math.isfinite(search.max_error) else None,
         max_memory_bytes=search.limits.max_memory,
-        error_is_rounding=search.limits.max_error is None,
+        error_is_rounding=search.limits.max_error is None and not search.limits.min_agreement,
         random=search.outline.random,
         not_tried=search.not_tried,
         partial=is_partial,
@@ -187,6 +185,10 @@ def _result(
         unchecked=search.outline.comparability.for_any_change,
         checked_batch=search.outline.checked_batch,
         original_compile_ms=baseline.compile_ms,
+        min_agreement=search.limits.min_agreement,
+        original_quality=baseline.quality,
+        original_file_bytes=baseline.file_bytes,
+        model_file=chosen.file if chosen and is_met and not is_partial else None,
     )
 
 

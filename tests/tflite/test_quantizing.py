@@ -14,6 +14,7 @@ from support.tracing import normal, quick_jit, traced
 import jaxprof
 from jaxprof.backends.tflite.converter.example_data import calibration_batches, choose_examples
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph, read_model
+from jaxprof.data.calibration import CalibrationData
 from jaxprof.reports import units
 
 
@@ -151,15 +152,19 @@ REAL, ZEROS, ONES = np.arange(8, dtype="f4")[None], np.zeros((1, 8), "f4"), np.o
     ],
 )
 def test_which_inputs_are_placeholders(inputs, origins, varies_in_calibration):
-    examples = list(choose_examples(traced(lambda a, b: a + b, *inputs), ()).values())
+    examples = list(
+        choose_examples(traced(lambda a, b: a + b, *inputs), CalibrationData()).values()
+    )
     assert " ".join(each.origin.name for each in examples) == origins
-    stacks = calibration_batches(examples)
+    stacks = map(np.array, calibration_batches(examples))
     assert [bool((stack != stack[0]).any()) for stack in stacks] == varies_in_calibration
 
 
 def test_a_made_up_mask_is_padded_and_any_other_input_of_ones_is_not():
     model = traced(lambda x, pad_mask, gain: x * pad_mask * gain, ZEROS, ONES, ONES)
-    _, masks, gains = calibration_batches(list(choose_examples(model, ()).values()))
+    _, masks, gains = map(
+        np.array, calibration_batches(list(choose_examples(model, CalibrationData()).values()))
+    )
     assert set(masks.flat) == {0, 1} and masks[..., 0].all() and (np.diff(masks) <= 0).all()
     assert gains.min() < -1
 

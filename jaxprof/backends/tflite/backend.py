@@ -22,8 +22,10 @@ _BURST_S = 0.2
 
 
 class TFLiteBackend(Backend):
-    def __init__(self, plan: Sequence[CaseSpec], models: Models) -> None:
-        self._models, self._deployables = models, DeployableCache(models)
+    def __init__(
+        self, plan: Sequence[CaseSpec], models: Models, deployables: DeployableCache | None = None
+    ) -> None:
+        self._models, self._deployables = models, deployables or DeployableCache(models)
         if plan[0].model.tflite_file:  # A bad file is found more quickly than a connection is made.
             for spec in plan:
                 self._deployables.of(spec)

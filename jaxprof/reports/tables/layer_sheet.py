@@ -115,6 +115,7 @@ def _model_facts(case: Case) -> list[str | None]:
         _WEIGHTS.get(weights, f"weights from {weights}") if weights else None,
         f"{case.mode} mode" if case.mode else None,
         "forward and backward" if case.has_backward and (case.inputs or case.tool) else None,
+        case.preprocessing,
         f"imported from {case.tool}" if case.tool else None,
     ]
 

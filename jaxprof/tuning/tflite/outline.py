@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Protocol
 
 from jaxprof.backends.protocol import Accelerator, CaseSpec
 from jaxprof.results.secrets import mask_text
@@ -16,6 +17,7 @@ from jaxprof.tuning.comparability import Comparability
 
 # A change's settings.
 THREADS, ACCELERATOR, QUANTIZE, KEEP_FLOAT = "threads", "accelerator", "quantize", "keep_float"
+KEEP_INT16, RANGES = "keep_int16", "ranges"
 RULE_PREFIX = "rule "  # before a rule's name, for its values of --rule
 
 
@@ -32,9 +34,23 @@ def changed_spec(spec: CaseSpec, change: Change) -> CaseSpec:
             spec.edge,
             rules=(*spec.edge.rules, *rules),
             keep_float=settings.get(KEEP_FLOAT, spec.edge.keep_float),
+            keep_int16=settings.get(KEEP_INT16, spec.edge.keep_int16),
+            ranges=settings.get(RANGES, spec.edge.ranges),
             calibration=spec.edge.calibration if quantize == "int8" else (),
         ),
     )
+
+
+@dataclass(frozen=True)
+class LayerEffects:
+    by_layer: Mapping[str, float]  # the RMS change that each causes alone, as a fraction
+    first: Sequence[str] = ()  # the layers that read the model's inputs
+    last: Sequence[str] = ()  # the layers that make its outputs
+
+
+class BenchWithData(Protocol):
+    def layer_effects(self, asked: tuple[Change, bool]) -> LayerEffects:
+        """Takes a quantisation, and whether only the top class counts."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +99,7 @@ def _convert_flags(spec: CaseSpec) -> Iterator[str]:
     def as_file(data: object, stand_in: str) -> str:
         return os.fspath(data) if isinstance(data, str | Path) else stand_in
 
+    preprocess = spec.edge.preprocess if spec.edge.data or spec.edge.calibration else None
     values: dict[str, list[object]] = {
         "--input": [*model.input_texts, *(f"input{at}.npy" for at in range(len(model.inputs)))],
         "--batch": [spec.variant.batch],
@@ -94,6 +111,10 @@ def _convert_flags(spec: CaseSpec) -> Iterator[str]:
         "--cpu-devices": [model.cpu_devices],
         "--quantize": [spec.quantize],
         "--calibration": [as_file(each, "examples.npy") for each in spec.edge.calibration],
+        "--data": [as_file(each, "data.npy") for each in spec.edge.data],
+        "--preprocess": [as_file(preprocess, "FILE.py:NAME")] if preprocess else [],
+        "--ranges": [spec.edge.ranges],
+        "--keep-int16": list(spec.edge.keep_int16),
         "--rule": list(spec.edge.rules),
         "--keep-float": list(spec.edge.keep_float) if spec.quantize else [],
     }

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -30,6 +31,17 @@ def calls_named_in(text: str) -> list[int]:
 
 
 @dataclass(frozen=True)
+class Precision:
+    """Where a model departs from its mode of quantisation. Layers are known by their positions."""
+
+    float_layers: Sequence[int] = ()
+    int16_layers: Sequence[int] = ()
+    has_float_inputs: bool = False
+    has_float_outputs: bool = False
+    ranges: str | None = None  # how they are narrowed, if they are
+
+
+@dataclass(frozen=True)
 class ConversionJob:
     """What the converter's process is told, beside the program and its arrays."""
 
@@ -37,7 +49,8 @@ class ConversionJob:
     output_calls: list[list[int]]  # the calls that made each of the model's outputs
     layer_names: list[str]
     quantize: str | None
-    float_layers: list[int]  # the layers that are not to be quantised
+    precision: Precision
+    keeps_float_model: bool  # beside the result, for `tune` to quantise again
 
     def save(self, folder: Path) -> None:
         (folder / _JOB).write_text(json.dumps(asdict(self)))
@@ -45,6 +58,7 @@ class ConversionJob:
     @classmethod
     def load(cls, folder: Path) -> Self:
         fields = json.loads((folder / _JOB).read_text())
+        fields["precision"] = Precision(**fields["precision"])
         return cls(**fields | {"calls": [LayerCall(**call) for call in fields["calls"]]})
 
 

@@ -5,8 +5,9 @@ import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ import numpy as np
 
 from jaxprof.backends.branch_counts import count_branches
 from jaxprof.backends.tflite.converter import cache, failures
-from jaxprof.backends.tflite.converter.conversion import Conversion, ConversionJob
+from jaxprof.backends.tflite.converter.conversion import Conversion, ConversionJob, Precision
 from jaxprof.backends.tflite.converter.lowering.flat_model import FlatModel
+from jaxprof.data.array_files import save_rows
 from jaxprof.errors import RequestError, RunError, first_line
 from jaxprof.graph.counting import CountingModel
 from jaxprof.graph.layers import Layer, LayerGraph
@@ -37,7 +39,8 @@ class ConversionInput:
     inputs: Mapping[Value, Any]
     examples: Sequence[Any] = ()  # for each input, batches to calibrate on
     quantize: str | None = None
-    float_layers: Sequence[int] = ()  # the layers that are not to be quantised
+    precision: Precision = field(default_factory=Precision)
+    keeps_float_model: bool = False
     expected: Sequence[Any] = ()  # if rules made the graph, the outputs of the model as written
 
 
@@ -104,12 +107,12 @@ def _cache_key(source: ConversionInput) -> str:
     with jax.default_matmul_precision(None):
         text = jax.jit(model).lower(*shapes).as_text()
     names = [layer.name for layer in source.graph.layers]
-    facts = [text, flat.calls, names, source.quantize, list(source.float_layers)]
+    facts = [text, flat.calls, names, source.quantize, source.precision, source.keeps_float_model]
     facts += [__version__, *map(installed_version, _TOOLS)]
     digest = hashlib.sha256(repr(facts).encode(errors="replace"))
     for file in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(file.read_bytes())
-    for array in (*source.weights.values(), *source.inputs.values(), *source.examples):
+    for array in chain(source.weights.values(), source.inputs.values(), *source.examples):
         holds_keys = jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key)
         plain = np.ascontiguousarray(jax.random.key_data(array) if holds_keys else array)
         digest.update(plain.reshape(-1).view(np.uint8).data)
@@ -142,7 +145,8 @@ def _convert_into(source: ConversionInput, result: Path) -> None:
             output_calls=flat.output_calls,
             layer_names=[layer.name for layer in graph.layers],
             quantize=source.quantize,
-            float_layers=list(source.float_layers),
+            precision=source.precision,
+            keeps_float_model=source.keeps_float_model,
         ).save(work)
         done = failures.run_converter(work, result)
         if done.returncode:
@@ -187,7 +191,9 @@ def _save_arrays(source: ConversionInput, work: Path) -> None:
         count_branches(source.graph, counting, jax.jit(counting), operands)
     outputs, of_calls = jax.jit(every_output)(*given.values())
     outputs = list(source.expected) or outputs
-    named = {"input": source.inputs.values(), "output": outputs, "calibration": source.examples}
+    named = {"input": source.inputs.values(), "output": outputs}
+    for position, stack in enumerate(source.examples):
+        save_rows(work / f"calibration-{position}.npy", stack, len(stack))
     named |= {f"layer-{number}": arrays for number, arrays in enumerate(of_calls)}
     for prefix, arrays in named.items():
         for position, array in enumerate(arrays):

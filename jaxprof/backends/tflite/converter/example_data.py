@@ -1,27 +1,27 @@
 """Chooses the data that a conversion is checked on, and the data that calibrates int8."""
 
 import enum
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from jaxprof.backends.tflite.converter.convert import is_key
+from jaxprof.data.calibration import CalibrationBatches, CalibrationData
+from jaxprof.data.preprocessing import InputType
 from jaxprof.errors import RequestError, first_few
 from jaxprof.graph.ops import Value
-from jaxprof.results.profile import format_shape
-from jaxprof.sources.npy import read_npy
 from jaxprof.sources.random_arrays import random_input
 from jaxprof.sources.tracing.tracer import TracedModel
 
-_RANDOM_BATCHES = 4
+_RANDOM_BATCHES, _MOST_RANDOM_BATCHES = 4, 32
 
 
 class DataOrigin(enum.Enum):
     GIVEN = enum.auto()
     CALIBRATION = enum.auto()
+    DATA = enum.auto()
     RANDOM = enum.auto()  # Only a shape was given.
     PLACEHOLDER = enum.auto()  # Random too: what was given holds one value throughout.
 
@@ -50,7 +50,36 @@ class ExampleInput:
         return bool(is_mask and self.array.ndim and self.array.size and (self.array == 1).all())
 
 
-def choose_examples(traced: TracedModel, calibration: Sequence[Any]) -> dict[Value, ExampleInput]:
+@dataclass(frozen=True)
+class RepeatedStack:
+    """A stack of batches that starts again at its end, until it has given `count`."""
+
+    stack: Any
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> Any:
+        if index >= self.count:
+            raise IndexError(index)
+        return self.stack[index % len(self.stack)]
+
+
+def input_types(traced: TracedModel) -> list[InputType]:
+    values = traced.graph.block.inputs[len(traced.model.weights.items) :]
+    return [
+        InputType(name, tuple(value.shape), np.dtype(value.aval.dtype))
+        for value, name in zip(values, traced.inputs.names, strict=True)
+        if not is_key(value)
+    ]
+
+
+def read_calibration(traced: TracedModel, calibration: CalibrationData) -> CalibrationBatches:
+    return calibration.batches_for(input_types(traced))
+
+
+def choose_examples(traced: TracedModel, calibration: CalibrationData) -> dict[Value, ExampleInput]:
     """Each input gets the real data that was given for it, or else calibration data, or noise."""
     values = traced.graph.block.inputs[len(traced.model.weights.items) :]
     arrays = {
@@ -62,7 +91,7 @@ def choose_examples(traced: TracedModel, calibration: Sequence[Any]) -> dict[Val
         raise RequestError("The model has no array input, so it is a constant.", "Give it --input.")
     given = {values[position] for position in traced.inputs.originals}
     placeholders = _placeholders(arrays, given)
-    stacks = dict(zip(arrays, _read_calibration(calibration, list(arrays.values())), strict=False))
+    stacks = dict(zip(arrays, read_calibration(traced, calibration).stacks, strict=False))
 
     examples, generator = {}, np.random.default_rng(0)
     names = dict(zip(values, traced.inputs.names, strict=True))
@@ -71,9 +100,8 @@ def choose_examples(traced: TracedModel, calibration: Sequence[Any]) -> dict[Val
         if value in given and value not in placeholders:
             examples[value] = ExampleInput(name, array, DataOrigin.GIVEN, stacks.get(value))
         elif value in stacks:  # Random data would not be what the model was calibrated for.
-            examples[value] = ExampleInput(
-                name, stacks[value][0], DataOrigin.CALIBRATION, stacks[value]
-            )
+            origin = DataOrigin.DATA if calibration.is_sample else DataOrigin.CALIBRATION
+            examples[value] = ExampleInput(name, stacks[value][0], origin, stacks[value])
         elif value in placeholders:
             examples[value] = ExampleInput(
                 name, random_input(value.aval, generator), DataOrigin.PLACEHOLDER
@@ -83,7 +111,7 @@ def choose_examples(traced: TracedModel, calibration: Sequence[Any]) -> dict[Val
     return examples
 
 
-def require_calibration(traced: TracedModel, calibration: Sequence[Any]) -> None:
+def require_calibration(traced: TracedModel, calibration: CalibrationData) -> None:
     """Refuses int8 for deployment if some inputs have real data and others have none.
 
     Such a file would pass its check and clip real inputs. A model with no real data at all is
@@ -108,19 +136,19 @@ def require_calibration(traced: TracedModel, calibration: Sequence[Any]) -> None
         )
 
 
-def calibration_batches(examples: Sequence[ExampleInput]) -> list[Any]:
+def calibration_batches(examples: Sequence[ExampleInput]) -> list[RepeatedStack]:
     """For each input, a stack of batches. A shorter stack is repeated, so none loses a batch."""
     lengths = [len(each.calibration) for each in examples if each.calibration is not None]
     count = max(lengths, default=_RANDOM_BATCHES)
-    generator = np.random.default_rng(1)
+    drawn, generator = min(count, _MOST_RANDOM_BATCHES), np.random.default_rng(1)
     stacks = []
     for example in examples:
         if example.is_calibrated_at_random:
-            draws = [_draw(example, generator) for _ in range(max(count - 1, 1))]
-            stack = np.stack([example.array, *draws])[-count:]
+            draws = [_draw(example, generator) for _ in range(max(drawn - 1, 1))]
+            stack = np.stack([example.array, *draws])[-drawn:]
         else:
             stack = example.array[None] if example.calibration is None else example.calibration
-        stacks.append(_repeat_to(stack, count))
+        stacks.append(RepeatedStack(stack, count))
     return stacks
 
 
@@ -149,34 +177,3 @@ def _placeholders(arrays: Mapping[Value, Any], given: set[Value]) -> set[Value]:
 def _is_float_zeros(array: Any) -> bool:
     """A scalar is left out: that is a setting, such as a rate of dropout."""
     return bool(array.dtype.kind == "f" and array.ndim and array.size and not array.any())
-
-
-def _repeat_to(array: Any, length: int) -> Any:
-    return array if len(array) == length else array.take(np.arange(length), 0, mode="wrap")
-
-
-def _read_calibration(calibration: Sequence[Any], inputs: Sequence[Any]) -> Iterator[Any]:
-    """For each of the first inputs, a stack of batches of its shape."""
-    if len(calibration) > len(inputs):
-        cause = f"There are {len(calibration)} calibration files, and the model has fewer inputs."
-        raise RequestError(cause, "Give one for each input, with all of its examples on axis 0.")
-    for source, like in zip(calibration, inputs, strict=False):
-        is_array = hasattr(source, "__array__")
-        data = np.asarray(source) if is_array else read_npy(str(source), "calibration data")
-        name = "The calibration data" if is_array else str(source)
-        if data.size and like.ndim and data.shape[1:] == like.shape[1:] and data.ndim == like.ndim:
-            wanted = math.ceil(len(data) / len(like)) * len(like)
-            data = _repeat_to(data, wanted).reshape(-1, *like.shape)
-        if data.shape[1:] != like.shape or not data.size or not data.ndim:
-            raise RequestError(
-                f"{name} is {format_shape(data.shape)}, "
-                f"and the input is {format_shape(like.shape)}.",
-                f"Stack the examples on axis 0, as in {format_shape([100, *like.shape[1:]])}.",
-            )
-        if (data.dtype.kind == "f") != (like.dtype.kind == "f") or not np.isfinite(data).all():
-            found = data.dtype if np.isfinite(data).all() else "NaN or infinity"
-            raise RequestError(
-                f"{name} holds {found}, and the model takes finite {like.dtype}.",
-                "Save the examples as the model gets them, after any preprocessing.",
-            )
-        yield data.astype(like.dtype, copy=False)

@@ -7,10 +7,34 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from jaxprof.backends.tflite.converter.conversion import Conversion
+from jaxprof.backends.tflite.converter.conversion import Conversion, Precision
 from jaxprof.backends.tflite.flatbuffer.model_file import CONVERSIONS, Graph
+from jaxprof.backends.tflite.runtime import has_ranges
 from jaxprof.errors import RequestError
+from jaxprof.options.groups import EdgeOptions
 from jaxprof.results.profile import LAYOUT_ROW, Case
+from jaxprof.sources.notation import INPUT_TENSORS, MIN_MAX, OUTPUT_TENSORS
+
+
+def precision_of(edge: EdgeOptions, quantize: str | None, names: Sequence[str]) -> Precision:
+    """What the options ask of one mode. `names` are the layers'."""
+    if not quantize:
+        return Precision()
+    ends = INPUT_TENSORS, OUTPUT_TENSORS
+    parts = [
+        part.strip()
+        for given in edge.keep_float
+        for part in ([given] if given in names else given.split(","))
+    ]
+    wide = kept_layers(edge.keep_int16, names, "--keep-int16") if quantize == "int8" else []
+    is_narrowed = edge.ranges and edge.ranges != MIN_MAX and has_ranges(quantize, edge.ranges)
+    return Precision(
+        float_layers=kept_layers([part for part in parts if part not in ends], names),
+        int16_layers=wide,
+        has_float_inputs=INPUT_TENSORS in parts,
+        has_float_outputs=OUTPUT_TENSORS in parts,
+        ranges=edge.ranges if is_narrowed else None,
+    )
 
 
 def kept_layers(

@@ -20,17 +20,20 @@ from jaxprof.backends.tflite.converter.example_data import (
     ExampleInput,
     calibration_batches,
     choose_examples,
+    read_calibration,
 )
-from jaxprof.backends.tflite.converter.float_parts import FloatParts, float_parts, kept_layers
+from jaxprof.backends.tflite.converter.float_parts import FloatParts, float_parts, precision_of
 from jaxprof.backends.tflite.deployable import Deployable
 from jaxprof.backends.tflite.flatbuffer.interpreting import to_input_type
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph, read_model
+from jaxprof.data.calibration import CalibrationData
 from jaxprof.errors import OutOfMemory, RequestError, first_few
 from jaxprof.free_memory import require_memory
 from jaxprof.graph import internals
 from jaxprof.graph.layers import LayerGraph
 from jaxprof.graph.ops import Value
 from jaxprof.graph.shardings import describe_mesh
+from jaxprof.options.groups import EdgeOptions
 from jaxprof.results.profile import Case, Notice
 from jaxprof.sources.notation import TRAINING_SWITCHES
 from jaxprof.sources.tracing.departures import departure
@@ -41,19 +44,19 @@ from jaxprof.sources.tracing.tracer import TracedModel
 def convert_model(
     traced: TracedModel,
     quantize: str | None,
-    calibration: Sequence[Any],
-    keep_float: Sequence[str] = (),
-    rules: Sequence[str] = (),
+    calibration: CalibrationData,
+    edge: EdgeOptions,
+    keeps_float_model: bool = False,
 ) -> Deployable:
     if traced.is_train_step:
         cause = f"{traced.name} takes a gradient, and TFLite only runs a forward pass."
         raise RequestError(cause, "Give the model itself, or use --device cpu or gpu.")
     dropped = list(_dropped_shardings(traced))
-    original = traced
+    original, rules = traced, edge.rules
     if rules:
         traced = apply_rules(traced, rules)
     names = [layer.name for layer in traced.graph.layers]
-    kept = kept_layers(keep_float, names) if quantize else []
+    precision = precision_of(edge, quantize, names)
     _check_memory(traced.graph)
     chosen = choose_examples(traced, calibration)
     inputs, examples = {v: each.array for v, each in chosen.items()}, list(chosen.values())
@@ -66,7 +69,8 @@ def convert_model(
             inputs=inputs,
             examples=batches,
             quantize=quantize,
-            float_layers=kept,
+            precision=precision,
+            keeps_float_model=keeps_float_model,
             expected=outputs_of(original.graph, load_weights(original, inputs), inputs)
             if rules
             else (),
@@ -83,7 +87,11 @@ def convert_model(
         to_input_type(graph, t, x)
         for t, x in zip(graph.subgraph.inputs, inputs.values(), strict=True)
     ]
-    case = replace(case, rows=rows, warnings=warnings, notes=notes)
+    read = read_calibration(traced, calibration)
+    warnings += read.warnings
+    case = replace(
+        case, rows=rows, warnings=warnings, notes=notes, preprocessing=read.preprocessing
+    )
     return Deployable(file=file, graph=graph, inputs=fed, case=case, conversion=conversion)
 
 

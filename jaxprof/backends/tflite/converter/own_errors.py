@@ -1,20 +1,21 @@
 """The error that each layer causes in the model's output when it alone is quantised.
 
 The float model is run an op at a time from that layer on, with the quantised model's ops in the
-layer's place. This module runs in the converter's process.
+layer's place. This module needs no JAX.
 """
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
-import numpy as np
-
 from jaxprof.agent_code import deviation
 from jaxprof.backends.tflite.flatbuffer.cutting import cut
-from jaxprof.backends.tflite.flatbuffer.interpreting import to_input_type
+from jaxprof.backends.tflite.flatbuffer.interpreting import (
+    to_input_type,
+    to_real,
+    without_native_log,
+)
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph
 from jaxprof.backends.tflite.flatbuffer.slices import unpacked_weights, unpacking_ops
 from jaxprof.backends.tflite.flatbuffer.writer import content_of
@@ -26,6 +27,49 @@ _BUDGET_S = 20.0
 Values = Callable[[int], Any]
 
 
+class OneLayerQuantized:
+    """The float model, with any one layer as it is in the quantised model."""
+
+    def __init__(
+        self,
+        float_graph: Graph,
+        quantized: Graph,
+        twins: Mapping[int, int],
+        layers: Mapping[int, int],
+    ) -> None:
+        """For each op of `float_graph`, `twins` has the quantised op and `layers` has the layer."""
+        self._graph, self._twins = float_graph, twins
+        self._float_runner = _OpRunner(float_graph, float_graph)
+        self._quantized_runner = _OpRunner(quantized, float_graph)
+        self._last_reader = {t: op for op in float_graph.ops for t in float_graph.reads(op)}
+        self.ops_of: dict[int, set[int]] = {}  # each layer's ops that quantising changed
+        for op in sorted(layers.keys() & twins.keys()):
+            own = self.ops_of.setdefault(layers[op], set())
+            if _types(float_graph, op) != _types(quantized, twins[op]):
+                own.add(op)
+
+    def outputs(self, layer: int, known: Values) -> list[Any] | None:
+        """`known` gives a tensor's values in a float run. None if an op does not run by itself."""
+        graph, replaced = self._graph, self.ops_of[layer]
+        changed: dict[int, Any] = {}
+
+        def values(tensor: int) -> Any:
+            return changed[tensor] if tensor in changed else known(tensor)
+
+        try:
+            for op in graph.ops[min(replaced) :]:
+                if op in replaced:
+                    changed |= self._quantized_runner.run(self._twins[op], op, values)
+                elif not changed.keys().isdisjoint(graph.reads(op)):
+                    changed |= self._float_runner.run(op, op, values)
+                for tensor in set(graph.reads(op)).difference(graph.subgraph.outputs):
+                    if self._last_reader[tensor] == op:
+                        changed.pop(tensor, None)
+            return list(map(values, graph.subgraph.outputs))
+        except (RuntimeError, ValueError):
+            return None
+
+
 def own_errors(
     float_graph: Graph,
     quantized: Graph,
@@ -33,45 +77,16 @@ def own_errors(
     layers: Mapping[int, int],
     known: Values,
 ) -> dict[int, float]:
-    """The errors by layer.
-
-    For each op of `float_graph`, `twins` has the quantised op and `layers` has the layer. `known`
-    gives a tensor's values in a run of `float_graph`.
-    """
-    float_runner, quantized_runner = (
-        _OpRunner(float_graph, float_graph),
-        _OpRunner(quantized, float_graph),
-    )
-    ops_of: dict[int, set[int]] = {}
-    for op in sorted(layers.keys() & twins.keys()):
-        own = ops_of.setdefault(layers[op], set())
-        if _types(float_graph, op) != _types(quantized, twins[op]):
-            own.add(op)
-    last_reader = {tensor: op for op in float_graph.ops for tensor in float_graph.reads(op)}
-    outputs = float_graph.subgraph.outputs
-
-    def error_with(replaced: set[int]) -> float | None:
-        changed: dict[int, Any] = {}
-
-        def values(tensor: int) -> Any:
-            return changed[tensor] if tensor in changed else known(tensor)
-
-        for op in float_graph.ops[min(replaced) :]:
-            if op in replaced:
-                changed |= quantized_runner.run(twins[op], op, values)
-            elif not changed.keys().isdisjoint(float_graph.reads(op)):
-                changed |= float_runner.run(op, op, values)
-            for tensor in set(float_graph.reads(op)).difference(outputs):
-                if last_reader[tensor] == op:
-                    changed.pop(tensor, None)
-        found = [deviation.deviation(values(tensor), known(tensor)) for tensor in outputs]
-        return most(each["rms"] for each in found) if all(x["finite"] for x in found) else None
-
-    errors = {layer: 0.0 for layer, ops in ops_of.items() if not ops}
+    """The errors by layer, in one run. The arguments are those of `OneLayerQuantized`."""
+    model = OneLayerQuantized(float_graph, quantized, twins, layers)
+    errors = {layer: 0.0 for layer, ops in model.ops_of.items() if not ops}
     deadline = time.monotonic() + _BUDGET_S
-    for layer, ops in ops_of.items():
-        with suppress(RuntimeError, ValueError):  # An op that does not run by itself.
-            if ops and time.monotonic() < deadline and (error := error_with(ops)) is not None:
+    for layer, ops in model.ops_of.items():
+        if ops and time.monotonic() < deadline and (outputs := model.outputs(layer, known)):
+            pairs = zip(outputs, map(known, float_graph.subgraph.outputs), strict=True)
+            found = [deviation.deviation(*pair) for pair in pairs]
+            error = most(each["rms"] for each in found)
+            if error is not None and all(each["finite"] for each in found):
                 errors[layer] = error
     return errors
 
@@ -111,14 +126,10 @@ class _OpRunner:
             strict=True,
         )
         return {
-            theirs: self._dequantize(ours, interpreter.get_tensor(detail["index"]))
+            theirs: to_real(graph, ours, interpreter.get_tensor(detail["index"]))
             for ours, theirs, detail in made
             if 0 not in graph.shape(ours)
         }
-
-    def _dequantize(self, tensor: int, array: Any) -> Any:
-        scaling = self._graph.quantization(tensor)
-        return (array.astype(np.float32) - scaling[1]) * scaling[0] if scaling else array
 
     def _load(self, op: int, inputs: Sequence[int]) -> Any:
         from ai_edge_litert.interpreter import Interpreter
@@ -127,5 +138,6 @@ class _OpRunner:
         ops = sorted({op, *unpacking_ops(graph, graph.reads(op), self._unpackers)})
         content = content_of(cut(graph, ops, inputs, graph.writes(op)))
         interpreter = Interpreter(model_content=content)
-        interpreter.allocate_tensors()
+        with without_native_log():
+            interpreter.allocate_tensors()
         return interpreter

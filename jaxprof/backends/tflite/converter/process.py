@@ -5,7 +5,7 @@ Run with a folder that holds a `ConversionJob` and its arrays, and the folder fo
 
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +21,18 @@ from jaxprof.backends.tflite.converter.conversion import (
     Stage,
     calls_named_in,
 )
+from jaxprof.backends.tflite.converter.float_model import FloatModel, pair_ops
 from jaxprof.backends.tflite.converter.mapping import OpMap, OutputMatcher, map_ops
 from jaxprof.backends.tflite.converter.own_errors import own_errors
-from jaxprof.backends.tflite.converter.quantizing import calibrate, quantize
+from jaxprof.backends.tflite.converter.quantizing import calibrate
 from jaxprof.backends.tflite.converter.references import OutputErrors, write_references
 from jaxprof.backends.tflite.flatbuffer import model_file
 from jaxprof.backends.tflite.flatbuffer.interpreting import ops_outside_delegates, run_once
 from jaxprof.backends.tflite.flatbuffer.joining import share_buffers
-from jaxprof.backends.tflite.flatbuffer.model_file import CONVERSIONS, Graph
+from jaxprof.backends.tflite.flatbuffer.model_file import Graph
 from jaxprof.backends.tflite.flatbuffer.op_versions import declare_versions
 from jaxprof.backends.tflite.flatbuffer.writer import write_model
+from jaxprof.data.array_files import open_npy
 
 _WEIGHTS_ONLY = ("fp16", "dynamic", "int4")
 
@@ -42,8 +44,8 @@ def main(work: Path, result: Path) -> None:
 
     graph = Graph(model_file.parse(_convert((work / "model.stablehlo").read_bytes())))
     graph_edits.narrow_paddings(graph)
-    if job.quantize in _WEIGHTS_ONLY:
-        graph_edits.use_embedding_lookups(graph)
+    if job.quantize:
+        graph_edits.use_embedding_lookups(graph, only_tied=job.quantize not in _WEIGHTS_ONLY)
     write_model(graph.model, work / MODEL)
     scopes = [" ".join(map(graph.name, graph.writes(op))) for op in graph.ops]
     interpreter = _run_or_exit(work / MODEL, graph, scopes, inputs, keeps_all=True)
@@ -59,10 +61,10 @@ def main(work: Path, result: Path) -> None:
     graph_edits.name_tensors(graph, {op: job.layer_names[layer] for op, layer in op_layers.items()})
     graph_edits.add_signature(graph)
 
-    final = _quantize(graph, op_map, job, work) if job.quantize else graph
+    final = _quantize(graph, op_map, job, work, result) if job.quantize else graph
     share_buffers(final.model)
     write_model(final.model, result / MODEL)
-    float_op_of = _pair_ops(final, graph)
+    float_op_of = pair_ops(final, graph)
     owners = [op_map.owners.get(float_op_of[op]) if op in float_op_of else None for op in final.ops]
     scopes = ["" if call is None else f"{CALL_PREFIX}{call}" for call in owners]
     errors = OutputErrors(final)
@@ -103,51 +105,25 @@ def main(work: Path, result: Path) -> None:
     ).save(result)
 
 
-def _quantize(graph: Graph, op_map: OpMap, job: ConversionJob, work: Path) -> Graph:
+def _quantize(graph: Graph, op_map: OpMap, job: ConversionJob, work: Path, result: Path) -> Graph:
     assert job.quantize
     Stage(quantize=job.quantize).save(work)
     named = work / "named.tflite"
     write_model(graph.model, named)
-    calibration = None
-    if job.quantize == "int8":
-        batches = zip(*_load_arrays(work, "calibration").values(), strict=True)
-        calibration = calibrate(work / MODEL, graph, batches)
-    float_calls = {at for at, call in enumerate(job.calls) if call.layer in job.float_layers}
-    float_ops = _ops_to_keep_float(graph, op_map, float_calls)
-    quantized = Graph(
-        model_file.parse(quantize(named, graph, job.quantize, calibration, float_ops))
-    )
+    files = (work / f"calibration-{position}.npy" for position in range(len(graph.subgraph.inputs)))
+    stacks = [open_npy(file, file.name) for file in files] if job.quantize == "int8" else []
+    calibration = calibrate(named, graph, zip(*stacks, strict=True)) if stacks else None
+    op_layers = {op: job.calls[call].layer for op, call in op_map.owners.items()}
+    op_ends: dict[int, list[int]] = {}
+    for call, op in op_map.ended_by.items():
+        op_ends.setdefault(op, []).append(job.calls[call].layer)
+    model = FloatModel(named, op_layers, op_ends, calibration)
+    model = model.ready_for(job.precision, zip(*stacks, strict=True))
+    if job.keeps_float_model:
+        model.save(result)
+    quantized = Graph(model_file.parse(model.quantize(job.quantize, job.precision)))
     declare_versions(quantized)
     return quantized
-
-
-def _pair_ops(final: Graph, float_graph: Graph) -> dict[int, int]:
-    """The float op for each final op. The quantiser adds conversions, and keeps the ops' order."""
-    final_ops, float_ops = (
-        [op for op in graph.ops if graph.kind(op) not in CONVERSIONS]
-        for graph in (final, float_graph)
-    )
-    return dict(zip(final_ops, float_ops, strict=True))
-
-
-def _ops_to_keep_float(graph: Graph, op_map: OpMap, calls: set[int]) -> set[int]:
-    """The calls' ops, and the ops of no layer that would round what passes between those."""
-    kept = {op for op, call in op_map.owners.items() if call in calls}
-    kept |= {op for call, op in op_map.ended_by.items() if call in calls}
-
-    def reached(
-        order: Iterable[int], takes: Callable[[int], list[int]], gives: Callable[[int], list[int]]
-    ) -> set[int]:
-        tensors, ops = set[int](), set[int]()
-        for op in order:
-            if op in kept or (op not in op_map.owners and tensors.intersection(takes(op))):
-                ops.add(op)
-                tensors.update(gives(op))
-        return ops
-
-    downstream = reached(graph.ops, graph.reads, graph.writes)
-    upstream = reached(reversed(graph.ops), graph.writes, graph.reads)
-    return downstream & upstream
 
 
 def try_each(work: Path, count: int) -> None:

@@ -1,4 +1,4 @@
-"""Calibrates and quantises a converted model, in the converter's process.
+"""Calibrates and quantises a converted model.
 
 The quantiser's own calibration is not used: it keeps a moving average, which clips, and it hides
 the masks that decide which ops must stay float.
@@ -6,15 +6,17 @@ the masks that decide which ops must stay float.
 
 import math
 import re
+import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jaxprof.backends.tflite.converter.conversion import Precision
 from jaxprof.backends.tflite.converter.graph_edits import INNER_TENSOR
-from jaxprof.backends.tflite.flatbuffer.interpreting import invoke
+from jaxprof.backends.tflite.flatbuffer.interpreting import invoke, without_native_log
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph
 
 # Attention hides a score with a value of this size or more, beside values that are far smaller.
@@ -46,6 +48,18 @@ class Calibration:
     ranges: dict[int, Range]  # for the float tensors that int8 can hold, other than constants
     float_tensors: set[int]  # the tensors that int8 cannot hold
     float_ops: set[int]  # the ops that touch such a tensor, other than to pad for a maximum
+    # By the name of a method, the narrower ranges that it gives to some of the tensors.
+    narrowed: dict[str, dict[int, Range]] = field(default_factory=dict)
+
+
+def keeping_all_tensors(path: Path) -> Any:
+    """An interpreter that has each tensor's values after a call."""
+    from ai_edge_litert.interpreter import Interpreter
+
+    with without_native_log(), warnings.catch_warnings(action="ignore"):  # about its memory
+        interpreter = Interpreter(model_path=str(path), experimental_preserve_all_tensors=True)
+        interpreter.allocate_tensors()
+    return interpreter
 
 
 def calibrate(path: Path, graph: Graph, batches: Iterable[Sequence[Any]]) -> Calibration:
@@ -53,10 +67,7 @@ def calibrate(path: Path, graph: Graph, batches: Iterable[Sequence[Any]]) -> Cal
 
     `graph` is the float model in the file at `path`. A batch has an array for each input.
     """
-    from ai_edge_litert.interpreter import Interpreter
-
-    interpreter = Interpreter(model_path=str(path), experimental_preserve_all_tensors=True)
-    interpreter.allocate_tensors()
+    interpreter = keeping_all_tensors(path)
     tensors_of = {op: {*graph.reads(op), *graph.writes(op)} for op in graph.ops}
     tensors = set(graph.subgraph.inputs).union(graph.subgraph.outputs, *tensors_of.values())
     empty = {tensor for tensor in tensors if 0 in graph.shape(tensor)}  # The quantiser fails there.
@@ -118,15 +129,29 @@ def _padded_for_a_maximum(
 
 
 def quantize(
-    path: Path, graph: Graph, mode: str, calibration: Calibration | None, kept: Collection[int]
+    path: Path,
+    graph: Graph,
+    mode: str,
+    calibration: Calibration | None,
+    precision: Precision,
+    kept: Collection[int],
+    wide: Collection[int],
 ) -> bytes:
-    """`graph` is the model at `path`. The ops in `kept` stay float. Only int8 is calibrated."""
+    """`graph` is the model at `path`. Only int8 is calibrated.
+
+    The ops in `kept` stay float, and those in `wide` get 16-bit activations.
+    """
     from ai_edge_quantizer import algorithm_manager, qtyping, quantizer, recipe
 
     algorithms, kinds = algorithm_manager.AlgorithmName, qtyping.TFLOperationName
     recipes = {"int8": recipe.static_wi8_ai8, "dynamic": recipe.dynamic_wi8_afp32}
     recipes["int4"] = recipe.dynamic_wi4_afp32
     job = quantizer.Quantizer(path, recipes[mode]() if mode in recipes else None)
+    if mode == "int4" and precision.ranges:
+        for kind in (kinds.FULLY_CONNECTED, kinds.CONV_2D, kinds.EMBEDDING_LOOKUP):
+            job.add_dynamic_config(".*", kind, 4, algorithm_key=algorithms.OCTAV)
+    for op in filter(graph.writes, wide):
+        job.add_static_config(_scope_of(graph, op), kinds.ALL_SUPPORTED, 16, 8)
     if mode == "fp16":
         casting = algorithms.FLOAT_CASTING
         job.add_weight_only_config(".*", kinds.ALL_SUPPORTED, 16, algorithm_key=casting)
@@ -142,12 +167,15 @@ def quantize(
             continue
         left, right = map(graph.is_stored, graph.reads(op))
         if mode == "int8" and (left or right):
-            job.add_static_config(_scope_of(graph, op), kinds.BATCH_MATMUL, 8, 8, one_scale)
+            bits = 16 if op in wide else 8
+            job.add_static_config(_scope_of(graph, op), kinds.BATCH_MATMUL, bits, 8, one_scale)
         elif left:
             keep_float(_scope_of(graph, op))
         elif mode == "dynamic" and right:
             job.add_dynamic_config(_scope_of(graph, op), kinds.BATCH_MATMUL, 8, one_scale)
 
+    if mode == "int8":  # A tied table, which gets a scale for each row as its dense layer does.
+        job.add_dynamic_config(".*", kinds.EMBEDDING_LOOKUP, 8)
     keep_float(f"^{re.escape(INNER_TENSOR)}:")
     float_ops = {*kept, *calibration.float_ops} if calibration else set(kept)
     for op in filter(graph.writes, float_ops):
@@ -156,15 +184,20 @@ def quantize(
     if calibration:
         # The quantiser takes all of the inputs for one op, and all of the outputs for another.
         ends = {kinds.INPUT: graph.subgraph.inputs, kinds.OUTPUT: graph.subgraph.outputs}
-        for kind, tensors in ends.items():
-            if not calibration.float_tensors.isdisjoint(tensors):
+        asked = precision.has_float_inputs, precision.has_float_outputs
+        for (kind, tensors), is_asked in zip(ends.items(), asked, strict=True):
+            if is_asked or not calibration.float_tensors.isdisjoint(tensors):
                 keep_float(".*", kind)
+        # 16 bits have steps to spare, so nothing is gained by clipping there.
+        whole = {tensor for op in wide for tensor in (*graph.reads(op), *graph.writes(op))}
+        narrowed = calibration.narrowed[precision.ranges] if precision.ranges else {}
+        chosen = calibration.ranges | {t: x for t, x in narrowed.items() if t not in whole}
         ranges = {
             graph.name(tensor): {
                 "min": np.full([1] * len(graph.shape(tensor)), found.lowest, np.float32),
                 "max": np.full([1] * len(graph.shape(tensor)), found.highest, np.float32),
             }
-            for tensor, found in calibration.ranges.items()
+            for tensor, found in chosen.items()
         }
     done = job.quantize(ranges, enable_progress_bar=False, enable_progress_report=False)
     return bytes(done.quantized_model)

@@ -1,6 +1,8 @@
 """Runs a model in this process, to check it."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +41,70 @@ def invoke(interpreter: Any, graph: Graph, inputs: Sequence[Any]) -> None:
     for tensor, array in zip(graph.subgraph.inputs, inputs, strict=True):
         interpreter.set_tensor(tensor, to_input_type(graph, tensor, array))
     interpreter.invoke()
+
+
+class Runner:
+    """Calls one signature of a file, or of its content, with real numbers in and out."""
+
+    def __init__(self, model: Path | bytes, graph: Graph) -> None:
+        from ai_edge_litert.interpreter import Interpreter
+
+        source = (
+            {"model_content": model} if isinstance(model, bytes) else {"model_path": str(model)}
+        )
+        self._graph, self._interpreter = graph, Interpreter(**source)
+        self._is_ready = False
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        """Every call must have the shapes of the first."""
+        graph, interpreter = self._graph, self._interpreter
+        if graph.index:
+            outputs = self._run_signature(inputs)
+        else:
+            if not self._is_ready:
+                for tensor, array in zip(graph.subgraph.inputs, inputs, strict=True):
+                    if list(np.shape(array)) != graph.shape(tensor):
+                        interpreter.resize_tensor_input(tensor, np.shape(array))
+                with without_native_log():
+                    interpreter.allocate_tensors()
+            interpreter.reset_all_variables()
+            invoke(interpreter, graph, inputs)
+            outputs = list(map(interpreter.get_tensor, graph.subgraph.outputs))
+        self._is_ready = True
+        pairs = zip(graph.subgraph.outputs, outputs, strict=True)
+        return [to_real(graph, tensor, array) for tensor, array in pairs]
+
+    def _run_signature(self, inputs: Sequence[Any]) -> list[Any]:
+        graph = self._graph
+        signature = next(x for x in graph.model.signatureDefs if x.subgraphIndex == graph.index)
+        arrays = dict(zip(graph.subgraph.inputs, inputs, strict=True))
+        fed = {
+            x.name.decode(): to_input_type(graph, x.tensorIndex, arrays[x.tensorIndex])
+            for x in signature.inputs
+        }
+        with without_native_log():
+            made = self._interpreter.get_signature_runner(signature.signatureKey.decode())(**fed)
+        by_tensor = {x.tensorIndex: made[x.name.decode()] for x in signature.outputs}
+        return [by_tensor[tensor] for tensor in graph.subgraph.outputs]
+
+
+def to_real(graph: Graph, tensor: int, array: Any) -> Any:
+    """The numbers that a quantised tensor's values stand for. Any other's stay as they are."""
+    scaling, array = graph.quantization(tensor), np.asarray(array)
+    return np.asarray((array.astype(np.float32) - scaling[1]) * scaling[0]) if scaling else array
+
+
+@contextmanager
+def without_native_log() -> Iterator[None]:
+    """The runtime announces its delegate on standard error, and has no setting against that."""
+    usual, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    try:
+        os.dup2(nowhere, 2)
+        yield
+    finally:
+        os.dup2(usual, 2)
+        os.close(usual)
+        os.close(nowhere)
 
 
 def ops_outside_delegates(interpreter: Any, graph: Graph) -> list[int] | None:

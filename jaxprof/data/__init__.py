@@ -1,0 +1,1 @@
+"""Reads a user's examples one at a time, and scores a model's outputs on them."""
