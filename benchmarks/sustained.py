@@ -17,7 +17,7 @@ _NETWORK, _PAIRS, _SECONDS = "squeezenet", 3, 5
 # A setting's title, rate and TFLite's threads. Flat out on two, a machine of two cores has none
 # left for the sensors' reader.
 _SETTINGS = {
-    "paced": ("TFLite at 60 a second", 60, 1),
+    "paced": ("TFLite at 30 a second", 30, 1),
     "flat": ("TFLite flat out on 2 threads", 0, 2),
     "xla": ("XLA at 40 a second", 40, None),
 }
