@@ -11,6 +11,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,8 +21,16 @@ from jaxprof.errors import RequestError
 
 # Holds, as JSON, the working tree's folder, the copy's, and the names of the revision's packages.
 VARIABLE = "JAXPROF_REVISION"
-# For each audit event that changes files, the positions of its paths.
-_CHANGING = {"os.mkdir": [0], "os.remove": [0], "os.rmdir": [0], "os.rename": [0, 1]}
+# For each audit event that changes a folder's entries, the positions of its paths,
+_CHANGING = {
+    **{"os.mkdir": [0], "os.remove": [0], "os.rmdir": [0], "os.rename": [0, 1]},
+    **{"os.symlink": [1], "os.link": [1]},
+}
+# and the events that change, or give another name to, what their first path leads to.
+_ALTERING = (
+    *("os.truncate", "os.chmod", "os.chown", "os.chflags", "os.utime", "os.link"),
+    *("os.setxattr", "os.removexattr"),
+)
 _WRITING = os.O_WRONLY | os.O_RDWR
 _OWN = (Owner.JAXPROF, Owner.BUILT_IN_MODEL)
 
@@ -80,6 +89,8 @@ class InRevision:
         spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
         if not spec and self._is_the_projects(name, path):
             self.lacked.add(name)
+        if spec and spec.has_location and (hidden := self._hidden_by(spec, path)):
+            return spec_from_file_location(name, hidden)
         if not (spec and spec.has_location and (own := self.counterpart(str(spec.origin)))):
             return spec
         is_package = spec.submodule_search_locations is not None
@@ -88,6 +99,21 @@ class InRevision:
             return found
         self.lacked.add(name)
         raise ModuleNotFoundError(f"No module named '{name}' in this revision", name=name)
+
+    def _hidden_by(self, spec: ModuleSpec, path: Sequence[str] | None) -> Path | None:
+        """The revision's own module, if an untracked one of that name would be found first."""
+        found = Path(str(spec.origin))
+        real = found.resolve()
+        if real.is_relative_to(self._copy) or not real.is_relative_to(self._tree):
+            return None
+        if owner_of(str(found)) != Owner.USER:  # A virtual environment may lie in the tree.
+            return None
+        last = spec.name.rpartition(".")[2]
+        folders = (Path(each).resolve() for each in path or sys.path)
+        files = (x / name for x in folders for name in (f"{last}/__init__.py", f"{last}.py"))
+        return next(
+            (x for x in files if x.is_file() and x.resolve().is_relative_to(self._copy)), None
+        )
 
     def _is_the_projects(self, name: str, path: Sequence[str] | None) -> bool:
         """Whether a missing module is in a package of the revision, or in the working tree."""
@@ -110,9 +136,10 @@ class InRevision:
                 self._unshare(database + suffix, with_itself=True)
         elif event == "shutil.rmtree":
             self._unshare_all(arguments[0])
-        elif event in _CHANGING:
-            for position in _CHANGING[event]:
-                self._unshare(arguments[position], with_itself=False)
+        elif event in _ALTERING:
+            self._unshare(arguments[0], with_itself=True)
+        for position in _CHANGING.get(event, ()):
+            self._unshare(arguments[position], with_itself=False)
 
     def _unshare(self, path: Any, with_itself: bool) -> None:
         """Replaces each link into the working tree along a path: a folder's by one of links."""

@@ -88,7 +88,17 @@ def original_path(folder: Path, path: Path) -> Path:
 
 
 def copy_permissions(tree: Path, copy: Path) -> None:
-    """git does not know who may read a file, and a private file must not be sent to a host."""
+    """git does not know who may read a file, and a private file must not be sent to a host.
+
+    So data that only the revision has counts as private. Such a module may have been renamed, and
+    is as private as any module that only the working tree has.
+    """
+    listed = _git(tree, "ls-files", "--cached", "--others", "--exclude-standard", "-z", "*.py")
+    of_new_modules = stat.S_IRGRP | stat.S_IROTH
+    for name in filter(None, listed.split("\0")):
+        is_in_revision = (copy / name).exists() and (copy / name).resolve().is_relative_to(copy)
+        if not is_in_revision and (tree / name).exists():
+            of_new_modules &= (tree / name).stat().st_mode
     for parent, folders, files in os.walk(copy):
         for path in (Path(parent, name) for name in (*folders, *files)):
             if path.is_symlink():
@@ -96,7 +106,8 @@ def copy_permissions(tree: Path, copy: Path) -> None:
             try:
                 others = (tree / path.relative_to(copy)).stat().st_mode & _FOR_OTHERS
             except OSError:  # Only the revision has it.
-                others = stat.S_IRGRP | stat.S_IROTH
+                of_file = of_new_modules if path.suffix == ".py" else 0
+                others = stat.S_IRGRP | stat.S_IROTH if path.is_dir() else of_file
             path.chmod(path.stat().st_mode & stat.S_IRWXU | others)
 
 

@@ -22,7 +22,7 @@ from support.samples import ROOT
 
 import jaxprof
 from jaxprof.against import pair, run, session
-from jaxprof.against.revision import copy_revision, find_revision
+from jaxprof.against.revision import copy_permissions, copy_revision, find_revision
 from jaxprof.against.settling import unsettled
 from jaxprof.against.side import TimeIsUp
 from jaxprof.backends.protocol import Sharing
@@ -219,6 +219,47 @@ print(WIDTH)
     environment = os.environ | {"JAXPROF_REVISION": folders, "PYTHONPATH": ""}
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=copy, env=environment)
     assert printed == b"64\n"
+
+
+def printed_in_revision(repository, program):
+    copy = copy_revision(find_revision("main"), repository / "temporary")
+    environment = os.environ | {"JAXPROF_REVISION": json.dumps([str(Path.cwd()), str(copy)])}
+    program = f"import os, jaxprof.in_revision\njaxprof.in_revision.enter()\n{program}"
+    return subprocess.check_output([sys.executable, "-c", program], cwd=copy, env=environment)
+
+
+def test_an_untracked_package_does_not_hide_the_revisions_module(repository):
+    commit({"widths.py": "WIDTH = 64\n"})
+    Path("widths.py").unlink()
+    write("widths/__init__.py", "WIDTH = 1\n")
+    assert printed_in_revision(repository, "import widths; print(widths.WIDTH)") == b"64\n"
+
+
+def test_the_revision_alters_only_its_own_copy_of_an_untracked_file(repository):
+    for name in "abcd":
+        write(f"shared/{name}", "mine")
+
+    def states():
+        return {
+            x: (x.read_text(), x.stat()[:4], x.stat().st_mtime) for x in Path().glob("shared/*")
+        }
+
+    before = states()
+    program = """
+os.symlink("a", "shared/latest")
+os.truncate("shared/a", 0), os.chmod("shared/b", 0o400), os.utime("shared/c", (1, 1))
+os.link("shared/d", "shared/e"), open("shared/e", "w").close()
+print(repr(open("shared/latest").read()))
+"""
+    assert printed_in_revision(repository, program) == b"''\n" and states() == before
+
+
+def test_a_module_that_may_have_been_renamed_to_a_private_one_is_private(repository):
+    commit({"old.py": ""})
+    Path("old.py").rename("new.py").chmod(0o600)
+    copy = copy_revision(find_revision("main"), repository / "temporary")
+    copy_permissions(Path.cwd(), copy)
+    assert not (copy / "old.py").stat().st_mode & 0o077 and (copy / "net.py").stat().st_mode & 0o004
 
 
 def test_ctrl_c_leaves_no_file_and_no_process(repository):

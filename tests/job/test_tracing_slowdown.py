@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+import jax
 import pytest
 
+from jaxprof.attribution.tracing_slowdown import without_slowdown
+from jaxprof.graph import internals
 from jaxprof.job.tables.captured import ProgramTable
 from jaxprof.job.tables.programs import TracedPrograms
-from jaxprof.job.tables.tracing_slowdown import without_slowdown
-from jaxprof.job.timing.functions import JittedFunctions
+from jaxprof.job.timing.functions import JaxprSummary, JittedFunctions
 from jaxprof.results.communication import ALL_REDUCE, Collective, Mesh, MeshDevice
 from jaxprof.results.profile import IDLE_ROW, Case, Kernel, Row, Tracing
 from jaxprof.results.timing import Burst, Timing
@@ -38,7 +40,7 @@ def times(case):
 
 def test_short_kernels_lose_what_tracing_added_and_a_long_one_keeps_its_time():
     case = case_of(row("long", 4.0), row("loop", 5.0, 2000), idle=1.0)
-    found = without_slowdown(case, steady(10.0), steady(5.0), has_while=True)
+    found = without_slowdown(case, steady(10.0), steady(5.0), has_branches=True)
     assert times(found) == pytest.approx([4.0, 1.0, 0.0], abs=0.011)
     assert found.tracing.slowdown == pytest.approx(2.0)
     loop = found.rows[1]
@@ -48,21 +50,21 @@ def test_short_kernels_lose_what_tracing_added_and_a_long_one_keeps_its_time():
 
 def test_what_launches_cannot_explain_is_lost_in_proportion():
     case = case_of(row("long", 10.9), row("short", 0.1))
-    found = without_slowdown(case, steady(11.0), steady(10.0), has_while=False)
+    found = without_slowdown(case, steady(11.0), steady(10.0), has_branches=False)
     assert times(found) == pytest.approx([10.9 / 1.1, 0.1 / 1.1, 0.0], abs=0.003)
 
 
 def test_a_shared_kernel_is_lost_by_all_of_its_rows():
     shared = Kernel("fusion", "dot", 12.0, shares={"first": 0.75, "second": 0.25})
     case = case_of(row("first", 9.0, kernels=[shared]), row("second", 3.0, 0))
-    found = without_slowdown(case, steady(12.0), steady(10.0), has_while=False)
+    found = without_slowdown(case, steady(12.0), steady(10.0), has_branches=False)
     assert times(found) == pytest.approx([7.5, 2.5, 0.0]) and found.rows[1].in_model_estimated
 
 
 @pytest.mark.parametrize(("traced_ms", "idle_ms"), [(8.0, 1.0), (20.0, 0.0)])
 def test_on_a_gpu_only_gaps_shrink(traced_ms, idle_ms):
     case = case_of(row("short", 4.0, 2000), idle=3.0, device="gpu:0")
-    found = without_slowdown(case, steady(traced_ms), steady(6.0), has_while=False)
+    found = without_slowdown(case, steady(traced_ms), steady(6.0), has_branches=False)
     assert found.rows[0] == case.rows[0]
     assert found.rows[1].in_model_ms == pytest.approx(idle_ms) and found.rows[1].in_model_estimated
 
@@ -72,7 +74,7 @@ def test_collectives_and_devices_shrink_with_the_rows():
     talking = row("sum", 2.4, kernels=[sent], comm_ms=3.6, comm_exposed_ms=2.4, comm_wait_ms=1.2)
     mesh = Mesh(members=[MeshDevice("cpu:0", 9.6, 1.2)])
     case = case_of(row("work", 9.6, 1000), talking, mesh=mesh)
-    found = without_slowdown(case, steady(12.0), steady(10.0), has_while=False)
+    found = without_slowdown(case, steady(12.0), steady(10.0), has_branches=False)
     talking = found.rows[1]
     assert times(found) == [8.0, 2.0, 0.0] and found.mesh.members == [MeshDevice("cpu:0", 8.0, 1.0)]
     assert (talking.comm_ms, talking.comm_exposed_ms, talking.comm_wait_ms) == (3.0, 2.0, 1.0)
@@ -80,7 +82,7 @@ def test_collectives_and_devices_shrink_with_the_rows():
 
 
 @pytest.mark.parametrize(
-    ("traced", "nearby", "has_while"),
+    ("traced", "nearby", "has_branches"),
     [
         pytest.param(steady(10.0), steady(9.7), False, id="slight"),
         pytest.param(steady(10.0), steady(12.0), False, id="faster"),
@@ -91,9 +93,9 @@ def test_collectives_and_devices_shrink_with_the_rows():
         pytest.param(steady(10.0), steady(8.0), True, id="a loop that ran for longer"),
     ],
 )
-def test_what_is_not_known_to_be_tracings_stays_in_the_rows(traced, nearby, has_while):
+def test_what_is_not_known_to_be_tracings_stays_in_the_rows(traced, nearby, has_branches):
     case = case_of(row("long", 10.0, 10))
-    assert without_slowdown(case, traced, nearby, has_while) is case
+    assert without_slowdown(case, traced, nearby, has_branches) is case
 
 
 def job_of(rows_ms, *stretches):
@@ -135,3 +137,8 @@ def test_rows_short_of_a_tiny_call_are_not_blamed_on_the_jobs_first_steps():
     (case,) = job_of(0.15, (25, 0.2, True), (200, 0.1, False)).cases()
     (warning,) = case.warnings
     assert warning.cause == "dispatch" and "start a call" in warning.advice
+
+
+def test_a_cond_may_change_a_calls_work_as_a_while_loop_may():
+    jaxpr = jax.make_jaxpr(lambda x: jax.lax.cond(x > 0, abs, lambda x: x, x))(1.0)
+    assert JaxprSummary.of(internals.as_program(jaxpr)).has_branches

@@ -18,7 +18,7 @@ import jax, numpy as np
 from project.sizes import WIDTH
 
 def upload():
-    return open("mine.json"), open("old.pem")
+    return open("mine.json"), open("old.pem"), open("customers.csv")
 
 def net(x):
     with jax.named_scope("product"):
@@ -32,6 +32,7 @@ OLD = {
     "gone.txt": "only in the revision",
     "mine.json": "made up, and private",
     "old.pem": "made up, and a key",
+    "customers.csv": "made up, and private under its new name",
 }
 ARGS = "layers", "net.py:net", "--input=2x8", "--runs=1", "--no-in-model", "--against=HEAD"
 
@@ -45,6 +46,7 @@ def repository(in_scratch_folder, monkeypatch):
         Path(gone).unlink()
     write("src/project/sizes.py", "WIDTH = 16\n")
     Path("mine.json").chmod(0o600)
+    Path("customers.csv").rename("clients.csv").chmod(0o600)
     Path("weights").mkdir()
     np.save("weights/w.npy", np.ones((8, 16), "float32"))
     monkeypatch.syspath_prepend(Path("src").absolute())
@@ -68,7 +70,8 @@ def test_a_host_gets_both_sides_and_no_private_file_of_either(server):
     check_both_sides_ran_there(done, server.url)
     said = words(done.err)
     assert f"Sending to {server.url}: weights/w.npy, gone.txt." in said
-    assert "mine.json (private by its permissions), old.pem (looks like a credential)." in said
+    assert "mine.json (private by its permissions)" in said
+    assert "old.pem (looks like a credential)" in said and "customers.csv (private" in said
     stored = [x.read_bytes() for x in server.home.rglob("*") if x.is_file() and not x.suffix]
     assert OLD["src/project/old.py"].encode() in stored
     assert not any(content.startswith(b"made up") for content in stored)

@@ -7,6 +7,7 @@ import pytest
 from support.runs import row, steady
 
 from jaxprof.analysis.difference import interval
+from jaxprof.attribution.tracing_slowdown import without_cost_of_events
 from jaxprof.results.drift import without_drift
 from jaxprof.results.pooling import pool_cases
 from jaxprof.results.profile import CALL_ROW, Case, Kernel, Row, Tracing
@@ -68,6 +69,13 @@ def test_calls_that_were_not_paired_are_left_alone():
 def test_processes_are_paired_each_with_itself():
     pooled = pool_cases([without_drift(drifting_case(seed, 1.04)) for seed in range(4)])
     assert without_drift(pooled).excess == pytest.approx(0.04, abs=0.005)
+
+
+@pytest.mark.parametrize(("most_ms", "excess"), [(2.0, 0), (0.5, 0.2)])
+def test_only_what_a_profiler_can_add_to_its_events_is_taken_out(most_ms, excess):
+    case = without_cost_of_events(without_drift(drifting_case(0, bias=1.2)), most_ms)
+    assert case.excess == pytest.approx(excess, abs=0.01)
+    assert bool(case.rows[0].in_model_estimated) == (excess == 0)
 
 
 def test_sampling_goes_on_while_the_pairs_disagree():

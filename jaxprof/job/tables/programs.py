@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jaxprof.analysis.difference import difference_warnings
+from jaxprof.attribution.tracing_slowdown import without_slowdown
 from jaxprof.errors import first_line, plural
 from jaxprof.job.hooks.lowering import Lowering
 from jaxprof.job.serving.one_program import with_prefill_apart
 from jaxprof.job.signal_handlers import raise_if_from_a_handler
 from jaxprof.job.tables.captured import MOST_TABLE_CALLS, CapturedProgram, ProgramTable
 from jaxprof.job.tables.forked_copy import CopyFailed, run_in_copy
-from jaxprof.job.tables.tracing_slowdown import without_slowdown
 from jaxprof.job.tables.twin_compiling import Twin, TwinRequest, Twins, platform_of
 from jaxprof.job.tables.windows import TraceWindows, is_too_long
 from jaxprof.job.timing.functions import JittedFunction, JittedFunctions
@@ -217,8 +217,8 @@ class TracedPrograms:
         """Each report of a running job asks again, so the result is kept until its times change."""
         basis, kept = (times.traced, times.nearby), self._corrected.get(number)
         if kept is None or kept[0] != basis:
-            has_while = bool(function.summary and function.summary.has_while)
-            kept = self._corrected[number] = basis, without_slowdown(case, *basis, has_while)
+            has_branches = bool(function.summary and function.summary.has_branches)
+            kept = self._corrected[number] = basis, without_slowdown(case, *basis, has_branches)
         return kept[1]
 
 

@@ -35,6 +35,7 @@ class JaxprSummary:
     has_gradient: bool = False
     has_products: bool = False
     has_while: bool = False
+    has_branches: bool = False  # a while loop or a cond, so that its calls may differ in work
     longest_scan: int = 0
     operations: int = 0  # in one call, if each while loop runs once
     pace: float = 0.0  # if it has a while loop: about how many a CPU runs in a second
@@ -54,6 +55,7 @@ class JaxprSummary:
             has_gradient=has_gradient,
             has_products=not names.isdisjoint(primitives.CONTRACTIONS),
             has_while="while" in names,
+            has_branches=not names.isdisjoint(("while", "cond")),
             longest_scan=max(
                 (x.params["length"] for x in nested if x.primitive.name == "scan"), default=0
             ),

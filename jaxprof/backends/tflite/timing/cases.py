@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
+from jaxprof.attribution.tracing_slowdown import without_cost_of_events
 from jaxprof.backends.tflite.deployable import Deployable
 from jaxprof.backends.tflite.timing import gpu_facts
 from jaxprof.backends.tflite.timing.in_model import InModelOps
@@ -13,11 +14,14 @@ from jaxprof.backends.tflite.timing.readings import Readings
 from jaxprof.backends.tflite.timing.slice_rows import SliceResult, SliceRows
 from jaxprof.errors import first_few
 from jaxprof.hosts.board_state import slowdowns
+from jaxprof.results.drift import without_drift
 from jaxprof.results.profile import Case, Notice
 from jaxprof.results.timing import Timing
 
 # Slices round as the whole does, except where XNNPACK merges or quantises across ops.
 _CHAIN_TOLERANCE = 0.02
+# What the profiler's readings of the clock, in whole microseconds, can add to an op.
+_MOST_MS_FOR_AN_EVENT = 0.003
 
 
 def measured_case(deployable: Deployable, setting: Case, readings: Readings) -> Case:
@@ -59,6 +63,8 @@ def measured_case(deployable: Deployable, setting: Case, readings: Readings) -> 
         power=power,
         notes=[*setting.notes, *_notes(deployable, slice_rows)],
     )
+    if tracing and tracing.is_paired:
+        case = without_cost_of_events(without_drift(case), _MOST_MS_FOR_AN_EVENT)
     warnings = [*case.warnings, *_output_warnings(case, deployable, readings, slice_rows)]
     warnings += _device_warnings(case, readings)
     case = _note_missing_profiler(replace(case, warnings=warnings), readings)

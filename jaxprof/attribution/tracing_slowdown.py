@@ -1,13 +1,13 @@
-"""Takes tracing's slowdown out of a job's table, by the untraced calls around its trace.
+"""Takes tracing's slowdown out of a finished table, by the untraced calls around its trace.
 
-This works on the finished case, since a table can be made before the calls that follow its trace.
+A job's table can be made before the calls that follow its trace.
 """
 
 import math
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-from jaxprof.analysis.difference import NOTABLE_IN_MODEL
+from jaxprof.analysis.difference import NOTABLE_IN_MODEL, interval
 from jaxprof.attribution.slowdown import Factors, fit_gaps, fit_gaps_and_kernels, scale_times
 from jaxprof.attribution.tally import KernelSource, Stray, Tally
 from jaxprof.results.profile import IDLE_ROW, Case, Kernel, Row
@@ -20,7 +20,7 @@ _MOST_IN_PROPORTION = 0.5
 _STANDARD_ERRORS = 2
 
 
-def without_slowdown(case: Case, traced: Timing, nearby: Timing, has_while: bool) -> Case:
+def without_slowdown(case: Case, traced: Timing, nearby: Timing, has_branches: bool) -> Case:
     """`traced` and `nearby` are the times of whole calls: in the trace, and untraced around it.
 
     The rows lose what those two differ by. They are not fitted to the whole model's time, so a
@@ -37,18 +37,35 @@ def without_slowdown(case: Case, traced: Timing, nearby: Timing, has_while: bool
         factors = fit_gaps(call, [None, *call.times], call.total - added_ms)
     elif case.platform == "cpu":
         untraced_ms = call.total * nearby.median_ms / traced.median_ms
-        if not _can_be_tracing(call, untraced_ms, has_while):
+        if not _can_be_tracing(call, untraced_ms, has_branches):
             return case
         factors = _factors_on_cpu(call, untraced_ms, case.communicates)
     else:  # A TPU runs a whole program from one launch.
         return case
+    return _corrected(case, call, factors, nearby)
+
+
+def without_cost_of_events(case: Case, most_ms: float) -> Case:
+    """For a profiler that adds up to `most_ms` to each event. A larger error stays in the rows."""
+    bounds, excess, call = interval(case), case.excess or 0, _tally_of(case)
+    if not (bounds and bounds[0] > 0 and excess > NOTABLE_IN_MODEL and case.model_ms):
+        return case
+    added_ms = excess * case.model_ms
+    if added_ms >= min(most_ms * call.launches.total(), call.total):
+        return case
+    factors = fit_gaps_and_kernels(call, [None, *call.times], call.total - added_ms)
+    return _corrected(case, call, factors, case.whole_model)
+
+
+def _corrected(case: Case, call: Tally, factors: Factors, untraced: Timing) -> Case:
+    assert case.tracing
     fitted = scale_times(call, factors)
     if not 0 < fitted.total < call.total:
         return case
     tracing = replace(
         case.tracing,
         slowdown=call.total / fitted.total,
-        untraced_error_ms=nearby.standard_error_ms or 0.0,
+        untraced_error_ms=untraced.standard_error_ms or 0.0,
     )
     of_kernels = fitted.busy / call.busy if call.busy else 1.0
     return replace(_scale_case(case, factors, of_kernels), tracing=tracing)
@@ -65,9 +82,9 @@ def _is_slower(traced: Timing, nearby: Timing) -> bool:
     return added_ms > _STANDARD_ERRORS * error_ms
 
 
-def _can_be_tracing(call: Tally, untraced_ms: float, has_while: bool) -> bool:
-    """Otherwise the traced calls did more work than the others, as a while loop's well may."""
-    in_proportion_ms = 0.0 if has_while else _MOST_IN_PROPORTION * untraced_ms
+def _can_be_tracing(call: Tally, untraced_ms: float, has_branches: bool) -> bool:
+    """Otherwise the traced calls did more work than the others, as a while loop or a cond may."""
+    in_proportion_ms = 0.0 if has_branches else _MOST_IN_PROPORTION * untraced_ms
     return call.total - untraced_ms <= _MOST_LAUNCH_MS * call.launches.total() + in_proportion_ms
 
 
