@@ -38,7 +38,7 @@ def test_the_sides_share_a_gpu_and_a_widened_layer_is_named(monkeypatch):
         fail_above="50%",
         device="gpu",
         runs=25,
-        time="60s",
+        time="150s",
     )
     sides = found.tables[0].sides
     assert [side.profile.settings["turn_length"] for side in sides] == ["short", "short"]

@@ -10,9 +10,16 @@ from support.tracing import measured
 
 import jaxprof
 from jaxprof.attribution.command_buffers import Legend, kernel_of
+from jaxprof.backends.xla.timing.roofline_kernels import XlaKernels
 from jaxprof.sources.catalog import BUILT_INS
 
 pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def no_compute_peak(monkeypatch):
+    """Autotuning its kernels takes most of a minute, which one test in each process pays."""
+    monkeypatch.setattr(XlaKernels, "flops_per_s", lambda *_: None)
 
 
 @pytest.fixture
@@ -75,7 +82,7 @@ def test_the_backward_pass_has_its_times_memory_and_peaks():
 
 @pytest.mark.gpu(hardware=True)
 @pytest.mark.needs_idle_gpu
-def test_nvml_reads_more_power_under_a_model_than_at_rest():
+def test_nvml_reads_more_power_under_a_model_than_at_rest(no_compute_peak):
     square = jax.numpy.ones((4096, 4096))
     run = jaxprof.profile(
         lambda x: jax.numpy.tanh(x @ x), square, device="gpu", energy=True, runs=5
