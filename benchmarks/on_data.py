@@ -21,8 +21,12 @@ _PHOTOGRAPHS = (
     *("china.jpg", "flower.jpg"),
 )
 _UNSEEN = 500
-# For each limit in percent: how many pictures tune gets, and its --time.
-_SEARCHES = {"95": (400, "4m"), "99": (800, "6m")}
+# How many pictures tune gets, and its limits. Where int8 is no faster, only the last needs it.
+_SEARCHES = {
+    "95": (400, "--min-agreement 95% --time 4m"),
+    "99": (800, "--min-agreement 99% --time 6m"),
+    "small": (400, "--min-agreement 95% --max-memory 120MB --time 4m"),
+}
 _TINY = """
 import flax.linen as nn
 
@@ -72,7 +76,7 @@ def _classes_in_interpreter(file: Path, images: list[Any]) -> Any:
 
 
 def shipped_resnet(*limits: str) -> Iterator[Figure]:
-    """Takes one of the limits, as in `shipped_resnet:95`."""
+    """Takes some of the searches, as in `shipped_resnet:95`."""
     import jax
 
     from benchmarks import trained_resnet
@@ -87,10 +91,10 @@ def shipped_resnet(*limits: str) -> Iterator[Figure]:
         model = jax.jit(trained_resnet.make()[0])
         in_float = np.array([model(x).argmax() for x in images])
         for limit in limits or _SEARCHES:
-            count, time = _SEARCHES[limit]
+            count, wanted = _SEARCHES[limit]
             _write_crops(photographs, folder / limit, count, 224, seed=0)
-            options = f"--device tflite --data {limit} --preprocess net.py:preprocess --time {time}"
-            options += f" --min-agreement {limit}% --emit net.tflite --format json"
+            options = f"--device tflite --data {limit} --preprocess net.py:preprocess"
+            options += f" {wanted} --emit net.tflite --format json"
             done = command("tune", "net.py:make", *options.split(), folder=folder)
             result = json.loads(done.output)
             for each in result["candidates"]:
@@ -109,7 +113,7 @@ def shipped_resnet(*limits: str) -> Iterator[Figure]:
                 f"{best['file_bytes'] / 1e6:.1f} MB against {original['file_bytes'] / 1e6:.1f} MB; "
                 f"tune took {done.seconds:.0f} s"
             )
-            name = f"ResNet-18 at {limit}%: agreement on {len(same)} unseen pictures"
+            name = f"ResNet-18, {wanted}: agreement on {len(same)} unseen pictures"
             yield Figure(name, found.value, round(stated["low"], 3), detail, is_minimum=True)
 
 

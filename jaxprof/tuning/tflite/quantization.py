@@ -108,6 +108,8 @@ class _ModeSearch:
                 return self._search.leave_out(f"layers in float for {base.mode}: {failure}")
         slowed = [name for name in self._slowed if name in effects.by_layer]
         ranked, count = list(dict.fromkeys([*slowed, *self._rank(effects.by_layer)])), len(slowed)
+        if slowed and count == len(ranked):  # That would be the float model.
+            return
         for margin in self._margins:
             count = self._fewest(base, ranked, effects, margin, count)
             recipe = self._widened(base, ranked[:count], effects)

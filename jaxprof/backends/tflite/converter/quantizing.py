@@ -199,7 +199,8 @@ def quantize(
             }
             for tensor, found in chosen.items()
         }
-    done = job.quantize(ranges, enable_progress_bar=False, enable_progress_report=False)
+    with warnings.catch_warnings(action="ignore"):  # of its interpreter
+        done = job.quantize(ranges, enable_progress_bar=False, enable_progress_report=False)
     return bytes(done.quantized_model)
 
 
