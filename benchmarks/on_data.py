@@ -25,7 +25,7 @@ _UNSEEN = 500
 _SEARCHES = {
     "95": (400, "--min-agreement 95% --time 4m"),
     "99": (800, "--min-agreement 99% --time 6m"),
-    "small": (400, "--min-agreement 95% --max-memory 120MB --time 4m"),
+    "small": (400, "--min-agreement 95% --max-memory 120MB --time 6m"),
 }
 _TINY = """
 import flax.linen as nn

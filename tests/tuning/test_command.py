@@ -129,7 +129,7 @@ def test_ctrl_c_keeps_the_table_so_far():
         (["--emit=my-model.py"], "could not import a file that is called my-model.py"),
         (["--emit=flax.py"], "would hide the module 'flax'"),
         (["--emit=nowhere/faster.py"], "Give --emit a file in a folder that exists"),
-        (["--emit=faster.py", "--device=tflite"], "--emit writes JAX code"),
+        (["--emit=faster.py", "--device=tflite"], "would be JAX code"),
         (["--calibration=x.npy"], "applies only to TFLite"),
     ],
 )

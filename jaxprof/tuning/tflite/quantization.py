@@ -10,7 +10,7 @@ from jaxprof.results.profile import total
 from jaxprof.sources.notation import INPUT_TENSORS, LEAST_ERROR, OUTPUT_TENSORS, PERCENTILE
 from jaxprof.tuning.bench import Rejected, Trial, shares_of
 from jaxprof.tuning.change import Change
-from jaxprof.tuning.search import USUAL_STAKE, Search, Tried, fewest
+from jaxprof.tuning.search import COMBINING_ENDS, USUAL_STAKE, OutOfTime, Search, Tried, fewest
 from jaxprof.tuning.tflite.outline import (
     KEEP_FLOAT,
     KEEP_INT16,
@@ -74,7 +74,16 @@ def run(search: Search[TFLiteOutline]) -> None:
     if reason := search.outline.comparability.obstacle_to_lower_precision:
         return search.leave_out(f"its error could not be measured, since {reason}")
     for mode in [spec.quantize] if spec.quantize else _MODES:
-        _ModeSearch(search, mode).run()
+        of_mode = _ModeSearch(search, mode)
+        try:
+            of_mode.run()
+        except OutOfTime:
+            search.ends_at, ends_at = COMBINING_ENDS, search.ends_at
+            try:
+                of_mode.attempt_best_so_far()
+            finally:
+                search.ends_at = ends_at
+            raise
 
 
 class _ModeSearch:
@@ -122,6 +131,16 @@ class _ModeSearch:
             ):
                 self._try_int16(self._widened(base, ranked[:count], effects, in_int16=True))
             if not self._is_enough(recipe, margin) or self._is_outrun(timed):
+                return
+
+    def attempt_best_so_far(self) -> None:
+        """A recipe that passed is worth a conversion, though a leaner one might pass too."""
+        for margin in (self._margins[0], 0.0):
+            passing = [
+                x for x, trial in self._trials.items() if trial and self._meets(trial, margin)
+            ]
+            if passing:
+                self._attempt(min(passing, key=lambda x: (bool(x.in_int16), len(x.in_float))))
                 return
 
     def _note_savings(self, tried: Tried | None) -> None:
