@@ -25,6 +25,10 @@ from jaxprof.streams import cannot_write, check_output
 from jaxprof.whole_files import check_writable, write_whole
 
 _ALWAYS_WHOLE = {"json": "JSON", "chrome": "A trace", "deeppool": "DeepPool's format"}
+_OF_MODELS = (
+    *(".py", ".npy", ".npz", ".msgpack", ".safetensors", ".tflite", ".pkl", ".pickle", ".h5"),
+    *(".keras", ".eqx"),
+)
 
 
 class Output:
@@ -97,6 +101,9 @@ class Output:
 
 
 def _check_is_no_input(file: Path, reads: Sequence[str]) -> None:
+    if file.suffix.lower() in _OF_MODELS and file.is_file() and file.stat().st_size:
+        cause = f"-o would overwrite {file}, which by its name is code, weights or data."
+        raise RequestError(cause, "Give it another file.")
     for name in reads:
         for path in (Path(name), Path(name, RUN_FILE), Path(name.rpartition("@")[0])):
             with suppress(OSError):

@@ -29,6 +29,7 @@ _ABOUT_THE_MODEL = (
     "random-quantization",
     "calibrated-on-input",
     "damaged-pictures",
+    "low-accuracy",
     "one-class",
 )
 

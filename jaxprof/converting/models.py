@@ -43,7 +43,7 @@ def from_python(
     if not targets or not all(isinstance(name, str) and name for name in targets):
         fix = 'Give a model, or a dict such as {"prefill": (prefill, tokens), "decode": ...}.'
         raise RequestError("Each model needs a name for its signature.", fix)
-    separate = {k: x for k, x in options.items() if isinstance(x, dict) and k not in _TAKE_DICTS}
+    separate = {k: x for k, x in options.items() if _is_by_signature(k, x, targets)}
     for option, values in separate.items():
         if unknown := [name for name in values if name not in targets]:
             cause = f"{option} has a value for {unknown[0]!r}, which is no signature."
@@ -55,6 +55,13 @@ def from_python(
         called, *arrays = target if isinstance(target, tuple) else (target, *inputs)
         requests[name] = parse_request(called, *arrays, device="tflite", **shared, **own)
     return requests
+
+
+def _is_by_signature(option: str, value: Any, targets: Mapping[str, Any]) -> bool:
+    """A dict of examples may instead have an array for each input."""
+    if not isinstance(value, dict) or option in _TAKE_DICTS:
+        return False
+    return option not in ("data", "calibration") or not targets.keys().isdisjoint(value)
 
 
 def _by_signature(texts: Sequence[str]) -> dict[str, Any]:

@@ -28,6 +28,7 @@ def convert_to_file(requests: Mapping[str, Request], file: Path) -> ConvertedFil
     """Takes each model's request by the name of its signature. Writes nothing if one fails."""
     specs = {name: _only_case(request) for name, request in requests.items()}
     check_writable(file)
+    _check_holds_nothing_else(file)
     made: dict[str, Deployable] = {}
     signatures: dict[str, Signature] = {}
     with redirect_stdout(sys.stderr), progress_bar() as progress:
@@ -59,6 +60,13 @@ def convert_to_file(requests: Mapping[str, Request], file: Path) -> ConvertedFil
         has_random_weights=any(each.case.weights == "random" for each in made.values()),
         warnings=[*_warnings(made, signatures), *_scale_warnings(signatures)],
     )
+
+
+def _check_holds_nothing_else(file: Path) -> None:
+    """A slip of the hand could name the weights, the data or the model's own code."""
+    if file.suffix != ".tflite" and file.is_file() and file.stat().st_size:
+        cause = f"-o would overwrite {file}, whose name does not end in .tflite."
+        raise RequestError(cause, "Give another file, or delete that one first.")
 
 
 def _only_case(request: Request) -> CaseSpec:

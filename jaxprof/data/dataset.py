@@ -68,7 +68,9 @@ class Dataset:
             is_empty = False
             rows = [group[at % len(group)][1] for at in range(self.per_call)]
             stacks = zip(self.columns, zip(*rows, strict=True), strict=True)
-            parts = [[_digest(x.tobytes()) for x in arrays] for _, arrays in group]
+            parts = [
+                [_digest(_rounded(np.asarray(x)).tobytes()) for x in arrays] for _, arrays in group
+            ]
             yield Batch(
                 indices=[index for index, _ in group],
                 arrays=[np.stack(each).reshape(column.input.shape) for column, each in stacks],
@@ -105,6 +107,11 @@ class Dataset:
                     break
             else:
                 yield index, arrays
+
+
+def _rounded(array: Any) -> Any:
+    """Keeps a float32's first 12 bits, so that a picture is the same however it was normalised."""
+    return (array.view(np.uint32) + 2**11) >> 12 if array.dtype == np.float32 else array
 
 
 def _digest(content: bytes) -> bytes:

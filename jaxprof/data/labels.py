@@ -12,6 +12,7 @@ from jaxprof.errors import RequestError, first_few, plural
 from jaxprof.results.profile import format_shape
 
 _LISTS = ("classes.txt", "labels.txt")
+_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 
 LabelOf = Callable[[int], Any]  # An example's class or classes, or None if it has no label.
 
@@ -31,6 +32,11 @@ def folder_labels(folder: Path, pictures: Sequence[str], classes: int | None) ->
     numberings: dict[str, dict[str, int]] = {}
     if listing := next((folder / name for name in _LISTS if (folder / name).is_file()), None):
         numberings[f"the lines of {listing.name}"] = _listed(listing, used, classes)
+    elif _SPLITS.issuperset(name.lower() for name in used):
+        return Labels(
+            why_none=f"the folders {first_few(used)} are parts of a data set, and not classes. "
+            f"Give one of them, as in --data {folder / used[0]}"
+        )
     else:
         if all(name.isascii() and name.isdigit() for name in used) and (
             classes is None or max(map(int, used)) < classes

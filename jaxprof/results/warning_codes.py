@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         "calibrated-on-input",
         "conversion-differs",
         "damaged-pictures",
+        "low-accuracy",
         "needs-litert",
         "one-class",
         "random-quantization",

@@ -10,9 +10,11 @@ from ai_edge_litert.interpreter import Interpreter
 from PIL import Image
 from support.commands import jaxprof as command
 from support.commands import write
+from support.samples import sample
 
 import jaxprof
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph, read_model
+from jaxprof.data.labels import folder_labels
 from jaxprof.tuning import choosing, search
 from jaxprof.tuning.bench import Effort
 
@@ -166,3 +168,38 @@ def test_examples_that_were_calibrated_on_or_are_copies_cannot_confirm_a_limit(o
 def test_options_that_could_not_work_are_refused(words, cause):
     done = command(*words.split())
     assert done.code == 2 and cause in done.err
+
+
+@pytest.mark.parametrize("verb", ["convert", "summary"])
+def test_no_output_overwrites_the_models_files(verb):
+    write("net.py", LINEAR)
+    np.save("weights.npy", WEIGHTS)
+    for name in ("net.py", "weights.npy"):
+        before = Path(name).read_bytes()
+        done = command(verb, "net.py:make", "-o", name)
+        assert done.code == 2 and "would overwrite" in done.err
+        assert Path(name).read_bytes() == before
+
+
+def test_the_parts_of_a_data_set_are_not_taken_for_classes():
+    labels = folder_labels(Path(), [f"{part}/cat/1.png" for part in ("Train", "val", "test")], 3)
+    assert not labels.numberings and "parts of a data set" in labels.why_none
+    assert folder_labels(Path(), ["train/1.png", "truck/1.png"], 2).numberings
+
+
+def test_labels_that_cannot_be_used_or_seem_wrong_are_explained():
+    x = (np.random.default_rng(0).integers(0, 256, (40, 48)) / 255 - 0.4).astype("f4")
+    data = {"x": x, "labels": ((x @ WEIGHTS).argmax(-1) + 1) % 3}
+    nearly = np.nextafter(x, np.float32(1))
+    options = {"output": "net.tflite", "quantize": "int8", "calibration": nearly, "data": data}
+    made = jaxprof.convert(lambda x: x @ WEIGHTS, x[:1], **options)
+    assert "low-accuracy" in [each.code for each in made.warnings]
+    assert "also calibrated on" in str(made)
+    made = jaxprof.convert(lambda x: x @ WEIGHTS[:, :1], x[:1], **options)
+    assert "threshold is unknown" in str(made)
+
+
+def test_a_file_that_this_runtime_cannot_load_is_no_crash_with_data():
+    np.savez("data.npz", x=np.zeros((2, 96, 96, 1), "i1"), labels=[0, 1])
+    done = command("layers", str(sample("tflite/tflm_person_detect.tflite")), "--data=data.npz")
+    assert done.code == 2 and "cannot load the model" in done.err

@@ -24,6 +24,13 @@ from jaxprof.results.quality import Quality
 # The float model's outputs, for an array for each input.
 Reference = Callable[[Sequence[Any]], list[Any]]
 
+_ONE_SCORE = (
+    "the output is one number, whose threshold is unknown. Return a score for each class, or the "
+    "class itself"
+)
+# Below this, the numbering of the classes is more likely wrong than the model that poor.
+_LOW_ACCURACY = 0.55
+
 
 @dataclass(frozen=True)
 class Call:
@@ -70,7 +77,14 @@ class Judge:
         self, model: Path | bytes, graph: Graph, calls: Iterable[Call], calibrated: Set[bytes]
     ) -> Quality:
         """`calibrated` has the digests of the examples that the model was calibrated on."""
-        runner, scores, overlap = Runner(model, graph), None, 0
+        try:
+            runner, scores, overlap = Runner(model, graph), None, 0
+        except (RuntimeError, ValueError) as error:
+            raise RequestError(
+                f"--data is judged on this machine, whose runtime cannot load the model: "
+                f"{first_line(error)}",
+                "Check that the file is whole and for LiteRT, or drop --data.",
+            ) from error
         for call in calls:
             try:
                 outputs = runner.run(call.inputs)
@@ -107,6 +121,8 @@ class Judge:
             classes, self._labels = top_classes(output), Labels()
             if classes is not None:
                 self._labels = self.dataset.labels(class_count(output), classes.size)
+            elif self.dataset.labels(None, output.size).numberings:
+                self._labels = Labels(why_none=_ONE_SCORE)
         if not (self._reference or self._labels.numberings):
             raise RequestError(
                 "A .tflite file has no float model to agree with, so --data needs labels, and "
@@ -126,6 +142,18 @@ class Judge:
                     f"The float model gives every example of {quality.data} the same class, so "
                     "agreement says little.",
                     "Check the preprocessing and the weights, and give examples of each class.",
+                )
+            )
+        accuracy = quality.float_accuracy or quality.accuracy
+        if accuracy and accuracy.value < _LOW_ACCURACY:
+            warnings.append(
+                Notice(
+                    "low-accuracy",
+                    f"The model is right on only {accuracy.value:.0%} of {quality.data}, with "
+                    f"classes by {quality.labels}.",
+                    "Check the weights, the preprocessing and the order of the classes. For a "
+                    "folder, list them in the model's order in its classes.txt.",
+                    value=accuracy.value,
                 )
             )
         if not quality.is_finite:
