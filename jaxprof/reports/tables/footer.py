@@ -164,9 +164,9 @@ def _whole_model(case: Case) -> Iterator[tuple[str, str]]:
         if model.processes > 1:
             text += f" from {model.processes} processes"
     yield "Whole model", text
+    yield from departures(case)
     if not case.sustained and case.tail.max_ms and (model.samples or 0) > 1:
         yield "Slowest calls", tail(case.tail)
-    yield from departures(case)
     # Rows that were brought down to a call's time say nothing by adding up to it.
     is_fitted = excerpt and excerpt.windows and (case.excess or 0) > -NOTABLE_IN_MODEL
     if case.rows_ms is not None and (case.tracing or case.method.per_kernel) and not is_fitted:
