@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxprof.errors import RequestError, first_line
 from jaxprof.results.profile import format_shape
-from jaxprof.sources.importing import import_path, import_target
 
 _CONTRACT = "It gets an upright RGB PIL image, and must return one example as the model takes it"
 
@@ -67,6 +66,8 @@ def _default(wanted: InputType, shape: tuple[int, ...]) -> Preprocessing:
 
 
 def _users(given: Any, wanted: InputType, shape: tuple[int, ...]) -> Preprocessing:
+    from jaxprof.sources.importing import import_path  # It imports JAX, which a file does not need.
+
     title = given if isinstance(given, str) else getattr(given, "__name__", "the function")
     function, is_checked = _load(given), False
 
@@ -106,6 +107,8 @@ def _users(given: Any, wanted: InputType, shape: tuple[int, ...]) -> Preprocessi
 
 
 def _load(given: Any) -> Any:
+    from jaxprof.sources.importing import import_path, import_target
+
     if isinstance(given, str):
         with import_path(given):
             function = import_target(given)

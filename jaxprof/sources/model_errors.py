@@ -6,6 +6,8 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import jax
+
 from jaxprof.code_owner import is_model_code
 from jaxprof.errors import OWN_ENVIRONMENT, JaxprofError, RequestError
 from jaxprof.graph.shardings import UNEVEN_SPLIT_ADVICE
@@ -82,7 +84,7 @@ def _advice(error: BaseException) -> str:
 
 def _devices_of_mesh(error: BaseException) -> int | None:
     """How many devices a mesh needs, if the error came from making one of another size."""
-    frames, present = traceback.extract_tb(error.__traceback__), _device_count()
+    frames, present = traceback.extract_tb(error.__traceback__), jax.device_count()
     reshaped = rf"cannot reshape array of size {present} into shape"
     found = re.search(rf"(product of mesh_shape|{reshaped}) [(\[]([\d, ]+)", str(error))
     if not found:
@@ -94,7 +96,7 @@ def _devices_of_mesh(error: BaseException) -> int | None:
 
 def _devices_of_pmap(error: BaseException) -> int | None:
     """How many devices a pmap needs, if it failed because each device got several slices."""
-    frames, present = traceback.extract_tb(error.__traceback__), _device_count()
+    frames, present = traceback.extract_tb(error.__traceback__), jax.device_count()
     squeezed = re.search(r"axis to squeeze out .* shape=\((\d+).*dimensions=\(0,\)", str(error))
     is_users_squeeze = any("squeeze" in (f.line or "") for f in frames if is_model_code(f.filename))
     return int(squeezed[1]) * present if squeezed and not is_users_squeeze else None
@@ -114,9 +116,3 @@ def _advice_on_arguments(message: str) -> str:
     if "unexpected keyword argument" in message:
         return "Check the names: --arg is for the constructor, and --call-arg is for the call."
     return ""
-
-
-def _device_count() -> int:
-    import jax  # A .tflite file's --preprocess is imported without JAX.
-
-    return jax.device_count()
