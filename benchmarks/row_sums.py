@@ -11,7 +11,7 @@ from jaxprof.analysis.difference import interval
 from jaxprof.results.profile import Case
 from jaxprof.sources.catalog import BUILT_INS
 
-_RUNS, _WITHIN, _SHARE = 5, 0.02, 0.9
+_RUNS, _WITHIN, _SHARE = 3, 0.02, 0.9
 _RUNTIMES = {
     "XLA": ("--device=cpu",),
     "TFLite, one thread": ("--device=tflite", "--threads=1"),

@@ -98,6 +98,10 @@ def compile_all(
                 start = time.perf_counter()
                 lowered = _lower(job, device)
                 futures[job] = pool.submit(finish, job, *lowered, time.perf_counter() - start)
+                if device.platform == "gpu" and len(futures) == 1:
+                    # The first job is the whole model. If a layer autotuned the same convolution
+                    # meanwhile, XLA could keep that winner for all later versions of the model.
+                    futures[job].result()
                 on_progress(len(futures) / len(first_alike) / 2)
             for done, future in enumerate(futures.values(), start=1):
                 future.result()
