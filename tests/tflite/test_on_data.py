@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from support.samples import sample
 import jaxprof
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph, read_model
 from jaxprof.data.labels import folder_labels
+from jaxprof.results.quality import share_estimate
 from jaxprof.tuning import choosing, search
 from jaxprof.tuning.bench import Effort
 
@@ -141,6 +143,22 @@ def test_tune_writes_a_file_that_meets_the_agreement_on_examples_that_it_never_s
     convert = shlex.split(best["lines"].splitlines()[0])
     assert command(*convert[1:]).code == 0
     assert Path(convert[-1]).read_bytes() == Path("best.tflite").read_bytes()
+
+
+def test_no_file_is_written_that_fails_on_the_held_out_examples(outlier, monkeypatch):
+    run_trial, judged = search.Search.run_trial, []
+
+    def unlucky(self, change, effort):
+        trial = run_trial(self, change, effort)
+        if not effort.is_final:
+            return trial
+        judged.append(change.words)
+        return replace(trial, quality=replace(trial.quality, agreement=share_estimate(240, 300)))
+
+    monkeypatch.setattr(search.Search, "run_trial", unlucky)
+    done = command(*outlier, "--min-agreement=90%", "-o", "best.tflite", "--format=json")
+    assert done.code == 1 and not json.loads(done.out)["best"], done.err
+    assert any("spike" in words for words in judged) and not Path("best.tflite").exists()
 
 
 def test_examples_that_were_calibrated_on_or_are_copies_cannot_confirm_a_limit(outlier):
