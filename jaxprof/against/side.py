@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, Pipe, wait
@@ -23,7 +23,7 @@ from jaxprof.results.store import RunStore
 from jaxprof.runner.run import run
 from jaxprof.sources.catalog import BUILT_INS
 from jaxprof.workers.child_process import how_it_ended, pickle_for_child, start_child
-from jaxprof.workers.protocol import Failure, Missing
+from jaxprof.workers.protocol import Failure, Missing, causes_of
 
 _Result = TypeVar("_Result")
 
@@ -139,24 +139,18 @@ def serve_side(descriptor: str) -> None:
         work, request = pickle.loads(pickled)
         pipe.send(work(request))
     except JaxprofError as error:
-        pipe.send(_Failed(_failure_of(error), any(map(is_out_of_memory, _causes_of(error)))))
+        pipe.send(_Failed(_failure_of(error), any(map(is_out_of_memory, causes_of(error)))))
     except Exception:
         pipe.send(_Failed(Failure.of(RunError(traceback.format_exc()))))
     os._exit(0)  # Taking JAX apart would disturb the other side.
 
 
 def _failure_of(error: JaxprofError) -> Failure:
-    for each in _causes_of(error):
+    for each in causes_of(error):
         if isinstance(each, ModuleNotFoundError) and in_revision.lacks(str(each.name)):
             fix = f"That revision lacks the project's module '{each.name}'. Choose one that has it."
             return replace(Failure.of(error), fix=fix, missing=None)
     return Failure.of(error)
-
-
-def _causes_of(error: BaseException | None) -> Iterator[BaseException]:
-    while error:
-        yield error
-        error = error.__cause__ or error.__context__
 
 
 def measure(request: Request) -> Profile:

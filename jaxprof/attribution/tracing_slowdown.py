@@ -47,10 +47,10 @@ def without_slowdown(case: Case, traced: Timing, nearby: Timing, has_branches: b
 
 def without_cost_of_events(case: Case, most_ms: float) -> Case:
     """For a profiler that adds up to `most_ms` to each event. A larger error stays in the rows."""
-    bounds, excess, call = interval(case), case.excess or 0, _tally_of(case)
+    bounds, excess = interval(case), case.excess or 0
     if not (bounds and bounds[0] > 0 and excess > NOTABLE_IN_MODEL and case.model_ms):
         return case
-    added_ms = excess * case.model_ms
+    added_ms, call = excess * case.model_ms, _tally_of(case)
     if added_ms >= min(most_ms * call.launches.total(), call.total):
         return case
     factors = fit_gaps_and_kernels(call, [None, *call.times], call.total - added_ms)

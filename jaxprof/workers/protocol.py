@@ -100,13 +100,18 @@ class Failure:
                 return RunError(self.cause, self.fix)
 
 
-def _what_was_missing(error: BaseException | None) -> Missing | None:
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
     while error:
-        if isinstance(error, ModuleNotFoundError):
-            return Missing.MODULE
-        if isinstance(error, FileNotFoundError):
-            return Missing.FILE
+        yield error
         error = error.__cause__ or error.__context__
+
+
+def _what_was_missing(error: BaseException) -> Missing | None:
+    for each in causes_of(error):
+        if isinstance(each, ModuleNotFoundError):
+            return Missing.MODULE
+        if isinstance(each, FileNotFoundError):
+            return Missing.FILE
     return None
 
 

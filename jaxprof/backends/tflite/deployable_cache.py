@@ -14,6 +14,13 @@ from jaxprof.sources.models_of_run import Models
 from jaxprof.sources.npy import is_npy
 
 
+def conversion_key(spec: CaseSpec) -> Hashable:
+    """Equal for the cases of one run that have the same file."""
+    edge = spec.edge
+    lists = map(tuple, (edge.rules, edge.keep_float, edge.keep_int16))
+    return spec.variant, spec.quantize, spec.signature, edge.ranges, *lists
+
+
 class DeployableCache:
     def __init__(self, models: Models, is_for_search: bool = False) -> None:
         """A search judges converted models itself, each on its own part of --data."""
@@ -32,9 +39,7 @@ class DeployableCache:
 
     def of(self, spec: CaseSpec) -> Deployable:
         """A model that is too large to convert is tried only once, and raises each time."""
-        edge = spec.edge
-        lists = map(tuple, (edge.rules, edge.keep_float, edge.keep_int16))
-        key = spec.variant, spec.quantize, spec.signature, edge.ranges, *lists
+        key = conversion_key(spec)
         if key not in self._made:
             try:
                 self._made[key] = self._make(spec)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from jaxprof.backends.protocol import CaseSpec
+from jaxprof.backends.tflite.deployable_cache import conversion_key
 from jaxprof.backends.tflite.flatbuffer.interpreting import Runner
 from jaxprof.backends.tflite.flatbuffer.model_file import Graph
 from jaxprof.backends.tflite.judging import Call, Judge
@@ -53,9 +54,8 @@ class SplitData:
 
         The first model to be judged is the original. Raises Unavailable for a very slow one.
         """
-        is_final, edge = is_final and bool(self.held_out), spec.edge
-        lists = map(tuple, (edge.rules, edge.keep_float, edge.keep_int16))
-        if (key := (is_final, spec.quantize, edge.ranges, *lists)) not in self._qualities:
+        is_final = is_final and bool(self.held_out)
+        if (key := (is_final, conversion_key(spec))) not in self._qualities:
             if not is_final:
                 self._check_speed(model, graph)
             calls = self._confirming if is_final else self.searched
