@@ -15,7 +15,11 @@ BY_HAND = HERE / "by_hand.py"
 
 
 def speed() -> Iterator[Figure]:
-    """With default settings. The baseline takes as many samples as each run took."""
+    """Five pairs of fresh processes with default settings, so jaxprof measures both columns and the
+    loop one. "From cold" has an empty compilation cache. The hand-written loop takes as many
+    samples as jaxprof took. Much of its time goes into compiling the initialiser, which jaxprof
+    avoids.
+    """
     pairs: dict[str, list[tuple[float, float]]] = {"from cold": [], "run again": []}
     for folder in folders(5):
         for found in pairs.values():
@@ -28,7 +32,10 @@ def speed() -> Iterator[Figure]:
 
 
 def agreement() -> Iterator[Figure]:
-    """A layer's ratio is the median over the turns. The control sets the loop against itself."""
+    """jaxprof's times alone and a hand-written loop's alternate in one process, and a layer's ratio
+    is the median over the turns. The control is the largest difference between the loop's own odd
+    and even turns, so it shows the noise, on half as many pairs.
+    """
     trials: Sequence[tuple[str, str, str, dict[str, str]]] = (
         ("squeezenet", "25", "25", {}),
         ("vgg16", "13", "10", {}),
@@ -69,6 +76,9 @@ def _differences(
 
 
 def memory() -> Iterator[Figure]:
+    """Peak resident memory, in three pairs. The baseline runs once with constant weights, which is
+    the leanest way, since `init` has large temporaries.
+    """
     pairs: dict[str, list[tuple[float, float]]] = {"init": [], "lean": []}
     for folder in folders(3):
         ours = command("layers", "vgg16", folder=folder)
@@ -81,6 +91,7 @@ def memory() -> Iterator[Figure]:
 
 
 def start_up() -> Iterator[Figure]:
+    """Nine pairs, with five SqueezeNet runs in the log folder."""
     for folder in folders(1):
         for _ in range(5):
             command("layers", "squeezenet", folder=folder)

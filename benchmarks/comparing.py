@@ -36,6 +36,7 @@ def _run(folder: Path, argument: str) -> jaxprof.Profile:
 
 
 def reading() -> Iterator[Figure]:
+    """Made-up runs with 36 samples a layer; three pairs."""
     commands = {"compare": ["a.json", "b.json"], "import": ["a.csv"], "report": ["a.json"]}
     for small, large in zip(folders(1), folders(1), strict=True):
         for folder, layers in ((small, 1000), (large, 10_000)):
@@ -60,6 +61,9 @@ def _write_runs(folder: Path, layers: int) -> None:
 
 
 def report() -> Iterator[Figure]:
+    """Made-up runs with 36 samples a layer. In Chromium, the time from the event to the next frame,
+    nine times.
+    """
     for folder in folders(1):
         command("layers", "squeezenet", folder=folder)
         command("report", folder=folder)

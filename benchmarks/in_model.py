@@ -17,6 +17,9 @@ def _row(case: Case, name: str) -> Row:
 
 
 def accounting() -> Iterator[Figure]:
+    """Five fresh processes for each network, with default settings. For shares, the figure is the
+    median pair of consecutive runs.
+    """
     shares = []
     unnamed: list[float] = []
     for network in BUILT_INS:
@@ -52,6 +55,7 @@ def _shares_between_runs(network: str, cases: Sequence[Case]) -> Figure:
 
 
 def backward() -> Iterator[Figure]:
+    """As `bias`, with --backward, and the median of three processes."""
     unnamed: list[float] = []
     for network in BUILT_INS:
         cases = cases_of(3, network, "--backward", "--no-alone")
@@ -70,7 +74,10 @@ def _unnamed_share(case: Case) -> float:
 
 
 def planted(*options: str) -> Iterator[Figure]:
-    """The slowdown of the row that holds the layer, against that of the untraced model."""
+    """A chain of six layers, and the same with four times the work in the third, in nine pairs of
+    processes: the rise in that row's time against the rise in the untraced model's, each in units
+    of its run's calibration kernel.
+    """
     chains = (("matmuls", False, "512x512"), ("convolutions", True, "1x56x56x64"))
     for sort, convolve, shape in chains:
         model = [f"{HERE / 'chains.py'}:Planted", "--input", shape, "--arg", f"convolve={convolve}"]
@@ -106,7 +113,9 @@ def _explained(usual: Case, slowed: Case) -> float:
 
 
 def second_column() -> Iterator[Figure]:
-    """At a fixed number of samples too, so that the time budget hides nothing."""
+    """Five pairs of fresh processes, with default settings, and at a fixed number of samples so
+    that the time budget hides nothing.
+    """
     for settings in ([], ["--runs", "50"]):
         pairs: dict[str, list[tuple[float, float]]] = {"from cold": [], "run again": []}
         for both, one in zip(folders(5), folders(5), strict=True):

@@ -79,7 +79,10 @@ def job_costs() -> Iterator[Figure]:
 
 
 def planted_job() -> Iterator[Figure]:
-    """Each size is held against the script's own clock."""
+    """A job with a 20 ms sleep, one smaller batch and a layer four times as wide: five pairs of
+    runs, and for the layer nine pairs of `record` in one process. Its rows include the optimizer's.
+    Each size is held against the script's own clock.
+    """
     loader, recompile, unplaced = [], [], []
     for folder in folders(_RUNS):
         usual, _ = profiled("--wait=20", folder=folder)
@@ -128,7 +131,10 @@ def _time_of(case: Case, block: str) -> float:
 
 
 def job_shares() -> Iterator[Figure]:
-    """The distance between two tables is the share of the layers' time that has moved."""
+    """Seven runs each of `run` and of `layers --no-alone`, in turn. The distance between two tables
+    is half the sum of the differences in their layers' shares, and each side is the median over its
+    pairs.
+    """
     of_run, of_layers = [], []
     for folder in folders(1):
         for _ in range(_RUNS + 2):

@@ -23,6 +23,9 @@ _IDENTIFIERS = ("correlation_id", "run_id", "_p", "_c")
 
 
 def large_traces() -> Iterator[Figure]:
+    """A short real trace, with its events repeated until the file has 200 MB; three processes. The
+    CPU's trace is recorded on the spot, and the GPUs' are in tests/data.
+    """
     for (name, job), folder in zip(_JOBS.items(), folders(len(_JOBS)), strict=True):
         file = folder / "job.xplane.pb"
         python("-m", __name__, job, file, folder=folder)

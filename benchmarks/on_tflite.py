@@ -28,6 +28,7 @@ def case_of(model: str, folder: Path, *options: str) -> Case:
 
 
 def tflite_sums() -> Iterator[Figure]:
+    """Five runs with --no-in-model, on one thread."""
     for name in (*_CONVOLUTIONAL, *_MLPERF):
         for folder in folders(1):
             model = sample(name) if name in _MLPERF else name
@@ -37,6 +38,7 @@ def tflite_sums() -> Iterator[Figure]:
 
 
 def tflite_conversions() -> Iterator[Figure]:
+    """One run of each conversion, on one thread."""
     errors, heavy, misplaced = {}, 0, []
     for name in BUILT_INS:
         for folder in folders(1):
@@ -70,6 +72,10 @@ def loopback_board(folder: Path) -> Iterator[Any]:
 
 
 def second_run() -> Iterator[Figure]:
+    """Five runs through a real sshd on loopback, to this machine's Python. Start-up is the time of
+    `jaxprof summary`. Most of a second run's time is its samples, so it is not much faster than the
+    first.
+    """
     for name in ("squeezenet", "resnet50"):
         seconds, sent = [], []
         for folder in folders(1):
@@ -90,6 +96,9 @@ def second_run() -> Iterator[Figure]:
 
 
 def agent_memory() -> Iterator[Figure]:
+    """The sum of the agent's two processes' peaks, against a script that runs the model once; three
+    pairs. The first run also finds the peaks, and is the top of the range.
+    """
     once = HERE / "run_tflite_once.py"
     for name in ("mlperf_resnet8_f32", "squeezenet", "vgg16"):
         for folder in folders(1):

@@ -40,6 +40,9 @@ def own_loop() -> Iterator[Figure]:
 
 
 def bias() -> Iterator[Figure]:
+    """Twenty fresh processes for each network, with --no-alone: the in-model column with its
+    bracketed rows, against the untraced calls that alternated with the traced ones.
+    """
     cases: list[Case] = []
     for arguments in (*([network] for network in BUILT_INS), ["squeezenet", "--threads", "1"]):
         own = cases_of(20, *arguments, "--no-alone")
@@ -65,6 +68,9 @@ def _holds_zero(case: Case) -> bool:
 
 
 def shared_kernel() -> Iterator[Figure]:
+    """Five convolutions in one kernel, in five processes: the 5×5 one against its two neighbours,
+    in the model and alone.
+    """
     cases = cases_of(5, f"{_CHAINS}:OneKernel", "--input", "1x56x56x64")
     errors = []
     for case in cases:
@@ -83,6 +89,7 @@ def _against_neighbours(times: Sequence[float]) -> float:
 
 
 def short_kernels() -> Iterator[Figure]:
+    """Nine processes for each model, with default settings."""
     for name, arguments in (
         ("a scan of 10,000 steps", [f"{_CHAINS}:Recurrent", "--input=1x16", "--arg=steps=10000"]),
         ("a short model", [f"{HERE / 'programs.py'}:short_model_and_inputs"]),

@@ -16,6 +16,7 @@ _FILES = {
 
 
 def refusals() -> Iterator[Figure]:
+    """A sparse file that is one byte past its limit; five processes, from start to exit."""
     for (name, (verb, start, most)), folder in zip(
         _FILES.items(), folders(len(_FILES)), strict=True
     ):

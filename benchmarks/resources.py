@@ -11,6 +11,7 @@ _BATCHES = ("1", "2", "3", "4", "6", "8", "12", "16")
 
 
 def peaks() -> Iterator[Figure]:
+    """One run of each network from cold: all eight on XLA, and two or three in the other settings."""
     settings = {
         "XLA": (BUILT_INS, ["--no-in-model"]),
         "XLA in bfloat16": (["squeezenet", "vit"], ["--no-in-model", "--dtype", "bfloat16"]),
@@ -33,6 +34,7 @@ def peaks() -> Iterator[Figure]:
 
 
 def temporaries() -> Iterator[Figure]:
+    """A layer that takes the argmin of a 5,000×5,000 product."""
     for folder in folders(1):
         case = measured(f"{HERE / 'chains.py'}:Gram", "--input", "5000x16", folder=folder)
     found = known(case.rows[0].temp_bytes)
@@ -41,6 +43,9 @@ def temporaries() -> Iterator[Figure]:
 
 
 def sweep() -> Iterator[Figure]:
+    """SqueezeNet at eight batches from cold, in one command and in eight; three pairs. Most of a
+    case's time is compiling and measuring, which a sweep cannot save.
+    """
     seconds, peak_gb = [], []
     for together, apart in zip(folders(3), folders(3), strict=True):
         swept = command("layers", "squeezenet", "--batch", ",".join(_BATCHES), folder=together)

@@ -20,6 +20,9 @@ _TRIALS = {
 
 
 def scaling() -> Iterator[Figure]:
+    """Three pairs from cold, with 25 samples unless those are what grows. The layers are a chain of
+    dense ones and ReLUs, and the events come from a scan of one, three in each step.
+    """
     for name, (arguments, usual) in _TRIALS.items():
         pairs = [
             [

@@ -17,6 +17,9 @@ _RUNS, _TURNS = 5, 9
 
 
 def sharded_steps() -> Iterator[Figure]:
+    """A transformer's training step with --no-alone, in five processes on two devices and five on
+    four.
+    """
     for strategy, name in _STRATEGIES.items():
         arguments = [f"{_MODELS}:step", "--arg", f"strategy={strategy}", "--no-alone"]
         two, four = (cases_of(_RUNS, *arguments, "--cpu-devices", count) for count in "24")
@@ -32,7 +35,10 @@ def sharded_steps() -> Iterator[Figure]:
 
 
 def planted_resharding() -> Iterator[Figure]:
-    """The gathered array makes glibc ask for fresh memory in each call, which slows every layer."""
+    """A model on two devices, and the same with one layer forced to reshard, for nine turns in one
+    process: that row's exposed communication against the rise in the untraced model's time. The
+    gathered array makes glibc ask for fresh memory in each call, which slows every layer.
+    """
     for name, settings in (("a steady allocator", STEADY_ALLOCATOR), ("glibc's defaults", {})):
         for folder in folders(1):
             done = python("-m", __name__, "planted", folder=folder, settings=settings)
@@ -41,7 +47,9 @@ def planted_resharding() -> Iterator[Figure]:
 
 
 def more_devices() -> Iterator[Figure]:
-    """Analysis is reading one trace of the step on each, which is what `import` does."""
+    """Five pairs of runs of a transformer's step. The trace is of 20 steps of eight narrow blocks,
+    and its analysis is what `import` does.
+    """
     runs, imports, analyses = [], [], []
     for folder in folders(_RUNS):
         layers = ["layers", f"{_MODELS}:step", "--runs=5", "--cpu-devices"]

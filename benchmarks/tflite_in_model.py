@@ -14,6 +14,7 @@ _RESNET_8 = ("mlperf_resnet8_f32", "mlperf_resnet8_int8")
 
 
 def tflite_in_model() -> Iterator[Figure]:
+    """Five runs of `--device tflite --no-alone` for each row."""
     unplaced = {}
     for name in (*BUILT_INS, *_RESNET_8):
         model = name if name in BUILT_INS else sample(name)
@@ -34,10 +35,14 @@ def tflite_in_model() -> Iterator[Figure]:
 
 
 def tflite_planted() -> Iterator[Figure]:
+    """As `planted`, on TFLite."""
     return planted("--device=tflite")
 
 
 def tflite_second_column() -> Iterator[Figure]:
+    """Five pairs of second runs, with and without --no-in-model. Memory is from three pairs,
+    through a real sshd.
+    """
     for name in ("squeezenet", "mobilenetv2", "resnet50"):
         for folder in folders(1):
             usual = "layers", name, "--device=tflite"

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 
@@ -11,18 +10,16 @@ import pytest
 import typer
 from support.commands import NET, jaxprof_process, write
 from support.commands import jaxprof as command
-from support.samples import ROOT, sample
+from support.samples import ROOT
 
 from jaxprof.cli.commands import app
 from jaxprof.reports import tuning
 from jaxprof.reports.comparison import formats as comparison_formats
 from jaxprof.reports.exports import csv_format
-from jaxprof.results.machine import usable_cores
 from jaxprof.rewriting.registry import all_rules
 from jaxprof.sources.catalog import BUILT_INS
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-TRTEXEC_FILES = {"profile.json": "profile", "layers.json": "layerinfo"}
 
 
 def commands_of(page):
@@ -34,13 +31,10 @@ def commands_of(page):
 def quick(words):
     """A small network stands in for the built-in ones, and this machine for a board or a GPU."""
     # tests/remote has servers and clusters, and tests/tuning has searches with limits.
-    is_elsewhere = "--on" in words or "--resume" in words or (words[0] == "tune" and words[2:])
-    is_download = "bert.py:bert" in words
+    is_elsewhere = "--on" in words or (words[0] == "tune" and words[2:])
     is_for_a_host = words[0] in ("view", "clean", "doctor") and words != ["doctor"]
-    # tests/job takes scripts' steps, and tests/comparing compares jobs.
-    is_of_a_script = "--script" in words or "FIRST_RUN" in words
-    is_of_a_script |= words[0] == "capture"  # It needs a running job, as in tests/job.
-    if is_elsewhere or is_download or is_for_a_host or is_of_a_script:
+    is_of_a_script = "--script" in words  # tests/job takes scripts' steps.
+    if is_elsewhere or is_for_a_host or is_of_a_script:
         end = words.index("--") if "--" in words else len(words)
         return [*words[:end], "--help"]
     if words[0] == "run":
@@ -69,10 +63,7 @@ def test_a_pages_commands_run_in_order_on_the_files_that_it_gives(page):
         if program == "python":
             subprocess.run([sys.executable, *words], check=True)
             continue
-        for name in TRTEXEC_FILES.keys() & words:
-            shutil.copy(sample(f"logs/trtexec10_rtx3060_resnet18_{TRTEXEC_FILES[name]}.json"), name)
-        lacks_cores = "--threads" in words and usable_cores() < 2
-        if not (lacks_cores or ("--cpu-devices" in words and jax.default_backend() != "cpu")):
+        if "--cpu-devices" not in words or jax.default_backend() == "cpu":
             done = (jaxprof_process if words[0] == "run" else command)(*quick(words))
             assert done.code == 0 or (done.code == 1 and words[0] == "compare"), (words, done.err)
 
@@ -94,7 +85,7 @@ def test_the_reference_names_every_flag_and_csv_column():
 
 
 def test_the_list_of_rules_is_whole():
-    table = (ROOT / "docs/rules.md").read_text().split("## ")[1]
+    table = (ROOT / "docs/tuning.md").read_text().split("## The rules")[1].split("## ")[0]
     listed = {
         name for x in re.findall(r"^\|[^|]*\|([^|]*)", table, re.M) for name in x.split("`")[1::2]
     }

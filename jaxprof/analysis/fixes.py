@@ -1,4 +1,4 @@
-"""Which of a case's patterns matter, and the fix for each row. See docs/why-slow.md."""
+"""Which of a case's patterns matter, and the fix for each row."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Holds each layer against what its device can do. See docs/why-slow.md."""
+"""Holds each layer against what its device can do. See docs/reading-the-table.md."""
 
 import math
 from collections import Counter

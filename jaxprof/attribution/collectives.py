@@ -1,4 +1,4 @@
-"""Which layer each collective belongs to. See "Whose a collective is" in docs/sharding.md."""
+"""Which layer each collective belongs to. See "Collectives" in docs/method.md."""
 
 import re
 from collections import Counter

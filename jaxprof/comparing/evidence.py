@@ -1,4 +1,4 @@
-"""Whether a time really changed. See "How it judges" in docs/comparing.md."""
+"""Whether a time really changed. See "How `compare` judges" in docs/method.md."""
 
 import math
 import statistics

@@ -58,14 +58,12 @@ def test_a_blockwise_weight_keeps_its_scales_in_a_slice():
     assert case.rows[1].weight_bytes == 64 * 32 + 128 * 2
 
 
-def test_every_builtin_op_is_counted_or_listed_in_the_docs():
-    docs = (Path(__file__).parents[2] / "docs" / "tflite.md").read_text()
+def test_every_builtin_op_is_counted_or_listed_as_unknown():
     source = Path(op_costs.__file__).read_text()
     sets = (op_costs.MOVES, op_costs._LOGIC, op_costs._STEPS, op_costs._REDUCTIONS)
     counted = {*op_costs._RECURRENT, *re.findall(r'"(\w+)"', source)}.union(*sets)
     kinds = {name for name in vars(schema.BuiltinOperator) if name.isupper()}
     assert kinds - counted - op_costs.UNKNOWN == {"PLACEHOLDER_FOR_GREATER_OP_CODES"}
-    assert [kind for kind in op_costs.UNKNOWN if f"`{kind}`" not in docs] == []
 
 
 @pytest.mark.parametrize(

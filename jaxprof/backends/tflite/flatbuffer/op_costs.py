@@ -68,7 +68,7 @@ _RECURRENT = _kinds(
     UNIDIRECTIONAL_SEQUENCE_LSTM UNIDIRECTIONAL_SEQUENCE_RNN
     """
 )
-# The ops whose FLOPs are unknown. docs/tflite.md lists them.
+# The ops whose FLOPs are unknown.
 UNKNOWN = _kinds(
     """
     BUCKETIZE CALL CUSTOM DELEGATE IF LSH_PROJECTION MULTINOMIAL NON_MAX_SUPPRESSION_V4
