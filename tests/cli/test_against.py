@@ -79,7 +79,7 @@ def test_the_guides_command_fails_a_slower_change_in_a_shallow_clone(repository,
 
     write("src/project/sizes.py", "WIDTH = 512\n")  # This is not committed.
     before = contents()
-    guide = (ROOT / "docs/against.md").read_text()
+    guide = (ROOT / "docs/comparing.md").read_text()
     line = re.search(r"run: jaxprof layers net.py:Net --input \S+ (.*) >>", guide)[1]
     done = jaxprof_process("layers", *ARGS, *QUICKLY, *shlex.split(line))
     assert done.code == 1 and done.out.startswith("**The gate fails.**"), done.err
