@@ -313,6 +313,7 @@ def test_convert_says_how_to_scale_the_data_of_an_int8_file_and_what_stayed_floa
         (jnp.sort, "odd (sort) cannot be converted to TFLite: Didn't find op"),
         (lambda x: jax.pure_callback(np.sin, x, x), "odd (pure_callback) cannot be converted"),
         (lambda x: jax.lax.while_loop(lambda y: y.sum() < 9, jnp.exp, x), "odd (while) cannot be"),
+        (lambda x: x.at[jnp.array([1, 1])].add(x[:2]), "but not .add, .multiply, .min or .max"),
         (lambda x: x.astype("bfloat16") @ x.astype("bfloat16"), "--arg dtype=float32"),
     ],
 )

@@ -20,6 +20,14 @@ from jaxprof.graph import primitives
 from jaxprof.graph.layers import Layer, LayerGraph
 
 REWRITE_ADVICE = "Write that layer with other operations, or profile the model with --device cpu."
+_SCATTER_REASON = (
+    "TFLite's scatter runs x.at[indices].set, but not .add, .multiply, .min or .max, on which "
+    "segment_sum is also built"
+)
+_SCATTER_ADVICE = (
+    "If no index repeats, write x.at[indices].set(x[indices] + y). To sum over repeated indices, "
+    "write x + jax.nn.one_hot(indices, len(x)).T @ y."
+)
 EXPORT_ERRORS = (ValueError, NotImplementedError)
 
 
@@ -54,7 +62,7 @@ def explain(
     layer = graph.layers[calls[max(named)].layer] if named else None
     if mode := Stage.load(work).quantize:
         what = f"The layer {layer.name}" if layer else "The model"
-        reason = _reason(stderr).removesuffix(".") or "the quantiser gave up"
+        reason = _reason(stderr).removesuffix(".") or "the quantiser gave no reason"
         return RequestError(
             f"{what} converts, but cannot be quantised to {mode}: {reason}.",
             "Try another --quantize, or none.",
@@ -95,7 +103,9 @@ def _reason(stderr: str) -> str:
 
 def _cannot_convert(layer: Layer | None, reason: str) -> RequestError:
     if layer is None:
-        cause = f"The model cannot be converted to TFLite: {reason or 'the converter gave up'}."
+        cause = (
+            f"The model cannot be converted to TFLite: {reason or 'the converter gave no reason'}."
+        )
         return RequestError(
             cause,
             "Each layer converts by itself, so only the whole model fails. Profile it with "
@@ -109,6 +119,9 @@ def _cannot_convert(layer: Layer | None, reason: str) -> RequestError:
             "Pass --dtype float32, and --quantize fp16 for smaller weights. A model that sets "
             "its own dtype also needs that argument, such as --arg dtype=float32."
         )
+    elif "supported for stablehlo.scatter" in reason:
+        # The runtime's own message lists Add as supported, and then refuses it.
+        reason, advice = _SCATTER_REASON, _SCATTER_ADVICE
     because = f": {reason.removesuffix('.')}" if reason else ""
     return RequestError(
         f"The layer {layer.name} ({first_few(unusual)}) cannot be converted to TFLite{because}.",
