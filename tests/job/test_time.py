@@ -273,3 +273,15 @@ def test_an_end_that_is_seen_late_does_not_shorten_the_next_step(waits):
     calls.stop()
     timing = step.steps.result("decode", [], lambda number: None).timing
     assert (timing.samples, timing.min_ms, timing.max_ms, faults) == (2, 10.0, 10.0, [])
+
+
+@pytest.mark.parametrize(
+    ("compile_s", "expected_ms"), [(0.15, [151, 1, 1, 1]), (0.0, [1, 1, 1, 1])]
+)
+def test_a_compile_is_not_shared_with_later_steps_whose_ends_were_not_seen(compile_s, expected_ms):
+    steps = StepTimes(0.0)
+    for number in range(1, 4):
+        steps.add(None, is_traced=False, dispatched_s=compile_s + 1e-6 * number)
+    steps.add(compile_s + 0.004, is_traced=False, dispatched_s=compile_s + 4e-6)
+    found = steps.result("step", [], lambda number: None)
+    assert [group.total_ms for group in found.groups] == pytest.approx(expected_ms, abs=0.01)

@@ -197,7 +197,7 @@ class Completions:
 
 
 def _count_step(function: JittedFunction, call: _Call, ended_s: float | None) -> None:
-    function.steps.add(ended_s, call.is_traced, call.own_s, call.is_naming)
+    function.steps.add(ended_s, call.is_traced, call.own_s, call.is_naming, call.dispatched_s)
     if function.on_end:
         function.on_end(function, ended_s, call.is_traced or call.is_naming, call.own_s)
 

@@ -18,6 +18,8 @@ _NEARBY_CALLS = 50  # on each side of a trace
 _SLOW_RANGES, _SLOW_MS = 3, 1.0
 # jaxprof has held a step up if its own work took this share of the step, and this long.
 _HELD_SHARE, _HELD_S = 0.05, 0.001
+# A call that is dispatched this many steps late was stalled, which ordinary jitter is not.
+_STALL_FACTOR = 5
 # The job's own random numbers must stay as they are.
 _random = random.Random(0)
 
@@ -99,6 +101,7 @@ class StepTimes:
         self.mirror: StepTimes | None = None  # It gets the steps too, during a capture.
         self.progress = Progress(0, started_s, 0)  # at the last call whose end was seen
         self._unseen = 0  # the calls since then, whose ends were not seen
+        self._first_unseen_s = 0.0  # when the first of those calls was dispatched
         self._shared = 0  # all the calls so far that got an even share of one stretch of time
         self._own_s: float | None = None
         self._between_s = 0.0  # The clock of `progress` leaves out the time between requests.
@@ -109,7 +112,12 @@ class StepTimes:
         self._slowest: list[tuple[float, int, bool]] = []
 
     def add(
-        self, ended_s: float | None, is_traced: bool, own_s: float = 0.0, is_naming: bool = False
+        self,
+        ended_s: float | None,
+        is_traced: bool,
+        own_s: float = 0.0,
+        is_naming: bool = False,
+        dispatched_s: float = 0.0,
     ) -> None:
         """`ended_s` is None if the call's end was not seen.
 
@@ -117,8 +125,10 @@ class StepTimes:
         `is_naming` whether it was compiling beside the job.
         """
         if mirror := self.mirror:
-            mirror.add(ended_s, is_traced, own_s, is_naming)
+            mirror.add(ended_s, is_traced, own_s, is_naming, dispatched_s)
         if ended_s is None:
+            if not self._unseen:
+                self._first_unseen_s = dispatched_s
             self._unseen += 1
             return
         count, self._unseen = self._unseen + 1, 0
@@ -129,8 +139,11 @@ class StepTimes:
         is_held = is_edge or is_naming or held_s > max(_HELD_SHARE * whole_s, _HELD_S)
         if count > 1:
             self._shared += count
-        for at in range(count):
-            self._add(start_s + at * whole_s / count, whole_s / count, is_traced, is_held)
+        stall_s = _stall_s(self._first_unseen_s - self._between_s - start_s, whole_s, count)
+        each_s = (whole_s - stall_s) / count
+        self._add(start_s, stall_s + each_s, is_traced, is_held)
+        for at in range(1, count):
+            self._add(start_s + stall_s + at * each_s, each_s, is_traced, is_held)
         if is_traced or is_held:
             slowed += count
         self.progress = Progress(self.count, start_s + whole_s, slowed)
@@ -189,6 +202,18 @@ class StepTimes:
             shared=self._shared,
             slowed=self.progress.slowed,
         )
+
+
+def _stall_s(until_dispatch_s: float, whole_s: float, count: int) -> float:
+    """The part of a stretch of `count` steps that belongs to its first step only.
+
+    A call cannot end before it is dispatched, so a compile is not shared with the calls after it.
+    """
+    if count == 1:
+        return 0.0
+    until_dispatch_s = min(until_dispatch_s, whole_s)
+    later_step_s = (whole_s - until_dispatch_s) / (count - 1)
+    return until_dispatch_s if until_dispatch_s > _STALL_FACTOR * later_step_s else 0.0
 
 
 def _is_the_jobs_doing(cause: str | None, function: str) -> bool:
