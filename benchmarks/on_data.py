@@ -130,7 +130,7 @@ def many_pictures() -> Iterator[Figure]:
                     "convert", "net.py:Net", *options.split(), "-o", "net.tflite", folder=folder
                 )
             )
-            assert f"Judged on: {count:,} examples" in runs[-1].output
+            assert f"Evaluated on: {count:,} examples" in runs[-1].output
     many, few = runs
     yield ratio_of("10,000 pictures against 1,000: time", [(many.seconds, few.seconds)], 11, "s")
     peaks = [(many.peak_bytes / 1e6, few.peak_bytes / 1e6)]

@@ -117,7 +117,7 @@ def _check_model_is_named(request: Request) -> None:
         ScriptStep.check_options(option.flag for _, option, _ in request.given_options())
     if request.measuring.repeat > 1:
         raise RequestError(
-            "repeat builds the model anew in each process, so it needs the model's name.",
+            "repeat rebuilds the model in each process, so it needs the model's name.",
             'Give "file.py:name" or "package.module:name".',
         )
     for place in request.places:
@@ -134,7 +134,7 @@ def _check_remote_python(request: Request) -> None:
     hosts = [place.host_name for place in request.places if place.host_name]
     if hosts and request.remote.remote_python and not any(map(request.remote.python_on, hosts)):
         raise RequestError(
-            f"--remote-python {request.remote.remote_python[0]} is for no host of this run.",
+            f"--remote-python {request.remote.remote_python[0]} matches no host of this run.",
             f"Give a path, or {hosts[0]}=PATH.",
         )
 

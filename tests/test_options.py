@@ -65,7 +65,7 @@ def test_a_keyword_that_a_function_has_no_use_for_is_refused(function, keyword):
         ({"device": "tflite", "on": "slurm"}, "--on works only with XLA"),
         ({"device": "tflite", "ssh_config": "config"}, "--ssh-config is for a board"),
         ({"device": "cpu", "on": "slurm", "send": "data"}, "--send is for --on ssh://host"),
-        ({"on": "ssh://box", "remote_python": "bxo=/bin/python"}, "is for no host of this run"),
+        ({"on": "ssh://box", "remote_python": "bxo=/bin/python"}, "matches no host of this run"),
         ({"device": "cpu", "on": "ssh://box", "sbatch": {"time": 3}}, "is for --on slurm"),
     ],
 )

@@ -24,7 +24,7 @@ class AgainstOptions:
     against: str | None = Option(
         flag="--against",
         metavar="REV",
-        help="Measure the working tree and this revision in turns, and print the comparison.",
+        help="Measure the working tree and this revision alternately, and print the comparison.",
     ).default(None)
     fail_above: float | None = _percentage(
         "--fail-above",

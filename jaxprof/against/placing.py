@@ -82,7 +82,7 @@ def measure_somewhere(
     request = replace(request, measuring=replace(request.measuring, repeat=1))
     specs = plan(request)
     if len(addresses := {spec.on for spec in specs}) > 1:
-        cause = "--against measures both sides on one machine."
+        cause = "--against measures both versions on one machine."
         raise RequestError(cause, "Give one --on, and only devices that it has.")
     (address,), jobs_folder = addresses, store.jobs_folder(id_for_now())
     has_lost_job = False

@@ -20,8 +20,8 @@ from jaxprof.results.sampling import USUAL_ROUNDS
 from jaxprof.results.store import id_for_now
 from jaxprof.runner.new_run import finish_case
 
-_NO_ROOM = "This device takes only one process"
-_ALONE_ONCE = "The times alone are from the first pair of processes only."
+_NO_ROOM = "This device allows only one process at a time"
+_ALONE_ONCE = "The Alone times are from the first pair of processes only."
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class _Device:
                 if isinstance(error, TimeIsUp) or not self._sharing.loads_in_turn:
                     raise
                 trouble = "failed"
-            self.why_long_turns = f"One side {trouble} beside the other"
+            self.why_long_turns = f"One version {trouble} while the other was loaded"
         return one_after_the_other(sides, self._folder, self._deadline)
 
 
@@ -147,8 +147,8 @@ def _pooled_case(cases: Sequence[Case], name: str) -> Case:
         return too_large
     if not all(is_same_model(cases[0], case) for case in cases):
         raise RequestError(
-            f"In {name}, the model had different layers in another process.",
-            "Make it the same each time that it is built.",
+            f"In {name}, the model had different layers when it was built in another process.",
+            "Make the model's structure deterministic.",
         )
     case = finish_case(pool_cases(cases), None)
     if cases[0].has_alone and not cases[-1].has_alone:

@@ -60,7 +60,10 @@ class SideProcess(Generic[_Result]):
             pickled = pickle_for_child((work, side.request))
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             cause = f"An argument cannot be sent to another process: {error}."
-            raise RequestError(cause, "Put it in a factory.") from error
+            raise RequestError(
+                cause,
+                "Create that argument in a factory function, and name the factory as the model.",
+            ) from error
         self._side, self._deadline = side, deadline
         # What the model prints is kept, since every process would print it again.
         self._log = Path(mkdtemp(dir=temporary), "output")
@@ -82,7 +85,7 @@ class SideProcess(Generic[_Result]):
         while (left_s := self._deadline - time.monotonic()) > 0:
             if ready := wait([*descriptors, self._pipe], min(left_s, _LONGEST_WAIT_S)):
                 return ready == [self._pipe]
-        cause = f"The time was up while the model was {activity} in {self._side.name}."
+        cause = f"--time ran out while the model was {activity} in {self._side.name}."
         raise TimeIsUp(cause, self._with_last_output("Raise --time, unless the model hangs."))
 
     def result(self, activity: str) -> _Result:

@@ -89,7 +89,7 @@ def _parse_fraction(variable: str, text: str) -> float:
         fraction = math.nan
     if not fraction > 0:
         raise RequestError(
-            f"{variable} is {text!r}, which is not a part of a GPU's memory.",
+            f"{variable} is {text!r}, which is not a fraction of a GPU's memory.",
             "Set it to a number such as 0.9, or unset it.",
         )
     return min(fraction, 1.0)  # What unified memory gives beyond that is the host's.

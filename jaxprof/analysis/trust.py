@@ -149,7 +149,8 @@ def _fence_warnings(case: Case) -> Iterator[Notice]:
                 "So their estimates are rough. The model may be faster with "
                 "jax.lax.optimization_barrier between them."
                 if cause == "kernel-slower"
-                else "So their estimates are rough: fusing may have helped some more than others.",
+                else "So their estimates are rough: fusion may have helped some layers more than "
+                "others.",
                 layers=layers,
                 value=apart_ms / fused_ms,
                 cause=cause,
@@ -163,11 +164,11 @@ def doubtful_credit(case: Case) -> Iterator[Notice]:
         layers = _sharers(kernels)
         yield Notice(
             "shared-kernel",
-            f"{first_few(layers)} share their kernels' time by FLOPs, which is a rough estimate. "
-            f"That is {share:.0%} of all rows.",
-            "Compare them by their times alone."
+            f"{first_few(layers)} run in fused kernels, whose time is split among them by FLOPs. "
+            f"That rough estimate covers {share:.0%} of the time.",
+            "Compare them by the Alone column."
             if case.has_alone
-            else "`jaxprof layers` times them apart.",
+            else "`jaxprof layers` times each of them separately.",
             layers=layers,
             value=share,
         )
@@ -177,7 +178,7 @@ def doubtful_credit(case: Case) -> Iterator[Notice]:
     if (share := other_ms / (case.in_model_ms or math.inf)) > _NOTABLE_PART:
         yield Notice(
             "unnamed-kernels",
-            f"{share:.0%} of the time is in kernels of no known layer.",
+            f"{share:.0%} of the time is in kernels that could not be attributed to a layer.",
             f"--kernels lists them under {OTHER_ROW}.",
             value=share,
         )
@@ -191,10 +192,10 @@ def _floor_warnings(case: Case) -> Iterator[Notice]:
     if matters and floor_ms and not (case.tracing or case.method.floor_is_subtracted):
         yield Notice(
             "dispatch-floor",
-            f"The dispatch floor hides the cost of {first_few([row.label for row in rows])} alone: "
-            f"any call takes {floor_ms * 1000:.1f} µs here, "
-            "which is most of the time shown.",
-            "Read it as an upper limit. To measure more than the overhead, raise --batch or "
+            "Dispatch overhead dominates the Alone time of "
+            f"{first_few([row.label for row in rows])}: even an empty call takes "
+            f"{floor_ms * 1000:.1f} µs here, which is most of the time shown.",
+            "Read it as an upper bound. To measure more than the overhead, raise --batch or "
             "--size.",
             layers=tuple(row.label for row in rows),
             value=floor_ms,
@@ -211,7 +212,7 @@ def _copy_warnings(case: Case) -> Iterator[Notice]:
     if names and not case.method.keeps_fusion:
         yield Notice(
             "copied-update",
-            f"The time of {first_few(names)} alone includes a copy of the array that is updated.",
+            f"The Alone time of {first_few(names)} includes a copy of the array that is updated.",
             "If the array is an argument, donate it with donate_argnums to update it in place.",
             layers=tuple(names),
         )
@@ -231,9 +232,8 @@ def _paging_warnings(case: Case) -> Iterator[Notice]:
         settings = " ".join(f"{name}={value}" for name, value in STEADY_ALLOCATOR.items())
         yield Notice(
             "page-faults",
-            f"The time of {first_few(names)} includes page faults, from getting fresh memory from "
-            "the system.",
-            f"To time the computation alone, on Linux, set {settings}",
+            f"The time of {first_few(names)} includes page faults, from allocating fresh memory.",
+            f"To time only the computation, on Linux, set {settings}",
             layers=layers,
         )
 

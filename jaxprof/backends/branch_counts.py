@@ -43,9 +43,9 @@ def count_branches(
                 f"The while loop in '{graph.layer_of(model.loops[longest]).label}' had not ended "
                 f"after {plural(counts[longest], 'iteration')}, and was stopped. "
                 f"The limit is {limit_s:g} seconds.",
-                "Made-up inputs and random weights may never meet its condition: give real ones, "
-                "with --input FILE.npy and --weights. If the loop really needs longer, raise "
-                f"{_LIMIT_VARIABLE}.",
+                "Synthetic inputs and random weights may never meet its condition: give real "
+                "ones, with --input FILE.npy and --weights. If the loop really needs longer, "
+                f"raise {_LIMIT_VARIABLE}.",
             )
         allowed = min(round(allowed * growth), _MOST_ITERATIONS)
 

@@ -57,7 +57,7 @@ def peaks_for(case: Case, kernels: PeakKernels, progress: Progress) -> Peaks:
     wanted = {dtype: partial(kernels.flops_per_s, dtype) for dtype in dtypes}
     wanted |= {str(size): partial(kernels.bytes_per_s, size) for size in doubted}
     for done, (key, measure) in enumerate(wanted.items()):
-        progress("Finding the device's peaks", done / len(wanted))
+        progress("Measuring the device's peak rates", done / len(wanted))
         turns.pass_on()
         if rate := measure():
             known[key] = max(known.get(key, 0), float(round(rate)))

@@ -28,7 +28,7 @@ def main() -> None:
             import traceback
 
             traceback.print_exc()
-            say("error", "This is a fault in jaxprof.", "Please report it with the lines above.")
+            say("error", "This is a bug in jaxprof.", "Please report it with the lines above.")
             sys.exit(JaxprofError.exit_code)
 
 

@@ -47,7 +47,7 @@ def layers_against(
 
 def _check(limits: LargestOptions, output: Output) -> None:
     if limits.largest:
-        raise RequestError("--largest does not go with --against.", "Drop one of them.")
+        raise RequestError("--largest cannot be combined with --against.", "Drop one of them.")
     if output.format not in Format.__members__:
         cause = f"A comparison cannot be written as {output.format}."
         raise RequestError(cause, "Choose table, csv, json or md.")

@@ -51,7 +51,7 @@ def _checks(agent: Agent) -> Iterator[Check]:
             yield Check("runtime", OK, f"{runtime}, on the {deployment_facts.processor(board)}")
         else:
             yield Check(
-                "runtime", ABSENT, "There is none for TFLite yet. The first run will set one up."
+                "runtime", ABSENT, "There is no TFLite runtime yet. The first run will set one up."
             )
         yield from (Check("runtime", WARNING, f"{reason}.") for reason in setup.rejected)
     except JaxprofError as error:

@@ -68,7 +68,8 @@ def capture(
     if address := profiler_server.parse_address(target or ""):
         if steps is not None:
             cause = (
-                "--steps needs a job under `jaxprof run`, since a profiler's server counts none."
+                "--steps needs a job under `jaxprof run`, since JAX's profiler server does not "
+                "count steps."
             )
             raise RequestError(cause, "Give --duration, as in --duration 5s.")
         duration_s = duration_s or profiler_server.DEFAULT_DURATION_S
@@ -122,4 +123,4 @@ def _offer_comparison(profile: Profile, logdir: Path | str) -> None:
         words = ["jaxprof", "compare", str(window.job), profile.id]
         if str(logdir) != DEFAULT_LOGDIR:
             words += ["--logdir", str(logdir)]
-        say("note", f"To hold it against the job's start, run:\n  {shlex.join(words)}")
+        say("note", f"To compare it with the job's start, run:\n  {shlex.join(words)}")

@@ -102,7 +102,7 @@ def _tracing(device: "Device", array: Any) -> Check:
 
 def _converter() -> Check:
     if not installed_version("ai-edge-litert"):
-        return Check("converter", ABSENT, "TFLite and boards need an extra.", INSTALL_EDGE)
+        return Check("converter", ABSENT, "TFLite and boards need the edge extra.", INSTALL_EDGE)
     if version := installed_version("litert-converter"):
         return Check("converter", OK, f"litert-converter {version}")
     return Check("converter", ABSENT, "Without litert-converter, only .tflite files can be run.")

@@ -106,7 +106,7 @@ def _show(
             print()
         output.show_profile(profile, view)
     elif outcome.was_cut_short:
-        say("note", f"{script} ended before any call of JAX was recorded, so no run was saved.")
+        say("note", f"{script} ended before any JAX call was recorded, so no run was saved.")
     elif not outcome.problems:
-        in_children = "If it starts other processes that do, give each its own `jaxprof run`."
+        in_children = "If it runs JAX in subprocesses, give each its own `jaxprof run`."
         say("note", NO_JAX.format(script), "" if outcome.code else in_children)

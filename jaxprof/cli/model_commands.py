@@ -30,7 +30,7 @@ _IN_A_SUMMARY = {
     "data_parallel": "With --largest: split an unsharded model's batch over N devices.",
     "max_memory": "The most memory that the model may need on each device, as in 16GB. By "
     "default, what JAX can use on the chip of --for.",
-    "budget": "A limit on time needs measuring, so it is for `jaxprof layers`.",
+    "budget": "A time limit needs measurements, so use it with `jaxprof layers`.",
 }
 
 

@@ -35,23 +35,24 @@ class ScriptOptions:
     script: str | None = Option(
         flag="--script",
         metavar="SCRIPT",
-        help="In place of MODEL: run this file or module until its step is steady, and take that "
-        "call. The script's own arguments go last, after --.",
+        help="In place of MODEL: run this file or module until its step reaches a steady state, "
+        "and profile that call. The script's own arguments go last, after --.",
     ).default(None)
     program: str | None = Option(
-        flag="--program", metavar="NAME", help="Take this jitted function, and not the step."
+        flag="--program", metavar="NAME", help="Profile this jitted function instead of the step."
     ).default(None)
     call: int | None = Option(
         flag="--call",
         metavar="N",
-        help="Take the Nth call of --program, for a job whose shapes change.",
+        help="Profile the Nth call of --program, for a job whose shapes change.",
         typed_as=int,
         parse=values.at_least(1, "--call"),
     ).default(None)
     wait: float = Option(
         flag="--wait",
         metavar="TIME",
-        help=f"Give up if the script does nothing for so long; {DEFAULT_WAIT_S:g}s by default.",
+        help=f"Give up if the script makes no progress for this long; {DEFAULT_WAIT_S:g}s by "
+        "default.",
         parse=lambda text: parse_seconds(text, "--wait"),
     ).default(DEFAULT_WAIT_S)
     script_arguments: Sequence[str] = Option(

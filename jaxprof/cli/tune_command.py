@@ -90,7 +90,7 @@ def tune(
         if warning.code in _ABOUT_THE_MODEL:
             say("warning", warning.message, warning.advice)
     if result.emit_failure:
-        raise RunError(result.emit_failure, "The output says how to get it all the same.")
+        raise RunError(result.emit_failure, "The output above shows another way to get the result.")
     if emit and not result.is_emitted:
         why = "the diff is the whole change" if result.best else "no change is recommended"
         say("note", f"{emit} was not written, since {why}.")

@@ -46,7 +46,7 @@ def from_python(
     separate = {k: x for k, x in options.items() if _is_by_signature(k, x, targets)}
     for option, values in separate.items():
         if unknown := [name for name in values if name not in targets]:
-            cause = f"{option} has a value for {unknown[0]!r}, which is no signature."
+            cause = f"{option} has a value for {unknown[0]!r}, which is not one of the signatures."
             raise RequestError(cause, f"The signatures are: {', '.join(targets)}.")
     shared = {option: x for option, x in options.items() if option not in separate}
     requests = {}

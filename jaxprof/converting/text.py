@@ -40,7 +40,7 @@ def describe(file: ConvertedFile) -> Iterator[str]:
         yield ""
     if file.float_bytes is not None:
         size = units.byte_count(file.float_bytes)
-        yield f"Still in float32: {size} of the file, with biases and norms."
+        yield f"Still in float32: {size} of the file, including biases and norms."
     if kinds := sorted({kind for each in signatures.values() for kind in each.needs_litert_for}):
         yield f"It needs ai-edge-litert: tflite-runtime lacks the quantised {', '.join(kinds)}."
 

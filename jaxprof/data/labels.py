@@ -34,8 +34,8 @@ def folder_labels(folder: Path, pictures: Sequence[str], classes: int | None) ->
         numberings[f"the lines of {listing.name}"] = _listed(listing, used, classes)
     elif _SPLITS.issuperset(name.lower() for name in used):
         return Labels(
-            why_none=f"the folders {first_few(used)} are parts of a data set, and not classes. "
-            f"Give one of them, as in --data {folder / used[0]}"
+            why_none=f"the folders {first_few(used)} are splits of a data set, not classes. Give "
+            f"one of them, as in --data {folder / used[0]}"
         )
     else:
         if all(name.isascii() and name.isdigit() for name in used) and (

@@ -72,7 +72,7 @@ def read_picture(path: Path) -> Any:
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     if not path.is_file():
-        raise DamagedPicture("it is a broken link, or no plain file")
+        raise DamagedPicture("it is a broken link, or not a regular file")
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as picture:
             picture.load()

@@ -45,8 +45,8 @@ def _default(wanted: InputType, shape: tuple[int, ...]) -> Preprocessing:
     takes_numbers = is_pixels or wanted.is_quantized or wanted.dtype.kind == "f"
     if not ((is_last or is_first) and takes_numbers):
         raise RequestError(
-            f"The input is {format_shape(wanted.shape)} {wanted.dtype}, which is no picture with "
-            "one or three channels.",
+            f"The input is {format_shape(wanted.shape)} {wanted.dtype}, which is not a picture "
+            "with one or three channels.",
             f"Give --preprocess FILE.py:NAME. {_CONTRACT}.",
         )
     height, width, channels = shape if is_last else (*shape[1:], shape[0])
@@ -61,7 +61,7 @@ def _default(wanted: InputType, shape: tuple[int, ...]) -> Preprocessing:
         return pixels if is_pixels else pixels / np.float32(255)
 
     values = f"{'grey' if channels == 1 else 'RGB'} from 0 to {255 if is_pixels else 1}"
-    words = f"default preprocessing: the centre, resized to {height}x{width}, {values}"
+    words = f"default preprocessing: a centre crop, resized to {height}x{width}, {values}"
     return Preprocessing(words, shape, apply)
 
 

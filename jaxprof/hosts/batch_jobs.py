@@ -255,7 +255,7 @@ class BatchJobs:
         if own and not running and own[0].reason != "None":
             return f"{stage} ({own[0].reason})"
         if self._submitter.limit_reached:
-            return f"{stage} (Slurm takes no more jobs for now)"
+            return f"{stage} (Slurm accepts no more jobs for now)"
         return stage
 
     def _unreadable(self, name: str) -> LostJob:

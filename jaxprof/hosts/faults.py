@@ -72,7 +72,7 @@ def explain(target: Target, fault: AgentFault) -> JaxprofError:
         case FaultKind.DIED:
             return RunError(f"The agent on {where} crashed ({detail}).", doctor)
         case FaultKind.DAMAGED_FILE:
-            return RunError(f"A file changed on its way to {where}.", doctor)
+            return RunError(f"A file was corrupted in transfer to {where}.", doctor)
         case FaultKind.CLOSED:
             said = f" ssh said: {detail}" if detail else ""
             return RunError(f"The connection to {where} was lost.{said}", doctor)
@@ -80,10 +80,10 @@ def explain(target: Target, fault: AgentFault) -> JaxprofError:
             return RunError(f"The agent on {where} was killed.", doctor)
         case FaultKind.SILENT:
             fix = "Check its power and its network. JAXPROF_BOARD_TIMEOUT sets how long to wait."
-            return RunError(f"The agent on {where} went silent for {detail}.", fix)
+            return RunError(f"The agent on {where} did not respond for {detail}.", fix)
         case FaultKind.GARBLED:
-            return RunError(f"{where} sent a reply that makes no sense: {detail}.", _STREAM_FIX)
+            return RunError(f"{where} sent an invalid reply: {detail}.", _STREAM_FIX)
         case FaultKind.DAMAGED_REQUEST:
-            return RunError(f"{where} got a request that makes no sense: {detail}.", _STREAM_FIX)
+            return RunError(f"{where} got an invalid request: {detail}.", _STREAM_FIX)
     cause = f"The agent on {where} failed.\n{fault.detail[-2000:]}"
-    return RunError(cause, "This is a fault in jaxprof. Please report it with the lines above.")
+    return RunError(cause, "This is a bug in jaxprof. Please report it with the lines above.")

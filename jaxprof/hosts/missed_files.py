@@ -82,7 +82,7 @@ def _refusal(missed: Mapping[Path, Lookup], files: ModelFiles, where: str) -> Re
     else:
         fix = f"Add --send {name}."
     return RequestError(
-        f"On {where}, the model looked for what only this machine has: "
+        f"On {where}, the model looked for files that exist only on this machine: "
         f"{first_few(list(dict.fromkeys(map(describe, missed))))}.",
         f"{fix} If the model is the same without it, add --send {ON_HOST}{name}.",
     )

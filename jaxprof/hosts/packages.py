@@ -147,8 +147,8 @@ def _version_to_send(name: str, agent: Agent, jax_on_host: str) -> str:
         return installed if works else choice.download
     if not suits:
         raise RequestError(
-            f"{agent.target.label} lacks {name}. This machine's needs {needed_jax}, and the host "
-            f"has jax {jax_on_host:.40}.",
+            f"{agent.target.label} lacks {name}. The version on this machine needs {needed_jax}, "
+            f"and the host has jax {jax_on_host:.40}.",
             f'There, run: pip install {name} "jax=={jax_on_host:.40}"',
         )
     return installed

@@ -121,17 +121,17 @@ _CAUSES = (
     (
         "Could not resolve hostname",
         "The host {} is unknown.",
-        "Check its name, or give its address. This must work: {}",
+        "Check its name, or give its address. Test it with: {}",
     ),
     (
         "Connection refused",
         "{} refused the connection.",
-        "Check the port, and that sshd runs there. This must work: {}",
+        "Check the port, and that sshd runs there. Test it with: {}",
     ),
     (
         "timed out|No route to host|Network is unreachable|Host is down",
         "{} does not answer.",
-        "Check that it is on, and on this network. This must work: {}",
+        "Check that it is on, and on this network. Test it with: {}",
     ),
     (
         "Unable to negotiate",

@@ -84,7 +84,7 @@ class Recording:
         raise_if_from_a_handler(error)
         if not self.problems:
             cause = (
-                f"jaxprof failed after {self.sampler.now():.1f} s, and measured no more: "
+                f"jaxprof failed after {self.sampler.now():.1f} s, and stopped measuring: "
                 f"{type(error).__name__}: {first_line(error)}"
             )
             self.problems.append(JaxprofError(cause, "Please report it, with JAX's version."))

@@ -93,7 +93,7 @@ class ScriptRecorder:
             if is_python and not (watcher and watcher.device):
                 env = self._channel.environment(dict(env))
             else:
-                self._notes.append("The script then replaced itself, and the rest is not recorded.")
+                self._notes.append("The script then called exec, and the rest is not recorded.")
                 self._finish()
         self._real_execve(path, argv, env)
 
@@ -122,7 +122,9 @@ class ScriptRecorder:
             skipped = f"including the {options.skip} of --skip"
             yield f"--steps stopped the script after {steps}, {skipped}."
         if cut_short := self._stopper.cut_short:
-            yield f"--steps did not wait for the end of the daemons {first_few(cut_short)}."
+            yield (
+                f"--steps did not wait for the daemon threads or processes {first_few(cut_short)}."
+            )
 
     def _finish(self, has_failed: bool = False) -> None:
         if os.getpid() != self._process or not self._ending.acquire(blocking=False):

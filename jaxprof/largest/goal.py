@@ -36,7 +36,7 @@ class LargestOptions:
         flag="--largest",
         metavar="NAME",
         help="Find the largest batch, size, or value of an argument such as width, that meets the "
-        "limits, and give that case.",
+        "limits, and report that case.",
         parse=_name,
     ).default(None)
     max_memory: int | None = Option(
@@ -48,7 +48,8 @@ class LargestOptions:
     budget: float | None = Option(
         flag="--budget",
         metavar="TIME",
-        help="The longest that the model may take, as in 30ms. In a sustained run, it holds p99.",
+        help="The longest that the model may take, as in 30ms. In a sustained run, the limit "
+        "applies to p99.",
         parse=parse_budget,
     ).default(None)
 
@@ -98,8 +99,8 @@ class LargestOptions:
             if given:
                 raise RequestError(
                     f"{given[0]} is a limit for --largest, which is missing.",
-                    f"Add --largest batch. To hold a saved run to it, use `jaxprof compare "
-                    f"{given[0]}`.",
+                    "Add --largest batch. To check a saved run against that limit, use `jaxprof "
+                    f"compare {given[0]}`.",
                 )
             return None
         if not given:
@@ -115,12 +116,12 @@ def _check_is_one_case(request: "Request") -> None:
     lists = [x.flag for _, x, values in request.given_options() if x.is_axis and len(values) > 1]
     if request.model_options.sweep:
         raise RequestError(
-            "--largest makes one search, so it does not go with --sweep.",
-            "Run the command once for each value, which --arg gives.",
+            "--largest runs a single search, so it cannot be combined with --sweep.",
+            "Run the command once for each value, with --arg.",
         )
     if lists:
         raise RequestError(
-            f"--largest makes one search, so {lists[0]} cannot have several values.",
+            f"--largest runs a single search, so {lists[0]} cannot have several values.",
             "Run the command once for each.",
         )
 
@@ -130,7 +131,7 @@ def _check_can_vary(name: str, request: "Request") -> None:
         return
     if isinstance(request.model.target, ScriptStep):
         raise RequestError(
-            f"--largest {name} does not go with --script, which builds its model only once.",
+            f"--largest {name} cannot be combined with --script, which builds its model only once.",
             "Use --largest batch or size. For an argument, name a factory in place of --script.",
         )
     if request.model.tflite_file:

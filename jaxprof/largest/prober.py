@@ -135,7 +135,7 @@ class _Prober:
         name, error = self._goal.name, next(iter(self._rejections.values()))
         fix = f"Make it read the {name} from its input's shape, or search on an argument."
         if name not in (BATCH, SIZE):
-            fix = f"Make its other sizes, inputs and weights follow {name}, in a factory."
+            fix = f"Write a factory that derives its other sizes, inputs and weights from {name}."
         return RequestError(
             f"The model takes only a {name} of {self._scale.value(only)}, so there is nothing to "
             f"search.\n{error.cause}",
@@ -223,8 +223,9 @@ class _Prober:
             if traced.model.weights.origin != "random":  # Random weights are made only for a run.
                 made += sum(x.nbytes for x in traced.graph.whole.inputs if x.weights)
             reason = (
-                f"building it takes {units.byte_count(made)} of this machine's memory, and more "
-                "may not be free. A class, named in place of a factory, allocates nothing"
+                f"building it takes {units.byte_count(made)} of this machine's memory, and a "
+                "larger one may not fit. Name the model's class instead of a factory, so that "
+                "nothing is allocated"
             )
             # Weights may grow with the value's square.
             ceilings[reason] = value * math.sqrt(_FACTORY_SHARE * free / max(made, 1))

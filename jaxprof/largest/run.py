@@ -69,7 +69,7 @@ def _only_case(request: Request) -> CaseSpec:
     specs = plan(request)
     if len(specs) > 1:  # Lists have been refused already.
         raise RequestError(
-            "--largest makes one search, and the file has several signatures.",
+            "--largest runs a single search, and the file has several signatures.",
             "Choose one with --method.",
         )
     return specs[0]

@@ -225,8 +225,8 @@ class MeasuringOptions:
     duration: float | None = Option(
         flag="--duration",
         metavar="TIME",
-        help="How long that sustained run lasts, as in 10m; 1m by default. Without --rate, it runs "
-        "flat out.",
+        help="How long that sustained run lasts, as in 10m; 1m by default. Without --rate, calls "
+        "run back to back.",
         parse=values.duration,
     ).default(None)
 
@@ -242,7 +242,7 @@ class MeasuringOptions:
     def refuse_sustained_run(self, other: str, fix: str) -> None:
         if self.schedule:
             flag = "--rate" if self.rate else "--duration"
-            raise RequestError(f"A sustained run ({flag}) does not go with {other}.", fix)
+            raise RequestError(f"A sustained run ({flag}) cannot be combined with {other}.", fix)
 
     @property
     def schedule(self) -> Schedule | None:
@@ -327,8 +327,8 @@ class EdgeOptions:
     data: Sequence[Any] = Option(
         flag="--data",
         metavar="PATH",
-        help="Examples to judge the model on: a folder of pictures, a .npz file, or a .npy file "
-        "for each input.",
+        help="Examples to evaluate the model on: a folder of pictures, a .npz file, or a .npy "
+        "file for each input.",
         typed_as=list[str],
         parse=values.several,
         saved_as=values.file_names,
@@ -399,7 +399,7 @@ class RemoteOptions:
     send: Sequence[str] = Option(
         flag="--send",
         metavar="PATH",
-        help="A further file or folder that the model needs on the host. With host:PATH, nothing "
+        help="An extra file or folder that the model needs on the host. With host:PATH, nothing "
         "is sent, and the model does without it.",
         typed_as=list[str],
         parse=values.texts,

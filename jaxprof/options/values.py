@@ -71,7 +71,7 @@ def swept_values(given: Any) -> dict[str, tuple[Any, ...]]:
 def _values_of(name: Any, given: Any) -> tuple[Any, ...]:
     if not (isinstance(name, str) and name.isidentifier()):
         raise RequestError(
-            f"--sweep needs the name of an argument, and '{name}' is none.",
+            f"--sweep needs the name of an argument, and '{name}' is not a valid name.",
             "Write it as in --sweep width=16,32,64.",
         )
     if isinstance(given, str):
@@ -121,7 +121,7 @@ def rate(given: Any) -> float:
     wanted = f"calls a second, above 0 and up to {_HIGHEST_RATE:,}, as in 30"
     found = parse_amount(given, {"": 1, "hz": 1, "fps": 1, "/s": 1}, "--rate", wanted)
     if not found or found > _HIGHEST_RATE:
-        fix = f"Give {wanted}. Without --rate, --duration runs flat out."
+        fix = f"Give {wanted}. Without --rate, --duration runs calls back to back."
         raise RequestError(f"--rate cannot be '{given}'.", fix)
     return found
 

@@ -23,7 +23,7 @@ def nestable(jit: Callable[..., Function], function: Function, **options: Any) -
         except ValueError as error:
             if "top-level" not in str(error):
                 raise
-        message = "Only the outermost jit has compiler options, so this call goes without them."
+        message = "Only the outermost jit has compiler options, so this call runs without them."
         warnings.warn(f"{message} For the whole gain, tune the outer function.", stacklevel=2)
         return inner(*args, **kwargs)
 

@@ -22,7 +22,7 @@ def check_budget(schedule: Schedule, budget_ms: float) -> None:
         raise RequestError("--budget cannot be 0.", "Give a time such as 30ms.")
     if schedule.rate and round(schedule.rate * schedule.duration_s, 6) < FEWEST_FOR_P99:
         raise RequestError(
-            f"--budget holds p99, which needs {FEWEST_FOR_P99} calls, and "
+            f"--budget applies to p99, which needs {FEWEST_FOR_P99} calls, and "
             f"{schedule.duration_s:g} s at {schedule.rate:g} a second has fewer.",
             f"Give --duration {math.ceil(FEWEST_FOR_P99 / schedule.rate)}s or more.",
         )

@@ -52,7 +52,7 @@ class ProgramDigest:
         if difference := flops_difference(self.flops, earlier.flops, is_comparable):
             return difference
         if is_comparable and self.operations != earlier.operations:
-            return "it runs other operations"
+            return "it runs different operations"
         return None
 
 

@@ -70,7 +70,7 @@ def _check_options(run: Profile, cases: Sequence[CaseName], differing: Sequence[
     else:
         return
     raise RequestError(
-        f"These options are not those of run {run.id}: {what}.",
+        f"These options differ from those of run {run.id}: {what}.",
         "Give the options that the run had. A run in one place may also take a new --on.",
     )
 

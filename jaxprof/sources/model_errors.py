@@ -76,8 +76,8 @@ def _advice(error: BaseException) -> str:
         return UNEVEN_SPLIT_ADVICE
     if kind.startswith(("Tracer", "Concretization")):
         return (
-            "The model must work under jax.jit. "
-            "Give settings that steer Python code with --call-arg, which keeps them static."
+            "The model must work under jax.jit. Pass arguments that affect Python control flow "
+            "with --call-arg, which keeps them static."
         )
     return ""
 

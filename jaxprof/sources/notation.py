@@ -25,7 +25,8 @@ TRAINING_SWITCHES = {
     **dict.fromkeys(("deterministic", "inference", "use_running_average"), False),
 }
 _QUANTIZATIONS = ("none", "fp16", "dynamic", "int8", "int4")
-# What --keep-float calls the inputs and the outputs of an int8 file.
+# What --keep-float calls the inputs and the outputs of an int8 file. Outputs in float keep close
+# scores from being rounded to a tie.
 INPUT_TENSORS, OUTPUT_TENSORS = "(input)", "(output)"
 RANGES = ("min-max", "percentile", "least-error")
 MIN_MAX, PERCENTILE, LEAST_ERROR = RANGES
@@ -157,8 +158,9 @@ def _with_series(items: list[str]) -> list[str]:
         if rest := _continue_series(start, end):
             return [*items[:gap], *map(str, rest), *_with_series(items[gap + 2 :])]
     raise RequestError(
-        f"Cannot tell how '{','.join(items)}' goes on.",
-        "Give each number, or a series that ends on its last: 1,2,4,...,128 or 8,16,...,64.",
+        f"Cannot expand the series '{','.join(items)}'.",
+        "Give each number, or a series that reaches its last number exactly: 1,2,4,...,128 or "
+        "8,16,...,64.",
     )
 
 

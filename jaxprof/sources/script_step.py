@@ -20,7 +20,8 @@ _REFUSED = {
     "--input": f"{_OWN_CALL} --batch and --size resize its inputs.",
     **dict.fromkeys(("--weights", "--arg", "--call-arg", "--method", "--sweep"), _OWN_CALL),
     "--repeat": f"{_ONE_RUN} Repeat the command, and give `jaxprof compare` the runs.",
-    "--resume": "The script may not give the same step again. Measure the missing cases anew.",
+    "--resume": "The script may not give the same step again. Measure the missing cases in a new "
+    "run.",
     "--on": "Run the same command on that machine, where the script has its data.",
 }
 
@@ -38,7 +39,7 @@ class ScriptStep:
     def check_options(flags: Iterable[str]) -> None:
         for flag in flags:
             if flag in _REFUSED:
-                raise RequestError(f"{flag} does not go with --script.", _REFUSED[flag])
+                raise RequestError(f"{flag} cannot be combined with --script.", _REFUSED[flag])
 
 
 class JobsCall(ABC):

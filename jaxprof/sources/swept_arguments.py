@@ -26,7 +26,7 @@ def check_swept_arguments(spec: ModelSpec) -> None:
     is_built = framework_of(target) or framework_of(getattr(target, "__self__", None))
     if not is_class and (is_built or not callable(target)):
         raise RequestError(
-            f"--sweep builds the model anew for each value, and {model} is built already.",
+            f"--sweep rebuilds the model for each value, and {model} is built already.",
             _flag_for(first) or _WRITE_A_FACTORY.format(first),
         )
 

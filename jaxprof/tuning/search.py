@@ -343,7 +343,7 @@ def _check_support(original: Trial, least: float) -> None:
         return
     if not original.quality.agreement:
         raise RequestError(
-            "--min-agreement goes by the top class, and the model's first output has no classes.",
+            "--min-agreement compares top-1 classes, and the model's first output has no classes.",
             "Have it return scores on its last axis, or give --max-error.",
         )
     needed, held_out = examples_to_support(least), original.held_out_examples

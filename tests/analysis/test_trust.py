@@ -43,7 +43,7 @@ def test_too_few_samples_are_not_called_steady():
 
 def test_an_update_that_copies_its_array_is_warned_of():
     run = run_of([row(0, "write", steady(5), kind="dynamic_update_slice"), row(1, "a", steady(5))])
-    assert "write alone includes a copy" in warnings(run)["copied-update"].message
+    assert "Alone time of write includes a copy" in warnings(run)["copied-update"].message
 
 
 def test_page_faults_are_warned_of_when_most_bursts_have_many():

@@ -53,7 +53,7 @@ def test_the_gaps_that_tracing_widens_do_not_hide_the_layers():
     (idle,) = [line for line in shown.splitlines() if "51.4%" in line]
     assert "(idle)" in idle and "█" not in idle
     assert "202 µs in kernels, 34% of the untraced model" in shown
-    assert "(idle) is an upper limit" in " ".join(shown.split())
+    assert "(idle) is an upper bound" in " ".join(shown.split())
 
 
 def test_a_real_command_buffer_runs_its_kernels_in_one_order_and_without_gaps():

@@ -145,7 +145,7 @@ def test_a_scripts_revision_cannot_change_the_files_that_it_shares(repository, m
         (["--against=--all"], "git knows no revision '--all'"),
         (["--fail-above", "5%"], "--fail-above is for --against"),
         (["--against", "main", "--format", "chrome"], "cannot be written as chrome"),
-        (["--against", "main", "--on=slurm", "--on=local"], "both sides on one machine"),
+        (["--against", "main", "--on=slurm", "--on=local"], "both versions on one machine"),
     ],
 )
 def test_bad_options_are_refused(repository, arguments, said):
@@ -353,7 +353,7 @@ def test_pairing_sees_5_percent_through_a_drift_of_30():
 
 @pytest.mark.parametrize(
     ("pairs", "said"),
-    [(3, "cannot judge. After 3 pairs"), (2, "Only 2 pairs of processes of the 3")],
+    [(3, "has no verdict. After 3 pairs"), (2, "2 pairs of processes finished")],
 )
 def test_a_verdict_that_is_not_settled_in_time_exits_with_2(repository, monkeypatch, pairs, said):
     runs = in_turns(1, noise=0.3) * pairs
@@ -432,7 +432,7 @@ def test_from_python_sides_that_do_not_fit_together_take_long_turns(
     )
     assert "The model has more FLOPs in B" in found.failures[-1]
     assert found.tables[0].sides[0].profile.settings["turn_length"] == "process"
-    assert "One side ran out of memory beside the other" in words(capsys.readouterr().err)
+    assert "One version ran out of memory while the other" in words(capsys.readouterr().err)
     assert not Path("traces").exists()
 
 

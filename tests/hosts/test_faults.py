@@ -231,7 +231,7 @@ def test_a_connection_that_goes_silent_ends_both_sides(board, model):
         connection = board.connection()
         os.kill(connection, signal.SIGSTOP)
         try:
-            assert_kept_as_partial(process, 3, "went silent for 3 s")
+            assert_kept_as_partial(process, 3, "did not respond for 3 s")
             board.assert_left_nothing_running()
         finally:
             os.kill(connection, signal.SIGKILL)
@@ -308,7 +308,7 @@ def test_layers_that_were_finished_before_a_fault_are_kept(board, model):
 )
 def test_a_reply_that_makes_no_sense_is_refused(board, model, old, new):
     tampered(board, old, new)
-    assert_fails(board, model, 3, "sent a reply that makes no sense")
+    assert_fails(board, model, 3, "sent an invalid reply")
 
 
 def test_ctrl_c_keeps_a_boards_layers_and_names_the_device_that_was_not_reached(board, model):

@@ -74,7 +74,7 @@ def refusal(code, *extra):
 )
 def test_each_way_to_look_for_a_file_is_seen(code):
     said = refusal(code)
-    assert "only this machine has: configs" in said and "--send configs" in said
+    assert "only on this machine: configs" in said and "--send configs" in said
     assert refusal(code, "host:configs") is None
     if "mkdir" not in code:
         assert refusal(code, "configs") is None

@@ -115,7 +115,7 @@ def assert_ends_clearly(play, lines, seeds):
         done = play(with_a_damaged_line(random.Random(seed), lines, *[with_a_wrong_value] * 4))
         said = done.out + done.err
         assert done.code in (0, 2, 3) and len(said.encode()) < 10**5, said[:2000]
-        assert not [w for w in ("Traceback", "fault in jaxprof", "silent", "\x1b") if w in said]
+        assert not [w for w in ("Traceback", "bug in jaxprof", "not respond", "\x1b") if w in said]
         codes.add(done.code)
     assert 0 in codes and len(codes) > 1
 
@@ -147,7 +147,7 @@ def test_shapes_that_no_tensor_has_are_refused(replayed_run):
     for shapes in ({"2": [2**21, 2**20]}, {"2": [0, 10**29]}, {"2": [1] * 65}, {"9" * 5000: [1]}):
         wrong = b'"shapes":' + json.dumps(shapes).encode()
         done = play([re.sub(rb'"shapes":\{.*?\}', wrong, line) for line in lines])
-        assert done.code == 3 and "makes no sense" in done.err
+        assert done.code == 3 and "invalid reply" in done.err
 
 
 def test_damaged_replies_to_the_doctor(replay):
@@ -157,7 +157,7 @@ def test_damaged_replies_to_the_doctor(replay):
 
 def test_a_reply_that_never_ends_is_refused_at_the_limit(run_instead_of_ssh):
     run_instead_of_ssh("printf '@jaxprof {\"done\":'; exec cat /dev/zero")
-    with pytest.raises(JaxprofError, match="makes no sense: it is over 16 MiB"):
+    with pytest.raises(JaxprofError, match="invalid reply: it is over 16 MiB"):
         agent.Agent(BOARD, Ssh())
 
 
@@ -214,7 +214,7 @@ def test_a_running_agent_notices_a_request_that_does_not_come(live, monkeypatch,
     sealed = wire.sealed
     monkeypatch.setattr(wire, "sealed", lambda n, text=b"": sealed(n, text)[: kept if text else 99])
     with live() as board:
-        assert_faults(partial(board.ask, "condition", replies.Condition), "got a request that")
+        assert_faults(partial(board.ask, "condition", replies.Condition), "got an invalid request")
 
 
 @pytest.mark.parametrize("exists", [True, False], ids=["shrunk", "removed"])
@@ -225,7 +225,7 @@ def test_a_file_that_ends_early_is_not_waited_for(live, exists):
     with live() as board:
         board.ask("make_room", replies.Room, sizes={}, crcs={})
         ask = partial(board.ask, "receive", object, None, file, digest="0" * 64, size=10**18)
-        assert_faults(ask, "A file changed on its way")
+        assert_faults(ask, "corrupted in transfer")
 
 
 def test_a_running_agents_heartbeat_shows_that_a_reply_was_lost(live, run_instead_of_ssh):

@@ -174,7 +174,7 @@ def test_a_line_that_compiles_an_eager_operation_in_each_step_is_found():
         for size in range(8):
             step(X)
             jax.lax.neg(np.ones(1001 + size, "float32"))
-    assert "compiled 7 programs among the steps" in words(job.render())
+    assert "compiled 7 programs during the steps" in words(job.render())
 
 
 @pytest.mark.parametrize("from_one_line", [False, True])

@@ -143,7 +143,7 @@ def test_the_table_says_why_the_row_of_compiling_has_less(unrolled):
     )
     shown = words(replace(unrolled, job=[part]).render())
     assert 'The row "tracing and compiling" has 400 ms' in shown
-    assert "about 500 ms passed while the device" in shown and "300 ms was in other" in shown
+    assert "about 500 ms overlapped with work" in shown and "300 ms was in threads" in shown
 
 
 def test_a_compile_in_another_thread_is_in_the_table_and_noted_as_such(monkeypatch):

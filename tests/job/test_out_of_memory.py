@@ -139,7 +139,7 @@ def test_a_job_that_goes_on_can_free_what_the_failed_function_closed_over():
         jax.clear_caches()
         gc.collect()
         assert data() is None
-    assert "could no longer reach its function" in failures_of(job)[0].no_layers
+    assert "function was no longer available" in failures_of(job)[0].no_layers
 
 
 def test_an_error_that_the_script_never_reads_is_reported(no_layers):

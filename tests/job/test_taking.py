@@ -174,9 +174,12 @@ def test_a_program_that_is_nowhere_is_refused_without_waiting_for_the_scripts_en
         ("import os; os._exit(0)", "train.py ended before it called a jitted function"),
         ("1 / 0", "train.py failed with ZeroDivisionError (division by zero) before"),
         ("import argparse; argparse.ArgumentParser().error('no')", "own arguments go after --"),
-        ("import time\ntime.sleep(600)", "did nothing for 1 s, at train.py:2, before"),
+        ("import time\ntime.sleep(600)", "made no progress for 1 s, at train.py:2, before"),
         ("import os; os.kill(os.getpid(), 9)", "the system killed it"),
-        (jobs.TINY + "step(x); 1 / 0", "before its step was steady. Mend the error above."),
+        (
+            jobs.TINY + "step(x); 1 / 0",
+            "before its step reached a steady state. Fix the error above.",
+        ),
     ],
 )
 def test_a_script_that_gives_no_step_gets_the_cause_and_exit_2(script, said):
@@ -248,9 +251,9 @@ def test_the_commands_process_starts_no_thread_that_could_take_the_scripts_signa
         ("layers gpt --script train.py", "takes the place of a model"),
         ("layers gpt --program step", "--program is for --script"),
         ("layers --script train.py --repeat 2", "would have to run again"),
-        ("layers --script train.py --sweep width=1,2", "--sweep does not go with --script"),
-        ("layers --script train.py --resume latest", "--resume does not go with --script"),
-        ("summary --script train.py --input 1x2", "--input does not go with --script"),
+        ("layers --script train.py --sweep width=1,2", "--sweep cannot be combined with --script"),
+        ("layers --script train.py --resume latest", "--resume cannot be combined with --script"),
+        ("summary --script train.py --input 1x2", "--input cannot be combined with --script"),
         ("tune --script train.py --on slurm", "Run the same command on that machine"),
         ("tune --script train.py --batch 1,2", "tune takes one case"),
         ("tune --script train.py --emit json.py", "would hide the module"),
@@ -421,7 +424,7 @@ def test_a_step_that_now_traces_otherwise_is_refused():
     depth = [2]
     job = recorded(step := jax.jit(lambda x: jnp.linalg.matrix_power(x, depth[0])), X)
     depth[0] = 4
-    with pytest.raises(jaxprof.JaxprofError, match="other operations than the job's"):
+    with pytest.raises(jaxprof.JaxprofError, match="different operations from the job's"):
         as_model(job).trace(Variant(), False)
     assert step
 

@@ -136,7 +136,7 @@ def test_the_difference_can_still_fail(rows_ms, stretches, excess):
 def test_rows_short_of_a_tiny_call_are_not_blamed_on_the_jobs_first_steps():
     (case,) = job_of(0.15, (25, 0.2, True), (200, 0.1, False)).cases()
     (warning,) = case.warnings
-    assert warning.cause == "dispatch" and "start a call" in warning.advice
+    assert warning.cause == "dispatch" and "synchronisation" in warning.advice
 
 
 def test_a_cond_may_change_a_calls_work_as_a_while_loop_may():

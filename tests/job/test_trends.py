@@ -107,7 +107,7 @@ def test_a_slower_loader_is_named_with_its_step_in_every_format(job):
     assert found.cause is Cause.PART and found.parts[0].place.short == "train.py:8"
     said = f"Since step {found.since_step}, steps take 20% longer"
     (note,) = job.notes
-    assert "The time went to load (train.py:8)" in note and job.windows == []
+    assert "The extra time is in load (train.py:8)" in note and job.windows == []
     store = RunStore("traces")
     store.save(replace(job.profile(), id=store.new_id()))
     saved = jaxprof.load(logdir="traces")
@@ -290,7 +290,7 @@ def test_memory_that_keeps_growing_is_given_to_the_line_of_its_arrays(job):
     (arrays,) = found.arrays
     assert "jnp.zeros(MB" in arrays.place.text
     assert arrays.bytes_per_step == pytest.approx(MB / 10, rel=0.1)
-    assert "Arrays that are made at test_trends.py:" in job.text() and len(job.notes) == 1
+    assert "Arrays created at test_trends.py:" in job.text() and len(job.notes) == 1
 
 
 def test_a_census_of_trees_that_repeat_has_their_true_size(monkeypatch):
@@ -306,7 +306,7 @@ def test_a_census_of_trees_that_repeat_has_their_true_size(monkeypatch):
 def test_memory_that_no_array_holds_has_an_unknown_line(job):
     job.bytes = lambda n: 500 * MB + n * MB // 4 + (50 * MB if n % 70 < 10 else 0)
     job.run(600, usual)
-    assert "has grown by 2" in job.text() and "its line is unknown" in job.text()
+    assert "has grown by 2" in job.text() and "source line is unknown" in job.text()
 
 
 @pytest.mark.parametrize(

@@ -232,7 +232,7 @@ def test_resuming_measures_the_case_that_was_found_without_a_new_search(toy, mon
         ("summary net.py:make --largest wdth --for t4", 2, "Did you mean 'width'?"),
         ("summary net.py:make --largest name --for t4", 2, "needs a number"),
         ("summary net.py:make --largest width --arg width=13 --for t4", 2, "cannot reshape"),
-        ("summary --script net.py --largest width --for t4", 2, "does not go with --script"),
+        ("summary --script net.py --largest width --for t4", 2, "cannot be combined with --script"),
         ("summary net.py:fixed --largest batch --for t4", 2, "takes only a batch of 4"),
         ("summary net.py:make --largest unused --for t4", 2, "memory does not grow with unused"),
         ("summary net.py:make --largest width --max-memory 1kB", 1, "smallest width, 12, does not"),

@@ -50,13 +50,13 @@ def test_a_cluster_that_lets_no_job_choose_its_memory_gives_its_default():
 
 def test_a_user_who_may_submit_one_job_at_a_time_gets_every_result():
     results, stages = run(echoes(3), comment="1")
-    assert results == {"0": b"0", "1": b"1", "2": b"2"} and "takes no more jobs" in stages
+    assert results == {"0": b"0", "1": b"1", "2": b"2"} and "no more jobs" in stages
 
 
 def test_a_sweep_goes_in_waves_if_it_is_larger_than_an_array_and_than_the_clusters_queue():
     results, stages = run(echoes(8))
     assert results == {str(number): str(number).encode() for number in range(8)}
-    assert "takes no more jobs" in stages
+    assert "no more jobs" in stages
     assert any("_" in file.read_text() for file in Path("jobs").glob("*.job"))  # Some are arrays.
 
 

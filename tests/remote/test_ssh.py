@@ -72,7 +72,7 @@ def project(in_scratch_folder, tmp_path):
 
 def assert_private_files_stayed_here(server, said):
     held = "mine.json (private by its permissions), keys/id_test.txt (a link out of the project)"
-    assert f"Held back from ssh://gpubox: {held}" in said
+    assert f"Not sent to ssh://gpubox: {held}" in said
     kept = b"".join(file.read_bytes() for file in server.store.glob("files/*"))
     assert b"for mine.json" not in kept and b".ssh/id_test.txt" not in kept
     assert server.store.stat().st_mode & 0o077 == 0

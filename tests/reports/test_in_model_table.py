@@ -172,7 +172,7 @@ def test_a_kernel_that_differs_from_its_fenced_layers_or_has_none_is_warned_of()
     assert "optimization_barrier" in shared_run(2.0).cases[0].warnings[-1].advice
     assert shared_run(6.0).cases[0].warnings[-1].cause == "kernel-faster"
     assert "by FLOPs" in messages(shared_run(None))["shared-kernel"]
-    assert "shared by FLOPs" in " ".join(shared_run(None).render().split())
+    assert "split by FLOPs" in " ".join(shared_run(None).render().split())
 
 
 def test_the_header_says_when_float32_is_tf32():

@@ -72,6 +72,6 @@ def test_an_update_is_refused_unless_its_variable_is_returned():
 def test_compiler_options_give_way_inside_another_jit(jit):
     sine = nestable(jit, lambda x: jnp.sin(x), compiler_options=OPTIONS)
     np.testing.assert_allclose(sine(1.0), np.sin(1), rtol=1e-6)
-    with pytest.warns(UserWarning, match="goes without them"):
+    with pytest.warns(UserWarning, match="runs without them"):
         np.testing.assert_allclose(jax.jit(jax.grad(sine))(1.0), np.cos(1), rtol=1e-6)
     assert "sine" in sine.lower(1.0).as_text()

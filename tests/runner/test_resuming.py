@@ -253,7 +253,7 @@ activation, scale = getattr(jnp, os.environ.get("ACTIVATION", "sin")), os.urando
     assert "FLOPs, and had" in refused()
     Path("deep.flag").unlink()
     with mock.patch.dict(os.environ, ACTIVATION="cos"):
-        assert "it runs other operations" in refused()
+        assert "it runs different operations" in refused()
     with jax.enable_x64():
         assert "JAX_ENABLE_X64 is True, and was False" in refused()
     with jax.default_matmul_precision("bfloat16"):

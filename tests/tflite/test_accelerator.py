@@ -69,7 +69,7 @@ def test_the_layers_that_fall_back_are_named_with_the_reason():
 
 def test_a_gpu_that_takes_no_op_gives_no_times():
     done = command("layers", with_an_lrn(Path("a.tflite"), 0, 0), *ON_GPU)
-    assert (done.code, done.out) == (2, "") and "takes none of the model's ops" in done.err
+    assert (done.code, done.out) == (2, "") and "supports none of the model's ops" in done.err
 
 
 def test_without_a_driver_nothing_is_measured_and_doctor_says_what_is_missing(monkeypatch):

@@ -201,7 +201,7 @@ def test_no_output_overwrites_the_models_files(verb):
 
 def test_the_parts_of_a_data_set_are_not_taken_for_classes():
     labels = folder_labels(Path(), [f"{part}/cat/1.png" for part in ("Train", "val", "test")], 3)
-    assert not labels.numberings and "parts of a data set" in labels.why_none
+    assert not labels.numberings and "splits of a data set" in labels.why_none
     assert folder_labels(Path(), ["train/1.png", "truck/1.png"], 2).numberings
 
 

@@ -235,7 +235,7 @@ def test_tables_are_quantised_and_what_stays_float_is_named(mode, dtype, most_by
     if mode == "dynamic":  # The conversion is in the cache by now.
         options = "--quantize", mode, "--device", "tflite", "--runs", "1"
         table = command("layers", "net.py:make", *options).out
-        assert "The weights of these stayed float: left, mask." in table
+        assert "The weights of these layers stayed float: left, mask." in table
         rows = {row.layer: row for row in jaxprof.load().rows}
         assert rows["words"].weight_dtype == rows["places"].weight_dtype == "int8"
         assert rows["words"].own_error > 0 and "(other)" not in rows

@@ -97,7 +97,7 @@ def test_those_that_help_are_combined_and_the_combination_is_timed_again(tune):
     ]
     text = result.render()
     assert "#5 rejected: its error is more than rounding explains, 1e-4." in text
-    assert "#6 rejected: it failed: no." in text and "* From made-up weights" in text
+    assert "#6 rejected: it failed: no." in text and "* From synthetic weights" in text
     assert "\noptions = {'a': 1, 'b': 1}\n" in text and "```python" in result.render("md")
     best = json.loads(result.render("json"))["best"]
     assert best.keys() >= {

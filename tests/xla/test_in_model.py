@@ -345,7 +345,7 @@ def test_a_setting_that_xla_refuses_costs_only_the_in_model_column(with_cupti, m
 def test_no_kernel_events_is_a_failure_with_a_cause_and_never_zeros(cpu_as_gpu):
     result = command("layers", *NET_ARGS, "--runs", "1", "--format", "csv")
     assert all(row["in_model_ms"] == "" and float(row["alone_ms"]) > 0 for row in result.rows)
-    for text in ("no kernel events from gpu:0", "CUPTI", "by the host's clock"):
+    for text in ("no kernel events from gpu:0", "CUPTI", "use the host's clock"):
         assert text in result.err
     result = command("layers", *NET_ARGS, "--runs", "1", "--no-alone")
     assert (result.code, result.out) == (3, "") and "CUPTI" in result.err

@@ -39,7 +39,7 @@ def test_a_series_goes_on_by_its_factor_or_its_step(text, numbers):
     ("options", "cause"),
     [
         (["--batch", "1,0"], "batch of '0'"),
-        (["--batch", "1,2,4,...,100"], "Cannot tell how"),
+        (["--batch", "1,2,4,...,100"], "Cannot expand the series"),
         (["--batch", "1,2,...,999999999"], "the limit is 200"),
         (["--batch", "1,2,...,20", "--size", "8,9,...,20"], "260 cases"),
         (["--backward", "--device", "tflite"], "TFLite has no backward pass"),

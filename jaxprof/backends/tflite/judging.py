@@ -81,7 +81,7 @@ class Judge:
             runner, scores, overlap = Runner(model, graph), None, 0
         except (RuntimeError, ValueError) as error:
             raise RequestError(
-                f"--data is judged on this machine, whose runtime cannot load the model: "
+                "--data is evaluated on this machine, whose runtime cannot load the model: "
                 f"{first_line(error)}",
                 "Check that the file is whole and for LiteRT, or drop --data.",
             ) from error
@@ -111,7 +111,7 @@ class Judge:
         if outputs[0].shape[:1] != (count,):
             raise RequestError(
                 f"A call takes {count} examples, and its output is "
-                f"{format_shape(outputs[0].shape)}, so they cannot be told apart.",
+                f"{format_shape(outputs[0].shape)}, so the output cannot be split by example.",
                 "Use --batch 1.",
             )
         return [np.asarray(x[row]) for x in outputs if x.shape[:1] == (count,)]

@@ -125,7 +125,7 @@ class XlaBackend(Backend):
             memory = compile_without_running(*placed).memory
         if memory is None:
             raise RunError(
-                f"XLA gives no figure for memory on {spec.device}.", "Use another device."
+                f"XLA does not report memory use on {spec.device}.", "Use another device."
             )
         return memory.total
 

@@ -237,7 +237,7 @@ def _wrong_outputs(case: Case, measurement: Measurement) -> Iterator[Notice]:
         yield Notice(
             "output-differs",
             f"The layers, run in order, differ from the whole model by {check.error:.0%}.",
-            "The model may magnify rounding errors, or not be deterministic. "
-            "Times that depend on the data may differ too.",
+            "The model may amplify rounding errors, or not be deterministic. Times that depend on "
+            "the data may differ too.",
             value=check.error,
         )

@@ -34,7 +34,8 @@ def with_case_mesh(spec: CaseSpec, traced: TracedModel, device: Device) -> Devic
     if any(each.process_index != jax.process_index() for each in members):
         raise RequestError(
             f"{traced.name} is sharded over {mesh}, which has devices of other processes.",
-            "Trace the job with jax.profiler.trace, and give `jaxprof import` the folder.",
+            "Trace the job with jax.profiler.trace, and pass the trace's folder to `jaxprof "
+            "import`.",
         )
     if device.jax_device not in members:
         raise RequestError(

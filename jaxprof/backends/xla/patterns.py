@@ -22,7 +22,7 @@ def with_patterns(case: Case, traced: TracedModel) -> Case:
             scans=list(pitfalls.scans()),
         )
     except Exception as error:  # Whatever the error is, the measurements stand.
-        note = f"No fixes are named, because looking for them failed: {first_line(error)}"
+        note = f"No fixes are suggested, because looking for them failed: {first_line(error)}"
         return replace(case, notes=[*case.notes, note])
     return with_fixes(replace(case, patterns=patterns))
 

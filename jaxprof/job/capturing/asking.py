@@ -216,7 +216,7 @@ def _check_progress(job: str, asked: Sequence[_Asked], wait_s: float | None) -> 
         raise RunError(
             f"Job {job} has called no jitted function for {patience_s:.3g} s. "
             + _what_it_does(waiting, len(asked)),
-            "The request is withdrawn. To wait longer, give --wait, as in --wait 10m.",
+            "The capture was cancelled. To wait longer, give --wait, as in --wait 10m.",
         )
 
 

@@ -31,8 +31,8 @@ from jaxprof.results.job import (
 )
 
 _RECENT_CALLS, _MOST_FAILURES = 256, 10
-_FREED = "jaxprof could no longer reach its function."
-_UNKNOWN_PROGRAM = "jaxprof did not see which of its programs ran."
+_FREED = "Its Python function was no longer available."
+_UNKNOWN_PROGRAM = "jaxprof did not see which of its compiled versions ran."
 
 
 @dataclass

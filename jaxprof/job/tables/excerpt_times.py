@@ -22,8 +22,8 @@ from jaxprof.results.timing import Timing
 _NOTABLE_LOOP = 0.05
 _FEWEST_ITERATIONS = 3  # A window's first and last iterations may be only parts.
 _ONE_KERNEL = (
-    "No kernel of it began and ended inside a window, as when XLA compiles a small loop to one "
-    "kernel. `jaxprof layers --script` times its layers."
+    "None of its kernels began and ended inside a trace window, as when XLA compiles a small loop "
+    "to one kernel. `jaxprof layers --script` times its layers."
 )
 
 
@@ -91,7 +91,7 @@ def _unseen_notices(kernels: KernelTimes) -> Iterator[Notice]:
     if labels := tuple(dict.fromkeys(layer.label for layer in kernels.unknown)):
         yield Notice(
             "outside-windows",
-            f"No window fell on all the kernels of {first_few(labels)}, whose time is unknown.",
+            f"The trace windows missed some kernels of {first_few(labels)}, whose time is unknown.",
             "`jaxprof layers --script` times every layer.",
             layers=labels,
         )

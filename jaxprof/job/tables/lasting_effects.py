@@ -82,4 +82,4 @@ def _refuse(event: str, arguments: tuple[Any, ...]) -> None:
     else:
         is_lasting = event in _REFUSED
     if is_lasting and _thread.get_ident() in _guarded_threads:
-        raise PermissionError(f"jaxprof does not let it repeat an effect ({event})")
+        raise PermissionError(f"jaxprof does not let it repeat a side effect ({event})")

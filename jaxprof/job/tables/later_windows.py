@@ -19,7 +19,7 @@ from jaxprof.results.profile import Case
 
 PROFILER_IN_USE = "The script is using JAX's profiler, which takes one trace at a time."
 JOB_ENDED = "The job ended before a step was traced."
-CANCELLED = "The request was withdrawn."
+CANCELLED = "The capture was cancelled."
 
 
 class WindowStage(Enum):

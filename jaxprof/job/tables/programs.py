@@ -26,16 +26,15 @@ _MOST_HELD = 48
 _FIRST_CALLS = 50  # This many untraced calls stand for the job's start beside a later window.
 INTERRUPTED = "Naming its layers was interrupted."
 NEEDS_THE_DEVICE = (
-    "It could not be traced again apart from the job, as when it computes arrays while it is "
-    "traced."
+    "It could not be retraced without affecting the job. One cause is computing arrays during "
+    "tracing."
 )
 _LONG_CALL = (
     "its loop is long, and only a function's first calls on a CPU are traced from inside. "
     "`jaxprof layers --script` times its layers from a few iterations"
 )
 _SHORT_CALL = (
-    "No row holds the time that it takes to start a call and to learn of its end, which counts in "
-    "a call this short."
+    "No row includes dispatch and synchronisation overhead, which is large for a call this short."
 )
 _NOTABLE_SHARE = 0.05
 
@@ -227,7 +226,7 @@ def _with_whole_time(case: Case, times: _CallTimes, is_start: bool) -> Case:
     case = replace(case, whole_model=times.untraced, tracing=tracing)
     advice = "Use the rows only as proportions."
     if tracing and tracing.slowdown:
-        advice = f"This is what remains after tracing's slowdown was taken out. {advice}"
+        advice = f"This is what remains after correcting for the profiler's overhead. {advice}"
     if is_start:
         advice += " If the job's first steps are unlike its others, raise --skip."
     doubts = [

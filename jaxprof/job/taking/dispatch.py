@@ -94,8 +94,8 @@ def _in_the_scripts_process(step: ScriptStep, order: Order) -> Any:
 
 
 def _no_call_was_taken(step: ScriptStep, code: int) -> RequestError:
-    how = how_it_ended(code) if code else "it gave its process to another program"
+    how = how_it_ended(code) if code else "it called exec to run another program"
     fix = "Check that it runs by itself. `jaxprof run` shows how far it gets."
     if code == -signal.SIGKILL:
         fix = "Give the script a smaller batch, and resize its step with --batch or --largest."
-    return RequestError(f"{step.script} ended before its step was steady: {how}.", fix)
+    return RequestError(f"{step.script} ended before its step reached a steady state: {how}.", fix)

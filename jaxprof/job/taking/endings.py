@@ -42,12 +42,12 @@ class Ending:
             fix = "Give it a smaller batch or model in its own arguments, after --."
             return cls("ran out of memory", fix, has_failed=True, is_out_of_memory=True)
         words = f"failed with {type(error).__name__} ({first_line(error):.200})"
-        return cls(words, "Mend the error above.", has_failed=True)
+        return cls(words, "Fix the error above.", has_failed=True)
 
     @classmethod
     def of_waiting(cls, place: str, seconds: float) -> "Ending":
-        fix = "Give it what it waits for, or allow it more time with --wait."
-        return cls(f"did nothing for {seconds:g} s{place}", fix, was_waiting=True)
+        fix = "Check what it is waiting for, or allow it more time with --wait."
+        return cls(f"made no progress for {seconds:g} s{place}", fix, was_waiting=True)
 
 
 def call_to_use(
@@ -79,8 +79,8 @@ def _why_none(step: ScriptStep, ran: "list[Candidate]", ending: Ending) -> Reque
     jax = sys.modules.get("jax")
     if jax and sys.modules["jax._src.distributed"].global_state.num_processes > 1:
         return RequestError(
-            f"{step.script} is one of several processes, and --script takes a step from one alone.",
-            "Run it as one process. --cpu-devices gives that several devices.",
+            f"{step.script} is one of several processes, and --script supports only one.",
+            "Run it as one process. --cpu-devices gives that process several devices.",
         )
     names = [x.name if x.variable in (None, x.name) else f"{x.name} ({x.variable})" for x in ran]
     more = ", ..." if len(names) > _MOST_LISTED else "."
@@ -96,8 +96,8 @@ def _why_none(step: ScriptStep, ran: "list[Candidate]", ending: Ending) -> Reque
             f"{step.script} called no jitted function named '{step.program}'.", near + listed
         )
     if ran:
-        choose = f"To take one, give --program {shlex.quote(ran[-1].name)}." * is_plain_end
-        cause = f"{step.script} {ending.words} before its step was steady."
+        choose = f"To profile one, give --program {shlex.quote(ran[-1].name)}." * is_plain_end
+        cause = f"{step.script} {ending.words} before its step reached a steady state."
         return RequestError(cause, " ".join(filter(None, [ending.fix, listed, choose])))
     fix = ending.fix or (
         "Put its step under jax.jit, and check that the script calls it in this process. "

@@ -23,7 +23,7 @@ def as_model(given: Any) -> Any:
         return given
     if id(given) not in _keepers:
         raise RequestError(
-            "This run has only a job's figures, and not its step.",
+            "This run has a job's measurements, but not its step function.",
             "Give the run that `jaxprof.record()` yields, once its block has ended. "
             "For a script, use `jaxprof tune --script`.",
         )

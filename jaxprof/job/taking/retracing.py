@@ -21,7 +21,7 @@ from jaxprof.sources.tracing.variants import trace_call
 
 _CALLBACKS = departure(
     "callbacks",
-    "Its callbacks were not run, so that their effects happen only in the job.",
+    "Its callbacks were not run, so that their side effects happen only in the job.",
     "Their time in Python is left out. `jaxprof run` measures the job with them.",
 )
 
@@ -79,7 +79,7 @@ def _check(call: TakenCall, traced: TracedModel, jaxpr: Any) -> None:
         check_same_operations(jaxpr, traced.forward_graph or traced.graph)
     except RunError:
         raise RequestError(
-            f"{call.name} gave other operations than the job's when it was traced again.",
+            f"{call.name} gave different operations from the job's when it was retraced.",
             "It reads a variable that has changed since, or needs a `with` block that has "
             "ended. Make that an argument of the function, or set it inside the function.",
         ) from None

@@ -78,7 +78,7 @@ class ScriptSession:
             if os.getpid() != self._process:
                 raise
             self._note_end(error)
-        self._finish()
+        self._finish()  # Not at exit, when some releases of Python start no thread.
 
     def _on_jax(self) -> None:
         if os.getpid() != self._process:
@@ -100,7 +100,10 @@ class ScriptSession:
         assert self._step.program
         if is_nowhere_in_the_code(self._step.program):
             return True
-        _note(f"{self._step.script} runs on until it calls {self._step.program}. Ctrl-C stops it.")
+        _note(
+            f"{self._step.script} keeps running until it calls {self._step.program}. Ctrl-C stops "
+            "it."
+        )
         return False
 
     # The ways in which a script ends.
@@ -176,7 +179,10 @@ class ScriptSession:
                 self._recording.watcher.remove()
             self._stopper.wait_for_work()
             if busy := self._stopper.cut_short:
-                _note(f"The script's daemons {first_few(busy)} still run, and may slow the step.")
+                _note(
+                    f"The script's daemon threads or processes {first_few(busy)} still run, and "
+                    "may slow the step."
+                )
             flush_open_files()
             with _own_process(self._order.folder), interruptible():
                 self._answer()
@@ -194,7 +200,7 @@ class ScriptSession:
         except Exception:
             traceback.print_exc()
             fault = JaxprofError(
-                "This is a fault in jaxprof.", "Please report it with the lines above."
+                "This is a bug in jaxprof.", "Please report it with the lines above."
             )
             answer = Answer(failure=fault, is_final=True)
         self._channel.write_report(answer)

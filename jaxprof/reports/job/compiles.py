@@ -22,15 +22,15 @@ from jaxprof.results.job import (
 # More compiles of one function for one sort of cause are a single row.
 _MOST_ALIKE, _MOST_ROWS, _MOST_EAGER_LINES = 3, 20, 2
 _CAUSES = {
-    ANEW: "jitted anew: each new function object is compiled again",
-    UNEXPLAINED: "no argument changed: a setting of JAX's did, or its caches were cleared",
+    ANEW: "jitted again: each new function object is compiled again",
+    UNEXPLAINED: "no argument changed: a JAX setting changed, or JAX's caches were cleared",
     NEW_BODY: "its body is a new function in each call",
 }
 # The table and the row of compiling agree if they differ by less than both of these.
 _AGREEING_SHARE, _AGREEING_MS = 0.05, 30
 _OVERLAPS = {
-    BEHIND_DEVICE: "passed while the device was busy, and counts for what the device ran",
-    IN_OTHER_THREADS: "was in other threads than the step's, such as a callback's",
+    BEHIND_DEVICE: "overlapped with work on the device, and is counted under that work",
+    IN_OTHER_THREADS: "was in threads other than the step's, such as a callback's",
 }
 
 
@@ -129,7 +129,7 @@ def _notes(part: JobPart, whole: Compile) -> Iterator[str]:
             sentences.append(f"Of this table's time, about {units.duration(time_ms)} {words}.")
             unexplained_ms -= time_ms
     if abs(unexplained_ms) > tolerance_ms:
-        sentences.append("That row is from samples, whereas each compile here was timed.")
+        sentences.append("That row is estimated by sampling, whereas each compile here was timed.")
     yield " ".join(sentences)
 
 

@@ -55,12 +55,12 @@ _FIXES = {
     SHARDING: "Place it with jax.device_put before the first call, with the sharding that later "
     "calls use.",
     STATIC: "If it is a number, pass it as an array. If it is an object, reuse one.",
-    STRUCTURE: "Give it one structure from the first call on.",
+    STRUCTURE: "Give it one pytree structure from the first call on.",
     ANEW: "Call jit once, outside the loop, and pass what changes as an argument.",
-    NEW_BODY: "Put the function around it under a jax.jit that is made once, and pass what "
+    NEW_BODY: "Wrap the enclosing function in jax.jit once, outside the loop, and pass what "
     "changes as an argument.",
 }
-_PREFETCH = "Make it faster, or run it ahead of the step in a thread or in worker processes."
+_PREFETCH = "Make it faster, or prefetch in a thread or in worker processes."
 _LINE_FIXES = {
     EAGER: "Move them into the jitted step, or do them with NumPy.",
     FETCH: "Fetch results less often, and together, with jax.device_get.",
@@ -149,15 +149,15 @@ def _recompiles(part: JobPart) -> Iterator[_Saving]:
         elif not each.function and each.place and each.step > 1 and _is_in_a_loop(each, part):
             yield _Saving(
                 each.time_ms,
-                f"{each.place.short} compiled {plural(each.count, 'program')} among the steps. Put "
-                "it under a jit that is made once, and keep its shapes the same. "
+                f"{each.place.short} compiled {plural(each.count, 'program')} during the steps. "
+                "Wrap it in jax.jit once, outside the loop, and keep its shapes the same. "
                 + _saving_text(each.time_ms, part),
             )
         elif not each.function and each.place and _are_many_and_long(each, part):
             yield _Saving(
                 each.time_ms,
-                f"{each.place.short} compiled {each.count:,} eager operations, each by itself. Put "
-                "it under a jit, or use NumPy if its shapes vary or it is in a callback. "
+                f"{each.place.short} compiled {each.count:,} eager operations, one at a time. "
+                "Wrap it in jax.jit, or use NumPy if its shapes vary or it is in a callback. "
                 + _saving_text(each.time_ms, part),
             )
     for (function, cause, line), compiles in by_cause.items():
@@ -176,7 +176,7 @@ def _recompiles(part: JobPart) -> Iterator[_Saving]:
                 fix = "Keep its length and its shapes the same, as by padding, and jit it."
         elif worst.cause == ANEW:
             where = f" at {worst.place.short}" if worst.place else ""
-            text = f"{function} is jitted anew{where}, so it was compiled {times}."
+            text = f"{function} is jitted again on each call{where}, so it was compiled {times}."
         sentences = [text, fix, _saving_text(lost.time_ms, part, "")]
         yield _Saving(lost.time_ms, " ".join(filter(None, sentences)))
 
@@ -219,7 +219,7 @@ def _idle_lines(part: JobPart) -> Iterator[_Saving]:
         elif jit:
             fix = "flax.nnx.cached_partial, or jax.jit on nnx.split's state, avoids that."
             fix = fix if jit == "flax" else "Flatten them once, outside the loop."
-            text = f"At {place.short}, {jit} takes {each} to walk the step's arguments. {fix}"
+            text = f"At {place.short}, {jit} takes {each} to flatten the step's arguments. {fix}"
         yield _Saving(idle_ms, f"{text} {_step_saving_text(idle_ms, part)}")
 
 
@@ -285,7 +285,7 @@ def _missing_cache(part: JobPart) -> Iterator[_Saving]:
     if not part.has_cache and time_ms >= _NOTABLE_COMPILING * part.wall_ms:
         yield _Saving(
             time_ms,
-            "No compiled program is kept for the next run. Set JAX_COMPILATION_CACHE_DIR to a "
+            "JAX's persistent compilation cache is off. Set JAX_COMPILATION_CACHE_DIR to a "
             f"folder. {_saving_text(time_ms, part)}",
         )
 
@@ -318,7 +318,11 @@ def _tuning(profile: Profile, part: JobPart) -> Iterator[str]:
         is_worth_it = at_stake >= (_NOTABLE_IN_STEPS if phase.name in ruled else _WORTH_TUNING)
         if is_worth_it and (command := tune_command(profile, program_option(profile, phase.name))):
             share = units.percent(phase.in_steps_ms / steady_ms, 0)
-            rule = f", and a rule fits {ruled[phase.name]}" if phase.name in ruled else ""
+            rule = (
+                f", and a rewrite rule applies to {ruled[phase.name]}"
+                if phase.name in ruled
+                else ""
+            )
             yield (
                 f"{phase.name} takes {share} of the steps' time{rule}. To look for a faster one, "
                 f"run `{command}`.{masked_words_hint(command)}"
@@ -348,7 +352,7 @@ def _heaviest_layer(profile: Profile, part: JobPart) -> Iterator[_Saving]:
     if share >= _NOTABLE_LAYER and time_ms >= _NOTABLE_IN_STEPS * _steady_ms(part) > 0:
         advice = "Make it smaller, or try it in bfloat16."
         if any(row.fix for row in with_fixes(case).rows if row.layer == layer):
-            advice = "`jaxprof tune` has a rule for it."
+            advice = "`jaxprof tune` has a rewrite rule for it."
         yield _Saving(
             time_ms,
             f"{layer} takes {units.percent(share, 0)} of {case.program}, "

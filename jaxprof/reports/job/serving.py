@@ -75,8 +75,8 @@ def eager_prefill_advice(serving: Serving) -> tuple[float, str] | None:
     if serving.form is not Form.EAGER_PREFILL or not total_ms:
         return None
     return total_ms, (
-        f"The prefill before {serving.decode} runs one operation at a time. Put the whole request, "
-        "such as the call of generate, under a jax.jit that is made once."
+        f"The prefill before {serving.decode} runs one operation at a time. Put the whole "
+        "request, such as the call of generate, under one jax.jit, created outside the loop."
     )
 
 
@@ -111,7 +111,7 @@ def _notes(serving: Serving, figures: list[_Figure]) -> Iterator[str]:
     if serving.form is Form.STEPS:
         yield (
             "An iteration lasts from one result to the next, with the Python between them. The "
-            "steps are these iterations. Neither time has any compiling."
+            "steps are these iterations. Neither time includes compilation."
         )
     else:
         yield (
@@ -120,8 +120,8 @@ def _notes(serving: Serving, figures: list[_Figure]) -> Iterator[str]:
         )
     if serving.form is Form.EAGER_PREFILL:
         yield (
-            "~ marks an estimate: the end of an eager prefill is from samples. It has no per-layer "
-            "table."
+            "~ marks an estimate: the end of an eager prefill is found by sampling. It has no "
+            "per-layer table."
         )
     if serving.form is Form.ONE_PROGRAM and serving.first_result.statistic:
         yield (
@@ -152,5 +152,5 @@ def _unknowns(serving: Serving) -> Iterator[str]:
     if not serving.iteration.statistic:
         reason = "no trace has counted the loop's iterations"
         if serving.form is Form.STEPS:
-            reason = "the ends of two calls in a row were never seen"
+            reason = "no two consecutive calls were seen to finish"
         yield f"The time for each iteration is unknown: {reason}."

@@ -70,11 +70,14 @@ def _from_to(before_ms: float, after_ms: float) -> str:
 def _describe_cause(found: Slowdown) -> str:
     if found.cause is Cause.LESS_CPU:
         old, new = (units.percent(x, 0) for x in (found.waiting_before, found.waiting_after))
-        return f"That is the machine: the job waits for a core {new} of the time, and did {old}."
+        return (
+            f"The cause is the machine: the job waits for a core {new} of the time, against {old} "
+            "before."
+        )
     if found.cause is Cause.SLOWER_CPU:
-        return "That is likely the machine: a fixed piece of work takes its CPU longer too."
+        return "The likely cause is a slower CPU: a fixed reference workload also takes longer."
     if found.cause is Cause.ALL_ALIKE:
-        return "That is likely the machine, since everything slowed alike."
+        return "The likely cause is the machine, since every part of the step slowed equally."
     if found.cause is Cause.LAYERS and found.layers and found.parts:
         top = found.layers[0]
         return (
@@ -82,15 +85,16 @@ def _describe_cause(found: Slowdown) -> str:
             f"{_from_to(top.before_ms, top.after_ms)} a call."
         )
     if found.cause is Cause.UNKNOWN or not found.parts:
-        return "No one part of the step accounts for that."
+        return "No single part of the step accounts for that."
     top = found.parts[0]
     times = f"about {_from_to(top.before_ms, top.after_ms)} a step"
     if not top.is_on_device:
-        return f"The time went to {_name_of(top)}: {times}."
+        return f"The extra time is in {_name_of(top)}: {times}."
     if found.recompiled_at or not top.before_ms:
-        return f"The time went to {top.name}: {times}."
+        return f"The extra time is in {top.name}: {times}."
     return (
-        f"The time went to {top.name}: {times}. Whether a layer or the machine slowed is unknown."
+        f"The extra time is in {top.name}: {times}. Whether a layer or the machine slowed is "
+        "unknown."
     )
 
 
@@ -115,18 +119,18 @@ def describe_growth(growth: MemoryGrowth) -> str:
     if sum(each.bytes_per_step for each in growth.arrays) >= _ALL_ARRAYS * growth.bytes_per_step:
         sentences.append("Keep only what you need of them, such as a sum or a float.")
     elif growth.is_on_device:
-        sentences.append("Most of it is in no live array, so its line is unknown.")
+        sentences.append("Most of it is not held by live arrays, so the source line is unknown.")
     else:
         sentences.append(
-            "Most of it is not JAX's arrays, so its line is unknown; tracemalloc or Memray can "
-            "find it."
+            "Most of it is not held by JAX arrays, so the source line is unknown; tracemalloc or "
+            "Memray can find it."
         )
     return " ".join(sentences)
 
 
 def _describe_arrays(arrays: GrowingArrays) -> str:
     where = f"at {arrays.place.short}" if arrays.place else "at an unknown line"
-    return f"Arrays that are made {where} stay alive: {_size(arrays.bytes_per_step)} a step."
+    return f"Arrays created {where} are never freed: {_size(arrays.bytes_per_step)} a step."
 
 
 def _size(size: float) -> str:
@@ -155,7 +159,7 @@ def slowdown_sheet(profile: Profile) -> Sheet | None:
     if any(each.place for each in rises):
         codes = [shorten_code(x.place.text) if x.place else "-" for x in rises]
         columns.insert(2, Column("Code", codes, hide_rank=1, wraps=True))
-    note = "Before and After are estimates for one step, from samples."
+    note = "Before and After are sampled estimates for one step."
     if any(each.layers for each in slowed_part(profile).slowdowns):
-        note += " A layer's are for one call, from a trace before the slowdown and one in it."
+        note += " For a layer, they are for one call, from traces before and during the slowdown."
     return Sheet(columns, notes=[Note(note)])

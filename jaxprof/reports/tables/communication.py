@@ -112,6 +112,6 @@ def notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterator[N
     if combined and any(row.comm_estimated for row in rows):
         yield Note(
             f"{ESTIMATE_MARK} An estimate: XLA combined several layers' collectives in one, and "
-            "its time is shared by their bytes.",
+            "its time is split in proportion to their bytes.",
             is_legend=True,
         )

@@ -67,7 +67,8 @@ def totals(case: Case) -> Iterator[tuple[str, str]]:
     if deployment.shaders_ms is not None:
         yield (
             "Shaders",
-            f"up to {units.duration(deployment.shaders_ms)} of that to compile; in no row",
+            f"up to {units.duration(deployment.shaders_ms)} of that to compile; not included in "
+            "any row",
         )
     memory = units.byte_count(deployment.memory_peak_bytes)
     if deployment.memory_peak_bytes and deployment.memory_before_bytes:

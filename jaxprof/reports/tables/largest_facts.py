@@ -45,7 +45,7 @@ def notes(found: Largest, case: Case) -> Iterator[Note]:
     sentences = [f"The search tried {plural(len(found.tried), 'value')} {how}."]
     if found.rejected and found.ending is not Ending.MODEL_LIMIT:
         rejected = first_few(list(map(str, _nearest_rejected(found))))
-        sentences.append(f"It passed over those that the model rejects, such as {rejected}.")
+        sentences.append(f"It skipped values that the model rejects, such as {rejected}.")
     yield Note(" ".join(sentences))
     yield from map(Note, doubts(found, case))
 
@@ -59,7 +59,7 @@ def doubts(found: Largest, case: Case) -> Iterator[str]:
             f"the model as compiled for this machine's {here}. Leave a margin."
         )
     if dip := _dip(found):
-        yield f"{dip}. So bisecting is not to be trusted: check some values with a sweep."
+        yield f"{dip}. So the binary search may be wrong: check some values with a sweep."
     if found.budget_ms:
         yield from _doubts_of_time(found, found.budget_ms, case.model_ms)
 
@@ -113,8 +113,9 @@ def why_no_answer(found: Largest) -> tuple[str, str]:
     ends = [f"{_figures(found, x, with_limits=False)} at {x.value}" for x in (first, last)]
     verdict = "All values that were tried fit" if found.best else "No value that was tried fits"
     return (
-        f"The model's {' and '.join(figures)} {'do' if len(figures) > 1 else 'does'} not grow with "
-        f"{name}: {', and '.join(ends)}. {verdict}, and bisecting cannot find a largest.",
+        f"The model's {' and '.join(figures)} {'do' if len(figures) > 1 else 'does'} not grow "
+        f"with {name}: {', and '.join(ends)}. {verdict}, so a binary search cannot find the "
+        "largest.",
         "Search on something that makes the model larger, or compare some values with --sweep.",
     )
 

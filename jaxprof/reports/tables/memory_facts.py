@@ -85,7 +85,7 @@ def notes(case: Case, names: Collection[str]) -> Iterator[Note]:
     if "live" not in names:
         return
     yield Note(
-        "Live is an estimate of all that is held during the layer, if layers run one by one. "
+        "Live is an estimate of all the memory in use during the layer, if layers run one by one. "
         f"{PEAK_MARK} marks the highest.",
         is_legend=True,
     )

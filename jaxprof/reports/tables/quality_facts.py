@@ -33,8 +33,8 @@ def totals(quality: Quality | None) -> Iterator[tuple[str, str]]:
     text += ", on this machine's CPU"
     if quality.calibrated:
         which = "all" if quality.calibrated == quality.examples else f"{quality.calibrated:,}"
-        text += f"; int8 was also calibrated on {which} of them, which may flatter it"
-    yield "Judged on", text
+        text += f"; int8 was also calibrated on {which} of them, so the result may be optimistic"
+    yield "Evaluated on", text
     if quality.agreement:
         yield "Agreement", f"{with_interval(quality.agreement)} with the float model's top class"
     if quality.changed:
@@ -66,4 +66,4 @@ def summary(quality: Quality | None) -> Iterator[str]:
     if quality and quality.worst:
         yield f"worst example {quality.worst.name}"
     if quality and quality.calibrated:
-        yield f"calibrated on {quality.calibrated:,} of the {quality.examples:,} examples judged"
+        yield f"calibrated on {quality.calibrated:,} of the {quality.examples:,} examples evaluated"

@@ -20,7 +20,7 @@ def _most_exposed(case: Case) -> Finding | None:
     named = [_exposed_in(row) for row in rows if row.comm_exposed_ms]
     return Finding(
         share,
-        f"Communication that no compute hides is {share:.0%} of the step, "
+        f"Exposed communication (not overlapped with compute) is {share:.0%} of the step, "
         f"{units.duration(exposed_ms(case))}. The most is in {'; '.join(named)}.",
     )
 

@@ -70,7 +70,7 @@ def header(run: Sustained) -> list[str]:
     length = _seconds(run.duration_s)
     if run.is_cut_short and run.planned_s:
         length = f"cut short after {length} of {_seconds(run.planned_s)}"
-    return [f"{run.rate:g} calls a second" if run.rate else "flat out", length]
+    return [f"{run.rate:g} calls a second" if run.rate else "back to back", length]
 
 
 def totals(run: Sustained) -> Iterator[tuple[str, str]]:
@@ -148,8 +148,8 @@ def notes(run: Sustained) -> Iterator[Note]:
     if run.rate:
         yield Note(
             f"An input is due every {units.duration(1000 / run.rate)}, and its result before the "
-            "next. After a late call, the next takes the newest input that is due. Those passed "
-            "over are dropped, and count as waiting for that call's result."
+            "next. After a late call, the next takes the newest input that is due. Skipped inputs "
+            "are dropped, and count as waiting for that call's result."
         )
     if run.no_sensors:
         yield Note(f"The sensors are unknown: {run.no_sensors}.")

@@ -24,7 +24,7 @@ from jaxprof.rewriting.fallback import with_fallback
 from jaxprof.rewriting.program import Equation, Match, Program
 from jaxprof.rewriting.rule import Rule
 
-_BY_HAND = "No small edit does this, so use the emitted file."
+_BY_HAND = "There is no short manual edit for this, so use the emitted file."
 RULES = [
     Rule(
         "winograd_4x4",

@@ -130,7 +130,7 @@ class InWorkers:
         else:
             if running:
                 cause = f"The sustained run on {running.spec.where} was cut short: {reason}."
-                yield running.cut_short(RunError(cause, "What it had measured is kept."))
+                yield running.cut_short(RunError(cause, "The measurements so far are kept."))
 
 
 def _of_sound_devices(outcomes: Sequence[Outcome]) -> list[Outcome]:
@@ -144,8 +144,8 @@ def _check_alike(first: Sequence[Outcome], later: Sequence[Outcome]) -> None:
         earlier = cases.get(outcome.spec)
         if earlier and outcome.case and not is_same_model(earlier, outcome.case):
             raise RunError(
-                "The model had different layers in another process.",
-                "Make it the same each time that it is built, or drop --repeat.",
+                "The model had different layers when it was built in another process.",
+                "Make the model's structure deterministic, or drop --repeat.",
             )
 
 

@@ -49,7 +49,7 @@ def _too_large(
         return Outcome(outcome.spec, case)
     if not (facts := [f"  {title}: {text}" for title, text in memory_facts.at_peak(case)]):
         return outcome
-    fix = f"{error.fix} `jaxprof summary` with --columns memory lists every layer's."
+    fix = f"{error.fix} `jaxprof summary` with --columns memory lists each layer's memory."
     explained = OutOfMemory("\n".join([error.cause, *facts]), fix, error.shortage)
     explained.__cause__ = error.__cause__
     return replace(outcome, failure=explained)

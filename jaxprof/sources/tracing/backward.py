@@ -50,7 +50,7 @@ def _with_backward_mode(traced: TracedModel) -> TracedModel:
         message = (
             "The backward pass is that of inference mode, with no dropout or batch statistics."
         )
-        advice = f"For a training step's, pass --call-arg {name}={TRAINING_SWITCHES[name]}."
+        advice = f"For training mode, pass --call-arg {name}={TRAINING_SWITCHES[name]}."
         warning = Notice("inference-mode", message, advice)
         return replace(traced, warnings=[*traced.warnings, warning])
     if traced.name in BUILT_INS:

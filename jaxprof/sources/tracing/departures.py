@@ -48,12 +48,13 @@ def departures(
             "constants",
             "The arrays that it closes over were passed as arguments, whereas jit compiles them "
             "in as constants.",
-            "XLA can rearrange constants once, while it compiles. Pass them as arguments yourself.",
+            "XLA can constant-fold them, so your times may differ. To get these times, pass them "
+            "as arguments.",
         )
     if wrapper := next((call.wrapper for call in calls if call.wrapper), None):
         yield departure(
             "python",
-            f"The time that {wrapper} spends in Python, to walk its arguments, is left out.",
+            f"The time that {wrapper} spends in Python, to flatten its arguments, is left out.",
             "It matters if the model takes under a few milliseconds.",
         )
 

@@ -253,5 +253,7 @@ def _trace(model: Model, inputs: Inputs) -> tuple[internals.Program, _TraceFacts
     shapes = list(map(_with_mesh_type, _shapes_of(model, inputs)))
     program = module_paths.with_brief_tags_if_needed(lambda: internals.trace(forward, *shapes))
     if any(internals.is_traced(constant) for constant in program.constants):
-        raise jax.errors.UnexpectedTracerError("The model holds an array from an earlier trace.")
+        raise jax.errors.UnexpectedTracerError(
+            "The model holds a leaked tracer from an earlier trace."
+        )
     return program, seen[0]

@@ -91,7 +91,7 @@ class TFLiteBench:
         with nullcontext() if change is ORIGINAL else _as_rejection():
             data, case = self._data, self._measure(spec, self._sampling)
             if data and not case.out_of_memory:
-                self._progress("Judging on the data", 0.0)
+                self._progress("Evaluating on the data", 0.0)
                 made = self._backend.deployable(spec)
                 quality = data.quality_of(spec, made.file.path, made.graph, change is not ORIGINAL)
                 case = data.add_to(case, quality)
@@ -243,7 +243,7 @@ class TFLiteBench:
         if trial.error > _DEVICE_TIMES * (made.conversion.rms_error or 0) + _DEVICE_ROUNDING:
             raise Rejected(
                 "its outputs on the device differ from those on this machine's CPU, where --data "
-                "is judged"
+                "is evaluated"
             )
         quality = self._data.quality_of(spec, made.file.path, made.graph, is_final)
         judged = _with_quality(trial, quality)

@@ -88,7 +88,7 @@ class TFLiteOutline:
             if value:
                 words += [f"--{flag}", value]
         words += [f"--delegate-arg={key}={value}" for key, value in edge.delegate_args.items()]
-        lines += [f"{how} This measures it so:", shlex.join(words)]
+        lines += [f"{how} To measure it that way:", shlex.join(words)]
         return Advice("".join(f"{line}\n" for line in lines))
 
 

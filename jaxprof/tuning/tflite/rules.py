@@ -31,7 +31,7 @@ def run(search: Search[TFLiteOutline]) -> None:
         rule for rule, own in outline.rule_places.items() if _share(search, own) >= _LEAST_SHARE
     ]
     if not rules:
-        return search.leave_out("no rule fits any layer that matters")
+        return search.leave_out("no rule applies to a layer with a significant share of the time")
     for rule in sorted(rules, key=lambda rule: -_could_save(search, rule)):
         places = outline.rule_places[rule]
         everywhere = search.attempt(_change(rule, places, is_everywhere=True))

@@ -81,7 +81,7 @@ class SplitData:
         if all_s > _LONG_S and min(times) > _HOPELESS_TIMES * self._original_s:
             raise Unavailable(
                 f"it is {min(times) / self._original_s:.1f} times as slow as the original on this "
-                "machine's CPU, so it was not judged"
+                "machine's CPU, so it was not evaluated"
             )
 
 

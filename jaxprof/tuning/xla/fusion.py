@@ -24,7 +24,7 @@ def share_at_stake(search: Search[XlaOutline]) -> float:
 
 def run(search: Search[XlaOutline]) -> None:
     if not (fusions := slow_fusions(search.case)):
-        return search.leave_out("no kernel was found to be slower than its layers apart")
+        return search.leave_out("no fused kernel was found to be slower than its layers unfused")
     changes = [barriers(search.outline, each) for each in (fusions, fusions[:1])]
     if not any(changes):
         search.leave_out("the fused layers' lines were not found, or other code runs them too")
@@ -47,7 +47,7 @@ def barriers(outline: XlaOutline, fusions: Sequence[SlowFusion]) -> Change | Non
     apart = sum(fusion.apart_ms for fusion in fusions)
     return Change(
         f"barriers at {first_few(list(edits))}",
-        f"These layers take {units.duration(fused)} fused, and {units.duration(apart)} apart.",
+        f"These layers take {units.duration(fused)} fused, and {units.duration(apart)} unfused.",
         compiler_options=outline.options_to_keep_barriers(),
         edits=[edit for own in edits.values() for edit in own],
     )

@@ -174,7 +174,9 @@ def tuned_lines(
 
 def _caution_lines(calling: CallingConvention, settings: JitSettings) -> Iterator[str]:
     if calling.closes_over_weights:
-        yield f"# {calling.function} closes over its weights, so a jit keeps today's values."
+        yield (
+            f"# {calling.function} closes over its weights, so a jit freezes their current values."
+        )
         yield "# If they will change, make them an argument of it, and tune that."
     donated = [calling.parameters[at] for at in settings.donated]
     if calling.filter_donate == "all":

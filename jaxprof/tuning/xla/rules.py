@@ -52,7 +52,7 @@ def run(search: Search[XlaOutline]) -> None:
             "takes the two apart"
         )
     if not (outline.rule_sites or outline.layers_with_weights_work):
-        return search.leave_out("no rule fits any of the model's operations")
+        return search.leave_out("no rewrite rule applies to the model's operations")
     if search.limits.max_error is None:
         inexact = {x.words for site in outline.rule_sites for x in site.rules if not x.is_exact}
         for words in sorted(inexact):
@@ -70,7 +70,7 @@ def run(search: Search[XlaOutline]) -> None:
         if sites := [x for x in sites if _share_of(search, x.labels) >= _LEAST_UNTIMED]:
             search.attempt(_change(search, rule, sites))
     if len(search.tried) == count:
-        search.leave_out("no rule was faster for any layer that matters")
+        search.leave_out("no rule was faster for a layer with a significant share of the time")
 
 
 def choose_for_each_layer(

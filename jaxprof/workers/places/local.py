@@ -75,7 +75,9 @@ class ChildProcesses(Place):
             pickled = pickle_for_child((task, self._site))
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             cause = f"An argument cannot be sent to another process: {error}."
-            raise RequestError(cause, "Put it in a factory, or drop repeat.") from error
+            raise RequestError(
+                cause, "Create that argument in a factory function, or drop repeat."
+            ) from error
         with tempfile.TemporaryDirectory(prefix="jaxprof-") as folder:
             Path(folder, _TASK_FILE).write_bytes(pickled)
             Path(folder, _MESSAGES_FILE).touch()

@@ -117,7 +117,7 @@ class SshHost(Place):
                 self._stopped.wait(pause_s)
                 return self._host.connect()
             except JaxprofError as error:
-                cause = f"The connection was lost, and cannot be made again. {error.cause}"
+                cause = f"The connection was lost, and reconnecting failed. {error.cause}"
         raise RunError(cause, "When the host is back, --resume measures the rest.")
 
     def _run(self, task: Task[Reply], progress: Progress) -> Iterator[Reply | Failure]:
@@ -147,7 +147,7 @@ class SshHost(Place):
             if not isinstance(item, Finished):
                 yield item
         if not has_ended(latest):
-            raise AgentFault(FaultKind.GARBLED, "it lacks its end")
+            raise AgentFault(FaultKind.GARBLED, "it is truncated")
 
     def explain(self, failure: Failure) -> JaxprofError | KeyboardInterrupt:
         failure = failure.at(self._target.label)
@@ -194,7 +194,7 @@ def _say_what_is_sent(files: ModelFiles, where: str) -> None:
         say("note", f"Sending to {where}: {listing(sent)}.")
     if held := [f"{files.display(x)} ({why.value})" for x, why in files.held_back.items()]:
         advice = "If the model needs one of these, name it with --send."
-        say("note", f"Held back from {where}: {listing(held)}.", advice)
+        say("note", f"Not sent to {where}: {listing(held)}.", advice)
 
 
 @dataclass(frozen=True)

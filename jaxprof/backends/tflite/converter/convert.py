@@ -73,7 +73,7 @@ def on_one_cpu(weights: Mapping[Value, Any]) -> Iterator[dict[Value, Any]]:
     try:
         cpu = jax.local_devices(backend="cpu")[0]
     except RuntimeError as error:
-        cause = "A conversion is checked on the CPU, which JAX does not offer."
+        cause = "A conversion is checked on the CPU, but JAX's CPU backend is disabled."
         raise RequestError(cause, "Add cpu to JAX_PLATFORMS, or unset it.") from error
     with jax.default_device(cpu), jax.set_mesh(None):
         yield {value: _copy_off_mesh(x) if is_key(value) else x for value, x in weights.items()}

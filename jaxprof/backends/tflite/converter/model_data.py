@@ -174,9 +174,9 @@ def _data_warnings(case: Case, examples: Sequence[ExampleInput]) -> Iterator[Not
 def _notes(case: Case, examples: Sequence[ExampleInput], floats: FloatParts) -> Iterator[str]:
     replaced = [f"input_{i}" for i, x in enumerate(examples) if x.origin is DataOrigin.PLACEHOLDER]
     if replaced:
-        yield f"Random data took the place of {first_few(replaced)}, which held only one value."
+        yield f"Random data replaced {first_few(replaced)}, whose values were all the same."
     if floats.weight_bytes and case.quantize != "int8":  # For int8, the table names the layers.
-        yield f"The weights of these stayed float: {first_few(list(floats.weight_bytes))}."
+        yield f"The weights of these layers stayed float: {first_few(list(floats.weight_bytes))}."
 
 
 def _conversion_warnings(case: Case, graph: Graph, conversion: Conversion) -> Iterator[Notice]:
@@ -191,7 +191,7 @@ def _conversion_warnings(case: Case, graph: Graph, conversion: Conversion) -> It
         yield Notice(
             "conversion-differs",
             f"In float32, TFLite's output differs from JAX's by {error:.1e} of its range.",
-            "The model may magnify rounding errors. The Error column shows where they grow.",
+            "The model may amplify rounding errors. The Error column shows where they grow.",
         )
     newer = {op: graph.kind(op) for op in graph.ops if graph.kind(op).startswith("STABLEHLO")}
     layers = [case.rows[i].layer for op in newer if (i := conversion.op_layers[op]) is not None]

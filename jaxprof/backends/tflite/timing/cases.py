@@ -144,8 +144,8 @@ def _output_warnings(
         yield Notice(
             "output-differs",
             f"The ops, run in order, differ from the whole model by {case.output_error:.0%}.",
-            "The model may magnify rounding errors, or not be deterministic. "
-            "Errors, and times that depend on the data, may differ too.",
+            "The model may amplify rounding errors, or not be deterministic. Errors, and times "
+            "that depend on the data, may differ too.",
             value=case.output_error,
         )
 

@@ -25,7 +25,7 @@ def explain(target: Target, fault: faults.AgentFault, owners: Sequence[str] = ()
             return RequestError(f"The delegate did not load on {where}: {fault.brief}.", fix)
         case FaultKind.NO_OP_ON_GPU:
             return RequestError(
-                f"The GPU on {where} takes none of the model's ops. It said: {fault.brief}.",
+                f"The GPU on {where} supports none of the model's ops. It said: {fault.brief}.",
                 "Rewrite those layers with other operations, or use --accelerator cpu.",
             )
         case FaultKind.MODEL:

@@ -66,10 +66,10 @@ def _fallback_warnings(placement: Placement, owners: Sequence[str]) -> Iterator[
     for index in sorted(on_cpu, key=lambda index: index not in refused):
         by_reason.setdefault(refused.get(index, ""), {})[owners[index]] = None
     sentences = [
-        f"The GPU refuses {first_few(list(layers))} ({reason.strip(' .'):.200})."
+        f"The GPU does not support {first_few(list(layers))} ({reason.strip(' .'):.200})."
         if reason
-        else "The GPU runs only its longest unbroken run of supported ops, which also leaves out "
-        f"{first_few(list(layers))}."
+        else "The GPU runs only its longest contiguous sequence of supported ops, which also "
+        f"leaves out {first_few(list(layers))}."
         for reason, layers in by_reason.items()
     ]
     if not placement.is_certain:
@@ -77,7 +77,7 @@ def _fallback_warnings(placement: Placement, owners: Sequence[str]) -> Iterator[
     yield Notice(
         "cpu-fallback",
         " ".join(["A part of the model fell back to the CPU.", *sentences]),
-        "The Ran by column says where each layer ran. Rewrite the refused layers with other "
+        "The Ran by column says where each layer ran. Rewrite the unsupported layers with other "
         "operations.",
         layers=tuple(dict.fromkeys(owners[index] for index in on_cpu)),
     )

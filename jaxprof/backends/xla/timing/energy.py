@@ -47,7 +47,7 @@ def read_power(
             progress("Reading power", 0.0)
             idle_w = meter.watts_during(lambda: time.sleep(meter.lag_s / 10))
             if not (model_w := meter.watts_during(_repeating_step(whole, feed, calls))):
-                return PowerReading(missing=f"the counter of {meter.source} did not move")
+                return PowerReading(missing=f"the counter of {meter.source} did not advance")
             layers = _watts_by_layer(meter, alone, calls, progress) if alone else {}
             return PowerReading(Power(meter.source, idle_w, model_w), layers)
     except OSError as error:

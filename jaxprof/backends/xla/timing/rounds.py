@@ -341,10 +341,10 @@ class _Rounds:
             loss = "Tracing stopped early." if in_model else "There are no in-model times."
             notices.append(Notice("no-trace", f"{loss} {failure.cause}", failure.fix))
         if self._alone and (failure := self._alone.device_clock_failure):
-            message = "The times alone are by the host's clock, and include each launch and wait."
+            message = "The Alone times use the host's clock, and include each launch and wait."
             notices.append(Notice("host-clock", f"{message} {failure.cause}", failure.fix))
         elif self._alone and (lost := self._alone.layers_without_device_time()):
-            message = f"The time alone of {first_few(lost)} is unknown: the trace lost its events."
+            message = f"The Alone time of {first_few(lost)} is unknown: the trace lost its events."
             advice = "The profiler's buffers may be full: lower --runs."
             notices.append(Notice("lost-events-alone", message, advice, layers=tuple(lost)))
         return notices

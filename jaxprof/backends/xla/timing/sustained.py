@@ -61,7 +61,7 @@ def with_sustained_run(
     except (*COMPILE_ERRORS, JaxprofError) as error:
         cause = f"The sustained run failed on {device.label}: {first_line(error)}"
         failure = RunError(
-            cause, "What it had measured is kept. Check the device, and run it again."
+            cause, "The measurements so far are kept. Check the device, and run it again."
         )
         raise CutShort(log.added_to(case), failure) from error
 
