@@ -65,6 +65,7 @@ class Scores:
         self._cosines = np.zeros(3)  # their count, and the sums of 1 - cosine and of its square
         self._worst: tuple[float, int] | None = None
         self._changed: list[tuple[float, int]] = []  # a heap, by how sure the float model was
+        # Where the folders fit two numberings, the one with the higher accuracy is reported.
         self._tallies = {words: Counter[str]() for words in labels.numberings}
 
     def add(self, index: int, outputs: Sequence[Any], references: Sequence[Any] | None) -> None:

@@ -2,6 +2,7 @@
 
 A loop that is cut runs its first few iterations, and gives results of its usual shapes. A cond in
 it may take other branches later on, so each branch is weighted by its runs in a whole call.
+A while loop inside it is taken to run as long as it does in those first iterations.
 """
 
 import math
@@ -248,7 +249,10 @@ def _is_slight(cond: Op, iteration: Sequence[Op]) -> bool:
 
 
 def _schedule(counts: Sequence[int], kept: int) -> tuple[int, ...]:
-    """Shares out the iterations as a whole call does, with at least one for each branch taken."""
+    """Shares out the iterations as a whole call does, with at least one for each branch taken.
+
+    The predicate is overruled, so a branch may run on earlier data than it would in the job.
+    """
     spare = kept - sum(map(bool, counts))
     if spare < 0 or not any(counts):
         return ()

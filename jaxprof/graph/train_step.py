@@ -159,7 +159,11 @@ def _reached(ops: Sequence[Op], is_source: Callable[[Op], bool]) -> set[Value]:
 
 
 def _loss_of(body: Body) -> Iterator[Op]:
-    """What each differentiated function does after its model."""
+    """What each differentiated function does after its model.
+
+    A part of the loss that comes before the model, or lies outside the model's shard_map, is not
+    found, and keeps rows named after its operations.
+    """
     inside = (op for op in body.ops if not op.transformations.isdisjoint({"jvp", "transpose"}))
     for is_backward, ops in groupby(inside, key=lambda op: op.is_transposed):
         if not is_backward:

@@ -26,7 +26,7 @@ FEATURES = -1
 def read_plain_attention(equation: Equation, program: Program) -> PlainAttention | None:
     attention = attention_ending_in(equation, program)
     if not attention or len(attention.ends) > 1:
-        return None
+        return None  # In a step that takes its own gradient, the backward pass reads the scores.
     shape = attention.scores.outvars[0].aval.shape
     sources = {at: x for at, x in enumerate(matmul_axes(attention.scores)) if shape[at] > 1}
     batch = [at for at, x in sources.items() if None not in x]

@@ -93,7 +93,7 @@ def weights_in_loop(
         body, start = loop.params["body_jaxpr"], loop.params["cond_nconsts"]
         constant, stacked = list(places[start : start + loop.params["body_nconsts"]]), []
     else:
-        return []
+        return []  # Work is not taken out of a branch, a remat or a shard_map.
     body = getattr(body, "jaxpr", body)
     given = [at for at in places if isinstance(loop.invars[at], core.Var)]
     known = {at for at in given if is_weight(loop.invars[at])}

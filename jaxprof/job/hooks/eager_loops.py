@@ -1,6 +1,8 @@
 """A scan or a while loop outside any jit, as the call of a function. Uses JAX's privates.
 
 JAX runs such a loop as one operation. The user's body and carry are still in the frames above it.
+Under an eager `grad` or `vmap`, each pass is a function of its own, and its layers have only the
+names of `jax.named_scope` and of Linen's modules.
 """
 
 import inspect

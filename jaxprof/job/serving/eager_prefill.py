@@ -1,4 +1,8 @@
-"""A prefill outside any jit, as in Transformers' `generate`: a run of eager operations."""
+"""A prefill outside any jit, as in Transformers' `generate`: a run of eager operations.
+
+Operations are known by their compiles, so a prefill compiled before `record` began is not found.
+One that the script spreads over several lines is timed from the line of its first matmul.
+"""
 
 import weakref
 from collections.abc import Callable, Sequence

@@ -43,6 +43,7 @@ class ModelUse:
         return any(smaller) and 2 * sum(smaller) >= len(smaller)
 
     def is_prefill_of(self, decoding: "ModelUse") -> bool:
+        """False for an encoder whose results the decoder only reads, since they are not state."""
         feeds = any(own.fits_in(state) for state in decoding.state for own in self.results)
         return feeds and decoding.has_fewer_rows_than(flops_by_operand(self.products))
 

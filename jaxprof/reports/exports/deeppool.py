@@ -52,6 +52,7 @@ def _section(case: Case) -> Iterator[str]:
 
 
 def _timed_layers(case: Case) -> Iterator[tuple[Row, Timing]]:
+    """Each layer's time alone. With a backward pass, a line is the sum of both passes."""
     passes: dict[str, list[Row]] = {}
     for row in case.rows:
         if row.is_layer and row.alone.p99_ms and not _LEFT_OUT.fullmatch(row.kind):

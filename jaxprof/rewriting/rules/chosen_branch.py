@@ -129,7 +129,7 @@ def switch_index(equation: Equation, program: Program) -> Atom | None:
     # A switch clamps its index and a cond converts a boolean, so each example has a branch.
     maker = program.maker(which)
     if not maker or which.aval.ndim != 1 or which.aval.size < 2:
-        return None
+        return None  # An index under two vmaps has two axes, and is not matched.
     is_cond = maker.primitive.name == "convert_element_type" and maker.invars[0].aval.dtype == bool
     return which if is_cond or maker.primitive.name == "clamp" else None
 

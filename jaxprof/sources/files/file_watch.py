@@ -141,6 +141,7 @@ class FileWatch:
         """The files that the source or an argument names, which compiled code could open unseen."""
         project = project_of(self._model)
         named = [*project.data, *project.other_data, *argument_paths(self._model).values()]
+        # A log grows from run to run, which is no change to the model.
         return [file for file in named if file.suffix != ".log" and not _is_unwatched(file)]
 
     def _note_write(self, path: Path) -> None:

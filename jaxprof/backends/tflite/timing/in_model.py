@@ -124,6 +124,8 @@ class InModelOps:
         """An event has no start, but each begins when the one before it has ended."""
         profiles, timeline, reached_ns = self._readings.profiles, [], 0
         calls = [call for each in profiles for call in each.times_us]
+        # Events have no start times, so they are laid end to end. The profiler runs ops in the
+        # file's order; without it, TFLite may reorder them around an op that XNNPACK does not take.
         median_call = stats.median_item(calls, key=sum)
         for (owner, kernel), time_us in zip(self._attributed, median_call, strict=True):
             if time_us:

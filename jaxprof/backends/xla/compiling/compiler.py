@@ -101,6 +101,7 @@ def compile_all(
                 if device.platform == "gpu" and len(futures) == 1:
                     # The first job is the whole model. If a layer autotuned the same convolution
                     # meanwhile, XLA could keep that winner for all later versions of the model.
+                    # XLA's log line `Delay kernel timed out` is about the autotuner's own trials.
                     futures[job].result()
                 on_progress(len(futures) / len(first_alike) / 2)
             for done, future in enumerate(futures.values(), start=1):
