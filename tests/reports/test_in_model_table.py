@@ -158,7 +158,7 @@ def test_an_estimate_is_marked_in_every_format_and_its_kernel_keeps_its_own_time
     run = shared_run(fenced_ms=4.1)
     assert not {"fenced-differs", "shared-kernel"} & set(messages(run))
     for format in ("table", "md", "html"):
-        assert "2.00 ms^" in run.render(format) and "An estimate: one kernel" in run.render(format)
+        assert "2.00 ms^" in run.render(format) and "An estimate: several" in run.render(format)
     assert [r["in_model_estimated"] for r in records(run).values()][2:5] == ["", "true", ""]
     assert records(run, depth=1)["fire2"]["in_model_estimated"] == "true"
     assert '"in_model_estimated": true' in run.render("json")

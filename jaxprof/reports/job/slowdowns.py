@@ -75,7 +75,7 @@ def _describe_cause(found: Slowdown) -> str:
             "before."
         )
     if found.cause is Cause.SLOWER_CPU:
-        return "The likely cause is a slower CPU: a fixed reference workload also takes longer."
+        return "The likely cause is the machine: a fixed CPU workload also takes longer."
     if found.cause is Cause.ALL_ALIKE:
         return "The likely cause is the machine, since every part of the step slowed equally."
     if found.cause is Cause.LAYERS and found.layers and found.parts:
