@@ -78,7 +78,7 @@ class Diagnosis:
         return [self._rows[x] for x in labels if x in self._rows and x not in taken]
 
     def _time_of(self, rows: Iterable[Row]) -> float:
-        return sum(self._case.time_of(row) or 0 for row in rows)
+        return sum(fixable_ms(self._case, row) for row in rows)
 
     def _notable(self, stakes: Iterable[Stake[_Pattern]]) -> list[Stake[_Pattern]]:
         """All of the stakes, the slowest first, if they matter together."""
@@ -163,13 +163,18 @@ class Diagnosis:
         """The time in the model counts, since a layer may be slow only there, as in a loop."""
         peak_ms = 0.0
         for row in rows:
-            if time_ms := self._case.time_of(row):
+            if time_ms := fixable_ms(self._case, row):
                 timed = replace(row, alone=Timing(median_ms=time_ms), on_floor=None)
                 place = self._roofline.place_of(timed)
                 if place.share is None:
                     return None
                 peak_ms += time_ms if place.bound == LAUNCH else min(place.share, 1) * time_ms
         return peak_ms
+
+
+def fixable_ms(case: Case, row: Row) -> float:
+    """The row's time without its communication, which no rule changes."""
+    return (case.time_of(row) or 0) - (row.comm_exposed_ms or 0)
 
 
 def has_enough_samples(case: Case) -> bool:

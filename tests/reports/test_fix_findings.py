@@ -55,6 +55,12 @@ def fixes(run):
     return {each.label: each.fix for each in run.rows if each.fix}
 
 
+def test_a_layers_communication_is_not_put_down_to_its_matmul():
+    gathers = layer("up", 10.0, 0.01, comm_ms=7.0, comm_exposed_ms=7.0)
+    run = run_with([gathers, layer("head", 10.0)], site("matmul", SHIFTS, "up"))
+    assert any(x.startswith("The matmul takes 15% (3.00 ms), at 3% of the peak") for x in said(run))
+
+
 def test_layers_that_are_each_small_add_up_to_one_finding():
     names = [f"blocks/{number}/dw" for number in range(200)]
     rows = [*(layer(name, 0.4, 0.01) for name in names), layer("head", 20.0)]

@@ -148,6 +148,23 @@ def test_the_roofline_takes_one_devices_work_without_communication():
     assert down.flops_per_s == pytest.approx(1000 * 8 * 16 * 32 / rows["down"].compute_ms)
 
 
+def test_a_gathered_weight_is_in_the_memory_of_the_layer_that_needs_it():
+    def model(weights, x):
+        with jax.named_scope("first"):
+            x = jnp.tanh(x @ weights[0])
+        with jax.named_scope("gathers"):
+            return x @ weights[1]
+
+    small, large, batch = on(mesh_of(), P(), P("model"), P("model"))
+    given = [
+        jax.device_put(np.ones((16, 16), "f"), small),
+        jax.device_put(np.ones((16, 4096), "f"), large),
+    ]
+    x = jax.device_put(np.ones((64, 16), "f"), batch)
+    rows = {row.layer: row for row in jaxprof.summary(model, given, x, memory=True).rows}
+    assert rows["gathers"].at_peak["temporaries"] >= 16 * 4096 * 4 > rows["first"].at_peak_bytes
+
+
 def findings_of(model, *inputs, **options):
     case, _ = measured(model, *inputs, alone=False, **QUICK | options)
     # Times of so few calls would decide whether the finding is worth saying.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from jaxprof.analysis.fixes import Diagnosis, SlowKind, Stake
+from jaxprof.analysis.fixes import Diagnosis, SlowKind, Stake, fixable_ms
 from jaxprof.analysis.roofline import FAR_BELOW
 from jaxprof.errors import first_few, plural
 from jaxprof.reports import units
@@ -54,7 +54,7 @@ def _slow_kind(case: Case, kind: SlowKind) -> Finding:
 def _slowest_first(case: Case, kind: SlowKind) -> list[Row]:
     """A row may also hold work that is no part of the pattern, which does not count."""
     times = [
-        (min(case.time_of(row) or 0, stake.time_ms), row)
+        (min(fixable_ms(case, row), stake.time_ms), row)
         for stake in kind.stakes
         for row in stake.rows
     ]

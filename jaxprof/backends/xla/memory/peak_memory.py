@@ -114,6 +114,8 @@ class _BufferOwners:
             # What a fused kernel writes is the output of its last layer.
             if layers := credit.order or sorted(credit.serves, key=lambda layer: layer.label):
                 self._writers[place] = layers[-1]
+            elif credit.layer is not None:  # A collective has a layer, but no members.
+                self._writers[place] = credit.layer
             if credit.layer is None:
                 self._copies.add(place)
             for layer in credit.products:
