@@ -16,7 +16,7 @@ from jaxprof.sources.models_of_run import Models
 from jaxprof.sources.notation import LEAST_ERROR
 
 NAME = "tflite"
-INSTALL_EDGE = 'Run: pip install "jaxprof[edge]"'
+INSTALL_EDGE = 'With Python 3.11 to 3.14, run: pip install "jaxprof[edge]"'
 _HEEDED = frozenset(
     {
         "threads",

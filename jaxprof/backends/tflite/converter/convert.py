@@ -49,8 +49,8 @@ def convert(source: ConversionInput) -> tuple[Path, Conversion]:
     if not installed_version("litert-converter"):
         raise RequestError(
             "Converting to TFLite needs litert-converter, which is not installed.",
-            'Run: pip install "jaxprof[edge]". It has wheels for x86-64 Linux and ARM macOS; '
-            "elsewhere, give a .tflite file that `jaxprof convert` wrote on one of those.",
+            'Run: pip install "jaxprof[edge]". It has wheels for Python 3.11 to 3.14, on x86-64 '
+            "Linux and ARM macOS. Elsewhere, give a .tflite file that `jaxprof convert` wrote.",
         )
     if (size := sum(value.nbytes for value in source.weights)) > _MOST_BYTES:
         raise RequestError(
