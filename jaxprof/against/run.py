@@ -14,11 +14,12 @@ from jaxprof.comparing.evidence import FEWEST_PAIRS
 from jaxprof.comparing.gate import Gate
 from jaxprof.errors import JaxprofError, RequestError, first_few, plural
 from jaxprof.interrupts import postponing_interrupts
+from jaxprof.reports.comparison.sentences import gate_sentences
 from jaxprof.reports.terminal.messages import progress_bar, say
 from jaxprof.request import Request
-from jaxprof.results.profile import Profile
+from jaxprof.results.profile import GateResult, Profile
 from jaxprof.results.store import RunStore
-from jaxprof.runner.saving import save
+from jaxprof.runner.saving import save, save_again
 from jaxprof.sources.script_step import ScriptStep
 
 
@@ -49,7 +50,10 @@ def run_against(
 
     def keep(pair: Pair) -> None:
         if pair.why_long_turns and not any(each.why_long_turns for each in pairs):
-            note = f"{pair.why_long_turns}, so each side's turn is a whole process."
+            note = (
+                f"{pair.why_long_turns}, so the two versions run one after the other, instead of "
+                "alternating."
+            )
             say("note", note, "Drift then counts as noise, so a verdict may take more pairs.")
         pairs.append(pair)
 
@@ -67,7 +71,17 @@ def run_against(
     with postponing_interrupts():
         runs = pooled_runs(pairs, [revision.label, WORKING_TREE])
         runs = [save(store, run) for run in runs] if saves else runs
-    return _result(runs, len(pairs), goal, failure)
+    result = _result(runs, len(pairs), goal, failure)
+    gate_result = _gate_result(result.comparison)
+    save_again(store, replace(runs[1], baseline=runs[0].id, gate=gate_result))
+    return result
+
+
+def _gate_result(comparison: Comparison) -> GateResult | None:
+    if comparison.undecided:
+        return GateResult(None, [comparison.undecided])
+    sentences = gate_sentences(comparison)
+    return GateResult(not comparison.breaches, sentences) if sentences else None
 
 
 def _check(request: Request) -> None:
@@ -88,12 +102,12 @@ def _result(
     comparison = compare_runs(runs, goal.gate, view=goal.view)
     done = f"{plural(pairs, 'pair')} of processes"
     if pairs < goal.fewest_pairs:
-        why = f"Only {done} of the {goal.fewest_pairs} that are needed ended."
+        why = f"Only {done} finished, and a verdict needs {goal.fewest_pairs}."
     elif doubts := [f"{row.label} by {high - 1:.0%}" for row, high in unsettled(comparison)]:
         why = f"After {done}, these could be slower: {first_few(doubts)}."
     else:
         return Result(comparison, failure)
-    undecided = f"The gate cannot judge. {why}" if goal.gate.is_set else why
+    undecided = f"The gate has no verdict. {why}" if goal.gate.is_set else why
     if isinstance(failure, TimeIsUp) and pairs < goal.fewest_pairs:
         failure = RequestError(f"{undecided} {failure.cause}", failure.fix)
     elif isinstance(failure, TimeIsUp) or not failure:

@@ -18,8 +18,8 @@ _LONGEST_DISPATCH_MS = 1.0
 
 # What to do when the in-model rows do not add up to the model, by its cause.
 _ADVICE = {
-    "dispatch": "That is the cost of waking threads and of getting memory for the call. "
-    "It matters less at a larger --batch or --size.",
+    "dispatch": "That is the cost of waking threads and allocating memory for the call. It "
+    "matters less at a larger --batch or --size.",
     "overlap": "The first kernels run while the call is still returning. Raise --batch or --size.",
     "busy-device": "The calls probably waited for a busy device: close other programs.",
     "drift": "The machine's speed probably changed: close other programs, and raise --runs.",
@@ -54,7 +54,8 @@ def interval(case: Case) -> tuple[float, float] | None:
     error_ms = math.hypot(of_rows, of_model, *calls, case.tracing.untraced_error_ms)
     dof = min(rows.samples or 0, case.whole_model.samples or 0) - 1
     margin = stats.rough_t_quantile(dof) * error_ms / case.model_ms
-    return case.excess - margin, case.excess + margin
+    # The rows cannot add up to less than nothing.
+    return max(case.excess - margin, -1.0), case.excess + margin
 
 
 def difference_warnings(case: Case) -> Iterator[Notice]:

@@ -73,7 +73,10 @@ def compare(
         ),
     ] = False,
     alone: Annotated[
-        bool, typer.Option("--alone", metavar="", help="Compare the times alone.")
+        bool,
+        typer.Option(
+            "--alone", metavar="", help="Compare the Alone times: each layer timed by itself."
+        ),
     ] = False,
     sort: Annotated[
         ComparisonSortKey,
@@ -152,6 +155,9 @@ def report(
 
     output, store = Output(None, file, runs or ()), RunStore(logdir)
     view = table.as_view()
-    output.write(render_page([store.load(run) for run in runs or ["latest"]], view))
+    profiles = [store.load(run) for run in runs or ["latest"]]
+    if len(profiles) == 1:
+        profiles = store.with_baseline(profiles[0])
+    output.write(render_page(profiles, view))
     if str(file) != "-":
         say("wrote", str(file))

@@ -8,7 +8,7 @@ from jaxprof.comparing import evidence
 from jaxprof.comparing.matching import Matches
 from jaxprof.comparing.pairing import Side
 from jaxprof.comparing.work import CountChange, Measure, Work
-from jaxprof.results.profile import FORWARD, OVERHEAD_ROWS, Case, label_of
+from jaxprof.results.profile import FORWARD, WAITING_ROWS, Case, label_of
 
 ADDED, REMOVED, UNKNOWN = "added", "removed", "unknown"
 # SUM_ROW stands in for MODEL_ROW where a source does not give the whole model's time.
@@ -68,12 +68,23 @@ class Table:
         """Whether this later case and the baseline were measured by different tools."""
         return self.sides[0].case.tool != self.sides[at + 1].case.tool
 
+    def is_across_runtimes(self, at: int) -> bool:
+        """If so, a row that one side lacks need not have been added to the model, or removed."""
+        return self.is_foreign(at) or self.sides[0].case.runtime != self.sides[at + 1].case.runtime
+
+    def has_one_memory_measure(self, at: int) -> bool:
+        """False if the memory of this later case and the baseline's are different things."""
+        return len({self.sides[side].case.memory_measure for side in (0, at + 1)} - {None}) < 2
+
     def count_change(self, row: ComparedRow, at: int, measure: Measure) -> CountChange | None:
         """None if a count is unknown, or from another tool. A layer that a case lacks counts 0."""
         sides = row.work[0], row.work[at + 1]
         before, after = (getattr(work, measure) if work else 0 for work in sides)
-        is_known = before is not None and after is not None and not self.is_foreign(at)
-        return CountChange(before, after) if is_known else None
+        # A trace has its compiler's counts, for one device.
+        is_mixed = len({self.sides[side].case.is_imported_trace for side in (0, at + 1)}) > 1
+        if before is None or after is None or is_mixed or self.is_foreign(at):
+            return None
+        return CountChange(before, after)
 
     def lone_backward(self, at: int) -> Side | None:
         """This later case or the baseline, if it alone has a backward pass."""
@@ -99,15 +110,28 @@ def memory_changes(table: Table, at: int) -> list[tuple[ComparedRow, int]]:
     return sorted(changed, key=lambda pair: -abs(pair[1]))
 
 
+def is_clear(table: Table, row: ComparedRow, at: int) -> bool:
+    """Whether the row is clearly slower or faster, or takes time on only one side."""
+    change = row.changes[at]
+    if table.lone_backward(at) and row.direction != FORWARD:
+        return False  # A pass that one side did not measure is no change to a layer.
+    if change.verdict in (ADDED, REMOVED):
+        return bool(change.difference_ms)
+    return change.verdict in (evidence.SLOWER, evidence.FASTER)
+
+
 def leading_changes(table: Table, at: int) -> Iterator[ComparedRow]:
     """The rows whose change is real and matters, the largest first. `at` indexes their changes."""
+    model = table.model.changes[at]
 
-    def is_real(row: ComparedRow) -> bool:
-        if row.changes[at].verdict in (ADDED, REMOVED):
-            return row.layer not in OVERHEAD_ROWS
-        return row.changes[at].verdict in (evidence.SLOWER, evidence.FASTER)
+    def matters(row: ComparedRow) -> bool:
+        if row.layer not in WAITING_ROWS:
+            return row.changes[at].matters
+        # Waits differ from process to process, so they lead only if the model changed with them.
+        wait_ms, model_ms = row.changes[at].difference_ms or 0, model.difference_ms or 0
+        longest_ms = max(table.model.times_ms[side] or 0 for side in (0, at + 1))
+        is_notable = wait_ms * model_ms > 0 and abs(wait_ms) >= MATTERS * longest_ms
+        return is_notable and is_clear(table, table.model, at)
 
-    rows = [row for row in table.rows if row.changes[at].matters and is_real(row)]
-    if table.lone_backward(at):  # A pass that one side did not measure is no change to a layer.
-        rows = [row for row in rows if row.direction == FORWARD]
+    rows = [row for row in table.rows if matters(row) and is_clear(table, row, at)]
     yield from sorted(rows, key=lambda row: -abs(row.changes[at].difference_ms or 0))

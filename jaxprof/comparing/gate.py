@@ -80,7 +80,13 @@ class Gate:
     def growths(self, table: Table) -> Iterator[Breach]:
         if self.memory_above is not None:
             before, *sizes = (_memory_of(side, "--fail-memory-above") for side in table.sides)
-            for side, after in zip(table.sides[1:], sizes, strict=True):
+            for at, (side, after) in enumerate(zip(table.sides[1:], sizes, strict=True)):
+                if not table.has_one_memory_measure(at):
+                    raise RequestError(
+                        f"--fail-memory-above cannot compare {table.sides[0].case.memory_measure} "
+                        f"in A with {side.case.memory_measure} in {side.letter}.",
+                        "Compare two runs of one runtime, or give --max-memory.",
+                    )
                 if after > (1 + self.memory_above) * before:
                     yield Breach(side, before_bytes=before, after_bytes=after, table=table)
 

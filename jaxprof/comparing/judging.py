@@ -140,6 +140,8 @@ class Judge:
             found = net or evidence.judge(raw, tests, self.basis)
             if found.verdict == evidence.NOISY:
                 found = evidence.beyond_doubt(series, self.machine_ratio if pace else None) or found
+            if not pace:  # Nothing was corrected, so there is no second ratio.
+                found = replace(found, ratio=after / before)
         elif any(case.tool and not ms for case, ms in zip(self._cases, times, strict=True)):
             # Another tool rounded the time to zero.
             return TimeChange(evidence.NOISY, difference_ms=difference_ms, matters=matters)

@@ -31,7 +31,7 @@ _RANDOM_MARK, _HELD_OUT_MARK = "*", "†"
 _WIDE = Screen()
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     """A sentence of advice, and perhaps code below the sentence."""
 
     text: str
@@ -45,8 +45,8 @@ def render_tuning(result: Tuning, format: str, top: int | None, screen: Screen =
         return _json(result)
     shown = result.candidates[:top]
     if format == "csv":
-        return records_csv(COLUMNS, (_record(each, each is result.best) for each in shown))
-    sheet, blocks = _sheet(result, shown), list(_advice(result))
+        return candidates_csv(result, shown)
+    sheet, blocks = candidates_sheet(result, shown), list(advice(result))
     if format == "table":
         return render_terminal(sheet, screen) + "".join(_in_terminal(x, screen) for x in blocks)
     if format == "md":
@@ -54,6 +54,12 @@ def render_tuning(result: Tuning, format: str, top: int | None, screen: Screen =
     if format == "html":
         return render_html(sheet, ()) + "".join(map(_in_html, blocks))
     raise RequestError(f"Unknown format '{format}'.", "Choose table, csv, json, md or html.")
+
+
+def candidates_csv(result: Tuning, shown: Sequence[Candidate]) -> str:
+    # In a saved search, the best is a copy, and alone has its module.
+    best = result.best and result.best.without_module
+    return records_csv(COLUMNS, (_record(x, x.without_module == best) for x in shown))
 
 
 def _json(result: Tuning) -> str:
@@ -105,7 +111,7 @@ def _record(each: Candidate, is_best: bool) -> dict[str, object]:
     }
 
 
-def _sheet(result: Tuning, shown: Sequence[Candidate]) -> Sheet:
+def candidates_sheet(result: Tuning, shown: Sequence[Candidate]) -> Sheet:
     def cells(texts: Iterator[str]) -> list[str]:
         """A candidate that was rejected or skipped shows a dash in place of an unknown figure."""
         pairs = zip(shown, texts, strict=True)
@@ -224,7 +230,7 @@ def _totals(result: Tuning) -> Iterator[tuple[str, str]]:
         original += ", which does not fit"
     yield "Original", original + file_size(result.original_file_bytes)
     if best := result.best:
-        afresh = ", measured afresh" if best.speedup else ""
+        afresh = ", measured again" if best.speedup else ""
         figures = facts(best.time_ms, best.memory_bytes, best.error, best.compile_ms)
         yield "Best", figures + file_size(best.file_bytes) + afresh
         if best.verdict == FASTER and best.gains_ms:
@@ -260,7 +266,7 @@ def _notes(result: Tuning) -> Iterator[str]:
         fix = f"pass {' and '.join(flags[name] for name in result.random)}"
         fix = "give the script real ones" if _is_of_a_script(result) else fix
         yield (
-            f"{_RANDOM_MARK} From made-up {' and '.join(result.random)}, so your own errors may "
+            f"{_RANDOM_MARK} From synthetic {' and '.join(result.random)}, so your own errors may "
             f"be larger. To measure those, {fix}."
         )
     yield from (f"Not tried, {reason}." for reason in result.not_tried)
@@ -269,7 +275,9 @@ def _notes(result: Tuning) -> Iterator[str]:
 def _data_notes(result: Tuning) -> Iterator[str]:
     judged = [each.quality for each in result.candidates if each.quality]
     if searched := [each for each in judged if not each.is_held_out]:
-        text = f"Candidates were judged on {searched[0].examples:,} examples of {searched[0].data}"
+        text = (
+            f"Candidates were evaluated on {searched[0].examples:,} examples of {searched[0].data}"
+        )
         if calibrated := max(each.calibrated for each in searched):
             text += f", and int8 was also calibrated on {calibrated:,} of those"
         yield f"{text}. The CSV has each agreement's interval."
@@ -277,12 +285,12 @@ def _data_notes(result: Tuning) -> Iterator[str]:
         yield f"{_HELD_OUT_MARK} On the held-out examples."
     if result.best and any(_is_held_out(each) and each.reason for each in result.candidates):
         yield (
-            "Another file failed on the held-out examples first, so the best's interval is a "
-            "little hopeful."
+            "Another file failed on the held-out examples first, so the best's interval is "
+            "slightly optimistic."
         )
 
 
-def _agreement_blocks(result: Tuning) -> Iterator[_Block]:
+def _agreement_blocks(result: Tuning) -> Iterator[Block]:
     least, quality = result.min_agreement, result.quality
     if least and result.meets_limits and quality and quality.is_held_out and quality.agreement:
         who = "It" if result.best else "The original"
@@ -293,13 +301,13 @@ def _agreement_blocks(result: Tuning) -> Iterator[_Block]:
         )
         if quality.agreement.low < least:
             text += (
-                f" That interval reaches below {100 * least:g}%. To be surer, give more examples "
-                "or a higher limit."
+                f" That interval reaches below {100 * least:g}%. For more confidence, give more "
+                "examples or a higher limit."
             )
-        yield _Block(text)
+        yield Block(text)
     if result.model_file:
         which = "the file that was measured" if result.best else "the original, converted"
-        yield _Block(f"Wrote {result.model_file}, which is {which}.")
+        yield Block(f"Wrote {result.model_file}, which is {which}.")
 
 
 def verdict_of(result: Tuning) -> str:
@@ -345,65 +353,67 @@ def _why_inconclusive(result: Tuning) -> str:
     return "no change could be tried on this model, however much time it is given."
 
 
-def _advice(result: Tuning) -> Iterator[_Block]:
-    yield _Block(verdict_of(result))
+def advice(result: Tuning) -> Iterator[Block]:
+    yield Block(verdict_of(result))
     yield from _agreement_blocks(result)
     if not (chosen := result.best or result.nearest):
         return
     if result.best and result.inconclusive and not result.partial:
-        yield _Block(f"A better change may have been missed: {_why_inconclusive(result)}")
+        yield Block(f"A better change may have been missed: {_why_inconclusive(result)}")
     elif result.inconclusive and not result.best:
-        yield _Block(f"The nearest is: {chosen.change}, but {chosen.reason}.")
-    yield from map(_Block, (chosen.why or "").splitlines())
+        yield Block(f"The nearest is: {chosen.change}, but {chosen.reason}.")
+    yield from map(Block, (chosen.why or "").splitlines())
     if chosen.patch:
         yield from _patch_blocks(chosen)
     if result.module_file:
         yield from _module_blocks(result, result.module_file, chosen)
     elif chosen.lines and result.original.cases[0].method.is_jaxs_own:
-        yield _Block("Paste this where you call the model:", "python", chosen.lines)
+        yield Block("Paste this where you call the model:", "python", chosen.lines)
     elif chosen.lines:  # A model for another runtime is converted and measured by commands.
-        yield _Block("To make it again, run:" if result.model_file else "Run:", "sh", chosen.lines)
+        yield Block("To make it again, run:" if result.model_file else "Run:", "sh", chosen.lines)
     yield from _edit_in_place_of_rules(result)
     if result.tuned and result.tuned.id:
         command = f"jaxprof compare {result.original.id} {result.tuned.id}\n"
-        yield _Block("Both are saved as runs. To see them layer by layer:", "sh", command)
+        yield Block("Both are saved as runs. To see them layer by layer:", "sh", command)
 
 
-def _module_blocks(result: Tuning, file: str, best: Candidate) -> Iterator[_Block]:
+def _module_blocks(result: Tuning, file: str, best: Candidate) -> Iterator[Block]:
     if result.is_emitted:
         holds = "the rest of the change" if best.patch else "the code that was measured"
-        yield _Block(
-            f"{file} has {holds}, and needs no jaxprof. Use it so:", "python", best.module_lines
+        yield Block(
+            f"{file} has {holds}, and needs no jaxprof. Use it like this:",
+            "python",
+            best.module_lines,
         )
         return
     text = "The code that was measured is a module that needs no jaxprof. Copy it beside your own:"
-    yield _Block(text, "sh", f"cp -i {shlex.quote(file)} .\n")
-    yield _Block("Paste this where you call the model:", "python", best.module_lines)
+    yield Block(text, "sh", f"cp -i {shlex.quote(file)} .\n")
+    yield Block("Paste this where you call the model:", "python", best.module_lines)
 
 
-def _edit_in_place_of_rules(result: Tuning) -> Iterator[_Block]:
+def _edit_in_place_of_rules(result: Tuning) -> Iterator[Block]:
     """A user may prefer a small edit of their own code to a module, even for a smaller gain."""
     if not (result.best and result.best.rules) or result.best.patch:
         return
     edits = (x for x in result.candidates if x.patch and not x.rules and x.verdict == FASTER)
     if edit := next(edits, None):
         speed = f"{units.ratio(edit.speedup)} times as fast"
-        yield _Block(f"Or, in place of the module: {edit.change}. The model is then {speed}.")
+        yield Block(f"Or, in place of the module: {edit.change}. The model is then {speed}.")
         yield from _patch_blocks(edit)
         if edit.lines:
-            yield _Block(
+            yield Block(
                 "With that edit, paste this where you call the model:", "python", edit.lines
             )
 
 
-def _patch_blocks(chosen: Candidate) -> Iterator[_Block]:
+def _patch_blocks(chosen: Candidate) -> Iterator[Block]:
     where = "" if chosen.patch_folder == "." else f" in {chosen.patch_folder}"
-    shown = _printable_code(chosen.patch)
+    shown = printable_code(chosen.patch)
     text = f"Edit these lines, or give them to `git apply` or `patch -p1`{where}:"
-    yield _Block(text, "diff", shown)
+    yield Block(text, "diff", shown)
     if shown != chosen.patch or re.search("[\r\f\ufeff]", shown):
         text = "A copy would lose the file's line endings or encoding. This applies the exact diff:"
-        yield _Block(text, "sh", _patch_command(chosen))
+        yield Block(text, "sh", _patch_command(chosen))
 
 
 def _patch_command(chosen: Candidate) -> str:
@@ -419,21 +429,21 @@ def _patch_command(chosen: Candidate) -> str:
     return f"printf '%b\\n' \\\n{quoted}  | patch -p1{folder}\n"
 
 
-def _in_terminal(block: _Block, screen: Screen) -> str:
+def _in_terminal(block: Block, screen: Screen) -> str:
     """Code is never wrapped or indented, so that it can be pasted."""
     lines = replace(screen, colour=False).wrap(printable(block.text), "  ")
     if block.code:
-        lines += ["", _printable_code(block.code).removesuffix("\n")]
+        lines += ["", printable_code(block.code).removesuffix("\n")]
     return "".join(f"{line}\n" for line in ["", *lines])
 
 
-def _printable_code(code: str) -> str:
+def printable_code(code: str) -> str:
     """Spells out control characters, except line ends, tabs, form feeds and byte-order marks."""
     parts = re.split("(\r?\n|[\t\f\ufeff])", code)
     return "".join(part if at % 2 else printable(part) for at, part in enumerate(parts))
 
 
-def _in_markdown(block: _Block) -> str:
+def _in_markdown(block: Block) -> str:
     text = f"\n{markdown_text(block.text)}\n"
     if block.code:
         fence = "`" * max(3, block.code.count("`") + 1)
@@ -441,7 +451,7 @@ def _in_markdown(block: _Block) -> str:
     return text
 
 
-def _in_html(block: _Block) -> str:
+def _in_html(block: Block) -> str:
     text = f"<p>{html.escape(block.text)}</p>"
     if block.code:
         text += f"<pre>{html.escape(block.code)}</pre>\n"

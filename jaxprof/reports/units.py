@@ -98,3 +98,8 @@ def shapes(all_shapes: Sequence[Sequence[int]]) -> str:
 
 def share_of_peak(share: float) -> str:
     return f"{share:.0%}" if share >= 0.01 else "under 1%"
+
+
+def at_least(figure: str, is_complete: bool) -> str:
+    """A sum that lacks some of its parts is a lower limit."""
+    return figure if is_complete else f"at least {figure}"

@@ -228,6 +228,12 @@ def power_by_time(otherwise: Rule) -> Rule:
     return rule
 
 
+def flops_if_incomplete(rows: Rows, name: str) -> int | None:
+    if all(row.flops is not None for row in rows):
+        return None
+    return sum(row.flops or row.least_flops or 0 for row in rows) or None
+
+
 def dtypes_of_kernels(rows: Rows, name: str) -> Any:
     dtypes = dict.fromkeys(row.compute_dtype for row in timed_rows(rows) if row.compute_dtype)
     return "+".join(dtypes) or COMMON(rows_with_flops(rows), name)

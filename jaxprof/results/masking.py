@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
@@ -20,6 +20,8 @@ from jaxprof.results.job import (
 from jaxprof.results.largest import Largest
 from jaxprof.results.patterns import MappedSwitch, Patterns, Promotion, SavingScan
 from jaxprof.results.profile import Case, Profile
+from jaxprof.results.quality import Quality
+from jaxprof.results.search import Candidate, SearchResult
 from jaxprof.results.secrets import MASK
 
 _Mask = Callable[[str], str]
@@ -32,6 +34,12 @@ _LITERAL_OR_COMMENT = re.compile(
     r"""(?P<prefix>\b[rbfuRBFU]{1,2})?(?P<quote>"{3}|'{3}|["'])"""
     r"""(?P<body>(?:\\.|\\$|(?!(?P=quote))[^\\])*)(?P<end>(?P=quote))?|\#.*"""
 )
+_NUMBER_WITH_A_NAME = re.compile(r"(\w+)(\s*=\s*)(\d+)\b")
+# As in `token="`, `token: str = "`, `"token": "`, `env["TOKEN"] = "` and `get("TOKEN", "`.
+_NAME_BEFORE_A_VALUE = re.compile(
+    r"""(?P<name>[\w-]+)(?:(?:\s*:\s*\w+)?\s*==?|["']\]?\s*[=:]|(?<=[A-Z])["'],)\s*$"""
+)
+_LONGEST_NAME = 200
 # A static value is saved as its `repr`, or else as a description that starts in one of these ways.
 _DESCRIPTIONS = ("a ", "the function ")
 _PLAIN_LITERAL = re.compile(r"\W{0,3}|(b?float|u?int|complex)\d+|bool|[fiu][1248]?|[rwa]b?")
@@ -70,6 +78,7 @@ def mask_profile(profile: Profile, keeps_paths_of_request: bool = False) -> Prof
         job=[_mask_job(part, mask, without_home) for part in profile.job],
         plan=plan,
         largest=_mask_largest(profile.largest, mask) if profile.largest else None,
+        search=profile.search and _mask_search(profile.search, mask_sentence, known),
     )
 
 
@@ -94,11 +103,79 @@ def _mask_largest(found: Largest, mask: _Mask) -> Largest:
     return replace(found, tried=tried, reason=reason, chip=chip)
 
 
-def _home_remover() -> _Mask:
+def _mask_search(found: SearchResult, mask: _Mask, known: set[str]) -> SearchResult:
+    hide_home = _home_remover(MASK)  # In quotes, ~ would be a wrong path that looks right.
+
+    def mask_error(text: str) -> str:  # It may quote an exception of the user's code.
+        return mask(secrets.mask_text(text))
+
+    def mask_path(path: str) -> str:  # for a command to paste
+        return mask(hide_home(path))
+
+    def mask_python(code: str) -> str:
+        return hide_home(mask_code(code, known))
+
+    def mask_quality(quality: Quality | None) -> Quality | None:
+        return quality and replace(quality, data=mask(quality.data))
+
+    def mask_candidate(each: Candidate) -> Candidate:
+        is_command = each.lines.startswith("jaxprof ")
+        return replace(
+            each,
+            change=mask(each.change),
+            parts=list(map(mask, each.parts)),
+            reason=_mask_if_known(each.reason, mask_error),
+            why=_mask_if_known(each.why, mask),
+            patch=mask_python(each.patch),
+            patch_folder=mask_path(each.patch_folder),
+            lines=mask_error(each.lines) if is_command else mask_python(each.lines),
+            module=mask_python(each.module),
+            module_lines=mask_python(each.module_lines),
+            quality=mask_quality(each.quality),
+        )
+
+    return replace(
+        found,
+        candidates=list(map(mask_candidate, found.candidates)),
+        best=found.best and mask_candidate(found.best),
+        nearest=found.nearest and mask_candidate(found.nearest),
+        not_tried=list(map(mask_error, found.not_tried)),
+        failure=_mask_if_known(found.failure, mask_error),
+        unchecked=_mask_if_known(found.unchecked, mask),
+        lost_jobs_fix=_mask_if_known(found.lost_jobs_fix, mask),
+        module_file=_mask_if_known(found.module_file, mask_path),
+        model_file=_mask_if_known(found.model_file, mask),
+        emit_failure=_mask_if_known(found.emit_failure, mask),
+        original_quality=mask_quality(found.original_quality),
+    )
+
+
+def mask_code(code: str, known: Iterable[str] = ()) -> str:
+    """For Python or a diff that is to be pasted, in which only a secret may change.
+
+    In code, `key = split(rng)` names no secret, so a name counts only before a string or a number.
+    """
+
+    def mask_literal(found: re.Match[str]) -> str:
+        if not found["quote"]:
+            return secrets.mask_text(found[0])
+        named = _NAME_BEFORE_A_VALUE.search(found.string[: found.start()][-_LONGEST_NAME:])
+        is_named = named and secrets.is_secret_value(named["name"], found["body"])
+        body = MASK if is_named else secrets.mask_text(found["body"])
+        return f"{found['prefix'] or ''}{found['quote']}{body}{found['end'] or ''}"
+
+    def mask_line(line: str) -> str:
+        line = _LITERAL_OR_COMMENT.sub(mask_literal, line)
+        return secrets.mask_tokens(_NUMBER_WITH_A_NAME.sub(_mask_number, line))
+
+    return "\n".join(map(mask_line, secrets.mask_urls(code, known).split("\n")))
+
+
+def _home_remover(in_its_place: str = "~") -> _Mask:
     own = os.path.expanduser("~").rstrip(os.sep)  # noqa: PTH111  pathlib raises if there is none.
     homes = [re.escape(own), _USUAL_HOMES] if own.startswith(os.sep) else [_USUAL_HOMES]
     pattern = re.compile(rf"(?:(?<![\w.~/-])|(?<=file://))(?:{'|'.join(homes)})(?![\w-]|\.\w)")
-    return lambda text: pattern.sub("~", text)
+    return lambda text: pattern.sub(in_its_place, text)
 
 
 def _mask_values(values: Mapping[str, str], mask: _Mask) -> dict[str, str]:
@@ -237,7 +314,7 @@ def mask_source_line(line: str) -> str:
     if line.count('"""') % 2 or line.count("'''") % 2:  # Either side may be the string.
         return MASK
     code = _LITERAL_OR_COMMENT.sub(mask_literal, line)
-    return re.sub(r"(\w+)(\s*=\s*)(\d+)\b", _mask_number, code)
+    return _NUMBER_WITH_A_NAME.sub(_mask_number, code)
 
 
 def _mask_number(assignment: re.Match[str]) -> str:

@@ -15,6 +15,7 @@ from jaxprof.results.method import Method
 from jaxprof.results.patterns import Patterns
 from jaxprof.results.quality import Quality
 from jaxprof.results.resources import Board, Chip, Deployment, DeviceMemory, Memory, Peaks, Power
+from jaxprof.results.search import SearchResult
 from jaxprof.results.sustained import Sustained
 from jaxprof.results.timing import Timing
 from jaxprof.results.warning_codes import WarningCode
@@ -185,6 +186,7 @@ class Row:
     lower_bound_ms: float | None = None  # on the case's `chip`
     source: str | None = None  # FILE:LINE in the user's code
     fix: str | None = None  # the name of the rule that may speed the row up
+    least_flops: int | None = None  # of a block with no `flops`: those of its layers that have some
 
     @property
     def is_layer(self) -> bool:
@@ -390,6 +392,15 @@ class Case:
         return self.memory.total if self.memory else self.peak_memory_bytes
 
     @property
+    def memory_measure(self) -> str | None:
+        """What `memory_bytes` is. Figures of two measures cannot be compared."""
+        if self.memory_bytes is None:
+            return None
+        if self.memory:
+            return f"{self.method.runtime_name}'s buffers"
+        return f"{self.tool}'s peak" if self.tool else "the process's peak"
+
+    @property
     def energy_mj(self) -> float | None:
         """The energy of one call of the whole model, with the idle draw."""
         watts = self.power.model_w if self.power else None
@@ -500,6 +511,14 @@ class Plan:
         return [(self.titles.get(key, key), reason) for key, reason in self.failed.items()]
 
 
+@dataclass(frozen=True)
+class GateResult:
+    """What `layers --against` made of a run and its baseline."""
+
+    passed: bool | None  # None if it could not judge
+    sentences: list[str]
+
+
 @dataclass(frozen=True, repr=False)
 class Profile(rendering.Renderable):
     """One run. It prints as its table, and renders as one in a notebook."""
@@ -517,6 +536,9 @@ class Profile(rendering.Renderable):
     job: list[JobPart] = field(default_factory=list)  # one for each process of a whole job
     plan: Plan | None = None
     largest: Largest | None = None  # the search that chose its one case
+    baseline: str | None = None  # the ID of the run that `tune` or --against measured it against
+    search: SearchResult | None = None  # of the `tune` that ended with this run
+    gate: GateResult | None = None
 
     @property
     def rows(self) -> list[Row]:

@@ -154,6 +154,7 @@ ROW_FIELDS = {
     "lower_bound_ms": RowField(parts=SUM, block=SUM, csv=Cell.NUMBER),
     "source": RowField(parts=HEAVIEST, block=COMMON, csv=Cell.TEXT),
     "fix": RowField(parts=HEAVIEST, block=rules.of_slowest_that_has_one, csv=Cell.TEXT),
+    "least_flops": RowField(parts=DEFAULT, block=rules.flops_if_incomplete, csv=None),
 }
 
 PARTS = {name: field.parts for name, field in ROW_FIELDS.items()}

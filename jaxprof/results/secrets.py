@@ -8,6 +8,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 
 MASK = "***"
 
@@ -70,6 +71,7 @@ _SHORTEST_RANDOM, _SHORTEST_MEAN_RUN, _MOST_NUMBERS_IN_A_NAME = 16, 9, 3
 _PASSWORD_LIKE = re.compile(r"(?=.*[A-Za-z])(?=.+[!$^#&]\w|.*\w!)[^\s/'\"]{6,}")
 
 
+@lru_cache(maxsize=1024)  # Each run that is listed asks about every variable of the environment.
 def is_secret_name(name: str) -> bool:
     """Whether an option, a variable or an attribute of this name holds a secret."""
     words = [word.lower() for word in _PARTS_OF_A_WORD.findall(name) if not word.isdigit()]
@@ -96,7 +98,11 @@ def is_secret_value(name: str, value: str) -> bool:
 
 def mask_text(text: str, known: Iterable[str] = ()) -> str:
     """`known` are secrets that were found elsewhere, and are masked wherever they stand."""
-    text = _mask_named_values(mask_urls(text, known))
+    return mask_tokens(_mask_named_values(mask_urls(text, known)))
+
+
+def mask_tokens(text: str) -> str:
+    """Masks what has the form of a known token, or looks random, whatever its name."""
     return _LONG_WORD.sub(_mask_if_random, _KNOWN_FORMS.sub(MASK, text))
 
 
@@ -139,7 +145,8 @@ def _secrets_in(words: Sequence[str]) -> Iterator[str]:
 
 def secrets_in_environment() -> set[str]:
     """The values of this process's variables that are named like secrets, but for paths."""
-    named = (value for name, value in os.environ.items() if is_secret_value(name, value))
+    names = filter(is_secret_name, os.environ)
+    named = (os.environ[name] for name in names if is_secret_value(name, os.environ[name]))
     return _long_enough(value for value in named if not value.startswith(os.sep))
 
 

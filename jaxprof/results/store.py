@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -13,6 +13,7 @@ from jaxprof.errors import RequestError, RunError, did_you_mean
 from jaxprof.results import published
 from jaxprof.results.case_selection import select_cases
 from jaxprof.results.file_format.json_file import read_json, to_json
+from jaxprof.results.file_format.outlines import read_outline
 from jaxprof.results.masking import mask_profile
 from jaxprof.results.profile import Profile
 from jaxprof.results.user_input import exists, expand_user
@@ -40,12 +41,12 @@ def id_for_now() -> str:
     return f"{now:%Y%m%d-%H%M%S}-{now.microsecond * 0x10000 // 1_000_000:04x}"
 
 
-def _read_folder(folder: Path) -> Profile:
+def _read_folder(folder: Path, read: Callable[[Path], Profile] = read_json) -> Profile:
     """The parts that a job's processes saved are newer than the run that one of them joined."""
-    parts = [read_json(file) for file in sorted(folder.glob(_PART_FILE.format("*")))]
+    parts = [read(file) for file in sorted(folder.glob(_PART_FILE.format("*")))]
     if parts and all(part.job for part in parts):
         return join_parts([_with_its_end(folder, part) for part in parts])
-    return _with_its_end(folder, read_json(folder / RUN_FILE))
+    return _with_its_end(folder, read(folder / RUN_FILE))
 
 
 def _with_its_end(folder: Path, profile: Profile) -> Profile:
@@ -153,6 +154,10 @@ class RunStore:
     def read(self, run_id: str) -> Profile:
         return mask_profile(self.read_as_saved(run_id))
 
+    def read_outline(self, run_id: str) -> Profile:
+        """Only what a list of runs shows, which is far quicker to read."""
+        return mask_profile(_read_folder(self._runs / run_id, read_outline))
+
     def read_as_saved(self, run_id: str) -> Profile:
         """For --resume, which needs the command's real paths. The result is not fit to show."""
         return _read_folder(self._runs / run_id)
@@ -166,6 +171,13 @@ class RunStore:
         if at and name and "/" not in choice.replace("://", "") and not exists(run):
             return select_cases(self._load(name), choice)
         return self._load(run)
+
+    def with_baseline(self, run: Profile) -> list[Profile]:
+        """The run, after the one that it was measured against if that is in this folder."""
+        if run.baseline and run.baseline in self.ids():
+            with suppress(RequestError):  # The run is worth showing even if the other is damaged.
+                return [self.read(run.baseline), run]
+        return [run]
 
     def _load(self, run: str) -> Profile:
         if run.startswith(published.PREFIX):

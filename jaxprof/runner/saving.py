@@ -4,9 +4,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from jaxprof.analysis.shown_cases import average_devices
+from jaxprof.errors import JaxprofError
 from jaxprof.reports.exports.job_tracks import job_tracks
 from jaxprof.reports.exports.tracks import tracks_of
 from jaxprof.reports.exports.xplane import xplane, xplane_name
+from jaxprof.reports.terminal.messages import say
+from jaxprof.results.file_format.json_file import from_json, to_json
 from jaxprof.results.masking import mask_profile
 from jaxprof.results.profile import Case, Profile
 from jaxprof.results.store import RunStore
@@ -28,6 +31,18 @@ def save(
         record.save(str(saved.id))
     store.save(saved)
     return saved
+
+
+def save_again(store: RunStore, profile: Profile) -> None:
+    """Adds what was learnt after a run was saved. If that fails, the run stays as it was."""
+    if not profile.id:
+        return
+    try:
+        from_json(to_json(profile), "the result")  # A figure past the limits would spoil the run.
+        store.save(profile)
+    except (JaxprofError, ValueError) as error:
+        cause = error.cause if isinstance(error, JaxprofError) else f"{error}."
+        say("warning", f"`jaxprof report` will lack this result. {cause}")
 
 
 def add_traces(

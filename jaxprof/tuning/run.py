@@ -17,7 +17,7 @@ from jaxprof.results.tuning import Tuning
 from jaxprof.results.user_input import expand_user
 from jaxprof.runner.new_run import as_requested
 from jaxprof.runner.plan import plan
-from jaxprof.runner.saving import save
+from jaxprof.runner.saving import save, save_again
 from jaxprof.tuning.model_file import with_model_file
 from jaxprof.tuning.module_file import check_module_file, with_module_file
 from jaxprof.tuning.options import Limits
@@ -59,7 +59,9 @@ def tune(
     with postponing_interrupts():
         original = finish(result.original)
         result = replace(result, original=original, tuned=result.tuned and finish(result.tuned))
-        return with_model_file(with_module_file(result, emit, store), emit, store)
+        result = with_model_file(with_module_file(result, emit, store), emit, store)
+        save_again(store, result.last_run())
+        return result
 
 
 def _check_agreement(spec: CaseSpec, limits: Limits) -> None:
@@ -68,7 +70,7 @@ def _check_agreement(spec: CaseSpec, limits: Limits) -> None:
         raise RequestError(cause, "Give the JAX model that the file was made from.")
     if limits.min_agreement and not spec.edge.data:
         fix = "Give --data, with --device tflite or --device ssh://host."
-        raise RequestError("--min-agreement needs examples to judge on.", fix)
+        raise RequestError("--min-agreement needs examples to evaluate on.", fix)
 
 
 def _check_emit(spec: CaseSpec, file: Path) -> None:

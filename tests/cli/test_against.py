@@ -87,6 +87,9 @@ def test_the_guides_command_fails_a_slower_change_in_a_shallow_clone(repository,
     assert contents() == before and not list((repository / "temporary").iterdir())
     base, new = (jaxprof.load(name).cases[0] for name in ("previous", "latest"))
     assert (base.rows[0].flops, new.rows[0].flops) == (2 * 64 * 256 * 64, 2 * 64 * 256 * 512)
+    last = jaxprof.load()
+    assert last.baseline == jaxprof.load("previous").id and last.gate.passed is False
+    assert any("product is slower in B" in each for each in last.gate.sentences)
     assert base.whole_model.processes == new.whole_model.processes >= 3
     assert "The two sides took turns" in words(jaxprof.compare("previous", "latest").render())
 

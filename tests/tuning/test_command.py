@@ -64,6 +64,9 @@ def test_a_memory_limit_saves_both_runs_and_one_that_nothing_meets_exits_with_1(
     compared = jaxprof(*shlex.split(done.out.splitlines()[-1])[1:])
     assert "Memory, A to B:" in compared.out and "Differs: tuned" in compared.out
     assert "FLOPs that are recomputed" in jaxprof("show").out
+    page = jaxprof("report", "-o", "-").out
+    assert "+    return lax.scan(jax.checkpoint(layer), x" in page
+    assert '"isBeforeAndAfter":true' in page
     done = jaxprof("tune", "users_net.py:step", *QUICKLY, "--max-memory=1kB")
     assert done.code == 1 and "The nearest is: recompute the body" in done.out
     assert Path("users_net.py").read_text() == FUNCTIONS

@@ -42,9 +42,8 @@ def diff_for(file):
 
 def result_with(patch, folder):
     best = Candidate("wrap", "test", FASTER, speedup=2.0, patch=patch, patch_folder=folder)
-    return Tuning(
-        small_run(), [best], best, None, None, True, 1.0, 0.0, 1, 0.1, None, False, [], [], False
-    )
+    figures = [best], best, None, True, 1.0, 0.0, 1, 0.1, None, False, [], [], False
+    return Tuning(*figures, original=small_run(), tuned=None)
 
 
 def apply(tool, patch, folder="."):

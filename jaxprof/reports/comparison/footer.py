@@ -46,8 +46,15 @@ def totals(table: Table) -> Iterator[tuple[str, str]]:
     yield "Sum of all rows", each_side(all_rows)
     if shared and any(any(row.times_ms) for row in rows if None in row.times_ms):
         yield "Sum of shared rows", each_side(sums(shared))
-    if any(table.model.memory_bytes):
-        yield "Memory", each_side(list(map(units.byte_count, table.model.memory_bytes)))
+    measures = dict.fromkeys(filter(None, (side.case.memory_measure for side in table.sides)))
+    for measure in measures:
+        sizes = [
+            units.byte_count(side.case.memory_bytes)
+            if side.case.memory_measure in (measure, None)
+            else "-"
+            for side in table.sides
+        ]
+        yield f"Memory, {measure}" if len(measures) > 1 else "Memory", each_side(sizes)
     kinds = [peak_bytes_by_kind(side.case) for side in table.sides]
     if all(kinds):
         for kind in Held:
@@ -84,7 +91,7 @@ def _unmatched(table: Table, at: int) -> Iterator[tuple[str, str]]:
             _layers_not_in(removed, added, separator),
         )
     labels = f"Added in {side.letter}", f"Removed in {side.letter}"
-    if table.is_foreign(at):
+    if table.is_across_runtimes(at):
         unlike = f", not {side.letter}" if len(table.matches) > 1 else ""
         labels = f"Only in {side.letter}", f"Only in A{unlike}"
     for label, names in zip(labels, (added, removed), strict=True):
@@ -117,6 +124,9 @@ def notes(table: Table, shown: Sequence[ComparedRow]) -> Iterator[str]:
         ):
             why = _lack_of_shapes([table.sides[0], side]) or "so do the shapes"
             yield f"No layer of {letter} could be matched: the names differ, and {why}."
+        if not table.has_one_memory_measure(at):
+            ours, theirs = table.sides[0].case.memory_measure, side.case.memory_measure
+            yield f"Memory is not compared: A has {ours}, and {letter} has {theirs}."
         if drift and abs(drift - 1) >= NOTABLE_DRIFT:
             yield f"The calibration kernel took {drift:.2f} times as long in {letter} as in A."
         yield _JUDGED_BY[table.bases[at]].format(evidence.MARGINS[table.bases[at]])

@@ -9,7 +9,7 @@ from jaxprof.comparing.comparison import Comparison
 from jaxprof.comparing.differences import differences
 from jaxprof.comparing.work import Work
 from jaxprof.errors import RequestError
-from jaxprof.reports.comparison.sentences import doubts_of, why_it_passes
+from jaxprof.reports.comparison.sentences import doubts_of, gate_sentences
 from jaxprof.reports.comparison.sheet import comparison_sheet, select_rows
 from jaxprof.reports.exports.csv_format import records_csv
 from jaxprof.reports.exports.markup import markdown_text, render_html, render_markdown
@@ -37,9 +37,7 @@ def render_comparison(
         if format == "json":
             return _json(comparison, records)
         return records_csv(COLUMNS, map(_flatten_lists, records))
-    gate = comparison.failures
-    if comparison.gate.is_set and not gate:
-        gate = [comparison.undecided or f"The gate passes: {why_it_passes(comparison)}."]
+    gate = gate_sentences(comparison)
     if format == "md":
         return _markdown(comparison, shown, gate, is_cut=top is not None)
     is_narrow = (screen.width or _ROOM_FOR_VERDICTS) < _ROOM_FOR_VERDICTS
@@ -60,6 +58,7 @@ def _records(number: int, table: Table, rows: list[ComparedRow]) -> Iterator[dic
     base = table.sides[0]
     for at, side in enumerate(table.sides[1:]):
         for row in (*rows, table.model):
+            is_mixed = row is table.model and not table.has_one_memory_measure(at)
             yield {
                 "set": number,
                 "side": side.letter,
@@ -76,8 +75,8 @@ def _records(number: int, table: Table, rows: list[ComparedRow]) -> Iterator[dic
                 "members": row.members,
                 "part_of": row.part_of,
                 "estimated": not row.estimated.isdisjoint((0, at + 1)),
-                "base_memory_bytes": row.memory_bytes[0],
-                "memory_bytes": row.memory_bytes[at + 1],
+                "base_memory_bytes": None if is_mixed else row.memory_bytes[0],
+                "memory_bytes": None if is_mixed else row.memory_bytes[at + 1],
                 **{f"base_{name}": x for name, x in vars(row.work[0] or Work()).items()},
                 **vars(row.work[at + 1] or Work()),
             }

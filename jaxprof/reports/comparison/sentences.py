@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from jaxprof.comparing import evidence
 from jaxprof.comparing.changes import (
+    ADDED,
     MATTERS,
     MODEL_ROW,
+    REMOVED,
     SUM_ROW,
     ComparedRow,
     Table,
@@ -43,7 +45,8 @@ def lead(table: Table, at: int) -> Iterator[str]:
         else:
             yield f"{name}, A to {letter}: {model.verdict}, {times} ({_change_text(model)})."
     before, after = (table.model.memory_bytes[side] for side in (0, at + 1))
-    if before and after and abs(after / before - 1) >= _NOTABLE_MEMORY:
+    is_comparable = table.has_one_memory_measure(at)
+    if is_comparable and before and after and abs(after / before - 1) >= _NOTABLE_MEMORY:
         yield f"Memory, A to {letter}: {_memory_growth(table, at, before, after)}"
     yield from work_sentences(table, at)
     rows = list(leading_changes(table, at))
@@ -52,15 +55,24 @@ def lead(table: Table, at: int) -> Iterator[str]:
             yield f"No layer with {MATTERS:.0%} of the time shows a clear change in {letter}."
         return
     first = rows[:_MOST_LEADING]
-    named = [
-        f"{_name(row)} {units.signed_duration(row.changes[at].difference_ms)} "
-        f"({_change_text(row.changes[at])})"
-        for row in first
-    ]
+    named = [_describe_row(table, at, row) for row in first]
     text = f"Changed most in {letter}: {'; '.join(named)}."
     if any(not row.part_of for row in first):
         text += f" That is {_difference(first, at)}, of {_difference(table.rows, at)} in all rows."
     yield text
+
+
+def verdict_text(table: Table, at: int, change: TimeChange) -> str:
+    base, side = table.sides[0], table.sides[at + 1]
+    if change.verdict in (ADDED, REMOVED) and table.is_across_runtimes(at):
+        return f"only in {side.letter if change.verdict == ADDED else base.letter}"
+    return change.verdict
+
+
+def _describe_row(table: Table, at: int, row: ComparedRow) -> str:
+    change = row.changes[at]
+    size = verdict_text(table, at, change) if change.ratio is None else _change_text(change)
+    return f"{_name(row)} {units.signed_duration(change.difference_ms)} ({size})"
 
 
 def _memory_growth(table: Table, at: int, before: int, after: int) -> str:
@@ -99,6 +111,13 @@ def _ratio_text(ratio: float) -> str:
 
 def failures_of(comparison: Comparison) -> list[str]:
     return [_failure(breach, comparison) for breach in comparison.breaches]
+
+
+def gate_sentences(comparison: Comparison) -> list[str]:
+    """Why the gate fails, passes or cannot judge. Without a gate there are none."""
+    if comparison.breaches or not comparison.gate.is_set:
+        return failures_of(comparison)
+    return [comparison.undecided or f"The gate passes: {why_it_passes(comparison)}."]
 
 
 def doubts_of(comparison: Comparison) -> list[str]:

@@ -11,13 +11,14 @@ from jaxprof.comparing.changes import (
     ComparedRow,
     Table,
     TimeChange,
+    is_clear,
     leading_changes,
 )
 from jaxprof.errors import first_few
 from jaxprof.reports import units
 from jaxprof.reports.case_titles import devices_of
 from jaxprof.reports.comparison import footer as comparison_footer
-from jaxprof.reports.comparison.sentences import lead
+from jaxprof.reports.comparison.sentences import lead, verdict_text
 from jaxprof.reports.comparison.work import work_columns
 from jaxprof.reports.sheet import Column, Note, Sheet
 from jaxprof.reports.tables.notes import shown_of
@@ -36,11 +37,11 @@ def select_rows(table: Table, sort: str, top: int | None) -> list[ComparedRow]:
     real = {id(row) for at in range(len(table.matches)) for row in leading_changes(table, at)}
 
     def by_change(row: ComparedRow) -> tuple[int, float]:
-        is_clear = any(each.verdict in (evidence.SLOWER, evidence.FASTER) for each in row.changes)
+        has_changed = any(is_clear(table, row, at) for at in range(len(row.changes)))
         largest_ms = max(abs(change.difference_ms or 0) for change in row.changes)
         if id(row) in real:
             return 0, -largest_ms
-        return 1 if is_clear else 2, -largest_ms
+        return 1 if has_changed else 2, -largest_ms
 
     def by_time(row: ComparedRow) -> tuple[int, float]:
         return 0, -max(ms or 0 for ms in row.times_ms)
@@ -61,7 +62,7 @@ def comparison_sheet(
     for index, side in enumerate(table.sides):
         marks = [ESTIMATE_MARK if index in row.estimated else "" for row in rows]
         times = [_time(row, index) for row in rows]
-        columns.append(Column(side.letter, times, numeric=True, marks=marks, is_minor=True))
+        columns.append(Column(side.letter, times, numeric=True, marks=marks))
         if index:
             changes = [row.changes[index - 1] for row in rows]
             columns += _change_columns(table, index - 1, changes, is_narrow)
@@ -106,13 +107,12 @@ def _change_columns(
         return prefix + name.lower() if prefix else name
 
     def verdict(change: TimeChange) -> str:
-        if change.verdict in (ADDED, REMOVED) and table.is_foreign(at):
-            return f"only in {letter if change.verdict == ADDED else 'A'}"
-        return _SHORT.get(change.verdict, change.verdict) if is_narrow else change.verdict
+        text = verdict_text(table, at, change)
+        return _SHORT.get(text, text) if is_narrow else text
 
     differences = [units.signed_duration(change.difference_ms) for change in changes]
     columns = [
-        Column(title("Change"), differences, numeric=True, hide_rank=3, is_minor=False),
+        Column(title("Change"), differences, numeric=True, hide_rank=3),
         Column(f"{letter}/A", [units.ratio(change.ratio) for change in changes], numeric=True),
     ]
     if table.is_net[at]:

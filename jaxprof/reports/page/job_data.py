@@ -36,9 +36,13 @@ def _cards(part: JobPart) -> Iterator[tuple[str, str, str]]:
         yield from serving_cards(part.serving)
     elif steps := part.steps:
         yield "Step", units.duration(steps.timing.median_ms), f"median of {steps.count:,}"
-    for title, phase in (("Compiling", COMPILING), (PYTHON, PYTHON), ("Start-up", STARTUP)):
+    phases = {"Compiling": COMPILING, PYTHON: PYTHON}
+    if not part.capture:  # A capture's window comes after the start.
+        phases["Start-up"] = STARTUP
+    whole = "window" if part.capture else "job"
+    for title, phase in phases.items():
         share = units.percent(part.time_in(phase) / (part.wall_ms or 1), 0)
-        yield title, units.duration(part.time_in(phase)), f"{share} of the job"
+        yield title, units.duration(part.time_in(phase)), f"{share} of the {whole}"
 
 
 def _timeline(part: JobPart) -> list[tuple[str, list[float]]]:

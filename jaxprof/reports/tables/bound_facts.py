@@ -23,9 +23,9 @@ def totals(case: Case) -> Iterator[tuple[str, str]]:
         peak = "the data sheet's peak" if used.chip else "the device's measured peak"
         if not used.chip and case.peaks and case.peaks.is_stated:
             peak = "the peak that the trace states"
-        text = f"{'' if used.is_complete else 'at least '}{units.percent(used.model)} of {peak}"
+        text = f"{units.at_least(units.percent(used.model), used.is_complete)} of {peak}"
         if recomputed := sum(row.recomputed_flops or 0 for row in case.rows):
-            whole = units.percent(used.with_recomputed)
+            whole = units.at_least(units.percent(used.with_recomputed), used.is_complete)
             text += f"; {whole} with the {units.count(recomputed)} FLOPs that are recomputed"
         yield "MFU", text
 

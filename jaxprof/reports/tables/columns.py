@@ -9,7 +9,7 @@ from jaxprof.analysis.column_names import GROUPS
 from jaxprof.analysis.kernel_kinds import transposed_share
 from jaxprof.analysis.roofline import Roofline, RooflinePoint
 from jaxprof.analysis.usage import gflops_per_watt, has_memory_peak
-from jaxprof.analysis.views import BLOCK_KIND, View, ViewRow, times_of_members
+from jaxprof.analysis.views import BLOCK_KIND, View, ViewRow, cannot_sort, times_of_members
 from jaxprof.reports import units
 from jaxprof.reports.sheet import Column
 from jaxprof.reports.tables import communication, time_columns
@@ -17,6 +17,7 @@ from jaxprof.reports.tables.time_columns import ESTIMATE_MARK
 from jaxprof.results.profile import FORWARD, OVERHEAD_ROWS, Case, Row, format_shape, most
 
 PEAK_MARK = "<"
+_SORTED_COLUMNS = {"memory": "at_peak", "peak": "peak"}
 _KNOWN_WITHOUT_RUNNING = {"flops", "bytes", "intensity", "mnk", *GROUPS["memory"]} - {"temp"}
 
 
@@ -24,7 +25,7 @@ def key_columns(rows: Sequence[Row], has_backward: bool) -> list[Column]:
     numbers = [str(row.index) for row in rows]
     names, sources = [row.layer for row in rows], [row.source for row in rows]
     columns = [
-        Column("#", numbers, numeric=True, is_key=True, is_minor=True),
+        Column("#", numbers, numeric=True, is_key=True),
         Column("Layer", names, wraps=True, is_key=True, links=sources),
     ]
     if has_backward:
@@ -51,11 +52,12 @@ def shown_names(case: Case, chosen: Sequence[str]) -> list[str]:
 
 
 def names_in_view(case: Case, view: View) -> list[str]:
-    """The columns that the view asks for, and the memory at the peak if it sorts by that."""
+    """The columns that the view asks for, and the one that it sorts by if that is a rare one."""
     names = shown_names(case, view.columns)
-    if view.sort == "memory" and has_memory_peak(case) and "at_peak" not in names:
+    sorted_by = _SORTED_COLUMNS.get(view.sort)
+    if sorted_by and sorted_by not in names and not cannot_sort(case, view):
         is_usual = "time" in names and not view.columns  # Share stays last, beside its bars.
-        names.insert(names.index("time") if is_usual else len(names), "at_peak")
+        names.insert(names.index("time") if is_usual else len(names), sorted_by)
     return names
 
 
@@ -112,6 +114,7 @@ def _known_names(case: Case) -> list[str]:
         "output": any(row.output_shapes for row in rows),
         "calls": any((row.calls or 1) > 1 for row in rows),
         "flops": any(row.flops for row in rows),
+        "ran_by": len({row.ran_by for row in rows} - {None}) > 1,
         "time": True,
         **{name: any(getattr(row.alone, f"{name}_ms") for row in rows) for name in statistics},
         "share": True,
@@ -122,6 +125,10 @@ def _known_names(case: Case) -> list[str]:
 def kind_cell(row: Row) -> str:
     share = transposed_share(row)
     return f"{row.kind}, {share:.0%} transpose" if share else row.kind
+
+
+def flops_cell(row: Row) -> str:
+    return units.at_least(units.count(row.least_flops or row.flops), not row.least_flops)
 
 
 class Columns:
@@ -163,9 +170,7 @@ class Columns:
                     "Params", layers(lambda r: units.count(r.params)), numeric=True, hide_rank=3
                 )
             case "flops":
-                return Column(
-                    "FLOPs", layers(lambda r: units.count(r.flops)), numeric=True, hide_rank=5
-                )
+                return Column("FLOPs", layers(flops_cell), numeric=True, hide_rank=5)
             case "bytes":
                 sizes = layers(lambda row: units.byte_count(row.bytes))
                 return Column("Bytes", sizes, numeric=True, hide_rank=6)

@@ -78,8 +78,8 @@ def _passes(case: Case) -> Iterator[tuple[str, str]]:
             facts.append(f"{units.duration(sum(r.in_model_ms or 0 for r in rows))} in the model")
         if alone_ms := total(row.alone_ms for row in rows):
             facts.append(f"{units.duration(alone_ms)} alone")
-        if (flops := total(row.flops for row in rows)) is not None:
-            facts.append(f"{units.count(flops)} FLOPs")
+        if (flops := resource_facts.flops_text(rows)) != units.UNKNOWN:
+            facts.append(f"{flops} FLOPs")
         if facts:
             yield direction.capitalize(), "; ".join(facts)
 
@@ -88,10 +88,8 @@ def _sums(case: Case) -> Iterator[tuple[str, str]]:
     layers = [row for row in case.rows if row.is_layer]
     label = f"Sum of {plural(len({row.layer for row in layers}), 'layer')}"
     if case.runtime is None:
-        known = sum(row.flops or 0 for row in case.rows)
-        at_least = "at least " if any(row.flops is None for row in case.rows) else ""
         moved = units.byte_count(total(row.bytes for row in case.rows))
-        yield label, f"{at_least}{units.count(known)} FLOPs, {moved}"
+        yield label, f"{resource_facts.flops_text(case.rows)} FLOPs, {moved}"
         return
 
     if case.method.per_kernel and not case.tracing:

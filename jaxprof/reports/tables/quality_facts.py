@@ -56,6 +56,15 @@ def totals(quality: Quality | None) -> Iterator[tuple[str, str]]:
         yield "Worst example", f"{worst.name} {how}; {bound}, with 95% confidence"
 
 
+def cards(quality: Quality | None) -> Iterator[tuple[str, str, str]]:
+    if not quality:
+        return
+    for title, share in (("Agreement", quality.agreement), ("Accuracy", quality.accuracy)):
+        if share:
+            interval = f"95% interval {percent(share.low)} to {percent(share.high)}"
+            yield title, percent(share.value), interval
+
+
 def summary(quality: Quality | None) -> Iterator[str]:
     if quality and quality.agreement:
         yield f"agreement {with_interval(quality.agreement, '')}"

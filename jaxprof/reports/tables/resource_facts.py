@@ -3,11 +3,12 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from jaxprof.analysis.column_names import need_power
+from jaxprof.analysis.flop_totals import flop_total
 from jaxprof.analysis.usage import gflops_per_watt
 from jaxprof.reports import units
 from jaxprof.reports.sheet import Note
 from jaxprof.reports.tables.time_columns import ESTIMATE_MARK
-from jaxprof.results.profile import SAMPLED_VALUES, Case, Row, total
+from jaxprof.results.profile import SAMPLED_VALUES, Case, Row
 
 _NEED_PEAKS = ("peak", "bound")
 
@@ -24,24 +25,22 @@ def totals(case: Case, names: Collection[str]) -> Iterator[tuple[str, str]]:
         if case.peaks.is_stated:
             rates.append("as the trace states them")
         if case.mesh and case.mesh.shares_cores:
-            rates.append("as one device's part of the cores")
+            rates.append("for one device's share of the cores")
         yield "Peaks", ", ".join(rates)
-    if "flop_rate" in names and case.model_ms and (flops := flops_of(case)):
-        rate = units.giga(1000 * flops / case.model_ms)
+    if "flop_rate" in names and case.model_ms and (flops := flop_total(case.rows)) and flops.known:
+        rate = units.at_least(units.giga(1000 * flops.known / case.model_ms), flops.is_complete)
         scope = " on all devices" if case.mesh else ""
         yield (
             "Achieved",
-            f"{rate} GFLOP/s{scope}: {units.count(flops)} FLOPs in the whole model's time",
+            f"{rate} GFLOP/s{scope}: {flops_text(case.rows)} FLOPs in the whole model's time",
         )
     if case.power:
         yield "Energy", energy(case)
 
 
-def flops_of(case: Case) -> int | None:
-    """The model's FLOPs. Another tool counts only the layers that it knows, and so does its sum."""
-    if case.tool:
-        return sum(row.flops or 0 for row in case.rows) or None
-    return total(row.flops for row in case.rows if row.is_layer)
+def flops_text(rows: Sequence[Row]) -> str:
+    flops = flop_total(rows)
+    return units.at_least(units.count(flops.known), flops.is_complete) if flops else units.UNKNOWN
 
 
 def energy(case: Case) -> str:
@@ -54,8 +53,10 @@ def energy(case: Case) -> str:
     facts = [f"{units.energy(case.energy_mj)} a call, at {draw}"]
     if case.energy_mj and (case.batch or 1) > 1:
         facts.append(f"{units.energy(case.energy_mj / (case.batch or 1))} an example")
-    if efficiency := gflops_per_watt(flops_of(case), case.energy_mj):
-        facts.append(f"{units.number(efficiency)} GFLOP/s per watt")
+    flops = flop_total(case.rows)
+    if flops and (efficiency := gflops_per_watt(flops.known, case.energy_mj)):
+        rate = units.at_least(units.number(efficiency), flops.is_complete)
+        facts.append(f"{rate} GFLOP/s per watt")
     return "; ".join(facts)
 
 
@@ -65,7 +66,7 @@ def notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterator[N
             "Of peak is FLOP/s or GB/s as a share of the device's peak, whichever is higher, and "
             "Bound says which. launch means that starting the layer costs more than running it."
             if case.peaks
-            else "This run has no peaks for its device, so Of peak is unknown.",
+            else "This run has no peak rates for its device, so Of peak is unknown.",
             is_legend=case.peaks is not None,
         )
     if "error" in names:
@@ -120,12 +121,10 @@ def _energy_notes(case: Case, rows: Sequence[Row]) -> Iterator[Note]:
     else:
         chip = f"the whole {'GPU' if case.is_on_gpu else 'CPU'}'s"
         scope = (
-            "that of all that the board's sensors see"
-            if case.board and case.location != "local"
-            else chip
+            "the total of the board's sensors" if case.board and case.location != "local" else chip
         )
         yield Note(
-            f"Energy is {scope} while it repeats the layer, with the idle draw.", is_legend=True
+            f"Energy is {scope} while it repeats the layer, including idle power.", is_legend=True
         )
         if any(row.watts_estimated for row in rows):
             yield Note(
@@ -134,6 +133,6 @@ def _energy_notes(case: Case, rows: Sequence[Row]) -> Iterator[Note]:
             )
     if case.power and case.tracing and any(row.alone_ms for row in rows):
         yield Note(
-            "Energy uses each layer's time alone, so the rows need not add up to the model's.",
+            "Energy uses each layer's Alone time, so the rows need not add up to the model's.",
             is_legend=True,
         )

@@ -24,6 +24,7 @@ from jaxprof.reports.tables.columns import Columns, key_columns, names_in_view, 
 from jaxprof.reports.tables.findings import findings
 from jaxprof.reports.tables.layer_sheet import header, title_of
 from jaxprof.reports.tables.notes import about_the_run, about_the_view, notes_on, shown_of
+from jaxprof.reports.tables.time_columns import fusion_remarks
 from jaxprof.results.profile import UNUSED_ROW, Case, Profile, Row, total
 
 # Below this an error is float32's rounding, and gets no column.
@@ -32,7 +33,13 @@ _NOTABLE_ERROR = 1e-4
 _ABSENT = Row(0, UNUSED_ROW, "", calls=0)
 _STATIC = ("kind", "input", "output", "calls", "params", "flops")
 _SAME_IN_A_SWEEP = ("kind", "calls", "params")
-_EXTRAS = {"type": "type", "joules": "energy", "error": "error", "at_peak": "at peak"}
+_EXTRAS = {
+    "type": "type",
+    "joules": "energy",
+    "error": "error",
+    "at_peak": "at peak",
+    "peak": "of peak",
+}
 
 
 def group_comparable(cases: Sequence[Case]) -> list[list[Case]]:
@@ -168,7 +175,9 @@ def _case_columns_and_notes(
             cell if host is None else f"→ #{host}"
             for cell, host in zip(main.cells, hosts, strict=True)
         ]
-        main = replace(main, cells=cells)
+        remarks = fusion_remarks(own, table) or [None] * len(own)
+        named = [None if host is None else x for host, x in zip(hosts, remarks, strict=True)]
+        main = replace(main, cells=cells, remarks=named)
     # The floor is that of the times alone, which a traced case does not show here.
     has_alone = "alone" in names or (names[0] == "time" and not case.tracing)
     shown = [replace(r, on_floor=r.on_floor and has_alone) for r in own if r is not _ABSENT]
@@ -189,10 +198,10 @@ def _without_absent(column: Column, rows: Sequence[Row]) -> Column:
 
 _SATURATION_NOTES = {
     "batch": "Gains to is the smallest batch whose time per example is within "
-    f"{sweeps.NOTABLE_GAIN:.0%} of the best. It uses the times alone if the run has them. + "
-    "means that the layer still improved at the largest batch.",
+    f"{sweeps.NOTABLE_GAIN:.0%} of the best. It uses the Alone times if the run has them. + means "
+    "that the layer still improved at the largest batch.",
     "devices": "Scales to is the fewest devices on which the layer's time, with its "
-    f"communication, is within {sweeps.NOTABLE_GAIN:.0%} of the best. It uses the times alone if "
+    f"communication, is within {sweeps.NOTABLE_GAIN:.0%} of the best. It uses the Alone times if "
     "the run has them. + means that the layer still improved on the most devices.",
 }
 
@@ -274,7 +283,7 @@ def _summary(case: Case, sweeps_arguments: bool) -> str:
     if case.throughput:
         facts.append(footer.throughput(case))
     if used := utilisation(case):
-        facts.append(f"MFU {units.percent(used.model)}")
+        facts.append(f"MFU {units.at_least(units.percent(used.model), used.is_complete)}")
     facts.append(f"rows {units.duration(case.rows_ms)}{difference}")
     means = total(row.alone.mean_ms for row in case.rows)
     if case.tool and case.statistic == "median" and means:
@@ -298,8 +307,8 @@ def _summary(case: Case, sweeps_arguments: bool) -> str:
 def _size_facts(case: Case) -> Iterator[str]:
     if (parameters := total(row.params for row in case.rows)) is not None:
         yield f"{units.count(parameters)} parameters"
-    if (flops := resource_facts.flops_of(case)) is not None:
-        yield f"{units.count(flops)} FLOPs"
+    if (flops := resource_facts.flops_text(case.rows)) != units.UNKNOWN:
+        yield f"{flops} FLOPs"
 
 
 def _note_on_cells(cases: Sequence[Case], view: View) -> Note:
@@ -313,7 +322,7 @@ def _note_on_cells(cases: Sequence[Case], view: View) -> Note:
     if cases and cases[0].tool:
         which = {"mean": " means", "min": " minima"}.get(cases[0].statistic, "")
         return Note(f"Times are the source's{which}.", hint="RUN@N shows one case's own table.")
-    hint = "--columns alone shows the times alone, and --kernels each case's own table."
+    hint = "--columns alone shows each layer's time by itself, and --kernels each case's own table."
     if not any(case.tracing for case in cases):
         hint = "--kernels prints each case's own table."
     return Note(" ".join(dict.fromkeys(map(_what_is_timed, cases))), hint=hint)

@@ -33,7 +33,18 @@ from jaxprof.results.job import (
 from jaxprof.results.largest import Largest, TriedValue
 from jaxprof.results.method import Method
 from jaxprof.results.patterns import Fix, FixSite, MappedSwitch, Patterns, Promotion, SavingScan
-from jaxprof.results.profile import Case, Excerpt, Kernel, Loop, Notice, Plan, Profile, Row, Tracing
+from jaxprof.results.profile import (
+    Case,
+    Excerpt,
+    GateResult,
+    Kernel,
+    Loop,
+    Notice,
+    Plan,
+    Profile,
+    Row,
+    Tracing,
+)
 from jaxprof.results.quality import Estimate, Quality, WorstExample
 from jaxprof.results.resources import (
     Bandwidth,
@@ -46,13 +57,26 @@ from jaxprof.results.resources import (
     Power,
 )
 from jaxprof.results.row_fields import ROW_FIELDS
+from jaxprof.results.search import Candidate, SearchResult
 from jaxprof.results.serving import Serving
 from jaxprof.results.sustained import Aftermath, Period, SlowerLayer, Sustained, Throttling
 from jaxprof.results.timing import Burst, Timing
 
 _NAMES = {
     Profile: """
-        model cases id created partial command settings versions machine credit job plan largest""",
+        model cases id created partial command settings versions machine credit job plan largest
+        baseline search gate""",
+    GateResult: "passed sentences",
+    SearchResult: """
+        candidates best nearest meets_limits original_ms original_error original_memory_bytes
+        max_error max_memory_bytes error_is_rounding random not_tried partial failure
+        suggested_time_s unchecked checked_batch lost_jobs lost_jobs_fix original_compile_ms
+        module_file is_emitted emit_failure is_from_host min_agreement original_quality
+        original_file_bytes model_file""",
+    Candidate: """
+        change experiment verdict reason why speedup low high time_ms error memory_bytes gains_ms
+        compiler_options keep_float patch patch_folder lines compile_ms parts rules module
+        module_lines quality file_bytes""",
     Largest: "name max_memory budget_ms ending tried rejected reason chip",
     TriedValue: "value fits memory_bytes time_ms time_error_ms out_of_memory",
     Plan: "keys done of_cases failed fingerprint has_model_record titles",
@@ -183,8 +207,8 @@ def decode(expected: type[_Record], value: Any) -> _Record:
 
 
 def _least_value(field_name: str) -> float:
-    """Only a temperature, the value of a warning, or a cosine can be negative."""
-    if field_name in ("value", "low", "high"):
+    """Only a temperature, the value of a warning or an option, or a cosine can be negative."""
+    if field_name in ("value", "low", "high", "compiler_options"):
         return -_TOO_LARGE
     return _ABSOLUTE_ZERO_C if field_name.endswith("_c") else 0
 
