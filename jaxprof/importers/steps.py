@@ -10,6 +10,9 @@ from jaxprof.attribution.hlo import HloProgram
 from jaxprof.attribution.losses import Expectation, most_complete_calls
 from jaxprof.attribution.tally import JoinedEvents, join, span_of
 
+# Each of these is one kernel or one copy, where a library call may launch several in a row.
+_ONE_LAUNCH = ("fusion", "copy")
+
 
 @dataclass(frozen=True)
 class TracedSteps:
@@ -53,8 +56,10 @@ def _steps_of(executions: list[JoinedEvents], program: HloProgram | None) -> Tra
         places = range(len(calls)) if is_lone else most_complete_calls(calls)
         whole = [place for place in places if not calls[place].missing]
         incomplete, lengths = len(executions) - len(whole), set(map(len, executions))
-        if is_lone and max(lengths) > 1 and (len(lengths) > 1 or len(executions) == 1):
-            whole = []
+        if is_lone and max(lengths) > 1:
+            is_regular = len(lengths) == 1 and len(executions) > 1
+            if not is_regular or any(map(_repeats_itself, executions)):
+                whole = []
     if whole:
         return TracedSteps(
             {place: [executions[place]] for place in whole}, len(executions), incomplete
@@ -62,6 +67,13 @@ def _steps_of(executions: list[JoinedEvents], program: HloProgram | None) -> Tra
     return TracedSteps(
         {0: [part for each in executions for part in _split_lone_call(each)]}, None, incomplete
     )
+
+
+def _repeats_itself(execution: JoinedEvents) -> bool:
+    """Whether the kernels are one sequence several times over, as calls in a row would be."""
+    names = [event.name for event, _ in execution]
+    periods = (size for size in range(1, len(names) // 2 + 1) if len(names) % size == 0)
+    return any(names[size:] == names[:-size] for size in periods)
 
 
 def _split_lone_call(execution: JoinedEvents) -> list[JoinedEvents]:
@@ -87,10 +99,8 @@ def _executions(
         if event.run_id is not None:
             numbered[key, event.run_id].append(event)
             continue
-        # A fusion is one kernel, but a library call may launch several in a row.
-        goes_on = (
-            previous == (key, event.hlo_op) and once.get(key, {}).get(event.hlo_op) != "fusion"
-        )
+        opcode = once.get(key, {}).get(event.hlo_op)
+        goes_on = previous == (key, event.hlo_op) and opcode not in _ONE_LAUNCH
         if key in current and event.hlo_op in current[key][1] and not goes_on:
             yield key, current.pop(key)[0]
         found, seen = current.setdefault(key, ([], set()))

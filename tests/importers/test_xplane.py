@@ -164,6 +164,33 @@ def test_the_wait_between_calls_of_one_kernel_is_not_idle(function, steps):
     assert (case.tracing.calls, case.in_model_ms) == (steps, pytest.approx(0.05 / (steps or 1)))
 
 
+@pytest.mark.parametrize(
+    ("function", "names", "calls", "time_ms"),
+    [
+        (jnp.copy, "aaa", 12, 0.01),
+        (jax.lax.sort, "aaa", None, 0.12),
+        (jax.lax.sort, "abab", None, 0.16),
+        (jax.lax.sort, "aab", 4, 2.03),
+    ],
+)
+def test_eager_calls_in_a_row_are_not_one_step_with_idle_time(function, names, calls, time_ms):
+    (module,) = jax.jit(function).lower(X).compile().runtime_executable().hlo_modules()
+    message = HloModule.FromString(module.as_serialized_hlo_module_proto())
+    ((kernel, _),) = HloProgram(message).launched()
+    trace = NvidiaTrace()
+    trace.embed(message.SerializeToString())
+    for _ in range(4):
+        trace.PROGRAM_ID, trace.module_name = NvidiaTrace.PROGRAM_ID, message.name
+        for name in names:
+            trace.kernel(kernel.name, 10, name=name, gap_us=1000)
+        trace.PROGRAM_ID, trace.module_name = 8, "jit_other"
+        trace.kernel("fusion", 1)
+    Path("eager.xplane.pb").write_bytes(trace.space.SerializeToString())
+    assert jaxprof("import", "eager.xplane.pb").code == 0
+    case = load().cases[0]
+    assert (case.tracing.calls, case.in_model_ms) == (calls, pytest.approx(time_ms))
+
+
 def test_work_without_a_label_is_not_put_on_the_layer_beside_it():
     @jax.jit
     def model(x, w):
