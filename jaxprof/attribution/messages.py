@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxprof.results import communication as kinds
 
@@ -68,6 +68,30 @@ def message_of(instruction: Any, operands: Sequence[Any]) -> CollectiveMessage |
     return (
         None if len(group) == 1 and kind != kinds.PERMUTE else CollectiveMessage(kind, sizes, group)
     )
+
+
+class CollectiveOutline(NamedTuple):
+    opcode: str
+    bytes: int  # of its results
+    devices: int  # in all of its groups, which is all that run the program; 0 if it does not say
+
+
+def collectives_in(module: Any) -> Iterator[CollectiveOutline]:
+    """Takes an `HloModule` message. Raises ValueError or IndexError if it is damaged."""
+    for each in (each for computation in module.computations for each in computation.instructions):
+        if each.opcode.removesuffix("-start") in _KINDS and len(_first_group(each)) != 1:
+            size = sum(map(bytes_of, each.shape.tuple_shapes or [each.shape]))
+            yield CollectiveOutline(each.opcode, size, _device_count(each))
+
+
+def _device_count(instruction: Any) -> int:
+    if listed := instruction.replica_groups or instruction.device_list.replica_groups:
+        return sum(len(group.replica_ids) for group in listed)
+    for iota in (instruction.iota_groups, instruction.device_list.iota_groups):
+        if iota.dimensions:
+            return int(math.prod(iota.dimensions))
+    axes = instruction.mesh_groups.mesh.axes
+    return math.prod(int(axis.size) for axis in axes) if axes else 0
 
 
 def bytes_of(shape: Any) -> int:

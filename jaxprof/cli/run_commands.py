@@ -36,25 +36,17 @@ def show(
 
 def import_(
     *,
-    source: Annotated[
-        str,
+    sources: Annotated[
+        list[str],
         typer.Argument(
-            metavar="FILE",
-            help="A trace or log folder of jax.profiler, an archive of nsys-jax, a profile from "
-            "trtexec, benchmark_model, caffe time or another tool, or "
-            "jaxprof's own CSV. - reads standard input.",
+            metavar="FILE...",
+            help="A trace or log folder of jax.profiler, one job's archives of nsys-jax or their "
+            "folder, a profile from ONNX Runtime, trtexec, benchmark_model, caffe time or another "
+            "tool, or jaxprof's own CSV. Beside trtexec's profile, the JSON of its "
+            "--exportLayerInfo gives shapes and ONNX names. - reads standard input.",
             show_default=False,
         ),
     ],
-    layer_info: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[LAYER_INFO]",
-            help="Beside trtexec's profile, the JSON of its --exportLayerInfo, for shapes and "
-            "ONNX names.",
-            show_default=False,
-        ),
-    ] = None,
     table: options.ViewOptions,
     format: options.OutputRunFormat = None,
     file: options.OutputFile = None,
@@ -66,10 +58,10 @@ def import_(
     from jaxprof.runner.saving import save
 
     view = table.as_view()
-    output, store = Output(format, file, [source, layer_info or source]), RunStore(logdir)
+    output, store = Output(format, file, sources), RunStore(logdir)
     if not no_save:
         store.check_writable()
-    profile = import_run(source, layer_info)
+    profile = import_run(*sources)
     profile = replace(profile, command=profile.command or ["jaxprof", *sys.argv[1:]])
     output.show_profile(profile if no_save else save(store, profile), view)
 

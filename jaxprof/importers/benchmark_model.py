@@ -13,7 +13,9 @@ from jaxprof.importers.reading import Reading, doubt, layer, number_rows
 from jaxprof.importers.text import (
     NUMBER,
     TextLine,
+    crash_in,
     fact,
+    failure_in,
     integer_fact,
     matches,
     number,
@@ -49,14 +51,14 @@ def read(lines: Sequence[TextLine]) -> Reading | None:
 
 def explain_absence(lines: Sequence[TextLine]) -> None:
     """Raises RequestError for a log of this tool that has no table of ops."""
-    if any(matches(lines, _FAILED)):
-        reason = fact(until(lines, _FAILED), r"(?i)(.*\b(?:fail|error|could not|cannot|unable).*)")
-        reason = reason or "it says no more."
+    is_its_log = any(matches(lines, rf"Graph: \[.+\]|{_WHOLE_MODEL_US}|{_RUNS}"))
+    if any(matches(lines, _FAILED)) or (is_its_log and crash_in(lines)):
+        reason = failure_in(until(lines, _FAILED)) or "it says no more."
         raise RequestError(
             f"This is the log of a benchmark_model run that failed: {reason:.300}",
             "Fix that, and run it again with --enable_op_profiling=true.",
         )
-    if any(matches(lines, rf"Graph: \[.+\]|{_WHOLE_MODEL_US}|{_RUNS}")):
+    if is_its_log:
         raise RequestError(
             "This is a log of benchmark_model, but it has no times for the ops.",
             "Run it with --enable_op_profiling=true, or LiteRT's with --use_profiler=true.",

@@ -1,23 +1,21 @@
 """The tables that `benchmark_model` prints, with spaces or with commas."""
 
-import csv
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from jaxprof.importers.benchmark_csv import as_written, csv_header
 from jaxprof.importers.text import (
     NUMBER,
     TextLine,
     fact,
     integer_fact,
-    matches,
     number,
     table,
     until,
 )
 
 _RUN_ORDER, _BY_TYPE = r"=+ Run Order =+", r"=+ Summary by node type =+"
-_CSV_HEADER = r'"?node type"?([,;]).*'
+_CSV_HEADER = "node type,.*"
 _HEADER = rf"\[[Nn]ode type\].*|{_CSV_HEADER}"
 _END = rf"{_HEADER}|=+ .* =+|Number of nodes executed.*|Timings \(.*|Delegate internal.*"
 _RESEMBLES = r"\d%[\s,]+\S+%|^[A-Z][A-Z_0-9]+[\s,]+\d"
@@ -51,8 +49,8 @@ class OpTable:
 
 def op_tables(log: Sequence[TextLine]) -> list[OpTable] | None:
     """The tables in run order, or else the summaries. None if the log has neither title."""
-    if header := next(matches(log, _CSV_HEADER), None):
-        log = [_undo_spreadsheet(line, header[1]) for line in log]
+    if header := csv_header(log):
+        log = list(as_written(log, delimiter=header[1]))
     found = None
     for title in (_RUN_ORDER, _BY_TYPE):
         if starts := [at for at, line in enumerate(log) if line.match(title)]:
@@ -61,18 +59,6 @@ def op_tables(log: Sequence[TextLine]) -> list[OpTable] | None:
             if found := [x for x in tables if any(op.kind not in _SETTING_UP for op in x.ops)]:
                 break
     return found
-
-
-def _undo_spreadsheet(line: TextLine, delimiter: str) -> TextLine:
-    """Undoes a spreadsheet's quotes, padding and decimal commas. The tool writes `,` as a tab."""
-    try:
-        cells = next(csv.reader([line.text], delimiter=delimiter))
-    except csv.Error:
-        return line
-    cells = [
-        x.strip().replace(",", ".") if re.fullmatch(rf" ?-?{NUMBER}%?", x) else x for x in cells
-    ]
-    return TextLine(line.number, ",".join(cells).rstrip(",").replace("\t", ","))
 
 
 def _table(log: Sequence[TextLine], start: int, end: int, title: str) -> OpTable:

@@ -6,7 +6,17 @@ from dataclasses import replace
 from jaxprof.errors import RequestError
 from jaxprof.importers import doubts
 from jaxprof.importers.reading import Reading, doubt, layer, number_rows, with_input
-from jaxprof.importers.text import NUMBER, TextLine, fact, matches, number, sections, table, until
+from jaxprof.importers.text import (
+    NUMBER,
+    TextLine,
+    crash_in,
+    fact,
+    matches,
+    number,
+    sections,
+    table,
+    until,
+)
 from jaxprof.results.profile import BACKWARD, FORWARD, Case, parse_shape
 from jaxprof.results.timing import Timing
 
@@ -89,5 +99,8 @@ def _shapes(
 def explain_absence(lines: Sequence[TextLine]) -> None:
     """Raises RequestError for a log of Caffe that has no times."""
     if any(matches(lines, r"Creating [Ll]ayer \S+|Network initialization done\.")):
+        if crash := crash_in(lines):
+            cause = f"This is the log of a Caffe run that failed: {crash:.300}"
+            raise RequestError(cause, "Fix that, and run `caffe time -model FILE` again.")
         cause = "This is a log of Caffe, but it has no times for the layers."
         raise RequestError(cause, "Run `caffe time -model FILE` to its end, with 2> LOG.")

@@ -2,11 +2,13 @@
 
 import errno
 import gzip
+import io
 import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedIOBase
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
@@ -27,7 +29,9 @@ def open_unpacked(file: Path, fix: str) -> Iterator[BufferedIOBase]:
         raise RequestError(f"Cannot read {file}: {reason}.", fix) from error
 
 
-def chunks_of(stream: BufferedIOBase, most: int, too_large: RequestError) -> Iterator[bytes]:
+def chunks_of(
+    stream: BufferedIOBase | IO[bytes], most: int, too_large: RequestError
+) -> Iterator[bytes]:
     """Reads a stream of unknown size, and raises `too_large` past `most` bytes."""
     while chunk := stream.read(_CHUNK):
         if (most := most - len(chunk)) < 0:
@@ -39,12 +43,23 @@ def chunks_of(stream: BufferedIOBase, most: int, too_large: RequestError) -> Ite
 def open_seekable(
     file: Path, most: int, too_large: RequestError, fix: str
 ) -> Iterator[BufferedIOBase | IO[bytes]]:
-    """A gzipped or piped file is copied to a temporary file, so that it takes no memory."""
-    with open_unpacked(file, fix) as stream:
-        if file.is_file() and not isinstance(stream, gzip.GzipFile):
-            yield stream
-            return
-        with tempfile.TemporaryFile() as copy:
-            copy.writelines(chunks_of(stream, most, too_large))
-            copy.seek(0)
-            yield copy
+    with open_unpacked(file, fix) as stream, rewindable(stream, b"", most, too_large) as whole:
+        yield whole
+
+
+@contextmanager
+def rewindable(
+    stream: BufferedIOBase, start: bytes, most: int, too_large: RequestError
+) -> Iterator[BufferedIOBase | IO[bytes]]:
+    """The stream from where `start` was read. A gzipped or piped one is copied to a temporary
+    file, so that it takes little memory.
+    """
+    if stream.seekable() and not isinstance(stream, gzip.GzipFile):
+        stream.seek(-len(start), io.SEEK_CUR)
+        yield stream
+        return
+    with tempfile.SpooledTemporaryFile(_CHUNK) as copy:
+        for chunk in chain([start], chunks_of(stream, most - len(start), too_large)):
+            copy.write(chunk)
+        copy.seek(0)
+        yield copy

@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from io import BufferedIOBase
+from io import BufferedIOBase, TextIOWrapper
+from itertools import chain, islice
 from pathlib import Path
-from typing import cast
+from typing import IO, cast
 
 from jaxprof.errors import RequestError, RunError
 from jaxprof.importers import (
+    benchmark_csv,
     benchmark_model,
     boda,
     caffe_time,
@@ -20,12 +22,14 @@ from jaxprof.importers import (
     doubts,
     mlmodelscope,
     onnx_nodes,
+    onnx_runtime,
     own_csv,
     trtexec,
+    trtexec_layers,
 )
-from jaxprof.importers.files import chunks_of, open_unpacked
+from jaxprof.importers.files import chunks_of, open_unpacked, rewindable
 from jaxprof.importers.reading import Reading
-from jaxprof.importers.text import TextLine, decode_text, is_binary, lines_of
+from jaxprof.importers.text import TextLine, decode_text, encoding_of, is_binary, lines_of
 from jaxprof.results import published
 from jaxprof.results.file_format.json_file import from_json
 from jaxprof.results.file_format.upgrading import with_method
@@ -35,6 +39,7 @@ from jaxprof.version import __version__
 
 # A reader returns None for a file that is not of its format.
 READERS: dict[str, Callable[[Sequence[TextLine]], Reading | None]] = {
+    "ONNX Runtime": onnx_runtime.read,
     "jaxprof's CSV": own_csv.read,
     "trtexec": trtexec.read,
     "benchmark_model": benchmark_model.read,
@@ -58,60 +63,81 @@ _KNOWN = (
 )
 MOST_TEXT_BYTES = 2**27
 MOST_ROWS = 200_000
+# Each function gives the header of its kind of CSV and the delimiter, if the lines have one.
+_CSV_HEADERS = (own_csv.csv_header, benchmark_csv.csv_header)
+_LINES_ABOVE_A_HEADER = 100
 
 
-def import_run(source: str, layer_info: str | None = None) -> Profile:
-    """`source` is a path, a published run's name, or `-` for standard input."""
-    if source.startswith(published.PREFIX):
+def import_run(source: str, *others: str) -> Profile:
+    """`source` is a path, a published run's name, or `-` for standard input. Several are the
+    archives of one job, or trtexec's two files.
+    """
+    if source.startswith(published.PREFIX) and not others:
         return replace(published.load(source), id=None)
-    name = "standard input" if source == "-" else str(expand_user(source))
+    name = _name_of(source)
     with suppress(MemoryError):  # The error is made outside, once the memory has been let go.
-        return _with_layer_info(source, layer_info) if layer_info else _import_file(source, name)
+        return _import_several([source, *others]) if others else _import_file(source, name)
     raise RunError(
         f"There is not enough memory to import {name}.",
         "Free some memory or raise this process's limit, or import fewer steps or rows.",
     )
 
 
-def _with_layer_info(*sources: str) -> Profile:
+def _name_of(source: str) -> str:
+    return "standard input" if source == "-" else str(expand_user(source))
+
+
+def _import_several(sources: Sequence[str]) -> Profile:
+    archives = [_archives_at(expand_user(source)) for source in sources]
+    if all(archives):
+        return _import_archives([path for own in archives for path in own])
+    if missing := [source for source in sources if source != "-" and not exists(source)]:
+        raise RequestError(f"There is no file {missing[0]}.", "Check the path.")
+    if len(sources) == 2 and not any(archives) and (profile := _with_layer_info(sources)):
+        return profile
+    raise RequestError(
+        "Several files must be the archives of nsys-jax from one job, or a profile of trtexec and "
+        "the JSON of its --exportLayerInfo.",
+        "Import other files one at a time. For the xplanes of several hosts, give their folder.",
+    )
+
+
+def _with_layer_info(sources: Sequence[str]) -> Profile | None:
     """Imports a profile of trtexec with its layer information. Either file may come first."""
-
-    def text_of(source: str) -> str:
-        if source == "-":
-            return _text_of(cast(BufferedIOBase, sys.stdin.buffer), "standard input") or ""
-        with open_unpacked(path := expand_user(source), _KNOWN) as stream:
-            return _text_of(stream, str(path), path.stat().st_size) or ""
-
-    texts = [(text_of(source), str(expand_user(source))) for source in sources]
-    texts.sort(key=lambda pair: '"Layers"' in pair[0][:1000])  # The layer information goes last.
-    (profile, name), (layers, _) = texts
-    lines = lines_of(profile)
-    if not ('"Layers"' in layers and trtexec.read(lines)):
-        raise RequestError(
-            "Two files must be a profile of trtexec and the JSON of its --exportLayerInfo.",
-            "Import other files one at a time.",
-        )
-    return _profile(trtexec.read([*lines, *lines_of(layers)]) or Reading([]), "trtexec", name)
+    if any(expand_user(source).is_dir() for source in sources):
+        return None
+    texts = [(_read_text(source) or "", _name_of(source)) for source in sources]
+    for (profile, name), (layers, _) in (texts, texts[::-1]):
+        lines = lines_of(profile)
+        if trtexec_layers.START.search(layers) and trtexec.read(lines):
+            reading = trtexec.read([*lines, *lines_of(layers)])
+            return _profile(reading or Reading([]), "trtexec", name)
+    return None
 
 
 def _import_file(source: str, name: str) -> Profile:
     path = expand_user(source)
-    if source == "-":
-        text = _text_of(cast(BufferedIOBase, sys.stdin.buffer), name)
-    elif _is_archive(path):
-        from jaxprof.importers.nsys_jax import import_nsys_jax
-
-        return import_nsys_jax(path)
-    elif ".pb" in path.suffixes or (path.is_dir() if exists(path) else not path.suffix):
-        return _import_xplane(path)
-    else:
-        with open_unpacked(path, _KNOWN) as stream:
-            text = _text_of(stream, name, path.stat().st_size)
-    if text is not None:
+    if source != "-":
+        if archives := _archives_at(path):
+            return _import_archives(archives)
+        if ".pb" in path.suffixes or (path.is_dir() if exists(path) else not path.suffix):
+            return _import_xplane(path)
+    if (text := _read_text(source)) is not None:
         return import_text(text, name)
     if source == "-":
         raise RequestError("A trace cannot come from standard input.", "Give its file or folder.")
     return _import_xplane(path)
+
+
+def _archives_at(path: Path) -> list[Path]:
+    """The archive that the path is, or those in a folder that holds no xplane."""
+    if _is_archive(path):
+        return [path]
+    with suppress(OSError):
+        found = [each for each in path.iterdir() if each.name[0] != "." and _is_archive(each)]
+        if found and not any(path.rglob("*.xplane.pb")):
+            return found
+    return []
 
 
 def _is_archive(path: Path) -> bool:
@@ -125,8 +151,15 @@ def _is_archive(path: Path) -> bool:
     return False
 
 
+def _read_text(source: str) -> str | None:
+    """The file's text, or None if it begins as an xplane does."""
+    if source == "-":
+        return _text_of(cast(BufferedIOBase, sys.stdin.buffer), _name_of(source))
+    with open_unpacked(path := expand_user(source), _KNOWN) as stream:
+        return _text_of(stream, str(path), path.stat().st_size)
+
+
 def _text_of(stream: BufferedIOBase, name: str, known_size: int = 0) -> str | None:
-    """The stream's text, or None if the stream begins as an xplane does."""
     start = stream.read(8000)
     if is_binary(decode_text(start)):
         if start.startswith(b"\n"):
@@ -134,13 +167,44 @@ def _text_of(stream: BufferedIOBase, name: str, known_size: int = 0) -> str | No
         raise RequestError(f"{name} is neither text nor an xplane trace.", _KNOWN)
     too_large = RequestError(
         f"{name} is over {MOST_TEXT_BYTES >> 20} MiB of text.",
-        "Cut the table out of it, and import that.",
+        "Cut the table out of it and import that, or profile fewer runs.",
     )
     if known_size > MOST_TEXT_BYTES:
         raise too_large
-    return decode_text(
-        b"".join([start, *chunks_of(stream, MOST_TEXT_BYTES - len(start), too_large)])
-    )
+    with rewindable(stream, start, MOST_TEXT_BYTES, too_large) as whole:
+        beginning = whole.tell()
+        _check_csv_length(whole, encoding_of(start), name)
+        whole.seek(beginning)
+        return decode_text(b"".join(chunks_of(whole, MOST_TEXT_BYTES, too_large)))
+
+
+def _check_csv_length(stream: BufferedIOBase | IO[bytes], encoding: str, name: str) -> None:
+    """Counts a CSV's rows a line at a time, since parsing them takes a hundred times as long."""
+    text = TextIOWrapper(cast(IO[bytes], stream), encoding, "replace")
+    try:
+        lines = iter(lambda: text.readline(2**16), "")
+        first = list(islice(lines, _LINES_ABOVE_A_HEADER))
+        start = lines_of("".join(first))
+        if not (found := next(filter(None, (find(start) for find in _CSV_HEADERS)), None)):
+            return
+        header, delimiter = found
+        # Titles, empty rows and the pieces of a row that has a line break do not count.
+        rows = (
+            line
+            for line in chain(first[header.number :], lines)
+            if delimiter in line.strip(f"{delimiter} \n")
+            and line.count('"') % 2 == 0
+            and header.text not in line
+        )
+        if any(islice(rows, MOST_ROWS, None)):
+            raise _too_many_rows(name)
+    finally:
+        text.detach()
+
+
+def _too_many_rows(name: str) -> RequestError:
+    cause = f"{name} has over {MOST_ROWS:,} rows, which is the limit."
+    return RequestError(cause, "Import its sections from files of their own.")
 
 
 def import_text(text: str, name: str) -> Profile:
@@ -170,9 +234,8 @@ def _profile(reading: Reading, format: str, name: str) -> Profile:
             cause += f" {unread[0].message}"
         fix = "Check that the whole table was copied, with its columns as they were."
         raise RequestError(cause, fix)
-    if (count := sum(len(case.rows) for case in cases)) > MOST_ROWS:
-        cause = f"{name} has {count:,} rows, and the limit is {MOST_ROWS:,}."
-        raise RequestError(cause, "Import its sections from files of their own.")
+    if sum(len(case.rows) for case in cases) > MOST_ROWS:
+        raise _too_many_rows(name)
     return Profile(
         reading.model or Path(name).stem,
         cases,
@@ -182,6 +245,12 @@ def _profile(reading: Reading, format: str, name: str) -> Profile:
         versions={**reading.versions, "jaxprof": __version__},
         machine=reading.machine,
     )
+
+
+def _import_archives(paths: Sequence[Path]) -> Profile:
+    from jaxprof.importers.nsys_jax import import_nsys_jax
+
+    return import_nsys_jax(paths)
 
 
 def _import_xplane(path: Path) -> Profile:

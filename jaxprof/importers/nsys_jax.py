@@ -1,7 +1,9 @@
-"""An archive of NVIDIA's nsys-jax: XLA's NVTX ranges as they ran on the GPUs, and its HLO."""
+"""Archives of NVIDIA's nsys-jax: XLA's NVTX ranges as they ran on the GPUs, and the HLO."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,8 +11,9 @@ from typing import Any, NamedTuple
 from jaxprof.attribution.events import KernelEvent, Trace
 from jaxprof.errors import RequestError
 from jaxprof.importers.archive import Archive, open_archive
+from jaxprof.importers.nsys_jobs import Process, check_one_job
 from jaxprof.importers.traced_job import run_of
-from jaxprof.results.profile import PROCESS_PREFIX, Profile
+from jaxprof.results.profile import PROCESS_PREFIX, Notice, Profile
 
 RANGES = "nvtx_gpu_proj_trace/trace.parquet"
 _THREADS = "thread-metadata.parquet"
@@ -18,7 +21,7 @@ _THREADS = "thread-metadata.parquet"
 _HLO = re.compile(r"dump/module_(\d{1,9})\.[^/]*_after_optimizations\.hlo\.pb\.xz(/[^/]+)?")
 _MODULE = re.compile(r"(?:TSL:)?XlaModule:#(?:.*,)?hlo_module=([^,#]*),program_id=(\d{1,9})#", re.S)
 _THUNK = re.compile(r"(?:TSL:)?Thunk:#(?:.*,)?hlo_op=([^,#]*)[^#]*#", re.S)
-_LAUNCHER = re.compile(r"XlaLauncher:#global=(\d{1,9})")
+_LAUNCHER = re.compile(r"XlaLauncher:#global=(\d{1,9})(?:.*,process=(\d{1,9}))?")
 # Nsight Systems has had two sets of names for the columns. The third is a length, or else an end.
 _LAYOUTS = (
     ("Name", "Projected Start", "Projected Duration", "RangeId", "ParentId", "PID", "TID"),
@@ -36,7 +39,35 @@ class _Range(NamedTuple):
     thread: _Thread
 
 
-def import_nsys_jax(path: Path) -> Profile:
+def import_nsys_jax(paths: Sequence[Path]) -> Profile:
+    """Each path is an archive. Several must be of one job."""
+    processes = [
+        process for path in sorted(paths, key=_natural_order) for process in _read_processes(path)
+    ]
+    _share_hlo([each.trace for each in processes])
+    is_numbered = len({each.number for each in processes} - {None}) == len(processes)
+    processes.sort(key=lambda each: (each.number or 0) if is_numbered else 0)
+    notes, doubts = [], []
+    if len(paths) > 1 or len({each.archive for each in processes}) > 1:
+        doubts = list(check_one_job(processes))
+        count = len({each.archive for each in processes})
+        notes.append(f"These are {count} archives, read as the processes of one job.")
+    if not all(each.knows_gpus or len(each.trace.events) == 1 for each in processes):
+        notes.append(
+            "The archive does not say which GPU is which. They are in the order of their threads."
+        )
+    for position, each in enumerate(processes if len(processes) > 1 else ()):
+        each.trace.host = f"{PROCESS_PREFIX}{each.number if is_numbered else position}"
+    source = paths[0] if len(paths) == 1 else Path(os.path.commonpath(map(Path.absolute, paths)))
+    run = run_of([each.trace for each in processes], source, source.stem, notes)
+    if not doubts:
+        return run
+    message = f"It could not be confirmed that the archives are of one job: {' and '.join(doubts)}."
+    warning = Notice("unconfirmed-job", message, "If they are not, import them one at a time.")
+    return replace(run, cases=[replace(x, warnings=[*x.warnings, warning]) for x in run.cases])
+
+
+def _read_processes(path: Path) -> list[Process]:
     with open_archive(path) as archive:
         tables = [name for name in archive.names if re.search(rf"(^|/){RANGES}($|/)", name)]
         if not tables:
@@ -44,27 +75,52 @@ def import_nsys_jax(path: Path) -> Profile:
                 f"{path} is not an archive of nsys-jax: it has no {RANGES}.",
                 "If it holds a trace of jax.profiler, unpack it, and import the folder.",
             )
-        root = tables[0].partition(RANGES)[0]
-        threads = [name for name in archive.names if name.startswith(root + _THREADS)]
-        launchers = {k: v for name in threads for k, v in _launchers(archive, name)}
-        traces, guessed = [], False
-        for number, name in enumerate(tables):
-            by_thread = _events(dict(_ranges(archive, name)))
-            if len(by_thread) > 1 and launchers.keys().isdisjoint(by_thread):
-                guessed = True
-            host = f"{PROCESS_PREFIX}{number}" if len(tables) > 1 else None
-            traces.append(Trace(_by_device(by_thread, launchers), host=host))
-        ran = {x.program_id for trace in traces for own in trace.events.values() for x in own}
-        dumps = ((_HLO.fullmatch(name.removeprefix(root)), name) for name in archive.names)
-        wanted = {int(found[1]): name for found, name in dumps if found and int(found[1]) in ran}
-        hlo = {key: archive.read(name, is_xz=True) for key, name in wanted.items()}
-    if not ran:
+        found = [_read_process(archive, name) for name in sorted(tables, key=_natural_order)]
+    if not (processes := [each for each in found if each.trace.events]):
         fix = "Check that the job ran jitted functions on a GPU while it was profiled."
         raise RequestError(f"{path} holds none of XLA's ranges.", fix)
-    for trace in traces:
-        trace.hlo = hlo
-    note = "The archive does not say which GPU is which. They are in the order of their threads."
-    return run_of(traces, path, path.stem, [note] if guessed else [])
+    return processes
+
+
+def _natural_order(name: object) -> list[str]:
+    """A key by which `rank2` comes before `rank10`."""
+    return [x.zfill(20) if x.isdecimal() else x for x in re.split(r"(\d+)", str(name))]
+
+
+def _read_process(archive: Archive, table: str) -> Process:
+    """nsys-jax-combine puts the process's name after each file that differs between processes."""
+    root, _, suffix = table.partition(RANGES)
+    names = [name.removeprefix(root) for name in archive.names if name.startswith(root)]
+    # Containers give their threads the same IDs, so each process has only its own names for them.
+    threads = next((name for name in (_THREADS + suffix, _THREADS) if name in names), None)
+    launchers = dict(_launchers(archive, root + threads)) if threads else {}
+    by_thread = _events(dict(_ranges(archive, table)))
+    gpus = {thread: int(found[1]) for thread, found in launchers.items()}
+    trace = Trace(_by_device(by_thread, gpus))
+    ran = {event.program_id for own in by_thread.values() for event in own}
+    dumps = sorted(filter(None, map(_HLO.fullmatch, names)), key=lambda x: x[2] == suffix)
+    wanted = {int(found[1]): found[0] for found in dumps if int(found[1]) in ran}
+    trace.hlo = {key: archive.read(root + name, is_xz=True) for key, name in wanted.items()}
+    numbers = {int(found[2]) for found in launchers.values() if found[2]}
+    number = numbers.pop() if len(numbers) == 1 else None
+    return Process(archive.path / root, trace, number, knows_gpus=bool(gpus))
+
+
+def _share_hlo(traces: Sequence[Trace]) -> None:
+    """A process that loaded a program from the compilation cache has no dump of it."""
+    ran = [
+        {(x.program_id, x.module) for own in trace.events.values() for x in own} for trace in traces
+    ]
+    known = {
+        (key, module): trace.hlo[key]
+        for trace, own in zip(traces, ran, strict=True)
+        for key, module in own
+        if key in trace.hlo
+    }
+    for trace, own in zip(traces, ran, strict=True):
+        trace.hlo = {
+            key: hlo for (key, name), hlo in known.items() if (key, name) in own
+        } | trace.hlo
 
 
 def _read_table(archive: Archive, name: str, layouts: Sequence[Sequence[str]]) -> tuple[int, Any]:
@@ -96,10 +152,10 @@ def _read_table(archive: Archive, name: str, layouts: Sequence[Sequence[str]]) -
         raise ValueError(f"{name} is no table of the expected kind ({error})") from error
 
 
-def _launchers(archive: Archive, name: str) -> Iterator[tuple[_Thread, int]]:
+def _launchers(archive: Archive, name: str) -> Iterator[tuple[_Thread, re.Match[str]]]:
     for text, process, thread in _read_table(archive, name, [("Name", "PID", "TID")])[1]:
         if found := _LAUNCHER.match(text):
-            yield (process, thread), int(found[1])
+            yield (process, thread), found
 
 
 def _ranges(archive: Archive, name: str) -> Iterator[tuple[tuple[int, int], _Range]]:
@@ -155,7 +211,7 @@ def _by_device(
 
     A program for one GPU is launched by the thread that called it, and is given to the first GPU.
     """
-    numbers = {thread: launchers[thread] for thread in by_thread if thread in launchers}
+    numbers = launchers
     if not numbers:
         others = sorted((process, own) for process, own in by_thread if own != process)
         numbers = {thread: number for number, thread in enumerate(others)}

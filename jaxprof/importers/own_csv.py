@@ -108,6 +108,12 @@ def _lacking_columns(names: set[str]) -> RequestError:
 # From lines to cells
 
 
+def csv_header(lines: Sequence[TextLine]) -> tuple[TextLine, str] | None:
+    """The header's line and the delimiter."""
+    header = _find_header(lines)
+    return (lines[header.position], header.delimiter) if header else None
+
+
 def _find_header(lines: Sequence[TextLine]) -> _Header | None:
     for position, line in enumerate(lines):
         if "layer" not in line.text.lower():

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 
@@ -34,11 +34,18 @@ _LOG_PREFIXES = (
 )
 _LOG_PREFIX = re.compile(rf"(?:\s*(?:{'|'.join(_LOG_PREFIXES)})){{1,6}}")
 
+_CRASH = (
+    r"(?i).*(?:\bassertion\b.*\bfailed|\bcheck failed|terminate called|terminating (?:with|due)"
+    r"|segmentation fault|core dumped|illegal instruction|bus error|\b(?:aborted|killed)$).*"
+)
+_ERROR = r"(?i)(.*\b(?:fail(?:ed|s|ure)?|error|could not|cannot|unable)\b.*)"
+
 
 @dataclass(frozen=True)
 class TextLine:
     number: int
     text: str
+    with_margins: str = field(default="", compare=False)  # A tab there is an empty cell.
 
     def match(self, pattern: str) -> re.Match[str] | None:
         """Matches the whole line. A space in the pattern stands for any run of spaces or tabs."""
@@ -52,12 +59,16 @@ class TextLine:
 
 
 def decode_text(data: bytes) -> str:
+    return data.decode(encoding_of(data), "replace")
+
+
+def encoding_of(data: bytes) -> str:
     import chardet
 
     # chardet takes a log's colour codes for binary data, and its only accent may come last.
     plain = data.replace(b"\x1b", b" ")
     found = chardet.detect(plain, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
-    return data.decode(found["encoding"] or "utf-8", "replace")
+    return found["encoding"] or "utf-8"
 
 
 def is_binary(text: str) -> bool:
@@ -71,8 +82,9 @@ def lines_of(text: str) -> list[TextLine]:
     lines = []
     for number, line in enumerate(re.split(r"\r*\n|\r", text), start=1):
         prefix = _LOG_PREFIX.match(line[:_LONGEST_ROW])
-        if line := line[prefix.end() if prefix else 0 :].strip():
-            lines.append(TextLine(number, line))
+        rest = line[prefix.end() if prefix else 0 :]
+        if stripped := rest.strip():
+            lines.append(TextLine(number, stripped, rest))
     return lines
 
 
@@ -92,6 +104,22 @@ def fact(lines: Sequence[TextLine], pattern: str) -> str | None:
 def integer_fact(lines: Sequence[TextLine], pattern: str) -> int | None:
     digits = fact(lines, pattern)
     return None if digits is None else int(digits)
+
+
+def crash_in(lines: Sequence[TextLine]) -> str | None:
+    """The line in which a program's runtime, or its shell, says that the program died."""
+    at = next((at for at, line in enumerate(lines) if line.match(_CRASH)), None)
+    if at is None:
+        return None
+    # An uncaught exception's message is in the next line.
+    return " ".join(
+        [lines[at].text, *(x.text for x in lines[at + 1 : at + 2] if "what()" in x.text)]
+    )
+
+
+def failure_in(lines: Sequence[TextLine]) -> str | None:
+    """The line that best says why a tool's run failed. A verbose log has harmless errors too."""
+    return crash_in(lines) or fact(lines, _ERROR)
 
 
 def sections(lines: Sequence[TextLine], start: str) -> list[Sequence[TextLine]]:

@@ -8,17 +8,28 @@ from typing import Any
 from jaxprof.errors import RequestError
 from jaxprof.importers import doubts, trtexec_layers
 from jaxprof.importers.reading import Reading, layer, number_rows
-from jaxprof.importers.text import NUMBER, TextLine, fact, matches, number, sections, table, until
+from jaxprof.importers.text import (
+    NUMBER,
+    TextLine,
+    crash_in,
+    failure_in,
+    matches,
+    number,
+    sections,
+    table,
+    until,
+)
 from jaxprof.results.file_format.records import decode
 from jaxprof.results.profile import LAYOUT_KIND, Case, Row
 from jaxprof.results.timing import Timing
 
-_START = re.compile(r'\[\s*\{\s*"(count|name|averageMs)"')
+_START = re.compile(r'\[\s*\{\s*"(count|name|averageMs|medianMs|timeMs|percentage)"')
 
 _TITLE = r"=== Profile \((\d{1,9}) iterations ?\) ==="
 # The name comes first before TensorRT 8.6, and early versions have no median.
 _NAME_FIRST = r"Layer Time \(ms\) Avg\. Time \(ms\) (?:Median Time \(ms\) )?Time %"
 _NAME_LAST = r"Time\(ms\) Avg\.\(ms\) Median\(ms\) Time\(%\) Layer"
+_BANNER = r"&&&& (\w+) TensorRT\.trtexec.*"
 _HOW_TO_PROFILE = "trtexec --dumpProfile --separateProfileRun, or --exportProfile=FILE"
 
 
@@ -34,17 +45,28 @@ def read(lines: Sequence[TextLine]) -> Reading | None:
 
 def explain_absence(lines: Sequence[TextLine]) -> None:
     """Raises RequestError for a file of this tool that has no profile."""
-    if any(matches(lines, r"&&&& FAILED TensorRT\.trtexec.*")):
-        reason = fact(lines, r"(?i)(?!&&&&)(.*\b(?:error|failed|could not|cannot)\b.*)")
-        raise RequestError(
-            f"This is the log of a trtexec run that failed: {reason or 'it says no more.':.300}",
-            f"Fix that, and run {_HOW_TO_PROFILE}.",
+    banners = [found[1] for found in matches(lines, _BANNER)]
+    last_run = [lines, *sections(lines, "&&&& RUNNING.*")][-1]
+    if banners and banners[-1] != "PASSED":  # A run that crashed has no banner at its end.
+        log = [line for line in last_run if not line.match(_BANNER)]
+        reason = (
+            failure_in(log) if banners[-1] == "FAILED" else crash_in(log) or failure_in(log[-3:])
         )
-    start = "".join(line.text for line in lines[:4])
-    if trtexec_layers.START.search(start):
+        if reason or banners[-1] == "FAILED":
+            raise RequestError(
+                "This is the log of a trtexec run that failed: "
+                f"{reason or 'it says no more.':.300}",
+                f"Fix that, and run {_HOW_TO_PROFILE}.",
+            )
+        raise RequestError(
+            f"This log of trtexec stops before the run's end, at: {lines[-1].text:.300}",
+            f"Copy the whole log, or if the run was killed, run {_HOW_TO_PROFILE}.",
+        )
+    text = "".join(line.text for line in lines)
+    if trtexec_layers.START.search(text) and not banners:
         fix = "Give the profile first, as in `jaxprof import profile.json layers.json`."
         raise RequestError("This is trtexec's layer information, which has no times.", fix)
-    if '"computeMs"' in start or any(matches(lines, r"&&&& \w+ TensorRT\.trtexec.*")):
+    if '"computeMs"' in text or banners:
         cause = "This is from trtexec, but it has no times for the layers."
         raise RequestError(cause, f"Run {_HOW_TO_PROFILE}.")
 

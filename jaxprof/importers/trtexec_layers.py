@@ -13,7 +13,8 @@ from jaxprof.importers.text import TextLine
 from jaxprof.results.file_format.records import decode
 from jaxprof.results.profile import LAYOUT_KIND, Case, Kernel, Row
 
-START = re.compile(r'\{\s*"Layers"\s*:')
+# Where the list of layers starts. A tool that sorts keys puts others before it.
+START = re.compile(r'"Layers"\s*:\s*(?=\S)')
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def json_at(text: str, start: int, lines: Sequence[TextLine]) -> tuple[Any, int]
 def layers_in(text: str, lines: Sequence[TextLine]) -> dict[str, LayerInfo]:
     if not (start := START.search(text)):
         return {}
-    entries, found = json_at(text, start.start(), lines)[0]["Layers"], {}
+    entries, found = json_at(text, start.end(), lines)[0], {}
     if not isinstance(entries, list):
         entries = []
     for entry in entries:

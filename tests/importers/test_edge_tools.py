@@ -1,5 +1,7 @@
 """The layouts of benchmark_model and trtexec, and their files that hold no profile."""
 
+import csv
+import io
 import json
 
 import pytest
@@ -11,6 +13,7 @@ import jaxprof
 from jaxprof.importers.formats import import_run, import_text
 
 TITLE = "====== Run Order ======\n"
+RUNNING = "&&&& RUNNING TensorRT.trtexec # trtexec --dumpProfile\n"
 HEADER = "[node type] [first] [avg ms] [%] [cdf%] [mem KB] [times called] [Name]\n"
 
 
@@ -67,6 +70,57 @@ def test_a_name_is_the_same_in_the_csv_as_in_the_log():
     assert times(resaved) == {"a": 3}
 
 
+OPS_CSV = """Operator-wise Profiling Info for Regular Benchmark Runs:
+====== Run Order ======
+node type,first,avg_ms,%,cdf%,mem KB,times called,name
+PAD,2.5,2,25%,25%,0,1,[in]:0
+Sum (ND, F32),3.5,3,75%,100%,0,2,[a\t b]:1
+
+Number of nodes executed: 2
+Timings (microseconds): count=7 first=8000 curr=8000"""
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("by_spreadsheet", [True, False])
+@pytest.mark.parametrize("value", ["9", "a, b", ""])
+def test_benchmark_models_csv_may_have_any_delimiter_and_a_column_added_anywhere(
+    delimiter, by_spreadsheet, value
+):
+    for at in (None, 0, 1, 2, 3, 7, 8, 9):
+        rows = [line.split(",") for line in OPS_CSV.splitlines()]
+        for row in rows:
+            added = "mine" if "first" in row else value
+            if by_spreadsheet:
+                row += [""] * (9 - len(row))
+            is_shifted = len(row) == 9 and not by_spreadsheet and at
+            if at is not None:
+                row.insert(at + bool(is_shifted), added)
+        text = io.StringIO()
+        csv.writer(text, delimiter=delimiter).writerows(rows)
+        (case,) = import_text(text.getvalue(), "x").cases
+        found = [(x.layer, x.kind, x.alone.mean_ms, x.alone.first_call_ms) for x in case.rows]
+        assert found == [("in", "pad", 2, 2.5), ("a, b", "sum_nd_f32", 6, 3.5)], at
+        assert not case.warnings and case.rows[0].alone.samples == 7
+
+
+def test_benchmark_models_columns_are_read_by_name_and_a_line_that_does_not_fit_is_not_read():
+    text = f"{TITLE}name,node type,avg_ms,first,%,cdf%,mem KB,times called\n"
+    text += "[a]:0,PAD,2,5,50%,50%,0,1\n[b]:1,PAD,2,50%,100%,0,1"
+    run = import_text(text, "x")
+    assert [(row.layer, row.own_ms) for row in run.rows] == [("a", 2)] and run.partial
+
+
+def test_trtexecs_files_may_have_their_keys_sorted():
+    layer = {"Name": "fc", "LayerType": "Gemm", "Outputs": [{"Dimensions": [2, 5]}]}
+    layers = {"Layers": [layer], "Bindings": [f"input{n}" for n in range(200)]}
+    write("l.json", json.dumps(layers, sort_keys=True, indent=1))
+    write("p.json", '[{"timeMs": 6, "name": "fc", "averageMs": 3}]')
+    for files in (("p.json", "l.json"), ("l.json", "p.json")):
+        (row,) = import_run(*files).rows
+        assert (row.kind, row.output_shapes, row.own_ms) == ("gemm", [[2, 5]], 3)
+    assert "layer information, which has no times" in command("import", "l.json").err
+
+
 def test_a_delegates_own_ops_take_its_place_and_none_of_its_time_is_lost():
     text = f"""{TITLE}{HEADER}CAST 1 1 10% 10% 0 1 [in]:0
 TfLiteGpuDelegateV2 8 8 80% 90% 0 1 [mid]:9
@@ -118,6 +172,15 @@ def test_trtexecs_layer_information_gives_shapes_and_onnx_names():
         ("ERROR: Op 9 failed to prepare.\nBenchmarking failed.", "failed: Op 9 failed to prepare"),
         ("Graph: [a.tflite]\nInference timings in us: Inference (avg): 7", "enable_op_profiling"),
         ("[E] Cannot find x.onnx\n&&&& FAILED TensorRT.trtexec # x", "failed: Cannot find x.onnx"),
+        (
+            f"{RUNNING}[W] Could not read a cache\nf(): Assertion `n' failed.",
+            "failed: f(): Assertion",
+        ),
+        (f"{RUNNING}terminate called after throwing\n  what():  bad_alloc", "what():  bad_alloc"),
+        (f"{RUNNING}[E] Error[2]: out of memory", "failed: Error[2]: out of memory"),
+        (f"{RUNNING}[I] errorOnTimingCacheMiss: Disabled", "stops before the run's end"),
+        ("Graph: [a.tflite]\nSegmentation fault (core dumped)", "failed: Segmentation fault"),
+        ("Creating Layer data\nCheck failed: error == cudaSuccess", "failed: Check failed"),
         ("&&&& PASSED TensorRT.trtexec [TensorRT v8502] # trtexec", "--dumpProfile"),
         ('[\n{ "startEnqMs" : 0, "computeMs" : 1 }]', "--exportProfile"),
         ('{"Layers": [{\n"Name": "a"}]}', "layer information, which has no times"),

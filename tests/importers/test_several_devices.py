@@ -179,6 +179,76 @@ def refused(path):
     return result.err
 
 
+@pytest.fixture(scope="module")
+def train_steps():
+    """The HLO of MaxText's step, and for each GPU the first thunks of each of its calls."""
+    with zipfile.ZipFile(sample(MAXTEXT)) as packed:
+        dump = {x: packed.read(x) for x in packed.namelist() if "0016" in x and "after_opt" in x}
+        rows = parquet.read_table(io.BytesIO(packed.read(RANGES))).to_pylist()
+    by_gpu = {}
+    for call in (row for row in rows if re.search("XlaModule.*id=16#", row["Name"] or "")):
+        thunks = [row for row in rows if row["ParentId"] == call["RangeId"]]
+        by_gpu.setdefault(call["TID"], []).extend([call, *thunks[:3], *thunks[-3:]])
+    return dump, list(by_gpu.values())
+
+
+def process_archive(name, dump, rows, gpu=None, pace=1.0):
+    """One GPU's ranges, as a process in a container of its own, whose clock starts with it."""
+    origin = rows[0]["Projected Start"]
+    rows = [
+        row
+        | {"PID": 1, "TID": 1, "Projected Start": round((row["Projected Start"] - origin) * pace)}
+        for row in rows
+    ]
+    files = dump | {RANGES: as_parquet(rows)}
+    if gpu is not None:
+        thread = {"Name": f"XlaLauncher:#global={gpu},local=0,process={gpu},slice=0#"}
+        files["thread-metadata.parquet"] = as_parquet([thread | {"PID": 1, "TID": 2}])
+    return zipped(files, name)
+
+
+def test_the_archives_of_one_job_or_their_folder_give_one_table(train_steps):
+    dump, gpus = train_steps
+    Path("job").mkdir()
+    # Only the first process compiled the step, and the files' names are not in their order.
+    files = [
+        process_archive(f"job/{9 - gpu}.zip", {} if gpu else dump, gpus[gpu], gpu) for gpu in (0, 1)
+    ]
+    write("job/slurm.out", "done")
+    result = jaxprof("import", *files)
+    assert result.out.count("Sum of all rows") == 1 and "2 archives" in result.out
+    cases = load().cases
+    assert [(x.location, x.device) for x in cases] == [(f"process {n}", f"gpu:{n}") for n in (0, 1)]
+    assert cases[0].in_model_ms == import_run(files[0]).cases[0].in_model_ms
+    assert "unconfirmed-job" not in {x.code for x in cases[0].warnings}
+    assert [x.in_model_ms for x in import_run("job").cases] == [x.in_model_ms for x in cases]
+    fewer = process_archive("fewer.zip", dump, gpus[1][:14], 1)
+    assert "could not be confirmed" in jaxprof("import", files[0], fewer).err
+
+
+def test_archives_of_different_jobs_or_one_given_twice_are_refused(train_steps):
+    dump, gpus = train_steps
+    first = process_archive("first.zip", dump, gpus[0], 0)
+
+    def beside_first(*others):
+        result = jaxprof("import", first, *others)
+        assert (result.code, result.out) == (2, "")
+        return result.err
+
+    assert "the same profile" in beside_first(first)
+    assert "the same profile" in beside_first(process_archive("copy.zip", dump, gpus[0]))
+    assert "both have the job's gpu:0" in beside_first(process_archive("b.zip", dump, gpus[1], 0))
+    slower = process_archive("b.zip", dump, gpus[1], 1, pace=3)
+    assert "did not run at the same times" in beside_first(slower)
+    small_dump, small = members()
+    other = zipped(small_dump | {RANGES: as_parquet(small)})
+    assert "they ran jit_train_step and jit_raw_generate" in beside_first(other)
+    whole = zipped(dump | {RANGES: as_parquet([row for own in gpus for row in own])})
+    assert "runs on 4 GPUs, and the archives have 5" in beside_first(whole)
+    write("notes.txt", "layer,alone_ms\na,1")
+    assert "one at a time" in beside_first("notes.txt")
+
+
 def test_a_bad_archive_is_refused_with_its_cause(monkeypatch):
     dump, rows = members()
     files, (hlo,) = dump | {RANGES: as_parquet(rows)}, (x for x in dump if "after_opt" in x)

@@ -49,6 +49,36 @@ def test_a_file_past_its_limit_is_refused_unread(command, name, start, most, cau
     assert done.code == 2 and cause in done.err and peak < 2**24
 
 
+OWN_CSV = ("layer;alone_ms;note\n", f"a;1,5;{'x' * 100}\n")
+OPS_CSV = ("== Run Order ==\nnode type,first,avg_ms\n", f"ADD,1,1,1%,1%,0,1,{'x' * 100}\n")
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "name", "encoding"),
+    [(*OWN_CSV, "a.csv", "utf-8"), (*OWN_CSV, "a.gz", "utf-16"), (*OPS_CSV, "a.csv", "utf-8")],
+    ids=["ours", "gzipped", "benchmark_model"],
+)
+def test_a_csv_with_too_many_rows_is_refused_without_being_held(header, row, name, encoding):
+    content = (header + row * (formats.MOST_ROWS + 1)).encode(encoding)
+    Path(name).write_bytes(gzip.compress(content, 1) if name.endswith("gz") else content)
+    formats.decode_text(content[:8000])  # so that the decoder's tables are not counted
+    tracemalloc.start()
+    done = jaxprof("import", name)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert done.code == 2 and "over 200,000 rows" in done.err and peak < len(content) / 2
+
+
+def test_only_rows_count_towards_the_limit(monkeypatch):
+    monkeypatch.setattr(formats, "MOST_ROWS", 3)
+    header = "layer,alone_ms,note\n"
+    text = f'My, title\n{header}a,1,"two, or\nmore, lines"\n,,\n\nb,1,\n{header}c,1,\n'
+    Path("a.csv").write_text(text)
+    assert len(formats.import_run("a.csv").rows) == 3
+    Path("a.csv").write_text(text + "d,1,")
+    assert "over 3 rows" in jaxprof("import", "a.csv").err
+
+
 def test_one_host_past_the_limit_is_refused_before_another_is_read():
     sparse("log/a.xplane.pb", b"\ndamaged", 8)
     sparse("log/b.xplane.pb", H100, 2**31 + 1)
