@@ -29,12 +29,13 @@ from benchmarks.jobs import job_costs, job_shares, own_share, planted_job, step_
 from benchmarks.large_traces import large_traces
 from benchmarks.largest import largest_batch
 from benchmarks.long_calls import long_call
+from benchmarks.many_runs import many_runs
 from benchmarks.on_data import many_pictures, shipped_resnet
 from benchmarks.on_gpu import GpuCase, on_gpu
 from benchmarks.on_tflite import agent_memory, second_run, tflite_conversions, tflite_sums
 from benchmarks.peers import Peer, peers
 from benchmarks.real_program import bias, own_loop, shared_kernel, short_kernels
-from benchmarks.refusals import refusals
+from benchmarks.refusals import long_csv, refusals
 from benchmarks.resources import peaks, sweep, swept_weights, temporaries
 from benchmarks.row_sums import row_sums, tflite_alone
 from benchmarks.scaling import scaling
@@ -123,6 +124,8 @@ BENCHMARKS: dict[str, Callable[..., Iterator[Figure | Peer | JobPeer | PeerGain 
         reading,
         large_traces,
         refusals,
+        long_csv,
+        many_runs,
         report,
         peers,
         on_gpu,

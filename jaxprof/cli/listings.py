@@ -48,7 +48,7 @@ def list_runs(store: RunStore, output: Output, is_published: bool) -> None:
     cases: list[tuple[str, Profile, int, Case]] = []
     for run_id in published.ids() if is_published else reversed(store.ids()):
         try:
-            profile = published.load(run_id) if is_published else store.read(run_id)
+            profile = published.load(run_id) if is_published else store.read_outline(run_id)
         except RequestError as error:
             say("warning", error.cause)
         else:

@@ -1,6 +1,7 @@
 """`profile.json`: a format version, and then a run's saved fields."""
 
 import json
+import os
 from pathlib import Path
 
 from jaxprof.errors import RequestError
@@ -23,19 +24,24 @@ def to_json(profile: Profile) -> str:
 
 
 def read_json(file: Path) -> Profile:
+    return from_json(read_content(file), str(file))
+
+
+def read_content(file: Path) -> bytes:
     try:
         # As bytes, so that a byte-order mark, or the UTF-16 of a PowerShell redirect, is detected.
         with file.open("rb") as stream:
             # A pipe states no size, so it is read until it has given too much.
-            is_too_large = file.stat().st_size > _MOST_BYTES
-            content = b"" if is_too_large else stream.read(_MOST_BYTES + 1)
+            size = os.fstat(stream.fileno()).st_size if stream.seekable() else 0
+            is_too_large = size > _MOST_BYTES
+            content = b"" if is_too_large else stream.read(size or _MOST_BYTES + 1)
     except OSError as error:
         raise RequestError(f"Cannot read {file}: {error.strerror}.", _WHAT_TO_GIVE) from error
     if is_too_large or len(content) > _MOST_BYTES:
         raise RequestError(
             f"{file} is over {_MOST_BYTES >> 20} MiB, the limit for a run.", _WHAT_TO_GIVE
         )
-    return from_json(content, str(file))
+    return content
 
 
 def from_json(content: str | bytes, file: str) -> Profile:
@@ -43,7 +49,10 @@ def from_json(content: str | bytes, file: str) -> Profile:
         document = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise RequestError(f"{file} is not valid JSON: {error}.", _WHAT_TO_GIVE) from error
+    return from_document(document, file)
 
+
+def from_document(document: object, file: str) -> Profile:
     version = document.get("format_version") if isinstance(document, dict) else None
     if not isinstance(version, int) or version < 1:
         raise RequestError(f"{file} is not a jaxprof run.", _WHAT_TO_GIVE)
