@@ -217,7 +217,7 @@ def test_an_unknown_format_lists_the_known_ones():
 
 def test_bodas_own_figures_come_through():
     shown = command("show", "published:googlenet-boda@0", "--columns=energy").out
-    assert "17.8 J a call, at an assumed 200 W; 8.12 GFLOP/s per watt" in shown
+    assert "17.8 J a call, at an assumed 200 W; at least 8.12 GFLOP/s per watt" in shown
     assert "Layout changes take 11.1 ms" in shown and "moskewcz" in shown
 
 
@@ -263,6 +263,7 @@ def test_a_real_runs_csv_comes_back_also_from_a_spreadsheet():
         if a[name] != b[name]
     }
     needs_peaks = {"compute_share", "bandwidth_share", "roofline_share", "bound", "mfu"}
+    needs_peaks.add("mfu_at_least")
     needs_samples = {"difference_low", "difference_high"}
     assert lost <= needs_peaks | needs_samples | {
         "processes",
