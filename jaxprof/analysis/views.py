@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from operator import attrgetter
 
+from jaxprof.analysis.roofline import Roofline
 from jaxprof.analysis.usage import has_memory_peak
 from jaxprof.errors import RequestError, did_you_mean
 from jaxprof.results.profile import (
@@ -22,7 +23,7 @@ from jaxprof.results.profile import (
 from jaxprof.results.row_fields import BLOCK, BLOCK_OF_KERNELS, add_up
 from jaxprof.results.timing import Timing
 
-SORT_KEYS = ("order", "time", "flops", "params", "memory", "comm")
+SORT_KEYS = ("order", "time", "flops", "params", "memory", "comm", "peak")
 _SORTED_FIELDS = {"memory": "at_peak_bytes", "comm": "comm_exposed_ms"}
 BLOCK_KIND = "block"
 
@@ -50,6 +51,8 @@ class View:
 
 def cannot_sort(case: Case, view: View) -> bool:
     """Whether the case lacks the figure to sort by. Its rows are then as with no `sort`."""
+    if view.sort == "peak":
+        return all(place.share is None for place in map(Roofline(case).place_of, case.rows))
     return view.sort == "memory" and not has_memory_peak(case)
 
 
@@ -91,12 +94,26 @@ def select(case: Case, view: View) -> tuple[list[ViewRow], int]:
     sort = "order" if cannot_sort(case, view) else view.sort
     if sort == "order" and view.top:  # The top rows are the costliest, never just the first.
         sort = "time" if any(case.time_of(row) is not None for row in rows) else "flops"
-    if sort != "order":
+    if sort == "peak":
+        rated = (ViewRow(row, None, None, members.get(row.key, ())) for row in rows)
+        rows = [line.row for line in furthest_below_first(case, rated)]
+    elif sort != "order":
         value_of = case.time_of if sort == "time" else attrgetter(_SORTED_FIELDS.get(sort, sort))
         rows = sorted(rows, key=lambda row: _descending(value_of(row)))
 
     lines = lines_of(case, rows[: view.top], is_cumulative=sort == "time")
     return [replace(line, members=members.get(line.row.key, ())) for line in lines], count
+
+
+def furthest_below_first(case: Case, lines: Iterable[ViewRow]) -> list[ViewRow]:
+    """The lines by their share of the roofline, with those whose share is unknown last."""
+    roofline = Roofline(case)
+
+    def key(line: ViewRow) -> tuple[bool, float]:
+        share = roofline.place_of(line.rated).share
+        return share is None, share or 0.0
+
+    return sorted(lines, key=key)
 
 
 def rows_in(case: Case, view: View) -> list[Row]:

@@ -42,6 +42,7 @@ class SortKey(StrEnum):
     params = "params"
     memory = "memory"
     comm = "comm"
+    peak = "peak"
 
 
 def typer_option(panel: str, *names: str, metavar: str = "", help: str) -> object:
@@ -65,7 +66,8 @@ class ViewOptions:
     sort: SortKey = Option(
         flag="--sort",
         metavar="KEY",
-        help="order (the default), time, flops, params, memory (at the peak) or comm.",
+        help="order (the default), time, flops, params, memory (at the peak), comm, or peak "
+        "(furthest below the roofline first).",
         typed_as=SortKey,
     ).default(SortKey.order)
     top: int | None = Option(
@@ -77,7 +79,8 @@ class ViewOptions:
     group: str | None = Option(
         flag="--group",
         metavar="BY",
-        help="Add up numbered siblings (pattern), or the layers of each kind (kind).",
+        help="Add up layers whose names differ only in a number (pattern), or the layers of each "
+        "kind (kind).",
     ).default(None)
     filters: tuple[str, ...] = Option(
         flag="--filter",

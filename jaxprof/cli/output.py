@@ -14,7 +14,7 @@ from jaxprof.reports.exports.deeppool import omissions
 from jaxprof.reports.render import render_listing, render_profile
 from jaxprof.reports.sheet import Sheet
 from jaxprof.reports.tables import largest_facts
-from jaxprof.reports.tables.memory_facts import not_sorted
+from jaxprof.reports.tables.notes import not_sorted
 from jaxprof.reports.tables.resource_facts import no_energy
 from jaxprof.reports.terminal.layout import Screen
 from jaxprof.reports.terminal.messages import say, screen_of, show_warnings
@@ -63,7 +63,8 @@ class Output:
             for note in dict.fromkeys(map(no_energy, lacking)):
                 say("note", note)
         if self.format == "csv":
-            for note in dict.fromkeys(not_sorted(c) for c in profile.cases if cannot_sort(c, view)):
+            unsorted = [case for case in profile.cases if cannot_sort(case, view)]
+            for note in dict.fromkeys(not_sorted(case, view) for case in unsorted):
                 say("note", note)
         if view.kernels and not any(row.kernels for row in profile.rows):
             say(

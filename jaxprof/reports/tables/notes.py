@@ -24,6 +24,7 @@ from jaxprof.reports.tables.time_columns import (
 )
 from jaxprof.results.method import Clock
 from jaxprof.results.profile import (
+    BACKWARD,
     IDLE_ROW,
     LAYOUT_ROW,
     UNUSED_ROW,
@@ -50,10 +51,19 @@ def shown_of(shown: int, available: int) -> Iterator[Note]:
         yield Note(f"Showing {shown} of {available} rows.")
 
 
+def not_sorted(case: Case, view: View) -> str:
+    if view.sort == "memory":
+        return memory_facts.not_sorted(case)
+    return (
+        "The rows are not sorted by their share of the peak: that needs each layer's time, FLOPs "
+        "and bytes, and the device's peak rates."
+    )
+
+
 def about_the_view(case: Case, view: View, count: int, shows_count: bool = True) -> Iterator[Note]:
     """`count` is the number of rows that the view has."""
     if cannot_sort(case, view):
-        yield Note(memory_facts.not_sorted(case))
+        yield Note(not_sorted(case, view))
     if view.filters:
         wanted = " or ".join(f"'{text}'" for text in view.filters)
         yield Note(
@@ -143,14 +153,16 @@ def _time_notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iter
     if ESTIMATE_MARK in marks:
         yield from _estimate_notes(case)
     if FLOOR_MARK in marks and not case.dispatch_floor.median_ms:
-        yield Note(f"{FLOOR_MARK} Too short to tell from the cost of an empty call.", topic="floor")
+        yield Note(
+            f"{FLOOR_MARK} Too short to distinguish from the cost of an empty call.", topic="floor"
+        )
     elif FLOOR_MARK in marks:
         floor = units.duration(case.dispatch_floor.median_ms, 2)
         yield Note(
             f"{FLOOR_MARK} Rough: it is less than the {floor} of an empty call, which was "
             "subtracted."
             if case.method.floor_is_subtracted
-            else f"{FLOOR_MARK} On the dispatch floor: any call takes {floor}.",
+            else f"{FLOOR_MARK} Mostly dispatch overhead: an empty call takes {floor}.",
             topic="floor",
         )
     if NOISY_MARK in marks:
@@ -165,7 +177,7 @@ def _time_notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iter
     is_repeated = any((row.calls or 1) > 1 and row.alone_ms is not None for row in case.rows)
     if is_repeated and case.method.loops_are_scaled:
         yield Note(
-            "In a loop, a time alone is an estimate: one call's time, times the number of calls."
+            "In a loop, the Alone time is an estimate: one call's time, times the number of calls."
         )
 
 
@@ -182,13 +194,13 @@ def _estimate_notes(case: Case) -> Iterator[Note]:
     if any(kernel.fenced_ms for kernel in shared):
         yield note(
             "fenced",
-            "one kernel holds several heavy layers, and its time is shared by their times in a "
-            "program that keeps them apart.",
-            hint="--kernels shows the kernel's own.",
+            "several heavy layers are fused into one kernel, whose time is split in proportion to "
+            "their unfused times.",
+            hint="--kernels shows the kernel's measured time.",
         )
     if any(not kernel.fenced_ms for kernel in shared):
         yield note(
-            "flops", "one kernel holds several heavy layers, and its time is shared by FLOPs."
+            "flops", "several heavy layers are fused into one kernel, whose time is split by FLOPs."
         )
     if slowdown and case.is_on_gpu:
         yield note(
@@ -199,7 +211,7 @@ def _estimate_notes(case: Case) -> Iterator[Note]:
         yield note(
             "slowed",
             f"tracing made its kernels {slowdown:.1f} times as slow, so their time was measured "
-            "untraced, and shared among them.",
+            "untraced, and split among them.",
         )
     if not (excerpt or shared or slowdown or any(kernel.shares for kernel in kernels)):
         yield note("share", "it is a share of a measured time.")
@@ -224,7 +236,8 @@ def _describe_excerpt(excerpt: Excerpt) -> str:
 
 def _label_with_time(label: str, time_ms: float) -> str:
     """Gives `conv (1.0 ms)`, or with one pair of brackets, `conv (backward, 1.0 ms)`."""
-    return f"{label} ({units.duration(time_ms, 2)})".replace(") (", ", ")
+    text = f"{label} ({units.duration(time_ms, 2)})"
+    return text.replace(f"({BACKWARD}) (", f"({BACKWARD}, ")
 
 
 def _in_model_notes(case: Case, tracing: Tracing) -> Iterator[Note]:
@@ -262,7 +275,7 @@ def _in_model_notes(case: Case, tracing: Tracing) -> Iterator[Note]:
         )
         yield Note(f"Traced with {settings}; the whole model ran with JAX's own settings.")
     if case.is_on_gpu and any(r.layer == IDLE_ROW and not r.in_model_estimated for r in case.rows):
-        yield Note(f"Tracing slows each launch, so {IDLE_ROW} is an upper limit.")
+        yield Note(f"Tracing slows each launch, so {IDLE_ROW} is an upper bound.")
 
 
 def _kernel_notes(case: Case, rows: Sequence[Row]) -> Iterator[Note]:
