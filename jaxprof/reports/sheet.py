@@ -5,6 +5,14 @@ from dataclasses import KW_ONLY, dataclass, field
 
 
 @dataclass(frozen=True)
+class Remark:
+    """What a row was fused into. A terminal shows it where the row's bar would be."""
+
+    text: str
+    short: str  # for a narrow terminal
+
+
+@dataclass(frozen=True)
 class Column:
     title: str
     cells: list[str]
@@ -16,21 +24,12 @@ class Column:
     # A character after each cell, kept out of the alignment of its digits.
     marks: list[str] | None = None
     is_key: bool = False  # A table too wide for a terminal repeats a key column in each part.
-    # Whether the HTML report leaves the column out on a phone. None goes by `hide_rank`.
-    is_minor: bool | None = None
     links: list[str | None] | None = None  # for each cell, FILE:LINE
+    remarks: list[Remark | None] | None = None  # for each cell that points to a row by its number
 
     def marked_cells(self) -> list[str]:
         marks = self.marks or [""] * len(self.cells)
         return [cell + mark for cell, mark in zip(self.cells, marks, strict=True)]
-
-
-@dataclass(frozen=True)
-class Remark:
-    """What a row was fused into. A terminal shows it where the row's bar would be."""
-
-    text: str
-    short: str  # for a narrow terminal
 
 
 @dataclass(frozen=True)

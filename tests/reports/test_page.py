@@ -1,11 +1,15 @@
 """The HTML report, in a real browser."""
 
 import csv
+import gzip
+import io
 from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
+from pypdf import PdfReader
 from support.browser import chromium, opened
 from support.commands import NET, NET_ARGS, write
 from support.commands import jaxprof as command
@@ -13,10 +17,14 @@ from support.runs import named_run, noisy_run, row, run_of, saved, small_run, st
 from support.sustained import heating, log_of
 
 from jaxprof.results import published
+from jaxprof.results.profile import Row
+from jaxprof.results.resources import Bandwidth, Peaks
 from jaxprof.results.sustained import Aftermath, SlowerLayer
-from jaxprof.results.timing import Timing
+from jaxprof.results.timing import Burst, Timing
 
 pytestmark = [pytest.mark.one_python, pytest.mark.xdist_group("browser")]
+
+PHONE = {"width": 360, "height": 700}
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +102,7 @@ def test_the_search_and_the_sort_hold_for_the_download_the_folding_and_the_next_
         assert rows == [("2", "fire2/expand"), ("2", "fire2/squeeze")]
         page.get_by_label("Search layers").fill("squeeze")
         page.get_by_role("button", name="Fold by module").click()
-        assert names(page) == ["fire2"] and "2.00 ms" in page.inner_text("#layers tr.module")
+        assert names(page) == ["fire2/squeeze"]  # A module's row is never of a part of it.
         notes = page.inner_text("#beside")
         assert "Without tracing" in notes and "--" not in notes
 
@@ -146,10 +154,23 @@ def test_a_filter_keeps_the_models_shares_and_may_match_nothing(browser):
             assert said in page.inner_text("main")
 
 
-def test_all_rows_are_printed(report):
-    with report(named_run(*map(str, range(900)))) as page:
-        page.pdf()
-        assert len(names(page)) == 900
+def test_a4_has_every_row_and_every_column_under_its_heading(report):
+    def case(batch):
+        rows = [row(at, f"block{at}/layer", steady(batch + 0.5)) for at in range(70)]
+        return run_of(rows, batch=batch).cases[0]
+
+    batches = range(11, 29)  # Too many for one part of a table.
+    with report(replace(small_run(), cases=list(map(case, batches))), viewport=PHONE) as page:
+        pages = [x.extract_text() for x in PdfReader(io.BytesIO(page.pdf(format="A4"))).pages]
+        assert page.locator("#layers .scroll").is_visible()
+    pages = [" ".join(text.split()) for text in pages if "/layer conv" in text or "ms " in text]
+    of_layers = [text for text in pages if "1x55x55x128" in text]
+    assert len(of_layers) > 1 and all("Output Params FLOPs Time Share" in x for x in of_layers)
+    assert sum(text.count("1x55x55x128") for text in of_layers) == 70
+    for batch in batches[1:]:  # Text that is off the paper is not in the file.
+        own = [text for text in pages if text.count(f"{batch}.5 ms") > 1]
+        assert len(own) > 1 and all(f"batch {batch}" in text for text in own)
+        assert sum(text.count(f"{batch}.5 ms") for text in own) >= 68
 
 
 def test_the_keyboard_reaches_the_table_the_icicle_and_a_charts_points(report):
@@ -211,7 +232,7 @@ def test_names_stay_text(report):
 def test_five_thousand_rows_are_all_searched_and_sorted_but_drawn_a_page_at_a_time(report):
     with report(named_run(*(f"block{i // 10}/layer{i}" for i in range(5000)))) as page:
         assert len(names(page)) == 200
-        page.get_by_role("button", name="#", exact=True).click()
+        page.locator("#layers th button").first.click()
         assert names(page)[0] == "block499/layer4999"
         page.locator("#layers .scroll").evaluate("(box) => (box.scrollTop = box.scrollHeight)")
         expect(page.locator("#layers tbody tr")).to_have_count(400)
@@ -222,7 +243,7 @@ def test_five_thousand_rows_are_all_searched_and_sorted_but_drawn_a_page_at_a_ti
 def test_a_fused_row_says_where_its_time_is_and_is_not_shown_as_zero(report):
     with report(traced_run()) as page:
         fused = page.locator("#layers tbody tr").nth(2).inner_text()
-        assert "→ fire2/left" in fused and "0 µs" not in fused
+        assert "→\xa0fire2/left" in fused and "0 µs" not in fused
 
 
 def test_compute_is_held_against_communication_by_module(report):
@@ -232,6 +253,7 @@ def test_compute_is_held_against_communication_by_module(report):
     rows = [replace(row, **sent) if row.layer == "fire2/left" else row for row in case.rows]
     with report(replace(run, cases=[replace(case, rows=rows)])) as page:
         chart = page.locator("#communication")
+        assert cells(page, "Exposed")[1] == "1.00 ms^"
         figures = "2.00 ms compute, 1.00 ms^ exposed of 3.00 ms^, 2.00 kB"
         assert chart.locator(".stacks span").all_inner_texts()[:2] == ["fire2/left", figures]
         widths = [
@@ -260,3 +282,220 @@ def test_a_sustained_run_has_a_curve_for_each_sensor_that_was_read(report):
         expect(section).to_contain_text("Temperature at 10:00: 85 °C, throttled")
         expect(section).to_contain_text("no sensor could be read: Power")
         expect(section.locator("tbody")).to_contain_text("+150%")
+
+
+def cells(page, title, section="#layers"):
+    return page.locator(f"{section} td[data-title='{title}']").all_inner_texts()
+
+
+def with_rows(run, rows):
+    return replace(run, cases=[replace(run.cases[0], rows=rows)])
+
+
+def step_run():
+    """A training step with noisy, estimated and fused rows, and a name like a formula."""
+
+    def inside(name, ms, **fields):
+        timed = {"in_model_ms": float(ms), "in_model": steady(ms)}
+        return row(0, name, steady(ms), **timed | fields)
+
+    shaky = Timing.of([Burst(0, at, [ms] * 3) for at, ms in enumerate([9.0, 30, 70, 20, 50, 11])])
+    back = {"direction": "backward"}
+    across = {"fused_into": "drop9", "fused_into_direction": "forward", **back}
+    rows = [
+        inside("conv1", 3),
+        inside("conv10", 30),
+        inside("block0/attn", 30, in_model=shaky),
+        inside("block0/mlp/fc1", 10, in_model=shaky),
+        row(0, "block0/mlp/act", steady(1), kind="relu", fused_into="block0/mlp/fc1"),
+        inside("block1/mlp/fc1", 12, in_model_estimated=True),
+        row(0, "add", steady(1), kind="add", fused_into="block1/mlp/fc1"),
+        inside("=cmd/a", 1),
+        inside("drop9", 1),
+        row(0, "drop9", steady(1), **across),
+        inside("block0/attn", 2, **back),
+        inside("conv10", 4, **back),
+        inside("conv1", 5, **back),
+        Row(0, "(idle)", "gaps", in_model_ms=90.0, in_model=steady(90)),
+    ]
+    return with_rows(traced_run(), [replace(each, index=at) for at, each in enumerate(rows)])
+
+
+def test_back_reload_and_a_copied_link_keep_all_that_was_chosen(report):
+    other = with_rows(small_run(), [replace(x, alone=steady(7)) for x in small_run().rows])
+
+    def state():
+        controls = page.locator("select, input").evaluate_all("(all) => all.map((x) => x.value)")
+        return controls, page.inner_text("main"), page.get_attribute("html", "data-theme")
+
+    with report(small_run(), other) as page:
+        at_first = state()
+        page.get_by_label("Run and case").select_option(index=1)
+        page.get_by_label("Search layers").fill("e")
+        page.get_by_role("button", name="Fold by module").click()
+        page.locator("#layers [aria-expanded]").click()
+        page.locator("#layers").get_by_role("button", name="Layer", exact=True).click()
+        page.get_by_label("Search this table").fill("fire*/s")
+        page.locator("#beside").get_by_role("button", name="B/A").click()
+        page.locator(".icicle").get_by_label("fire2:").click()
+        page.get_by_role("button", name="Light or dark").click()
+        page.get_by_role("link", name="About").click()
+        assert names(page) == ["fire2", "expand", "squeeze", "head", "stem"]
+        assert cells(page, "Time")[1] == "7.00 ms"
+        assert cells(page, "Layer", "#beside") == ["fire2/squeeze"]
+        link = page.url
+        page.reload()
+        chosen = state()
+        assert names(page) == ["fire2", "expand", "squeeze", "head", "stem"]
+        assert chosen[0][:2] == ["B: net, " + other.cases[0].label, "fire*/s"]
+        assert chosen[2] == "dark" and page.locator(".icicle button").count() == 4
+        assert page.locator("#beside th[aria-sort=descending]").inner_text() == "B/A"
+        expect(page.locator("#about")).to_be_in_viewport()
+        page.goto("about:blank")
+        page.go_back()
+        assert state()[0] == chosen[0] and cells(page, "Time")[1] == "7.00 ms"
+        page.go_back()
+        page.go_back()
+        expect(page.locator("#layers tbody tr")).to_have_count(4)
+        assert state()[0] == at_first[0] and cells(page, "Time")[0] == "1.00 ms"
+        page.goto(link)
+        expect(page.locator("#layers tbody tr")).to_have_count(5)
+        assert state()[0] == chosen[0]
+        page.goto(link.split("#")[0] + "#case=99&sort=none&module=%&theme=x&open=y")
+        expect(page.locator("#layers tbody tr")).to_have_count(4)
+        assert state()[0] == at_first[0]
+
+
+def test_folded_rows_with_their_marks_bars_and_csv_are_those_of_show(report):
+    def shown(depth):
+        return command("show", "0.json", f"--depth={depth}", "--format=csv").rows
+
+    with report(step_run()) as page:
+        page.get_by_role("button", name="Fold by module").click()
+        expect(page.get_by_role("status")).to_have_text("12 rows, folded from 14")
+        rows = downloaded(page, "Download CSV")
+        assert rows == shown(1) and rows[5]["layer"] == "'=cmd"
+        table = " ".join(command("show", "0.json", "--depth=1").out.split())
+        times = cells(page, "In model")
+        assert times[2].endswith("~") and times[3] == "12.0 ms^"
+        assert all(f" {time} " in table for time in times)
+        assert cells(page, "Share")[4].split() == ["→", "block1"]
+        bars = [x.bounding_box()["width"] for x in page.locator("#layers .meter i").all()]
+        assert bars[1:3] == pytest.approx([90 * 30 / 40, 90], abs=0.1) and max(bars) == bars[2]
+        page.locator("#layers [aria-expanded]").first.click()
+        assert downloaded(page, "Download CSV")[3:5] == shown(2)[2:4]
+
+
+def test_each_download_has_a_name_of_its_own(report):
+    def file_names():
+        for button in page.get_by_role("button", name="Download").all():
+            with page.expect_download() as download:
+                button.click()
+            yield download.value.suggested_filename
+
+    with report(replace(small_run(), id="one"), replace(small_run(), id="two")) as page:
+        assert list(file_names()) == ["one-vs-two-comparison.csv", "one-layers.csv", "one.csv"]
+        page.get_by_label("Run and case").select_option(index=1)
+        page.get_by_role("button", name="Fold by module").click()
+        assert list(file_names())[1:] == ["two-modules.csv", "two.csv"]
+
+
+def test_a_search_takes_the_patterns_of_show_and_the_names_that_the_page_writes(report):
+    def found(text):
+        page.get_by_label("Search layers").fill(text)
+        return names(page)
+
+    with report(step_run(), step_run()) as page:
+        for text in ("block*/mlp", "RELU", "conv1", "block[!0]", "c?nv1?", "(idle)", "[9-0]", "["):
+            rows = command("show", "0.json", f"--filter={text}", "--format=csv").rows
+            assert [x.removesuffix(" (backward)") for x in found(text)] == [
+                each["layer"] for each in rows
+            ]
+        assert found("conv1 (backward)") == ["conv1 (backward)"]
+        assert found("block0 (backward)") == ["block0/attn (backward)"]
+        assert found("→ drop9 (forward)") == ["drop9"] and found("fc1 (backward)") == []
+        page.get_by_role("button", name="Fold by module").click()
+        assert found("block*/mlp") == ["block0/mlp", "block1"]
+        page.get_by_label("Search this table").fill("conv10 (backward)")
+        assert cells(page, "Pass", "#beside") == ["backward"]
+
+
+def is_all_on_screen(page):
+    beyond = "(all) => all.filter((x) => x.getBoundingClientRect().right > 360).length"
+    return page.locator("main *").evaluate_all(beyond) == 0
+
+
+def test_a_phone_has_fused_rows_by_name_and_says_what_it_leaves_out(report):
+    (case,) = step_run().cases
+    rows = [*case.rows, *(replace(case.rows[0], layer=f"x{at}", index=20 + at) for at in range(16))]
+    run = replace(step_run(), cases=[replace(case, rows=rows, batch=x) for x in (1, 2, 4)])
+    with report(run, viewport=PHONE) as page:
+        assert is_all_on_screen(page)
+        assert cells(page, "Share")[9].split() == ["→", "drop9", "(forward)"]
+        assert cells(page, "batch 4", "#beside")[9] == "→ #8 drop9 (forward)"
+        layers = page.locator("#layers")
+        expect(layers).to_contain_text("Show more rows (5 left)")
+        expect(layers).to_contain_text(
+            "No room for #, Kind, Output, Params, FLOPs, Alone, Samples."
+        )
+        layers.get_by_role("button", name="Show all columns").click()
+        assert layers.get_by_text("1x55x55x128").first.is_visible() and is_all_on_screen(page)
+        page.locator(".parts").get_by_text("Forward").click()
+        expect(page.locator(".parts")).to_contain_text("The other 14 of 22")
+        page.get_by_role("button", name="List all 22").click()
+        assert page.locator(".parts").get_by_text("drop9").is_visible()
+
+
+def test_a_phone_has_a_jobs_causes_and_a_comparisons_times(report):
+    job = Path(__file__).parents[1] / "data/runs/job.json.gz"
+    Path("job.json").write_bytes(gzip.decompress(job.read_bytes()))
+    with report("job.json", viewport=PHONE) as page:
+        assert is_all_on_screen(page) and page.locator("td[hidden]").count() == 0
+        assert page.locator("#compiles").get_by_text("first call").is_visible()
+    with report("published:googlenet-boda", viewport=PHONE) as page:
+        assert is_all_on_screen(page) and "These are the 12 longest of" in page.inner_text("main")
+        for title in ("A", "Change", "Verdict"):
+            assert page.locator(f"#beside td[data-title={title}]").first.is_visible()
+
+
+@pytest.mark.parametrize("width", [360, 1280])
+def test_the_layers_furthest_below_the_roofline_have_clear_labels_and_a_column(report, width):
+    shares = {"long": 0.4, "b0/norm": 0.03, "b1/norm": 0.02, "soft": 0.04, "gelu": 0.05}
+    shares |= {"pool": 0.06, **{f"other{at}": 0.07 + at / 100 for at in range(12)}}
+    rows = [
+        row(at, name, steady(ms), flops=round(share * ms * 1e8), bytes=round(share * ms * 1e6))
+        for at, (name, share) in enumerate(shares.items())
+        for ms in [50 if name == "long" else 1]
+    ]
+    rows = [replace(each, compute_dtype="float32") for each in rows]
+    run = run_of(rows, peaks=Peaks({"float32": 1e11}, [Bandwidth(2**20, 1e10)]))
+    with report(run, viewport={"width": width, "height": 700}) as page:
+        listed = ["b1/norm, at 2%", "soft, at 4%", "gelu, at 5%", "pool, at 6%"]
+        expect(page.locator("#roofline li")).to_have_text(listed)
+        expect(page.locator("#roofline text.strong")).to_have_count(5)
+        corners = "(all) => all.map((x) => x.getBoundingClientRect().toJSON())"
+        labels = page.locator("#roofline text.strong").evaluate_all(corners)
+        dots = page.locator("#roofline .dot").evaluate_all(corners)
+        for a, b in [*combinations(labels, 2), *((x, dot) for x in labels for dot in dots)]:
+            sides = ("left", "right"), ("top", "bottom")
+            assert any(a[end] <= b[start] or b[end] <= a[start] for start, end in sides)
+        page.goto(page.url + "#sort=Of+peak")
+        expect(page.locator("#layers td.name").first).to_have_text("b1/norm")
+        ranked = command("show", "0.json", "--sort=peak", "--format=csv").rows
+        assert names(page) == [each["layer"] for each in ranked]
+        assert cells(page, "Of peak")[:3] == ["2%", "3%", "4%"]
+
+
+def test_a_sweeps_curves_have_the_times_of_its_table(report):
+    (case,) = traced_run().cases
+    slower = [replace(x, in_model_ms=9.0) if x.layer == "stem" else x for x in case.rows]
+    cases = [replace(case, batch=1), replace(case, batch=2, rows=slower)]
+    with report(replace(traced_run(), cases=cases)) as page:
+        chart, readout = page.get_by_label("Layers. The left"), page.locator("#sweeps .readout")
+        for key in ("Home", "ArrowRight"):
+            chart.press(key)
+        assert cells(page, "batch 2", "#beside")[0] == "9.00 ms"
+        expect(readout.last).to_have_text("stem, 2: 9.00 ms, 4.50 ms for each example")
+        page.get_by_label("Layers' times").select_option("Alone")
+        chart.press("Home")
+        expect(readout.last).to_have_text("stem, 1: 5.00 ms, 5.00 ms for each example")

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from jaxprof.analysis import sweeps
 from jaxprof.analysis.bounds import utilisation
@@ -21,7 +21,7 @@ from jaxprof.results.csv_columns import (
     write_tail,
 )
 from jaxprof.results.largest import Largest
-from jaxprof.results.profile import Case, Profile
+from jaxprof.results.profile import Case, Profile, Row
 from jaxprof.results.resources import Held
 from jaxprof.results.row_fields import ROW_COLUMNS
 
@@ -55,43 +55,61 @@ _ORDER = (
 )
 _CELLS = cells_of(ROW_COLUMNS) | cells_of(CASE_COLUMNS) | {"energy_mj": Cell.SMALL_NUMBER}
 _OF_A_SEARCH = ("largest", "largest_value", "next_value", "next_model_ms", "next_memory_bytes")
-COLUMNS = tuple(dict.fromkeys([*_ORDER, *_CELLS, *_OF_A_SEARCH]))
+COLUMNS = tuple(dict.fromkeys([*_ORDER, *_CELLS, *_OF_A_SEARCH, "mfu_at_least"]))
 _SMALL_NUMBERS = [name for name, cell in _CELLS.items() if cell is Cell.SMALL_NUMBER]
 
 
 def profile_csv(profile: Profile, view: View) -> str:
-    records = profile_records(profile, view)
-    for record in records:
-        for name in _SMALL_NUMBERS:
-            if record.get(name) is not None:
-                record[name] = f"{record[name]:.6g}"
-    return records_csv(COLUMNS, records)
+    return layers_csv(profile_records(profile, view))
+
+
+def layers_csv(records: Iterable[Mapping[str, object]]) -> str:
+    def with_small_numbers(record: Mapping[str, object]) -> dict[str, object]:
+        known = (name for name in _SMALL_NUMBERS if record.get(name) is not None)
+        return {**record, **{name: f"{record[name]:.6g}" for name in known}}
+
+    return records_csv(COLUMNS, map(with_small_numbers, records))
 
 
 def profile_records(profile: Profile, view: View) -> list[dict[str, object]]:
     """The values of each line, by column. An unknown value is None, or absent."""
-    saturations = {
-        (axis, id(case), key): saturation.level
-        for axis in sweeps.AXES
-        for series in sweeps.measured_series(axis, profile.cases)
-        for key, saturation in sweeps.of_layers(axis, series, view).items()
-        for case in series
-    }
-    records = []
-    for index, case in enumerate(profile.cases):
+    records = Records(profile, view)
+    return [
+        record
+        for index, case in enumerate(profile.cases)
+        for record in records.of(index, select(case, view)[0], rows_in(case, view))
+    ]
+
+
+class Records:
+    """Makes the records of a run's lines in a view."""
+
+    def __init__(self, profile: Profile, view: View) -> None:
+        self._profile, self._view = profile, view
+        self._saturations = {
+            (axis, id(case), key): saturation.level
+            for axis in sweeps.AXES
+            for series in sweeps.measured_series(axis, profile.cases)
+            for key, saturation in sweeps.of_layers(axis, series, view).items()
+            for case in series
+        }
+
+    def of(
+        self, index: int, lines: Iterable[ViewRow], all_rows: Sequence[Row]
+    ) -> Iterator[dict[str, object]]:
+        """The records of some lines of one case. `all_rows` are its rows at the view's depth."""
+        profile, case = self._profile, self._profile.cases[index]
         of_case = {"case": index, "partial": profile.partial, **_case_values(case)}
         of_case |= _search_values(profile.largest) if profile.largest else {}
-        roofline, peak = Roofline(case), peak_row(case, rows_in(case, view))
-        lines, _ = select(case, view)
+        roofline, peak = Roofline(case), peak_row(case, all_rows)
         for line in lines:
             place = roofline.place_of(line.rated)
-            record = of_case | _row_values(case, line, view) | vars(place)
+            record = of_case | _row_values(case, line, self._view) | vars(place)
             record["roofline_share"] = place.share
             record["is_memory_peak"] = line.row.key == peak.key if peak else None
             for axis in sweeps.AXES:
-                record[f"saturation_{axis}"] = saturations.get((axis, id(case), line.row.key))
-            records.append(record)
-    return records
+                record[f"saturation_{axis}"] = self._saturations.get((axis, id(case), line.row.key))
+            yield record
 
 
 def _case_values(case: Case) -> dict[str, object]:
@@ -111,6 +129,7 @@ def _case_values(case: Case) -> dict[str, object]:
         "difference_low": low,
         "difference_high": high,
         "mfu": used.model if used else None,
+        "mfu_at_least": not used.is_complete if used else None,
     }
 
 

@@ -16,6 +16,9 @@ from jaxprof.results.profile import Profile
 _PARTS = Path(__file__).with_name("parts")
 _SCRIPTS = (
     "elements.js",
+    "address.js",
+    "search.js",
+    "fitting.js",
     "plot.js",
     "charts.js",
     "communication.js",
@@ -24,6 +27,7 @@ _SCRIPTS = (
     "layers.js",
     "job.js",
     "sustained.js",
+    "verdicts.js",
     "main.js",
 )
 
@@ -39,7 +43,7 @@ def render_page(profiles: Sequence[Profile], view: View) -> str:
     models = dict.fromkeys(printable(profile.model) for profile in profiles)
     return Template(_read_part("page.html")).substitute(
         title=html.escape(", ".join(models)),
-        style=_read_part("page.css"),
+        style=_read_part("page.css") + _read_part("verdicts.css"),
         script=script,
         # The page's policy lets this one script run, and lets nothing be fetched.
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

@@ -54,7 +54,11 @@ def _comparisons(profiles: Sequence[Profile], view: View) -> Iterator[_Data]:
         data["notes"] += doubts_of(comparison)
         text = replace(comparison, tables=[table]).render("csv")
         data |= _csv_lines(text, [(row.layer, row.direction, row.part_of or "") for row in rows])
-        yield data | {"sides": [side.letter for side in table.sides], "bars": bars[:_MOST_BARS]}
+        yield data | {
+            "sides": [side.letter for side in table.sides],
+            "bars": bars[:_MOST_BARS],
+            "barCount": len(bars),
+        }
 
 
 def _csv_lines(text: str, keys: Sequence[tuple[str, str, str]]) -> _Data:
@@ -69,16 +73,24 @@ def _csv_lines(text: str, keys: Sequence[tuple[str, str, str]]) -> _Data:
 
 
 def sheet_data(sheet: Sheet, has_header: bool) -> _Data:
-    def is_minor(column: Column) -> bool:
-        return bool(column.hide_rank) if column.is_minor is None else column.is_minor
-
     return {
         "header": [" · ".join(facts) for facts in sheet.header if facts and has_header],
         "lead": sheet.lead,
-        "columns": [(x.title, x.numeric, x.marked_cells(), is_minor(x)) for x in sheet.columns],
+        "columns": list(map(_column, sheet.columns)),
         "totals": sheet.totals,
         "notes": note_texts(sheet.notes),
     }
+
+
+def _column(column: Column) -> tuple[str, bool, list[str], _Data]:
+    hosts = [remark and remark.text for remark in column.remarks or ()]
+    traits = {
+        "rank": column.hide_rank,
+        "isKey": column.is_key,
+        "wraps": column.wraps,
+        "hosts": hosts if any(hosts) else None,
+    }
+    return column.title, column.numeric, column.marked_cells(), traits
 
 
 def note_texts(notes: Iterable[Note]) -> list[str]:

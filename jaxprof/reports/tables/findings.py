@@ -124,11 +124,6 @@ def _worst(case: Case, losses: list[list[_Loss]]) -> list[list[_Loss]]:
     return [same for same in losses if _lost_ms(same) >= _NOTABLE_LAYER * (case.model_ms or 0)]
 
 
-def most_at_stake(case: Case) -> list[str]:
-    """The labels of the layers that lose most below the roofline, one of each repeated layer."""
-    return [same[0].label for same in _worst(case, _losses(case))[:_MOST_NAMED]]
-
-
 def _below_roofline(case: Case, explained: Collection[str]) -> Finding | None:
     losses = _losses(case, explained)
     if not (case.model_ms and (worst := _worst(case, losses))):
@@ -168,7 +163,7 @@ def _slow_fusion(case: Case, explained: Collection[str]) -> Finding | None:
     text = (
         f"One kernel takes {units.duration(worst.time_ms)} for "
         f"{first_few([row.label for row in worst.rows])}, which take "
-        f"{units.duration(worst.apart_ms)} apart."
+        f"{units.duration(worst.apart_ms)} when run separately."
     )
     if len(fusions) > 1:
         text += f" In all, {len(fusions)} such kernels lose {units.duration(loss_ms)}."

@@ -13,46 +13,45 @@ function rooflineSection(found) {
   const xAxis = logAxis(smallest(ratios), largest(ratios), plain, "FLOPs for each byte");
   const yAxis = logAxis(smallest(rates), Math.max(largest(rates), 1.3 * ceiling), plain, "FLOP/s");
   const longest = largest(rows.map((row) => row.flops / row.rate));
-  // The layers that the finding names are labelled, or else the layers that take longest.
-  const atStake = [...rows.keys()].filter((i) => found.atStake.includes(labelOf(rows[i])));
-  const named = atStake.length ? atStake : [...rows.keys()].sort((a, b) => rows[b].flops / rows[b].rate - rows[a].flops / rows[a].rate).slice(0, 3);
+  const lowest = found.furthestBelow.map((at) => found.rows[at]);
+  const ofPeak = (row) => (row.ofPeak < 0.01 ? "under 1%" : wholePercent(row.ofPeak));
 
   function draw(x, y, area) {
-    const [first, lowest] = [xAxis.ticks[0], yAxis.ticks[0]];
+    const [first, floor] = [xAxis.ticks[0], yAxis.ticks[0]];
     const slopes = ridges.map((ridge, i) => {
-      const start = Math.max(first, lowest / memory[i][1]);
-      const pairs = [[x(start), y(start * memory[i][1])], [x(ridge), y(ceiling)]];
-      return curve(pairs, "var(--soft)", { "stroke-dasharray": i ? "5 4" : null });
+      const start = Math.max(first, floor / memory[i][1]);
+      return [[x(start), y(start * memory[i][1])], [x(ridge), y(ceiling)]];
     });
-    const roofs = compute.map(([type, rate]) => {
+    const roofs = compute.map(([, rate]) => {
       const start = Math.max(first, smallest([xAxis.ticks.at(-1), ...memory.map(([, speed]) => rate / speed)]));
-      return [
-        curve([[memory.length ? x(start) : area.left, y(rate)], [area.right, y(rate)]], "var(--soft)"),
-        callout(area.right + 8, y(rate) - 6, `${count(rate)} in ${type}`, area),
-      ];
+      return [[memory.length ? x(start) : area.left, y(rate)], [area.right, y(rate)]];
     });
     const points = rows.map((row) => ({
       x: x(row.intensity),
       y: y(row.rate),
+      r: 2.5 + 6 * Math.sqrt(row.flops / row.rate / longest),
       text: `${labelOf(row)}: ${count(row.rate)} FLOP/s` +
         (row.ofPeak == null ? "" : `, ${percent(row.ofPeak)} of the roofline`) + (row.bound ? `, bound by ${row.bound}` : ""),
     }));
-    const dots = rows.map((row, i) => {
-      const r = 2.5 + 6 * Math.sqrt(row.flops / row.rate / longest);
-      return shape("circle", { cx: points[i].x, cy: points[i].y, r, fill: colour(familyOf(row)), "fill-opacity": 0.6 });
-    });
-    const labels = [];
-    for (const i of named) {
-      const { x: px, y: py } = points[i];
-      const free = [4, 18, -10, 32].map((shift) => py + shift).find((at) => labels.every(([, other]) => Math.abs(other - at) >= 13));
-      if (free != null) labels.push([px + (px > (area.left + area.right) / 2 ? -3 : 3), free, labelOf(rows[i])]);
-    }
-    return { marks: [slopes, roofs, dots, labels.map((label) => callout(...label, area))], points };
+    const dots = points.map((point, i) => shape("circle", {
+      class: "dot", cx: point.x, cy: point.y, r: point.r, fill: colour(familyOf(rows[i])), "fill-opacity": 0.6,
+      stroke: lowest.includes(rows[i]) ? "var(--text)" : null,
+    }));
+    const wanted = [
+      ...compute.map(([type, rate]) => [{ x: area.right, y: y(rate), r: 0 }, `${count(rate)} in ${type}`, count(rate)]),
+      ...lowest.map((row, i) => [points[rows.indexOf(row)], `${i + 1}. ${labelOf(row)}`, String(i + 1)]),
+    ];
+    const lines = [slopes.map((ends, i) => curve(ends, "var(--soft)", { "stroke-dasharray": i ? "5 4" : null })), roofs.map((ends) => curve(ends, "var(--soft)"))];
+    return { marks: [lines, dots, placeLabels(wanted, points, [...slopes, ...roofs], area)], points };
   }
 
   const speeds = memory.map(([size, rate]) => `${scaled(rate / 1e9, [""])} GB/s${size ? ` at ${size / 2 ** 20} MiB` : ""}`);
   const hint = `A larger dot is a longer time. ${speeds.length ? `Slopes: ${speeds.join("; dashed, ")}.` : "The device's peaks are unknown."}`;
-  return section("roofline", "Roofline", familyLegend(rows), plot("Roofline", xAxis, yAxis, draw, hint));
+  const furthest = el("div", { class: "soft" },
+    el("h3", null, "Furthest below the roofline"),
+    el("ol", null, lowest.map((row) => el("li", null, `${labelOf(row)}, at ${ofPeak(row)}`))),
+    el("p", null, "A repeated layer is named once, and tiny ones are left out. Sort the table by Of peak for all layers."));
+  return section("roofline", "Roofline", familyLegend(rows), plot("Roofline", xAxis, yAxis, draw, hint), lowest.length > 0 && furthest);
 }
 
 const MOST_HOLDERS = 12;
@@ -91,11 +90,10 @@ function memorySection(found) {
   const rows = found.rows.filter((row) => row.held);
   if (!rows.length) return liveSection(found);
   const deepest = largest(rows.map((row) => row.modules.length)) + 1;
-  const box = el("div", null, holderBars(rows, deepest));
-  const change = (event) => refill(box, holderBars(rows, event.target.selectedIndex || deepest));
-  const depths = Array.from({ length: deepest }, (_, depth) => el("option", null, depth ? `Depth ${depth}` : "Layers"));
+  const depths = Array.from({ length: deepest }, (_, depth) => (depth ? `Depth ${depth}` : "Layers"));
+  const [choice, box] = menuAndBox("memory", "Depth of modules", depths, (depth) => holderBars(rows, depth || deepest));
   const kinds = legend(found.heldKinds.map(([kind, size]) => [`${kind} ${byteCount(size)}`, HELD_COLOURS[kind]]));
-  return section("memory", "Memory at the peak", deepest > 1 && el("select", { class: "control", "aria-label": "Depth of modules", change }, depths), kinds, box);
+  return section("memory", "Memory at the peak", choice, kinds, box);
 }
 
 // For a case without XLA's buffers, such as TFLite's.
@@ -126,9 +124,7 @@ function liveSection(found) {
 function distributionSection(found) {
   const rows = found.rows.filter((row) => row.spread).sort((a, b) => (b.ms ?? 0) - (a.ms ?? 0));
   if (!rows.length) return null;
-  const box = el("div", null, distribution(rows[0]));
-  const change = (event) => refill(box, distribution(rows[event.target.selectedIndex]));
-  const choice = el("select", { class: "control", "aria-label": "Layer", change }, rows.map((row) => el("option", null, labelOf(row))));
+  const [choice, box] = menuAndBox("distribution", "Layer", rows.map(labelOf), (at) => distribution(rows[at]));
   return section("distribution", "Distribution", choice, box);
 }
 
@@ -152,14 +148,14 @@ function distribution(row) {
     return { marks, points: bins.map((n, i) => ({ x: x(edge(i + 0.5)), y: y(n), text: `${range(i)}: ${n} of ${samples}` })) };
   }
 
-  const xAxis = linearAxis(low, high, duration, `Time ${where}${max > high * 1.001 ? "; the last bar holds all longer ones" : ""}`, 4);
+  const xAxis = linearAxis(low, high, duration, `Time ${where}${max > high * 1.001 ? "; last bar: all longer" : ""}`, 4);
   return plot(labelOf(row), xAxis, linearAxis(0, Math.max(largest(bins), 5), count, `Samples, of ${samples}`), draw, figures);
 }
 
 function curves(name, xAxis, yAxis, series, format, hint, fills = [colour(0)]) {
   return plot(name, xAxis, yAxis, (x, y) => {
-    const lines = series.map(([label, values]) =>
-      values.flatMap((value, i) => (value == null ? [] : [{ x: x(i), y: y(value), text: `${label}, ${xAxis.format(i)}: ${format(value)}` }])));
+    const lines = series.map(([label, values, textOf]) =>
+      values.flatMap((value, i) => (value == null ? [] : [{ x: x(i), y: y(value), text: `${label}, ${xAxis.format(i)}: ${textOf?.(i) ?? format(value)}` }])));
     const marks = lines.map((points, i) => points.length > 0 && [
       curve(points.map((point) => [point.x, point.y]), fills[i]),
       points.map((point) => shape("circle", { cx: point.x, cy: point.y, r: 3.5, fill: fills[i] })),
@@ -181,29 +177,45 @@ function coloursOf(names) {
   });
 }
 
-function sweepSection(run) {
-  if (!run.sweeps.length) return null;
-  return section("sweeps", "Sweeps", null, run.sweeps.map((sweep) => {
-    const xAxis = stepAxis(sweep.steps, sweep.name);
-    const isBatch = sweep.axis === "batch";
-    const model = isBatch ? sweep.model.map((ms) => ms && 1000 / ms) : sweep.model;
-    const format = isBatch ? (x) => scaled(x, ["", "k", "M"]) : duration;
-    const modelAxis = linearAxis(0, largest(model), format, isBatch ? "Examples in a second" : "Time");
-    const times = sweep.layers.flatMap(([, values]) => values.filter(Boolean));
-    const layerAxis = linearAxis(0, Math.max(largest(times), 0), duration, isBatch ? "Time for each example" : "Time");
-    const fills = coloursOf(sweep.layers.map(([name]) => name));
-    const of = sweep.title ? `, ${sweep.title}` : "";
-    return el("div", { class: "columns" },
-      el("div", null, el("h3", null, sweep.whole + of), curves(sweep.whole, xAxis, modelAxis, [[sweep.whole, model]], format)),
-      el("div", null, el("h3", null, `The costliest layers, each by itself${of}`),
-        curves("Layers", xAxis, layerAxis, sweep.layers, duration, "", fills), legend(sweep.layers.map(([name], i) => [name, fills[i]]))));
-  }));
+// The layers' curves are of the times in the table of cases, unless the reader asks for Alone.
+function sweepCharts(sweep, isAlone) {
+  const xAxis = stepAxis(sweep.steps, sweep.name);
+  const isBatch = sweep.axis === "batch";
+  const each = (times) => times.map((ms, i) => ms && ms / sweep.examples[i]);
+  const model = isBatch ? each(sweep.model).map((ms) => ms && 1000 / ms) : sweep.model;
+  const format = isBatch ? (x) => scaled(x, ["", "k", "M"]) : duration;
+  const modelAxis = linearAxis(0, largest(model), format, isBatch ? "Examples in a second" : "Time");
+  const modelText = (i) => duration(sweep.model[i]) + (isBatch ? `, ${format(model[i])} examples in a second` : "");
+  const layers = (isAlone && sweep.alone) || sweep.layers;
+  const series = layers.map(({ name, ms, cells }) =>
+    [name, each(ms), (i) => cells[i] + (isBatch ? `, ${duration(ms[i] / sweep.examples[i])} for each example` : "")]);
+  const measure = isAlone && sweep.alone ? "Alone" : sweep.isTraced ? "In model" : "Time";
+  const times = series.flatMap(([, values]) => values.filter(Boolean));
+  const layerAxis = linearAxis(0, Math.max(largest(times), 0), duration, isBatch ? `${measure}, divided by the batch` : measure);
+  const fills = coloursOf(layers.map(({ name }) => name));
+  const of = sweep.title ? `, ${sweep.title}` : "";
+  const which = layers.length < sweep.layerCount ? `The ${layers.length} costliest of ${whole(sweep.layerCount)} layers` : "Layers";
+  const hint = layers.some(({ ms }) => ms.includes(null)) ? "A layer has no point where it is fused into another, or absent." : "";
+  return el("div", { class: "columns" },
+    el("div", null, el("h3", null, sweep.whole + of), curves(sweep.whole, xAxis, modelAxis, [[sweep.whole, model, modelText]], format)),
+    el("div", null, el("h3", null, which + of),
+      curves("Layers", xAxis, layerAxis, series, duration, hint, fills), legend(layers.map(({ name }, i) => [name, fills[i]]))));
 }
 
-function pairedBars(sides, bars) {
+function sweepSection(run) {
+  if (!run.sweeps.length) return null;
+  const measures = run.sweeps.some((sweep) => sweep.alone) ? ["As in the table", "Alone"] : [""];
+  const [choice, box] = menuAndBox("sweeps", "Layers' times", measures, (at) => run.sweeps.map((sweep) => sweepCharts(sweep, at === 1)));
+  return section("sweeps", "Sweeps", choice, box);
+}
+
+function pairedBars(sides, bars, all = bars.length) {
   const longest = largest(bars.flatMap(([, times]) => times));
   const bar = (ms, side) => el("div", null,
     ms != null && el("i", { style: `width:calc((100% - 6.5em) * ${ms / longest || 0});background:${colour(side)}` }),
     `${sides[side]} ${ms == null ? "-" : duration(ms)}`);
-  return el("div", { class: "pairs" }, bars.map(([name, times]) => [el("span", null, name), el("div", null, times.map(bar))]));
+  return [
+    el("div", { class: "pairs" }, bars.map(([name, times]) => [el("span", null, breakable(name)), el("div", null, times.map(bar))])),
+    all > bars.length && el("p", { class: "soft" }, `These are the ${bars.length} longest of ${whole(all)} rows.`),
+  ];
 }

@@ -42,9 +42,7 @@ function communicationSection(found) {
   const deepest = largest(found.rows.map((row) => row.modules.length)) + 1;
   const depths = Array.from({ length: deepest }, (_, i) => i + 1);
   const first = depths.find((depth) => modulesAt(found.rows, depth).filter((each) => each.sent).length > 5) ?? deepest;
-  const box = el("div", null, communicationBars(found.rows, first));
-  const change = (event) => refill(box, communicationBars(found.rows, event.target.selectedIndex + 1));
-  const choice = el("select", { class: "control", "aria-label": "Depth of modules", change },
-    depths.map((depth) => el("option", { selected: depth === first ? "" : null }, depth === deepest ? "Layers" : `Depth ${depth}`)));
+  const names = depths.map((depth) => (depth === deepest ? "Layers" : `Depth ${depth}`));
+  const [choice, box] = menuAndBox("communication", "Depth of modules", names, (at) => communicationBars(found.rows, at + 1), first - 1);
   return section("communication", "Communication", [legend(COMMUNICATION_PARTS.map(([, title, fill]) => [title, fill])), choice], box);
 }

@@ -44,59 +44,33 @@ function familyLegend(rows) {
   return present.length > 1 ? legend(present.map((index) => [FAMILY_NAMES[index], colour(index)])) : null;
 }
 
-function scaled(value, units) {
+function scaled(value, units, digits = 3) {
   let step = 0;
-  for (value = Number(value.toPrecision(3)); value >= 1000 && step < units.length - 1; step++) value /= 1000;
-  const decimals = value ? Math.max(0, 2 - Math.floor(Math.log10(value))) : 0;
+  for (value = Number(value.toPrecision(digits)); value >= 1000 && step < units.length - 1; step++) value /= 1000;
+  const decimals = value ? Math.max(0, digits - 1 - Math.floor(Math.log10(value))) : 0;
   return value.toFixed(Math.min(decimals, 20)) + units[step];
 }
 
-const duration = (ms) => scaled(ms * 1000, [" µs", " ms", " s"]);
+const TIME_UNITS = [" µs", " ms", " s"];
+const duration = (ms) => scaled(ms * 1000, TIME_UNITS);
 const energy = (mj) => scaled(mj * 1000, [" µJ", " mJ", " J"]);
 const count = (n) => (n < 1000 ? n.toFixed(0) : scaled(n, ["", "k", "M", "G", "T", "P"]));
 const byteCount = (n) => (n < 1000 ? `${n.toFixed(0)} B` : scaled(n, [" B", " kB", " MB", " GB", " TB"]));
 const percent = (fraction) => `${(100 * fraction).toFixed(1)}%`;
+const wholePercent = (fraction) => `${(100 * fraction).toFixed(0)}%`;
 const errorSize = (x) => (x >= 0.001 ? `${Number((100 * x).toPrecision(2))}%` : x ? x.toExponential(0) : "0");
 const trimmed = (format) => (value) => format(value).replace(/\.0+(?!\d)|(?<=\.\d*[1-9])0+(?!\d)/, "");
 const largest = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
 const smallest = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
 
-// The rows as a tree of modules, whose figures are sums. Each pass has modules of its own.
-function treeOf(rows) {
-  const root = { name: "All", path: "", children: [] };
-  const modules = new Map();
-  for (const row of rows) {
-    let parent = root;
-    row.modules.forEach((part, depth) => {
-      const path = row.modules.slice(0, depth + 1).join("/");
-      const key = `${Boolean(row.backward)} ${path}`;
-      if (!modules.has(key)) {
-        const label = row.backward ? `${path} (backward)` : path;
-        modules.set(key, { name: path, short: part, label, index: row.index, backward: row.backward, children: [] });
-        parent.children.push(modules.get(key));
-      }
-      parent = modules.get(key);
-    });
-    const prefix = parent === root ? "" : `${parent.name}/`;
-    const name = row.name.replace(/^\/+(?=.)/, "");
-    row.short = name.startsWith(prefix) ? name.slice(prefix.length) : name;
-    parent.children.push(row);
+// Fills in a case's tree of modules. Each node gets the `positions` of the rows that it holds.
+function treeOf({ rows, folded }) {
+  function fill(given, prefix) {
+    const children = given.children?.map((child) => fill(child, `${given.name}/`));
+    const node = given.name == null ? { ...rows[given.at] } : { ...given, family: rows[given.at]?.family };
+    const short = (node.name.startsWith(prefix) ? node.name.slice(prefix.length) : node.name).replace(/^\/+(?=.)/, "");
+    return { ...node, short, children, positions: children?.flatMap((child) => child.positions) ?? [given.at] };
   }
-  addUp(root);
-  return root;
-}
 
-function addUp(node) {
-  if (!node.children) return;
-  node.children.forEach(addUp);
-  for (const name of ["ms", "alone", "params", "flops", "mj", "atPeak"]) {
-    const isMissing = (child) => child[name] == null && (name === "flops" || !child.fused) && child.family !== "overhead";
-    const known = node.children.filter((child) => child[name] != null);
-    // A part's time may be in another row, but without its FLOPs the sum is unknown.
-    if (known.length && (name === "ms" || !node.children.some(isMissing))) {
-      node[name] = known.reduce((sum, child) => sum + child[name], 0);
-    }
-  }
-  node.fused = node.ms == null && node.children.every((child) => child.fused) ? node.children[0]?.fused : undefined;
-  node.mjMark = node.children.find((child) => child.mjMark)?.mjMark;
+  return { name: "All", children: folded.map((node) => fill(node, "")) };
 }

@@ -11,14 +11,28 @@ function byPass(tree) {
   const layers = tree.children.filter(isOfPass);
   const passes = ["Forward", "Backward"].map((name) => (
     { name, short: name, children: layers.filter((node) => Boolean(node.backward) === (name === "Backward")) }));
-  passes.forEach(addUp);
   return { ...tree, children: [...passes, ...tree.children.filter((node) => !isOfPass(node))] };
 }
 
+// A module's width is the sum of its parts' known times, even if its own time is unknown.
+function withWidths(node) {
+  const children = node.children?.map(withWidths);
+  return { ...node, children, width: children?.reduce((sum, child) => sum + child.width, 0) ?? node.ms ?? 0 };
+}
+
+// The modules from the root down to the one with this label.
+function trailTo(label, node) {
+  if (!node.children || !node.width) return null;
+  const below = labelOf(node) === label ? [] : node.children.map((child) => trailTo(label, child)).find(Boolean);
+  return below ? [node, ...below] : null;
+}
+
 function icicleSection(found) {
-  if (!found.tree.ms) return null;
+  const root = withWidths(byPass(found.tree));
+  if (!root.width) return null;
   const box = el("div", { class: "icicle", role: "group", "aria-label": "Time by module", keydown });
-  const costOf = (node) => `${duration(node.ms)}, ${percent(node.ms / (found.rowsMs ?? found.tree.ms))}`;
+  const cost = (ms) => `${duration(ms)}, ${percent(ms / (found.rowsMs ?? root.width))}`;
+  const costOf = (node) => (node.ms == null && node.csv ? "at least " : "") + cost(node.ms ?? node.width);
   // On a phone, most cells are too narrow for their names.
   const list = el("div", { class: "parts" });
   const caption = readout("Width is time. Choose a module to open it, and a cell above it to go back.");
@@ -38,6 +52,31 @@ function icicleSection(found) {
     next[event.key]?.focus();
   }
 
+  function openModule(trail, takesFocus) {
+    choose({ module: trail.length > 1 && labelOf(trail.at(-1)) });
+    show(trail, takesFocus);
+  }
+
+  function listParts(trail) {
+    const all = trail.at(-1).children.filter((node) => node.width).toSorted((a, b) => b.width - a.width);
+    const parts = chosen.has("parts") ? all : all.slice(0, MOST_LISTED);
+    const rest = all.slice(parts.length);
+
+    function listAll() {
+      choose({ parts: rest.length > 0 && "all" });
+      listParts(trail);
+      list.querySelector(".control").focus();
+    }
+
+    refill(list,
+      parts.map((node) => [
+        node.children ? el("button", { class: "plain", "aria-expanded": false, click: () => openModule([...trail, node], false) }, node.short) : el("span", null, node.short),
+        el("span", { class: "soft" }, costOf(node)),
+      ]),
+      rest.length > 0 && [el("span", { class: "soft" }, `The other ${rest.length} of ${all.length}`), el("span", { class: "soft" }, cost(rest.reduce((sum, node) => sum + node.width, 0)))],
+      all.length > MOST_LISTED && control(rest.length ? `List all ${all.length}` : `List the first ${MOST_LISTED}`, listAll));
+  }
+
   // `trail` runs from the root to the module that fills the width.
   function show(trail, takesFocus) {
     const cells = [];
@@ -55,7 +94,7 @@ function icicleSection(found) {
         tabindex: node === trail.at(-1) ? 0 : -1,
         pointerenter: tell,
         focus: tell,
-        click: () => (node.children ? show(own, true) : tell()),
+        click: () => (node.children ? openModule(own, true) : tell()),
       }, width * innerWidth > 34 && (width === 1 ? text : node.short));
       cells.push(cell);
       levels = Math.max(levels, own.length);
@@ -64,7 +103,7 @@ function icicleSection(found) {
     function addAll(own, start, width) {
       add(own, start, width);
       for (const child of own.at(-1).children ?? []) {
-        const part = (width * (child.ms ?? 0)) / own.at(-1).ms;
+        const part = (width * child.width) / own.at(-1).width;
         if (part >= NARROWEST_CELL) addAll([...own, child], start, part);
         start += part;
       }
@@ -73,14 +112,10 @@ function icicleSection(found) {
     for (let depth = 1; depth < trail.length; depth++) add(trail.slice(0, depth), 0, 1);
     addAll(trail, 0, 1);
     refill(box, cells).style.height = `${levels * LEVEL_PIXELS}px`;
-    const parts = trail.at(-1).children.filter((node) => node.ms).toSorted((a, b) => b.ms - a.ms).slice(0, MOST_LISTED);
-    refill(list, parts.map((node) => [
-      node.children ? el("button", { class: "plain", "aria-expanded": false, click: () => show([...trail, node], false) }, node.short) : el("span", null, node.short),
-      el("span", { class: "soft" }, costOf(node)),
-    ]));
+    listParts(trail);
     if (takesFocus) cells[trail.length - 1].focus();
   }
 
-  show([byPass(found.tree)], false);
+  show(trailTo(chosen.get("module"), root) ?? [root], false);
   return section("modules", "Time by module", familyLegend(found.rows.filter((row) => row.ms)), box, caption, list);
 }

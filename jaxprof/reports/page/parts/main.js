@@ -7,12 +7,8 @@ const choices = data.runs.flatMap((run) => [...(run.job ? [null] : []), ...run.c
 const families = new Map(data.runs.flatMap((run) => run.cases.flatMap((found) => found.rows.map((row) => [row.name, row.family]))).reverse());
 
 function prepareCase(found) {
-  found.rows.forEach((row, index) => {
-    const pass = row.backward ? "backward" : row.family === "overhead" ? "" : "forward";
-    const text = [row.name, pass, row.kind, row.source?.split(/[\\/]/).at(-1)].join(" ").toLowerCase();
-    Object.assign(row, { index, text, family: families.get(row.name) });
-  });
-  found.tree = treeOf(found.rows);
+  for (const [at, row] of found.rows.entries()) Object.assign(row, { at, family: families.get(row.name) });
+  found.tree = treeOf(found);
 }
 
 function overview(found) {
@@ -26,11 +22,12 @@ function overview(found) {
 
 function besideSection() {
   if (!data.beside.length) return null;
-  return section("beside", "Side by side", null, data.beside.map((sheet) => [
+  const fileNames = (sheet, at) => [data.runs.map(fileNameOf).join("-vs-"), sheet.sides ? "comparison" : "cases", data.beside.length > 1 && String(at + 1)];
+  return section("beside", data.isBeforeAndAfter ? "Before and after" : "Side by side", null, data.beside.map((sheet, at) => [
     paragraphs(sheet.header, "soft"),
     paragraphs(sheet.lead),
-    sheet.bars && pairedBars(sheet.sides, sheet.bars),
-    sheet.columns && [sheetTable(sheet), definitions(sheet.totals), paragraphs(sheet.notes, "notes")],
+    sheet.bars && pairedBars(sheet.sides, sheet.bars, sheet.barCount),
+    sheet.columns && [sheetTable(sheet, `Table ${at + 1}`, fileNames(sheet, at)), definitions(sheet.totals), paragraphs(sheet.notes, "notes")],
   ]));
 }
 
@@ -48,9 +45,9 @@ function switchTheme() {
   const root = document.documentElement;
   const isDark = root.dataset.theme ? root.dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
   root.dataset.theme = isDark ? "light" : "dark";
+  choose({ theme: root.dataset.theme });
 }
 
-const beside = besideSection();
 const about = el("div");
 const links = el("nav", { "aria-label": "Sections" });
 
@@ -65,9 +62,7 @@ function caseSections(run, found) {
 
 function programsSection(run) {
   const open = (found) => () => {
-    const at = choices.findIndex((choice) => choice.found === found);
-    document.querySelector("#top select").selectedIndex = at;
-    show(choices[at]);
+    chooseCase(choices.findIndex((choice) => choice.found === found));
     scrollTo(0, 0);
   };
   const buttons = run.cases.map((found) => control(found.title, open(found)));
@@ -77,22 +72,41 @@ function programsSection(run) {
 // Shows one case, or without a case the run's whole job.
 function show({ run, found }) {
   const own = found ? caseSections(run, found) : [programsSection(run), ...jobSections(run.job)];
+  const beside = besideSection();
   const sections = (data.runs.length > 1 ? [beside, own] : [own, beside]).flat(2);
-  const main = refill(document.getElementById("main"), overview(found ?? run.job), sections, found && warningsSection(found), factsSection(run));
+  const main = refill(document.getElementById("main"), verdictSections(data.verdicts), overview(found ?? run.job), sections, found && warningsSection(found), factsSection(run));
   refill(about, el("h1", null, found?.program ?? run.title), paragraphs((found ?? run.job).header, "soft"));
-  refill(links, [...main.querySelectorAll("section")].map((each) => el("a", { href: `#${each.id}` }, each.querySelector("h2").textContent)));
+  refill(links, [...main.querySelectorAll("section")].map((each) => sectionLink(each.id, each.querySelector("h2").textContent)));
 }
 
 function chooser() {
   const name = ({ run, found }) => [run.letter && `${run.letter}: ${run.id ?? run.title}`, found?.title ?? "The whole job"].filter(Boolean).join(", ");
-  const change = (event) => show(choices[event.target.selectedIndex]);
-  return el("select", { class: "control", "aria-label": "Run and case", change }, choices.map((choice) => el("option", null, name(choice))));
+  return menu("Run and case", choices.map(name), 0, chooseCase);
+}
+
+function chooseCase(at) {
+  choose({ case: at, at: null }, true);
+  showChosen();
+}
+
+// Makes the whole page say what the address says.
+function showChosen() {
+  const at = /^\d+$/.test(chosen.get("case")) && choices[Number(chosen.get("case"))] ? Number(chosen.get("case")) : 0;
+  const caseMenu = document.querySelector("#top select");
+  if (caseMenu) caseMenu.selectedIndex = at;
+  document.documentElement.dataset.theme = ["light", "dark"].includes(chosen.get("theme")) ? chosen.get("theme") : "";
+  if (choices.length) show(choices[at]);
+  openChosenDetails();
+  fitTables();
+  updateSectionLinks();
+  goToSection();
 }
 
 refill(document.getElementById("top"),
   el("div", { class: "bar" }, el("span", { class: "brand" }, "jaxprof"), choices.length > 1 && chooser(), control("Light or dark", switchTheme)),
   about, links);
-if (choices.length) show(choices[0]);
+showChosen();
+whenAddressChanges(showChosen);
 
 document.addEventListener("keydown", (event) => {
   if (event.key !== "/" || event.target.matches("input, select")) return;
