@@ -231,11 +231,11 @@ def test_names_stay_text(report):
 
 def test_five_thousand_rows_are_all_searched_and_sorted_but_drawn_a_page_at_a_time(report):
     with report(named_run(*(f"block{i // 10}/layer{i}" for i in range(5000)))) as page:
-        assert len(names(page)) == 200
+        assert len(names(page)) == 75
         page.locator("#layers th button").first.click()
         assert names(page)[0] == "block499/layer4999"
         page.locator("#layers .scroll").evaluate("(box) => (box.scrollTop = box.scrollHeight)")
-        expect(page.locator("#layers tbody tr")).to_have_count(400)
+        expect(page.locator("#layers tbody tr")).to_have_count(150)
         page.get_by_label("Search layers").fill("layer1234")
         assert names(page) == ["block123/layer1234"]
 

@@ -1,7 +1,7 @@
 // What the tables share. Searching and sorting see every row, but only a page of them is drawn.
 
 // A phone has no box to scroll in, since it would not show that there is more.
-const pageRows = () => (PHONE.matches ? 25 : 200);
+const pageRows = () => (PHONE.matches ? 25 : 75);
 const SHORT_TABLE = 25;
 const LONG_CELL = 32;
 
