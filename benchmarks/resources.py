@@ -11,7 +11,7 @@ _BATCHES = ("1", "2", "3", "4", "6", "8", "12", "16")
 
 
 def peaks() -> Iterator[Figure]:
-    """One run of each network from cold: all eight on XLA, and two or three in the other settings."""
+    """One cold run of each network: all eight on XLA, and two or three in other settings."""
     settings = {
         "XLA": (BUILT_INS, ["--no-in-model"]),
         "XLA in bfloat16": (["squeezenet", "vit"], ["--no-in-model", "--dtype", "bfloat16"]),

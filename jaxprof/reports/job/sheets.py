@@ -84,8 +84,8 @@ def _wall_sheet(profile: Profile, part: JobPart) -> Sheet:
         totals=[("Wall time", f"{units.duration(part.wall_ms)}, {units.percent(placed)} placed")],
         notes=[
             Note(
-                "These times are estimates from samples. While the device runs a function, the "
-                "time counts for that function, whatever Python is doing.",
+                "These times are estimated by sampling. While the device runs a function, the "
+                "time is counted under that function, whatever Python is doing.",
                 is_legend=True,
             )
         ],
@@ -274,9 +274,12 @@ def _sparkline(steps: Steps, median_ms: float) -> str:
 
 def _notes_on_steps(steps: Steps) -> Iterator[str]:
     if steps.only_traced:
-        yield "The step time is of traced steps, which can be slower, since few others ran."
+        yield (
+            "Few untraced steps ran, so the step time comes from traced steps, which can be slower."
+        )
     if steps.shared > steps.count / 2:
         yield (
-            f"{steps.function} donates all its results to its next call, which hides when one "
-            "ends. So steps that ran in a row share their time equally."
+            f"The end of most calls of {steps.function} was not observed, as happens when calls "
+            "are very short or donate all their results. Consecutive steps are given their "
+            "average time."
         )

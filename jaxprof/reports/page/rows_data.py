@@ -101,7 +101,7 @@ def _folded(
                     del pending[at]
             elif line.row.layer:
                 node = {"children": []}
-                pending |= {at: node["children"] for at in own}
+                pending |= dict.fromkeys(own, node["children"])
             else:  # A name that starts with a slash has a nameless first module.
                 continue
             siblings.append(node)
