@@ -100,8 +100,9 @@ def _folded(
                 for at in own:
                     del pending[at]
             elif line.row.layer:
-                node = {"children": []}
-                pending |= dict.fromkeys(own, node["children"])
+                children: list[_Data] = []
+                node = {"children": children}
+                pending |= dict.fromkeys(own, children)
             else:  # A name that starts with a slash has a nameless first module.
                 continue
             siblings.append(node)
