@@ -32,13 +32,13 @@ def series_along(axis: str, cases: Sequence[Case]) -> list[list[Case]]:
 
 def measured_series(axis: str, cases: Sequence[Case]) -> list[list[Case]]:
     measured = [
-        case for case in cases if case.model_ms or (case.tool and not _may_be_cumulative(case))
+        case for case in cases if case.model_ms or (case.tool and not _warns(case, "cumulative"))
     ]
-    return series_along(axis, measured)
+    return series_along(axis, [case for case in measured if not _warns(case, "cold-run")])
 
 
-def _may_be_cumulative(case: Case) -> bool:
-    return any(warning.code == "cumulative" for warning in case.warnings)
+def _warns(case: Case, code: str) -> bool:
+    return any(warning.code == code for warning in case.warnings)
 
 
 def of_model(axis: str, series: Sequence[Case]) -> Saturation | None:

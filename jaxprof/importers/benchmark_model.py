@@ -10,6 +10,7 @@ from jaxprof.errors import RequestError
 from jaxprof.importers import doubts
 from jaxprof.importers.benchmark_tables import OpTable, OpTiming, op_tables
 from jaxprof.importers.reading import Reading, doubt, layer, number_rows
+from jaxprof.importers.row_counts import TableMarks
 from jaxprof.importers.text import (
     NUMBER,
     TextLine,
@@ -31,6 +32,7 @@ _RUNS = r".*(?:Warmup|Inference) \(avg\): \S+ ms \((\d{1,9}) runs\)"
 # LiteRT's profiler knows a node only by its number.
 _NUMBERED = re.compile(r"\[(?:Builtin|Delegate)\]:(\d+)")
 _NOTABLE_REST = 0.01  # of a delegate's time
+MARKS = TableMarks("Run Order", r"\d%", end="==")
 
 
 def read(lines: Sequence[TextLine]) -> Reading | None:

@@ -9,6 +9,7 @@ from jaxprof.analysis.usage import assume_watts
 from jaxprof.errors import first_few
 from jaxprof.importers import doubts
 from jaxprof.importers.reading import Reading, doubt, layer, number_rows, with_input
+from jaxprof.importers.row_counts import TableMarks
 from jaxprof.importers.text import NUMBER, TextLine, fact, matches, number, table
 from jaxprof.results.profile import LAYOUT_KIND, Case, Row, parse_shape
 from jaxprof.results.timing import Timing
@@ -26,6 +27,7 @@ _TIMED = rf"({_AMOUNT})s {NUMBER}% {_AMOUNT}s {NUMBER}% (\S+)"
 _HEADER = r"time time% cum_time cum_time% func_name"
 _TITLE = r"profile-(\S+)\.txt"
 _TRANSPOSE = "__inxp"
+MARKS = TableMarks("cum_time%", r"%\s+\d\S{0,30}s\s+[\d.,]+%")
 
 
 def read(lines: Sequence[TextLine]) -> Reading | None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from jaxprof.errors import RequestError
 from jaxprof.importers import doubts
 from jaxprof.importers.reading import Reading, doubt, layer, number_rows, with_input
+from jaxprof.importers.row_counts import TableMarks
 from jaxprof.importers.text import (
     NUMBER,
     TextLine,
@@ -22,6 +23,7 @@ from jaxprof.results.timing import Timing
 
 _HEADER = r"Average time per layer:?"
 _ROW = rf"(.+) ({FORWARD}|{BACKWARD}): ({NUMBER}) ms\.?"
+MARKS = TableMarks("Average time per layer", r"ward:\s+\d", end="Average Forward pass")
 
 
 def read(lines: Sequence[TextLine]) -> Reading | None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from jaxprof.importers import doubts
 from jaxprof.importers.reading import Reading, layer, number_rows
+from jaxprof.importers.row_counts import TableMarks
 from jaxprof.importers.text import NUMBER, TextLine, fact, integer_fact, matches, number, table
 from jaxprof.results.profile import BACKWARD, FORWARD, Case
 from jaxprof.results.timing import Timing
@@ -11,6 +12,7 @@ from jaxprof.results.timing import Timing
 _HEADER = r"Name Direction Min time.*Expected time.*Max time.*"
 _ROW = rf"(\d{{1,9}}): (.+) ({FORWARD}|{BACKWARD}) ({NUMBER}) ({NUMBER}) ({NUMBER}) (\d{{1,9}})"
 _MACHINE = {"platform": "Platform", "os": "OS", "cpu": "CPU", "gpu": "GPU"}
+MARKS = TableMarks("Expected time", r"ward\s+\d")
 
 
 def read(lines: Sequence[TextLine]) -> Reading | None:

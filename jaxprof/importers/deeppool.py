@@ -7,6 +7,7 @@ from itertools import groupby
 
 from jaxprof.importers import doubts
 from jaxprof.importers.reading import Reading, doubt, layer, number_rows, with_input
+from jaxprof.importers.row_counts import TableMarks
 from jaxprof.importers.text import NUMBER, TextLine, fact, number, sections, table, until
 from jaxprof.results.profile import Case, Row, parse_shape
 from jaxprof.results.timing import Timing
@@ -17,6 +18,7 @@ _ROW = (
     + rf" ({NUMBER})" * 4
 )
 _SUM = rf"SUM ?\(avg\) ({NUMBER})"
+MARKS = TableMarks("p99", r"\} ?\[\d+\]", end="SUM")
 
 
 def read(lines: Sequence[TextLine]) -> Reading | None:

@@ -7,13 +7,12 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from io import BufferedIOBase, TextIOWrapper
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import IO, cast
 
-from jaxprof.errors import RequestError, RunError
+from jaxprof.errors import RequestError, RunError, first_few
 from jaxprof.importers import (
-    benchmark_csv,
     benchmark_model,
     boda,
     caffe_time,
@@ -24,10 +23,12 @@ from jaxprof.importers import (
     onnx_nodes,
     onnx_runtime,
     own_csv,
+    row_counts,
     trtexec,
     trtexec_layers,
 )
 from jaxprof.importers.files import chunks_of, open_unpacked, rewindable
+from jaxprof.importers.nsys_folders import archives_below, is_archive
 from jaxprof.importers.reading import Reading
 from jaxprof.importers.text import TextLine, decode_text, encoding_of, is_binary, lines_of
 from jaxprof.results import published
@@ -63,8 +64,10 @@ _KNOWN = (
 )
 MOST_TEXT_BYTES = 2**27
 MOST_ROWS = 200_000
-# Each function gives the header of its kind of CSV and the delimiter, if the lines have one.
-_CSV_HEADERS = (own_csv.csv_header, benchmark_csv.csv_header)
+_TABLES = (
+    *(*trtexec.MARKS, benchmark_model.MARKS, caffe_time.MARKS, boda.MARKS, onnx_nodes.MARKS),
+    *(deeppool.MARKS, mlmodelscope.MARKS, collective_knowledge.MARKS),
+)
 _LINES_ABOVE_A_HEADER = 100
 
 
@@ -131,24 +134,12 @@ def _import_file(source: str, name: str) -> Profile:
 
 def _archives_at(path: Path) -> list[Path]:
     """The archive that the path is, or those in a folder that holds no xplane."""
-    if _is_archive(path):
+    if is_archive(path):
         return [path]
     with suppress(OSError):
-        found = [each for each in path.iterdir() if each.name[0] != "." and _is_archive(each)]
-        if found and not any(path.rglob("*.xplane.pb")):
-            return found
+        if path.is_dir() and not any(path.rglob("*.xplane.pb")):
+            return archives_below(path)
     return []
-
-
-def _is_archive(path: Path) -> bool:
-    """A zip file, or the folder that nsys-jax's was unpacked to."""
-    if path.suffix.lower() == ".zip" or exists(path / "nvtx_gpu_proj_trace"):
-        return True
-    with suppress(OSError):
-        if path.is_file():  # Reading a pipe would take its start away.
-            with path.open("rb") as stream:
-                return stream.read(4) == b"PK\x03\x04"
-    return False
 
 
 def _read_text(source: str) -> str | None:
@@ -173,30 +164,21 @@ def _text_of(stream: BufferedIOBase, name: str, known_size: int = 0) -> str | No
         raise too_large
     with rewindable(stream, start, MOST_TEXT_BYTES, too_large) as whole:
         beginning = whole.tell()
-        _check_csv_length(whole, encoding_of(start), name)
+        _check_length(whole, encoding_of(start), name)
         whole.seek(beginning)
         return decode_text(b"".join(chunks_of(whole, MOST_TEXT_BYTES, too_large)))
 
 
-def _check_csv_length(stream: BufferedIOBase | IO[bytes], encoding: str, name: str) -> None:
-    """Counts a CSV's rows a line at a time, since parsing them takes a hundred times as long."""
+def _check_length(stream: BufferedIOBase | IO[bytes], encoding: str, name: str) -> None:
     text = TextIOWrapper(cast(IO[bytes], stream), encoding, "replace")
     try:
         lines = iter(lambda: text.readline(2**16), "")
         first = list(islice(lines, _LINES_ABOVE_A_HEADER))
-        start = lines_of("".join(first))
-        if not (found := next(filter(None, (find(start) for find in _CSV_HEADERS)), None)):
-            return
-        header, delimiter = found
-        # Titles, empty rows and the pieces of a row that has a line break do not count.
-        rows = (
-            line
-            for line in chain(first[header.number :], lines)
-            if delimiter in line.strip(f"{delimiter} \n")
-            and line.count('"') % 2 == 0
-            and header.text not in line
-        )
-        if any(islice(rows, MOST_ROWS, None)):
+        if found := own_csv.csv_header(lines_of("".join(first))):
+            counts = row_counts.in_csv(chain(first[found[0].number :], lines), *found)
+        else:
+            counts = row_counts.in_tables(chain(first, lines), _TABLES)
+        if any(total > MOST_ROWS for total in accumulate(counts)):
             raise _too_many_rows(name)
     finally:
         text.detach()
@@ -256,4 +238,8 @@ def _import_archives(paths: Sequence[Path]) -> Profile:
 def _import_xplane(path: Path) -> Profile:
     from jaxprof.importers.xplane import import_xplane
 
-    return import_xplane(path)
+    run = import_xplane(path)
+    if not (archives := [str(each) for each in sorted(archives_below(path))]):
+        return run
+    note = f"The folder's archives of nsys-jax are left out: {first_few(archives)}."
+    return replace(run, cases=[replace(case, notes=[*case.notes, note]) for case in run.cases])

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from jaxprof.importers import doubts
 from jaxprof.importers.reading import Reading, layer, number_rows, with_input
+from jaxprof.importers.row_counts import TableMarks
 from jaxprof.importers.text import NUMBER, TextLine, integer_fact, number, table
 from jaxprof.results.profile import Case, parse_shape
 from jaxprof.results.timing import Timing
@@ -18,6 +19,7 @@ _ROWS = (
     rf'{_START}"?,(\d{{1,15}}(?:\.\d+)?|"{NUMBER}")(?:(?:,[^,]*){{8}})?',
     rf'{_START}"? ?[ ;] ?("?{NUMBER}"?)(?:(?:[ ;][^ ;]*){{7,8}})?',
 )
+MARKS = TableMarks("layer_duration", r"\d\]\W{1,20}\d")
 
 
 def read(lines: Sequence[TextLine]) -> Reading | None:

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from jaxprof.attribution.events import KernelEvent, Trace
 from jaxprof.errors import RequestError
 from jaxprof.importers.archive import Archive, open_archive
+from jaxprof.importers.nsys_folders import RANGES_FOLDER
 from jaxprof.importers.nsys_jobs import Process, check_one_job
 from jaxprof.importers.traced_job import run_of
 from jaxprof.results.profile import PROCESS_PREFIX, Notice, Profile
 
-RANGES = "nvtx_gpu_proj_trace/trace.parquet"
+RANGES = f"{RANGES_FOLDER}/trace.parquet"
 _THREADS = "thread-metadata.parquet"
 # In an archive of nsys-jax-combine, each of these is a folder with a file for each process.
 _HLO = re.compile(r"dump/module_(\d{1,9})\.[^/]*_after_optimizations\.hlo\.pb\.xz(/[^/]+)?")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jaxprof.importers.reading import Reading, doubt, layer, number_rows, with_input
+from jaxprof.importers.row_counts import TableMarks
 from jaxprof.importers.text import NUMBER, TextLine, matches, number, sections, table
 from jaxprof.results.profile import Case, parse_shape
 from jaxprof.results.timing import Timing
@@ -12,6 +13,7 @@ from jaxprof.results.timing import Timing
 _HEADER = r"Running for input size.*"
 _TOTAL = rf"Average total time over (\d{{1,9}}) runs.*: ({NUMBER}) ?ms"
 _ROW = rf"Node ['‘’](.+)['’]: ({NUMBER}) ?ms"  # noqa: RUF001 - as a word processor sets them
+MARKS = TableMarks("Running for input size", r"Node .{1,2000}: \d")
 
 
 def read(lines: Sequence[TextLine]) -> Reading | None:

@@ -10,7 +10,7 @@ from jaxprof.errors import RequestError, first_few, plural
 from jaxprof.importers.onnx_events import CPU_PROVIDER, ModelRun, NodeCall, is_profile, read_runs
 from jaxprof.importers.reading import Reading, doubt, layer, number_rows, with_input
 from jaxprof.importers.text import TextLine
-from jaxprof.results.profile import OTHER_ROW, Case, Kernel, Notice, Row
+from jaxprof.results.profile import OTHER_ROW, Case, Kernel, Notice, Row, format_shape, parse_shape
 from jaxprof.results.timing import FEWEST_FOR_P99, Burst, Timing
 
 # These providers queue a node's work on a GPU, and return without waiting for it.
@@ -18,6 +18,7 @@ _ON_GPU = {"cuda", "rocm", "tensorrt", "nvtensorrtrtx", "migraphx", "dml", "webg
 _ON_CPU = {CPU_PROVIDER, "xnnpack", "dnnl", "acl"}
 # After one of these, shapes differ from run to run on inputs of one shape.
 _SHAPED_BY_DATA = {"NonZero", "NonMaxSuppression", "Unique", "Compress"}
+_TIME_FIRST = {"LSTM", "GRU", "RNN", "DynamicQuantizeLSTM"}
 # More would be the steps of a decoder, each with a shape of its own.
 _MOST_CASES = 8
 _ITEM_BYTES = {"float": 4, "float16": 2, "double": 8, "int64": 8, "int32": 4, "uint8": 1, "int8": 1}
@@ -51,6 +52,10 @@ def read(lines: Sequence[TextLine]) -> Reading | None:
             message = f"The profile has no nodes for {plural(empty, 'run')}, which are left out."
             advice = "A replayed CUDA graph has none. Profile with enable_cuda_graph off."
             warnings.append(doubt("rows-missing", message, advice))
+        if stopped := len(runs) - len(runs := _whole(runs)):
+            message = f"The profile has {plural(stopped, 'run')} that stopped before the last node."
+            advice = "A run that fails or is terminated does so. Such runs are left out."
+            warnings.append(doubt("rows-missing", message, advice))
         groups: dict[Hashable, list[ModelRun]] = {}
         for run in runs:
             groups.setdefault(_shapes_of(run), []).append(run)
@@ -64,7 +69,28 @@ def read(lines: Sequence[TextLine]) -> Reading | None:
             notes.append("Runs with other shapes, or that took other branches, are other cases.")
         cases += [_case(own, has_kernels, notes, warnings) for own in groups.values()]
         is_partial |= session.is_cut_short
-    return Reading(cases, is_partial=is_partial)
+    return Reading(_with_sizes(cases), is_partial=is_partial)
+
+
+def _whole(runs: list[ModelRun]) -> list[ModelRun]:
+    """Whatever its shapes and branches, a run that ends well calls all of the outer graph."""
+    inner = {(x.name, x.op, x.index) for run in runs for x in run.calls if x.outer}
+    outer = [{(x.name, x.op, x.index) for x in run.calls} - inner for run in runs]
+    most = max(outer, key=len)
+    return [run for run, own in zip(runs, outer, strict=True) if not own < most]
+
+
+def _with_sizes(cases: list[Case]) -> list[Case]:
+    """Cases that differ in more than the batch, as in a sequence's length, are no batch sweep."""
+    sizes = []
+    for case in cases:
+        axes = list(parse_shape(case.inputs[0])) if case.inputs else []
+        if case.batch in axes:
+            axes.remove(case.batch)
+        sizes.append(case.size or (format_shape(axes) if axes else None))
+    if len(set(sizes)) == 1:
+        return cases
+    return [replace(case, size=size) for case, size in zip(cases, sizes, strict=True)]
 
 
 def _no_runs(is_cut_short: bool) -> RequestError:
@@ -111,10 +137,17 @@ def _case(
         notes=[*notes, *_notes(runs, list(nodes.values()), has_kernels)],
         warnings=[*warnings, *_warnings(runs, providers, has_kernels)],
     )
-    shape = _input_shape(runs)
+    return _with_input(case, _input_shape(runs), list(nodes.values()))
+
+
+def _with_input(case: Case, shape: tuple[int, ...] | None, nodes: Sequence[NodeCall]) -> Case:
+    """The profile does not name an input's axes, so they are told by what reads it."""
     case = with_input(case, shape)
-    has_channels_first = shape and len(shape) == 4 and shape[1] <= shape[3]
-    return case if has_channels_first else replace(case, size=None)
+    readers = {node.op for node in nodes if node.inputs and node.inputs[0][1] == shape}
+    if shape and readers & _TIME_FIRST:
+        return replace(case, batch=shape[1])
+    is_image = shape and len(shape) == 4 and (shape[1] <= 4 < shape[3] or "Conv" in readers)
+    return case if is_image else replace(case, size=None)
 
 
 def _spent_by_node(run: ModelRun, has_kernels: bool) -> dict[Hashable, _Spent]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jaxprof.errors import RequestError, first_few
 from jaxprof.importers.reading import Reading, doubt, number_rows, path_of
+from jaxprof.importers.row_counts import MOST_LINES_OF_A_ROW
 from jaxprof.importers.text import TextLine
 from jaxprof.results.communication import Mesh, MeshDevice
 from jaxprof.results.csv_columns import (
@@ -36,7 +37,6 @@ _DELIMITERS = ",;\t"
 # How people write that a value is unknown, and a spreadsheet's errors, such as #DIV/0!.
 _UNKNOWN = re.compile(r"n/a|na|nan|null|none|-|\?|#[a-z][a-z/0]*[!?]?", re.IGNORECASE)
 _TRUE = {"true", "wahr", "vrai", "verdadero", "vero", "waar", "verdadeiro", "1"}
-_MOST_LINES_OF_A_ROW = 20
 # Text below the table has fewer cells than this.
 _FEWEST_CELLS_OF_A_ROW = 5
 
@@ -141,7 +141,7 @@ def _split_rows(lines: Sequence[TextLine], header: _Header) -> Iterator[tuple[Te
     """The first line of each row below the header, with the row's cells."""
     start = header.position + 1
     while start < len(lines):
-        count = _count_lines_of_row(lines[start : start + _MOST_LINES_OF_A_ROW], header)
+        count = _count_lines_of_row(lines[start : start + MOST_LINES_OF_A_ROW], header)
         text = " ".join(line.text for line in lines[start : start + count])
         yield TextLine(lines[start].number, text), _split_cells(text, header.delimiter)
         start += count

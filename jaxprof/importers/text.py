@@ -9,7 +9,7 @@ from itertools import pairwise
 # With a decimal point or, as some locales print it, a comma.
 NUMBER = r"\d{1,15}(?:[.,]\d{1,20})?(?:[eE][-+]?0{0,2}\d)?"
 # No row is this long, and a pattern could take very long over such a line.
-_LONGEST_ROW = 2000
+LONGEST_ROW = 2000
 
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x19]")
@@ -49,7 +49,7 @@ class TextLine:
 
     def match(self, pattern: str) -> re.Match[str] | None:
         """Matches the whole line. A space in the pattern stands for any run of spaces or tabs."""
-        if len(self.text) > _LONGEST_ROW:
+        if len(self.text) > LONGEST_ROW:
             return None
         return re.fullmatch(pattern, self._single_spaced)
 
@@ -81,7 +81,7 @@ def lines_of(text: str) -> list[TextLine]:
     text = _ODD_SPACE.sub(" ", _INVISIBLE.sub("", text))
     lines = []
     for number, line in enumerate(re.split(r"\r*\n|\r", text), start=1):
-        prefix = _LOG_PREFIX.match(line[:_LONGEST_ROW])
+        prefix = _LOG_PREFIX.match(line[:LONGEST_ROW])
         rest = line[prefix.end() if prefix else 0 :]
         if stripped := rest.strip():
             lines.append(TextLine(number, stripped, rest))
@@ -145,6 +145,6 @@ def table(lines: Sequence[TextLine], row: str, resembles: str) -> TextTable:
     unread = [
         line
         for at, (line, each) in enumerate(zip(lines, found, strict=True))
-        if not each and (at < end or re.search(resembles, line.text[:_LONGEST_ROW]))
+        if not each and (at < end or re.search(resembles, line.text[:LONGEST_ROW]))
     ]
     return TextTable([each for each in found if each], unread)

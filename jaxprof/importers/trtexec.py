@@ -8,6 +8,7 @@ from typing import Any
 from jaxprof.errors import RequestError
 from jaxprof.importers import doubts, trtexec_layers
 from jaxprof.importers.reading import Reading, layer, number_rows
+from jaxprof.importers.row_counts import TableMarks
 from jaxprof.importers.text import (
     NUMBER,
     TextLine,
@@ -31,6 +32,11 @@ _NAME_FIRST = r"Layer Time \(ms\) Avg\. Time \(ms\) (?:Median Time \(ms\) )?Time
 _NAME_LAST = r"Time\(ms\) Avg\.\(ms\) Median\(ms\) Time\(%\) Layer"
 _BANNER = r"&&&& (\w+) TensorRT\.trtexec.*"
 _HOW_TO_PROFILE = "trtexec --dumpProfile --separateProfileRun, or --exportProfile=FILE"
+_FIGURES = r"\d[.,]\d{1,20}\s+\d+[.,]\d{1,20}\s+\d+[.,]\d"
+MARKS = (
+    TableMarks('"averageMs"', '"averageMs"', is_json=True),
+    *(TableMarks(title, _FIGURES, end="Total") for title in ("Avg. Time (ms)", "Avg.(ms)")),
+)
 
 
 def read(lines: Sequence[TextLine]) -> Reading | None:

@@ -65,7 +65,8 @@ def _find_session(path: Path) -> tuple[list[Path], int]:
             f"Open it with: jaxprof show {files[-1].parent}",
         )
     if not foreign:
-        raise RequestError(f"There is no {_SUFFIX} file in {path} or below it.", _WHAT_TO_GIVE)
+        cause = f"There is no {_SUFFIX} file in {path} or below it, and no archive of nsys-jax."
+        raise RequestError(cause, f"{_WHAT_TO_GIVE} For any other format, name the file itself.")
     # The profiler names a folder by its date and time, which copying it does not change.
     is_dated = all(folder.name[:4].isdecimal() for folder in times)
     newest = max(times, key=lambda folder: (folder.name if is_dated else "", times[folder]))

@@ -1,6 +1,7 @@
 """ONNX Runtime's own profile: a real one, and small ones in its layout."""
 
 import json
+import math
 
 import pytest
 from support.commands import jaxprof, write
@@ -135,3 +136,48 @@ def test_a_profile_may_be_laid_out_anew_or_cut_short_and_damage_is_named():
     ):
         with pytest.raises(JaxprofError, match=said):
             import_text(damaged, "x")
+
+
+def runs_at(*shapes, op="MatMul"):
+    for at, shape in enumerate(shapes):
+        call = node("a", 100 * at, 10, op, shape=shape)
+        call["args"]["activation_size"] = str(4 * math.prod(shape))
+        yield from (call, run(100 * at, 10))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "sizes", "is_sweep"),
+    [
+        ([(1, 8), (4, 8)] * 2, [None, None], True),
+        ([(1, 8), (4, 64)] * 2, ["8", "64"], False),
+        ([(1, 8), (4, 8), (4, 8)], [None, None], False),  # Batch 1 has only its cold run.
+    ],
+)
+def test_only_warm_runs_that_differ_in_their_batch_alone_are_a_sweep(shapes, sizes, is_sweep):
+    write("profile.json", text_of(runs_at(*shapes)))
+    assert ("gains at batch 4" in jaxprof("import", "profile.json").out) == is_sweep
+    assert [case.size for case in load().cases] == sizes
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "batch", "size"),
+    [
+        ("LSTM", (50, 2, 8), 2, None),
+        ("Transpose", (1, 32, 32, 64), 1, None),
+        ("Conv", (1, 64, 32, 32), 1, "32x32"),
+        ("Mul", (2, 3, 32, 64), 2, "32x64"),
+    ],
+)
+def test_an_inputs_axes_are_told_by_what_reads_it(op, shape, batch, size):
+    (case,) = cases_of(*runs_at(shape, op=op))
+    assert (case.batch, case.size) == (batch, size)
+
+
+def test_a_run_that_failed_is_left_out_and_another_branch_is_not():
+    def whole(at, *inside):
+        return node("a", at, 10), *inside, node("if", at + 10, 10, "If"), run(at, 20)
+
+    failed = node("a", 0, 1), run(0, 1)
+    cases = cases_of(*failed, *whole(100), *whole(200, node("then", 212, 5)))
+    assert [len(case.rows) for case in cases] == [2, 3]
+    assert "1 run that stopped" in cases[0].warnings[0].message

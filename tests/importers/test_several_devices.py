@@ -222,6 +222,15 @@ def test_the_archives_of_one_job_or_their_folder_give_one_table(train_steps):
     assert cases[0].in_model_ms == import_run(files[0]).cases[0].in_model_ms
     assert "unconfirmed-job" not in {x.code for x in cases[0].warnings}
     assert [x.in_model_ms for x in import_run("job").cases] == [x.in_model_ms for x in cases]
+    zipped({"train.py": b""}, "job/code.zip")
+    zipped({"weights.npy": b""}, "job/checkpoint.npz")
+    Path("job/node1").mkdir()
+    files[1] = str(Path(files[1]).rename("job/node1/rank.zip"))
+    assert [x.in_model_ms for x in import_run("job").cases] == [x.in_model_ms for x in cases]
+    write("job/node1/cut.zip", "PK")
+    assert "Cannot read the archive job/node1/cut.zip" in jaxprof("import", "job").err
+    Path("job/t.xplane.pb").symlink_to(sample("sharded/tpu_v6e_4chips.xplane.pb"))
+    assert "archives of nsys-jax are left out: job/9.zip" in import_run("job").cases[0].notes[-1]
     fewer = process_archive("fewer.zip", dump, gpus[1][:14], 1)
     assert "could not be confirmed" in jaxprof("import", files[0], fewer).err
 

@@ -76,7 +76,28 @@ def test_only_rows_count_towards_the_limit(monkeypatch):
     Path("a.csv").write_text(text)
     assert len(formats.import_run("a.csv").rows) == 3
     Path("a.csv").write_text(text + "d,1,")
+    monkeypatch.setattr(formats, "READERS", {})
     assert "over 3 rows" in jaxprof("import", "a.csv").err
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("published/deeppool_vgg16_a100.txt", "published/boda_googlenet.txt"),
+        *("published/onnx_nodes_tinyyolo.txt", "published/mlmodelscope_vgg16.txt"),
+        *("published/ck_squeezenet_jetson_tx1.txt", "logs/caffe_time_alexnet.txt"),
+        *("logs/benchmark_model_phone_mobilenet_v1.txt", "logs/trtexec_a100_resnet_fp16.json"),
+        *("../faults/trtexec_dump_profile.txt", "../faults/benchmark_model_csv.csv"),
+    ],
+)
+def test_each_formats_rows_are_counted_before_they_are_parsed(monkeypatch, name):
+    file = str(sample(name))
+    rows = sum(len(case.rows) for case in formats.import_run(file).cases)
+    monkeypatch.setattr(formats, "READERS", {})
+    monkeypatch.setattr(formats, "MOST_ROWS", rows - 1)
+    assert "which is the limit" in jaxprof("import", file).err
+    monkeypatch.setattr(formats, "MOST_ROWS", rows + 2)  # benchmark_model lists its set-up too.
+    assert "which is the limit" not in jaxprof("import", file).err
 
 
 def test_one_host_past_the_limit_is_refused_before_another_is_read():
