@@ -108,5 +108,5 @@ def _time_of(case: Case) -> str:
 def _local_time(created: str | None) -> str:
     try:
         return f"{datetime.fromisoformat(created or '').astimezone():%Y-%m-%d %H:%M}"
-    except ValueError:
+    except (ValueError, OverflowError):
         return units.UNKNOWN

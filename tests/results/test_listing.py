@@ -54,3 +54,9 @@ def test_a_run_is_listed_as_it_is_now():
         put("a", damaged.encode())
         result = jaxprof("runs", "--format=csv")
         assert said in result.err and result.rows == []
+
+
+def test_a_date_that_has_no_local_time_does_not_stop_the_list():
+    put("a", to_json(replace(small_run(), created="0001-01-01T00:00:00+23:00")).encode())
+    result = jaxprof("runs")
+    assert result.code == 0 and small_run().model in result.out
