@@ -115,9 +115,6 @@ def _mask_search(found: SearchResult, mask: _Mask, known: set[str]) -> SearchRes
     def mask_python(code: str) -> str:
         return hide_home(mask_code(code, known))
 
-    def mask_quality(quality: Quality | None) -> Quality | None:
-        return quality and replace(quality, data=mask(quality.data))
-
     def mask_candidate(each: Candidate) -> Candidate:
         is_command = each.lines.startswith("jaxprof ")
         return replace(
@@ -131,7 +128,7 @@ def _mask_search(found: SearchResult, mask: _Mask, known: set[str]) -> SearchRes
             lines=mask_error(each.lines) if is_command else mask_python(each.lines),
             module=mask_python(each.module),
             module_lines=mask_python(each.module_lines),
-            quality=mask_quality(each.quality),
+            quality=_mask_quality(each.quality, mask),
         )
 
     return replace(
@@ -146,7 +143,18 @@ def _mask_search(found: SearchResult, mask: _Mask, known: set[str]) -> SearchRes
         module_file=_mask_if_known(found.module_file, mask_path),
         model_file=_mask_if_known(found.model_file, mask),
         emit_failure=_mask_if_known(found.emit_failure, mask),
-        original_quality=mask_quality(found.original_quality),
+        original_quality=_mask_quality(found.original_quality, mask),
+    )
+
+
+def _mask_quality(quality: Quality | None, mask: _Mask) -> Quality | None:
+    return quality and replace(
+        quality,
+        data=mask(quality.data),
+        labels=_mask_if_known(quality.labels, mask),
+        no_accuracy=_mask_if_known(quality.no_accuracy, mask),
+        worst=quality.worst and replace(quality.worst, name=mask(quality.worst.name)),
+        changed=list(map(mask, quality.changed)),
     )
 
 
@@ -216,6 +224,7 @@ def _mask_case(case: Case, mask: _Mask, without_home: _Mask) -> Case:
         compiler_options=_mask_values(case.compiler_options, mask),
         deployment=deployment,
         chip=chip,
+        quality=_mask_quality(case.quality, mask),
         patterns=_mask_patterns(case.patterns, without_home),
     )
 

@@ -12,10 +12,13 @@ import pytest
 from support.commands import NET, NET_ARGS, write
 from support.commands import jaxprof as command
 from support.jobs import TINY, run
+from support.runs import run_of, small_run
 from support.samples import ROOT
 
 import jaxprof
+from jaxprof.results.file_format.json_file import to_json
 from jaxprof.results.masking import mask_source_line
+from jaxprof.results.quality import Quality, WorstExample
 from jaxprof.results.secrets import mask_command
 
 
@@ -107,6 +110,16 @@ def test_a_run_that_an_earlier_release_saved_is_masked_when_it_is_shown():
     write("old.json", json.dumps(old))
     text = all_outputs("old.json", "old.json")
     assert "SECRET" not in text and "someone" not in text and "~/data" in text
+
+
+def test_the_data_that_a_case_was_evaluated_on_has_no_home_folder():
+    path = "/home/someone/pictures"
+    quality = Quality(
+        path, 9, labels=path, no_accuracy=path, worst=WorstExample(path, 0.1), changed=[path]
+    )
+    write("old.json", to_json(run_of(small_run().rows, quality=quality)))
+    text = all_outputs("old.json", "old.json")
+    assert "someone" not in text and "9 examples of ~/pictures" in text
 
 
 def test_a_models_arguments_are_masked(monkeypatch):
