@@ -12,6 +12,7 @@ from jaxprof.results import stats
 FEWEST_SAMPLES = 5
 # With fewer, the slowest 1% is not even one sample.
 FEWEST_FOR_P99 = 100
+FEWEST_FOR_P90 = 10
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,11 @@ class Timing:
         if self.median_ms is not None:
             return self.median_ms
         return self.min_ms if self.mean_ms is None else self.mean_ms
+
+    @property
+    def supported_p90_ms(self) -> float | None:
+        """`p90_ms`, unless it is known to come from too few samples."""
+        return self.p90_ms if (self.samples or FEWEST_FOR_P90) >= FEWEST_FOR_P90 else None
 
     @property
     def supported_p99_ms(self) -> float | None:

@@ -13,11 +13,21 @@ from pypdf import PdfReader
 from support.browser import chromium, opened
 from support.commands import NET, NET_ARGS, write
 from support.commands import jaxprof as command
-from support.runs import named_run, noisy_run, row, run_of, saved, small_run, steady, traced_run
+from support.runs import (
+    named_run,
+    noisy_run,
+    row,
+    run_of,
+    saved,
+    small_run,
+    steady,
+    timing,
+    traced_run,
+)
 from support.sustained import heating, log_of
 
 from jaxprof.results import published
-from jaxprof.results.profile import Row
+from jaxprof.results.profile import Row, Tracing
 from jaxprof.results.resources import Bandwidth, Peaks
 from jaxprof.results.sustained import Aftermath, SlowerLayer
 from jaxprof.results.timing import Burst, Timing
@@ -113,6 +123,29 @@ def test_the_download_of_cases_side_by_side_has_a_steps_optimizer(report):
     with report(replace(small_run(), cases=cases)) as page:
         layers = [each["layer"] for each in downloaded(page, "Download this table")]
         assert layers == ["a", "a", "(optimizer)", "(optimizer)"]
+
+
+def test_xla_and_tflite_in_one_run_are_compared(report):
+    xla = replace(small_run().cases[0], devices=1)
+    tflite = replace(xla, device="tflite", runtime="tflite", devices=None)
+    with report(replace(small_run(), cases=[xla, tflite])) as page:
+        assert "Whole model, A to B" in page.inner_text("#beside")
+
+
+def test_figures_say_what_they_are_of(report):
+    def timed(count):
+        return {"in_model_ms": 1.0, "in_model": timing(*range(1, count + 1))}
+
+    rows = [row(i, f"of{n}", steady(2), **timed(n)) for i, n in enumerate([5, 10, 100])]
+    rows.append(Row(3, "(idle)", "gaps", **timed(5) | {"in_model_ms": 9.0}))
+    peaks = Peaks({"float32": 1e9}, [Bandwidth(2**20, 1e9)])
+    with report(run_of(rows, tracing=Tracing(5, steady(8)), peaks=peaks)) as page:
+        assert page.get_by_label("Layer", exact=True).input_value() == "of5"
+        for name, tails in {"of5": [], "of10": ["p90"], "of100": ["p90", "p99"]}.items():
+            page.get_by_label("Layer", exact=True).select_option(name)
+            assert [x for x in ("p90", "p99") if x in page.inner_text("#distribution")] == tails
+        assert "timed alone" in page.inner_text("#roofline")
+        assert "Of peak goes by each layer's Alone time" in page.inner_text("#layers")
 
 
 def test_a_comparison_has_the_change_first_and_fits_a_phone(report):

@@ -132,7 +132,8 @@ def notes(table: Table, shown: Sequence[ComparedRow]) -> Iterator[str]:
         yield _JUDGED_BY[table.bases[at]].format(evidence.MARGINS[table.bases[at]])
     if any(table.is_net):
         yield (
-            "Net is the ratio after correcting for changes in the machine's speed. Verdicts use it."
+            "Net is the ratio after correcting for changes in the machine's speed. Verdicts use "
+            "it. It also differs where a few slow calls raised a row's mean."
         )
     if any(row.members for row in shown):
         yield "+N: the row holds N more layers, which share a kernel or a loop with it in a run."

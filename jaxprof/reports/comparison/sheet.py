@@ -23,7 +23,7 @@ from jaxprof.reports.comparison.work import work_columns
 from jaxprof.reports.sheet import Column, Note, Sheet
 from jaxprof.reports.tables.notes import shown_of
 from jaxprof.reports.tables.time_columns import ESTIMATE_MARK
-from jaxprof.results.profile import FORWARD, OVERHEAD_ROWS, Profile
+from jaxprof.results.profile import FORWARD, OPTIMIZER_ROW, OVERHEAD_ROWS, Profile
 
 SORT_KEYS = ("change", "order", "time")
 _SHORT = {evidence.SAME: "no change", evidence.NOISY: "too noisy", UNKNOWN: units.UNKNOWN}
@@ -57,7 +57,8 @@ def comparison_sheet(
     """The notes explain the marks of `rows`, and of the `folded` rows that are shown below."""
     columns = [Column("Layer", list(map(_name, rows)), wraps=True, is_key=True)]
     if any(row.direction != FORWARD for row in table.rows):
-        passes = ["-" if row.layer in OVERHEAD_ROWS else row.direction for row in rows]
+        has_no_pass = (*OVERHEAD_ROWS, OPTIMIZER_ROW)
+        passes = ["-" if row.layer in has_no_pass else row.direction for row in rows]
         columns.append(Column("Pass", passes, is_key=True))
     for index, side in enumerate(table.sides):
         marks = [ESTIMATE_MARK if index in row.estimated else "" for row in rows]

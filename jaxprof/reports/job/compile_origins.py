@@ -25,7 +25,9 @@ def describe_loop(loop: UnrolledLoop) -> str:
 
 
 def origins_sheet(part: JobPart) -> Sheet | None:
-    analysed = [each for each in part.compiles if each.origins and each.origins.operations]
+    # A line's eager compiles are of different programs, and the origins are of only one of them.
+    whole_programs = (each for each in part.compiles if each.function or each.count == 1)
+    analysed = [each for each in whole_programs if each.origins and each.origins.operations]
     longest = max(analysed, key=lambda each: each.time_ms, default=None)
     if not (longest and longest.origins) or longest.time_ms < _NOTABLE_SHARE * part.wall_ms:
         return None

@@ -8,10 +8,9 @@ from jaxprof.reports import units
 from jaxprof.reports.sheet import Column, Note, Sheet
 from jaxprof.results.job import JobPart
 from jaxprof.results.serving import Form, Serving
-from jaxprof.results.timing import FEWEST_FOR_P99, Timing
+from jaxprof.results.timing import FEWEST_FOR_P90, FEWEST_FOR_P99, Timing
 
 # With fewer samples, a percentile would only be the largest of them.
-_FEWEST_FOR_P90 = 10
 
 
 class _Figure(NamedTuple):
@@ -40,7 +39,7 @@ def serving_sheet(serving: Serving | None) -> Sheet | None:
         Column("Samples", [f"{x.samples:,}" if x.samples else "-" for x in timings], numeric=True),
         times("Mean", [each.mean_ms for each in timings]),
         times("Median", [each.median_ms for each in timings]),
-        times("p90", [_tail(each, each.p90_ms, _FEWEST_FOR_P90) for each in timings]),
+        times("p90", [_tail(each, each.p90_ms, FEWEST_FOR_P90) for each in timings]),
         times("p99", [_tail(each, each.p99_ms, FEWEST_FOR_P99) for each in timings]),
     ]
     requests = f"{serving.requests:,}" if serving.requests else "none began in the window"
@@ -137,7 +136,7 @@ def _notes(serving: Serving, figures: list[_Figure]) -> Iterator[str]:
     if traced := [each.name.lower() for each in figures if each.is_traced]:
         yield f"Tracing can slow a call, and these rows have traced calls: {', '.join(traced)}."
     if any(each.timing.samples and each.timing.samples < FEWEST_FOR_P99 for each in figures):
-        yield f"p90 needs {_FEWEST_FOR_P90} samples, and p99 needs {FEWEST_FOR_P99}."
+        yield f"p90 needs {FEWEST_FOR_P90} samples, and p99 needs {FEWEST_FOR_P99}."
 
 
 def _unknowns(serving: Serving) -> Iterator[str]:

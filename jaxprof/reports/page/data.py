@@ -136,6 +136,7 @@ def _case(profile: Profile, case: Case, title: str, view: View) -> _Data:
         ),
         "warnings": [(warning.message, warning.advice) for warning in case.warnings],
         "time": _time_title(case),
+        "isRatedAlone": resource_facts.is_rated_alone(case) or None,
         "heldKinds": list(peak_bytes_by_kind(case).items()),
         "rowsMs": case.rows_ms,
         "sustained": sustained_data(case.sustained) if case.sustained else None,
@@ -161,6 +162,8 @@ def _statistics(case: Case) -> Iterator[Note]:
         text = (
             "In model is the mean over the traced calls, without the fastest and the slowest ones."
         )
+        if case.tracing.is_paired:
+            text += " It is corrected for the machine's drift, and its samples are as measured."
         yield Note(f"{text} Alone is a median." if case.has_alone else text)
     elif case.tracing:
         yield Note("In model is the total over the trace.")

@@ -35,7 +35,10 @@ def _cards(part: JobPart) -> Iterator[tuple[str, str, str]]:
     if part.serving:
         yield from serving_cards(part.serving)
     elif steps := part.steps:
-        yield "Step", units.duration(steps.timing.median_ms), f"median of {steps.count:,}"
+        # The median leaves out the first step, and those that were traced.
+        sampled = steps.timing.samples or steps.count
+        of = f"{sampled:,} of {steps.count:,}" if sampled < steps.count else f"{steps.count:,}"
+        yield "Step", units.duration(steps.timing.median_ms), f"median of {of}"
     phases = {"Compiling": COMPILING, PYTHON: PYTHON}
     if not part.capture:  # A capture's window comes after the start.
         phases["Start-up"] = STARTUP

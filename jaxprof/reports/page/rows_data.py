@@ -188,8 +188,12 @@ def _family(row: Row) -> str:
 
 def _distribution(timing: Timing, where: str) -> _Data | None:
     marks = [
-        (name, getattr(timing, f"{name}_ms"))
-        for name in ("min", "median", "mean", "p90", "p99", "max")
+        ("min", timing.min_ms),
+        ("median", timing.median_ms),
+        ("mean", timing.mean_ms),
+        ("p90", timing.supported_p90_ms),
+        ("p99", timing.supported_p99_ms),
+        ("max", timing.max_ms),
     ]
     known = [(name, ms) for name, ms in marks if ms is not None]
     if len({ms for _, ms in known}) < 2:

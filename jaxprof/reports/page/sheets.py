@@ -36,7 +36,8 @@ def side_by_side_tables(profiles: Sequence[Profile], view: View) -> Iterator[_Da
         if len(cases) < 2:
             continue
         run = replace(profiles[0], cases=cases, job=[])
-        if len({(x.batch, x.size, x.devices, x.swept) for x in cases}) == 1:
+        # TFLite does not count devices.
+        if len({(x.batch, x.size, x.devices or 1, x.swept) for x in cases}) == 1:
             with suppress(RequestError):
                 yield from _comparisons([run], view)
         sheet = side_by_side(run, cases, view)

@@ -60,6 +60,11 @@ def energy(case: Case) -> str:
     return "; ".join(facts)
 
 
+def is_rated_alone(case: Case) -> bool:
+    """Whether the rates come from the times alone, while the table's main time is In model."""
+    return bool(case.tracing and case.has_alone)
+
+
 def notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterator[Note]:
     if any(name in names for name in _NEED_PEAKS):
         yield Note(
@@ -69,6 +74,8 @@ def notes(case: Case, rows: Sequence[Row], names: Collection[str]) -> Iterator[N
             else "This run has no peak rates for its device, so Of peak is unknown.",
             is_legend=case.peaks is not None,
         )
+        if case.peaks and is_rated_alone(case):
+            yield Note("Of peak goes by each layer's Alone time.", is_legend=True)
     if "error" in names:
         yield from _error_notes(case, rows)
     if need_power(names) or (case.board and case.location != "local"):

@@ -46,7 +46,7 @@ function rooflineSection(found) {
   }
 
   const speeds = memory.map(([size, rate]) => `${scaled(rate / 1e9, [""])} GB/s${size ? ` at ${size / 2 ** 20} MiB` : ""}`);
-  const hint = `A larger dot is a longer time. ${speeds.length ? `Slopes: ${speeds.join("; dashed, ")}.` : "The device's peaks are unknown."}`;
+  const hint = `${found.isRatedAlone ? "Each layer is timed alone. " : ""}A larger dot is a longer time. ${speeds.length ? `Slopes: ${speeds.join("; dashed, ")}.` : "The device's peaks are unknown."}`;
   const furthest = el("div", { class: "soft" },
     el("h3", null, "Furthest below the roofline"),
     el("ol", null, lowest.map((row) => el("li", null, `${labelOf(row)}, at ${ofPeak(row)}`))),
@@ -122,7 +122,7 @@ function liveSection(found) {
 }
 
 function distributionSection(found) {
-  const rows = found.rows.filter((row) => row.spread).sort((a, b) => (b.ms ?? 0) - (a.ms ?? 0));
+  const rows = found.rows.filter((row) => row.spread).sort((a, b) => !b.isWaiting - !a.isWaiting || (b.ms ?? 0) - (a.ms ?? 0));
   if (!rows.length) return null;
   const [choice, box] = menuAndBox("distribution", "Layer", rows.map(labelOf), (at) => distribution(rows[at]));
   return section("distribution", "Distribution", choice, box);
