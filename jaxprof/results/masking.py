@@ -225,6 +225,7 @@ def _mask_case(case: Case, mask: _Mask, without_home: _Mask) -> Case:
         deployment=deployment,
         chip=chip,
         quality=_mask_quality(case.quality, mask),
+        preprocessing=_mask_if_known(case.preprocessing, mask),
         patterns=_mask_patterns(case.patterns, without_home),
     )
 

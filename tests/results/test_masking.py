@@ -117,7 +117,8 @@ def test_the_data_that_a_case_was_evaluated_on_has_no_home_folder():
     quality = Quality(
         path, 9, labels=path, no_accuracy=path, worst=WorstExample(path, 0.1), changed=[path]
     )
-    write("old.json", to_json(run_of(small_run().rows, quality=quality)))
+    old = run_of(small_run().rows, quality=quality, preprocessing=f"by {path}.py:crop")
+    write("old.json", to_json(old))
     text = all_outputs("old.json", "old.json")
     assert "someone" not in text and "9 examples of ~/pictures" in text
 
