@@ -120,6 +120,8 @@ def _attention(op: Op) -> int | None:
 _KERNELS: dict[str, Callable[[Op], int | None]] = {
     "fft": _fft,
     **dict.fromkeys(("fma", "fmuladd"), lambda op: 2 * op.outputs[0].size),
+    # By Horner's rule. The derivative of the exact GELU has one.
+    "polynomial": lambda op: 2 * max(len(op.inputs) - 2, 0) * op.outputs[0].size,
     "pallas_call": _declared_flops,
     **{
         f"scaled_matmul{ending}": lambda op: 2 * op.inputs[0].size * op.inputs[1].shape[1]

@@ -19,7 +19,8 @@ from jaxprof.reports.tables.layer_sheet import header
 from jaxprof.reports.tables.notes import shown_of
 from jaxprof.reports.terminal.layout import Screen, render_terminal
 from jaxprof.results.masking import mask_profile
-from jaxprof.results.tuning import FASTER, Candidate, Tuning
+from jaxprof.results.search import Candidate
+from jaxprof.results.tuning import FASTER, Tuning
 
 COLUMNS = (
     *("change", "experiment", "verdict", "reason", "best", "speedup", "low", "high", "time_ms"),

@@ -45,7 +45,7 @@ class Candidate:
 @dataclass(frozen=True)
 class SearchResult:
     candidates: list[Candidate]  # the fastest first, and then those that were not timed
-    best: Candidate | None  # measured afresh; None if no change is recommended
+    best: Candidate | None  # measured again; None if no change is recommended
     nearest: Candidate | None  # if nothing meets the limits
     meets_limits: bool
     original_ms: float | None  # as it was timed beside `best`, or else by itself

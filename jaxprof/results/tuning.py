@@ -8,7 +8,6 @@ from types import ModuleType
 from jaxprof.errors import RequestError
 from jaxprof.results import rendering
 from jaxprof.results.profile import Profile
-from jaxprof.results.search import Candidate as Candidate
 from jaxprof.results.search import SearchResult
 
 FASTER, SLOWER, NO_GAIN = "faster", "slower", "no clear gain"

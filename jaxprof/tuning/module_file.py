@@ -9,8 +9,9 @@ from importlib.metadata import packages_distributions
 from pathlib import Path
 
 from jaxprof.errors import RequestError
+from jaxprof.results.search import Candidate
 from jaxprof.results.store import RunStore
-from jaxprof.results.tuning import MODULE_NAME, Candidate, Tuning
+from jaxprof.results.tuning import MODULE_NAME, Tuning
 from jaxprof.streams import cannot_write
 from jaxprof.tuning.xla.module_text import FIRST_LINE, with_digest
 from jaxprof.whole_files import check_writable, write_whole

@@ -16,7 +16,7 @@ from jaxprof.reports import units
 from jaxprof.results import stats, tuning
 from jaxprof.results.profile import Case
 from jaxprof.results.quality import examples_to_support
-from jaxprof.results.tuning import Candidate
+from jaxprof.results.search import Candidate
 from jaxprof.tuning.bench import Bench, Effort, Outline, Rejected, Trial, Unavailable, shares_of
 from jaxprof.tuning.change import Change
 from jaxprof.tuning.options import Limits

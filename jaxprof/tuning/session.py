@@ -17,7 +17,8 @@ from jaxprof.errors import OutOfMemory, RunError
 from jaxprof.results import tuning
 from jaxprof.results.pooling import pool_cases
 from jaxprof.results.profile import Profile
-from jaxprof.results.tuning import Candidate, Tuning
+from jaxprof.results.search import Candidate
+from jaxprof.results.tuning import Tuning
 from jaxprof.runner.executors.tasks import at_site, facts_for_sender
 from jaxprof.runner.new_run import finish_case, new_run
 from jaxprof.tuning import choosing

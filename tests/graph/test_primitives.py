@@ -21,7 +21,7 @@ HOLDERS = """
 """
 UNKNOWN = """
     approx_top_k sort top_k eig eigh hessenberg schur svd tridiagonal cholesky_update ormqr
-    composite cudnn_fusion custom_lin eval_jaxpr polynomial scaled_dot select_and_scatter
+    composite cudnn_fusion custom_lin eval_jaxpr scaled_dot select_and_scatter
     random_gamma random_gamma_grad random_poisson rng_uniform
     all_gather_done all_gather_reduced_start all_gather_start all_to_all_done all_to_all_start
     pbroadcast_done pbroadcast_dynamic pbroadcast_start pmax_scatter pmin_scatter ppermute_done
@@ -64,6 +64,16 @@ def row_of(function, *arrays, **options):
 )
 def test_complex_numbers_ffts_and_linear_algebra(function, x, flops):
     assert row_of(function, x).flops == flops
+
+
+def test_the_exact_gelu_has_flops_in_both_passes():
+    def layer(w, x):
+        return jax.nn.gelu(x * w, approximate=False)
+
+    rows = case_of(layer, normal(8), normal(4, 8), backward=True).rows
+    assert all(row.flops for row in rows)
+    if hasattr(lax, "polynomial"):
+        assert row_of(lambda x: lax.polynomial(x, [1.0, 2.0, 3.0]), normal(4, 8)).flops == 4 * 32
 
 
 def test_a_ragged_matmul_counts_each_row_once_in_both_passes():

@@ -111,7 +111,7 @@ def test_flags_multiply_and_the_table_has_every_layer_in_order(toy):
         ("depth", "width=2", ["1", "2"]),
         ("depth", "width=8", ["1", "2"]),
     ]
-    assert dict(curves()[2]["layers"])["d1"] == [None, 1.0]
+    assert {x["name"]: x["ms"] for x in curves()[2]["layers"]}["d1"] == [None, 1.0]
 
 
 def test_a_summary_has_a_column_of_flops_for_each_value():

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from jaxprof.results.search import Candidate
 from jaxprof.results.store import RunStore
-from jaxprof.results.tuning import FASTER, REJECTED, SLOWER, Candidate, Tuning
+from jaxprof.results.tuning import FASTER, REJECTED, SLOWER, Tuning
 from jaxprof.runner.saving import save, save_again
 from support.runs import noisy_run
 

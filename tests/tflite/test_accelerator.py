@@ -64,7 +64,7 @@ def test_the_layers_that_fall_back_are_named_with_the_reason():
     assert all(row.in_model_ms or row.fused_into for row in case.rows)
     warning = codes(case)["cpu-fallback"]
     assert warning.layers == ("before0", "lrn")
-    assert "refuses lrn (LOCAL_RESPONSE_NORMALIZATION" in warning.message
+    assert "does not support lrn (LOCAL_RESPONSE_NORMALIZATION" in warning.message
 
 
 def test_a_gpu_that_takes_no_op_gives_no_times():

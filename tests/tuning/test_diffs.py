@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 from support.runs import small_run
 
-from jaxprof.results.tuning import FASTER, Candidate, Tuning
+from jaxprof.results.search import Candidate
+from jaxprof.results.tuning import FASTER, Tuning
 from jaxprof.tuning.diffs import diff_of
 from jaxprof.tuning.source_code import JAX, SourceSite, read_source, span_of
 
