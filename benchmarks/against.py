@@ -38,10 +38,14 @@ while True:
 
 
 def against_slower() -> Iterator[Figure]:
+    """Eight equal layers in a git repository, with --no-alone. Before each try, pytest-benchmark
+    times the old model and then the new one.
+    """
     yield _caught("A model with 5% more work", _SLOWER, "(model)")
 
 
 def against_busy() -> Iterator[Figure]:
+    """As `against_slower`, beside a process that keeps one core busy half of the time."""
     with subprocess.Popen([sys.executable, "-c", _HALF_BUSY]) as other:
         try:
             yield _caught("The same, with a core busy half of the time", _SLOWER, "(model)")
@@ -50,10 +54,12 @@ def against_busy() -> Iterator[Figure]:
 
 
 def against_layer() -> Iterator[Figure]:
+    """As `against_slower`, with one layer widened."""
     yield _caught("A layer with 30% more work", _WIDER, "block3")
 
 
 def against_unchanged() -> Iterator[Figure]:
+    """As `against_slower`, with no change and twice the tries."""
     tries = list(_tries(_UNCHANGED, 2 * _TRIES))
     verdicts, peer = [found["passed"] for found, _ in tries], sum(fails for _, fails in tries)
     detail = f"of {len(tries)}; pytest-benchmark {peer}"
@@ -62,6 +68,7 @@ def against_unchanged() -> Iterator[Figure]:
 
 
 def against_time() -> Iterator[Figure]:
+    """Three pairs, from cold."""
     pairs = []
     for apart in folders(3):
         with _repository() as folder:

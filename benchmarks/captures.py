@@ -50,6 +50,9 @@ def _extra_s(folder: Path, compile_s: float) -> float:
 
 
 def capture_time() -> Iterator[Figure]:
+    """Three running jobs, each captured twice. The 2 s of untraced steps count as the capture's
+    own time.
+    """
     first, second = [], []
     for folder in folders(_JOBS):
         with _running_job(folder) as store:

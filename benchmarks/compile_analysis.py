@@ -10,7 +10,9 @@ _RUNS, _MOST_ADDED = 3, 0.10
 
 
 def compile_analysis() -> Iterator[Figure]:
-    """Tracing and lowering are all that is left of a compile that JAX's cache holds."""
+    """Three compiles of each program in one process. Tracing and lowering are all that is left
+    of a compile that JAX's cache holds.
+    """
     import jax
 
     from jaxprof.job.timing.compile_origins import origins_of

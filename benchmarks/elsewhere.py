@@ -40,6 +40,7 @@ def _project(folder: Path) -> None:
 
 
 def second_run_on_a_host() -> Iterator[Figure]:
+    """A small convolutional network with 20 samples, through a real sshd; five pairs."""
     for folder in folders(1):
         _project(folder)
         host = test_support("boards").Board(folder / "host", "host", folder / "config")
@@ -61,6 +62,7 @@ def second_run_on_a_host() -> Iterator[Figure]:
 
 
 def two_nodes() -> Iterator[Figure]:
+    """A small convolutional network on a real Slurm whose nodes have a core each; two pairs."""
     for folder in folders(1):
         _project(folder)
         cluster = test_support("cluster").Cluster(folder / "slurm")
@@ -79,7 +81,7 @@ def two_nodes() -> Iterator[Figure]:
 
 
 def collecting() -> Iterator[Figure]:
-    """Each case is SqueezeNet's, and is there at once."""
+    """SqueezeNet's case is handed to the collector at once, and the run is saved; five pairs."""
     for folder in folders(1):
         case = measured("squeezenet", folder=folder)
         pairs = [

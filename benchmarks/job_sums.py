@@ -18,6 +18,7 @@ _JOBS = {
 
 
 def job_sums(*names: str) -> Iterator[Figure]:
+    """200 steps of three kinds of job under `run`."""
     for title, kind, period in (_JOBS[name] for name in names or _JOBS):
         script = [str(HERE / "job_kinds_script.py"), kind, str(_STEPS), str(period)]
         shown, as_traced = [], []

@@ -33,6 +33,10 @@ def own_times(folder: Path, name: str) -> list[float]:
 
 
 def step_overhead() -> Iterator[Figure]:
+    """A step of about 5 ms. For a minute, turns of 250 steps under `record`, each between two
+    turns without it, in one process. Each turn begins with untimed steps, for those that `run`
+    would watch closely.
+    """
     for name, period in (("fetches each loss", 1), ("fetches every tenth loss", 10)):
         for folder in folders(1):
             pairs = json.loads(python("-m", __name__, str(period), folder=folder).output)
@@ -42,7 +46,9 @@ def step_overhead() -> Iterator[Figure]:
 
 
 def own_share() -> Iterator[Figure]:
-    """All that the job's steps lose to traces and pauses counts, beside the row of jaxprof's."""
+    """One `run` of a training script, and one of a while loop of tiny kernels: the row `jaxprof
+    itself`, with all that the traced and held steps lost.
+    """
     jobs = {
         "a training job": (SCRIPT, "--steps=1000000", f"--seconds={_MINUTE_S}"),
         "a job of tiny kernels": (HERE / "tiny_kernels_script.py", _MINUTE_S, "while", 4000),
@@ -65,6 +71,7 @@ def own_share() -> Iterator[Figure]:
 
 
 def job_costs() -> Iterator[Figure]:
+    """Two pairs of `run`, with a narrow model."""
     peaks, sizes = [], []
     for folder in folders(2):
         profiled("--width=16", "--steps=50", folder=folder)  # Both then find the same cache.

@@ -16,7 +16,9 @@ _ANSWER = 1013
 
 
 def largest_batch(*networks: str) -> Iterator[Figure]:
-    """Takes Linen networks. Each limit lies halfway between two of the figures of plain JAX."""
+    """SqueezeNet and ViT, in inference and in training. The limit lies halfway between plain
+    JAX's figures for batches 1013 and 1014. Takes Linen networks.
+    """
     for network in networks or ("squeezenet", "vit"):
         for name, function, weights in _programs(network):
             example = BUILT_INS[network].input_shape[1:]

@@ -34,7 +34,10 @@ if __name__ == "__main__":
 
 
 def long_call() -> Iterator[Figure]:
-    """Without jaxprof the loop takes no more memory than its body, so only the body is run."""
+    """A scan of 1,000 scans of 1,000 iterations of three dense layers, once under `run` and once
+    under `layers`. Without jaxprof the loop takes no more memory than its body, so only the body
+    is run.
+    """
     for folder in folders(1):
         (folder / "loop.py").write_text(_MODEL)
         peaks, cases = {}, {}

@@ -76,7 +76,11 @@ def _classes_in_interpreter(file: Path, images: list[Any]) -> Any:
 
 
 def shipped_resnet(*limits: str) -> Iterator[Figure]:
-    """Takes some of the searches, as in `shipped_resnet:95`."""
+    """`tune` gets 400 crops, or 800 at 99%, of seven photographs that scikit-image and
+    scikit-learn ship. A plain interpreter evaluates its file on 500 other crops of those
+    photographs. The target is the low end of `tune`'s interval. Takes some of the searches, as
+    in `shipped_resnet:95`.
+    """
     import jax
 
     from benchmarks import trained_resnet
@@ -118,7 +122,9 @@ def shipped_resnet(*limits: str) -> Iterator[Figure]:
 
 
 def many_pictures() -> Iterator[Figure]:
-    """int8 is calibrated on all of the pictures and judged on all, so both must stream."""
+    """`convert` calibrates and evaluates a tiny network on a folder of 96-pixel crops. int8 is
+    calibrated on all of the pictures and judged on all, so both must stream.
+    """
     for folder in folders(1):
         photographs, runs = _photographs(folder), []
         (folder / "net.py").write_text(_TINY)

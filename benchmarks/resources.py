@@ -57,6 +57,7 @@ def sweep() -> Iterator[Figure]:
 
 
 def swept_weights() -> Iterator[Figure]:
+    """Two pairs of commands, for a model that holds its weights."""
     model, peak_gb = f"{HERE / 'chains.py'}:with_weights", []
     for together, apart in zip(folders(2), folders(2), strict=True):
         swept = command("layers", model, "--sweep", "width=3584,3712,...,4096", folder=together)

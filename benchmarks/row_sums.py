@@ -53,6 +53,7 @@ def _share(name: str, outcomes: Mapping[str, Sequence[bool]]) -> Figure:
 
 
 def tflite_alone() -> Iterator[Figure]:
+    """ResNeSt-50 at 64 pixels on one thread; three pairs of second runs. It needs jax-resnet."""
     if not find_spec("jax_resnet"):
         print("tflite_alone is left out: it needs `pip install jax-resnet`.", file=sys.stderr)
         return

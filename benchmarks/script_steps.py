@@ -12,7 +12,9 @@ _RUNS = 5
 
 
 def script_step() -> Iterator[Figure]:
-    """The script's own time is that of plain Python, until it has made three steps."""
+    """A small training script and its factory, from cold; five pairs. The script's own time is
+    that of plain Python for three steps.
+    """
     for name, options in (("summary", ["--format=csv"]), ("layers", ["--runs=5", "--no-save"])):
         pairs = []
         for folder in folders(_RUNS):
@@ -26,7 +28,10 @@ def script_step() -> Iterator[Figure]:
 
 
 def tuned_script() -> Iterator[Figure]:
-    """By the script's own clock, with the two versions in turn."""
+    """One search on a small training script, then five pairs of runs by its own clock. Each of
+    100 states of the original goes through the tuned step, and the next loss is compared, since
+    training amplifies rounding. The control is the worst of eight runs.
+    """
     for folder in folders(1):
         command("tune", "--script", SCRIPT, "--emit", "faster.py", folder=folder)
         runs = [

@@ -21,7 +21,9 @@ _PAIRS, _CALLS, _RUNS = 30, 5, 3
 
 
 def minilm_dynamic() -> Iterator[Figure]:
-    """One thread each, on 128 tokens. It needs `pip install onnxruntime`."""
+    """128 tokens on one thread; 30 alternating pairs against model_quantized.onnx of
+    Xenova/all-MiniLM-L6-v2. It needs onnxruntime.
+    """
     import onnxruntime
     from ai_edge_litert.interpreter import Interpreter
     from huggingface_hub import hf_hub_download
@@ -56,7 +58,9 @@ def minilm_dynamic() -> Iterator[Figure]:
 
 
 def distilgpt2_dynamic() -> Iterator[Figure]:
-    """A prompt of 32 tokens, and a cache of 128."""
+    """A prompt of 32 tokens and a cache of 128. The share is the median of three runs of
+    `layers`.
+    """
     for folder in folders(1):
         file = _convert(folder, "prefill", "decode")
         size = file.stat().st_size / 1e6

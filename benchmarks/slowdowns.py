@@ -20,14 +20,19 @@ _LOADING_S, _BEFORE_S, _AFTER_S = 0.002, (2.0, 3.0), 3.5
 
 
 def slower_loader() -> Iterator[Figure]:
+    """Jobs of six seconds under `record`, with steps of about 8 ms. After two to three seconds,
+    the loader sleeps longer.
+    """
     yield _named("loader", "the loader")
 
 
 def slower_layer() -> Iterator[Figure]:
+    """As `slower_loader`, but a loop in one layer runs more often, with no recompile."""
     yield _named("layer", "a layer")
 
 
 def unchanged_jobs() -> Iterator[Figure]:
+    """As `slower_loader`, with no change."""
     said = [each for each in _outcomes("nothing") if each]
     name = "Unchanged jobs that are said to have slowed, also by the machine"
     yield Figure(name, len(said) / _UNCHANGED_JOBS, 0.05, "; ".join(said) or "none of 20")

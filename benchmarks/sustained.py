@@ -24,6 +24,9 @@ _SETTINGS = {
 
 
 def sustained(*settings: str) -> Iterator[Figure]:
+    """SqueezeNet; the median p99 of three alternating pairs of 5 s. The hour is of synthetic
+    calls, through the real loop and saving code.
+    """
     for folder in folders(1):
         command("convert", _NETWORK, "-o", "model.tflite", folder=folder)
         for name in settings or _SETTINGS:

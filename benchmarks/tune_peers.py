@@ -40,7 +40,9 @@ class PeerGain:
 
 
 def against_enzyme(*names: str) -> Iterator[PeerGain]:
-    """Enzyme-JAX with its default passes, in the Python of `make enzyme` or of ENZYME_PYTHON."""
+    """The script of `tune_networks`, with Enzyme-JAX's default passes. It runs in the Python of
+    `make enzyme`, or of ENZYME_PYTHON.
+    """
     python = Path(os.getenv("ENZYME_PYTHON", HERE.parent / ".venv-enzyme" / "bin" / "python"))
     if not python.exists():
         sys.exit("This needs Enzyme-JAX, which `make enzyme` installs.")
@@ -53,7 +55,9 @@ def against_enzyme(*names: str) -> Iterator[PeerGain]:
 
 
 def against_tflite(*names: str) -> Iterator[PeerGain]:
-    """In float32, on LiteRT's interpreter. Only one converted file is on the disk at a time."""
+    """The script of `tune_networks`, with the converted file, to show what the hardware can do.
+    In float32, on LiteRT's interpreter. Only one converted file is on the disk at a time.
+    """
 
     def measure(model: Model, folder: Path) -> Timings:
         file = str(folder / "model.tflite")

@@ -65,14 +65,17 @@ def tune_networks(*names: str) -> Iterator[Figure]:
 
 
 def tune_backward() -> Iterator[Figure]:
+    """As `tune_networks`, for MobileNetV2's gradient step."""
     return _tune_each([MOBILENET_BACKWARD], _gain_figures)
 
 
 def tune_decoding() -> Iterator[Figure]:
+    """As `tune_networks`, for distilgpt2's decoding step with its trained weights."""
     return _tune_each([DECODING], _gain_figures)
 
 
 def tune_slow_models(*names: str) -> Iterator[Figure]:
+    """As `tune_networks`, with each model's fix by hand timed in the same script."""
     return _tune_each(names or slow_files(), _against_by_hand, with_fix=True)
 
 

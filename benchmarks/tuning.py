@@ -33,6 +33,7 @@ def _tuned(*arguments: str, folder: Path) -> Any:
 
 
 def tune_false_alarms() -> Iterator[Figure]:
+    """Twenty fresh processes, whose candidates set only an option for dumps."""
     for folder in folders(1):
         alarms = [python("-c", _WITHOUT_EFFECT, folder=folder).output for _ in range(_SEARCHES)]
     name = f"Recommendations in {_SEARCHES} searches of five changes that do nothing"
@@ -40,6 +41,9 @@ def tune_false_alarms() -> Iterator[Figure]:
 
 
 def tune_outlier() -> Iterator[Figure]:
+    """A small trained network with an outlier, in int8 with `--max-error 10%`. The `convert`
+    command that `tune` gives is run, and its file is scored in a plain interpreter.
+    """
     from ai_edge_litert.interpreter import Interpreter
 
     for folder in folders(1):
@@ -66,7 +70,10 @@ def tune_outlier() -> Iterator[Figure]:
 
 
 def peak_buffers() -> Iterator[Figure]:
-    """Forward at batch 1, and backward at batch 8."""
+    """Each network forward at batch 1, and backward at batch 8. The H100's programs need `make
+    h100-compiler`. ViT's backward pass is compiled without Triton, which needs a GPU to tune on.
+    XLA's figure includes the gaps between buffers, which belong to no layer.
+    """
     names = [name + ending for name in BUILT_INS for ending in ("", "+backward")]
     for folder in folders(1):
         on_cpu = {name: _held_on_cpu(name, folder) for name in names}
