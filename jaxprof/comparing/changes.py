@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from jaxprof.analysis.usage import has_memory_peak
 from jaxprof.comparing import evidence
@@ -88,8 +89,13 @@ class Table:
 
     def lone_backward(self, at: int) -> Side | None:
         """This later case or the baseline, if it alone has a backward pass."""
-        both = [side for side in (self.sides[0], self.sides[at + 1]) if side.case.has_backward]
+        both = [self.sides[side] for side in (0, at + 1) if self._has_backward[side]]
         return both[0] if len(both) == 1 else None
+
+    @cached_property
+    def _has_backward(self) -> list[bool]:
+        """For each side. It takes a pass over the rows, and every row asks."""
+        return [side.case.has_backward for side in self.sides]
 
 
 def has_every_time(case: Case, in_model: bool) -> bool:
