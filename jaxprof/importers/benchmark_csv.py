@@ -20,12 +20,12 @@ _HEADING = re.compile(r"=+ .* =+|Number of nodes executed.*|Timings \(.*|Delegat
 _FIGURE = re.compile(rf"-?{NUMBER}%?")
 
 
-def csv_header(lines: Sequence[TextLine]) -> tuple[TextLine, str] | None:
-    """The first header's line and the delimiter."""
+def delimiter_of(lines: Sequence[TextLine]) -> str | None:
+    """That of the first header. None if the log is no CSV."""
     for line in (line for line in lines if _KIND in line.text.lower()):
         for delimiter in ",;\t":
             if len(names := _names(_cells(line, delimiter))) > 1 and _KIND in names:
-                return line, delimiter
+                return delimiter
     return None
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jaxprof.importers.benchmark_csv import as_written, csv_header
+from jaxprof.importers.benchmark_csv import as_written, delimiter_of
 from jaxprof.importers.text import (
     NUMBER,
     TextLine,
@@ -49,8 +49,8 @@ class OpTable:
 
 def op_tables(log: Sequence[TextLine]) -> list[OpTable] | None:
     """The tables in run order, or else the summaries. None if the log has neither title."""
-    if header := csv_header(log):
-        log = list(as_written(log, delimiter=header[1]))
+    if delimiter := delimiter_of(log):
+        log = list(as_written(log, delimiter))
     found = None
     for title in (_RUN_ORDER, _BY_TYPE):
         if starts := [at for at, line in enumerate(log) if line.match(title)]:

@@ -49,9 +49,9 @@ def import_nsys_jax(paths: Sequence[Path]) -> Profile:
     is_numbered = len({each.number for each in processes} - {None}) == len(processes)
     processes.sort(key=lambda each: (each.number or 0) if is_numbered else 0)
     notes, doubts = [], []
-    if len(paths) > 1 or len({each.archive for each in processes}) > 1:
+    count = len({each.archive for each in processes})
+    if len(paths) > 1 or count > 1:
         doubts = list(check_one_job(processes))
-        count = len({each.archive for each in processes})
         notes.append(f"These are {count} archives, read as the processes of one job.")
     if not all(each.knows_gpus or len(each.trace.events) == 1 for each in processes):
         notes.append(

@@ -3,7 +3,6 @@
 An archive does not name its job, so this looks for what cannot be true of one job.
 """
 
-from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -82,9 +81,9 @@ def check_one_job(processes: Sequence[Process]) -> Iterator[str]:
     first, *others = processes
     for each in others:
         if first.main not in each.calls or each.main not in first.calls:
-            names = Counter([first.main.name, each.main.name])
-            differ = f"their {first.main.name} differs" if len(names) == 1 else None
-            raise _not_one_job(first, each, differ or f"they ran {' and '.join(names)}")
+            if first.main.name == each.main.name:
+                raise _not_one_job(first, each, f"their {first.main.name} differs")
+            raise _not_one_job(first, each, f"they ran {first.main.name} and {each.main.name}")
         if not _ran_together(first, each):
             raise _not_one_job(first, each, "their steps did not run at the same times")
     if any(len(each.calls[first.main]) != len(first.calls[first.main]) for each in others):

@@ -10,7 +10,7 @@ from jaxprof.results import stats
 
 # Noise cannot be judged from fewer samples.
 FEWEST_SAMPLES = 5
-# With fewer, the slowest 1% is not even one sample.
+# With fewer, the slowest 1% or 10% is not even one sample.
 FEWEST_FOR_P99 = 100
 FEWEST_FOR_P90 = 10
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 from pypdf import PdfReader
-from support.browser import chromium, opened
+from support.browser import opened
 from support.commands import NET, NET_ARGS, write
 from support.commands import jaxprof as command
 from support.runs import (
@@ -35,12 +35,6 @@ from jaxprof.results.timing import Burst, Timing
 pytestmark = [pytest.mark.one_python, pytest.mark.xdist_group("browser")]
 
 PHONE = {"width": 360, "height": 700}
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as running:
-        yield running
 
 
 @pytest.fixture

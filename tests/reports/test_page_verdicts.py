@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
-from support.browser import chromium, opened
+from support.browser import opened
 from support.commands import jaxprof as command
 from support.runs import noisy_run, row, run_of, saved, steady
 from support.samples import sample
@@ -22,12 +22,6 @@ from jaxprof.runner.saving import save
 pytestmark = [pytest.mark.one_python, pytest.mark.xdist_group("browser")]
 
 QUALITY = Quality("photos", 400, agreement=Estimate(0.99, 0.975, 0.997))
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as running:
-        yield running
 
 
 @pytest.fixture

@@ -10,8 +10,6 @@ from jaxprof.results.job import JobPart
 from jaxprof.results.serving import Form, Serving
 from jaxprof.results.timing import FEWEST_FOR_P90, FEWEST_FOR_P99, Timing
 
-# With fewer samples, a percentile would only be the largest of them.
-
 
 class _Figure(NamedTuple):
     name: str

@@ -109,7 +109,7 @@ def _case(profile: Profile, case: Case, title: str, view: View) -> _Data:
         names.append("joules")
     if case.peaks:
         names.append("peak")
-    if case.tracing and case.has_alone:
+    if resource_facts.is_rated_alone(case):
         names.append("alone")
     if case.communicates:
         names.append("exposed")
